@@ -1,0 +1,56 @@
+"""ALTI, ALTI-Logit and ALTI+ for TransformerLens: how information moves between tokens.
+
+    import alti_lens as al
+    why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+
+Only the names here are public.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._version import __version__
+from .errors import AltiError, AltiWarning
+
+if TYPE_CHECKING:
+    from .calibration import calibrate
+    from .explain.logit import alti_logit
+    from .explain.mix import alti
+    from .explain.plus import alti_plus
+    from .host.load import load
+    from .results import AltiResult, Batch, LogitResult, PlusResult
+
+# Imported at first use, so that `alti-lens --help` does not wait for torch.
+_HOMES = {
+    "load": "host.load",
+    "alti": "explain.mix",
+    "alti_logit": "explain.logit",
+    "alti_plus": "explain.plus",
+    "calibrate": "calibration",
+    **dict.fromkeys(("AltiResult", "Batch", "LogitResult", "PlusResult"), "results"),
+}
+
+__all__ = [
+    "AltiError",
+    "AltiResult",
+    "AltiWarning",
+    "Batch",
+    "LogitResult",
+    "PlusResult",
+    "__version__",
+    "alti",
+    "alti_logit",
+    "alti_plus",
+    "calibrate",
+    "load",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

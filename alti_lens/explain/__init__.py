@@ -1,0 +1,1 @@
+"""The verbs: a host's steps, through the methods, into results."""

@@ -1,0 +1,209 @@
+"""`al.alti_plus`: how much each target token draws on the source, and on the target so far."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import AltiError
+from ..host import inputs, targets
+from ..host.capture import capture
+from ..host.inputs import Row
+from ..host.model import Feed
+from ..host.targets import Target
+from ..methods import plus
+from ..methods.contributions import contributions
+from ..methods.proximity import Measure
+from ..methods.rollout import route
+from ..results import Batch, PlusResult
+from ..trace import Readout, Step
+from .call import BATCH_TOKENS, Call, Example, check_count, collect, cut, own, real
+from .memory import Kept
+
+
+def alti_plus(
+    model: Any,
+    source: inputs.Input,
+    target: inputs.Input | None = None,
+    *,
+    max_new_tokens: int = 128,
+    target_language: str | None = None,
+    measure: Measure = "l1",
+    prepend_bos: bool | None = None,
+    attention_mask: Tensor | None = None,
+    target_mask: Tensor | None = None,
+    cache: Any = None,
+    invariant: bool = False,
+    batch_tokens: int = BATCH_TOKENS,
+    progress: bool = True,
+) -> PlusResult | Batch[PlusResult]:
+    """How much each token of a translation or an answer relies on the source.
+
+    For a decoder-only model the source is the prompt. Other arguments are those of `alti`.
+
+    Args:
+        target: text or ids to force. Ids are the labels, not the shifted decoder input. By
+            default the model's own greedy output, of at most `max_new_tokens`.
+        target_language: the language tag, for a model that translates into many.
+        target_mask: 1 for each real token of padded target ids.
+    """
+    check_count("max_new_tokens", max_new_tokens)
+    call = Call(model, measure, invariant, cache, batch_tokens, progress)
+    if call.host.kind == "encoder":
+        raise AltiError(
+            f"{call.host.name} is an encoder, which generates no target. Use al.alti(model, text), "
+            "or al.alti_logit(model, text) for its prediction."
+        )
+    if call.host.kind == "decoder" and target_language is not None:
+        raise AltiError("target_language= is for encoder-decoders. Leave it out.")
+    rows, single = inputs.encode(call.vocabulary, source, prepend_bos, attention_mask, what="source")
+    if target is not None:
+        wanted = _given(call, target, target_mask, len(rows), target_language)
+    elif cache is not None:
+        raise AltiError("A cache holds a finished run. Give its target too.")
+    else:
+        wanted = _generated(call, rows, max_new_tokens, target_language)
+    examples = [_example(call, row, found) for row, found in zip(rows, wanted, strict=True)]
+    call.warn_of_processing()
+
+    results = {}
+    layers = call.host.n_layers
+    kept = Kept(layers, layers // 2 if call.host.kind == "encoder-decoder" else 0)
+    for group, feed in call.batches(examples, kept):
+        pairs = [(rows[k], wanted[k]) for k in group]
+        results |= dict(zip(group, _explain(call, feed, pairs, measure, invariant), strict=True))
+    return collect(results, single)
+
+
+def _given(call: Call, target: Any, mask: Any, count: int, language: str | None) -> list[Target]:
+    items, single = inputs.split(call.host, target, "target")
+    if len(items) != count:
+        raise AltiError(f"There are {len(items)} target(s) for {count} source(s). Give one each.")
+    if mask is not None:
+        rows, _ = inputs.encode(call.vocabulary, target, attention_mask=mask, what="target")
+        items = [row.shown for row in rows]
+    elif hasattr(target, "shape") and not single:
+        inputs.warn_of_padding(call.vocabulary, items, "target_mask")
+    names = ["The target"] if single else [f"Row {k} of the target" for k in range(count)]
+    return [
+        targets.given(call.vocabulary, item, language, name)
+        for item, name in zip(items, names, strict=True)
+    ]
+
+
+def _generated(call: Call, rows: list[Row], limit: int, language: str | None) -> list[Target]:
+    if call.host.kind == "decoder":
+        if call.as_given and len(rows) > 1:
+            raise AltiError(
+                "Prompts are continued one at a time, so your hooks would meet other rows than "
+                "you expect. Give one prompt a call, or give the targets."
+            )
+        groups = [[k] for k in range(len(rows))]
+    else:
+        lengths = [len(row.ids) for row in rows]
+        groups = [list(range(len(rows)))] if call.as_given else call.group(lengths)
+    found = {}
+    with call.bar(len(rows), "generating", len(groups) > 1) as bar:
+        for group in groups:
+            outputs = targets.generate(call.vocabulary, [rows[k] for k in group], limit, language)
+            found |= dict(zip(group, outputs, strict=True))
+            bar.update(len(group))
+    return [found[k] for k in range(len(rows))]
+
+
+def _example(call: Call, row: Row, target: Target) -> Example:
+    if call.host.kind == "encoder-decoder":
+        return {"encoder": row, "decoder": Row(target.decoder_input)}
+    # The last target token predicts nothing, but a cache of the whole text holds it.
+    ids = row.ids + (target.decoder_input if call.cache is None else target.ids)
+    inputs.check(call.host, ids, "The source with its target")
+    return {"decoder": replace(row, ids=ids)}
+
+
+def _explain(
+    call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]], measure: Measure, invariant: bool
+) -> list[PlusResult]:
+    translates = call.host.kind == "encoder-decoder"
+    longest = max(len(target.ids) for _, target in pairs)
+    lines = []
+    for mask, (row, target) in zip(feed["decoder"].mask, pairs, strict=True):
+        first = 0 if translates else len(row.shown) - 1
+        line = mask.nonzero()[first : first + len(target.ids), 0].tolist()
+        lines.append(line + line[-1:] * (longest - len(line)))
+    matrices: dict[str, list[Tensor]] = {"encoder": [], "decoder": [], "cross": []}
+
+    def consume(step: Step) -> None:
+        if step.attention:
+            kind = "cross" if step.attention.cross else step.stack
+            matrices[kind].append(contributions(step, feed[step.stack].ends, measure))
+            if kind == "decoder" and (call.as_given or not call.host.causal):
+                _check_causal(matrices[kind][-1], feed[kind].mask, step.layer)
+
+    positions = torch.tensor(lines)
+    head = capture(
+        call.host, feed, consume, cache=call.cache, invariant=invariant, positions=positions
+    )
+    assert head is not None
+
+    results = []
+    with torch.no_grad(), torch.autocast(call.host.device.type, enabled=False):
+        logprobs = _logprobs(head, [target.ids for _, target in pairs])
+        for b, (row, target) in enumerate(pairs):
+            shown = real(feed["decoder"].mask[b])
+            size, n_source = len(target.ids), len(row.shown)
+            layers: dict[str, Any] = dict.fromkeys(("encoder_self", "decoder_self", "cross"))
+            if translates:
+                sources = feed["encoder"].mask[b]
+                with_residual = torch.cat([sources, sources.new_ones(1)]).nonzero()[:, 0]
+                layers = {
+                    "encoder_self": _stack(matrices["encoder"], b, real(sources), real(sources)),
+                    "decoder_self": _stack(matrices["decoder"], b, shown, shown),
+                    "cross": _stack(matrices["cross"], b, shown, with_residual),
+                }
+                from_source, from_prefix = plus.source_and_prefix(*layers.values())
+            else:
+                own_layers = [matrix[b] for matrix in matrices["decoder"]]
+                rows = route(own_layers[-1][lines[b][:size]], own_layers[:-1]).cpu()[:, shown]
+                rows = torch.nn.functional.pad(rows, (0, n_source + size - rows.shape[1]))
+                from_source, from_prefix = rows[:, :n_source], rows[:, n_source:]
+            results.append(
+                PlusResult(
+                    source=own(from_source),
+                    prefix=own(from_prefix),
+                    logprob=logprobs[b],
+                    **layers,
+                    n_forced=target.forced,
+                    _tokens=call.vocabulary.tokens(row.shown),
+                    _target=call.vocabulary.tokens(target.ids),
+                    _prefix=call.vocabulary.tokens(
+                        target.decoder_input if translates else target.ids
+                    ),
+                    info=call.info(row.shown),
+                )
+            )
+    return results
+
+
+def _check_causal(matrix: Tensor, mask: Tensor, layer: int) -> None:
+    if matrix.triu(1)[mask.to(matrix.device)].any():
+        raise AltiError(
+            f"In layer {layer}, a token draws on later ones, so the target is not predicted from "
+            "its past. Use a causal model, and hooks that keep the causal mask."
+        )
+
+
+def _stack(layers: list[Tensor], b: int, dests: Any, sources: Any) -> Tensor:
+    return cut(torch.stack([matrix[b].cpu() for matrix in layers]), dests, sources)
+
+
+def _logprobs(head: Readout, labels: list[list[int]]) -> list[Tensor]:
+    """Only for real tokens, and a few at a time: a row of logits is as wide as the vocabulary."""
+    features = torch.cat([head.features[b, : len(ids)] for b, ids in enumerate(labels)])
+    flat = torch.tensor([id for ids in labels for id in ids], device=features.device)
+    found = [
+        replace(head, features=rows[None]).logits()[0].log_softmax(-1).gather(1, ids[:, None])
+        for rows, ids in zip(features.split(256), flat.split(256), strict=True)
+    ]
+    return [own(part) for part in torch.cat(found)[:, 0].split([len(ids) for ids in labels])]

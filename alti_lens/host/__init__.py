@@ -1,0 +1,1 @@
+"""Models to steps. The only code that imports TransformerLens or transformers."""

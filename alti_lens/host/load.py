@@ -1,0 +1,205 @@
+"""Load a model in the state in which its attribution is the papers'."""
+
+import contextlib
+import io
+import os
+import sys
+from typing import Any
+
+import torch
+
+from ..errors import AltiError
+from . import wiring
+from .model import Host, version
+from .vocabulary import is_usable
+
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Load a Hugging Face model by name or folder, ready to be explained.
+
+    It has its own head, eager attention and unprocessed weights, and is in eval mode. It is a
+    `TransformerBridge` where TransformerLens has a sound one, a `HookedTransformer` for a decoder
+    on TransformerLens 2, and otherwise the Hugging Face model with a `tokenizer` attribute.
+
+    Args:
+        device: by default CUDA, else MPS, else the CPU.
+        dtype: float32 by default. Half precision moves ALTI, by up to 0.44 on Pythia.
+        revision: a branch, tag or commit on the Hub.
+    """
+    name, device = os.fspath(name_or_path), _device(device)
+    dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype or torch.float32
+    if dtype not in _DTYPES.values():
+        raise AltiError(f"dtype={dtype!r} is not one of {', '.join(_DTYPES)}.")
+    hub = {"revision": revision, "trust_remote_code": trust_remote_code}
+
+    with _quiet():
+        name, config = _config(name, hub)
+        model, tokenizer = _hugging_face(name, config, dtype, hub)
+        if _stays_plain(model):
+            model.tokenizer = tokenizer
+            model = model.to(device)
+        else:
+            model = _wrap(name, model, tokenizer, device, dtype)
+    Host(model.eval())  # An unwired model is refused now, not at its first use.
+    return model
+
+
+def _device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        has_mps = torch.backends.mps.is_available()
+        device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise AltiError(
+            f"The device {device!r} cannot be used ({_first_line(error)}). Try 'cpu'."
+        ) from error
+
+
+def _config(name: str, hub: dict[str, Any]) -> tuple[str, Any]:
+    from transformers import AutoConfig
+
+    if "/" not in name and not os.path.exists(name):
+        name = _alias(name) or name
+    try:
+        return name, AutoConfig.from_pretrained(name, **hub)
+    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
+        raise _unloadable(name, error) from error
+
+
+def _alias(name: str) -> str | None:
+    """TransformerLens's short names, such as gpt2-small."""
+    if version("transformer-lens") >= (3, 0):
+        from transformer_lens.supported_models import MODEL_ALIASES
+    else:
+        from transformer_lens.loading_from_pretrained import MODEL_ALIASES  # type: ignore[no-redef]
+    return next((full for full, short in MODEL_ALIASES.items() if name in short), None)
+
+
+def _hugging_face(name: str, config: Any, dtype: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
+    import transformers
+
+    declared = (config.architectures or [""])[0]
+    if config.model_type in wiring.PLAIN_HEADS:
+        # The checkpoint's own class: any other would get a random head.
+        cls = getattr(transformers, declared, None) or transformers.AutoModel
+        cls = transformers.AutoModelForMaskedLM if declared.endswith("PreTraining") else cls
+    elif "Classification" in declared or "QuestionAnswering" in declared:
+        raise AltiError(
+            f"{name} is a {declared}. Task heads are wired for BERT, RoBERTa, XLM-R and "
+            "DistilBERT only. Choose one of those, or a language model."
+        )
+    elif config.is_encoder_decoder:
+        cls = transformers.AutoModelForSeq2SeqLM
+    else:
+        cls = transformers.AutoModelForCausalLM
+
+    precision = {"dtype" if version("transformers") >= (4, 56) else "torch_dtype": dtype}
+    try:
+        # Safetensors only: the other format is a pickle.
+        model, report = cls.from_pretrained(
+            name,
+            attn_implementation="eager",
+            use_safetensors=True,
+            output_loading_info=True,
+            **precision,
+            **hub,
+        )
+    except Exception as error:
+        raise _unloadable(name, error) from error
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key or "Classif" in declared):
+        raise AltiError(
+            f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Use a "
+            f"checkpoint that was saved from a {type(model).__name__}."
+        )
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
+    except Exception as error:
+        if not os.path.isdir(name):
+            raise _unloadable(name, error) from error
+        tokenizer = None  # A folder may hold weights alone. Ids still work.
+    return model.eval(), tokenizer if is_usable(tokenizer) else None
+
+
+def _stays_plain(model: Any) -> bool:
+    """Whether the installed TransformerLens lacks this model, or gets it wrong."""
+    config, lens = model.config, version("transformer-lens")
+    row = wiring.ROWS.get(config.model_type)
+    if row not in wiring.PLAIN:
+        return False
+    if row in ("bart", "mbart"):  # The bridge needs both stacks to have one shape.
+        sizes = ("layers", "attention_heads", "ffn_dim")
+        return lens < (3, 9) or any(
+            getattr(config, f"encoder_{size}") != getattr(config, f"decoder_{size}")
+            for size in sizes
+        )
+    if row == "t5":
+        return lens < (4, 0) or config.num_layers != config.num_decoder_layers
+    since = {"BertForMaskedLM": (3, 9), "RobertaForMaskedLM": (4, 5)}.get(type(model).__name__)
+    return since is None or lens < since
+
+
+def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: Any) -> Any:
+    try:
+        if version("transformer-lens") >= (3, 9):
+            from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+            return build_bridge_from_module(
+                model.to(device),
+                type(model).__name__,
+                hf_config=model.config,
+                tokenizer=tokenizer,
+                device=device,
+                model_name=name,
+            )
+        from transformer_lens import HookedTransformer
+
+        return HookedTransformer.from_pretrained_no_processing(
+            name, hf_model=model, tokenizer=tokenizer, device=str(device), dtype=dtype
+        )
+    except (ValueError, NotImplementedError) as error:
+        raise AltiError(
+            f"TransformerLens {'.'.join(map(str, version('transformer-lens')))} does not support "
+            f"{name} ({type(model).__name__}): {_first_line(error)}. A newer transformer-lens may."
+        ) from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Any:
+    """Loading prints to standard output, which is for results, and reports unused weights."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    hides_bars = bars and not sys.stderr.isatty() and "ipykernel" not in sys.modules
+    if hides_bars:
+        logging.disable_progress_bar()
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if hides_bars:
+            logging.enable_progress_bar()
+
+
+def _unloadable(name: str, error: Exception) -> AltiError:
+    return AltiError(
+        f"Could not load the model {name!r} ({_first_line(error)}). Check its name on "
+        "huggingface.co and your connection, log in if it is gated, or give a folder with its "
+        "config.json and safetensors weights."
+    )
+
+
+def _first_line(error: Exception) -> str:
+    line = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    return line if len(line) <= 160 else line[:157] + "..."

@@ -1,0 +1,272 @@
+"""Where each architecture keeps the terms of a step. Data only.
+
+A site is a module's path, and means that module's output; `path:in` means its input, and
+`path:last` the last item of its output. Paths inside a block start at the block.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..trace import Stack
+
+Kind = Literal["decoder", "encoder", "encoder-decoder"]
+
+
+@dataclass(frozen=True)
+class AttentionWiring:
+    pattern: str
+    value: str
+    z: str
+    out: str | None  # Before any norm. Computed from `z` where it cannot be observed.
+    weights: str  # A module with `W_O`, or the output projection itself.
+    input_norm: str | None = None
+    branch_norm: str | None = None
+    norm: str | None = None
+    cross: bool = False
+
+
+@dataclass(frozen=True)
+class StackWiring:
+    name: Stack
+    blocks: str
+    attention: tuple[AttentionWiring, ...]
+    mlp: str | None
+    input: str = "hook_in"
+    output: str = "hook_out"
+    mlp_norm: str | None = None
+    final_norm: str | None = None
+
+
+@dataclass(frozen=True)
+class HeadWiring:
+    unembed: str
+    dense: str | None = None
+    activation: str | None = None  # None: the one that the config names.
+    norm: str | None = None
+    predicts: Literal["token", "sentence class", "token class"] = "token"
+
+
+@dataclass(frozen=True)
+class Wiring:
+    kind: Kind
+    stacks: tuple[StackWiring, ...]
+    head: HeadWiring | None
+
+
+def _decoder(attention: AttentionWiring, mlp: str, **sites: str) -> Wiring:
+    stack = StackWiring("decoder", "blocks", (attention,), mlp, final_norm="ln_final", **sites)
+    return Wiring("decoder", (stack,), HeadWiring("unembed"))
+
+
+# HookedTransformer, HookedEncoder and HookedEncoderDecoder
+
+
+def _hooked(name: str, **fields: object) -> AttentionWiring:
+    sites = (f"{name}.hook_pattern", f"{name}.hook_v", f"{name}.hook_z", f"hook_{name}_out")
+    return replace(AttentionWiring(*sites, weights=name), **fields)  # type: ignore[arg-type]
+
+
+_RESID = {"input": "hook_resid_pre", "output": "hook_resid_post"}
+_HOOKED_SELF = _hooked("attn", input_norm="ln1")
+HOOKED = {
+    "pre-norm": _decoder(_HOOKED_SELF, "hook_mlp_out", **_RESID),
+    "sandwich": _decoder(
+        replace(_HOOKED_SELF, out=None, branch_norm="ln1_post"), "hook_mlp_out", **_RESID
+    ),
+    "branch-norm": _decoder(_hooked("attn", out=None, branch_norm="ln1"), "hook_mlp_out", **_RESID),
+    "bert": Wiring(
+        "encoder",
+        (
+            StackWiring(
+                "encoder",
+                "blocks",
+                (_hooked("attn", norm="ln1"),),
+                "hook_mlp_out",
+                input="hook_resid_pre",
+                output="hook_normalized_resid_post",
+                mlp_norm="ln2",
+            ),
+        ),
+        HeadWiring("unembed", "mlm_head", "gelu", "mlm_head.ln"),
+    ),
+    "t5": Wiring(
+        "encoder-decoder",
+        tuple(
+            StackWiring(name, name, steps, "hook_mlp_out", final_norm=f"{name}_final_ln", **_RESID)
+            for name, steps in dict[Stack, tuple[AttentionWiring, ...]](
+                encoder=(_HOOKED_SELF,), decoder=(_HOOKED_SELF, _hooked("cross_attn", cross=True))
+            ).items()
+        ),
+        HeadWiring("unembed"),
+    ),
+}
+
+
+# TransformerBridge
+
+
+def _bridged(name: str, **fields: object) -> AttentionWiring:
+    sites = (f"{name}.hook_pattern", f"{name}.v.hook_out", f"{name}.o.hook_in")
+    wiring = AttentionWiring(*sites, out=f"{name}.o.hook_out", weights=name)
+    return replace(wiring, **fields)  # type: ignore[arg-type]
+
+
+def _bridged_translator(mlp: str, *, post_norm: bool) -> Wiring:
+    norm = "norm" if post_norm else "input_norm"
+    cross = _bridged("cross_attn", cross=True, norm="ln2" if post_norm else None)
+    encoder = StackWiring("encoder", "encoder_blocks", (_bridged("attn", **{norm: "ln1"}),), mlp)
+    steps = (_bridged("self_attn", **{norm: "ln1"}), cross)
+    decoder = StackWiring("decoder", "decoder_blocks", steps, mlp)
+    if post_norm:
+        stacks = replace(encoder, mlp_norm="ln2"), replace(decoder, mlp_norm="ln3")
+    else:
+        stacks = (
+            replace(encoder, final_norm="encoder_ln_final"),
+            replace(decoder, final_norm="decoder_ln_final"),
+        )
+    return Wiring("encoder-decoder", stacks, HeadWiring("unembed"))
+
+
+_BRIDGED_SELF = _bridged("attn", input_norm="ln1")
+BRIDGE = {
+    "pre-norm": _decoder(_BRIDGED_SELF, "mlp.hook_out"),
+    # OPT has no MLP module, and BLOOM's adds the residual itself.
+    "bare-mlp": _decoder(_BRIDGED_SELF, "mlp.out.hook_out"),
+    "sandwich": _decoder(replace(_BRIDGED_SELF, branch_norm="ln1_post"), "ln2_post.hook_out"),
+    "branch-norm": _decoder(_bridged("attn", branch_norm="ln1"), "ln2.hook_out"),
+    "bert": Wiring(
+        "encoder",
+        (
+            StackWiring(
+                "encoder",
+                "blocks",
+                (_bridged("attn", norm="ln1"),),
+                "mlp.out.hook_out",
+                mlp_norm="ln2",
+            ),
+        ),
+        HeadWiring("unembed", "mlm_head", None, "ln_final"),
+    ),
+    "t5": _bridged_translator("mlp.hook_out", post_norm=False),
+    "bart": _bridged_translator("mlp.out.hook_out", post_norm=True),
+    "mbart": _bridged_translator("mlp.out.hook_out", post_norm=False),
+}
+
+
+# Plain Hugging Face models. Blocks and final norms start at `model.base_model`, written `^`.
+
+
+def _plain(attention: str, value: str, out: str, **fields: object) -> AttentionWiring:
+    wiring = AttentionWiring(f"{attention}:last", value, f"{out}:in", out, weights=out)
+    return replace(wiring, **fields)  # type: ignore[arg-type]
+
+
+def _plain_encoder(
+    blocks: str, attention: AttentionWiring, mlp: str, mlp_norm: str, output: str = ""
+) -> Wiring:
+    stack = StackWiring("encoder", blocks, (attention,), mlp, ":in", output, mlp_norm)
+    return Wiring("encoder", (stack,), None)
+
+
+def _plain_bart(*, post_norm: bool) -> Wiring:
+    def step(name: str) -> AttentionWiring:
+        norm = f"{name}_layer_norm" if post_norm else None
+        cross = name == "encoder_attn"
+        return _plain(name, f"{name}.v_proj", f"{name}.out_proj", norm=norm, cross=cross)
+
+    def stack(name: Stack, *steps: str) -> StackWiring:
+        norms = ("final_layer_norm", None) if post_norm else (None, f"^.{name}.layer_norm")
+        attention = tuple(map(step, steps))
+        return StackWiring(name, f"^.{name}.layers", attention, "fc2", ":in", "", *norms)
+
+    stacks = stack("encoder", "self_attn"), stack("decoder", "self_attn", "encoder_attn")
+    return Wiring("encoder-decoder", stacks, HeadWiring("lm_head"))
+
+
+def _plain_t5(name: Stack, *steps: str) -> StackWiring:
+    attention = tuple(_plain(s, f"{s}.v", f"{s}.o", cross="EncDec" in s) for s in steps)
+    mlp, norm = f"layer.{len(steps)}.DenseReluDense", f"{name}.final_layer_norm"
+    return StackWiring(name, f"{name}.block", attention, mlp, ":in", "", final_norm=norm)
+
+
+PLAIN = {
+    "bert": _plain_encoder(
+        "^.encoder.layer",
+        _plain(
+            "attention.self",
+            "attention.self.value",
+            "attention.output.dense",
+            norm="attention.output.LayerNorm",
+        ),
+        "output.dense",
+        "output.LayerNorm",
+    ),
+    "distilbert": _plain_encoder(
+        "^.transformer.layer",
+        _plain("attention", "attention.v_lin", "attention.out_lin", norm="sa_layer_norm"),
+        "ffn",
+        "output_layer_norm",
+        output=":last",
+    ),
+    "t5": Wiring(
+        "encoder-decoder",
+        (
+            _plain_t5("encoder", "layer.0.SelfAttention"),
+            _plain_t5("decoder", "layer.0.SelfAttention", "layer.1.EncDecAttention"),
+        ),
+        HeadWiring("lm_head"),
+    ),
+    "bart": _plain_bart(post_norm=True),
+    "mbart": _plain_bart(post_norm=False),
+}
+
+_ROBERTA_HEADS = {
+    "MaskedLM": HeadWiring("lm_head.decoder", "lm_head.dense", "gelu", "lm_head.layer_norm"),
+    "SequenceClassification": HeadWiring(
+        "classifier.out_proj", "classifier.dense", "tanh", predicts="sentence class"
+    ),
+}
+# By `config.model_type`, then by what follows "For" in the name of the model's class.
+PLAIN_HEADS = {
+    family: heads | {"TokenClassification": HeadWiring("classifier", predicts="token class")}
+    for family, heads in {
+        "bert": {
+            "MaskedLM": HeadWiring(
+                "cls.predictions.decoder",
+                "cls.predictions.transform.dense",
+                norm="cls.predictions.transform.LayerNorm",
+            ),
+            "SequenceClassification": HeadWiring(
+                "classifier", "^.pooler.dense", "tanh", predicts="sentence class"
+            ),
+        },
+        "distilbert": {
+            "MaskedLM": HeadWiring("vocab_projector", "vocab_transform", norm="vocab_layer_norm"),
+            "SequenceClassification": HeadWiring(
+                "classifier", "pre_classifier", "relu", predicts="sentence class"
+            ),
+        },
+        "roberta": _ROBERTA_HEADS,
+        "xlm-roberta": _ROBERTA_HEADS,
+    }.items()
+}
+
+# The row of the tables above, by `config.model_type`.
+ROWS = {
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), "bert"),
+    **dict.fromkeys(("bart", "marian"), "bart"),
+    **dict.fromkeys(("mbart", "m2m_100"), "mbart"),
+    **dict.fromkeys(("t5", "mt5"), "t5"),
+    **dict.fromkeys(("opt", "bloom"), "bare-mlp"),
+    **dict.fromkeys(("olmo2", "olmo3"), "branch-norm"),
+    "distilbert": "distilbert",
+}
+
+# Families whose whole forward pass the tests cover. Only their runs are cut short. Any other
+# runs to its logits, so that what lies after the last attention is checked too.
+TESTED = frozenset(
+    (ROWS.keys() - {"mt5", "olmo3"})
+    | {"gpt2", "gpt_neo", "gpt_neox", "gptj", "phi", "falcon", "llama", "phi3", "mistral"}
+    | {"mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo", "granite"}
+    | {"cohere", "gpt_oss"}
+)

@@ -1,0 +1,1 @@
+"""Tensor maths on steps. Nothing here knows a model."""

@@ -1,0 +1,58 @@
+"""ALTI+: each target token's shares from the source and from the target so far.
+
+    R_0 = [0 | I]      R_l = diag(r_l) @ D_l @ R_(l-1) + [X_l @ E | 0]
+"""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from .rollout import route
+
+
+def through_layer(
+    prefix: Float[Tensor, "*batch row target"],
+    own: Float[Tensor, "*batch target target"],
+    cross: Float[Tensor, "*batch target src_and_residual"],
+) -> tuple[Float[Tensor, "*batch row target"], Float[Tensor, "*batch row src"]]:
+    """Rows over a decoder layer's outputs, as rows over its inputs and the encoder's outputs."""
+    prefix = prefix.to(own.device)
+    return (prefix * cross[..., None, :, -1]) @ own, prefix @ cross[..., :-1]
+
+
+def source_and_prefix(
+    encoder: Float[Tensor, "layer src src"],
+    decoder: Float[Tensor, "layer target target"],
+    cross: Float[Tensor, "layer target src_and_residual"],
+) -> tuple[Float[Tensor, "target src"], Float[Tensor, "target target"]]:
+    prefix = torch.eye(decoder.shape[-1], dtype=decoder.dtype, device=decoder.device)
+    source = torch.zeros_like(cross[0, :, :-1])
+    for layer in reversed(range(len(decoder))):
+        prefix, taken = through_layer(prefix, decoder[layer], cross[layer])
+        source += taken
+    return route(source, encoder), prefix
+
+
+def metrics(source: Float[Tensor, "target src"]) -> dict[str, float]:
+    """The hallucination metrics of Dale et al. (2023), by the names that stopes gave them."""
+    source = source.double()
+    rows, row_tops = source.sum(1), source.amax(1)
+    columns, column_tops = source.sum(0), source.amax(0)
+    without_eos = source[:, :-1].sum(1).mean()
+    found = {
+        "avg_sc": rows.mean(),
+        "min_sc": rows.min(),
+        "top_sc_mean": row_tops.mean(),
+        "top_sc_min": row_tops.min(),
+        **{f"sc_above_{k}": (rows > k / 100).double().mean() for k in (50, 40, 30, 20, 10)},
+        "sc_share_wo_eos": without_eos / rows.mean(),
+        "avg_sc_wo_eos": without_eos,
+        "avg_sc_wo_lang": rows[1:].mean(),
+        "sc_entropy": torch.special.entr(rows / rows.sum()).sum(),
+        "src_max_contr_below_001": (column_tops < 0.01).double().mean(),
+        "src_max_contr_min": column_tops.min(),
+        "src_sum_contr_below_01": (columns < 0.1).double().mean(),
+        "src_sum_contr_mean": columns.mean(),
+        "src_sum_contr_min": columns.min(),
+    }
+    return {name: float(value) for name, value in found.items()}

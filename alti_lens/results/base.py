@@ -1,0 +1,143 @@
+"""What every result has: its tokens, its settings, and arithmetic with its own kind."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import AltiError
+from ..tokens import Tokens
+from .shown import Shown
+
+R = TypeVar("R", bound="Result")
+
+
+@dataclass(frozen=True)
+class Info:
+    """All that changes the numbers, apart from the input."""
+
+    model: str
+    revision: str | None
+    kind: str  # decoder, encoder or encoder-decoder
+    host: str
+    dtype: str
+    weight_processing: tuple[str, ...]
+    bos: bool  # whether the first token is a BOS or [CLS]
+    measure: str
+    invariant: bool
+    hooks: tuple[str, ...]  # where the user had hooks during the run
+    version: str
+    derived: tuple[str, ...] = ()  # what was done to it since: merge, without_bos, mean, difference
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Result(Shown):
+    info: Info
+    _tokens: Tokens
+
+    # Fields that have to be equal for two results to be compared number by number.
+    _ALIGNED: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def str_tokens(self) -> list[str]:
+        return list(self._tokens.strings)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return list(self._tokens.ids)
+
+    def __eq__(self, other: object) -> bool:
+        def same(a: object, b: object) -> bool:
+            if isinstance(a, Tensor) or isinstance(b, Tensor):
+                return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
+            return a == b
+
+        return type(other) is type(self) and all(
+            same(getattr(self, field.name), getattr(other, field.name)) for field in fields(self)
+        )
+
+    def __sub__(self: R, other: R) -> R:
+        """Number by number, such as clean minus corrupted."""
+        return combine([self, other], lambda pair: pair[0] - pair[1], "difference")
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(
+            f"{name}={list(value.shape) if value.ndim else format(value, '.4g')}"
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor) and not name.startswith("_")
+        )
+        return f"{type(self).__name__}({self.info.model!r}, {len(self._tokens)} tokens, {shapes})"
+
+    def _settled(self: R) -> R:
+        """With everything computed that would be wrong if it were computed after a change."""
+        return self
+
+    def _derive(self: R, how: str, **changes: Any) -> R:
+        bos = self.info.bos and how != "without_bos"
+        info = replace(self.info, bos=bos, derived=(*self.info.derived, how))
+        return replace(self, info=info, **changes)
+
+    def _require_underived(self, what: str) -> None:
+        if self.info.derived:
+            raise AltiError(
+                f"After {self.info.derived[-1]}, {what} would not mean the same. Take it from the "
+                "original result."
+            )
+
+    def _require_shares(self, what: str) -> None:
+        if "difference" in self.info.derived:
+            raise AltiError(f"A difference has no shares. Apply {what} first, then subtract.")
+
+
+def combine(results: Sequence[R], operation: Callable[[list[Tensor]], Tensor], how: str) -> R:
+    first = results[0]
+    for other in results:
+        if type(other) is not type(first):
+            raise AltiError(
+                f"A {how} needs results of one kind, not {type(first).__name__} and "
+                f"{type(other).__name__}."
+            )
+    results = [result._settled() for result in results]
+    changes: dict[str, Any] = {}
+    for field in fields(first):
+        values = [getattr(result, field.name) for result in results]
+        if all(isinstance(value, Tensor) for value in values):
+            if len(shapes := {tuple(value.shape) for value in values}) > 1:
+                raise AltiError(
+                    f"A {how} needs results of one shape, but {field.name.lstrip('_')} has "
+                    f"{' and '.join(map(str, sorted(shapes)[:2]))}. Use inputs of one length, or "
+                    "merge each into the same named spans first."
+                )
+            changes[field.name] = operation(values)
+        elif isinstance(values[0], Tokens):
+            changes[field.name] = values
+        elif field.name != "info" and len(set(map(repr, values))) > 1:
+            if field.name in first._ALIGNED:
+                raise AltiError(f"A {how} needs results with the same {field.name}.")
+            named = all(isinstance(value, str) for value in values)
+            changes[field.name] = _alternatives(values) if named else None
+    # Labels last: by now the shapes have shown that the lengths agree.
+    for name, values in changes.items():
+        if isinstance(values, list):
+            changes[name] = _common(values)
+    derived = results[0]._derive(how, **changes)
+    return replace(derived, info=replace(derived.info, bos=all(r.info.bos for r in results)))
+
+
+def _common(sequences: list[Tokens]) -> Tokens:
+    def at(k: int) -> tuple[int, str, str, bool]:
+        first = sequences[0]
+        strings = [tokens.strings[k] for tokens in sequences]
+        if len(set(strings)) == 1:
+            return first.ids[k], first.strings[k], first.pieces[k], first.special[k]
+        space = " " * first.pieces[k][:1].isspace()
+        return -1, _alternatives(strings), space + _alternatives(strings).lstrip(), False
+
+    return Tokens(*zip(*map(at, range(len(sequences[0]))), strict=True))
+
+
+def _alternatives(strings: list[str]) -> str:
+    first, second, *more = dict.fromkeys(strings)
+    return f"{first}|{second.lstrip() or second}{'|…' if more else ''}"

@@ -1,0 +1,90 @@
+"""Several results, each without its padding."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from ..errors import AltiError
+from .base import Result, combine
+from .shown import Shown
+
+T = TypeVar("T")
+
+
+class Batch(Shown, Sequence[T]):
+    """A sequence of results. Make one from your own with `Batch(results)`."""
+
+    def __init__(self, results: Iterable[T]) -> None:
+        self._results = tuple(results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Batch[T]": ...
+    def __getitem__(self, index: int | slice) -> "T | Batch[T]":
+        return Batch(self._results[index]) if isinstance(index, slice) else self._results[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Batch) and self._results == other._results
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __sub__(self, other: "Batch[Any]") -> "Batch[T]":
+        if not isinstance(other, Batch) or len(other) != len(self):
+            raise AltiError(f"A batch of {len(self)} can only be subtracted from one like it.")
+        pairs: Any = zip(self, other, strict=True)
+        return Batch(a - b for a, b in pairs)
+
+    def __repr__(self) -> str:
+        kinds = " or ".join(dict.fromkeys(type(result).__name__ for result in self))
+        return f"Batch({len(self)} x {kinds or 'nothing'})"
+
+    def stack(self, name: str = "scores", pad: float | None = None) -> Tensor:
+        """One field of every result, on a new first axis. `pad` fills out shorter ones."""
+        self._require_results()
+        tensors = [_field(result, name, pad) for result in self]
+        shape = [max(sizes) for sizes in zip(*(u.shape for u in tensors), strict=True)]
+        if all(list(u.shape) == shape for u in tensors):
+            return torch.stack(tensors)
+        if pad is None:
+            raise AltiError(
+                f"The results' {name} differ in length. Use stack({name!r}, pad=float('nan')), "
+                "or inputs of one length."
+            )
+        stacked = torch.full((len(tensors), *shape), pad, dtype=torch.float32)
+        for row, u in zip(stacked, tensors, strict=True):
+            row[tuple(map(slice, u.shape))] = u
+        return stacked
+
+    @overload
+    def mean(self, name: None = None) -> T: ...
+    @overload
+    def mean(self, name: str) -> Tensor: ...
+    def mean(self, name: str | None = None) -> Any:
+        """The mean result, for inputs of one length; or the mean of one field, such as "mlp"."""
+        if name is not None:
+            return self.stack(name).mean(0)
+        self._require_results()
+        results = [result for result in self if isinstance(result, Result)]
+        if len(results) != len(self):
+            raise AltiError("This batch holds batches. Take the mean of each, or name a field.")
+        return combine(results, lambda values: sum(values[1:], values[0]) / len(values), "mean")
+
+    def _require_results(self) -> None:
+        if not self:
+            raise AltiError("The batch is empty.")
+
+
+def _field(result: Any, name: str, pad: float | None) -> Tensor:
+    if isinstance(result, Batch):
+        return result.stack(name, pad)
+    value = result.rollout() if name == "rollout" and hasattr(result, name) else getattr(result, name, None)
+    if not isinstance(value, Tensor):
+        names = [k for k, v in vars(result).items() if isinstance(v, Tensor) and k[0] != "_"]
+        raise AltiError(f"{type(result).__name__} has no tensor {name!r}. Use one of {names}.")
+    return value

@@ -1,0 +1,79 @@
+"""Read tokens as words or named spans: sources add, destinations average."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..errors import AltiError
+from ..tokens import Groups, Span, Tokens
+
+Spans = Mapping[str, Span]
+
+
+class Ranked(NamedTuple):
+    position: int
+    token: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Grouping:
+    tokens: Tokens
+    of: list[int]  # each old position's group
+
+    @classmethod
+    def make(cls, tokens: Tokens, groups: Groups, names: Mapping[int, str] = {}) -> "Grouping":
+        of = {k: index for index, group in enumerate(groups) for k in group}
+        return cls(tokens.merged(groups, names), [of[k] for k in range(len(tokens))])
+
+    @classmethod
+    def by(cls, tokens: Tokens, spans: Spans | None, boundary: int = 0) -> "Grouping":
+        """Words, or else the spans and every other token alone. None crosses `boundary`."""
+        if spans is None:
+            sides = (range(boundary), range(boundary, len(tokens)))
+            groups = [[side[k] for k in word] for side in sides for word in tokens.take(side).words()]
+            return cls.make(tokens, groups)
+        if not isinstance(spans, Mapping):
+            raise AltiError('Spans are a dict of names to text or positions: {"subject": "keys"}.')
+        found = {name: tokens.find(span) for name, span in spans.items()}
+        owner: dict[int, str] = {}
+        for name, group in found.items():
+            if group[0] < boundary <= group[-1]:
+                raise AltiError(f"The span {name!r} lies in both source and prefix. Split it.")
+            for k in group:
+                if owner.setdefault(k, name) != name:
+                    raise AltiError(
+                        f"The spans {owner[k]!r} and {name!r} share position {k}. Shorten one."
+                    )
+        groups = [*found.values(), *([k] for k in range(len(tokens)) if k not in owner)]
+        return cls.make(tokens, sorted(groups), {g[0]: str(name) for name, g in found.items()})
+
+    def add(self, u: Tensor, axis: int = -1) -> Tensor:
+        shape = list(u.shape)
+        shape[axis] = len(self.tokens)
+        return u.new_zeros(shape).index_add_(axis, torch.tensor(self.of), u)
+
+    def average(self, u: Float[Tensor, "*any dest src"]) -> Float[Tensor, "*any group src"]:
+        return self.add(u, -2) / torch.tensor(self.of).bincount()[:, None]
+
+
+def top(scores: Float[Tensor, " src"], tokens: Tokens, k: int) -> list[Ranked]:
+    if k < 1:
+        raise AltiError(f"k={k} must be at least 1.")
+    order = scores.argsort(descending=True, stable=True)[:k].tolist()
+    return [Ranked(j, tokens.strings[j], float(scores[j])) for j in order]
+
+
+def rescaled(shares: Float[Tensor, "*any src"]) -> Float[Tensor, "*any src"]:
+    total = shares.sum(-1, keepdim=True)
+    return shares / total.where(total != 0, 1)
+
+
+def after_first(tokens: Tokens) -> Tokens:
+    if len(tokens) == 1:
+        raise AltiError("The BOS is the only token, so nothing is left without it.")
+    return tokens.take(range(1, len(tokens)))

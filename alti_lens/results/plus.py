@@ -1,0 +1,157 @@
+"""The result of `al.alti_plus`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..errors import AltiError
+from ..methods.plus import metrics
+from ..tokens import Span, Tokens
+from .base import Result
+from .grouping import Grouping, Ranked, Spans, after_first, rescaled, top
+
+
+class Link(NamedTuple):
+    """Two aligned words. Words are counted from 0, at spaces, without special tokens."""
+
+    source: int
+    target: int
+    source_word: str
+    target_word: str
+
+
+@dataclass(frozen=True)
+class Hallucination:
+    """Higher scores mean less reliance on the source. Forced tokens count in neither mean."""
+
+    score: float
+    token_scores: Float[Tensor, " target"]
+    logprob: float  # the mean over tokens
+    flagged: bool | None  # None without a threshold
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PlusResult(Result):
+    """Row `t` explains target token `t`. A row of `source` and `prefix` together sums to 1.
+
+    `str_tokens` names the columns of `source`, and `prefix_tokens` those of `prefix`.
+    """
+
+    source: Float[Tensor, "target src"]
+    prefix: Float[Tensor, "target target"]
+    logprob: Float[Tensor, " target"]
+    # An encoder-decoder's layers. The last column of `cross` is the residual.
+    encoder_self: Float[Tensor, "layer src src"] | None
+    decoder_self: Float[Tensor, "layer target target"] | None
+    cross: Float[Tensor, "layer target src_and_residual"] | None
+    n_forced: int  # how many of the first target tokens the model had no choice in
+    _target: Tokens
+    _prefix: Tokens
+
+    _ALIGNED = ("n_forced",)
+
+    @property
+    def target_tokens(self) -> list[str]:
+        return list(self._target.strings)
+
+    @property
+    def target_ids(self) -> list[int]:
+        return list(self._target.ids)
+
+    @property
+    def prefix_tokens(self) -> list[str]:
+        return list(self._prefix.strings)
+
+    @property
+    def target_text(self) -> str:
+        pairs = zip(self._target.pieces, self._target.special, strict=True)
+        text = "".join(piece for piece, special in pairs if not special)
+        return text if self.info.kind == "decoder" else text.strip()
+
+    @property
+    def scores(self) -> Float[Tensor, " src"]:
+        """Each source token's mean share of the tokens that the model chose."""
+        return self.source[self.n_forced :].mean(0)
+
+    def share(self, span: Span | None = None) -> Float[Tensor, " target"]:
+        """Each target token's share from the source, or from a span of its text or positions."""
+        return (self.source if span is None else self.source[:, self._tokens.find(span)]).sum(1)
+
+    def metrics(self) -> dict[str, float]:
+        """The 18 metrics of Dale et al. (2023). `avg_sc_wo_lang` is NaN for a one-token target."""
+        self._require_underived("the metrics")
+        return metrics(self.source)
+
+    def hallucination(self, threshold: float | None = None) -> Hallucination:
+        """One minus the source's share. Get a threshold from `al.calibrate`."""
+        self._require_underived("the hallucination score")
+        scores = 1 - self.share()
+        score = float(scores[self.n_forced :].mean())
+        flagged = None if threshold is None else score >= threshold
+        return Hallucination(score, scores, float(self.logprob[self.n_forced :].mean()), flagged)
+
+    def alignments(self, layer: int = -2) -> list[Link]:
+        """For each target word, the source word that gives most in a layer's cross-attention."""
+        self._require_underived("an alignment")
+        if self.cross is None:
+            raise AltiError("Alignments need cross-attention. Here, use merge().source instead.")
+        if not -len(self.cross) <= layer < len(self.cross):
+            raise AltiError(f"The decoder has {len(self.cross)} layers, and no layer {layer}.")
+        return align(self.cross[layer, :, :-1], self._tokens, self._target)
+
+    def top(self, k: int = 5) -> list[Ranked]:
+        """The source tokens with the highest scores."""
+        return top(self.scores, self._tokens, k)
+
+    def merge(self, spans: Spans | None = None) -> "PlusResult":
+        """Both sides by word, or the source by named spans: `{"passage": text}`."""
+        source = Grouping.by(self._tokens, spans)
+        as_they_are: Spans | None = None if spans is None else {}
+        target = Grouping.by(self._target, as_they_are, self.n_forced)
+        prefix = Grouping.by(self._prefix, as_they_are)
+        return self._derive(
+            "merge",
+            source=target.average(source.add(self.source)),
+            prefix=target.average(prefix.add(self.prefix)),
+            logprob=target.add(self.logprob),
+            **_NO_LAYERS,
+            _tokens=source.tokens,
+            _target=target.tokens,
+            _prefix=prefix.tokens,
+        )
+
+    @property
+    def bos_share(self) -> float:
+        """The mean share that goes to the source's BOS."""
+        return float(self.scores[0]) if self.info.bos else 0.0
+
+    def without_bos(self) -> "PlusResult":
+        """Without the source's BOS, and each row scaled to sum to 1 again."""
+        if not self.info.bos:
+            return self
+        self._require_shares("without_bos")
+        tokens = after_first(self._tokens)
+        rows = rescaled(torch.cat([self.source[:, 1:], self.prefix], 1))
+        source, prefix = rows[:, : len(tokens)].clone(), rows[:, len(tokens) :].clone()
+        return self._derive("without_bos", source=source, prefix=prefix, _tokens=tokens, **_NO_LAYERS)
+
+
+_NO_LAYERS = dict.fromkeys(("encoder_self", "decoder_self", "cross"))
+
+
+def align(weights: Float[Tensor, "target src"], source: Tokens, target: Tokens) -> list[Link]:
+    sides = [Grouping.make(t, t.words(at_spaces_only=True)) for t in (source, target)]
+    sources, targets = (
+        [k for k, word in enumerate(side.tokens.pieces) if word.strip() and not side.tokens.special[k]]
+        for side in sides
+    )
+    if not sources:
+        return []
+    best = sides[1].average(sides[0].add(weights))[targets][:, sources].argmax(1).tolist()
+    return [
+        Link(j, i, sides[0].tokens.pieces[sources[j]].strip(), sides[1].tokens.pieces[k].strip())
+        for i, (k, j) in enumerate(zip(targets, best, strict=True))
+    ]

@@ -1,0 +1,123 @@
+"""The seam between hosts and maths: a run of any model, as steps of one equation.
+
+    output    = norm(residual + attention + local)
+    attention = branch_norm(sum(pattern * value @ W_O) + bias)
+
+A block is an attention step (two in a translation decoder) and then a local step, its MLP.
+
+Axes, here and everywhere:
+    batch    a row of the padded input        dest     a position that receives
+    layer    a block                          src      a position that sends
+    head     a query head                     query    a position whose logit is explained
+    d_model  the residual stream's width      d_head   a head's width
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+Stream = Float[Tensor, "batch dest d_model"]
+Positions = Int[Tensor, "batch query"]
+Stack = Literal["encoder", "decoder"]
+
+
+def centre(u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
+    return u - u.mean(-1, keepdim=True)
+
+
+def pick(
+    u: Float[Tensor, "batch dest *any"], positions: Positions
+) -> Float[Tensor, "batch query *any"]:
+    rows = torch.arange(len(u), device=u.device)[:, None]
+    return u[rows, positions.to(u.device)]
+
+
+@dataclass(frozen=True)
+class FrozenNorm:
+    """A norm held at the scale of the real run, which makes it affine."""
+
+    centres: bool = False
+    gain: Float[Tensor, " d_model"] | float | None = None
+    bias: Float[Tensor, " d_model"] | None = None
+    sigma: Float[Tensor, "batch dest 1"] | None = None
+
+    def columns(self, u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
+        """The part of the map that is the same at every position."""
+        u = centre(u) if self.centres else u
+        return u if self.gain is None else u * self.gain
+
+    def linear(self, u: Stream) -> Stream:
+        u = self.columns(u)
+        return u if self.sigma is None else u / self.sigma
+
+    def __call__(self, u: Stream) -> Stream:
+        u = self.linear(u)
+        return u if self.bias is None else u + self.bias
+
+    def pull(self, direction: Stream) -> Stream:
+        """The direction before the norm that reads what `direction` reads after it."""
+        w = direction if self.gain is None else direction * self.gain
+        w = centre(w) if self.centres else w
+        return w if self.sigma is None else w / self.sigma
+
+    def at(self, positions: Positions) -> "FrozenNorm":
+        return self if self.sigma is None else replace(self, sigma=pick(self.sigma, positions))
+
+
+@dataclass(frozen=True)
+class Attention:
+    pattern: Float[Tensor, "batch head dest src"]
+    value: Float[Tensor, "batch src head d_head"]
+    # In the model's dtype: ALTI-Logit keeps every layer's, and float32 copies would add up.
+    W_O: Float[Tensor, "head d_head d_model"]
+    bias: Float[Tensor, " d_model"] | None = None
+    norm: FrozenNorm = FrozenNorm()
+    cross: bool = False
+    # What a hook put in place of a head's output. It comes from no source.
+    patched: Float[Tensor, "batch dest head d_head"] | None = None
+    # What the invariant form took out of `value`.
+    value_bias: Float[Tensor, "head d_head"] | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    stack: Stack
+    layer: int
+    residual: Stream
+    output: Stream
+    attention: Attention | None = None
+    local: Stream | None = None
+    norm: FrozenNorm = FrozenNorm()
+    # The invariant form ignores the stream's mean, where the model's own norms do.
+    centred: bool = False
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A dense layer of a model's head, with its activation frozen as `act(a) / a`."""
+
+    weight: Float[Tensor, "d_model d_model"]
+    bias: Float[Tensor, " d_model"]
+    gate: Float[Tensor, "batch query d_model"]
+
+
+@dataclass(frozen=True)
+class Readout:
+    """From the last block's output at the explained positions to the logits."""
+
+    dense: Dense | None
+    norm: FrozenNorm
+    features: Float[Tensor, "batch query d_model"]
+    W_U: Float[Tensor, "d_model d_vocab"]
+    b_U: Float[Tensor, " d_vocab"] | None
+    scale: float
+    cap: float | None
+    tolerance: float
+
+    def logits(self) -> Float[Tensor, "batch query d_vocab"]:
+        logits = (self.features.to(self.W_U) @ self.W_U).float()
+        logits = self.scale * (logits if self.b_U is None else logits + self.b_U)
+        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)

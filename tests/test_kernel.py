@@ -1,0 +1,135 @@
+"""The fused kernel, the torch path and the dense equation are one function."""
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import close, same_numbers
+
+import alti_lens as al
+from alti_lens.methods import fused, proximity, tiled
+from alti_lens.methods.contributions import contributions
+from alti_lens.trace import Attention, Step
+
+GPUS = [
+    pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
+    for name, present in (("cuda", torch.cuda.is_available()), ("mps", torch.backends.mps.is_available()))
+]
+
+
+def problem(seed, batch, heads, dests, sources, d_model, window):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = (batch, heads, dests, sources), (batch, sources, heads, 3), (heads, 3, d_model)
+    pattern, value, W_O, whole = (
+        torch.randn(shape, generator=generator) for shape in (*shapes, (batch, dests, d_model))
+    )
+    if window:
+        pattern = pattern.tril().triu(1 - window)
+    whole[..., 0] = 0
+    return pattern, value, W_O, 3 * whole, torch.rand(batch, dests, 1, generator=generator) + 0.5
+
+
+def dense(pattern, value, W_O, whole, scale, measure):
+    factors = (u.double() for u in (pattern, value, W_O))
+    T = torch.einsum("bhij,bjhe,hed->bijd", *factors) * scale[..., None]
+    y = whole.double()[:, :, None]
+    return T.norm(dim=-1) if measure == "l2_norm" else (y.abs() - (y - T).abs()).sum(-1)
+
+
+@given(
+    sizes=st.tuples(
+        st.integers(0, 99),
+        st.integers(1, 3),
+        st.sampled_from([1, 4, 5]),
+        st.integers(1, 27),
+        st.integers(1, 27),
+        st.sampled_from([1, 16, 37]),
+        st.sampled_from([0, 3, 99]),
+    ),
+    measure=st.sampled_from(["l1", "l2_norm"]),
+    budget=st.sampled_from([200, 3000, 2**21]),
+    way=st.sampled_from(["fused", "fused without OpenMP", "torch"]),
+)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_every_path_equals_the_dense_equation(threads, sizes, measure, budget, way):
+    arguments = problem(*sizes)
+    lengths = torch.full((sizes[1],), sizes[3])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ALTI_LENS_KERNEL", way.split()[0])
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        patch.setitem(proximity._CHUNK, "cpu", budget)
+        patch.setitem(tiled._TILE, "cpu", budget)
+        if "without" in way:
+            patch.setattr(fused, "_openmp", lambda: None)
+        raw, _ = proximity.proximity(*arguments, lengths, measure, False)
+    close(raw, dense(*arguments, measure), 2e-4)
+
+
+@given(st.integers(0, 99), st.integers(1, 40), st.sampled_from([0, 5, 99]))
+def test_the_fused_kernel_equals_the_torch_path(seed, size, window):
+    found = []
+    for way in ("fused", "torch"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ALTI_LENS_KERNEL", way)
+            arguments = problem(seed, 2, 4, size, size, 48, window)
+            found.append(proximity.proximity(*arguments, torch.tensor([size, size]), "l1", True))
+    for a, b in zip(*found, strict=True):
+        close(a, b, 1e-4)
+
+
+def test_the_fused_kernel_is_the_default_and_is_compiled_once():
+    assert fused.kernel(4, False) is not None
+    assert fused.kernel(4, False) is fused.kernel(4, False)
+
+
+def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
+    model = tiny.hugging_face("bert")
+    expected = al.alti(model, tiny.ids(9))
+
+    def broken(*_):
+        raise OSError("no executable memory")
+
+    monkeypatch.setattr(fused, "Kernel", broken)
+    monkeypatch.setattr(fused, "_compiled", fused._compiled.__wrapped__)
+    with pytest.warns(al.AltiWarning, match="no executable memory"):
+        same_numbers(al.alti(model, tiny.ids(9)), expected)
+
+
+def test_a_small_part_of_a_large_whole_keeps_its_digits():
+    pattern, value, W_O, whole, scale = problem(0, 1, 4, 6, 6, 64, 0)
+    arguments = pattern * 1e-4, value, W_O, whole * 1e4, scale
+    raw, _ = proximity.proximity(*arguments, torch.tensor([6]), "l1", False)
+    close(raw, dense(*arguments, "l1"), 1e-8)
+
+
+@pytest.mark.parametrize("cross", [False, True])
+def test_a_row_with_no_parts_keeps_its_own_token(cross):
+    pattern, value, W_O, whole, _ = problem(0, 1, 4, 3, 3, 16, 0)
+    step = Step("decoder", 0, 0 * whole, whole, Attention(0 * pattern, value, W_O, cross=cross))
+    expected = torch.tensor([[0.0, 0, 0, 1]] * 3) if cross else torch.eye(3)
+    close(contributions(step, torch.tensor([3]), "l1")[0], expected)
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-4), (torch.float16, 0.03)])
+def test_a_gpu_gives_the_cpu_result(device, dtype, atol):
+    rows = [tiny.ids(30), tiny.ids(9)]
+    for make, family in [(tiny.HOSTS[0], "llama"), (tiny.hugging_face, "bert")]:
+        model = make(family).to(dtype).to(device)
+        for explain in (al.alti, lambda m, rows: al.alti_logit(m, rows, 5, pos=3)):
+            for a, b in zip(explain(model, rows), explain(make(family), rows), strict=True):
+                same_numbers(a, b, atol)
+    out = al.alti_plus(tiny.hugging_face("bart").to(dtype).to(device), *rows)
+    same_numbers(out, al.alti_plus(tiny.hugging_face("bart"), *rows), atol)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_layers_spread_over_devices():
+    from accelerate import dispatch_model
+
+    model, tokens = tiny.hugging_face("bert_classifier"), tiny.ids(12)
+    expected = al.alti_logit(model, tokens, 1)
+    places = {"bert.embeddings": 0, "bert.pooler": 1, "classifier": 1, "dropout": 1}
+    places |= {f"bert.encoder.layer.{k}": min(k, 1) for k in range(tiny.LAYERS)}
+    same_numbers(al.alti_logit(dispatch_model(model, places), tokens, 1), expected, 1e-4)

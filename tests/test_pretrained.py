@@ -1,0 +1,124 @@
+"""Real models and real tokenizers."""
+
+import pytest
+import tiny
+import torch
+from tiny import close, same_numbers, total
+
+import alti_lens as al
+
+TEXT = "The keys to the cabinet"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+@pytest.mark.parametrize("name", ["gpt2", "EleutherAI/pythia-70m", pytest.param(SMOL, marks=tiny.needs_bridge)])
+def test_parts_sum_to_the_logit_and_a_batch_equals_its_rows(pretrained, name):
+    model = pretrained(name)
+    why = al.alti_logit(model, TEXT, " are", " is")
+    assert why.token_ids == model.to_tokens(TEXT)[0].tolist()
+    assert why.str_tokens == model.to_str_tokens(TEXT)
+    logits = tiny.logits(model, why.token_ids)[-1]
+    close(total(why), logits[why.answer_id] - logits[why.incorrect_id], 1e-3)
+    close(total(al.alti_logit(model, TEXT)), logits.max(), 1e-3)
+    # Pythia's attention scores are so large that float32 rounding shows between batch shapes.
+    atol = 2e-2 if "pythia" in name else 2e-4
+    same_numbers(al.alti_logit(model, [TEXT + " of the old house", TEXT], " are", " is")[1], why, atol)
+
+
+def test_bos_follows_the_model_and_is_never_doubled(gpt2):
+    default, bare = al.alti(gpt2, TEXT), al.alti(gpt2, TEXT, prepend_bos=False)
+    assert (default.info.bos, bare.info.bos) == (True, False)
+    assert default.token_ids == [50256, *bare.token_ids]
+    assert al.alti(gpt2, "<|endoftext|>" + TEXT) == default
+    with pytest.warns(al.AltiWarning, match="used as given"):
+        assert al.alti(gpt2, bare.token_ids, prepend_bos=True) == bare
+
+
+def test_padding_side_changes_nothing_and_unmasked_padding_is_warned_of(gpt2, monkeypatch):
+    texts = ["Hello", TEXT]
+    expected = al.alti(gpt2, texts)
+    with pytest.warns(al.AltiWarning, match="look padded"):
+        al.alti(gpt2, gpt2.to_tokens(texts))
+    monkeypatch.setattr(gpt2.tokenizer, "padding_side", "left")
+    assert al.alti(gpt2, texts) == expected
+
+
+def test_an_answer_of_several_tokens_shows_its_pieces(gpt2):
+    with pytest.raises(al.AltiError, match=r"\[' E', 'iff', 'el'\].*target="):
+        al.alti_logit(gpt2, TEXT, " Eiffel")
+    assert [why.answer for why in al.alti_logit(gpt2, TEXT, target=" Eiffel")] == [" E", "iff", "el"]
+
+
+@tiny.needs_bridge
+def test_a_chat_answer_relies_on_the_passage_that_holds_it(pretrained):
+    model = pretrained(SMOL)
+    useful, idle = "The vault code is zebra.", "Lunch is served in the hall."
+    chat = [{"role": "user", "content": f"{useful} {idle} What is the vault code?"}]
+    said = al.alti_plus(model, chat, max_new_tokens=4)
+    logits = tiny.logits(model, said.token_ids + said.target_ids)
+    assert logits[-5:-1].argmax(-1).tolist() == said.target_ids
+    out = al.alti_plus(model, chat, "It is zebra.")
+    expected = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    assert "".join(out.str_tokens) == expected
+    assert out.share(useful).mean() > 1.5 * out.share(idle).mean()
+
+
+def test_a_classifier_has_its_real_head(pretrained):
+    from transformers import AutoModelForSequenceClassification
+
+    theirs = AutoModelForSequenceClassification.from_pretrained(SST2, attn_implementation="eager")
+    text = "a gorgeous, witty film."
+    why = al.alti_logit(pretrained(SST2), text, "POSITIVE", "NEGATIVE")
+    logits = tiny.logits(theirs, why.token_ids)
+    close(total(why), logits[1] - logits[0], 1e-3)
+    same_numbers(al.alti_logit(theirs, text, 1, 0), why)
+    assert not hasattr(theirs, "tokenizer")
+
+
+def test_a_masked_word_is_found_and_explained(pretrained):
+    model = pretrained("google-bert/bert-base-uncased")
+    why = al.alti_logit(model, "The keys to the cabinet [MASK] here.", "are", "is")
+    logits = tiny.logits(model, why.token_ids)[6]
+    close(total(why), logits[why.answer_id] - logits[why.incorrect_id], 1e-3)
+    assert why.top(1)[0].token == "keys"
+    with pytest.raises(al.AltiError, match="0 mask tokens"):
+        al.alti_logit(model, TEXT)
+    with pytest.raises(al.AltiError, match="not in the vocabulary"):
+        al.alti_logit(model, "a [MASK]", "\N{SNOWMAN}")
+
+
+def test_a_translation_is_aligned_and_a_detached_one_scores_higher(pretrained):
+    model = pretrained("google-t5/t5-small")
+    source = "translate English to German: The house is small."
+    good, detached = al.alti_plus(model, [source] * 2, ["Das Haus ist klein.", "Der Zug kommt spät."])
+    links = {link.target_word: link.source_word for link in good.alignments()}
+    assert (links["Haus"], links["klein."]) == ("house", "small.")
+    threshold = al.calibrate([good, detached], [0, 1]).threshold
+    assert [out.hallucination(threshold).flagged for out in (good, detached)] == [False, True]
+    why = al.alti_logit(model, source, "Haus", prefix="Das")
+    assert why.top(1)[0].token == " house"
+
+
+@pytest.mark.parametrize("family", ["bert_classifier", "xlm_roberta", "marian", "t5"])
+def test_load_reads_a_folder_and_keeps_its_head(tmp_path, family):
+    plain = tiny.hugging_face(family)
+    plain.save_pretrained(tmp_path)
+    model, tokens = al.load(tmp_path, device="cpu"), tiny.ids(6)
+    decoder = tokens if family in tiny.TRANSLATORS else None
+    close(tiny.logits(model, tokens, decoder), tiny.logits(plain, tokens, decoder))
+    assert al.alti_logit(model, tokens, pos=0).info.weight_processing == ()
+
+
+def test_load_refuses_what_it_cannot_load(tmp_path):
+    with pytest.raises(al.AltiError, match=r"Could not load.*give a folder"):
+        al.load(tmp_path / "missing")
+    with pytest.raises(al.AltiError, match="float32"):
+        al.load(tmp_path, dtype="int8")
+    with pytest.raises(al.AltiError, match="Try 'cpu'"):
+        al.load(tmp_path, device="abacus")
+    model = tiny.hugging_face("bert")
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(al.AltiError, match="safetensors"):
+        al.load(tmp_path)
