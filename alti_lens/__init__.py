@@ -14,11 +14,14 @@ from .errors import AltiError, AltiWarning
 
 if TYPE_CHECKING:
     from .calibration import calibrate
+    from .comparing import compare
     from .explain.logit import alti_logit
     from .explain.mix import alti
     from .explain.plus import alti_plus
+    from .explain.routes import routes
     from .host.load import load
-    from .results import AltiResult, Batch, LogitResult, PlusResult
+    from .results import AltiResult, Batch, Comparison, LogitResult, PlusResult, RouteResult
+    from .storage import read
 
 # Imported at first use, so that `alti-lens --help` does not wait for torch.
 _HOMES = {
@@ -27,7 +30,11 @@ _HOMES = {
     "alti_logit": "explain.logit",
     "alti_plus": "explain.plus",
     "calibrate": "calibration",
-    **dict.fromkeys(("AltiResult", "Batch", "LogitResult", "PlusResult"), "results"),
+    "routes": "explain.routes",
+    "compare": "comparing",
+    "read": "storage",
+    **dict.fromkeys(("AltiResult", "LogitResult", "PlusResult", "RouteResult"), "results"),
+    **dict.fromkeys(("Batch", "Comparison"), "results"),
 }
 
 __all__ = [
@@ -35,14 +42,19 @@ __all__ = [
     "AltiResult",
     "AltiWarning",
     "Batch",
+    "Comparison",
     "LogitResult",
     "PlusResult",
+    "RouteResult",
     "__version__",
     "alti",
     "alti_logit",
     "alti_plus",
     "calibrate",
+    "compare",
     "load",
+    "read",
+    "routes",
 ]
 
 

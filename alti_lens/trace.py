@@ -80,6 +80,8 @@ class Attention:
     patched: Float[Tensor, "batch dest head d_head"] | None = None
     # What the invariant form took out of `value`.
     value_bias: Float[Tensor, "head d_head"] | None = None
+    # Whether the pattern is known to be zero above its diagonal.
+    causal: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,11 @@ class Readout:
     tolerance: float
 
     def logits(self) -> Float[Tensor, "batch query d_vocab"]:
-        logits = (self.features.to(self.W_U) @ self.W_U).float()
-        logits = self.scale * (logits if self.b_U is None else logits + self.b_U)
+        # With the vocabulary as rows, BLAS does not have to repack the large matrix.
+        features = self.features.to(self.W_U).flatten(0, 1)
+        logits = (self.W_U.T @ features.T).T.float().unflatten(0, self.features.shape[:2])
+        if self.b_U is not None:
+            logits += self.b_U
+        if self.scale != 1:
+            logits *= self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)

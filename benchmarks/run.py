@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from importlib.metadata import version
+from pathlib import Path
 
 import psutil
 import torch
@@ -24,7 +25,9 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def ids(length, device="cpu"):
-    return torch.randint(1000, 20000, (length,), generator=torch.Generator().manual_seed(length)).to(device)
+    return torch.randint(
+        1000, 20000, (length,), generator=torch.Generator().manual_seed(length)
+    ).to(device)
 
 
 def seconds(call, device):
@@ -123,13 +126,24 @@ def cases(device):
 
 
 def speed(options):
-    columns = ["alti", "alti_logit", "alti, torch path", "run_with_cache", "gradient x input", "dense"]
+    columns = [
+        "alti",
+        "alti_logit",
+        "alti, torch path",
+        "run_with_cache",
+        "gradient x input",
+        "dense",
+    ]
     header("case", "forward, ms", *columns)
     for name, forward, calls in cases(options.device):
         if options.only in name:
             calls = {k: v for k, v in calls.items() if k in columns[: 2 if options.quick else None]}
             unit, found = ratios(forward, calls, options.device, 8 if options.quick else 30)
-            row(name, f"{unit * 1e3:,.0f}", *(f"{found[c]:.2f}" if c in found else "" for c in columns))
+            row(
+                name,
+                f"{unit * 1e3:,.0f}",
+                *(f"{found[c]:.2f}" if c in found else "" for c in columns),
+            )
 
 
 def memory(options):
@@ -168,16 +182,15 @@ def as_child(task, name=GPT2, length=16, call=None):
             sizes.append(psutil.Process().memory_info().rss)
         print(f"{(sizes[1] - sizes[0]) / 1e6:.1f}")
     else:
-        import resource
-
+        Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of loading. Linux only.
         {
             "forward": torch.no_grad()(lambda: model(tokens[None])),
             "alti": lambda: al.alti(model, tokens),
             "rollout": lambda: al.alti(model, tokens, keep="rollout"),
             "alti_logit": lambda: al.alti_logit(model, tokens, 389, 318),
         }[call]()
-        unit = 1 if sys.platform == "darwin" else 1024
-        print(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6:,.0f}")
+        kilobytes = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+        print(f"{int(kilobytes) * 1024 / 1e6:,.0f}")
 
 
 def header(*cells):
@@ -203,7 +216,10 @@ def main():
     if unknown := set(options.parts) - set(parts):
         parser.error(f"{unknown.pop()} is not one of {', '.join(parts)}")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformer-lens"))
-    print(f"{options.device}, {platform.machine()}, {torch.get_num_threads()} threads, float32, {libraries}")
+    print(
+        f"{options.device}, {platform.machine()}, {torch.get_num_threads()} threads, "
+        f"float32, {libraries}"
+    )
     for name in options.parts or parts:
         print()
         parts[name](options)

@@ -142,7 +142,10 @@ def encoder_steps(model, tokens, **options):
     for b in (model.base_model.transformer if distil else model.base_model.encoder).layer:
         a = b.attention
         if distil:
-            step, last = plain_step(seen, x, a, a.v_lin, a.out_lin, b.sa_layer_norm), b.output_layer_norm
+            step, last = (
+                plain_step(seen, x, a, a.v_lin, a.out_lin, b.sa_layer_norm),
+                b.output_layer_norm,
+            )
         else:
             step = plain_step(seen, x, a.self, a.self.value, a.output.dense, a.output.LayerNorm)
             last = b.output.LayerNorm
@@ -156,7 +159,9 @@ def translator_steps(model, source, decoder):
     """Encoder, decoder and cross steps of a plain encoder-decoder, or a HookedEncoderDecoder."""
     found = {"encoder": [], "decoder": [], "cross": []}
     if type(model).__name__ == "HookedEncoderDecoder":
-        seen = record(model, source[None], decoder[None], one_zero_attention_mask=source[None] * 0 + 1)
+        seen = record(
+            model, source[None], decoder[None], one_zero_attention_mask=source[None] * 0 + 1
+        )
         for kind in found:
             for b in model.encoder if kind == "encoder" else model.decoder:
                 if kind == "cross":
@@ -197,7 +202,11 @@ def matrix(step, measure="l1", cross=False):
         T = T + torch.eye(len(T))[..., None] * step.x[:, None]
     T = step.norm(T) if step.norm else T
     y = step.y[:, None]
-    c = (y.abs().sum(-1) - (y - T).abs().sum(-1)).clamp(min=0) if measure == "l1" else T.norm(dim=-1)
+    c = (
+        (y.abs().sum(-1) - (y - T).abs().sum(-1)).clamp(min=0)
+        if measure == "l1"
+        else T.norm(dim=-1)
+    )
     for i in (c.sum(-1) == 0).nonzero()[:, 0]:
         c[i, -1 if cross else i] = 1
     return c / c.sum(-1, keepdim=True)

@@ -46,7 +46,9 @@ def test_logit_parts_agree_with_the_naive_equations_and_sum_to_the_logit(make, f
     by_layer = torch.stack([direct[k].sum(0) @ R[k] for k in range(len(steps))])
     embed = (norm(steps[0].x[:, None]) @ w)[pos, 0]
     outputs = [step.x for step in steps[1:]] + [final]
-    mlp = [norm((out - step.y)[:, None])[pos, 0] @ w for out, step in zip(outputs, steps, strict=True)]
+    mlp = [
+        norm((out - step.y)[:, None])[pos, 0] @ w for out, step in zip(outputs, steps, strict=True)
+    ]
     close(why.direct, direct)
     close(why.by_layer, by_layer)
     close(why.mlp, torch.stack(mlp))
@@ -121,7 +123,9 @@ def test_each_row_of_a_batch_has_its_own_question(make):
 
 
 @tiny.on_each_host
-@pytest.mark.parametrize(("dtype", "atol"), [(torch.bfloat16, 0.2), (torch.float16, 0.03), (torch.float64, 1e-5)])
+@pytest.mark.parametrize(
+    ("dtype", "atol"), [(torch.bfloat16, 0.2), (torch.float16, 0.03), (torch.float64, 1e-5)]
+)
 def test_other_precisions_give_float32_near_the_float32_result(make, dtype, atol):
     expected = al.alti(make("llama"), TOKENS)
     model = make("llama").to(dtype)

@@ -35,7 +35,9 @@ def test_parts_sum_to_the_logit_and_batches_equal_single_runs(make, family):
     assert al.alti_logit(model, TOKENS, pos=pos).answer_id == logits.argmax()
 
     rows = [TOKENS[:5], TOKENS]
-    for row, mix, why in zip(rows, al.alti(model, rows), al.alti_logit(model, rows, pos=pos), strict=True):
+    for row, mix, why in zip(
+        rows, al.alti(model, rows), al.alti_logit(model, rows, pos=pos), strict=True
+    ):
         same_numbers(mix, al.alti(model, row))
         same_numbers(why, al.alti_logit(model, row, pos=pos))
 

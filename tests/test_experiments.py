@@ -83,7 +83,9 @@ def test_other_edits_are_followed(make, site):
 
 
 @tiny.on_each_host
-@pytest.mark.parametrize("site", ["blocks.1.hook_resid_pre", "blocks.1.hook_resid_post", "blocks.2.hook_resid_post"])
+@pytest.mark.parametrize(
+    "site", ["blocks.1.hook_resid_pre", "blocks.1.hook_resid_post", "blocks.2.hook_resid_post"]
+)
 def test_an_edit_of_the_stream_is_refused_only_where_it_breaks_the_sum(make, site):
     model = make("gpt2")
 
@@ -110,9 +112,9 @@ def test_an_edit_that_cannot_be_followed_is_refused_by_name(make, site):
 @pytest.mark.filterwarnings("ignore:A hook on")
 def test_a_pattern_edit_that_the_model_ignores_is_refused():
     model = tiny.bridge("gptj")
-    with model.hooks([("blocks.0.attn.hook_pattern", double)]):
-        with pytest.raises(al.AltiError, match="ignores an edit there"):
-            al.alti(model, TOKENS)
+    hooks = [("blocks.0.attn.hook_pattern", double)]
+    with model.hooks(hooks), pytest.raises(al.AltiError, match="ignores an edit there"):
+        al.alti(model, TOKENS)
 
 
 def test_a_torch_hook_on_a_plain_model_is_followed():
@@ -155,7 +157,9 @@ def test_a_cache_of_a_padded_batch(make, side):
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
     mask = (ids != 0).long()
     cache = model.run_with_cache(ids, attention_mask=mask)[1]
-    for why, row in zip(al.alti_logit(model, ids, attention_mask=mask, cache=cache), rows, strict=True):
+    for why, row in zip(
+        al.alti_logit(model, ids, attention_mask=mask, cache=cache), rows, strict=True
+    ):
         same_numbers(why, al.alti_logit(model, row))
     if side == "left":
         with pytest.raises(al.AltiError, match="attend to the padding"):

@@ -25,7 +25,9 @@ def test_gpt2(golden, gpt2_on_each_host):
         close(mix.layers, case["layers"], 5e-5)
         close(mix.rollout(), case["rollout"], 5e-5)
 
-        why = al.alti_logit(model, case["text"], case["answer"], case["incorrect"], prepend_bos=False)
+        why = al.alti_logit(
+            model, case["text"], case["answer"], case["incorrect"], prepend_bos=False
+        )
         for name in ("by_layer", "direct", "mlp", "embed", "bias", "logit"):
             close(getattr(why, name), case[name], 5e-4)
         alone = al.alti_logit(model, case["token_ids"], case["answer_id"])

@@ -14,7 +14,10 @@ from alti_lens.trace import Attention, Step
 
 GPUS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
-    for name, present in (("cuda", torch.cuda.is_available()), ("mps", torch.backends.mps.is_available()))
+    for name, present in (
+        ("cuda", torch.cuda.is_available()),
+        ("mps", torch.backends.mps.is_available()),
+    )
 ]
 
 
@@ -54,7 +57,7 @@ def dense(pattern, value, W_O, whole, scale, measure):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_path_equals_the_dense_equation(threads, sizes, measure, budget, way):
     arguments = problem(*sizes)
-    lengths = torch.full((sizes[1],), sizes[3])
+    lengths, causal = torch.full((sizes[1],), sizes[3]), sizes[6] > 0 and sizes[3] >= sizes[4]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ALTI_LENS_KERNEL", way.split()[0])
         patch.setattr(torch, "get_num_threads", lambda: threads)
@@ -62,7 +65,7 @@ def test_every_path_equals_the_dense_equation(threads, sizes, measure, budget, w
         patch.setitem(tiled._TILE, "cpu", budget)
         if "without" in way:
             patch.setattr(fused, "_openmp", lambda: None)
-        raw, _ = proximity.proximity(*arguments, lengths, measure, False)
+        raw, _ = proximity.proximity(*arguments, lengths, measure, False, causal)
     close(raw, dense(*arguments, measure), 2e-4)
 
 
@@ -72,8 +75,9 @@ def test_the_fused_kernel_equals_the_torch_path(seed, size, window):
     for way in ("fused", "torch"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ALTI_LENS_KERNEL", way)
-            arguments = problem(seed, 2, 4, size, size, 48, window)
-            found.append(proximity.proximity(*arguments, torch.tensor([size, size]), "l1", True))
+            patch.setitem(proximity._CHUNK, "cpu", 3000)
+            arguments = *problem(seed, 2, 4, size, size, 45, window), torch.tensor([size, size])
+            found.append(proximity.proximity(*arguments, "l1", True, causal=window > 0))
     for a, b in zip(*found, strict=True):
         close(a, b, 1e-4)
 

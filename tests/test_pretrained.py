@@ -12,7 +12,9 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
-@pytest.mark.parametrize("name", ["gpt2", "EleutherAI/pythia-70m", pytest.param(SMOL, marks=tiny.needs_bridge)])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "EleutherAI/pythia-70m", pytest.param(SMOL, marks=tiny.needs_bridge)]
+)
 def test_parts_sum_to_the_logit_and_a_batch_equals_its_rows(pretrained, name):
     model = pretrained(name)
     why = al.alti_logit(model, TEXT, " are", " is")
@@ -23,7 +25,9 @@ def test_parts_sum_to_the_logit_and_a_batch_equals_its_rows(pretrained, name):
     close(total(al.alti_logit(model, TEXT)), logits.max(), 1e-3)
     # Pythia's attention scores are so large that float32 rounding shows between batch shapes.
     atol = 2e-2 if "pythia" in name else 2e-4
-    same_numbers(al.alti_logit(model, [TEXT + " of the old house", TEXT], " are", " is")[1], why, atol)
+    same_numbers(
+        al.alti_logit(model, [TEXT + " of the old house", TEXT], " are", " is")[1], why, atol
+    )
 
 
 def test_bos_follows_the_model_and_is_never_doubled(gpt2):
@@ -47,7 +51,11 @@ def test_padding_side_changes_nothing_and_unmasked_padding_is_warned_of(gpt2, mo
 def test_an_answer_of_several_tokens_shows_its_pieces(gpt2):
     with pytest.raises(al.AltiError, match=r"\[' E', 'iff', 'el'\].*target="):
         al.alti_logit(gpt2, TEXT, " Eiffel")
-    assert [why.answer for why in al.alti_logit(gpt2, TEXT, target=" Eiffel")] == [" E", "iff", "el"]
+    assert [why.answer for why in al.alti_logit(gpt2, TEXT, target=" Eiffel")] == [
+        " E",
+        "iff",
+        "el",
+    ]
 
 
 @tiny.needs_bridge
@@ -91,7 +99,9 @@ def test_a_masked_word_is_found_and_explained(pretrained):
 def test_a_translation_is_aligned_and_a_detached_one_scores_higher(pretrained):
     model = pretrained("google-t5/t5-small")
     source = "translate English to German: The house is small."
-    good, detached = al.alti_plus(model, [source] * 2, ["Das Haus ist klein.", "Der Zug kommt spät."])
+    good, detached = al.alti_plus(
+        model, [source] * 2, ["Das Haus ist klein.", "Der Zug kommt spät."]
+    )
     links = {link.target_word: link.source_word for link in good.alignments()}
     assert (links["Haus"], links["klein."]) == ("house", "small.")
     threshold = al.calibrate([good, detached], [0, 1]).threshold

@@ -79,7 +79,11 @@ def test_the_model_is_as_before_after_success_and_after_errors(make):
     model.add_hook("blocks.1.attn.hook_z", users)
     logits = tiny.logits(model, TOKENS)
     before = state(model)
-    al.alti(model, TOKENS), al.alti_logit(model, TOKENS), al.alti_plus(model, TOKENS, max_new_tokens=2)
+    (
+        al.alti(model, TOKENS),
+        al.alti_logit(model, TOKENS),
+        al.alti_plus(model, TOKENS, max_new_tokens=2),
+    )
     for error in (RuntimeError, KeyboardInterrupt):
         failing[:] = [error()]
         with pytest.raises(error):

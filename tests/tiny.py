@@ -208,7 +208,10 @@ def every(families):
     marks = pytest.mark.filterwarnings("ignore:The bridge of TransformerLens 3 gives Cohere")
     return pytest.mark.parametrize(
         ("make", "family"),
-        [pytest.param(*case, id=f"{case[0].__name__}-{case[1]}", marks=marks) for case in cases(families)],
+        [
+            pytest.param(*case, id=f"{case[0].__name__}-{case[1]}", marks=marks)
+            for case in cases(families)
+        ],
     )
 
 

@@ -59,6 +59,13 @@ class Call:
     def info(self, ids: Sequence[int]) -> Info:
         return replace(self._info, bos=ids[0] == self.vocabulary.first_id)
 
+    def prediction(self, ids: list[int]) -> int:
+        """Where the model predicts: a decoder's last token, an encoder's first mask or [CLS]."""
+        if self.host.kind != "encoder":
+            return len(ids) - 1
+        mask_id = self.vocabulary.special_id("mask")
+        return ids.index(mask_id) if mask_id is not None and mask_id in ids else 0
+
     def warn_of_processing(self, *, single_logit: bool = False) -> None:
         if not self._info.invariant:
             processed = self._info.weight_processing

@@ -71,12 +71,11 @@ def alti_logit(
     }
     columns = [questions.per_row(*item, len(rows), single) for item in arguments.items()]
     asked = [
-        questions.ask(call, *line, language=target_language)
-        for line in zip(rows, *columns, strict=True)
+        questions.ask(call, target_language, *line) for line in zip(rows, *columns, strict=True)
     ]
     call.warn_of_processing(single_logit=any(q.incorrect is None for q in asked))
 
-    results = {}
+    results: dict[int, Any] = {}
     kept = Kept(call.host.n_layers, 0)
     for group, feed in call.batches([_needed(call, question) for question in asked], kept):
         found = _explain(call, feed, [asked[k] for k in group], measure, invariant)

@@ -66,10 +66,7 @@ def alti(
         for b, k in enumerate(group):
             ids, shown = rows[k].shown, real(padded.mask[b])
             found = cut(matrices.kept[b], shown, shown)
-            pos = len(ids) - 1
-            if host.kind == "encoder":
-                mask_id = vocabulary.special_id("mask")
-                pos = ids.index(mask_id) if mask_id in ids else 0
+            pos = call.prediction(ids)
             results[k] = AltiResult(
                 layers=found if keep == "layers" else None,
                 scores=own(route(found[-1, pos], found[:-1])),

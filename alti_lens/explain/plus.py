@@ -58,7 +58,9 @@ def alti_plus(
         )
     if call.host.kind == "decoder" and target_language is not None:
         raise AltiError("target_language= is for encoder-decoders. Leave it out.")
-    rows, single = inputs.encode(call.vocabulary, source, prepend_bos, attention_mask, what="source")
+    rows, single = inputs.encode(
+        call.vocabulary, source, prepend_bos, attention_mask, what="source"
+    )
     if target is not None:
         wanted = _given(call, target, target_mask, len(rows), target_language)
     elif cache is not None:
@@ -68,7 +70,7 @@ def alti_plus(
     examples = [_example(call, row, found) for row, found in zip(rows, wanted, strict=True)]
     call.warn_of_processing()
 
-    results = {}
+    results: dict[int, PlusResult] = {}
     layers = call.host.n_layers
     kept = Kept(layers, layers // 2 if call.host.kind == "encoder-decoder" else 0)
     for group, feed in call.batches(examples, kept):
@@ -104,7 +106,7 @@ def _generated(call: Call, rows: list[Row], limit: int, language: str | None) ->
     else:
         lengths = [len(row.ids) for row in rows]
         groups = [list(range(len(rows)))] if call.as_given else call.group(lengths)
-    found = {}
+    found: dict[int, Target] = {}
     with call.bar(len(rows), "generating", len(groups) > 1) as bar:
         for group in groups:
             outputs = targets.generate(call.vocabulary, [rows[k] for k in group], limit, language)
@@ -177,7 +179,7 @@ def _explain(
                     n_forced=target.forced,
                     _tokens=call.vocabulary.tokens(row.shown),
                     _target=call.vocabulary.tokens(target.ids),
-                    _prefix=call.vocabulary.tokens(
+                    _history=call.vocabulary.tokens(
                         target.decoder_input if translates else target.ids
                     ),
                     info=call.info(row.shown),

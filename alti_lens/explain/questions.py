@@ -35,13 +35,13 @@ def per_row(name: str, value: Any, rows: int, single: bool) -> list[Any]:
 
 def ask(
     call: Call,
+    language: str | None,
     row: Row,
     answer: Any,
     incorrect: Any,
     pos: Any,
     target: Any,
     prefix: Any,
-    language: str | None,
 ) -> Question:
     host, vocabulary = call.host, call.vocabulary
     translates = host.kind == "encoder-decoder"
@@ -51,7 +51,9 @@ def ask(
 
     if target is not None:
         if host.kind == "encoder":
-            raise AltiError("An encoder generates no target. Use one [MASK] a token, and pos=[...].")
+            raise AltiError(
+                "An encoder generates no target. Use one [MASK] a token, and pos=[...]."
+            )
         if answer is not None or prefix is not None or pos != -1:
             raise AltiError("target= sets the answers and positions: give it without them.")
         forced = targets.given(vocabulary, target, language, "The target")
@@ -110,16 +112,20 @@ def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
 
     many = isinstance(pos, list | tuple | range | slice)
     given = range(len(ids))[pos] if isinstance(pos, slice) else pos if many else [pos]
-    positions = [plain(p) for p in given]
-    if not positions or not inputs.is_ids(positions):
-        raise AltiError(f"pos={pos!r} must be a position, a list of positions or a slice.")
-    for p in positions:
-        if not -len(ids) <= p < len(ids):
-            raise AltiError(
-                f"The position {p} is out of range for {len(ids)} tokens. Use {-len(ids)} to "
-                f"{len(ids) - 1}; a BOS counts."
-            )
-    return [p % len(ids) for p in positions], many
+    if not given:
+        raise AltiError(f"pos={pos!r} holds no position of the {len(ids)} tokens.")
+    return [position(plain(p), len(ids)) for p in given], many
+
+
+def position(pos: Any, length: int) -> int:
+    if type(pos) is not int:
+        raise AltiError(f"pos={pos!r} must be a position, which is a whole number.")
+    if not -length <= pos < length:
+        raise AltiError(
+            f"The position {pos} is out of range for {length} tokens. Use {-length} to "
+            f"{length - 1}; a BOS counts."
+        )
+    return pos % length
 
 
 def _tokens(call: Call, what: str, value: Any, count: int) -> list[int] | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from jaxtyping import Float
@@ -69,7 +69,9 @@ class BlockReader:
         last = self.step(stream, local, self.stack.mlp_norm)
         real = self.stream(self.stack.output, unedited=True)
         # Terms that cancel leave their rounding errors behind, so they set the scale too.
-        terms = checks.size(real) if self.stack.mlp_norm else checks.size(real) + checks.size(stream)
+        terms = (
+            checks.size(real) if self.stack.mlp_norm else checks.size(real) + checks.size(stream)
+        )
         allowed = self.tolerance * terms
         if not checks.agrees(last.output, real, allowed, self.mask, self.where):
             # Falcon adds the attention's output to its MLP's, in place.
@@ -123,7 +125,10 @@ class BlockReader:
             shift = shift.view(-1, value.shape[-1])
             shift = shift.repeat_interleave(value.shape[2] // len(shift), 0)
             value = value - shift
-        return Attention(pattern, value, W_O, bias, norm, wiring.cross, patched, shift), norm(out)
+        causal = self.stack.name == "decoder" and not wiring.cross and self.host.causal
+        causal = causal and self.seen.live and not self.host.hooks
+        found = Attention(pattern, value, W_O, bias, norm, wiring.cross, patched, shift, causal)
+        return found, norm(out)
 
     def heads(
         self, wiring: AttentionWiring
@@ -169,10 +174,10 @@ class BlockReader:
         raise AltiError(f"In {self.where}, real tokens attend to the padding. {remedy}.")
 
     def heads_agree(self, pattern: Tensor, value: Tensor, z: Tensor) -> bool:
-        probes = checks.probes(z.shape[-1], z.device)
-        rebuilt = (pattern @ (value @ probes).transpose(1, 2)).transpose(1, 2)
+        rebuilt = checks.probed(value).permute(0, 2, 3, 1).contiguous() @ pattern.mT
         allowed = self.tolerance * checks.size(z)
-        return checks.agrees(rebuilt, z @ probes, allowed, self.mask, self.where)
+        rebuilt, real = rebuilt.permute(0, 3, 1, 2), checks.probed(z)
+        return checks.agrees(rebuilt, real, allowed, self.mask, self.where)
 
     def check_heads(
         self, wiring: AttentionWiring, pattern: Tensor, value: Tensor, z: Tensor
@@ -198,12 +203,10 @@ class BlockReader:
         if wiring.out is None or self.seen.get(f"{self.block}.{wiring.out}") is None:
             return z @ weight if bias is None else z @ weight + bias
         out = self.stream(wiring.out)
-        probes = checks.probes(out.shape[-1], out.device)
-        rebuilt = z @ (probes.T @ weight.T).T
-        if bias is not None:
-            rebuilt += bias @ probes
+        rebuilt = (checks.probed(weight).T @ z.flatten(0, 1).T).T.reshape(*z.shape[:2], -1)
+        real = checks.probed(out if bias is None else out - bias)
         allowed = self.tolerance * checks.size(out)
-        if not checks.agrees(rebuilt, out @ probes, allowed, self.mask, self.where):
+        if not checks.agrees(rebuilt, real, allowed, self.mask, self.where):
             self.refuse(
                 "the attention's output is not its heads' outputs times W_O",
                 "The output projection has an adapter or a further term (merge LoRA weights first)",
@@ -228,7 +231,7 @@ class BlockReader:
             self.refuse_shape(name, found)
         return found.to(self.device, torch.float32).reshape(*self.shape, -1)
 
-    def module(self, name: str) -> torch.nn.Module:
+    def module(self, name: str) -> Any:
         if (module := self.host.find(f"{self.block}.{name}")) is None:
             raise AltiError(
                 f"{self.where.capitalize()} has no `{name}`, so it is not an attention block that "

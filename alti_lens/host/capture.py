@@ -4,6 +4,7 @@ So only one block's attention patterns are alive at a time.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from .taps import Activations, Cached, Taps, scale, scale_sites
 from .wiring import StackWiring
 
 
-class _Done(Exception):  # noqa: N818
+class _Done(Exception):
     """Ends a forward pass once nothing more is needed from it."""
 
 
@@ -31,10 +32,12 @@ def capture(
     invariant: bool = False,
     positions: Positions | None = None,
     unbroken: bool = False,
+    last_mlp: bool = False,
 ) -> Readout | None:
     """Give every step to `consume`, and read the head at `positions`, if there are any.
 
-    `unbroken` refuses an edit of the stream between blocks at those positions.
+    `unbroken` refuses an edit of the stream between blocks at those positions. Without
+    positions, the run ends at the last attention unless `last_mlp` is wanted.
     """
     seen = Taps(host) if cache is None else Cached(host, cache)
     run = _Run(host, feed, seen, consume, invariant, positions, unbroken)
@@ -42,7 +45,7 @@ def capture(
         if isinstance(seen, Cached):
             return run.replay(seen)
         with seen:
-            return run.live(seen)
+            return run.live(seen, last_mlp)
 
 
 class _Run:
@@ -67,7 +70,7 @@ class _Run:
         self.stream: Stream | None = None
         self.watched: Stream | None = None
 
-    def live(self, taps: Taps) -> Readout | None:
+    def live(self, taps: Taps, last_mlp: bool) -> Readout | None:
         host = self.host
         for index, (stack, layer) in enumerate(self.order):
             block = f"{stack.blocks}.{layer}"
@@ -75,6 +78,7 @@ class _Run:
             skips_mlp = (
                 index == len(self.order) - 1 > 0
                 and self.positions is None
+                and not last_mlp
                 and host.tested
                 and not host.hooks
                 and len(stack.attention) == 1
@@ -92,10 +96,8 @@ class _Run:
             taps.add(readout.input_site(host), stop)
 
         logits = None
-        try:
+        with suppress(_Done):
             logits = host.forward(self.feed)
-        except _Done:
-            pass
         if self.done != len(self.order):
             self.refuse_order(self.done)
         with _full_precision(host):
@@ -167,7 +169,8 @@ class _Run:
         return readout.read(self.host, self.seen, stream, self.positions, logits, self.tolerance)
 
     def check_unbroken(self, after: Stream, site: str) -> None:
-        assert self.watched is not None and self.positions is not None
+        assert self.watched is not None
+        assert self.positions is not None
         after = pick(after, self.positions)
         if torch.equal(self.watched.to(after.device), after):
             return

@@ -22,15 +22,22 @@ def tolerance(*observed: Tensor) -> float:
     return 1e-4
 
 
-@functools.lru_cache(maxsize=32)
-def probes(width: int, device: torch.device) -> Float[Tensor, "width probe"]:
-    """Fixed random directions. Products that agree along them agree (Freivalds' check).
+def probed(u: Float[Tensor, "*any width"]) -> Float[Tensor, "*any probe"]:
+    """`u` along fixed random directions, which keep its norm on average.
 
-    So a matrix product is checked for the price of reading its factors. They keep norms on average.
+    Products that agree along them agree (Freivalds' check), so a matrix product is checked for
+    the price of reading its factors.
     """
+    # With the few probes as rows, BLAS is twice as fast.
+    found = _probes(u.shape[-1], u.device) @ u.flatten(0, -2).T
+    return found.T.reshape(*u.shape[:-1], _PROBES)
+
+
+@functools.lru_cache(maxsize=32)
+def _probes(width: int, device: torch.device) -> Float[Tensor, "probe width"]:
     with torch.inference_mode(False):
         generator = torch.Generator().manual_seed(width)
-        found = torch.randn(width, _PROBES, generator=generator, dtype=torch.float32, device="cpu")
+        found = torch.randn(_PROBES, width, generator=generator, dtype=torch.float32, device="cpu")
         return (found / _PROBES**0.5).to(device)
 
 
@@ -46,10 +53,11 @@ def agrees(
     where: str,
 ) -> bool:
     """Whether every real position is within `allowed`. Refuses NaN and infinity."""
-    error = size(rebuilt - real)
-    # Infinity minus infinity is NaN, which fails the comparison too.
-    good = error - allowed <= 0
-    if (good if mask is None else good | ~mask.to(good.device)).all() and error.isfinite().all():
+    excess = size(rebuilt - real) - allowed
+    if mask is not None:
+        excess *= mask.to(excess.device)
+    # NaN anywhere, in the padding too, spreads to the maximum and fails the comparison.
+    if excess.max().item() <= 0:
         return True
     require_finite(where, rebuilt, real)
     return False

@@ -87,7 +87,9 @@ def encode(
     if attention_mask is None and hasattr(input, "shape") and len(rows) > 1:
         warn_of_padding(vocabulary, [row.ids for row in rows], "attention_mask")
     if prepend_bos and any(row.ids[0] != vocabulary.first_id for row in rows) and is_ids(items[0]):
-        warn("Ids are used as given, so prepend_bos=True added nothing. Put the BOS id in yourself.")
+        warn(
+            "Ids are used as given, so prepend_bos=True added nothing. Put the BOS id in yourself."
+        )
     return rows, single
 
 

@@ -81,7 +81,7 @@ def _alias(name: str) -> str | None:
     if version("transformer-lens") >= (3, 0):
         from transformer_lens.supported_models import MODEL_ALIASES
     else:
-        from transformer_lens.loading_from_pretrained import MODEL_ALIASES  # type: ignore[no-redef]
+        from transformer_lens.loading_from_pretrained import MODEL_ALIASES
     return next((full for full, short in MODEL_ALIASES.items() if name in short), None)
 
 
@@ -116,11 +116,17 @@ def _hugging_face(name: str, config: Any, dtype: Any, hub: dict[str, Any]) -> tu
         )
     except Exception as error:
         raise _unloadable(name, error) from error
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key or "Classif" in declared):
+    if missing := sorted(
+        key for key in report["missing_keys"] if "pooler" not in key or "Classif" in declared
+    ):
         raise AltiError(
             f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Use a "
             f"checkpoint that was saved from a {type(model).__name__}."
         )
+    for weight in model.parameters():
+        # Weights mapped from a file can be misaligned, which slows a short pass by a quarter.
+        if weight.data_ptr() % 16:
+            weight.data = weight.data.clone()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
     except Exception as error:

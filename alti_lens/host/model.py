@@ -47,9 +47,9 @@ class Host:
         self.model = model
         self.flavour = _flavour(model)
         # The Hugging Face model and config, where there is one.
-        self.inner = {"hooked": None, "plain": model}.get(self.flavour, _wrapped(model))
-        self.config = getattr(self.inner, "config", None)
-        self.cfg = None if self.flavour == "plain" else model.cfg
+        self.inner: Any = {"hooked": None, "plain": model}.get(self.flavour, _wrapped(model))
+        self.config: Any = getattr(self.inner, "config", None)
+        self.cfg: Any = None if self.flavour == "plain" else model.cfg
         self.family: str = getattr(self.config, "model_type", "")
         self.wiring = self._wiring()
         self.kind = self.wiring.kind
@@ -97,7 +97,11 @@ class Host:
         """Whether the last stack is known to look only backwards."""
         if self.flavour == "hooked" and self.kind == "decoder":
             return bool(self.cfg.attention_dir == "causal")
-        return self.kind != "encoder" and self.tested and not self.setting("use_bidirectional_attention")
+        return (
+            self.kind != "encoder"
+            and self.tested
+            and not self.setting("use_bidirectional_attention")
+        )
 
     @property
     def n_heads(self) -> int:
@@ -169,9 +173,9 @@ class Host:
                 final_norm=stack.final_norm if self.find("ln_final") is not None else None,
             )
             return replace(found, stacks=(stack,))
-        if found.kind == "encoder" and self.flavour == "bridge":
-            if not type(self.inner).__name__.endswith(("MaskedLM", "PreTraining")):
-                return replace(found, head=None)
+        fills_masks = type(self.inner).__name__.endswith(("MaskedLM", "PreTraining"))
+        if (found.kind, self.flavour) == ("encoder", "bridge") and not fills_masks:
+            return replace(found, head=None)
         return found
 
     def _plain_wiring(self) -> Wiring:

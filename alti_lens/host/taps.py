@@ -74,7 +74,9 @@ class Taps:
             hook._is_caching_hook = True  # type: ignore[attr-defined]
             return hook
 
-        register = module.register_forward_pre_hook if part == "in" else module.register_forward_hook
+        register = (
+            module.register_forward_pre_hook if part == "in" else module.register_forward_hook
+        )
         if self._host.hooks and is_hooked(module):
             # A copy, because users' hooks often edit in place.
             first = tap(self._before, True, None)

@@ -56,7 +56,9 @@ def opening(vocabulary: Vocabulary, language: str | None) -> list[int]:
         if forced is not None and vocabulary.translation("a", language)[-1] == forced:
             return [forced]  # The first mBART puts the tag last, and so starts from it.
     if start is None:
-        raise AltiError("The model's config has no decoder_start_token_id. Set it, or give a target.")
+        raise AltiError(
+            "The model's config has no decoder_start_token_id. Set it, or give a target."
+        )
     return [start] if forced is None else [start, forced]
 
 
@@ -84,7 +86,8 @@ def generate(
     start, *forced = opening(vocabulary, language)
     outputs = _greedy(vocabulary, rows, [start, *forced], max_new_tokens)
     return [
-        Target(forced + ids, start, len(forced) or _count_forced(vocabulary, ids)) for ids in outputs
+        Target(forced + ids, start, len(forced) or _count_forced(vocabulary, ids))
+        for ids in outputs
     ]
 
 

@@ -71,9 +71,7 @@ def freeze(host: Host, norm: Any, u: Stream, sigma: Tensor | None) -> FrozenNorm
     return FrozenNorm(centred, gain, bias, sigma.to(u).reshape(*u.shape[:2], 1))
 
 
-def value_bias(
-    host: Host, block: str, wiring: AttentionWiring
-) -> Float[Tensor, "kv_head_and_d_head"] | None:
+def value_bias(host: Host, block: str, wiring: AttentionWiring) -> Float[Tensor, " d_value"] | None:
     """`b_V + ln1.b @ W_V`: the part of every value that weight processing moves into `b_O`."""
     if host.flavour == "plain":  # Never processed, so only the bias itself.
         return _float(parameter(host.find(f"{block}.{wiring.value}"), "bias"))

@@ -66,6 +66,10 @@ def _hooked(name: str, **fields: object) -> AttentionWiring:
     return replace(AttentionWiring(*sites, weights=name), **fields)  # type: ignore[arg-type]
 
 
+def _hooked_t5(name: Stack, *steps: AttentionWiring) -> StackWiring:
+    return StackWiring(name, name, steps, "hook_mlp_out", final_norm=f"{name}_final_ln", **_RESID)
+
+
 _RESID = {"input": "hook_resid_pre", "output": "hook_resid_post"}
 _HOOKED_SELF = _hooked("attn", input_norm="ln1")
 HOOKED = {
@@ -91,11 +95,9 @@ HOOKED = {
     ),
     "t5": Wiring(
         "encoder-decoder",
-        tuple(
-            StackWiring(name, name, steps, "hook_mlp_out", final_norm=f"{name}_final_ln", **_RESID)
-            for name, steps in dict[Stack, tuple[AttentionWiring, ...]](
-                encoder=(_HOOKED_SELF,), decoder=(_HOOKED_SELF, _hooked("cross_attn", cross=True))
-            ).items()
+        (
+            _hooked_t5("encoder", _HOOKED_SELF),
+            _hooked_t5("decoder", _HOOKED_SELF, _hooked("cross_attn", cross=True)),
         ),
         HeadWiring("unembed"),
     ),

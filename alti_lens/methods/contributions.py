@@ -1,13 +1,13 @@
 """ALTI: how much of an attention step's output each source makes up.
 
-    c_ij = max(0, |y_i|_1 - |y_i - T_ij|_1),  each row scaled to sum to 1
+c_ij = max(0, |y_i|_1 - |y_i - T_ij|_1),  each row scaled to sum to 1
 """
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..trace import Step, centre
+from ..trace import Step, Stream, centre
 from .proximity import Measure, proximity, score
 
 
@@ -20,19 +20,9 @@ def contributions(
     """
     attention = step.attention
     assert attention is not None
-    # The frozen norms split into a map of columns, which folds into W_O, and a scale per row.
-    W_O = step.norm.columns(attention.norm.columns(attention.W_O.float()))
-    whole, residual = step.output, step.norm.linear(step.residual)
-    if step.centred:
-        W_O, whole, residual = centre(W_O), centre(whole), centre(residual)
-    scale = None
-    for sigma in (attention.norm.sigma, step.norm.sigma):
-        if sigma is not None:
-            scale = 1 / sigma if scale is None else scale / sigma
-
-    raw, own = proximity(
-        attention.pattern, attention.value, W_O, whole, scale, lengths, measure, not attention.cross
-    )
+    W_O, whole, residual, scale = factors(step)
+    terms = attention.pattern, attention.value, W_O, whole, scale
+    raw, own = proximity(*terms, lengths, measure, not attention.cross, attention.causal)
     if own is None:
         raw = torch.cat([raw, score(residual, whole, measure)[..., None]], -1)
         kept = raw[..., -1]
@@ -45,3 +35,23 @@ def contributions(
     empty = total == 0
     kept += empty
     return raw.div_((total + empty)[..., None])
+
+
+def factors(
+    step: Step,
+) -> tuple[
+    Float[Tensor, "head d_head d_model"], Stream, Stream, Float[Tensor, "batch dest 1"] | None
+]:
+    """W_O, the whole, the residual's part and a scale for each row, all after the frozen norms."""
+    attention = step.attention
+    assert attention is not None
+    # The frozen norms split into a map of columns, which folds into W_O, and a scale per row.
+    W_O = step.norm.columns(attention.norm.columns(attention.W_O.float()))
+    whole, residual = step.output, step.norm.linear(step.residual)
+    if step.centred:
+        W_O, whole, residual = centre(W_O), centre(whole), centre(residual)
+    scale = None
+    for sigma in (attention.norm.sigma, step.norm.sigma):
+        if sigma is not None:
+            scale = 1 / sigma if scale is None else scale / sigma
+    return W_O, whole, residual, scale

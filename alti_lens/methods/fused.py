@@ -45,6 +45,8 @@ class Kernel:
         signs: Stream,
         bounds: Stream,
         out: Float[Tensor, "batch dest src"],
+        diagonal: Float[Tensor, "batch src head"] | None,
+        own: Float[Tensor, "batch src d_model"] | None,
         lengths: Int[Tensor, " batch"],
     ) -> None:
         # Machine code checks nothing, so everything that it assumes is made true here.
@@ -54,6 +56,8 @@ class Kernel:
         signs, bounds = signs.contiguous(), bounds.contiguous()
         lengths = lengths.to("cpu", torch.int64).clamp(0, dests)
         tensors = {"pattern": pattern, "sent": sent, "signs": signs, "bounds": bounds, "out": out}
+        if diagonal is not None and own is not None:
+            tensors |= {"diagonal": diagonal, "own": own}
         if not (
             all(u.dtype == torch.float32 and u.is_cpu for u in tensors.values())
             and sent.shape == (batch, sources, heads, width)
@@ -61,14 +65,16 @@ class Kernel:
             and out.shape == (batch, dests, sources)
             and lengths.shape == (batch,)
             and out.stride(-1) == 1
+            and (diagonal is None or diagonal.shape == (batch, sources, heads))
+            and (own is None or (own.shape == (batch, sources, width) and own.stride(-1) == 1))
             and width % LANES == 0
         ):
             raise ValueError("The fused kernel got tensors that do not fit together.")
 
-        values = {name: u.data_ptr() for name, u in tensors.items()}
+        values = dict.fromkeys(self._names, 0) | {name: u.data_ptr() for name, u in tensors.items()}
         for name, u in tensors.items():
             values |= {f"{name}_{axis}": stride for axis, stride in enumerate(u.stride())}
-        values |= dict(lengths=lengths.data_ptr(), batch=batch, sources=sources, width=width, job=0)
+        values |= dict(lengths=lengths.data_ptr(), batch=batch, sources=sources, width=width)
         arguments = (ctypes.c_int64 * len(self._names))(*(values[name] for name in self._names))
         _run(self._address, ctypes.addressof(arguments), torch.get_num_threads())
 

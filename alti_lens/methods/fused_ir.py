@@ -1,6 +1,7 @@
 """The fused CPU kernel, written in LLVM's vector instructions. It computes `tiled.reduce`:
 
     for each job (a row of the batch and SOURCES sources), taken from a shared counter:
+        own_j = sum_h diagonal_jh * sent_jh,  unless `own` is null
         for each tile of DESTS destinations:
             copy the tile's attention weights, and note the sources that have any
             for each such source j, for each run of `lanes` coordinates:
@@ -20,7 +21,11 @@ from llvmlite import ir
 # Six destinations by sixteen lanes fill twelve of AVX2's sixteen registers.
 DESTS = 6
 # The sources of a job stay in the second-level cache while every destination passes.
-SOURCES = 8
+SOURCES = 4
+
+# The bits of 2**-80. Smaller weights are far below float32's resolution of a row, and would make
+# subnormal products, which processors compute slowly.
+_TINY = (127 - 80) << 23
 
 # The kernel takes one array of integers. `name_k` is the stride of that tensor's axis k.
 ARGUMENTS = (
@@ -29,9 +34,12 @@ ARGUMENTS = (
     *("sent", "sent_0", "sent_1", "sent_2"),
     *("signs", "bounds", "signs_0", "signs_1"),
     *("out", "out_0", "out_1"),
+    *("diagonal", "diagonal_0", "diagonal_1", "diagonal_2"),
+    *("own", "own_0", "own_1"),
 )
 
 _INT, _I32, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+_BYTES = ir.IntType(8).as_pointer()
 Value = Any
 
 
@@ -46,6 +54,8 @@ class _Writer:
         self.module = ir.Module()
         signature = ir.FunctionType(self.vector, [self.vector] * 3)
         self.fma = ir.Function(self.module, signature, f"llvm.fmuladd.v{lanes}f32")
+        signature = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
+        self.prefetch = ir.Function(self.module, signature, "llvm.prefetch.p0i8")
         signature = ir.FunctionType(ir.VoidType(), [_INT.as_pointer()])
         function = ir.Function(self.module, signature, "reduce")
         self.b = b = ir.IRBuilder(function.append_basic_block())
@@ -70,6 +80,8 @@ class _Writer:
         b = self.b
         count = self.minimum(b.sub(self.args["sources"], first), _INT(SOURCES))
         length = b.load(b.gep(b.inttoptr(self.args["lengths"], _INT.as_pointer()), [row]))
+        with b.if_then(b.icmp_unsigned("!=", self.args["own"], _INT(0))), self.loop(count) as j:
+            self.own(row, b.add(first, j))
         with self.loop(length, DESTS) as top:
             # A tile that overhangs the end repeats the last destination.
             last = b.sub(length, _INT(1))
@@ -80,20 +92,39 @@ class _Writer:
                 with b.if_then(b.icmp_unsigned("!=", used, _I32(0))):
                     self.source(row, dests, j, b.add(first, j))
 
+    def own(self, row: Value, src: Value) -> None:
+        b = self.b
+        heads = [_INT(head) for head in range(self.heads)]
+        weights = [self.splat(b.load(self.address("diagonal", row, src, h))) for h in heads]
+        with self.loop(self.args["width"], self.lanes) as d:
+            part = self.vector(None)
+            for head, weight in zip(heads, weights, strict=True):
+                value = self.load(b.gep(self.address("sent", row, src, head), [d]))
+                part = b.call(self.fma, [weight, value, part])
+            place = b.gep(self.address("own", row, src), [d])
+            b.store(part, b.bitcast(place, self.vector.as_pointer()), align=4)
+
     def copy_weights(self, row: Value, dests: list[Value], first: Value, count: Value) -> None:
         b = self.b
         for j in range(SOURCES):
             b.store(_I32(0), b.gep(self.used, [_INT(j)]))
         with self.loop(_INT(self.heads)) as head:
             starts = [b.gep(self.address("pattern", row, head, i), [first]) for i in dests]
+            for start in starts:
+                # The next tile's weights lie in as many cache lines as it has rows and heads.
+                ahead = b.gep(start, [b.mul(self.args["pattern_2"], _INT(DESTS))])
+                b.call(self.prefetch, [b.bitcast(ahead, _BYTES), _I32(0), _I32(2), _I32(1)])
             with self.loop(count) as j:
                 flag = b.gep(self.used, [j])
                 bits = b.load(flag)
                 slot = b.mul(b.add(b.mul(j, _INT(self.heads)), head), _INT(DESTS))
                 for k, start in enumerate(starts):
-                    weight = b.load(b.gep(start, [j]))
-                    b.store(weight, b.gep(self.weights, [b.add(slot, _INT(k))]))
-                    bits = b.or_(bits, b.bitcast(weight, _I32))
+                    weight = b.load(b.bitcast(b.gep(start, [j]), _I32.as_pointer()))
+                    size = b.and_(weight, _I32(0x7FFFFFFF))
+                    weight = b.select(b.icmp_unsigned("<", size, _I32(_TINY)), _I32(0), weight)
+                    copy = b.gep(self.weights, [b.add(slot, _INT(k))])
+                    b.store(weight, b.bitcast(copy, _I32.as_pointer()))
+                    bits = b.or_(bits, weight)
                 b.store(bits, flag)
 
     def source(self, row: Value, dests: list[Value], j: Value, src: Value) -> None:

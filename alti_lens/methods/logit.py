@@ -92,7 +92,8 @@ def decompose(
         u = through(attention.norm, w)
         add(u, attention.bias)
         # batch, query, head, d_head
-        reads = (u @ attention.W_O.float().flatten(0, 1).T).unflatten(-1, (heads, -1))
+        reads = (attention.W_O.float().flatten(0, 1) @ u.flatten(0, 1).T).T
+        reads = reads.reshape(*u.shape[:2], heads, -1)
         by_head = reads.transpose(1, 2) @ attention.value.permute(0, 2, 3, 1) * attention.pattern
         direct[attention.cross].insert(0, by_head.transpose(1, 2).to(bias.device))
         if attention.patched is not None:

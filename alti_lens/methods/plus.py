@@ -1,6 +1,6 @@
 """ALTI+: each target token's shares from the source and from the target so far.
 
-    R_0 = [0 | I]      R_l = diag(r_l) @ D_l @ R_(l-1) + [X_l @ E | 0]
+R_0 = [0 | I]      R_l = diag(r_l) @ D_l @ R_(l-1) + [X_l @ E | 0]
 """
 
 import torch

@@ -44,6 +44,7 @@ def proximity(
     lengths: Int[Tensor, " batch"],
     measure: Measure,
     want_own: bool,
+    causal: bool = False,
 ) -> tuple[Float[Tensor, "batch dest src"], Stream | None]:
     """`score` of each `T_ij = scale_i * sum_h pattern_hij * value_jh @ W_O[h]`; and `T_ii`."""
     batch, heads, dests, sources = pattern.shape
@@ -61,20 +62,19 @@ def proximity(
     diagonal = pattern.diagonal(dim1=-2, dim2=-1).transpose(1, 2)
     limit = max(1, _CHUNK["cpu" if pattern.is_cpu else "other"] // (heads * width))
     for rows, columns in _chunks(batch, sources, limit):
-        chunk = value[rows, columns]
+        chunk, first = value[rows, columns], columns.start if causal else 0
         sent = torch.bmm(chunk.flatten(0, 1).transpose(0, 1), W_O).transpose(0, 1)
-        if own is not None:
-            weights = diagonal[rows, columns].reshape(-1, 1, heads)
-            own[rows, columns] = torch.bmm(weights, sent).view(*chunk.shape[:2], width)
         arguments = (
-            pattern[rows, :, :, columns],
+            pattern[rows, :, first:, columns],
             sent.unflatten(0, chunk.shape[:2]),
-            signs[rows],
-            bounds[rows],
-            raw[rows, :, columns],
+            signs[rows, first:],
+            bounds[rows, first:],
+            raw[rows, first:, columns],
+            None if own is None else diagonal[rows, columns],
+            None if own is None else own[rows, columns],
         )
         if kernel:
-            kernel(*arguments, lengths[rows])
+            kernel(*arguments, lengths[rows] - first)
         else:
             tiled.reduce(*arguments, squares=measure == "l2_norm")
 

@@ -17,10 +17,17 @@ def reduce(
     signs: Stream,
     bounds: Stream,
     out: Float[Tensor, "batch dest src"],
+    diagonal: Float[Tensor, "batch src head"] | None,
+    own: Float[Tensor, "batch src d_model"] | None,
     *,
     squares: bool,
 ) -> None:
-    """With `t = signs_i * sum_h pattern_hij * sent_jh`, sum `min(t, bounds_i - t)` or `t**2`."""
+    """With `t = signs_i * sum_h pattern_hij * sent_jh`, sum `min(t, bounds_i - t)` or `t**2`.
+
+    That goes to `out`. What each source sends to itself, by the weights `diagonal`, goes to `own`.
+    """
+    if diagonal is not None and own is not None:
+        own.copy_((diagonal[:, :, None] @ sent)[:, :, 0])
     batch, _, dests, sources = pattern.shape
     pairs = max(1, _TILE["cpu" if pattern.is_cpu else "other"] // (batch * sent.shape[-1]))
     height = min(dests, max(1, int(2 * pairs**0.5)))

@@ -2,8 +2,19 @@
 
 from .base import Info, Result
 from .batch import Batch
+from .comparison import Comparison
 from .logit import LogitResult
 from .mix import AltiResult
 from .plus import PlusResult
+from .routes import RouteResult
 
-__all__ = ["AltiResult", "Batch", "Info", "LogitResult", "PlusResult", "Result"]
+__all__ = [
+    "AltiResult",
+    "Batch",
+    "Comparison",
+    "Info",
+    "LogitResult",
+    "PlusResult",
+    "Result",
+    "RouteResult",
+]

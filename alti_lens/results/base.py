@@ -39,6 +39,8 @@ class Result(Shown):
 
     # Fields that have to be equal for two results to be compared number by number.
     _ALIGNED: ClassVar[tuple[str, ...]] = ()
+    # The axes of each tensor that has a table.
+    _AXES: ClassVar[dict[str, list[str]]] = {}
 
     @property
     def str_tokens(self) -> list[str]:
@@ -51,7 +53,12 @@ class Result(Shown):
     def __eq__(self, other: object) -> bool:
         def same(a: object, b: object) -> bool:
             if isinstance(a, Tensor) or isinstance(b, Tensor):
-                return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
+                return (
+                    isinstance(a, Tensor)
+                    and isinstance(b, Tensor)
+                    and a.shape == b.shape
+                    and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+                )
             return a == b
 
         return type(other) is type(self) and all(
@@ -69,6 +76,18 @@ class Result(Shown):
             if isinstance(value, Tensor) and not name.startswith("_")
         )
         return f"{type(self).__name__}({self.info.model!r}, {len(self._tokens)} tokens, {shapes})"
+
+    def _axis_tokens(self, axis: str) -> Tokens | None:
+        return self._tokens if axis in ("src", "dest") else None
+
+    def _check_axes(self) -> None:
+        sizes: dict[str, int] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor) and (names := self._AXES.get(name.lstrip("_"))):
+                for axis, size in zip(names, value.shape, strict=True):
+                    tokens = self._axis_tokens(axis)
+                    if size != sizes.setdefault(axis, size if tokens is None else len(tokens)):
+                        raise ValueError(f"{name} does not fit the other fields along {axis}")
 
     def _settled(self: R) -> R:
         """With everything computed that would be wrong if it were computed after a change."""
@@ -89,6 +108,10 @@ class Result(Shown):
     def _require_shares(self, what: str) -> None:
         if "difference" in self.info.derived:
             raise AltiError(f"A difference has no shares. Apply {what} first, then subtract.")
+
+
+def axes(**shapes: str) -> dict[str, list[str]]:
+    return {name: shape.split() for name, shape in shapes.items()}
 
 
 def combine(results: Sequence[R], operation: Callable[[list[Tensor]], Tensor], how: str) -> R:

@@ -83,7 +83,11 @@ class Batch(Shown, Sequence[T]):
 def _field(result: Any, name: str, pad: float | None) -> Tensor:
     if isinstance(result, Batch):
         return result.stack(name, pad)
-    value = result.rollout() if name == "rollout" and hasattr(result, name) else getattr(result, name, None)
+    value = (
+        result.rollout()
+        if name == "rollout" and hasattr(result, name)
+        else getattr(result, name, None)
+    )
     if not isinstance(value, Tensor):
         names = [k for k, v in vars(result).items() if isinstance(v, Tensor) and k[0] != "_"]
         raise AltiError(f"{type(result).__name__} has no tensor {name!r}. Use one of {names}.")

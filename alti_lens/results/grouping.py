@@ -35,7 +35,9 @@ class Grouping:
         """Words, or else the spans and every other token alone. None crosses `boundary`."""
         if spans is None:
             sides = (range(boundary), range(boundary, len(tokens)))
-            groups = [[side[k] for k in word] for side in sides for word in tokens.take(side).words()]
+            groups = [
+                [side[k] for k in word] for side in sides for word in tokens.take(side).words()
+            ]
             return cls.make(tokens, groups)
         if not isinstance(spans, Mapping):
             raise AltiError('Spans are a dict of names to text or positions: {"subject": "keys"}.')
@@ -77,3 +79,12 @@ def after_first(tokens: Tokens) -> Tokens:
     if len(tokens) == 1:
         raise AltiError("The BOS is the only token, so nothing is left without it.")
     return tokens.take(range(1, len(tokens)))
+
+
+def head_labels(layers: int, heads: int) -> list[str]:
+    return [f"L{layer}H{head}" for layer in range(layers) for head in range(heads)]
+
+
+def top_heads(scores: Float[Tensor, "layer head"], k: int) -> list[tuple[str, float]]:
+    ranked = zip(head_labels(*scores.shape), scores.flatten().tolist(), strict=True)
+    return sorted(ranked, key=lambda pair: pair[1], reverse=k > 0)[: abs(k)]

@@ -6,8 +6,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from .base import Result
-from .grouping import Grouping, Ranked, Spans, after_first, top
+from .base import Result, axes
+from .grouping import Grouping, Ranked, Spans, after_first, head_labels, top, top_heads
 
 Scalar = Float[Tensor, ""]
 
@@ -36,6 +36,20 @@ class LogitResult(Result):
     soft_cap: float | None
 
     _ALIGNED = ("n_source",)
+    _AXES = axes(
+        scores="src",
+        unrouted="src",
+        by_layer="layer src",
+        direct="layer head src",
+        heads="layer head",
+        patched="layer head",
+        mlp="layer",
+    )
+
+    @property
+    def unrouted(self) -> Float[Tensor, " src"]:
+        """`scores` without ALTI's routing: the paper's baseline "Logit"."""
+        return self.direct.sum((0, 1)) + (self.scores - self.by_layer.sum(0))
 
     @property
     def heads(self) -> Float[Tensor, "layer head"]:
@@ -56,8 +70,7 @@ class LogitResult(Result):
 
     def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
         """The heads that add most to the logit; with a negative `k`, those that take most away."""
-        ranked = zip(head_labels(*self.patched.shape), self.heads.flatten().tolist(), strict=True)
-        return sorted(ranked, key=lambda pair: pair[1], reverse=k > 0)[: abs(k)]
+        return top_heads(self.heads, k)
 
     def top(self, k: int = 5) -> list[Ranked]:
         """The tokens with the highest scores."""
@@ -96,7 +109,3 @@ class LogitResult(Result):
             pos=self.pos - 1 if self.pos else None,
             n_source=max(0, self.n_source - 1),
         )
-
-
-def head_labels(layers: int, heads: int) -> list[str]:
-    return [f"L{layer}H{head}" for layer in range(layers) for head in range(heads)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..methods.rollout import rollout
-from .base import Result
+from .base import Result, axes
 from .grouping import Grouping, Ranked, Spans, after_first, rescaled, top
 
 
@@ -19,6 +19,8 @@ class AltiResult(Result):
     scores: Float[Tensor, " src"]
     pos: int | None
     _rollout: Float[Tensor, "dest src"] | None
+
+    _AXES = axes(scores="src", layers="layer dest src", rollout="dest src")
 
     def rollout(self, start: int = 0, stop: int | None = None) -> Float[Tensor, "dest src"]:
         """How much the output of layer `stop - 1` draws on the input of layer `start`."""

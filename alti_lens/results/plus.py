@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import AltiError
 from ..methods.plus import metrics
 from ..tokens import Span, Tokens
-from .base import Result
+from .base import Result, axes
 from .grouping import Grouping, Ranked, Spans, after_first, rescaled, top
 
 
@@ -49,9 +49,13 @@ class PlusResult(Result):
     cross: Float[Tensor, "layer target src_and_residual"] | None
     n_forced: int  # how many of the first target tokens the model had no choice in
     _target: Tokens
-    _prefix: Tokens
+    _history: Tokens  # the columns of `prefix`
 
     _ALIGNED = ("n_forced",)
+    _AXES = axes(scores="src", source="target src", prefix="target prefix", logprob="target")
+
+    def _axis_tokens(self, axis: str) -> Tokens | None:
+        return {"src": self._tokens, "target": self._target, "prefix": self._history}.get(axis)
 
     @property
     def target_tokens(self) -> list[str]:
@@ -63,7 +67,7 @@ class PlusResult(Result):
 
     @property
     def prefix_tokens(self) -> list[str]:
-        return list(self._prefix.strings)
+        return list(self._history.strings)
 
     @property
     def target_text(self) -> str:
@@ -111,7 +115,7 @@ class PlusResult(Result):
         source = Grouping.by(self._tokens, spans)
         as_they_are: Spans | None = None if spans is None else {}
         target = Grouping.by(self._target, as_they_are, self.n_forced)
-        prefix = Grouping.by(self._prefix, as_they_are)
+        prefix = Grouping.by(self._history, as_they_are)
         return self._derive(
             "merge",
             source=target.average(source.add(self.source)),
@@ -120,7 +124,7 @@ class PlusResult(Result):
             **_NO_LAYERS,
             _tokens=source.tokens,
             _target=target.tokens,
-            _prefix=prefix.tokens,
+            _history=prefix.tokens,
         )
 
     @property
@@ -136,7 +140,9 @@ class PlusResult(Result):
         tokens = after_first(self._tokens)
         rows = rescaled(torch.cat([self.source[:, 1:], self.prefix], 1))
         source, prefix = rows[:, : len(tokens)].clone(), rows[:, len(tokens) :].clone()
-        return self._derive("without_bos", source=source, prefix=prefix, _tokens=tokens, **_NO_LAYERS)
+        return self._derive(
+            "without_bos", source=source, prefix=prefix, _tokens=tokens, **_NO_LAYERS
+        )
 
 
 _NO_LAYERS = dict.fromkeys(("encoder_self", "decoder_self", "cross"))
@@ -145,7 +151,11 @@ _NO_LAYERS = dict.fromkeys(("encoder_self", "decoder_self", "cross"))
 def align(weights: Float[Tensor, "target src"], source: Tokens, target: Tokens) -> list[Link]:
     sides = [Grouping.make(t, t.words(at_spaces_only=True)) for t in (source, target)]
     sources, targets = (
-        [k for k, word in enumerate(side.tokens.pieces) if word.strip() and not side.tokens.special[k]]
+        [
+            k
+            for k, word in enumerate(side.tokens.pieces)
+            if word.strip() and not side.tokens.special[k]
+        ]
         for side in sides
     )
     if not sources:

@@ -1,0 +1,139 @@
+"""`alti-lens explain`: one attribution."""
+
+import argparse
+import json
+import math
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from .. import files
+from ..errors import AltiError
+from . import options as shared
+
+_ENDINGS = (".svg", ".html", ".png", ".pdf", ".safetensors")
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "explain",
+        help="attribute one text",
+        description="Attribute one text: by ALTI-Logit for a decoder or an --answer, by ALTI+ for "
+        "a translation model or a --target, and by ALTI for an encoder.",
+    )
+    parser.add_argument("text", metavar="TEXT", help="the prompt or source; - reads standard input")
+    parser.add_argument(
+        "--answer", help='a token with its leading space, such as " are"; or a class'
+    )
+    parser.add_argument("--incorrect", help="a token or class whose logit is subtracted")
+    parser.add_argument(
+        "--target", help="a translation or answer to force (default: the model's own)"
+    )
+    parser.add_argument("--pair", help="an encoder's second sentence")
+    parser.add_argument("--chat", action="store_true", help="send TEXT through the chat template")
+    shared.add_method(parser)
+    parser.add_argument("--threshold", type=float, help="flag a hallucination score from here up")
+    parser.add_argument("--words", action="store_true", help="merge tokens into words")
+    parser.add_argument("--json", action="store_true", help="print JSON, not a picture")
+    parser.add_argument("--out", type=Path, metavar="FILE", help=f"write {', '.join(_ENDINGS)}")
+    shared.add_model(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    text = sys.stdin.read().removesuffix("\n") if options.text == "-" else options.text
+    if not text:
+        raise AltiError("The text is empty. Give a prompt to explain.")
+    if options.out and options.out.suffix.lower() not in _ENDINGS:
+        raise AltiError(f"--out must end in one of {', '.join(_ENDINGS)}.")
+    if options.out and not options.out.expanduser().parent.is_dir():
+        raise AltiError(f"The folder {options.out.parent} does not exist. Make it first.")
+
+    method, result = _explain(shared.load(options), text, options)
+    verdict = result.hallucination(options.threshold) if method == "alti-plus" else None
+    shown = result.merge() if options.words else result
+    if options.out:
+        _write(shown, options.out)
+    if options.json:
+        print(json.dumps(_as_json(method, shown, result, verdict)))
+        return
+
+    from rich.console import Console
+
+    from ..views import terminal
+
+    terminal.show(shown, Console())
+    if verdict:
+        flag = {None: "", True: ", flagged", False: ", not flagged"}[verdict.flagged]
+        print(
+            f"Hallucination score {verdict.score:.3f}{flag}; "
+            f"mean log-probability {verdict.logprob:.3f}"
+        )
+
+
+def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, Any]:
+    from ..explain import choose
+    from ..explain.logit import alti_logit
+    from ..explain.mix import alti
+    from ..explain.plus import alti_plus
+    from ..host.model import Host
+
+    kind = Host(model).kind
+    has_answer = options.answer is not None or options.incorrect is not None
+    method = options.method or choose(kind, has_answer, options.target is not None or options.chat)
+    usable = {
+        "answer": method == "alti-logit",
+        "incorrect": method == "alti-logit",
+        "target": method == "alti-plus",
+        "threshold": method == "alti-plus",
+        "target_language": kind == "encoder-decoder",
+        "pair": kind == "encoder" and not options.chat,
+    }
+    for name, fits in usable.items():
+        if not fits and getattr(options, name) is not None:
+            flag = "--" + name.replace("_", "-")
+            raise AltiError(f"{flag} has no meaning for {method} on this {kind}. Leave it out.")
+
+    if options.pair is not None:
+        text = (text, options.pair)
+    elif options.chat:
+        text = [{"role": "user", "content": text}]
+    common = {"prepend_bos": options.bos}
+    if method == "alti":
+        return method, alti(model, text, **common)
+    common["target_language"] = options.target_language
+    if method == "alti-logit":
+        return method, alti_logit(model, text, options.answer, options.incorrect, **common)
+    return method, alti_plus(
+        model, text, options.target, max_new_tokens=options.max_new_tokens, **common
+    )
+
+
+def _as_json(method: str, shown: Any, result: Any, verdict: Any) -> dict[str, Any]:
+    names = {
+        "alti": "pos",
+        "alti-logit": "answer incorrect pos logit embed bias mlp by_layer soft_cap",
+        "alti-plus": "target_text target_tokens n_forced source prefix logprob",
+    }[method]
+    found = {
+        name: getattr(shown, name) for name in ["str_tokens", "token_ids", "scores", *names.split()]
+    }
+    if verdict:
+        found["metrics"] = {k: None if math.isnan(v) else v for k, v in result.metrics().items()}
+        found["hallucination"] = vars(verdict) | {"token_scores": (1 - shown.share()).tolist()}
+    found = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in found.items()}
+    return {"method": method, **found, "info": asdict(shown.info)}
+
+
+def _write(result: Any, path: Path) -> None:
+    from ..views import html
+
+    ending = path.suffix.lower()
+    if ending == ".safetensors":
+        result.save(path)
+    elif ending in (".svg", ".html"):
+        files.write(path, result.to_svg() if ending == ".svg" else html.page(result.to_html()))
+    else:
+        with files.atomic(path) as draft:
+            result.plot().savefig(draft, format=ending[1:], dpi=200)

@@ -1,0 +1,49 @@
+"""Options that several commands share."""
+
+import argparse
+from typing import Any
+
+METHODS = ("alti", "alti-logit", "alti-plus")
+
+
+def add_model(parser: argparse.ArgumentParser, default: str | None = "gpt2") -> None:
+    group = parser.add_argument_group("model")
+    shown = default or "the evaluation's own"
+    group.add_argument(
+        "--model", default=default, help=f"a Hub name or a folder (default: {shown})"
+    )
+    group.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    group.add_argument("--device", help="such as cpu or cuda:0 (default: the best there is)")
+    group.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32"
+    )
+
+
+def add_method(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--method", choices=METHODS, help="default: the one that fits the model")
+    parser.add_argument(
+        "--bos",
+        action=argparse.BooleanOptionalAction,
+        help="start a decoder's text with a BOS (default: as the model does; the papers do not)",
+    )
+    parser.add_argument("--target-language", metavar="TAG", help="such as deu_Latn for NLLB")
+    parser.add_argument(
+        "--max-new-tokens",
+        type=count,
+        default=128,
+        metavar="N",
+        help="without a target (default: 128)",
+    )
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def load(options: argparse.Namespace, default: str = "") -> Any:
+    from ..host.load import load
+
+    name = options.model or default
+    return load(name, device=options.device, dtype=options.dtype, revision=options.revision)

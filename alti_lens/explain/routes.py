@@ -1,0 +1,83 @@
+"""`al.routes`: the graph of the paths that matter for one prediction."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import AltiError
+from ..host import inputs
+from ..host.capture import capture
+from ..host.model import Feed
+from ..methods.routes import attention_shares, mlp_share
+from ..results import Batch, RouteResult
+from ..trace import Step
+from . import questions
+from .call import BATCH_TOKENS, Call, collect, cut, own, real
+from .memory import Kept
+
+
+def routes(
+    model: Any,
+    input: inputs.Input,
+    *,
+    pos: int | Sequence[int] | Tensor = -1,
+    threshold: float = 0.04,
+    prepend_bos: bool | None = None,
+    attention_mask: Tensor | None = None,
+    token_type_ids: Tensor | None = None,
+    cache: Any = None,
+    invariant: bool = False,
+    batch_tokens: int = BATCH_TOKENS,
+    progress: bool = True,
+) -> RouteResult | Batch[RouteResult]:
+    """Information Flow Routes to the prediction at `pos`. Other arguments are those of `alti`.
+
+    Args:
+        pos: one position, or one for each row. For an encoder, -1 means its mask or [CLS].
+        threshold: the share of its step above which an edge is kept.
+    """
+    if not 0 <= threshold < 1:
+        raise AltiError(f"threshold={threshold} is a share, so it must be from 0 to below 1.")
+    call = Call(model, "l1", invariant, cache, batch_tokens, progress)
+    if call.host.kind == "encoder-decoder":
+        raise AltiError("Routes are for decoders and encoders. Here, use al.alti_plus.")
+    rows, single = inputs.encode(
+        call.vocabulary, input, prepend_bos, attention_mask, token_type_ids
+    )
+    places = [
+        call.prediction(row.shown) if p == -1 else questions.position(p, len(row.shown))
+        for row, p in zip(rows, questions.per_row("pos", pos, len(rows), single), strict=True)
+    ]
+    call.warn_of_processing()
+
+    results = {}
+    parts = call.host.n_layers * call.host.n_heads
+    for group, feed in call.batches([{call.last: row} for row in rows], Kept(2 * parts, parts)):
+        attention, residual, mlp = _shares(call, feed, invariant)
+        for b, k in enumerate(group):
+            shown = real(feed[call.last].mask[b])
+            results[k] = RouteResult(
+                attention=cut(attention[b], shown, shown),
+                residual=own(residual[b, :, shown]),
+                mlp=own(mlp[b, :, shown]),
+                pos=places[k],
+                threshold=float(threshold),
+                _tokens=call.vocabulary.tokens(rows[k].shown),
+                info=call.info(rows[k].shown),
+            )
+    return collect(results, single)
+
+
+def _shares(call: Call, feed: Feed, invariant: bool) -> list[Tensor]:
+    layers: list[list[Tensor]] = []
+
+    def consume(step: Step) -> None:
+        if step.attention:
+            layers.append([*attention_shares(step, feed[call.last].ends)])
+        else:
+            layers[-1].append(mlp_share(step))
+
+    capture(call.host, feed, consume, cache=call.cache, invariant=invariant, last_mlp=True)
+    return [torch.stack([u.cpu() for u in found], 1) for found in zip(*layers, strict=True)]

@@ -1,0 +1,83 @@
+"""Information Flow Routes (Ferrando and Voita, 2024): ALTI's proximity for every part of a step."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ..trace import Step, centre
+from .contributions import factors
+from .proximity import proximity, score
+
+# "embed" (in layer -1), "attn", "mlp" or "resid"; the layer; the position.
+Node = tuple[str, int, int]
+
+
+class Edge(NamedTuple):
+    start: Node
+    end: Node
+    kind: Literal["attention", "residual", "mlp"]
+    weight: float
+
+
+def attention_shares(
+    step: Step, lengths: Int[Tensor, " batch"]
+) -> tuple[Float[Tensor, "batch head dest src"], Float[Tensor, "batch dest"]]:
+    """The share of each (head, source) part, and of the residual. Together they sum to 1."""
+    assert step.attention is not None
+    W_O, whole, residual, scale = factors(step)
+    pattern, value = step.attention.pattern, step.attention.value
+    heads = [
+        proximity(pattern[:, [h]], value[:, :, [h]], W_O[[h]], whole, scale, lengths, "l1", False)[
+            0
+        ]
+        for h in range(len(W_O))
+    ]
+    parts, kept = torch.stack(heads, 1).clamp_min_(0), score(residual, whole, "l1").clamp_min_(0)
+    others = parts.sum((1, 3))
+    kept += (others + kept) == 0
+    total = others + kept
+    return parts.div_(total[:, None, :, None]), kept / total
+
+
+def mlp_share(step: Step) -> Float[Tensor, "batch dest"]:
+    """The MLP's share of its step. The residual has the rest."""
+    if step.local is None:
+        return step.output.new_zeros(step.output.shape[:2])
+    streams = step.norm.linear(step.local), step.norm.linear(step.residual), step.output
+    local, residual, whole = map(centre, streams) if step.centred else streams
+    mlp, kept = (score(part, whole, "l1").clamp_min_(0) for part in (local, residual))
+    return (mlp / (mlp + kept)).nan_to_num(0)
+
+
+def edges(
+    attention: Float[Tensor, "layer dest src"],
+    residual: Float[Tensor, "layer dest"],
+    mlp: Float[Tensor, "layer dest"],
+    pos: int,
+    threshold: float,
+) -> Iterator[Edge]:
+    """From the prediction down, every edge above the threshold that leads to it."""
+    reached = {pos}
+    for layer in reversed(range(len(attention))):
+        below = ("resid", layer - 1) if layer else ("embed", -1)
+        senders = set()
+        for i in sorted(reached):
+            attn, ffn, out = (("attn", layer, i), ("mlp", layer, i), ("resid", layer, i))
+            share = float(mlp[layer, i])
+            top = [
+                Edge(ffn, out, "mlp", share),
+                Edge(attn, ffn, "mlp", share),
+                Edge(attn, out, "residual", 1 - share),
+            ]
+            if not (top := [edge for edge in top if edge.weight > threshold]):
+                continue
+            row = attention[layer, i].tolist()
+            bottom = [Edge((*below, j), attn, "attention", weight) for j, weight in enumerate(row)]
+            bottom.append(Edge((*below, i), attn, "residual", float(residual[layer, i])))
+            bottom = [edge for edge in bottom if edge.weight > threshold]
+            senders |= {edge.start[2] for edge in bottom}
+            yield from top + bottom
+        reached = senders

@@ -1,0 +1,60 @@
+"""The result of `al.routes`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..methods.routes import Edge, edges
+from .base import Result, axes
+from .grouping import top_heads
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RouteResult(Result):
+    """At each layer and destination, `attention` and `residual` together sum to 1."""
+
+    attention: Float[Tensor, "layer head dest src"]
+    residual: Float[Tensor, "layer dest"]
+    mlp: Float[Tensor, "layer dest"]  # the MLP's share of its own step
+    pos: int
+    threshold: float
+
+    _ALIGNED = ("pos", "threshold")
+    _AXES = axes(
+        heads="layer head", attention="layer head dest src", residual="layer dest", mlp="layer dest"
+    )
+
+    def edges(self) -> list[Edge]:
+        """The edges above the threshold that reach the prediction."""
+        self._require_shares("the graph")
+        return list(edges(self.attention.sum(1), self.residual, self.mlp, self.pos, self.threshold))
+
+    @property
+    def heads(self) -> Float[Tensor, "layer head"]:
+        """Each head's importance: the sum of its parts in the graph's edges."""
+        found = torch.zeros(self.attention.shape[:2], dtype=torch.float32, device="cpu")
+        for (*_, src), (_, layer, dest), kind, _ in self.edges():
+            if kind == "attention":
+                found[layer] += self.attention[layer, :, dest, src]
+        return found
+
+    def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
+        return top_heads(self.heads, k)
+
+    def to_networkx(self) -> Any:
+        """A MultiDiGraph whose nodes are `(kind, layer, position)`, and edge keys their kinds."""
+        import networkx
+
+        graph = networkx.MultiDiGraph(prediction=("resid", len(self.mlp) - 1, self.pos))
+        graph.add_node(graph.graph["prediction"])
+        for start, end, kind, weight in self.edges():
+            graph.add_edge(start, end, kind, weight=weight)
+            if kind == "attention":
+                heads = self.attention[end[1], :, end[2], start[2]]
+                graph.edges[start, end, kind]["heads"] = heads.tolist()
+        for node, data in graph.nodes(data=True):
+            data["token"] = self._tokens.strings[node[2]]
+        return graph

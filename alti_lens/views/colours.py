@@ -1,0 +1,50 @@
+"""Two scales that stay apart for colour-blind readers. The colours are ColorBrewer's."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_SIGNED = ("2166ac", "67a9cf", "d1e5f0", "ffffff", "fddbc7", "ef8a62", "b2182b")
+_UNSIGNED = ("ffffff", "dadaeb", "9e9ac8", "6a51a3", "3f007d")
+LEVELS = 255  # Odd, so that zero has a level of its own.
+INK, PAPER, RULE = "#1a1a1a", "#ffffff", "#b0b0b0"
+EDGES = {"attention": "#0072b2", "mlp": "#d55e00", "residual": "#999999"}
+
+
+def _ramp(anchors: tuple[str, ...]) -> list[str]:
+    table = torch.tensor([list(bytes.fromhex(a)) for a in anchors], dtype=torch.float32)
+    ramp = torch.nn.functional.interpolate(table.T[None], LEVELS, mode="linear", align_corners=True)
+    return ["#" + bytes(rgb).hex() for rgb in ramp[0].T.round().int().tolist()]
+
+
+_PALETTES = {True: _ramp(_SIGNED), False: _ramp(_UNSIGNED)}
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Tensor, signed: bool) -> "Scale":
+        top = float(values.nan_to_num(0).abs().max()) or 1.0
+        return cls(-top if signed else 0.0, top)
+
+    @property
+    def palette(self) -> list[str]:
+        return _PALETTES[self.low < 0]
+
+    def levels(self, values: Tensor) -> Tensor:
+        share = (values.nan_to_num(0) - self.low) / (self.high - self.low)
+        return (share.clamp(0, 1) * (LEVELS - 1)).round().long()
+
+    def colours(self, values: Tensor) -> list[str]:
+        palette = self.palette
+        return [palette[level] for level in self.levels(values).tolist()]
+
+
+def ink(background: str) -> str:
+    """Black or white, whichever has more contrast."""
+    red, green, blue = ((channel / 255) ** 2.2 for channel in bytes.fromhex(background[1:]))
+    return "#000000" if 0.2126 * red + 0.7152 * green + 0.0722 * blue > 0.179 else "#ffffff"

@@ -1,0 +1,303 @@
+"""Panels as SVG with no script, style sheet or outside reference.
+
+Text is monospaced, so that its width is known without a font. It lies on its own white card, so
+that it reads the same under every theme.
+"""
+
+import base64
+import struct
+import zlib
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import torch
+from rich.cells import cell_len
+from torch import Tensor
+from torch.nn.functional import max_pool2d
+
+from . import text
+from .colours import EDGES, INK, PAPER, RULE, Scale, ink
+from .panels import Graph, Heatmap, Multiples, Panel, Strip, caption, panels
+
+FONT = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
+_CHAR, _LINE, _WIDTH, _GAP = 7.3, 18, 760, 14
+# Past this many cells a panel is a picture, with a value on hover for each row.
+_CELLS = 6000
+
+
+@dataclass(frozen=True)
+class Drawing:
+    body: str
+    width: float
+    height: float
+
+    def at(self, x: float, y: float) -> str:
+        return f'<g transform="translate({x:.1f} {y:.1f})">{self.body}</g>'
+
+    def document(self) -> str:
+        width, height = round(self.width + 2), round(self.height + 2)
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{width}" height="{height}" '
+            f'viewBox="0 0 {width} {height}" font-family="{FONT}" font-size="12" fill="{INK}">'
+            f'<rect width="{width}" height="{height}" fill="{PAPER}"/>{self.at(1, 1)}</svg>'
+        )
+
+
+def draw(result: Any, view: str | None = None) -> str:
+    found = [part for p in panels(result, view) for part in (_line(p.title, bold=True), panel(p))]
+    column = _column([*found, _line(caption(result))])
+    return Drawing(column.at(10, 10), column.width + 20, column.height + 20).document()
+
+
+def panel(found: Panel) -> Drawing:
+    if isinstance(found, Graph):
+        return _graph(found)
+    if isinstance(found, Strip):
+        body = _strip(found)
+    else:
+        body = _heatmap(found) if isinstance(found, Heatmap) else _multiples(found)
+    return _column([body, colour_bar(found.scale)], 6)
+
+
+def colour_bar(scale: Scale) -> Drawing:
+    low, high = f"{scale.low:.3g}", f"{scale.high:.3g}"
+    left = _width(low) + 6
+    steps = "".join(
+        f'<rect x="{left + 5 * k:.1f}" y="3" width="5.5" height="10" fill="{colour}"/>'
+        for k, colour in enumerate(scale.colours(torch.linspace(scale.low, scale.high, 25)))
+    )
+    frame = f'<rect x="{left:.1f}" y="3" width="125.5" height="10" fill="none" stroke="{RULE}"/>'
+    body = _text(0, 12, low) + steps + frame + _text(left + 132, 12, high)
+    return Drawing(body, left + 132 + _width(high), _LINE)
+
+
+def _width(label: str) -> float:
+    return cell_len(label) * _CHAR
+
+
+def _text(x: float, y: float, label: str, attributes: str = "") -> str:
+    # No-break spaces, because SVG drops ordinary ones at the ends.
+    shown = escape(label).replace(" ", "\u00a0")
+    return f'<text x="{x:.1f}" y="{y:.1f}" {attributes}>{shown}</text>'
+
+
+def _box(x: float, y: float, width: float, height: float, fill: str, hover: str) -> str:
+    return (
+        f'<rect x="{x:.4g}" y="{y:.5g}" width="{width:.4g}" height="{height:.4g}" fill="{fill}">'
+        f"<title>{escape(hover)}</title></rect>"
+    )
+
+
+def _line(label: str, bold: bool = False) -> Drawing:
+    return Drawing(_text(0, 13, label, 'font-weight="bold"' * bold), _width(label), _LINE - 8)
+
+
+def _column(drawings: list[Drawing], gap: float = _GAP) -> Drawing:
+    body, y = [], 0.0
+    for drawing in drawings:
+        body.append(drawing.at(0, y))
+        y += drawing.height + gap
+    return Drawing("".join(body), max(d.width for d in drawings), y - gap + 8)
+
+
+def flow(strip: Strip, limit: float) -> list[tuple[float, int, float, str]]:
+    """Each token's start, line and width in characters, and its text."""
+    placed, x, line = [], 0.0, 0
+    shown = text.running(strip.tokens)
+    for label, piece in zip(shown, strip.tokens.pieces, strict=True):
+        width = cell_len(label) + 0.6
+        if x and x + width > limit:
+            x, line = 0, line + 1
+        placed.append((x, line, width, label))
+        x, line = (0, line + 1) if piece.endswith("\n") else (x + width, line)
+    words = (s for s, special in zip(shown, strip.tokens.special, strict=True) if not special)
+    if text.is_right_to_left("".join(words)):
+        right = max(x + width for x, _, width, _ in placed)
+        return [(right - x - width, line, width, label.strip()) for x, line, width, label in placed]
+    return placed
+
+
+def _strip(strip: Strip) -> Drawing:
+    placed, body = flow(strip, _WIDTH / _CHAR), []
+    cells = zip(placed, strip.scale.colours(strip.values), strip.values.tolist(), strict=True)
+    for k, ((x, line, width, label), colour, value) in enumerate(cells):
+        x, y, width = x * _CHAR, line * (_LINE + 3), width * _CHAR
+        body.append(_box(x, y, width - 1, _LINE, colour, f"{k} {label.strip()}: {value:.4g}"))
+        style = f'fill="{ink(colour)}" text-anchor="middle" pointer-events="none"'
+        body.append(_text(x + width / 2, y + 13, label, style))
+    right = max(x + width for x, _, width, _ in placed) * _CHAR
+    return Drawing("".join(body), right, (placed[-1][1] + 1) * (_LINE + 3))
+
+
+def _cells(
+    values: Tensor,
+    rows: list[str],
+    columns: list[str],
+    scale: Scale,
+    size: tuple[float, float],
+    budget: int,
+) -> str:
+    width, height = size[0] / len(columns), size[1] / len(rows)
+    if values.numel() <= budget:
+        body = [
+            _box(
+                j * width,
+                i * height,
+                width,
+                height,
+                colour,
+                f"{rows[i]}, {columns[j]}: {value:.4g}",
+            )
+            for i, line in enumerate(values)
+            for j, (colour, value) in enumerate(
+                zip(scale.colours(line), line.tolist(), strict=True)
+            )
+        ]
+    else:
+        body = [_picture(values, scale, size)]
+        step = -(-len(rows) // max(1, budget // 8))
+        for i in range(0, len(rows), step):
+            band = values[i : i + step]
+            row, j = divmod(int(band.abs().argmax()), len(columns))
+            hover = f"largest here: {rows[i + row]}, {columns[j]}: {band[row, j]:.4g}"
+            body.append(_box(0, i * height, size[0], len(band) * height, "transparent", hover))
+    frame = f'<rect width="{size[0]:.1f}" height="{size[1]:.1f}" fill="none" stroke="{RULE}"/>'
+    return f'<g shape-rendering="crispEdges">{"".join(body)}</g>{frame}'
+
+
+def shrunk(values: Tensor, rows: float, columns: float) -> Tensor:
+    """At most this many cells, each the largest of those it covers, so that no peak is lost."""
+    kernel = tuple(
+        int(-(-have // want)) for have, want in zip(values.shape, (rows, columns), strict=True)
+    )
+    high, low = (max_pool2d(u[None], kernel, ceil_mode=True)[0] for u in (values, -values))
+    return high.where(high >= low, -low)
+
+
+def _picture(values: Tensor, scale: Scale, size: tuple[float, float]) -> str:
+    levels = scale.levels(shrunk(values, size[1], size[0])).to(torch.uint8)
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    png = b"\x89PNG\r\n\x1a\n" + b"".join(
+        [
+            chunk(b"IHDR", struct.pack(">IIBBBBB", levels.shape[1], len(levels), 8, 3, 0, 0, 0)),
+            chunk(b"PLTE", bytes.fromhex("".join(colour[1:] for colour in scale.palette))),
+            chunk(
+                b"IDAT", zlib.compress(torch.nn.functional.pad(levels, (1, 0)).numpy().tobytes())
+            ),
+            chunk(b"IEND", b""),
+        ]
+    )
+    return (
+        f'<image width="{size[0]:.1f}" height="{size[1]:.1f}" preserveAspectRatio="none" '
+        'style="image-rendering:pixelated" '
+        f'href="data:image/png;base64,{base64.b64encode(png).decode()}"/>'
+    )
+
+
+def ticks(labels: list[str], room: float) -> list[tuple[int, str]]:
+    """As many labels as there is room for. Once some are left out, tokens get their positions."""
+    step = max(1, int(-(-len(labels) // room)))
+    return [
+        (k, label if step == 1 or label == str(k) else f"{label} ({k})")
+        for k, label in enumerate(labels)
+        if k % step == 0
+    ]
+
+
+def _framed(
+    body: str, size: tuple[float, float], rows: list[str], columns: list[str], axes: tuple[str, str]
+) -> Drawing:
+    width, height = size
+    left_ticks, low_ticks = ticks(rows, height / 13), ticks(columns, width / 13)
+    left = max(_width(label) for _, label in left_ticks) + 6 + 18 * bool(axes[0])
+    parts = [body]
+    for k, label in left_ticks:
+        parts.append(_text(-5, (k + 0.5) * height / len(rows) + 4, label, 'text-anchor="end"'))
+    longest = max(_width(label) for _, label in low_ticks)
+    upright = longest + 2 <= width / len(low_ticks)
+    for k, label in low_ticks:
+        x = (k + 0.5) * width / len(columns)
+        if upright:
+            parts.append(_text(x, height + 14, label, 'text-anchor="middle"'))
+        else:
+            parts.append(_turned(x + 4, height + 5, label, "end"))
+    bottom = height + (18 if upright else longest + 8) + 16 * bool(axes[1])
+    parts += [_turned(11 - left, height / 2, axes[0], "middle")]
+    parts += [_text(width / 2, bottom - 3, axes[1], 'text-anchor="middle"')]
+    return Drawing(
+        Drawing("".join(parts), 0, 0).at(left, 0), left + max(width, _width(axes[1])), bottom
+    )
+
+
+def _turned(x: float, y: float, label: str, anchor: str) -> str:
+    return _text(x, y, label, f'text-anchor="{anchor}" transform="rotate(-90 {x:.1f} {y:.1f})"')
+
+
+def _heatmap(found: Heatmap) -> Drawing:
+    rows, columns = found.values.shape
+    cell = (44, 24) if found.numbers else (22, 18)
+    size = min(640, columns * cell[0]), min(640, rows * cell[1])
+    body = _cells(found.values, found.rows, found.columns, found.scale, size, _CELLS)
+    if found.divider:
+        body += f'<path d="M{found.divider * size[0] / columns:.1f} 0v{size[1]}" stroke="{INK}"/>'
+    for i, line in enumerate(found.values if found.numbers else ()):
+        for j, colour in enumerate(found.scale.colours(line)):
+            style = f'text-anchor="middle" fill="{ink(colour)}" pointer-events="none"'
+            x, y = (j + 0.5) * size[0] / columns, (i + 0.5) * size[1] / rows + 4
+            body += _text(x, y, f"{line[j]:.2f}", style)
+    return _framed(body, size, found.rows, found.columns, found.axes)
+
+
+def _multiples(found: Multiples) -> Drawing:
+    side, across = 112, 6
+    body = []
+    for k, (name, values) in enumerate(zip(found.names, found.values, strict=True)):
+        budget = _CELLS // len(found.names)
+        cells = _cells(values, found.rows, found.columns, found.scale, (side, side), budget)
+        x, y = k % across * (side + 12), k // across * (side + 26)
+        body += [_text(x, y + 12, name), Drawing(cells, 0, 0).at(x, y + 17)]
+    lines = -(-len(found.names) // across)
+    return Drawing("".join(body), min(across, len(found.names)) * (side + 12), lines * (side + 26))
+
+
+def _graph(graph: Graph) -> Drawing:
+    across, up = min(40, 720 / len(graph.columns)), 34
+    size = across * len(graph.columns), up * graph.layers + 8
+
+    def point(node: tuple[str, int, int]) -> str:
+        x, y = graph.place(node)
+        return f"{(x + 0.5) * across:.1f} {size[1] - 4 - y * up:.1f}"
+
+    body = []
+    for edge in strongest(graph):
+        hover = (
+            f"layer {edge.end[1]} {edge.kind}: {graph.columns[edge.start[2]]} to "
+            f"{graph.columns[edge.end[2]]}: {edge.weight:.3g}"
+        )
+        body.append(
+            f'<path d="M{point(edge.start)}L{point(edge.end)}" stroke="{EDGES[edge.kind]}" '
+            f'stroke-width="{thickness(edge.kind, edge.weight):.1f}" stroke-linecap="round">'
+            f"<title>{escape(hover)}</title></path>"
+        )
+    layers = [str(layer) for layer in reversed(range(graph.layers))]
+    drawing = _framed("".join(body), size, layers, graph.columns, ("layer", "token"))
+    key = "".join(
+        _text(90 * k, 12, kind, f'fill="{c}"') for k, (kind, c) in enumerate(EDGES.items())
+    )
+    return _column([drawing, Drawing(key, 270, _LINE)], 6)
+
+
+def strongest(graph: Graph) -> list[Any]:
+    """The edges to draw, attention on top. A huge graph shows only its heaviest."""
+    edges = sorted(graph.edges, key=lambda edge: (edge.kind != "attention", -edge.weight))
+    return edges[:_CELLS][::-1]
+
+
+def thickness(kind: str, weight: float) -> float:
+    return 1.0 if kind == "residual" else 0.6 + 4 * weight

@@ -1,0 +1,40 @@
+"""Make any token visible and harmless."""
+
+import unicodedata
+
+from ..tokens import Tokens
+
+_NAMED = {"\n": "↵", "\t": "→", "\r": "\\r"}
+_JOINERS = "\u200c\u200d"
+
+
+def visible(text: str) -> str:
+    """Control characters could move a cursor, reorder a line or break XML, so spell them out."""
+
+    def one(c: str) -> str:
+        hidden = (
+            unicodedata.category(c) in ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp") and c not in _JOINERS
+        )
+        return _NAMED.get(c) or (ascii(c)[1:-1] if hidden else c)
+
+    return "".join(map(one, text))
+
+
+def running(tokens: Tokens) -> list[str]:
+    """For running text. The later bytes of a split character are empty."""
+    return [visible(piece) for piece in tokens.pieces]
+
+
+def labels(tokens: Tokens, limit: int = 24) -> list[str]:
+    """For an axis, where a leading space cannot be seen."""
+    found = []
+    for string, piece in zip(tokens.strings, tokens.pieces, strict=True):
+        text = visible(piece if "\ufffd" in string else string) or "·"
+        text = text.lstrip(" ") or "␣" * len(text)
+        found.append(text if len(text) <= limit else text[: limit - 1] + "…")
+    return found
+
+
+def is_right_to_left(text: str) -> bool:
+    kinds = [unicodedata.bidirectional(c) for c in text]
+    return kinds.count("R") + kinds.count("AL") > kinds.count("L")

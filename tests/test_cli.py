@@ -1,0 +1,99 @@
+"""`alti-lens explain`, as a user types it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import alti_lens as al
+from alti_lens import cli
+
+KEYS = ["explain", "The keys to the cabinet", "--answer", " are", "--incorrect", " is"]
+
+
+@pytest.fixture
+def run(pretrained, monkeypatch, capsys):
+    monkeypatch.setattr(cli.options, "load", lambda options: pretrained(options.model))
+
+    def run(*arguments):
+        return cli.main([*map(str, arguments)]), *capsys.readouterr()
+
+    return run
+
+
+def test_json_is_all_that_a_real_process_prints(gpt2):
+    command = [sys.executable, "-m", "alti_lens", *KEYS, "--json"]
+    found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    why = al.alti_logit(gpt2, *KEYS[1::2])
+    assert found["str_tokens"] == why.str_tokens
+    assert found["scores"] == pytest.approx(why.scores.tolist(), abs=1e-4)
+
+
+def test_the_terminal_view_has_colour_and_numbers(run, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    status, out, _ = run(*KEYS, "--no-bos")
+    assert status == 0
+    assert "\x1b[" in out
+    assert "' are' over ' is': 3.36" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "method"),
+    [
+        (["Paris is in"], "alti-logit"),
+        (["Paris is in", "--target", " France"], "alti-plus"),
+        (
+            ["dull.", "--model", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
+            "alti",
+        ),
+        (
+            ["translate English to German: Hi", "--model", "google-t5/t5-small", "--threshold", 0],
+            "alti-plus",
+        ),
+    ],
+)
+def test_the_method_fits_the_model(run, arguments, method):
+    found = json.loads(run("explain", *arguments, "--json", "--words")[1])
+    assert found["method"] == method
+    assert len(found["scores"]) == len(found["str_tokens"])
+    if "--threshold" in arguments:
+        assert found["hallucination"]["flagged"] is True
+        assert "Hallucination score" in run("explain", *arguments)[1]
+
+
+def test_out_writes_each_format(run, tmp_path):
+    for ending, start in ((".svg", b"<svg"), (".html", b"<!doctype"), (".png", b"\x89PNG")):
+        run(*KEYS, "--out", tmp_path / f"why{ending}")
+        assert (tmp_path / f"why{ending}").read_bytes().startswith(start)
+    run(*KEYS, "--out", tmp_path / "why.safetensors")
+    assert al.read(tmp_path / "why.safetensors").answer == " are"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([""], "empty"),
+        (["a", "--answer", " Eiffel"], "3 tokens"),
+        (["a", "--out", "a.docx"], ".svg"),
+        (["a", "--out", "no/such/folder/a.svg"], "does not exist"),
+        (["a", "--method", "alti", "--answer", " b"], "--answer has no meaning"),
+        (["a", "--model", "./no/such/model"], "Could not load"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, arguments, message):
+    status, out, err = run("explain", *arguments)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+
+
+def test_help_and_import_load_nothing_heavy():
+    code = """
+import contextlib, sys, alti_lens.cli
+with contextlib.suppress(SystemExit):
+    alti_lens.cli.main(["--help"])
+assert "torch" not in sys.modules
+alti_lens.alti, alti_lens.alti_logit, alti_lens.read
+assert not {"pandas", "matplotlib", "pyarrow", "transformer_lens", "llvmlite"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b""

@@ -1,0 +1,208 @@
+"""Reading aids, tables and files."""
+
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import close, total
+
+import alti_lens as al
+
+TOKENS = tiny.ids(7)
+SAVED = Path(__file__).parent / "formats"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny.HOSTS[0]("gpt2")
+
+
+@pytest.fixture(scope="module")
+def results(model):
+    return {
+        "alti": al.alti(model, TOKENS),
+        "lean": al.alti(model, TOKENS, keep="rollout"),
+        "logit": al.alti_logit(model, TOKENS, 5, 6),
+        "answer": al.alti_plus(model, TOKENS, [4, 5]),
+        "translation": al.alti_plus(tiny.hugging_face("bart"), TOKENS, [4, 5, 2]),
+        "routes": al.routes(model, TOKENS),
+        "comparison": al.compare(model, TOKENS).add("mine", tokens=range(7)),
+        "batches": al.alti_logit(model, [TOKENS, TOKENS[:3]], pos=slice(1, None)),
+    }
+
+
+@given(st.sets(st.integers(0, 6), min_size=1))
+def test_in_any_span_sources_add_and_destinations_average(results, span):
+    mix, why, span = results["alti"], results["logit"], sorted(span)
+    merged = mix.merge({"span": span})
+    k = merged.str_tokens.index("span")
+    close(merged.rollout()[k, k], mix.rollout()[span][:, span].sum(1).mean())
+    close(merged.layers.sum(-1), torch.ones(3, 8 - len(span)))
+    close(why.merge({"span": span}).scores[k], why.scores[span].sum())
+    close(total(why.merge({"span": span})), why.logit)
+
+
+def test_words_and_spans_of_real_text(gpt2):
+    why = al.alti_logit(gpt2, "The Eiffel Tower, which isn't in 東京, is in")
+    words = why.merge()
+    assert words.str_tokens == [
+        *("<|endoftext|>", "The", " Eiffel", " Tower", ",", " which", " isn't", " in"),
+        *(" 東", "京", ",", " is", " in"),
+    ]
+    close(words.scores[2], why.scores[2:5].sum())
+    close(why.merge({"subject": "the eiffel tower"}).scores[1], why.scores[1:6].sum())
+    for spans, message in [
+        ({"a": " in"}, "occurs 2 times"),
+        ({"a": "Rome"}, "is not in"),
+        ({"a": "Eiffel Tower", "b": "Tower"}, "share position"),
+        ({"a": [99]}, "outside"),
+    ]:
+        with pytest.raises(al.AltiError, match=message):
+            why.merge(spans)
+
+
+def test_wordpiece_and_sentencepiece_words(pretrained):
+    mix = al.alti(pretrained("google-bert/bert-base-uncased"), "Unbelievably snowboarding.")
+    assert [w.strip() for w in mix.merge().str_tokens] == [
+        "[CLS]",
+        "unbelievably",
+        "snowboarding",
+        ".",
+        "[SEP]",
+    ]
+    out = al.alti_plus(pretrained("google-t5/t5-small"), "my friend", "mon ami").merge()
+    assert out.target_tokens == [" mon", " ami", "</s>"]
+    close(out.source.sum(1) + out.prefix.sum(1), torch.ones(3))
+
+
+def test_the_bos_has_a_share_and_can_be_left_out(gpt2):
+    text = "The keys to the cabinet"
+    mix, why, out = al.alti(gpt2, text), al.alti_logit(gpt2, text), al.alti_plus(gpt2, text, " are")
+    assert mix.bos_share == pytest.approx(mix.rollout()[-1, 0].item())
+    rest = mix.without_bos()
+    assert rest.str_tokens == mix.str_tokens[1:]
+    close(rest.scores, mix.scores[1:] / (1 - mix.bos_share))
+    close(rest.rollout()[-1], rest.scores)
+    close(out.without_bos().source[0], rest.scores)
+    close(total(why.without_bos()), why.logit, 1e-4)
+    assert rest.without_bos() is rest
+
+
+def test_difference_and_mean_go_number_by_number(model):
+    other = TOKENS.roll(1)
+    a, b = batch = al.alti(model, [TOKENS, other])
+    close((a - b).rollout(), a.rollout() - b.rollout())
+    close(batch.mean().rollout(), (a.rollout() + b.rollout()) / 2)
+    assert (a - b).str_tokens[0] == f"<{TOKENS[0]}>|<{other[0]}>"
+    with pytest.raises(al.AltiError, match="would not mean the same"):
+        (a - b).rollout(1)
+    mean = al.alti_logit(model, [TOKENS, other], [5, 6]).mean()
+    close(total(mean), mean.logit)
+    assert (mean.answer, mean.answer_id) == ("<5>|<6>", None)
+
+
+def test_a_ragged_batch_stacks_only_when_told_how(model):
+    batch = al.alti_logit(model, [TOKENS, TOKENS[:3]])
+    close(batch.mean("heads"), (batch[0].heads + batch[1].heads) / 2)
+    assert batch.stack("by_layer", pad=torch.nan)[1].isnan().sum() == 3 * 4
+    with pytest.raises(al.AltiError, match="pad="):
+        batch.stack()
+    with pytest.raises(al.AltiError, match="one length"):
+        batch.mean()
+
+
+def test_top_tokens_and_heads(results):
+    why = results["logit"]
+    assert why.top(1)[0] == (
+        why.scores.argmax(),
+        why.str_tokens[why.scores.argmax()],
+        why.scores.max(),
+    )
+    label, score = why.top_heads(-1)[0]
+    assert score == why.heads.min() == pytest.approx(why.head(label).sum())
+    assert torch.equal(why.head("L2H1"), why.direct[2, 1])
+
+
+def test_frames_are_tidy(results):
+    why = results["logit"]
+    frame = why.to_frame("direct")
+    assert list(frame) == ["layer", "head", "src", "token", "label", "score"]
+    row = frame.query("label == 'L2H1' and src == 4").iloc[0]
+    assert (row.score, row.token) == (why.direct[2, 1, 4], why.str_tokens[4])
+    shares = results["translation"].to_frame()
+    assert shares.groupby("target").score.sum().tolist() == pytest.approx([1, 1, 1])
+    assert results["batches"].to_frame().groupby(["row", "query"]).ngroups == 8
+    assert all(len(result.to_frame()) for result in results.values())
+
+
+def test_every_result_reads_back_equal_and_is_no_larger_than_it_must_be(results, tmp_path):
+    path = tmp_path / "saved.safetensors"
+    for result in [*results.values(), results["alti"].merge() - results["alti"].merge()]:
+        result.save(path)
+        assert al.read(path) == result
+    assert al.read(path) != results["alti"]
+
+    results["alti"].save(path)
+    header = int.from_bytes(path.read_bytes()[:8], "little") + 8
+    assert (
+        path.stat().st_size
+        == header + results["alti"].layers.nbytes + results["alti"].scores.nbytes
+    )
+    assert [p.name for p in tmp_path.iterdir()] == [path.name]
+
+
+def test_a_file_of_format_1_opens_whole():
+    mix, why, out, routes, comparison = al.read(SAVED / "1.safetensors")
+    assert mix.str_tokens == ["The", " keys", " to"]
+    assert (why.answer, why.info.model) == (" the", "gpt2")
+    close(mix.layers.sum(-1), torch.ones(12, 3))
+    close(total(why), why.logit, 1e-4)
+    assert out.target_text == "Hallo"
+    assert out.alignments()[0].target_word == "Hallo"
+    close(routes.attention.sum((1, 3)) + routes.residual, torch.ones(12, 3))
+    close(comparison.head_scores[1], why.heads, 1e-4)
+
+
+def test_a_bad_file_gets_a_clear_error(results, tmp_path):
+    path = tmp_path / "saved.safetensors"
+    results["logit"].save(path)
+    whole, tensors = (
+        path.read_bytes(),
+        {k: v.clone() for k, v in safetensors.torch.load_file(path).items()},
+    )
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    newer = {"alti_lens": json.dumps({"format": 2})}
+    for content, message in [
+        (whole[:-10], "cut short"),
+        (b"", "cut short"),
+        (b"\x80\x04not a result", "not a saved result"),
+        (safetensors.torch.save(tensors), "did not write it"),
+        (safetensors.torch.save(tensors, newer), "format 2.*Upgrade"),
+        (safetensors.torch.save(tensors | {"scores": torch.ones(2)}, metadata), "damaged"),
+        (safetensors.torch.save({"scores": tensors["scores"]}, metadata), "damaged"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(al.AltiError, match=message):
+            al.read(path)
+    with pytest.raises(al.AltiError, match="no file"):
+        al.read(tmp_path / "missing")
+
+
+def test_a_failed_save_loses_nothing(results, tmp_path, monkeypatch):
+    path = tmp_path / "saved.safetensors"
+    results["alti"].save(path)
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(al.AltiError, match="No space left"):
+        results["logit"].save(path)
+    assert al.read(path) == results["alti"]
+    assert list(tmp_path.iterdir()) == [path]
