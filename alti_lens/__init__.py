@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .explain.routes import routes
     from .host.load import load
     from .results import AltiResult, Batch, Comparison, LogitResult, PlusResult, RouteResult
+    from .runs.runner import run
     from .storage import read
 
 # Imported at first use, so that `alti-lens --help` does not wait for torch.
@@ -32,6 +33,7 @@ _HOMES = {
     "calibrate": "calibration",
     "routes": "explain.routes",
     "compare": "comparing",
+    "run": "runs.runner",
     "read": "storage",
     **dict.fromkeys(("AltiResult", "LogitResult", "PlusResult", "RouteResult"), "results"),
     **dict.fromkeys(("Batch", "Comparison"), "results"),
@@ -55,6 +57,7 @@ __all__ = [
     "load",
     "read",
     "routes",
+    "run",
 ]
 
 

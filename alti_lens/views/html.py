@@ -23,7 +23,7 @@ def draw(result: Any, view: str | None = None) -> Html:
     parts = []
     for panel in panels(result, view):
         if isinstance(panel, Strip):
-            body = _strip(panel) + svg.colour_bar(panel.scale).document()
+            body = strip(panel) + svg.colour_bar(panel.scale).document()
         else:
             body = svg.panel(panel).document()
         title = f'<div style="font-weight:bold;margin-bottom:6px">{escape(panel.title)}</div>'
@@ -43,8 +43,8 @@ def page(body: str, title: str = "alti-lens") -> str:
     return f'<!doctype html>\n<meta charset="utf-8">\n<title>{escape(title)}</title>\n{body}\n'
 
 
-def _strip(strip: Strip) -> str:
-    shown, colours, spans = text.running(strip.tokens), strip.scale.colours(strip.values), []
+def strip(panel: Strip) -> str:
+    shown, colours, spans = text.running(panel.tokens), panel.scale.colours(panel.values), []
     starts = [k for k, label in enumerate(shown) if label or k == 0]
     for start, stop in pairwise([*starts, len(shown)]):
         # A character split over tokens is drawn once, on a stripe for each of them.
@@ -54,16 +54,16 @@ def _strip(strip: Strip) -> str:
             for k, colour in enumerate(colours[start:stop])
         )
         fill = colours[start] if stop == start + 1 else f"linear-gradient(90deg,{stripes})"
-        values = ", ".join(f"{value:.4g}" for value in strip.values[start:stop].tolist())
-        isolate = ' dir="ltr"' if strip.tokens.special[start] else ""
+        values = ", ".join(f"{value:.4g}" for value in panel.values[start:stop].tolist())
+        isolate = ' dir="ltr"' if panel.tokens.special[start] else ""
         spans.append(
             f'<span{isolate} title="{escape(f"{start} {label.strip()}: {values}")}" '
             f'style="background:{fill};color:{ink(colours[start])};padding:2px 0;'
             f'box-shadow:inset 1px 0 {PAPER}">{escape(label)}</span>'
             + "<br>"
-            * strip.tokens.pieces[start].endswith("\n")
+            * panel.tokens.pieces[start].endswith("\n")
         )
-    words = (s for s, special in zip(shown, strip.tokens.special, strict=True) if not special)
+    words = (s for s, special in zip(shown, panel.tokens.special, strict=True) if not special)
     direction = "rtl" if text.is_right_to_left("".join(words)) else "ltr"
     return (
         f'<div dir="{direction}" style="font-size:14px;line-height:1.8;white-space:pre-wrap;'

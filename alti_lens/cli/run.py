@@ -1,0 +1,71 @@
+"""`alti-lens run`: a data set."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from . import options as shared
+
+_ROLES = ("text", "answer", "incorrect", "source", "target")
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="attribute a data set",
+        description="Attribute every row of a file, into Parquet. The columns are text with "
+        "optional answer and incorrect, or source and target. The same command resumes a run. "
+        "For many workers: torchrun --nproc-per-node N -m alti_lens run ...",
+    )
+    parser.add_argument("file", type=Path, metavar="FILE", help="the rows; - reads standard input")
+    parser.add_argument(
+        "targets", type=Path, nargs="?", metavar="TARGETS", help="a parallel text file"
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the table")
+    parser.add_argument("--csv", metavar="FILE", help="also export the finished table")
+    parser.add_argument("--matrices", action="store_true", help="store matrices, not only scores")
+    shared.add_method(parser)
+    parser.add_argument("--shard-rows", type=shared.count, metavar="N", help="default: 512")
+    parser.add_argument(
+        "--batch-tokens", type=shared.count, default=1024, metavar="N", help="default: 1024"
+    )
+
+    group = parser.add_argument_group("reading")
+    for role in _ROLES:
+        group.add_argument(f"--{role}-column", metavar="NAME", help=f"default: {role}")
+    group.add_argument("--verbatim", action="store_true", help="add no leading space to answers")
+    group.add_argument("--format", help="csv, tsv, jsonl, parquet, xlsx or txt (default: by name)")
+    group.add_argument("--encoding", help="default: UTF-8 or UTF-16, else Windows-1252")
+    group.add_argument(
+        "--quotes", action=argparse.BooleanOptionalAction, help="whether quotes wrap cells"
+    )
+    group.add_argument("--sheet", help="the sheet of an xlsx file")
+    shared.add_model(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    import torch
+
+    from ..runs import runner
+
+    if options.device is None and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+        options.device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
+    columns = {role: getattr(options, f"{role}_column") for role in _ROLES}
+    passed = "method matrices verbatim target_language max_new_tokens format encoding quotes sheet"
+    passed += " csv shard_rows batch_tokens"
+    summary = runner.run(
+        lambda: shared.load(options),
+        (options.file, options.targets) if options.targets else options.file,
+        options.out,
+        columns={role: name for role, name in columns.items() if name is not None},
+        prepend_bos=options.bos,
+        **{name: getattr(options, name) for name in passed.split()},
+    )
+    if summary.failed is not None:
+        why = " (see the column `error`)" if summary.failed else ""
+        print(
+            f"{summary.rows:,} rows in {summary.out}, {summary.failed:,} failed{why}. "
+            f"The extreme rows are in {summary.out / '_report.html'}"
+        )

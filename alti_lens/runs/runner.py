@@ -1,0 +1,160 @@
+"""`al.run`: a data set to a folder of Parquet shards."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from tqdm.auto import tqdm
+
+from ..errors import AltiError
+from ..explain.call import BATCH_TOKENS, check_count
+from ..files import PathLike
+from ..host.model import Host
+from . import report, source
+from .folder import Folder, Worker
+from .task import Settings, Task, method_for
+
+_SHARD_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`failed` is None until every worker has finished."""
+
+    out: Path
+    rows: int
+    failed: int | None
+
+
+def run(
+    model: Any,
+    data: Any,
+    out: PathLike,
+    *,
+    method: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    matrices: bool = False,
+    verbatim: bool = False,
+    prepend_bos: bool | None = None,
+    invariant: bool = False,
+    target_language: str | None = None,
+    max_new_tokens: int = 128,
+    format: str | None = None,
+    encoding: str | None = None,
+    quotes: bool | None = None,
+    sheet: str | None = None,
+    csv: PathLike | None = None,
+    shard_rows: int | None = None,
+    batch_tokens: int = BATCH_TOKENS,
+    progress: bool = True,
+) -> Summary:
+    """Explain every row, into a folder that `pandas.read_parquet(out)` opens. Call again to resume.
+
+    Args:
+        model: a model, or a function that loads one once the input has been checked.
+        data: a file; a pair of `Path`s of parallel files; a DataFrame, a Dataset, or any iterable
+            of strings or dicts.
+        method: "alti", "alti-logit" or "alti-plus". By default what fits the model and columns.
+        columns: your names for text (or source), answer, incorrect and target.
+        matrices: store the matrices too, not only the scores.
+        verbatim: add no leading space to answers and targets.
+        format, encoding, quotes, sheet: how to read a file, where it does not show.
+        csv: also export the finished table to this file.
+        shard_rows: rows in each shard, the most that an interruption loses. By default 512.
+    """
+    folder, worker = Folder(out), Worker.from_environment()
+    before = folder.manifest()
+    if shard_rows is not None:
+        check_count("shard_rows", shard_rows)
+    shard_rows = shard_rows or (before["shard_rows"] if before else _SHARD_ROWS)
+    if csv is not None:
+        _check_export(Path(csv).expanduser().resolve(), folder, data)
+    layout = source.layout(
+        columns or {}, format=format, encoding=encoding, quotes=quotes, sheet=sheet
+    )
+
+    with closing(source.Source(data, layout, shard_rows)) as rows, folder.claim(worker):
+        described = {
+            "input": {"fingerprint": rows.fingerprint, "rows": rows.rows},
+            "shard_rows": shard_rows,
+        }
+        if before:
+            folder.require_same(before, described)
+        if callable(model) and not hasattr(model, "forward"):
+            model = model()
+        host = Host(model)
+        method = method_for(host.kind, method, list(rows.types))
+        settings = Settings(
+            method, prepend_bos, verbatim, matrices, invariant, target_language, max_new_tokens
+        )
+        task = Task(model, settings, batch_tokens)
+        about = {k: v for k, v in asdict(task.info).items() if k not in ("derived", "invariant")}
+        folder.begin(
+            {
+                "model": about | {"weights": _fingerprint(host)},
+                "settings": asdict(settings),
+                **described,
+            }
+        )
+
+        mine = [k for k in range(worker.rank, len(rows), worker.count) if not folder.has(k)]
+        total = sum(min(shard_rows, rows.rows - k * shard_rows) for k in mine)
+        name = f"worker {worker.rank}" if worker.count > 1 else None
+        with tqdm(total=total, desc=name, unit="row", smoothing=0.05, disable=not progress) as bar:
+            for index in mine:
+                folder.write(index, _explained(task, rows, index, bar.update))
+
+        with folder.gate():
+            if not all(map(folder.has, range(len(rows)))):
+                return Summary(folder.path, rows.rows, None)
+            folder.remove_drafts()
+            failed = report.summarise(folder, len(rows), method)["failed"]
+            if csv is not None:
+                report.export_csv(folder, len(rows), csv)
+    return Summary(folder.path, rows.rows, failed)
+
+
+def _explained(
+    task: Task, rows: source.Source, index: int, advance: Callable[[int], Any]
+) -> pa.Table:
+    given = rows.shard(index)
+    roles = [role for role in source.ROLES if role in given.column_names]
+    found = task.explain(given.select(roles).to_pylist(), advance)
+    first = index * rows.shard_rows
+    columns = {"row": pa.array(range(first, first + len(given)), pa.int64())}
+    columns |= {role: given[role] for role in roles}
+    columns |= {name: found[name] for name in found.column_names}
+    for name in given.drop_columns(roles).column_names:
+        free = name
+        while free.casefold() in map(str.casefold, columns):  # DuckDB ignores case.
+            free = f"input_{free}"
+        columns[free] = given[name]
+    return pa.table(columns)
+
+
+def _fingerprint(host: Host) -> str:
+    """A sample of every weight, so that another checkpoint under the same name is noticed."""
+    digest = hashlib.sha256()
+    for weight in (host.inner or host.model).parameters():
+        sample = weight.detach()[(slice(4),) * weight.ndim]
+        digest.update(sample.float().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _check_export(path: Path, folder: Folder, data: Any) -> None:
+    inputs = data if isinstance(data, tuple) else (data,)
+    if any(
+        isinstance(p, str | Path) and len(str(p)) < 4096 and Path(p).resolve() == path
+        for p in inputs
+    ):
+        raise AltiError(f"The CSV export would replace the input {path}. Give it another name.")
+    if folder.path.resolve() in path.parents:
+        raise AltiError("The CSV export must lie outside the output folder, which is one table.")
+    if not path.parent.is_dir():
+        raise AltiError(
+            f"The folder {path.parent} for the CSV export does not exist. Make it first."
+        )

@@ -1,0 +1,50 @@
+"""Rows from files as people save them. Text stays text; what is ambiguous is refused."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import AltiError, check_choice
+from . import delimited, lines, sheets
+from .layout import Layout, Record
+
+FORMATS = ("csv", "tsv", "jsonl", "parquet", "xlsx", "txt")
+_ALIASES = {
+    "tab": "tsv",
+    "ndjson": "jsonl",
+    "json": "jsonl",
+    "pq": "parquet",
+    "xlsm": "xlsx",
+    "text": "txt",
+}
+__all__ = ["FORMATS", "Layout", "Record", "read"]
+
+
+def read(path: Path, layout: Layout) -> Iterator[Record]:
+    """Each row that is not blank, streamed. Columns that the layout knows get its names."""
+    if not path.is_file():
+        what = "is a folder" if path.is_dir() else "does not exist"
+        raise AltiError(f"{path} {what}. Give the path of a file with rows.")
+    kind = layout.format or _format(path)
+    check_choice("format", kind, FORMATS)
+    try:
+        if kind in ("csv", "tsv"):
+            yield from delimited.read(path, layout)
+        elif kind == "txt":
+            yield from lines.plain(path, layout)
+        elif kind == "jsonl":
+            yield from lines.json_lines(path, layout)
+        else:
+            yield from (sheets.xlsx if kind == "xlsx" else sheets.parquet)(path, layout)
+    except OSError as error:
+        raise AltiError(f"Could not read {path}: {error.strerror or error}.") from error
+
+
+def _format(path: Path) -> Any:
+    ending = path.suffix.lower().lstrip(".")
+    if (kind := _ALIASES.get(ending, ending)) not in FORMATS:
+        raise AltiError(
+            f"The name {path.name} does not show its format. Give --format, one of "
+            f"{', '.join(FORMATS)}; save an old .xls or an .ods file as .xlsx first."
+        )
+    return kind

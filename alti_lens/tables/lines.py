@@ -1,0 +1,111 @@
+"""Text files by the line: plain lines, parallel files and JSON Lines."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path
+
+from ..errors import AltiError, warn
+from .layout import ROW_LIMIT, Layout, Record
+
+
+def with_encoding(path: Path, layout: Layout) -> Layout:
+    """UTF-8, 16 or 32 show in the bytes. Any other is a guess, and is said to be."""
+    if layout.encoding:
+        return layout
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+        file.seek(0)
+        try:
+            for _ in codecs.iterdecode(iter(partial(file.read, 1 << 20), b""), encoding):
+                pass
+        except UnicodeDecodeError:
+            if encoding == "utf-8":
+                encoding = "cp1252"
+                warn(f"{path.name} is not UTF-8, so it is read as Windows-1252. See --encoding.")
+    return replace(layout, encoding=encoding)
+
+
+def raw(path: Path, layout: Layout) -> Iterator[str]:
+    """Lines, each ending in a plain newline."""
+    number = 0
+    try:
+        with path.open(encoding=with_encoding(path, layout).encoding) as file:
+            for number, line in enumerate(iter(partial(file.readline, ROW_LIMIT + 2), ""), 1):
+                if len(line) > ROW_LIMIT + 1:
+                    raise AltiError(
+                        f"{path.name}, line {number} has more than {ROW_LIMIT:,} characters, the "
+                        "limit for a row. Split or remove it."
+                    )
+                if "\0" in line:
+                    raise AltiError(
+                        f"{path.name}, line {number} holds a NUL byte, so it is not text in this "
+                        "encoding. Check --format and --encoding."
+                    )
+                # Files that were joined keep their byte-order marks; DOS ends one with Ctrl-Z.
+                yield line.lstrip("\ufeff").removesuffix("\x1a")
+    except (UnicodeError, LookupError) as error:
+        raise AltiError(
+            f"{path.name} cannot be decoded after line {number} ({error}). Save it as UTF-8, or "
+            "give its --encoding."
+        ) from error
+
+
+def plain(path: Path, layout: Layout) -> Iterator[Record]:
+    first = True
+    for number, line in enumerate(raw(path, layout), 1):
+        if not line.strip():
+            continue
+        if first and layout.format is None and _looks_like_header(line, layout):
+            raise AltiError(
+                f"{path.name}, line {number} looks like a header. Give --format tsv or csv for a "
+                "table, or --format txt to take every line as a prompt."
+            )
+        first = False
+        yield Record(f"{path.name}, line {number}", {layout.main: line.removesuffix("\n")})
+
+
+def parallel(source: Path, target: Path, layout: Layout) -> Iterator[Record]:
+    for path in (source, target):
+        if not path.is_file():
+            raise AltiError(f"{path} is not a file. Give two text files with a sentence a line.")
+    for number, pair in enumerate(zip_longest(raw(source, layout), raw(target, layout)), 1):
+        if not any(line and line.strip() for line in pair):
+            continue
+        if None in pair:
+            raise AltiError(
+                f"{(source, target)[pair.index(None)].name} ends before line {number}, and the "
+                "other file does not, so they are not parallel. Give each the same lines."
+            )
+        texts = (line.removesuffix("\n") for line in pair)
+        yield Record(f"line {number}", dict(zip((layout.main, "target"), texts, strict=True)))
+
+
+def json_lines(path: Path, layout: Layout) -> Iterator[Record]:
+    for number, line in enumerate(raw(path, layout), 1):
+        if not line.strip():
+            continue
+        where = f"{path.name}, line {number}"
+        try:
+            item, spelled = json.loads(line), json.loads(line, parse_float=str)
+        except (ValueError, RecursionError) as error:
+            raise AltiError(
+                f"{where} is not JSON ({getattr(error, 'msg', error)}). JSON Lines has one whole "
+                "object on each line."
+            ) from None
+        if not isinstance(item, dict):
+            raise AltiError(
+                f'{where} is not an object. Write each row as {{"{layout.main}": ...}}.'
+            )
+        names = layout.names(list(item), where)
+        pairs = zip(names, item.values(), spelled.values(), strict=True)
+        # A prompt such as 1e5 keeps its spelling.
+        yield Record(where, {n: s if n in layout.columns.values() else v for n, v, s in pairs})
+
+
+def _looks_like_header(line: str, layout: Layout) -> bool:
+    cells = [line.replace('"', "").split(delimiter) for delimiter in "\t,;"]
+    return any(layout.is_header(row) and all(len(c.split()) <= 2 for c in row) for row in cells)

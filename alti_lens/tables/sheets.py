@@ -1,0 +1,73 @@
+"""Binary tables: xlsx and Parquet."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..errors import AltiError
+from .layout import HEADER_WITHIN, Layout, Record, under_header
+
+
+def xlsx(path: Path, layout: Layout) -> Iterator[Record]:
+    try:
+        import openpyxl
+    except ImportError as error:
+        raise AltiError("Reading xlsx needs openpyxl: pip install openpyxl.") from error
+    with path.open("rb") as file:
+        try:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
+            raise AltiError(f"{path.name} is not an xlsx file ({error}). Save it again.") from error
+        sheet = _sheet(book, path, layout)
+        rows = (
+            (f"{path.name}, row {number}", [_value(cell) for cell in cells])
+            for number, cells in enumerate(sheet.iter_rows(), 1)
+        )
+        yield from under_header(rows, layout, path.name)
+
+
+def _sheet(book: Any, path: Path, layout: Layout) -> Any:
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # Some programs state a wrong size.
+    if layout.sheet is not None:
+        if layout.sheet not in book.sheetnames:
+            raise AltiError(f"{path.name} has no sheet {layout.sheet!r}, only {book.sheetnames}.")
+        return book[layout.sheet]
+    found = [
+        sheet
+        for sheet in book.worksheets
+        if any(map(layout.is_header, islice(sheet.values, HEADER_WITHIN)))
+    ]
+    if len(found) > 1:
+        titles = [sheet.title for sheet in found]
+        raise AltiError(f"{path.name} has rows on the sheets {titles}. Choose one with --sheet.")
+    return (found or book.worksheets)[0]
+
+
+def _value(cell: Any) -> Any:
+    """Text, as in a CSV. A date or a formatted number stays one: its text is lost."""
+    value = cell.value
+    if type(value) is int and set(cell.number_format) == {"0"}:
+        return str(value).zfill(len(cell.number_format))
+    if type(value) in (int, float) and cell.number_format in ("General", "@"):
+        return str(value)
+    return "" if value is None else value
+
+
+def parquet(path: Path, layout: Layout) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            names = layout.header(file.schema_arrow.names, path.name)
+            for batch in file.iter_batches(1024):
+                for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                    number += 1
+                    yield Record(
+                        f"{path.name}, row {number}", dict(zip(names, values, strict=True))
+                    )
+    except pyarrow.ArrowException as error:
+        raise AltiError(f"{path.name} is not a whole Parquet file ({error}).") from error
