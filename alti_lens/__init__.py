@@ -13,6 +13,8 @@ from ._version import __version__
 from .errors import AltiError, AltiWarning
 
 if TYPE_CHECKING:
+    from . import evals
+    from .baselines import attribute
     from .calibration import calibrate
     from .comparing import compare
     from .explain.logit import alti_logit
@@ -20,7 +22,15 @@ if TYPE_CHECKING:
     from .explain.plus import alti_plus
     from .explain.routes import routes
     from .host.load import load
-    from .results import AltiResult, Batch, Comparison, LogitResult, PlusResult, RouteResult
+    from .results import (
+        AltiResult,
+        Attribution,
+        Batch,
+        Comparison,
+        LogitResult,
+        PlusResult,
+        RouteResult,
+    )
     from .runs.runner import run
     from .storage import read
 
@@ -30,19 +40,21 @@ _HOMES = {
     "alti": "explain.mix",
     "alti_logit": "explain.logit",
     "alti_plus": "explain.plus",
+    "attribute": "baselines",
     "calibrate": "calibration",
     "routes": "explain.routes",
     "compare": "comparing",
     "run": "runs.runner",
     "read": "storage",
     **dict.fromkeys(("AltiResult", "LogitResult", "PlusResult", "RouteResult"), "results"),
-    **dict.fromkeys(("Batch", "Comparison"), "results"),
+    **dict.fromkeys(("Attribution", "Batch", "Comparison"), "results"),
 }
 
 __all__ = [
     "AltiError",
     "AltiResult",
     "AltiWarning",
+    "Attribution",
     "Batch",
     "Comparison",
     "LogitResult",
@@ -52,8 +64,10 @@ __all__ = [
     "alti",
     "alti_logit",
     "alti_plus",
+    "attribute",
     "calibrate",
     "compare",
+    "evals",
     "load",
     "read",
     "routes",
@@ -66,6 +80,8 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "evals":
+        return importlib.import_module(".evals", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

@@ -12,7 +12,16 @@ from torch import Tensor
 
 from . import files
 from .errors import AltiError
-from .results import AltiResult, Batch, Comparison, Info, LogitResult, PlusResult, RouteResult
+from .results import (
+    AltiResult,
+    Attribution,
+    Batch,
+    Comparison,
+    Info,
+    LogitResult,
+    PlusResult,
+    RouteResult,
+)
 from .tokens import Tokens
 
 FORMAT = 1
@@ -23,6 +32,7 @@ _KINDS: dict[str, type] = {
     "alti_plus": PlusResult,
     "routes": RouteResult,
     "comparison": Comparison,
+    "attribution": Attribution,
 }
 
 

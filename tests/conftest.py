@@ -40,6 +40,38 @@ def gpt2(pretrained):
     return pretrained("gpt2")
 
 
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A tiny random model that reads text, saved with its family's real tokenizer."""
+    import tiny
+    import transformers
+
+    names = {"gpt2": "gpt2", "bert": "google-bert/bert-base-cased", "t5": "google-t5/t5-small"}
+
+    @functools.cache
+    def folder(family):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(names[family.partition("_")[0]])
+        ids = {f"{k}_token_id": getattr(tokenizer, f"{k}_token_id") for k in ("pad", "bos", "eos")}
+        path = tmp_path_factory.mktemp(family)
+        tiny.hugging_face(family, vocab_size=len(tokenizer), **ids).save_pretrained(path)
+        tokenizer.save_pretrained(path)
+        return str(path)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small(folder):
+    return functools.cache(lambda family: al.load(folder(family), device="cpu"))
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    """No test writes to the user's cache, or asks a public server for data."""
+    monkeypatch.setenv("ALTI_LENS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("ALTI_LENS_MIRROR", (tmp_path / "no-mirror").as_uri())
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -47,5 +79,5 @@ def _seeded():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "pretrained" in getattr(item, "fixturenames", ()):
+        if {"pretrained", "folder"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.pretrained)

@@ -6,11 +6,10 @@ from typing import Any
 METHODS = ("alti", "alti-logit", "alti-plus")
 
 
-def add_model(parser: argparse.ArgumentParser, default: str | None = "gpt2") -> None:
+def add_model(parser: argparse.ArgumentParser, default: str = "gpt2") -> None:
     group = parser.add_argument_group("model")
-    shown = default or "the evaluation's own"
     group.add_argument(
-        "--model", default=default, help=f"a Hub name or a folder (default: {shown})"
+        "--model", default=default, help=f"a Hub name or a folder (default: {default})"
     )
     group.add_argument("--revision", help="a branch, tag or commit on the Hub")
     group.add_argument("--device", help="such as cpu or cuda:0 (default: the best there is)")
@@ -42,8 +41,9 @@ def count(text: str) -> int:
     return int(text)
 
 
-def load(options: argparse.Namespace, default: str = "") -> Any:
+def load(options: argparse.Namespace) -> Any:
     from ..host.load import load
 
-    name = options.model or default
-    return load(name, device=options.device, dtype=options.dtype, revision=options.revision)
+    return load(
+        options.model, device=options.device, dtype=options.dtype, revision=options.revision
+    )

@@ -35,13 +35,13 @@ def load(
         dtype: float32 by default. Half precision moves ALTI, by up to 0.44 on Pythia.
         revision: a branch, tag or commit on the Hub.
     """
-    name, device = os.fspath(name_or_path), _device(device)
+    name, device = os.fspath(name_or_path), choose_device(device)
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype or torch.float32
     if dtype not in _DTYPES.values():
         raise AltiError(f"dtype={dtype!r} is not one of {', '.join(_DTYPES)}.")
     hub = {"revision": revision, "trust_remote_code": trust_remote_code}
 
-    with _quiet():
+    with quiet():
         name, config = _config(name, hub)
         model, tokenizer = _hugging_face(name, config, dtype, hub)
         if _stays_plain(model):
@@ -53,7 +53,7 @@ def load(
     return model
 
 
-def _device(device: str | torch.device | None) -> torch.device:
+def choose_device(device: str | torch.device | None) -> torch.device:
     if device is None:
         has_mps = torch.backends.mps.is_available()
         device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
@@ -73,7 +73,7 @@ def _config(name: str, hub: dict[str, Any]) -> tuple[str, Any]:
     try:
         return name, AutoConfig.from_pretrained(name, **hub)
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
-        raise _unloadable(name, error) from error
+        raise unloadable(name, error) from error
 
 
 def _alias(name: str) -> str | None:
@@ -115,7 +115,7 @@ def _hugging_face(name: str, config: Any, dtype: Any, hub: dict[str, Any]) -> tu
             **hub,
         )
     except Exception as error:
-        raise _unloadable(name, error) from error
+        raise unloadable(name, error) from error
     if missing := sorted(
         key for key in report["missing_keys"] if "pooler" not in key or "Classif" in declared
     ):
@@ -131,7 +131,7 @@ def _hugging_face(name: str, config: Any, dtype: Any, hub: dict[str, Any]) -> tu
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
     except Exception as error:
         if not os.path.isdir(name):
-            raise _unloadable(name, error) from error
+            raise unloadable(name, error) from error
         tokenizer = None  # A folder may hold weights alone. Ids still work.
     return model.eval(), tokenizer if is_usable(tokenizer) else None
 
@@ -180,7 +180,7 @@ def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: An
 
 
 @contextlib.contextmanager
-def _quiet() -> Any:
+def quiet() -> Any:
     """Loading prints to standard output, which is for results, and reports unused weights."""
     from transformers.utils import logging
 
@@ -198,7 +198,7 @@ def _quiet() -> Any:
             logging.enable_progress_bar()
 
 
-def _unloadable(name: str, error: Exception) -> AltiError:
+def unloadable(name: str, error: Exception) -> AltiError:
     return AltiError(
         f"Could not load the model {name!r} ({_first_line(error)}). Check its name on "
         "huggingface.co and your connection, log in if it is gated, or give a folder with its "

@@ -119,11 +119,10 @@ class Host:
             return int(self.cfg.n_ctx)
         return self.setting("max_position_embeddings", self.setting("n_positions"))
 
-    def forward(self, feed: Feed) -> Tensor | None:
+    def forward(self, feed: Feed, **options: Any) -> Tensor | None:
         """Run the model as its user would, and give its logits."""
         first = feed[self.wiring.stacks[0].name]
         ids, mask = first.ids.to(self.device), first.mask.to(self.device).long()
-        options: dict[str, Any] = {}
         if first.types is not None:
             options["token_type_ids"] = first.types.to(self.device)
         if self.kind == "encoder-decoder":
@@ -239,11 +238,17 @@ class Host:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether a user has a hook here. The libraries keep hooks of their own, which edit nothing."""
-    if vars(module).get("fwd_hooks"):
-        return True
+    for handle in vars(module).get("fwd_hooks", ()):
+        # The bridge mirrors some hook points, such as those of OPT's MLP, by permanent hooks.
+        home = _home(getattr(handle, "user_hook", None))
+        if not (handle.is_permanent and home.startswith("transformer_lens.model_bridge")):
+            return True
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
-    return any(home.partition(".")[0] not in _LIBRARIES for home in homes)
+    return any(_home(hook).partition(".")[0] not in _LIBRARIES for hook in hooks)
+
+
+def _home(hook: Any) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
 
 
 def _drops_out(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Read weights in one layout from every host, and tell how they were processed."""
 
+import hashlib
 import weakref
 from typing import Any
 
@@ -129,3 +130,14 @@ def _has_zero_mean(rows: Float[Tensor, "row column"]) -> bool:
 
 def _float(u: Tensor | None) -> Tensor | None:
     return None if u is None else u.to(torch.float32)
+
+
+def fingerprint(model: Any) -> str:
+    """A sample of every weight, so that another checkpoint under the same name is noticed."""
+    digest = hashlib.sha256()
+    for name, weight in model.named_parameters():
+        if "pooler" in name:  # Where a checkpoint has none, it is unused and random at each load.
+            continue
+        sample = weight.detach()[(slice(4),) * weight.ndim]
+        digest.update(sample.float().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()[:16]

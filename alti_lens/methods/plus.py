@@ -56,3 +56,19 @@ def metrics(source: Float[Tensor, "target src"]) -> dict[str, float]:
         "src_sum_contr_min": columns.min(),
     }
     return {name: float(value) for name, value in found.items()}
+
+
+def coverage(cross: Float[Tensor, "layer target src"]) -> float:
+    """Each token's largest link in the middle layers, averaged on both sides."""
+    shares = cross[len(cross) // 4 : max(1, 3 * len(cross) // 4)].mean(0)
+    return float((shares.amax(0).mean() * shares.amax(1).mean()).sqrt())
+
+
+def pooled(cross: Float[Tensor, "layer target src"]) -> Float[Tensor, "target src"]:
+    """Lower layers align the token that they read, and upper layers the one that they predict."""
+    half = len(cross) // 2
+    reading, predicting = cross[: max(1, half)].mean(0), cross[half:].mean(0)
+    reading = torch.cat([reading[1:], reading[-1:]])
+    # By column, so that a source token that every step draws on does not take every link.
+    reading, predicting = (u / u.sum(0).clamp_min(1e-12) for u in (reading, predicting))
+    return reading * predicting

@@ -1,5 +1,6 @@
 """What users get back: frozen float32 tensors on the CPU and plain data, and never a model."""
 
+from .attribution import Attribution
 from .base import Info, Result
 from .batch import Batch
 from .comparison import Comparison
@@ -10,6 +11,7 @@ from .routes import RouteResult
 
 __all__ = [
     "AltiResult",
+    "Attribution",
     "Batch",
     "Comparison",
     "Info",

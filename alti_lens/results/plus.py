@@ -1,14 +1,14 @@
 """The result of `al.alti_plus`."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from ..methods.plus import metrics
+from ..methods.plus import coverage, metrics, pooled
 from ..tokens import Span, Tokens
 from .base import Result, axes
 from .grouping import Grouping, Ranked, Spans, after_first, rescaled, top
@@ -97,14 +97,33 @@ class PlusResult(Result):
         flagged = None if threshold is None else score >= threshold
         return Hallucination(score, scores, float(self.logprob[self.n_forced :].mean()), flagged)
 
-    def alignments(self, layer: int = -2) -> list[Link]:
-        """For each target word, the source word that gives most in a layer's cross-attention."""
-        self._require_underived("an alignment")
+    def coverage(self, span: Span | None = None) -> float:
+        """How well source and target tokens pair off in cross-attention. Low is suspect.
+
+        `span` is the source without its instruction. By default it is all but the special tokens.
+        """
+        text = [k for k, special in enumerate(self._tokens.special) if not special]
+        columns = self._tokens.find(text if span is None else span)
+        return coverage(self._cross("coverage")[:, self.n_forced :, columns])
+
+    def _cross(self, what: str) -> Float[Tensor, "layer target src"]:
+        self._require_underived(what)
         if self.cross is None:
-            raise AltiError("Alignments need cross-attention. Here, use merge().source instead.")
-        if not -len(self.cross) <= layer < len(self.cross):
-            raise AltiError(f"The decoder has {len(self.cross)} layers, and no layer {layer}.")
-        return align(self.cross[layer, :, :-1], self._tokens, self._target)
+            raise AltiError(
+                f"Without cross-attention there is no {what}. Use merge().source instead."
+            )
+        return self.cross[..., :-1]
+
+    def alignments(self, layer: int | Literal["pooled"] = -2) -> list[Link]:
+        """For each target word, the source word that gives most in a layer's cross-attention.
+
+        `"pooled"` uses every layer, and makes fewer errors on T5 (docs/evaluation.md).
+        """
+        cross = self._cross("alignment")
+        if layer != "pooled" and layer not in range(-len(cross), len(cross)):
+            raise AltiError(f"The decoder has {len(cross)} layers, and no layer {layer!r}.")
+        weights = pooled(cross) if layer == "pooled" else cross[layer]
+        return align(weights, self._tokens, self._target)
 
     def top(self, k: int = 5) -> list[Ranked]:
         """The source tokens with the highest scores."""

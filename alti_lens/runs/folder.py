@@ -113,8 +113,9 @@ class Folder:
                 self.require_same(before.get(key, {}), value)
             elif key not in _FREE and before.get(key) != value:
                 what = f"{key} {before.get(key)!r}, not {value!r}"
+                what = "other input" if key == "fingerprint" else what
                 raise AltiError(
-                    f"{self.path} holds a run with {'other input' if key == 'fingerprint' else what}. "
+                    f"{self.path} holds a run with {what}. "
                     "Give the same input and settings to resume it, or use another folder."
                 )
 

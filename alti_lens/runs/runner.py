@@ -1,6 +1,5 @@
 """`al.run`: a data set to a folder of Parquet shards."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -14,6 +13,7 @@ from ..errors import AltiError
 from ..explain.call import BATCH_TOKENS, check_count
 from ..files import PathLike
 from ..host.model import Host
+from ..host.weights import fingerprint
 from . import report, source
 from .folder import Folder, Worker
 from .task import Settings, Task, method_for
@@ -95,7 +95,7 @@ def run(
         about = {k: v for k, v in asdict(task.info).items() if k not in ("derived", "invariant")}
         folder.begin(
             {
-                "model": about | {"weights": _fingerprint(host)},
+                "model": about | {"weights": fingerprint(host.inner or host.model)},
                 "settings": asdict(settings),
                 **described,
             }
@@ -134,15 +134,6 @@ def _explained(
             free = f"input_{free}"
         columns[free] = given[name]
     return pa.table(columns)
-
-
-def _fingerprint(host: Host) -> str:
-    """A sample of every weight, so that another checkpoint under the same name is noticed."""
-    digest = hashlib.sha256()
-    for weight in (host.inner or host.model).parameters():
-        sample = weight.detach()[(slice(4),) * weight.ndim]
-        digest.update(sample.float().cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()[:16]
 
 
 def _check_export(path: Path, folder: Folder, data: Any) -> None:

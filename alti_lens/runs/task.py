@@ -132,11 +132,8 @@ class Task:
         )
         if self.settings.method == "alti-logit":
             asked = questions.ask(self.call, language, encoded, answer, incorrect, -1, None, None)
-            return _Job(
-                index,
-                encoded.ids,
-                *(ids[0] if ids else None for ids in (asked.answers, asked.incorrect)),
-            )
+            good, bad = (ids[0] if ids else None for ids in (asked.answers, asked.incorrect))
+            return _Job(index, encoded.ids, good, bad)
         if self.settings.method == "alti-plus" and "target" in row:
             forced = targets.given(self.call.vocabulary, target or "", language, "The target")
             return _Job(index, encoded.ids, target=forced.ids)

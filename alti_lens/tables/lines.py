@@ -17,7 +17,7 @@ def with_encoding(path: Path, layout: Layout) -> Layout:
     if layout.encoding:
         return layout
     with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
+        encoding: str = json.detect_encoding(file.read(4))
         file.seek(0)
         try:
             for _ in codecs.iterdecode(iter(partial(file.read, 1 << 20), b""), encoding):

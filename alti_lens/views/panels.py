@@ -10,7 +10,16 @@ from torch import Tensor
 
 from ..errors import AltiError, check_choice
 from ..methods.routes import Edge
-from ..results import AltiResult, Batch, Comparison, LogitResult, PlusResult, Result, RouteResult
+from ..results import (
+    AltiResult,
+    Attribution,
+    Batch,
+    Comparison,
+    LogitResult,
+    PlusResult,
+    Result,
+    RouteResult,
+)
 from ..tokens import Tokens
 from . import text
 from .colours import Scale
@@ -247,10 +256,18 @@ def _comparison(found: Comparison) -> Views:
     return {"heads": lambda: view("heads"), "tokens": lambda: view("tokens")}
 
 
+def _attribution(found: Attribution) -> Views:
+    scale = _scale(found, found.scores, bool((found.scores < 0).any()))
+    return {
+        "tokens": lambda: [Strip(text.visible(found.method), found._tokens, found.scores, scale)]
+    }
+
+
 _VIEWS: dict[type, Callable[[Any], Views]] = {
     AltiResult: _alti,
     LogitResult: _logit,
     PlusResult: _plus,
     RouteResult: _routes,
     Comparison: _comparison,
+    Attribution: _attribution,
 }

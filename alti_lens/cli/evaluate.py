@@ -1,0 +1,119 @@
+"""`alti-lens eval`: a paper's table."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from .. import files
+from ..errors import AltiError
+from . import options as shared
+
+_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_TRANSLATOR = "google/flan-t5-small"
+_EVALUATIONS = {
+    "evidence": ("gpt2", "the rank of the deciding word, on BLiMP and IOI"),
+    "faithfulness": (_CLASSIFIER, "delete or keep the top tokens, on SST-2 or BLiMP"),
+    "hallucinations": (_TRANSLATOR, "find hallucinated translations"),
+    "alignment": (_TRANSLATOR, "align the words of translations"),
+    "sanity": ("gpt2", "check that attributions change with the weights"),
+    "npi": ("google-bert/bert-base-cased", 'six tests of knowing where "any" and "ever" fit'),
+}
+_OWN = ("run", "name", "model", "revision", "device", "dtype", "json", "plot", "source_language")
+
+
+def register(commands: Any) -> None:
+    parent = commands.add_parser("eval", help="run a paper's experiment")
+    names = parent.add_subparsers(title="evaluations", dest="name", metavar="NAME", required=True)
+    for name, (model, about) in _EVALUATIONS.items():
+        parser = names.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
+        parser.add_argument(
+            "--data", metavar="PATH", help="a file or folder, in place of the default"
+        )
+        parser.add_argument(
+            "--method",
+            dest="methods",
+            action="extend",
+            type=_names,
+            metavar="NAME",
+            help="one or more, with commas; or best (default: the paper's)",
+        )
+        parser.add_argument("--limit", type=shared.count, metavar="N", help="rows of each file")
+        parser.add_argument("--json", action="store_true", help="print JSON, not a table")
+        parser.add_argument("--plot", type=Path, metavar="FILE", help="write .png, .pdf or .svg")
+        if name == "npi":
+            _add_npi(parser)
+        else:
+            parser.add_argument("--rows", help="even, odd, or a slice such as ::3")
+        if name == "evidence":
+            parser.add_argument(
+                "--bos",
+                dest="prepend_bos",
+                action=argparse.BooleanOptionalAction,
+                help="start with a BOS, which is not ranked (default: only for best)",
+            )
+        if model == _TRANSLATOR:
+            parser.add_argument("--template", help="the model's input, with {} for the source")
+            for side in ("source", "target"):
+                parser.add_argument(
+                    f"--{side}-language", metavar="TAG", help="for NLLB and the like"
+                )
+        if name == "hallucinations":
+            parser.add_argument(
+                "--embedder", metavar="MODEL", help="default: sentence-transformers/LaBSE"
+            )
+        shared.add_model(parser, model)
+        parser.set_defaults(run=run)
+
+
+def _add_npi(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    many: dict[str, Any] = {"action": "extend", "type": _names, "metavar": "NAME"}
+    add("--environment", dest="environments", **many, help="test only these (default: all nine)")
+    add("--train", **many, help="cola, own, others, all-but-one, all, or one environment")
+    add("--train-limit", type=shared.count, metavar="N", help="training rows of each environment")
+    add("--cola", metavar="PATH", help="CoLA's folder (default: beside --data, else downloaded)")
+    add("--bag-of-words", action="store_true", help="max-pool the model's static embeddings")
+    add("--glove", metavar="FILE", help="max-pool these word vectors instead")
+    add("--finetune", action="store_true", help="train the whole encoder, not only a classifier")
+    add("--seeds", type=shared.count, metavar="N", help="fine-tuning runs to average (default: 1)")
+    add("--epochs", type=shared.count, metavar="N", help="the most for each run (default: 3)")
+    add("--learning-rate", type=float, metavar="RATE", help="default: 2e-5")
+    add("--intermediate", metavar="FILE", help="first train on sentence pairs (MNLI) or tags (CCG)")
+    add("--work", metavar="DIR", help="for features and checkpoints (default: in the cache)")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.plot:
+        if options.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
+            raise AltiError("--plot must end in .png, .pdf or .svg.")
+        if not options.plot.expanduser().parent.is_dir():
+            raise AltiError(f"The folder {options.plot.parent} does not exist. Make it first.")
+        from ..views import figure  # noqa: F401  Without matplotlib, fail before the work.
+
+    from .. import evals
+
+    def load() -> Any:
+        model = shared.load(options)
+        if tag := getattr(options, "source_language", None):
+            if not hasattr(model.tokenizer, "src_lang"):
+                raise AltiError("This model has no language tags. Leave --source-language out.")
+            model.tokenizer.src_lang = tag
+        return model
+
+    given = {k: v for k, v in vars(options).items() if k not in _OWN and v is not None}
+    if options.name != "npi":
+        table = getattr(evals, options.name)(load, **given)
+    elif options.dtype in (None, "float32"):
+        table = evals.npi.study(
+            options.model, device=options.device, revision=options.revision, **given
+        )
+    else:
+        raise AltiError("The NPI study runs in float32. Leave --dtype out.")
+    print(table.to_json() if options.json else table, flush=True)
+    if options.plot:
+        with files.atomic(options.plot) as draft:
+            table.plot().savefig(draft, format=options.plot.suffix[1:].lower(), dpi=200)

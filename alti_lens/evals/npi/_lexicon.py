@@ -1,0 +1,41 @@
+"""The generator's words, with what they agree with and select."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Entry:
+    part: str  # noun, verb or adjective
+    # A noun's own class; else the classes of the nouns that it takes.
+    classes: tuple[str, ...]
+    form: str
+    # A noun's plural, or an adjective's superlative if that is one word.
+    other: str | None
+
+
+@cache
+def entries() -> tuple[Entry, ...]:
+    found, heading = [], [""]
+    for line in Path(__file__).with_name("lexicon.txt").read_text("utf-8").splitlines():
+        if line.startswith("["):
+            heading = line.strip("[]").split()
+        elif not line.startswith("#"):
+            for word in line.split():
+                form, _, other = word.partition("/")
+                other = other or (_plural(form) if heading[0] == "noun" else "")
+                found.append(Entry(heading[0], tuple(heading[1:]), form, other or None))
+    return tuple(found)
+
+
+@cache
+def select(part: str, kind: str | None = None) -> list[Entry]:
+    return [e for e in entries() if e.part == part and (kind is None or kind in e.classes)]
+
+
+def _plural(noun: str) -> str:
+    if re.search("[^aeiou]y$", noun):
+        return f"{noun[:-1]}ies"
+    return noun + ("es" if noun.endswith(("s", "x", "ch", "sh")) else "s")

@@ -1,0 +1,136 @@
+"""`al.attribute`, against each method's definition on the plain Hugging Face model."""
+
+import pytest
+import tiny
+import torch
+import transformers
+from tiny import close
+
+import alti_lens as al
+from alti_lens.baselines import METHODS
+from alti_lens.methods.support import MLP_WEIGHT
+
+IDS = tiny.ids(7)
+
+
+def logit(model, embedded):
+    logits = model(inputs_embeds=embedded[None]).logits[0, -1]
+    return logits[5] - logits[9]
+
+
+@tiny.needs_bridge
+@pytest.mark.parametrize("family", ["gpt2", "llama", "pythia"])
+def test_gradients_and_erasure_follow_their_definitions(family):
+    model, plain = tiny.bridge(family), tiny.hugging_face(family)
+    embedded = plain.get_input_embeddings()(IDS).detach().requires_grad_()
+    whole = logit(plain, embedded)
+    (slope,) = torch.autograd.grad(whole, embedded)
+    erased = [logit(plain, embedded * (torch.arange(7) != k)[:, None]) for k in range(7)]
+    expected = {
+        "gradient-norm": slope.abs().sum(1),
+        "gradient-x-input": (slope * embedded).sum(1),
+        "erasure-zero": whole - torch.stack(erased),
+    }
+    for method, scores in expected.items():
+        close(al.attribute(model, IDS, 5, 9, method=method).scores, scores.detach(), 2e-4)
+
+
+def test_erasure_hides_a_token_as_hugging_faces_mask_does(gpt2):
+    plain = transformers.AutoModelForCausalLM.from_pretrained("gpt2", attn_implementation="eager")
+    ids, (are, is_) = torch.tensor([464, 8251, 284, 262, 13447]), (389, 318)
+    masks = torch.cat([torch.ones(1, 5), 1 - torch.eye(5)]).long()
+    found = plain(ids.expand(6, 5), attention_mask=masks).logits[:, -1].softmax(-1).detach()
+    gaps = found[:, are] - found[:, is_]
+    close(al.attribute(gpt2, ids, are, is_, method="erasure").scores, gaps[0] - gaps[1:], 1e-4)
+
+
+@tiny.needs_bridge
+def test_integrated_gradients_sum_to_the_change_in_the_logit():
+    plain = tiny.hugging_face("gpt2")
+    embedded = plain.get_input_embeddings()(IDS)
+    found = al.attribute(tiny.bridge("gpt2"), IDS, 5, 9, method="integrated-gradients", steps=128)
+    close(found.scores.sum(), (logit(plain, embedded) - logit(plain, 0 * embedded)).detach(), 1e-3)
+
+
+def test_a_classifier_integrates_from_masks(small):
+    model = small("bert_classifier")
+    found = al.attribute(model, "a fine film", 1, 2, method="integrated-gradients", steps=128)
+    full, blank = (
+        tiny.logits(model, model.tokenizer(text)["input_ids"])
+        for text in ("a fine film", "[MASK] [MASK] [MASK]")
+    )
+    close(found.scores.sum(), full[1] - full[2] - blank[1] + blank[2], 1e-3)
+    assert found.scores[0] == found.scores[-1] == 0
+
+
+def test_attention_rollout_follows_its_definition():
+    model = tiny.hugging_face("bert_classifier")
+    product = torch.eye(7)
+    for pattern in model(IDS[None], output_attentions=True).attentions:
+        product = (pattern[0].mean(0) + torch.eye(7)) / 2 @ product
+    close(al.attribute(model, IDS, method="attention-rollout").scores, product[0].detach())
+
+
+@tiny.on_each_host
+def test_the_alti_methods_are_the_main_calls(make):
+    model = make("gpt2")
+    why, mix = al.alti_logit(model, IDS, 5, 9, pos=4), al.alti(model, IDS)
+    routes = [torch.eye(7)] * 2 + [mix.rollout(1, stop) for stop in (2, 3)]
+    support = why.embed * torch.eye(7)[4]
+    for k in range(3):
+        support += (why.direct[k].sum(0) @ routes[k]).relu()
+        support += (MLP_WEIGHT * why.mlp[k] * routes[k + 1][4]).relu()
+    expected = {
+        "alti": mix.rollout()[4],
+        "l2-norm": al.alti(model, IDS, measure="l2_norm").rollout()[4],
+        "alti-logit": why.scores,
+        "logit": why.unrouted,
+        "alti-logit-support": support,
+    }
+    for method, scores in expected.items():
+        close(al.attribute(model, IDS, 5, 9, method=method, pos=4).scores, scores)
+
+
+@tiny.on_each_host
+@pytest.mark.parametrize("method", [m for m in METHODS if m != "random"])
+def test_a_batch_equals_its_rows_and_leaves_the_model_alone(make, method):
+    model, rows = make("gpt2"), [IDS, IDS[:3], IDS[2:]]
+    with torch.inference_mode():
+        batch = al.attribute(model, rows, method=method, steps=4)
+    for found, row in zip(batch, rows, strict=True):
+        top = int(tiny.logits(model, row)[-1].argmax())
+        close(found.scores, al.attribute(model, row, top, method=method, steps=4).scores, 2e-4)
+    assert all(weight.grad is None for weight in model.parameters())
+    assert al.alti(model, IDS).info.hooks == ()
+
+
+@tiny.every(tiny.DECODERS)
+def test_every_family_can_be_differentiated_and_erased(make, family):
+    model, rows = make(family), [IDS, IDS[:1]]
+    for method in ("gradient-x-input", "erasure"):
+        for found, row in zip(al.attribute(model, rows, 5, method=method), rows, strict=True):
+            close(found.scores, al.attribute(model, row, 5, method=method).scores, 2e-4)
+    assert al.attribute(model, IDS, 5, method="erasure").scores[-4:].ne(0).all()
+
+
+@tiny.on_each_host
+def test_gradients_follow_the_users_hooks(make):
+    model = make("gpt2")
+    silenced = [(f"blocks.{k}.attn.hook_z", lambda z, hook: z * 0) for k in range(3)]
+    with model.hooks(silenced):
+        scores = al.attribute(model, IDS, 5, method="gradient-norm").scores
+    assert scores[:-1].sum() == 0 < scores[-1]
+
+
+def test_a_users_function_and_its_result(tmp_path):
+    model = tiny.HOSTS[0]("gpt2")
+    found = al.attribute(model, IDS, 5, method=lambda model, ids, answer, _: ids * answer)
+    close(found.scores, IDS * 5)
+    found.save(tmp_path / "found")
+    assert al.read(tmp_path / "found") == found
+    assert found.to_frame().score.tolist() == found.scores.tolist()
+    assert "&lt;lambda&gt;" in found.to_html()
+    with pytest.raises(al.AltiError, match="one finite score for each of the 7"):
+        al.attribute(model, IDS, method=lambda *_: [1.0])
+    with pytest.raises(al.AltiError, match="'gradient-norm'"):
+        al.attribute(model, IDS, method="gradient")

@@ -1,0 +1,146 @@
+"""Files as people save them give the rows of a clean one, or a reason."""
+
+import csv
+import datetime
+import io
+import json
+
+import openpyxl
+import pandas
+import polars
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import alti_lens as al
+from alti_lens.runs import source
+
+TEXTS = [
+    "Café, s'il vous plaît; merci",
+    "NA",
+    "null",
+    "007",
+    "1e5",
+    'He said "no" to',
+    "two\nlines",
+]
+ROWS = [{"text": text, "answer": "are", "id": f"0{k}"} for k, text in enumerate(TEXTS)]
+
+
+def read(data, columns=None, **options):
+    layout = source.layout(columns or {}, **options)
+    found = source.Source(data, layout, 3)
+    try:
+        return [row for k in range(len(found)) for row in found.shard(k).to_pylist()]
+    finally:
+        found.close()
+
+
+def delimited(rows=ROWS, header=("text", "answer", "id"), **dialect):
+    writer = csv.writer(buffer := io.StringIO(), **dialect)
+    writer.writerows([header, *(row.values() for row in rows)])
+    return buffer.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", delimited()),
+        ("a.csv", delimited(delimiter=";", lineterminator="\n")),
+        ("a.CSV", delimited(header=(" Text ", "ANSWER", "id"), quoting=csv.QUOTE_ALL)),
+        ("a.csv", "My prompts, May\r\n,,\r\n" + delimited() + "\r\n,,\r\n"),
+        ("a.tsv", delimited(delimiter="\t")),
+        ("a.jsonl", "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)),
+    ],
+    ids=["plain", "semicolons", "header", "title", "tabs", "json"],
+)
+def test_every_way_to_save_gives_the_same_rows(tmp_path, name, content, encoding):
+    (tmp_path / name).write_bytes(content.encode(encoding))
+    assert read(tmp_path / name) == ROWS
+
+
+def test_binary_files_and_python_objects(tmp_path):
+    import datasets
+
+    frame = pandas.DataFrame(ROWS)
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_excel(tmp_path / "a.xlsx", index=False, startrow=2)
+    for data in (
+        tmp_path / "a.parquet",
+        tmp_path / "a.xlsx",
+        frame,
+        polars.DataFrame(ROWS),
+        datasets.Dataset.from_list(ROWS),
+        iter(ROWS),
+    ):
+        assert read(data) == ROWS
+    assert read(TEXTS) == [{"text": text} for text in TEXTS]
+    assert read(frame, {"text": "id"})[3] == {"text": "03", "answer": "are", "input_text": "007"}
+
+
+@given(
+    st.lists(st.text("ab ,;\"\t\n'é=", min_size=1).filter(str.strip), min_size=1),
+    st.sampled_from(",;"),
+)
+def test_any_text_survives_a_csv(tmp_path_factory, texts, delimiter):
+    path, rows = tmp_path_factory.mktemp("csv") / "a.csv", [{"text": t, "id": "1"} for t in texts]
+    path.write_bytes(delimited(rows, ("text", "id"), delimiter=delimiter).encode())
+    assert read(path) == rows
+
+
+def test_bare_quotes_in_tsv_are_text(tmp_path):
+    path = tmp_path / "a.tsv"
+    path.write_text('text\tid\n"Stop, he said\t1\n"Go" now\t2\n')
+    assert [row["text"] for row in read(path)] == ['"Stop, he said', '"Go" now']
+    path.write_text('text\tid\n"Stop"\t1\n')
+    with pytest.raises(al.AltiError, match=r"line 2 has quotes.*--no-quotes"):
+        read(path)
+    assert [read(path, quotes=quotes)[0]["text"] for quotes in (True, False)] == ["Stop", '"Stop"']
+
+
+def test_lines_and_parallel_files(tmp_path, monkeypatch):
+    a, b = tmp_path / "a.txt", tmp_path / "b.txt"
+    a.write_text("eins, zwei\n\ndrei\u2028vier\n", "utf-8")
+    b.write_text("one, two\n\nthree four\n")
+    assert read(a) == [{"text": "eins, zwei"}, {"text": "drei\u2028vier"}]
+    assert read((a, b))[1] == {"text": "drei\u2028vier", "target": "three four"}
+    b.write_text("one, two\n")
+    with pytest.raises(al.AltiError, match=r"b\.txt ends before line 3"):
+        read((a, b))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b'{"text": 1e5}\n')))
+    assert read("-") == [{"text": "1e5"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.csv", "prompt,answer\na,b\n", "no column 'text' or 'source'; found 'prompt'"),
+        ("a.csv", "text,answer\nWell, the keys,are\n", "line 2 has more cells"),
+        ("a.csv", 'text,answer\n"open,are\nb,c\n', "line 2 has a quote that is not closed"),
+        ("a.csv", "text,Text\na,b\n", "two columns"),
+        ("a.csv", "text\n", "no rows"),
+        ("a.txt", "a" * 1_000_002, "more than 1,000,000 characters"),
+        ("a.txt", "text\tanswer\na\tb\n", "looks like a header"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2 is not JSON"),
+        ("a.jsonl", '{"text": ["a"]}', "Store the column as text"),
+        ("a.parquet", "text", "not a whole Parquet"),
+        ("a.xlsx", "text", "xlsx"),
+        ("a.pkl", "text", "does not show its format"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_what_is_ambiguous_or_broken_is_refused(tmp_path, name, content, words):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(al.AltiError, match=words):
+        read(tmp_path / name)
+
+
+def test_a_prompt_that_a_spreadsheet_made_a_date_is_refused(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["text"])
+    book.active.append([datetime.date(2024, 3, 1)])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(al.AltiError, match=r"row 2.*what was typed is lost"):
+        read(tmp_path / "a.xlsx")
