@@ -1,7 +1,7 @@
 """Print the cost of an explanation in plain forward passes:  python benchmarks/run.py [PART ...]
 
 Every figure is the median, over rounds, of a ratio of two times from the same round, so the
-machine's drift cancels. The parts are speed, memory and startup; by default all three.
+machine's drift cancels. The parts are speed, memory, startup, views and runs; by default all.
 """
 
 import argparse
@@ -11,10 +11,12 @@ import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
 
+import pandas
 import psutil
 import torch
 
@@ -162,6 +164,52 @@ def startup(options):
     print(f"Importing llvmlite and compiling the kernel, once a process: {child('compile')} s")
 
 
+def views(options):
+    model, t = al.load(GPT2, device="cpu"), ids(1024)
+    header("GPT-2, 1,024 tokens", "time to draw / time to explain", "HTML, MB")
+    for name, call in (("alti", al.alti), ("alti_logit", al.alti_logit)):
+        result = call(model, t)
+        _, found = ratios(lambda c=call: c(model, t), {"draw": result.to_html}, "cpu", 0)
+        row(name, f"{found['draw']:.2f}", f"{len(result.to_html().encode()) / 1e6:.2f}")
+
+
+def runs(options):
+    from alti_lens.evals._data import locate
+
+    paths = locate(options.blimp, ["blimp"])
+    columns = {"prefix": "text", "word_good": "answer", "word_bad": "incorrect"}
+    frame = pandas.concat(pandas.read_csv(path, keep_default_na=False) for path in paths)
+    frame = frame[[f"one_prefix_{name}" for name in columns]].set_axis(columns.values(), axis=1)
+    model = al.load(GPT2, device="cpu")
+    # The first token of each word, as in the paper, so that every timed row is explained.
+    for role in ("answer", "incorrect"):
+        frame[role] = [model.to_str_tokens(f" {w}", prepend_bos=False)[0] for w in frame[role]]
+    frame = frame[frame.answer != frame.incorrect].sample(5000, random_state=0)
+    del model
+    header("BLiMP rows", "seconds", "peak, MB", "rows a second", "times a loop of 23 passes a row")
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (500, 5000):
+            frame[:count].to_parquet(path := Path(folder, f"{count}.parquet"), index=False)
+            row(f"{count:,}", child("run", GPT2, count, path))
+
+
+def timed_run(model, count, path):
+    texts = pandas.read_parquet(path).text[:50]
+    rows = [model.to_tokens(text, prepend_bos=False) for text in texts]
+    loop = torch.no_grad()(lambda: [model(tokens).shape for tokens in rows])
+    loop()
+    before = seconds(loop, "cpu")
+    took = seconds(lambda: al.run(model, path, f"{path}.out", prepend_bos=False), "cpu")
+    one_pass = (before + seconds(loop, "cpu")) / 2 / len(rows)
+    assert pandas.read_parquet(f"{path}.out").error.isna().all()
+    print(f"{took:.1f} | {peak()} | {count / took:.0f} | {23 * one_pass * count / took:.0f}")
+
+
+def peak():
+    kilobytes = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    return f"{int(kilobytes) * 1024 / 1e6:,.0f}"
+
+
 def child(*arguments):
     """A fresh process, since a peak never comes down."""
     command = [sys.executable, __file__, "--child", *map(str, arguments)]
@@ -170,7 +218,10 @@ def child(*arguments):
 
 def as_child(task, name=GPT2, length=16, call=None):
     model, tokens = al.load(name, device="cpu"), ids(int(length))
-    if task == "compile":
+    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of loading. Linux only.
+    if task == "run":
+        timed_run(model, int(length), call)
+    elif task == "compile":
         from alti_lens.methods import fused
 
         print(f"{seconds(lambda: fused.kernel(12, False), 'cpu'):.2f}")
@@ -182,15 +233,13 @@ def as_child(task, name=GPT2, length=16, call=None):
             sizes.append(psutil.Process().memory_info().rss)
         print(f"{(sizes[1] - sizes[0]) / 1e6:.1f}")
     else:
-        Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of loading. Linux only.
         {
             "forward": torch.no_grad()(lambda: model(tokens[None])),
             "alti": lambda: al.alti(model, tokens),
             "rollout": lambda: al.alti(model, tokens, keep="rollout"),
             "alti_logit": lambda: al.alti_logit(model, tokens, 389, 318),
         }[call]()
-        kilobytes = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-        print(f"{int(kilobytes) * 1024 / 1e6:,.0f}")
+        print(peak())
 
 
 def header(*cells):
@@ -203,12 +252,13 @@ def row(*cells):
 
 
 def main():
-    parts = {"speed": speed, "memory": memory, "startup": startup}
+    parts = {"speed": speed, "memory": memory, "startup": startup, "views": views, "runs": runs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"], help="for speed")
     parser.add_argument("--only", default="", help="only the speed cases with this in their name")
     parser.add_argument("--quick", action="store_true", help="fewer rounds, and no other methods")
+    parser.add_argument("--blimp", metavar="PATH", help="for runs (default: download it)")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
