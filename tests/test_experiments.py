@@ -224,7 +224,7 @@ def test_processed_weights_are_recorded_and_warned_of_once(make, family):
 @pytest.mark.parametrize("off", [None, "center_writing_weights", "fold_value_biases"])
 def test_the_invariant_form_is_the_same_under_every_processing(make, family, off):
     flags = {off: False} if off else {}
-    if make is tiny.hooked and tiny.TL < (3, 0) and off == "fold_value_biases":
+    if make is tiny.hooked and off == "fold_value_biases":
         flags = {"center_unembed": False}  # process_weights_ has no such flag there.
     raw, model = make(family), processed(make, family, **flags)
     for explain in (al.alti, lambda *a, **k: al.alti_logit(*a, 5, **k)):

@@ -88,13 +88,17 @@ def test_a_decoder_gives_the_rollout_rows_that_predict_the_target(make):
     same_numbers(al.alti_plus(model, SOURCE, TARGET, cache=cache), out)
 
 
-@tiny.on_each_host
-def test_a_decoder_generates_greedily_and_stops_at_its_context(make):
-    model, prompt = make("gpt2"), tiny.ids(tiny.N_CTX - 3)
-    said = al.alti_plus(model, prompt).target_ids
-    assert 1 <= len(said) <= 3
+@tiny.every(tiny.DECODERS)
+def test_a_decoder_generates_greedily(make, family):
+    model, prompt = make(family), tiny.ids(9)
+    said = al.alti_plus(model, prompt, max_new_tokens=6).target_ids
     predicted = tiny.logits(model, prompt.tolist() + said).argmax(-1)
     assert predicted[len(prompt) - 1 : -1].tolist() == said
+
+
+@tiny.on_each_host
+def test_generation_stops_at_the_context(make):
+    assert 1 <= len(al.alti_plus(make("gpt2"), tiny.ids(tiny.N_CTX - 3)).target_ids) <= 3
 
 
 def test_a_forced_tag_is_labelled_and_left_out_of_the_score():

@@ -26,6 +26,7 @@ from alti_lens.evals._sanity import shuffled
 from alti_lens.runs import folder as folders
 from alti_lens.runs import source, task
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*a space at its end")
 ROWS = [
     {"text": "The keys to the cabinet", "answer": "are", "incorrect": " is", "note": "=1+1"},
     {"text": "", "answer": "are", "note": "empty"},

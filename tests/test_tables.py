@@ -51,10 +51,11 @@ def delimited(rows=ROWS, header=("text", "answer", "id"), **dialect):
         ("a.csv", delimited(delimiter=";", lineterminator="\n")),
         ("a.CSV", delimited(header=(" Text ", "ANSWER", "id"), quoting=csv.QUOTE_ALL)),
         ("a.csv", "My prompts, May\r\n,,\r\n" + delimited() + "\r\n,,\r\n"),
+        ("a.csv", f"```csv\n{delimited()}```\n"),
         ("a.tsv", delimited(delimiter="\t")),
         ("a.jsonl", "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)),
     ],
-    ids=["plain", "semicolons", "header", "title", "tabs", "json"],
+    ids=["plain", "semicolons", "header", "title", "fence", "tabs", "json"],
 )
 def test_every_way_to_save_gives_the_same_rows(tmp_path, name, content, encoding):
     (tmp_path / name).write_bytes(content.encode(encoding))
@@ -66,7 +67,7 @@ def test_binary_files_and_python_objects(tmp_path):
 
     frame = pandas.DataFrame(ROWS)
     frame.to_parquet(tmp_path / "a.parquet")
-    frame.to_excel(tmp_path / "a.xlsx", index=False, startrow=2)
+    frame.to_excel(tmp_path / "a.xlsx", index=False, startrow=2, startcol=1)
     for data in (
         tmp_path / "a.parquet",
         tmp_path / "a.xlsx",
@@ -84,10 +85,18 @@ def test_binary_files_and_python_objects(tmp_path):
     st.lists(st.text("ab ,;\"\t\n'é=", min_size=1).filter(str.strip), min_size=1),
     st.sampled_from(",;"),
 )
+@pytest.mark.filterwarnings("ignore:.*a space at its end")
 def test_any_text_survives_a_csv(tmp_path_factory, texts, delimiter):
     path, rows = tmp_path_factory.mktemp("csv") / "a.csv", [{"text": t, "id": "1"} for t in texts]
     path.write_bytes(delimited(rows, ("text", "id"), delimiter=delimiter).encode())
     assert read(path) == rows
+
+
+@pytest.mark.parametrize("text", ["The\xa0keys", "The keys "])
+def test_a_space_that_cannot_be_seen_is_kept_and_warned_of(text):
+    with pytest.warns(al.AltiWarning, match="row 1: the text has a") as caught:
+        assert read(["fine", text, text])[2] == {"text": text}
+    assert len(caught) == 1
 
 
 def test_bare_quotes_in_tsv_are_text(tmp_path):

@@ -9,7 +9,7 @@ import torch
 from ..errors import AltiError
 from . import inputs
 from .inputs import Row
-from .model import Host
+from .model import Host, version
 from .vocabulary import Vocabulary
 
 
@@ -111,7 +111,9 @@ def _greedy(
 
     with torch.no_grad():
         if host.inner is not None and not host.hooks:
-            start = {"decoder_input_ids": so_far.to(host.device)} if opening else {}
+            start: dict[str, Any] = {"decoder_input_ids": so_far.to(host.device)} if opening else {}
+            if host.flavour == "bridge" and version("transformer-lens") < (4, 0):
+                start["use_cache"] = False  # With Hugging Face's cache, it gives other tokens.
             so_far = host.inner.generate(
                 source.ids.to(host.device),
                 attention_mask=source.mask.long().to(host.device),

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from typing import Any
 import pyarrow as pa
 
 from .. import tables
-from ..errors import AltiError
+from ..errors import AltiError, warn
 from ..tables import Layout, Record, lines
 from ..tables.layout import ROW_LIMIT
 
@@ -98,7 +99,7 @@ class Source:
         self._ends = [0]
         digest = hashlib.sha256()
         try:
-            found = records(data, layout)
+            found = _with_warnings(records(data, layout))
             while chunk := [_checked(record) for record in islice(found, shard_rows)]:
                 for values in chunk:
                     digest.update(json.dumps(values, default=str).encode())
@@ -152,6 +153,25 @@ class Source:
             writer.write_table(table)
         self._ends.append(self._file.tell())
         self.rows += len(chunk)
+
+
+def _with_warnings(found: Iterator[Record]) -> Iterator[Record]:
+    """Texts are never changed, but editors add characters that cannot be seen and that tokenise."""
+    pending = {
+        "a non-breaking space": re.compile("\xa0"),
+        "a space at its end": re.compile(r"[ \t]\Z"),
+    }
+    for record in found:
+        text = record.values.get("text")
+        for what in [
+            w for w, sign in pending.items() if isinstance(text, str) and sign.search(text)
+        ]:
+            del pending[what]
+            warn(
+                f"{record.where}: the text has {what}, as later rows may. It is kept, and may "
+                "change the tokens. Remove it if you did not mean it."
+            )
+        yield record
 
 
 def _checked(record: Record) -> dict[str, Any]:

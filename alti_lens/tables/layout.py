@@ -1,5 +1,6 @@
 """Which columns are wanted, and how to find them under a header."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,7 +78,11 @@ def under_header(
     rows: Iterator[tuple[str, Sequence[Any]]], layout: Layout, name: str
 ) -> Iterator[Record]:
     """Skip titles above the header, blank rows, and the header where it is repeated."""
-    filled = ((where, cells) for where, cells in rows if not all(map(is_blank, cells)))
+    filled = (
+        (where, cells)
+        for where, cells in rows
+        if not all(map(is_blank, cells)) and not (len(cells) == 1 and is_fence(str(cells[0])))
+    )
     first: Sequence[Any] = ()
     header: Sequence[Any] = layout.headless
     where = name
@@ -100,12 +105,21 @@ def under_header(
                 f"{where} has more cells than the header's {width}. Put quotes round a text that "
                 "holds the separator, or give the column a name."
             )
-        values = dict(zip(names[:width], [*cells, *[None] * width], strict=False))
+        # An empty margin beside the table is no column.
+        cells_by_name = zip(names[:width], header, [*cells, *[None] * width], strict=False)
+        values = {
+            n: cell for n, top, cell in cells_by_name if not (is_blank(top) and is_blank(cell))
+        }
         yield Record(where, values)
 
 
 def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def is_fence(line: str) -> bool:
+    """The line round a table that was pasted from Markdown."""
+    return re.fullmatch(r"```(csv|tsv|jsonl?|text)?", line.strip()) is not None
 
 
 def _key(name: str) -> str:

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from ..errors import AltiError, warn
-from .layout import ROW_LIMIT, Layout, Record
+from .layout import ROW_LIMIT, Layout, Record, is_fence
 
 
 def with_encoding(path: Path, layout: Layout) -> Layout:
@@ -86,7 +86,7 @@ def parallel(source: Path, target: Path, layout: Layout) -> Iterator[Record]:
 
 def json_lines(path: Path, layout: Layout) -> Iterator[Record]:
     for number, line in enumerate(raw(path, layout), 1):
-        if not line.strip():
+        if not line.strip() or is_fence(line):
             continue
         where = f"{path.name}, line {number}"
         try:
