@@ -48,19 +48,40 @@ def test_erasure_hides_a_token_as_hugging_faces_mask_does(gpt2):
 def test_integrated_gradients_sum_to_the_change_in_the_logit():
     plain = tiny.hugging_face("gpt2")
     embedded = plain.get_input_embeddings()(IDS)
-    found = al.attribute(tiny.bridge("gpt2"), IDS, 5, 9, method="integrated-gradients", steps=128)
+    found = al.attribute(
+        tiny.bridge("gpt2"), IDS, 5, 9, method="integrated-gradients-signed", steps=128
+    )
     close(found.scores.sum(), (logit(plain, embedded) - logit(plain, 0 * embedded)).detach(), 1e-3)
 
 
 def test_a_classifier_integrates_from_masks(small):
     model = small("bert_classifier")
-    found = al.attribute(model, "a fine film", 1, 2, method="integrated-gradients", steps=128)
+    found = al.attribute(
+        model, "a fine film", 1, 2, method="integrated-gradients-signed", steps=128
+    )
     full, blank = (
         tiny.logits(model, model.tokenizer(text)["input_ids"])
         for text in ("a fine film", "[MASK] [MASK] [MASK]")
     )
     close(found.scores.sum(), full[1] - full[2] - blank[1] + blank[2], 1e-3)
     assert found.scores[0] == found.scores[-1] == 0
+
+
+@pytest.mark.parametrize("family", tiny.CLASSIFIERS)
+def test_without_biases_the_frozen_linear_split_sums_to_the_logit(family):
+    model = tiny.hugging_face(family)
+    for name, weight in model.named_parameters():
+        weight.data *= not name.endswith("bias")
+    rows = [IDS, IDS[:3]]
+    for found, row in zip(
+        al.attribute(model, rows, 0, 2, method="frozen-linear"), rows, strict=True
+    ):
+        logits = tiny.logits(model, row)
+        close(found.scores.sum(), logits[0] - logits[2], 1e-4)
+    with pytest.raises(al.AltiError, match="eager"):
+        al.attribute(
+            tiny.hugging_face(family, attn_implementation="sdpa"), IDS, method="frozen-linear"
+        )
 
 
 def test_attention_rollout_follows_its_definition():
@@ -92,7 +113,7 @@ def test_the_alti_methods_are_the_main_calls(make):
 
 
 @tiny.on_each_host
-@pytest.mark.parametrize("method", [m for m in METHODS if m != "random"])
+@pytest.mark.parametrize("method", [m for m in METHODS if m not in ("random", "frozen-linear")])
 def test_a_batch_equals_its_rows_and_leaves_the_model_alone(make, method):
     model, rows = make("gpt2"), [IDS, IDS[:3], IDS[2:]]
     with torch.inference_mode():

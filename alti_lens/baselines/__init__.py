@@ -16,7 +16,7 @@ from ..explain.mix import alti
 from ..host import inputs
 from ..methods.support import support
 from ..results import Attribution, Batch
-from . import attention, probes
+from . import attention, frozen, probes
 from .probes import Case
 
 METHODS = (
@@ -29,7 +29,8 @@ METHODS = (
     "gradient-norm",
     "gradient-x-input",
     "integrated-gradients",
-    "integrated-gradients-norm",
+    "integrated-gradients-signed",
+    "frozen-linear",
     "erasure",
     "erasure-zero",
     "random",
@@ -60,9 +61,9 @@ def attribute(
 
     Args:
         method: alti, alti-logit, alti-logit-support, logit, l2-norm, attention-rollout,
-            gradient-norm, gradient-x-input, integrated-gradients, integrated-gradients-norm,
-            erasure, erasure-zero or random. Or your function, which gives a score for each
-            id: `function(model, ids, answer_id, incorrect_id)`.
+            gradient-norm, gradient-x-input, integrated-gradients, integrated-gradients-signed,
+            frozen-linear, erasure, erasure-zero or random (docs/evaluation.md). Or your own
+            `function(model, ids, answer_id, incorrect_id)`, which gives a score for each id.
         steps: the points on the path of integrated gradients.
         seed: for random.
     """
@@ -106,7 +107,7 @@ def score(
         generator = torch.Generator().manual_seed(seed)
         return [torch.rand(len(case.shown), generator=generator) for case in cases]
     if method.startswith("integrated"):
-        return probes.integrated_gradients(call, cases, steps, method == "integrated-gradients")
+        return probes.integrated_gradients(call, cases, steps, method.endswith("signed"))
     if method in _PROBES:
         return _PROBES[method](call, cases)
 
@@ -140,6 +141,7 @@ def score(
 _PROBES: dict[str, Callable[[Call, Sequence[Case]], list[Tensor]]] = {
     "gradient-norm": probes.gradient_norm,
     "gradient-x-input": probes.gradient_x_input,
+    "frozen-linear": frozen.frozen_linear,
     "erasure": partial(probes.erasure, zero=False),
     "erasure-zero": partial(probes.erasure, zero=True),
 }

@@ -47,8 +47,8 @@ def predictions(call: Call, rows: Sequence[Row], positions: Sequence[int]) -> li
     """Each row's likeliest answer and its runner-up."""
     found: dict[int, list[int]] = {}
     for group in batches(call, rows, "predicting"):
-        logits = outputs.logits(call.host, [rows[k] for k in group], [positions[k] for k in group])
-        found |= dict(zip(group, logits.topk(min(2, logits.shape[1]))[1].tolist(), strict=True))
+        values = outputs.logits(call.host, [rows[k] for k in group], [positions[k] for k in group])
+        found |= dict(zip(group, values.topk(min(2, values.shape[1]))[1].tolist(), strict=True))
     return [found[k] for k in range(len(rows))]
 
 
@@ -85,21 +85,21 @@ def erasure(call: Call, cases: Sequence[Case], zero: bool) -> list[Tensor]:
     for group in batches(call, [case.row for case, _ in trials], "erasing"):
         chosen, places = zip(*(trials[k] for k in group), strict=True)
         if zero:
-            found = _logits(call, chosen, edit=partial(erase, places))
+            found = logits(call, chosen, edit=partial(erase, places))
         else:
             # Attention has to see something, so a token that is all there is to see stays.
             alone = [c.shown[0] == (c.pos if call.host.causal else c.shown[-1]) for c in chosen]
             unseen = [None if stays else k for k, stays in zip(places, alone, strict=True)]
-            found = _logits(call, chosen, unseen=unseen).softmax(-1)
-        values[group] = _contrast(found, chosen).cpu()
+            found = logits(call, chosen, unseen=unseen).softmax(-1)
+        values[group] = contrast(found, chosen).cpu()
     return [part[0] - part[1:] for part in values.split([len(c.shown) + 1 for c in cases])]
 
 
-def _logits(call: Call, cases: Sequence[Case], **change: Any) -> Float[Tensor, "batch d_vocab"]:
+def logits(call: Call, cases: Sequence[Case], **change: Any) -> Float[Tensor, "batch d_vocab"]:
     return outputs.logits(call.host, [c.row for c in cases], [c.pos for c in cases], **change)
 
 
-def _contrast(values: Float[Tensor, "batch d_vocab"], cases: Sequence[Case]) -> Tensor:
+def contrast(values: Float[Tensor, "batch d_vocab"], cases: Sequence[Case]) -> Tensor:
     answers = values[range(len(cases)), [case.answer for case in cases]]
     others = values[range(len(cases)), [case.incorrect or 0 for case in cases]]
     return answers - others * values.new_tensor([c.incorrect is not None for c in cases])
@@ -151,6 +151,6 @@ def _gradients(
         found.update(moved=moved, point=point.requires_grad_())
         return point.clone()  # Some models add their positions in place.
 
-    total = _contrast(_logits(call, cases, edit=move), cases).sum()
+    total = contrast(logits(call, cases, edit=move), cases).sum()
     (slope,) = torch.autograd.grad(total, found["point"])
     return slope.float().cpu(), found["moved"].float().cpu()

@@ -92,7 +92,7 @@ def alignment(
     for (name, layer), found in tallies.items():
         estimates = {_MEASURE: _statistics.bootstrap(_error_rate, found, seed=subset)}
         table.append(_table.row(name, subset, estimates, len(found), skipped, layer=layer))
-    summary, is_public = [], gold[0].source and subset == "alignment"
+    summary, is_public = [], subset == "alignment"
     for name in methods:
         if len(layers := [row for row in table if row["method"] == name]) > 1:
             published = _PUBLISHED.get(name) if is_public else None
@@ -141,10 +141,9 @@ def _read(data: _data.Data, rows: _data.Rows, limit: int | None) -> tuple[str, l
             f"{folder} must hold one .talp, one .src (or .de) and one .tgt (or .en) file."
         )
     links, sources, targets = (list(lines.raw(side[0], Layout({"": ""}))) for side in found)
+    size = max((k + 1 for k, line in enumerate(sources) if line.strip()), default=0)
     for texts in (sources, targets, links):
-        while (
-            texts and not texts[-1].strip() and len(texts) > len(sources) * (texts is not sources)
-        ):
+        while len(texts) > size and not texts[-1].strip():
             texts.pop()
     if not len(links) == len(sources) == len(targets):
         raise AltiError(

@@ -1,6 +1,7 @@
 """Does an explanation point at the word that linguists say decides? (Ferrando et al. 2023)"""
 
 from functools import cache
+from itertools import count
 from typing import Any
 
 import numpy
@@ -73,14 +74,12 @@ def evidence(
     for name, method in methods.items():
         bos = method == BEST if prepend_bos is None else prepend_bos
         with_bos += [name] * bos
-        averaged = []
+        averaged, seeds = [], count()
         with _cases.bar(sum(len(s.cases) for s in subsets(bos)), name, progress) as bar:
             for subset in subsets(bos):
                 values: list[float] = []
                 for chunk in _cases.chunks(list(zip(subset.cases, subset.records, strict=True))):
-                    scores = baselines.score(
-                        call, [c for c, _ in chunk], method, seed=bar.n + len(values)
-                    )
+                    scores = baselines.score(call, [c for c, _ in chunk], method, seed=next(seeds))
                     for found, pair in zip(scores, chunk, strict=True):
                         ranked, is_evidence = marks(*pair)
                         values.append(

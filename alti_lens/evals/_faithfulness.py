@@ -1,6 +1,7 @@
 """Does the prediction follow the tokens that an explanation ranks first? (Ferrando et al. 2022)"""
 
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 import numpy
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import baselines
-from ..baselines import probes
+from ..baselines import frozen, probes
 from ..baselines.probes import Case
 from ..errors import AltiError
 from ..explain.call import Call
@@ -22,11 +23,10 @@ PERCENTS = (0, 1, 5, 10, 20, 50)
 _MEASURES = ("comprehensiveness", "sufficiency")
 _PUBLISHED = {
     "alti": (0.332, 0.034),
-    "integrated-gradients-norm": (0.295, 0.048),
+    "integrated-gradients": (0.295, 0.048),
     "gradient-norm": (0.230, 0.066),
     "attention-rollout": (0.152, 0.147),
 }
-BEST = "alti-logit"
 
 
 def faithfulness(
@@ -45,21 +45,22 @@ def faithfulness(
             default SST-2 for a classifier, and BLiMP for a decoder.
         methods: those of `al.attribute`.
     """
-    _table.chosen(methods, baselines.METHODS, (), BEST)
+    _table.chosen(methods, baselines.METHODS, (), "")  # A wrong name should not wait for the model.
     call, subsets = prepare(model, data, rows, limit)
     is_decoder = call.host.kind == "decoder"
     default = ["alti-logit", "logit", "erasure", "gradient-norm"] if is_decoder else _PUBLISHED
-    methods = _table.chosen(methods, baselines.METHODS, [*default, "random"], BEST)
+    best = "frozen-linear" if frozen.fits(call.host) else "alti-logit"
+    methods = _table.chosen(methods, baselines.METHODS, [*default, "random"], best)
     known: dict[tuple[Any, ...], float] = {}
 
     table, summary = [], []
     for name, method in methods.items():
-        averaged = []
+        averaged, seeds = [], count()
         with _cases.bar(sum(len(s.cases) for s in subsets), name, progress) as bar:
             for subset in subsets:
                 found = numpy.zeros((0, 2, len(PERCENTS)))
                 for cases in _cases.chunks(subset.cases, 128):
-                    scores = baselines.score(call, cases, method, seed=bar.n + len(found))
+                    scores = baselines.score(call, cases, method, seed=next(seeds))
                     found = numpy.concatenate([found, curves(call, cases, scores, known)])
                     bar.update(len(cases))
                 estimates = {
