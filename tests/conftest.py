@@ -32,7 +32,7 @@ def golden(shared):
 
 @pytest.fixture(scope="session")
 def pretrained():
-    return functools.cache(lambda name: al.load(name, device="cpu"))
+    return functools.cache(functools.partial(al.load, device="cpu"))
 
 
 @pytest.fixture(scope="session")

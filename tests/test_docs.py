@@ -16,14 +16,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name
 )
 def test_the_examples_run(page, pretrained, tmp_path, monkeypatch):
-    for name in (
-        "gpt2",
-        "google-bert/bert-base-uncased",
-        "google-t5/t5-small",
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    ):
-        if f'al.load("{name}")' in page.read_text("utf-8"):
-            pretrained(name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(al, "load", pretrained, raising=False)
     names = {}
