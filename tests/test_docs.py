@@ -27,7 +27,7 @@ def test_the_examples_run(page, pretrained, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        text = (page.parent / (file or page.name)).read_text("utf-8")
+        text = (page.parent / (file or page.name)).read_text("utf-8", errors="replace")
         headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
         assert not anchor or anchor in headings
 
