@@ -78,10 +78,13 @@ def test_without_biases_the_frozen_linear_split_sums_to_the_logit(family):
     ):
         logits = tiny.logits(model, row)
         close(found.scores.sum(), logits[0] - logits[2], 1e-4)
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="there, sdpa falls back to eager")
+def test_a_pattern_that_cannot_be_frozen_is_refused():
+    model = tiny.hugging_face("bert_classifier", attn_implementation="sdpa")
     with pytest.raises(al.AltiError, match="eager"):
-        al.attribute(
-            tiny.hugging_face(family, attn_implementation="sdpa"), IDS, method="frozen-linear"
-        )
+        al.attribute(model, IDS, method="frozen-linear")
 
 
 def test_attention_rollout_follows_its_definition():

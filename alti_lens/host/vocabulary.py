@@ -168,7 +168,7 @@ def _tokenizer(host: Host) -> Any:
 
         try:
             loaded = AutoTokenizer.from_pretrained(host.config.name_or_path)
-        except (OSError, ValueError, TypeError):
+        except Exception:  # Each tokenizer class fails in its own way where its files are missing.
             loaded = None
         _loaded[host.model] = loaded if is_usable(loaded) else None
     return _loaded[host.model]
