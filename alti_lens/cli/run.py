@@ -66,6 +66,6 @@ def run(options: argparse.Namespace) -> None:
     if summary.failed is not None:
         why = " (see the column `error`)" if summary.failed else ""
         print(
-            f"{summary.rows:,} rows in {summary.out}, {summary.failed:,} failed{why}. "
+            f"{summary.rows:,} row(s) in {summary.out}, {summary.failed:,} failed{why}. "
             f"The extreme rows are in {summary.out / '_report.html'}"
         )
