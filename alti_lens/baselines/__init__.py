@@ -151,10 +151,7 @@ def _cases(call: Call, lines: list[tuple[Any, ...]], blind: bool) -> list[Case]:
     cases = []
     for row, answer, incorrect, pos in lines:
         if blind:
-            at = (
-                call.prediction(row.shown) if pos == -1 else questions.position(pos, len(row.shown))
-            )
-            case = Case(row, at, 0)
+            case = Case(row, questions.place(call, row, pos), 0)
         else:
             asked = questions.ask(call, None, row, answer, incorrect, pos, None, None)
             if asked.many:

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .. import files
 from ..errors import AltiError
 from . import options as shared
 
@@ -90,8 +89,7 @@ def run(options: argparse.Namespace) -> None:
     if options.plot:
         if options.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
             raise AltiError("--plot must end in .png, .pdf or .svg.")
-        if not options.plot.expanduser().parent.is_dir():
-            raise AltiError(f"The folder {options.plot.parent} does not exist. Make it first.")
+        shared.require_folder(options.plot)
         from ..views import figure  # noqa: F401  Without matplotlib, fail before the work.
 
     from .. import evals
@@ -115,5 +113,4 @@ def run(options: argparse.Namespace) -> None:
         raise AltiError("The NPI study runs in float32. Leave --dtype out.")
     print(table.to_json() if options.json else table, flush=True)
     if options.plot:
-        with files.atomic(options.plot) as draft:
-            table.plot().savefig(draft, format=options.plot.suffix[1:].lower(), dpi=200)
+        shared.write_plot(table, options.plot)

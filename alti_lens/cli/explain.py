@@ -47,8 +47,8 @@ def run(options: argparse.Namespace) -> None:
         raise AltiError("The text is empty. Give a prompt to explain.")
     if options.out and options.out.suffix.lower() not in _ENDINGS:
         raise AltiError(f"--out must end in one of {', '.join(_ENDINGS)}.")
-    if options.out and not options.out.expanduser().parent.is_dir():
-        raise AltiError(f"The folder {options.out.parent} does not exist. Make it first.")
+    if options.out:
+        shared.require_folder(options.out)
 
     method, result = _explain(shared.load(options), text, options)
     verdict = result.hallucination(options.threshold) if method == "alti-plus" else None
@@ -135,5 +135,4 @@ def _write(result: Any, path: Path) -> None:
     elif ending in (".svg", ".html"):
         files.write(path, result.to_svg() if ending == ".svg" else html.page(result.to_html()))
     else:
-        with files.atomic(path) as draft:
-            result.plot().savefig(draft, format=ending[1:], dpi=200)
+        shared.write_plot(result, path)

@@ -1,7 +1,11 @@
 """Options that several commands share."""
 
 import argparse
+from pathlib import Path
 from typing import Any
+
+from .. import files
+from ..errors import AltiError
 
 METHODS = ("alti", "alti-logit", "alti-plus")
 
@@ -47,3 +51,13 @@ def load(options: argparse.Namespace) -> Any:
     return load(
         options.model, device=options.device, dtype=options.dtype, revision=options.revision
     )
+
+
+def require_folder(output: Path) -> None:
+    if not output.expanduser().parent.is_dir():
+        raise AltiError(f"The folder {output.parent} does not exist. Make it first.")
+
+
+def write_plot(result: Any, path: Path) -> None:
+    with files.atomic(path) as draft:
+        result.plot().savefig(draft, format=path.suffix[1:].lower(), dpi=200)

@@ -16,6 +16,7 @@ from ..baselines.probes import Case
 from ..errors import AltiError
 from ..explain.call import BATCH_TOKENS, Call
 from ..host import inputs, readout
+from ..host.model import loaded
 from ..tables import Layout, Record
 from ..tokens import Tokens
 from . import _data
@@ -42,10 +43,7 @@ class Subset:
 
 
 def begin(model: Any) -> Call:
-    """`model` may be a function that loads one, so that bad data is found before the wait."""
-    if callable(model) and not hasattr(model, "forward"):
-        model = model()
-    return Call(model, "l1", False, None, BATCH_TOKENS, False)
+    return Call(loaded(model), "l1", False, None, BATCH_TOKENS, False)
 
 
 def bar(total: int, doing: str, progress: bool) -> tqdm:

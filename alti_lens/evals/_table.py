@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from html import escape
 from typing import Any
 
+from .. import baselines
 from ..errors import AltiError, check_choice
 from ..views import html, text
 from ._statistics import Estimate, average
@@ -101,12 +102,11 @@ def mean_row(
     rows: Sequence[Row],
     estimates: Sequence[Mapping[str, Estimate]],
     published: Sequence[float] = (),
-    **more: Any,
 ) -> Row:
     means = {name: average([found[name] for found in estimates]) for name in estimates[0]}
     skipped = sum((Counter(r["skipped_why"]) for r in rows), Counter[str]())
     count = sum(r["n"] for r in rows)
-    return row(rows[0]["method"], f"mean of {len(rows)}", means, count, skipped, published, **more)
+    return row(rows[0]["method"], f"mean of {len(rows)}", means, count, skipped, published)
 
 
 def chosen(methods: Any, known: Iterable[str], default: Iterable[str], best: str) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def chosen(methods: Any, known: Iterable[str], default: Iterable[str], best: str
     found: dict[str, Any] = {}
     for method in default if methods is None else methods or [""]:
         if callable(method):
-            name = getattr(method, "__name__", "your method")
+            name = baselines.name(method)
         else:
             check_choice("method", str(method).replace("_", "-"), tuple(spelled))
             name = method = spelled[method.replace("_", "-")]

@@ -31,11 +31,7 @@ class Translator:
                 "This test needs a model that translates, such as google/flan-t5-small."
             )
         if template is None:
-            is_t5 = "t5" in host.family or (host.flavour, host.kind) == (
-                "hooked",
-                "encoder-decoder",
-            )
-            template = "translate German to English: {}" if is_t5 else "{}"
+            template = "translate German to English: {}" if host.is_t5 else "{}"
             template = "German: {}\nEnglish:" if host.kind == "decoder" else template
         if template.count("{}") != 1:
             raise AltiError(f"The template {template!r} must hold one {{}}, where the source goes.")

@@ -114,10 +114,15 @@ def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
     given = range(len(ids))[pos] if isinstance(pos, slice) else pos if many else [pos]
     if not given:
         raise AltiError(f"pos={pos!r} holds no position of the {len(ids)} tokens.")
-    return [position(plain(p), len(ids)) for p in given], many
+    return [_position(plain(p), len(ids)) for p in given], many
 
 
-def position(pos: Any, length: int) -> int:
+def place(call: Call, row: Row, pos: Any) -> int:
+    """For a method that needs no head: -1 is wherever the model predicts."""
+    return call.prediction(row.shown) if pos == -1 else _position(pos, len(row.shown))
+
+
+def _position(pos: Any, length: int) -> int:
     if type(pos) is not int:
         raise AltiError(f"pos={pos!r} must be a position, which is a whole number.")
     if not -length <= pos < length:

@@ -47,7 +47,7 @@ def routes(
         call.vocabulary, input, prepend_bos, attention_mask, token_type_ids
     )
     places = [
-        call.prediction(row.shown) if p == -1 else questions.position(p, len(row.shown))
+        questions.place(call, row, p)
         for row, p in zip(rows, questions.per_row("pos", pos, len(rows), single), strict=True)
     ]
     call.warn_of_processing()

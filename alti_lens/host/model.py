@@ -104,6 +104,11 @@ class Host:
         )
 
     @property
+    def is_t5(self) -> bool:
+        is_hooked_t5 = (self.flavour, self.kind) == ("hooked", "encoder-decoder")
+        return is_hooked_t5 or self.family in ("t5", "mt5")
+
+    @property
     def n_heads(self) -> int:
         return int(self.cfg.n_heads if self.cfg else self.config.num_attention_heads)
 
@@ -234,6 +239,11 @@ class Host:
                 "The bridge of TransformerLens 3 gives Cohere other logits than Hugging Face "
                 "does. This explains the bridge's run. Upgrade to transformer-lens 4.5."
             )
+
+
+def loaded(model: Any) -> Any:
+    """`model` may be a function that loads one, so that bad data is found before the wait."""
+    return model() if callable(model) and not hasattr(model, "forward") else model
 
 
 def is_hooked(module: nn.Module) -> bool:

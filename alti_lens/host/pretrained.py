@@ -14,17 +14,12 @@ def load(
     import transformers
 
     device = choose_device(device)
+    _, tokenizer, masked = _describe(name, revision)
+    language_model = "AutoModelForMaskedLM" if masked else "AutoModelForCausalLM"
     try:
         with quiet():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
-            family = transformers.AutoConfig.from_pretrained(name, revision=revision).model_type
-            masked = _fills_masks(family, tokenizer)
-            kind = (
-                ("AutoModelForMaskedLM" if masked else "AutoModelForCausalLM")
-                if head
-                else "AutoModel"
-            )
-            model, report = getattr(transformers, kind).from_pretrained(
+            cls = getattr(transformers, language_model if head else "AutoModel")
+            model, report = cls.from_pretrained(
                 name, revision=revision, use_safetensors=True, output_loading_info=True
             )
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
@@ -40,21 +35,23 @@ def load(
 
 def kind(name: str, revision: str | None) -> str:
     """Without loading its weights: "causal", "masked", or "unwired" for another masked family."""
-    import transformers
-
-    try:
-        with quiet():
-            family = transformers.AutoConfig.from_pretrained(name, revision=revision).model_type
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
-    except Exception as error:
-        raise unloadable(name, error) from error
-    if not _fills_masks(family, tokenizer):
+    family, _, masked = _describe(name, revision)
+    if not masked:
         return "causal"
     return "masked" if family in wiring.PLAIN_HEADS else "unwired"
 
 
-def _fills_masks(family: str, tokenizer: Any) -> bool:
-    """Some causal models, such as Gemma, have a mask token too."""
+def _describe(name: str, revision: str | None) -> tuple[str, Any, bool]:
+    """The model's family, its tokenizer, and whether it fills masks."""
+    from transformers import AutoConfig, AutoTokenizer
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-    return family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and tokenizer.mask_token_id is not None
+    try:
+        with quiet():
+            family = AutoConfig.from_pretrained(name, revision=revision).model_type
+            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+    except Exception as error:
+        raise unloadable(name, error) from error
+    # Some causal models, such as Gemma, have a mask token too.
+    masked = family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and tokenizer.mask_token_id is not None
+    return family, tokenizer, masked

@@ -83,11 +83,7 @@ def _activate(host: Host, head: HeadWiring, u: Tensor) -> Tensor:
 
 def _input_scale(host: Host) -> float:
     """T5 scales the unembedding's input if its weights are tied; Flan-T5 does not."""
-    is_t5 = host.family in ("t5", "mt5") or (host.flavour, host.kind) == (
-        "hooked",
-        "encoder-decoder",
-    )
-    if is_t5 and host.setting("scale_decoder_outputs", host.setting("tie_word_embeddings")):
+    if host.is_t5 and host.setting("scale_decoder_outputs", host.setting("tie_word_embeddings")):
         return float(host.setting("d_model") ** -0.5)
     return 1.0
 

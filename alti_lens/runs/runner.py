@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from ..errors import AltiError
 from ..explain.call import BATCH_TOKENS, check_count
 from ..files import PathLike
-from ..host.model import Host
+from ..host.model import Host, loaded
 from ..host.weights import fingerprint
 from . import report, source
 from .folder import Folder, Worker
@@ -84,14 +84,12 @@ def run(
         }
         if before:
             folder.require_same(before, described)
-        if callable(model) and not hasattr(model, "forward"):
-            model = model()
-        host = Host(model)
+        host = Host(loaded(model))
         method = method_for(host.kind, method, list(rows.types))
         settings = Settings(
             method, prepend_bos, verbatim, matrices, invariant, target_language, max_new_tokens
         )
-        task = Task(model, settings, batch_tokens)
+        task = Task(host.model, settings, batch_tokens)
         about = {k: v for k, v in asdict(task.info).items() if k not in ("derived", "invariant")}
         folder.begin(
             {

@@ -63,8 +63,7 @@ def strip(panel: Strip) -> str:
             + "<br>"
             * panel.tokens.pieces[start].endswith("\n")
         )
-    words = (s for s, special in zip(shown, panel.tokens.special, strict=True) if not special)
-    direction = "rtl" if text.is_right_to_left("".join(words)) else "ltr"
+    direction = "rtl" if text.is_right_to_left(panel.tokens) else "ltr"
     return (
         f'<div dir="{direction}" style="font-size:14px;line-height:1.8;white-space:pre-wrap;'
         f'overflow-wrap:anywhere;width:fit-content;margin-bottom:4px">{"".join(spans)}</div>'

@@ -111,8 +111,7 @@ def flow(strip: Strip, limit: float) -> list[tuple[float, int, float, str]]:
             x, line = 0, line + 1
         placed.append((x, line, width, label))
         x, line = (0, line + 1) if piece.endswith("\n") else (x + width, line)
-    words = (s for s, special in zip(shown, strip.tokens.special, strict=True) if not special)
-    if text.is_right_to_left("".join(words)):
+    if text.is_right_to_left(strip.tokens):
         right = max(x + width for x, _, width, _ in placed)
         return [(right - x - width, line, width, label.strip()) for x, line, width, label in placed]
     return placed

@@ -35,6 +35,7 @@ def labels(tokens: Tokens, limit: int = 24) -> list[str]:
     return found
 
 
-def is_right_to_left(text: str) -> bool:
-    kinds = [unicodedata.bidirectional(c) for c in text]
+def is_right_to_left(tokens: Tokens) -> bool:
+    words = (s for s, special in zip(running(tokens), tokens.special, strict=True) if not special)
+    kinds = [unicodedata.bidirectional(c) for c in "".join(words)]
     return kinds.count("R") + kinds.count("AL") > kinds.count("L")

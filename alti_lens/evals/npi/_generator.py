@@ -89,7 +89,7 @@ class _Draft:
     def predicate(self, place: str, plural: bool = False) -> str:
         verb = self.word("verb")
         kind = self.choice(verb.classes)
-        if self.npi == "any" and place:
+        if self.npi == "any":
             return f"{verb.form} {place} {self.noun(kind, True)}"
         return f"{place} {verb.form} the {self.noun(kind, plural or self.coin())}"
 
