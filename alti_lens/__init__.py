@@ -15,10 +15,9 @@ from .errors import AltiError, AltiWarning
 if TYPE_CHECKING:
     from . import evals
     from .baselines import attribute
-    from .calibration import calibrate
-    from .comparing import compare
+    from .explain.alti import alti
+    from .explain.compare import compare
     from .explain.logit import alti_logit
-    from .explain.mix import alti
     from .explain.plus import alti_plus
     from .explain.routes import routes
     from .host.load import load
@@ -31,21 +30,22 @@ if TYPE_CHECKING:
         PlusResult,
         RouteResult,
     )
+    from .results.calibration import calibrate
+    from .results.storage import read
     from .runs.runner import run
-    from .storage import read
 
 # Imported at first use, so that `alti-lens --help` does not wait for torch.
 _HOMES = {
     "load": "host.load",
-    "alti": "explain.mix",
+    "alti": "explain.alti",
     "alti_logit": "explain.logit",
     "alti_plus": "explain.plus",
     "attribute": "baselines",
-    "calibrate": "calibration",
+    "calibrate": "results.calibration",
     "routes": "explain.routes",
-    "compare": "comparing",
+    "compare": "explain.compare",
     "run": "runs.runner",
-    "read": "storage",
+    "read": "results.storage",
     **dict.fromkeys(("AltiResult", "LogitResult", "PlusResult", "RouteResult"), "results"),
     **dict.fromkeys(("Attribution", "Batch", "Comparison"), "results"),
 }

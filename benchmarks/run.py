@@ -174,7 +174,7 @@ def views(options):
 
 
 def runs(options):
-    from alti_lens.evals._data import locate
+    from alti_lens.evals.datasets import locate
 
     paths = locate(options.blimp, ["blimp"])
     columns = {"prefix": "text", "word_good": "answer", "word_bad": "incorrect"}
@@ -222,9 +222,9 @@ def as_child(task, name=GPT2, length=16, call=None):
     if task == "run":
         timed_run(model, int(length), call)
     elif task == "compile":
-        from alti_lens.methods import fused
+        from alti_lens.kernels import llvm
 
-        print(f"{seconds(lambda: fused.kernel(12, False), 'cpu'):.2f}")
+        print(f"{seconds(lambda: llvm.kernel(12, False), 'cpu'):.2f}")
     elif task == "growth":
         sizes = []
         for count in (50, 500):

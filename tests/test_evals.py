@@ -18,7 +18,8 @@ from sklearn import metrics
 
 import alti_lens as al
 from alti_lens import cli, evals
-from alti_lens.evals import _data, _sanity, _statistics
+from alti_lens.evals import datasets, statistics
+from alti_lens.evals.sanity import shuffled
 
 PROMPTS = [
     ("text", "answer", "incorrect", "evidence"),
@@ -44,18 +45,18 @@ def write(path, rows):
 @given(st.lists(st.tuples(st.integers(0, 5), st.booleans()), min_size=2))
 def test_statistics_equal_scikit_learns_and_scipys(rows):
     scores, labels = map(numpy.array, zip(*rows, (0, True), (5, False), strict=True))
-    assert _statistics.roc_auc(scores, labels) == pytest.approx(
+    assert statistics.roc_auc(scores, labels) == pytest.approx(
         metrics.roc_auc_score(labels, scores)
     )
-    assert _statistics.correlation(scores > 2, labels) == pytest.approx(
+    assert statistics.correlation(scores > 2, labels) == pytest.approx(
         metrics.matthews_corrcoef(labels, scores > 2), abs=1e-9
     )
-    assert _statistics.ranks(scores).tolist() == stats.rankdata(scores).tolist()
+    assert statistics.ranks(scores).tolist() == stats.rankdata(scores).tolist()
 
 
 def test_an_interval_has_the_width_of_the_standard_error():
     values = numpy.random.default_rng(0).normal(size=900)
-    low, high = _statistics.mean(values).interval
+    low, high = statistics.mean(values).interval
     assert high - low == pytest.approx(2 * 1.96 * values.std() / 30, rel=0.1)
 
 
@@ -148,7 +149,7 @@ def test_sanity_tells_a_blind_method_and_puts_the_weights_back(small, tmp_path):
     rows = evals.sanity(model, data, methods=["alti-logit", lambda _, ids, *rest: ids]).rows
     assert all(row["change"] > 0.05 for row in rows[:3])
     assert [(row["change"], row["score"]) for row in rows[3:]] == [(0, pytest.approx(1))] * 3
-    with pytest.raises(KeyError), _sanity.shuffled([model]):
+    with pytest.raises(KeyError), shuffled([model]):
         raise KeyError
     assert al.alti_logit(model, "The keys") == before
 
@@ -162,7 +163,7 @@ def origin(tmp_path, monkeypatch):
         "path": "owner/commit",
         "sha256": {"set.csv": hashlib.sha256(file.read_bytes()).hexdigest()},
     }
-    monkeypatch.setitem(_data.ORIGINS, "own", entry)
+    monkeypatch.setitem(datasets.ORIGINS, "own", entry)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "served")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -176,20 +177,20 @@ def test_a_download_is_checked_and_cached(origin):
     content = origin.read_bytes()
     origin.write_text("something else")
     with pytest.raises(al.AltiError, match="wrong checksum"):
-        _data.locate(None, ["own"])
+        datasets.locate(None, ["own"])
     origin.write_bytes(content)
-    (path,) = _data.locate(None, ["own"])
+    (path,) = datasets.locate(None, ["own"])
     origin.unlink()
-    assert _data.locate(None, ["own"])[0].read_bytes() == content
+    assert datasets.locate(None, ["own"])[0].read_bytes() == content
     path.write_text("damaged")
     with pytest.raises(
         al.AltiError, match=r"http://127.*/owner/commit/set.csv.* put it at .*set.csv"
     ):
-        _data.locate(None, ["own"])
+        datasets.locate(None, ["own"])
 
 
 def test_the_checksums_are_those_of_the_public_files(shared):
-    for name, entry in _data.ORIGINS.items():
+    for name, entry in datasets.ORIGINS.items():
         for file, checksum in entry["sha256"].items():
             assert (
                 hashlib.sha256((shared / "data" / name / file).read_bytes()).hexdigest() == checksum

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.methods import fused, proximity, tiled
+from alti_lens.kernels import llvm, reduction, tiled
 from alti_lens.methods.contributions import contributions
 from alti_lens.trace import Attention, Step
 
@@ -61,11 +61,11 @@ def test_every_path_equals_the_dense_equation(threads, sizes, measure, budget, w
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ALTI_LENS_KERNEL", way.split()[0])
         patch.setattr(torch, "get_num_threads", lambda: threads)
-        patch.setitem(proximity._CHUNK, "cpu", budget)
+        patch.setitem(reduction._CHUNK, "cpu", budget)
         patch.setitem(tiled._TILE, "cpu", budget)
         if "without" in way:
-            patch.setattr(fused, "_openmp", lambda: None)
-        raw, _ = proximity.proximity(*arguments, lengths, measure, False, causal)
+            patch.setattr(llvm, "_openmp", lambda: None)
+        raw, _ = reduction.proximity(*arguments, lengths, measure, False, causal)
     close(raw, dense(*arguments, measure), 2e-4)
 
 
@@ -75,16 +75,16 @@ def test_the_fused_kernel_equals_the_torch_path(seed, size, window):
     for way in ("fused", "torch"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ALTI_LENS_KERNEL", way)
-            patch.setitem(proximity._CHUNK, "cpu", 3000)
+            patch.setitem(reduction._CHUNK, "cpu", 3000)
             arguments = *problem(seed, 2, 4, size, size, 45, window), torch.tensor([size, size])
-            found.append(proximity.proximity(*arguments, "l1", True, causal=window > 0))
+            found.append(reduction.proximity(*arguments, "l1", True, causal=window > 0))
     for a, b in zip(*found, strict=True):
         close(a, b, 1e-4)
 
 
 def test_the_fused_kernel_is_the_default_and_is_compiled_once():
-    assert fused.kernel(4, False) is not None
-    assert fused.kernel(4, False) is fused.kernel(4, False)
+    assert llvm.kernel(4, False) is not None
+    assert llvm.kernel(4, False) is llvm.kernel(4, False)
 
 
 def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
@@ -94,8 +94,8 @@ def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
     def broken(*_):
         raise OSError("no executable memory")
 
-    monkeypatch.setattr(fused, "Kernel", broken)
-    monkeypatch.setattr(fused, "_compiled", fused._compiled.__wrapped__)
+    monkeypatch.setattr(llvm, "Kernel", broken)
+    monkeypatch.setattr(llvm, "_compiled", llvm._compiled.__wrapped__)
     with pytest.warns(al.AltiWarning, match="no executable memory"):
         same_numbers(al.alti(model, tiny.ids(9)), expected)
 
@@ -103,7 +103,7 @@ def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
 def test_a_small_part_of_a_large_whole_keeps_its_digits():
     pattern, value, W_O, whole, scale = problem(0, 1, 4, 6, 6, 64, 0)
     arguments = pattern * 1e-4, value, W_O, whole * 1e4, scale
-    raw, _ = proximity.proximity(*arguments, torch.tensor([6]), "l1", False)
+    raw, _ = reduction.proximity(*arguments, torch.tensor([6]), "l1", False)
     close(raw, dense(*arguments, "l1"), 1e-8)
 
 

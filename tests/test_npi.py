@@ -13,21 +13,21 @@ from hypothesis import strategies as st
 
 import alti_lens as al
 from alti_lens import cli
-from alti_lens.evals import _statistics, npi
-from alti_lens.evals.npi import _classifiers, _cloze, _corpus, _lexicon, _sentences, _tuning
-from alti_lens.evals.npi._corpus import Corpus
-from alti_lens.evals.npi._encoders import Encoder, GloveBag
+from alti_lens.evals import npi, statistics
+from alti_lens.evals.npi import classifiers, cloze, grammar, lexicon, tuning
+from alti_lens.evals.npi.corpus import Corpus
+from alti_lens.evals.npi.encoders import Encoder, GloveBag
 from alti_lens.host import pretrained
 
 LICENSORS = r"(?i)rarely|seldom|never|if|no|only|all|every|each|whether|not|\w+est"
 
 
 def test_the_papers_size_without_a_repeat():
-    words = [(entry.part, entry.form) for entry in _lexicon.entries()]
+    words = [(entry.part, entry.form) for entry in lexicon.entries()]
     assert len(set(words)) == len(words) >= 1000
     sentences = npi.generate()
     assert len({s.text for s in sentences}) == len(sentences) == 136_000
-    assert [len(Corpus(None, None, None).split("only", s)) for s in _sentences.SPLITS] == [
+    assert [len(Corpus(None, None, None).split("only", s)) for s in grammar.SPLITS] == [
         10_000,
         1000,
         1000,
@@ -40,7 +40,7 @@ def test_paradigms_are_whole_and_labelled_by_their_features(seed):
     sentences = npi.generate(24, seed=seed)
     assert sentences == npi.generate(24, seed=seed) != npi.generate(24, seed=seed + 1)
     assert Counter(s.split for s in sentences) == {"train": 1360, "dev": 136, "test": 136}
-    for paradigm in _sentences.paradigms(sentences):
+    for paradigm in grammar.paradigms(sentences):
         assert len({s.split for s in paradigm.values()}) == 1
         for s in paradigm.values():
             assert len(paradigm) == (4 if s.environment == "simplequestions" else 8)
@@ -64,8 +64,8 @@ def test_cloze_pairs_differ_in_one_word():
 def test_the_published_set_loads_and_gives_its_own_pairs(shared):
     corpus = Corpus(shared / "data", None, None)
     tests = [s for name in npi.ENVIRONMENTS for s in corpus.split(name, "test")]
-    listed = _corpus._pairs(shared / "data/npi/npi_minimal_pairs.tsv")
-    assert Counter(_sentences.pairs(tests)) == Counter(listed)
+    listed = corpus._pairs(shared / "data/npi/npi_minimal_pairs.tsv")
+    assert Counter(grammar.pairs(tests)) == Counter(listed)
     only = [s for s in tests if s.environment == "only" and s.licensor and s.npi]
     assert {s.text[slice(*s.licensor_span)].lower() for s in only} == {"only"}
     assert {s.text[slice(*s.npi_span)].lower() for s in only} == {"any", "ever"}
@@ -94,37 +94,35 @@ def test_cloze_is_the_models_own_preference(small, folder):
         ("The cat has also left.", "The cat has ever left."),
         ("If it did.", "So that it did."),
     ]
-    pairs = [_sentences.Pair("only", "npi", *pair) for pair in texts]
+    pairs = [grammar.Pair("only", "npi", *pair) for pair in texts]
     bert = small("bert")
     logits = tiny.logits(bert, bert.tokenizer("The cat has [MASK] left.")["input_ids"])[4]
     also, ever = logits[bert.tokenizer.convert_tokens_to_ids(["also", "ever"])]
     for model in (bert, folder("bert")):
-        scorer = _cloze.LanguageModel.of(model)
-        tiny.close(
-            _cloze._masked(scorer, [tuple(map(scorer.ids, texts[0]))], False)[0], also - ever
-        )
-        (row,) = _cloze.cloze(scorer, pairs, False)
+        scorer = cloze.LanguageModel.of(model)
+        tiny.close(cloze._masked(scorer, [tuple(map(scorer.ids, texts[0]))], False)[0], also - ever)
+        (row,) = cloze.cloze(scorer, pairs, False)
         assert (row["score"], row["n"], row["skipped"]) == (also > ever, 1, 1)
 
     scorer, plain = (
-        _cloze.LanguageModel.of(small("gpt2")),
+        cloze.LanguageModel.of(small("gpt2")),
         pretrained.load(folder("gpt2"), head=True)[0],
     )
     good, bad = (torch.tensor([scorer.ids(text)]) for text in texts[1])
     losses = [plain(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in (good, bad)]
-    found = _cloze._causal(scorer, [tuple(map(scorer.ids, texts[1]))], False)
+    found = cloze._causal(scorer, [tuple(map(scorer.ids, texts[1]))], False)
     assert found == pytest.approx([losses[1] - losses[0]], abs=1e-3)
 
 
 def test_probes_find_a_word_but_not_shuffled_labels(folder):
-    from alti_lens.evals.npi._encoders import StaticBag
+    from alti_lens.evals.npi.encoders import StaticBag
 
     bag, corpus = (
         StaticBag("", *pretrained.load(folder("bert"), head=False)[:2]),
         Corpus(None, 1000, 2000),
     )
     bag.table = torch.randn(len(bag.table), 256)
-    splits = [corpus.split("only", split) for split in _sentences.SPLITS]
+    splits = [corpus.split("only", split) for split in grammar.SPLITS]
     features = [bag([s.text for s in found]) for found in splits]
     labels = [numpy.array([s.licensor for s in found]) for found in splits]
     for shuffle, low, high in ((False, 0.95, 1.01), (True, -0.1, 0.1)):
@@ -132,21 +130,21 @@ def test_probes_find_a_word_but_not_shuffled_labels(folder):
             numpy.random.default_rng(k).permutation(u) if shuffle else u
             for k, u in enumerate(labels)
         ]
-        probe = _classifiers.fit(features[0], y[0], features[1], y[1])
-        assert low < _statistics.correlation(probe(features[2]) > 0, y[2]) < high
+        probe = classifiers.fit(features[0], y[0], features[1], y[1])
+        assert low < statistics.correlation(probe(features[2]) > 0, y[2]) < high
 
 
 def test_training_sets_and_pair_methods_on_features_that_are_known():
     """Only "only" reveals its labels, so a score shows which rows a classifier learned from."""
     corpus = Corpus(None, 80, None)
     every = [
-        s for e in npi.ENVIRONMENTS for split in _sentences.SPLITS for s in corpus.split(e, split)
+        s for e in npi.ENVIRONMENTS for split in grammar.SPLITS for s in corpus.split(e, split)
     ]
     known = {s.text: [s.acceptable * (s.environment == "only"), s.npi] for s in every}
-    rows = _classifiers.evaluate(
+    rows = classifiers.evaluate(
         lambda texts: numpy.array([known[text] for text in texts], float),
         corpus.split,
-        _classifiers.METHODS,
+        classifiers.METHODS,
         ["own", "others", "all-but-one"],
         ["only"],
         [],
@@ -169,25 +167,25 @@ def test_training_sets_and_pair_methods_on_features_that_are_known():
 
 def test_fine_tuning_learns_resumes_exactly_and_restores_the_encoder(folder, tmp_path, monkeypatch):
     corpus = Corpus(None, 64, 320)
-    task = _tuning.Task(
+    task = tuning.Task(
         *(
             [(s.text, int(s.npi)) for s in corpus.split("simplequestions", k)]
             for k in ("train", "dev")
         )
     )
-    texts, recipe = [text for text, _ in task.dev], _tuning.Recipe(8, 5e-3)
+    texts, recipe = [text for text, _ in task.dev], tuning.Recipe(8, 5e-3)
 
     def tune(work):
         encoder = Encoder("tiny", *pretrained.load(folder("bert"), head=False)[:2], work, False)
         before = encoder.states(texts)[0]
-        with _tuning.tuned(encoder, task, recipe) as (_, score):
+        with tuning.tuned(encoder, task, recipe) as (_, score):
             features = encoder(texts)
         assert encoder.states(texts)[0].equal(before)
         return score, features
 
     score, unbroken = tune(tmp_path / "a")
     assert score > 0.9
-    steps, real = [], _tuning._predict
+    steps, real = [], tuning._predict
 
     def interrupted(*arguments):
         steps.append(None)
@@ -195,7 +193,7 @@ def test_fine_tuning_learns_resumes_exactly_and_restores_the_encoder(folder, tmp
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(_tuning, "_predict", interrupted)
+    monkeypatch.setattr(tuning, "_predict", interrupted)
     with pytest.raises(KeyboardInterrupt):
         tune(tmp_path / "b")
     assert list(tmp_path.glob("b/checkpoints/*/state.safetensors"))
@@ -240,7 +238,7 @@ def test_glove_is_max_pooled(tmp_path):
 def test_attribution_is_alti_logit_at_the_npis_place(small, family):
     model = small(family)
     table = npi.study(model, methods="attribution", environments="quantifiers", limit=8)
-    (paradigm,) = _sentences.paradigms(Corpus(None, 8, None).split("quantifiers", "test"))
+    (paradigm,) = grammar.paradigms(Corpus(None, 8, None).split("quantifiers", "test"))
     s, other = paradigm[True, True, True], paradigm[True, True, False]
     before, after = s.text[: s.npi_span[0]], s.text[s.npi_span[1] :]
     text = f"{before}[MASK]{after}" if family == "bert" else "<|endoftext|>" + before.rstrip()

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import alti_lens as al
-from alti_lens.explain import memory
+from alti_lens.calls import memory
 
 TOKENS = tiny.ids(8)
 

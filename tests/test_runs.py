@@ -22,7 +22,7 @@ from tiny import close
 
 import alti_lens as al
 from alti_lens import cli
-from alti_lens.evals._sanity import shuffled
+from alti_lens.evals.sanity import shuffled
 from alti_lens.runs import folder as folders
 from alti_lens.runs import source, task
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..calls import questions
+from ..calls.call import BATCH_TOKENS, Call, check_count, collect
 from ..errors import AltiError, check_choice
-from ..explain import questions
-from ..explain.call import BATCH_TOKENS, Call, check_count, collect
+from ..explain.alti import alti
 from ..explain.logit import Answer, alti_logit
-from ..explain.mix import alti
-from ..host import inputs
 from ..methods.support import support
 from ..results import Attribution, Batch
+from ..text import inputs
 from . import attention, frozen, probes
 from .probes import Case
 

@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..explain.call import Call, Example, cut, real
-from ..explain.memory import Kept
-from ..host.capture import capture
+from ..calls.call import Call, Example, cut, real
+from ..calls.memory import Kept
+from ..host.capture.run import capture
 from ..methods.rollout import route
 from ..trace import Step
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..calls.call import Call
 from ..errors import AltiError
-from ..explain.call import Call
-from ..host.model import Host
+from ..host.adapters.base import Host
 from ..trace import centre
 from . import probes
 from .probes import Case

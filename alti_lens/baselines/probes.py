@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..explain.call import Call
+from ..calls.call import Call
 from ..host import outputs
-from ..host.inputs import Row
+from ..text.inputs import Row
 from ..trace import Stream
 
 Embeddings = Float[Tensor, "src d_model"]

@@ -74,10 +74,10 @@ def run(options: argparse.Namespace) -> None:
 
 def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, Any]:
     from ..explain import choose
+    from ..explain.alti import alti
     from ..explain.logit import alti_logit
-    from ..explain.mix import alti
     from ..explain.plus import alti_plus
-    from ..host.model import Host
+    from ..host.adapters.base import Host
 
     kind = Host(model).kind
     has_answer = options.answer is not None or options.incorrect is not None

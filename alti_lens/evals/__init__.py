@@ -8,11 +8,11 @@ They share these arguments:
 """
 
 from . import npi
-from ._alignment import alignment
-from ._evidence import evidence
-from ._faithfulness import faithfulness
-from ._hallucinations import hallucinations
-from ._sanity import sanity
-from ._table import Table
+from .alignment import alignment
+from .evidence import evidence
+from .faithfulness import faithfulness
+from .hallucinations import hallucinations
+from .sanity import sanity
+from .scoreboard import Table
 
 __all__ = ["Table", "alignment", "evidence", "faithfulness", "hallucinations", "npi", "sanity"]

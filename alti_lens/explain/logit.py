@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..host import inputs, readout
-from ..host.capture import capture
-from ..host.model import Feed
+from ..calls import questions
+from ..calls.call import BATCH_TOKENS, Call, Example, collect, own, real
+from ..calls.memory import Kept
+from ..calls.questions import Question
+from ..host.adapters.base import Feed
+from ..host.capture import readout
+from ..host.capture.run import capture
+from ..kernels.reduction import Measure
 from ..methods import logit
 from ..methods.contributions import contributions
-from ..methods.proximity import Measure
 from ..results import Batch, LogitResult
+from ..text import inputs
 from ..trace import Step
-from . import questions
-from .call import BATCH_TOKENS, Call, Example, collect, own, real
-from .memory import Kept
-from .questions import Question
 
 Answer = str | int | Tensor | Sequence[Any] | None
 

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..calls.call import BATCH_TOKENS, Call, Example, check_count, collect, cut, own, real
+from ..calls.memory import Kept
 from ..errors import AltiError
-from ..host import inputs, targets
-from ..host.capture import capture
-from ..host.inputs import Row
-from ..host.model import Feed
-from ..host.targets import Target
+from ..host.adapters.base import Feed
+from ..host.capture.run import capture
+from ..kernels.reduction import Measure
 from ..methods import plus
 from ..methods.contributions import contributions
-from ..methods.proximity import Measure
 from ..methods.rollout import route
 from ..results import Batch, PlusResult
+from ..text import inputs, targets
+from ..text.inputs import Row
+from ..text.targets import Target
 from ..trace import Readout, Step
-from .call import BATCH_TOKENS, Call, Example, check_count, collect, cut, own, real
-from .memory import Kept
 
 
 def alti_plus(

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..calls import questions
+from ..calls.call import BATCH_TOKENS, Call, collect, cut, own, real
+from ..calls.memory import Kept
 from ..errors import AltiError
-from ..host import inputs
-from ..host.capture import capture
-from ..host.model import Feed
+from ..host.adapters.base import Feed
+from ..host.capture.run import capture
 from ..methods.routes import attention_shares, mlp_share
 from ..results import Batch, RouteResult
+from ..text import inputs
 from ..trace import Step
-from . import questions
-from .call import BATCH_TOKENS, Call, collect, cut, own, real
-from .memory import Kept
 
 
 def routes(

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..errors import AltiError
+from ..text.vocabulary import is_usable
 from . import wiring
-from .model import Host, version
-from .vocabulary import is_usable
+from .adapters.base import Host, version
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 

@@ -11,10 +11,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
+from ..text import inputs
+from ..text.inputs import Row
 from ..trace import Stream, pick
-from . import inputs, readout
-from .inputs import Row
-from .model import Host
+from .adapters.base import Host
+from .capture import readout
 
 Edit = Callable[[Stream], Stream]
 

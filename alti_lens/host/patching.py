@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from .model import Host
+from .adapters.base import Host
 
 Ids = Int[Tensor, "batch src"]
 Scores = tuple[Float[Tensor, "layer head"], Float[Tensor, " src"]]

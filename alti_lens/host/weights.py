@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import AltiError, warn
 from ..trace import FrozenNorm, Stream, centre
-from .model import Host
+from .adapters.base import Host
 from .wiring import AttentionWiring
 
 Bias = Float[Tensor, " d_out"] | None

@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..kernels.reduction import Measure, proximity, score
 from ..trace import Step, Stream, centre
-from .proximity import Measure, proximity, score
 
 
 def contributions(

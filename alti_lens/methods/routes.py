@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..kernels.reduction import proximity, score
 from ..trace import Step, centre
 from .contributions import factors
-from .proximity import proximity, score
 
 # "embed" (in layer -1), "attn", "mlp" or "resid"; the layer; the position.
 Node = tuple[str, int, int]

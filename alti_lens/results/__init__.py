@@ -1,11 +1,11 @@
 """What users get back: frozen float32 tensors on the CPU and plain data, and never a model."""
 
-from .attribution import Attribution
+from .alti import AltiResult
+from .attribute import Attribution
 from .base import Info, Result
 from .batch import Batch
-from .comparison import Comparison
+from .compare import Comparison
 from .logit import LogitResult
-from .mix import AltiResult
 from .plus import PlusResult
 from .routes import RouteResult
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import AltiError
-from ..tokens import Tokens
+from ..text.tokens import Tokens
 from .shown import Shown
 
 R = TypeVar("R", bound="Result")

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from ..tokens import Groups, Span, Tokens
+from ..text.tokens import Groups, Span, Tokens
 
 Spans = Mapping[str, Span]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..methods.plus import coverage, metrics, pooled
-from ..tokens import Span, Tokens
+from ..text.tokens import Span, Tokens
 from .base import Result, axes
 from .grouping import Grouping, Ranked, Spans, after_first, rescaled, top
 

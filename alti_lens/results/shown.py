@@ -30,13 +30,13 @@ class Shown:
 
     def to_frame(self, field: str | None = None) -> Any:
         """A tidy pandas DataFrame of the main numbers, or of the named field."""
-        from ..views import frame
+        from . import frames
 
-        return frame.tidy(self, field)
+        return frames.tidy(self, field)
 
     def save(self, path: PathLike) -> None:
         """Write safetensors that `al.read` opens without the model."""
-        from .. import storage
+        from . import storage
 
         storage.save(self, path)
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import torch
 
 from .. import files
-from ..tokens import Tokens
+from ..text.tokens import Tokens
 from ..views import html, text
 from ..views.colours import Scale
 from ..views.panels import Strip

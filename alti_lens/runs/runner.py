@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
+from ..calls.call import BATCH_TOKENS, check_count
 from ..errors import AltiError
-from ..explain.call import BATCH_TOKENS, check_count
 from ..files import PathLike
-from ..host.model import Host, loaded
+from ..host.adapters.base import Host, loaded
 from ..host.weights import fingerprint
 from . import report, source
 from .folder import Folder, Worker

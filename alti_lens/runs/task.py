@@ -8,14 +8,15 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from ..calls import questions
+from ..calls.call import Call, check_count
 from ..errors import AltiError, check_choice
-from ..explain import choose, questions
-from ..explain.call import Call, check_count
+from ..explain import choose
+from ..explain.alti import alti
 from ..explain.logit import alti_logit
-from ..explain.mix import alti
 from ..explain.plus import alti_plus
-from ..host import inputs, targets
-from ..host.inputs import Row
+from ..text import inputs, targets
+from ..text.inputs import Row
 
 _NUMBER, _NUMBERS, _TEXTS = pa.float32(), pa.list_(pa.float32()), pa.list_(pa.string())
 _MATRIX = pa.list_(_NUMBERS)

@@ -20,7 +20,7 @@ from ..results import (
     Result,
     RouteResult,
 )
-from ..tokens import Tokens
+from ..text.tokens import Tokens
 from . import text
 from .colours import Scale
 

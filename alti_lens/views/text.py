@@ -2,7 +2,7 @@
 
 import unicodedata
 
-from ..tokens import Tokens
+from ..text.tokens import Tokens
 
 _NAMED = {"\n": "↵", "\t": "→", "\r": "\\r"}
 _JOINERS = "\u200c\u200d"

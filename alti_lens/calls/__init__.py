@@ -1,0 +1,1 @@
+"""What every verb does round its maths."""

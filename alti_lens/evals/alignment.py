@@ -1,0 +1,168 @@
+"""Do cross-attention's contributions align words as people do? (Ferrando et al. 2022, ALTI+)"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..baselines import attention
+from ..errors import AltiError
+from ..methods.plus import pooled
+from ..results import PlusResult
+from ..results.plus import align
+from ..tables import Layout, lines
+from ..text.inputs import Row
+from . import datasets, samples, scoreboard, statistics
+from .scoreboard import Table
+from .statistics import Array
+from .translations import Translator, words
+
+BEST = "alti-pooled"
+_PUBLISHED = {"alti": 0.260, "attention": 0.282}
+_MEASURE = "alignment_error_rate"
+Links = set[tuple[int, int]]
+
+
+class Gold(NamedTuple):
+    source: str
+    target: str
+    sure: Links
+    possible: Links  # with the sure ones
+
+
+def alignment(
+    model: Any,
+    data: datasets.Data = None,
+    *,
+    methods: Any = None,
+    rows: datasets.Rows = None,
+    limit: int | None = None,
+    template: str | None = None,
+    target_language: str | None = None,
+    progress: bool = True,
+) -> Table:
+    """The alignment error rate (lower is better) of each decoder layer.
+
+    Args:
+        data: a folder with a .talp file of links, a .src (or .de) and a .tgt (or .en) file. Or
+            a table with the columns source, target and links.
+        methods: alti, attention or alti-pooled. Or your `function(result)`, which gives a matrix
+            `[target, src]`.
+        template: as in `hallucinations`.
+    """
+    methods = scoreboard.chosen(methods, (*_PUBLISHED, "alti-plus", BEST), _PUBLISHED, BEST)
+    subset, gold = _read(data, rows, limit)
+    call = samples.begin(model)
+    if call.host.kind != "encoder-decoder":
+        raise AltiError("Alignments need cross-attention. Use a model like google/flan-t5-small.")
+    translator = Translator(call, template, target_language)
+    skipped: Counter[str] = Counter()
+    pairs = []
+    for pair in translator.pairs([(g.source, g.target) for g in gold], skipped):
+        counts = len(pair.words), len(words(call.vocabulary.tokens(pair.target.ids)))
+        if counts == tuple(len(side.split()) for side in gold[pair.index][:2]):
+            pairs.append(pair)
+        else:
+            skipped["the tokenizer does not keep the words apart"] += 1
+    if not pairs:
+        raise AltiError(f"No row can be evaluated: {'; '.join(skipped)}. Check the data.")
+
+    tallies: dict[tuple[str, Any], list[tuple[int, int]]] = {}
+    for chunk, results in translator.explained(pairs, progress):
+        examples = [
+            {"encoder": Row(p.source), "decoder": Row(p.target.decoder_input)} for p in chunk
+        ]
+        patterns = (
+            attention.patterns(call, examples, cross=True) if "attention" in methods else chunk
+        )
+        for pair, result, pattern in zip(chunk, results, patterns, strict=True):
+            own = [k for word in pair.words for k in word]
+            source, (*_, sure, possible) = result._tokens.take(own), gold[pair.index]
+            for name, method in methods.items():
+                for layer, weights in _matrices(method, result, pattern):
+                    links = {link[:2] for link in align(weights[:, own], source, result._target)}
+                    tally = len(links & sure) + len(links & possible), len(links) + len(sure)
+                    tallies.setdefault((name, layer), []).append(tally)
+
+    table = []
+    for (name, layer), found in tallies.items():
+        estimates = {_MEASURE: statistics.bootstrap(_error_rate, found, seed=subset)}
+        table.append(scoreboard.row(name, subset, estimates, len(found), skipped, layer=layer))
+    summary, is_public = [], subset == "alignment"
+    for name in methods:
+        if len(layers := [row for row in table if row["method"] == name]) > 1:
+            published = _PUBLISHED.get(name) if is_public else None
+            marks = dict.fromkeys(("published", f"{_MEASURE}_published"), published)
+            summary.append(
+                min(layers, key=lambda row: row["score"]) | marks | {"subset": "best layer"}
+            )
+    notes = [translator.note, "Lower is better."]
+    if any(row["published"] for row in summary):
+        notes.append("Published figures are for the authors' own model (Ferrando et al. 2022).")
+    return Table("Word alignment", call.host.name, (_MEASURE,), table, summary, notes)
+
+
+def _matrices(method: Any, result: PlusResult, pattern: Any) -> Iterator[tuple[Any, Tensor]]:
+    assert result.cross is not None
+    if callable(method):
+        found = method(result)
+        if getattr(found, "shape", None) != result.source.shape:
+            raise AltiError("A method must give a matrix with the shape of result.source.")
+        yield "all", torch.as_tensor(found).float().cpu()
+    elif method == BEST:
+        yield "all", pooled(result.cross[..., :-1])
+    else:
+        yield from enumerate(pattern if method == "attention" else result.cross[..., :-1])
+
+
+def _error_rate(tallies: Array) -> float:
+    return float(1 - tallies[:, 0].sum() / tallies[:, 1].sum())
+
+
+def _read(data: datasets.Data, rows: datasets.Rows, limit: int | None) -> tuple[str, list[Gold]]:
+    sides = ((".talp",), (".src", ".de"), (".tgt", ".en"))
+    given = None if data is None else Path(data).expanduser()
+    if given and given.is_file() and given.suffix != ".talp":
+        layout = Layout({name: name for name in ("source", "target", "links")}, ("target", "links"))
+        records = datasets.read(given, layout, rows, limit)
+        cells = ([datasets.text(r, name) for name in layout.columns] for r in records)
+        return given.stem, [_gold(r.where, *c) for r, c in zip(records, cells, strict=True)]
+
+    folder = given.parent if given and given.is_file() else given
+    paths = datasets.locate(folder, ["alignment_de_en"], [e[1:] for side in sides for e in side])
+    found = [[path for path in paths if path.suffix in side] for side in sides]
+    found[0] = [given] if given and given.is_file() else found[0]
+    if any(len(side) != 1 for side in found):
+        raise AltiError(
+            f"{folder} must hold one .talp, one .src (or .de) and one .tgt (or .en) file."
+        )
+    links, sources, targets = (list(lines.raw(side[0], Layout({"": ""}))) for side in found)
+    size = max((k + 1 for k, line in enumerate(sources) if line.strip()), default=0)
+    for texts in (sources, targets, links):
+        while len(texts) > size and not texts[-1].strip():
+            texts.pop()
+    if not len(links) == len(sources) == len(targets):
+        raise AltiError(
+            f"The links have {len(links)} lines, the sources {len(sources)} and the targets "
+            f"{len(targets)}. Give each one line for each sentence."
+        )
+    numbered = datasets.choose(enumerate(zip(sources, targets, links, strict=True), 1), rows, limit)
+    return found[0][0].stem, [_gold(f"{found[0][0].name}, line {k}", *line) for k, line in numbered]
+
+
+def _gold(where: str, source: str, target: str, links: str) -> Gold:
+    gold, sizes = Gold(source, target, set(), set()), (len(source.split()), len(target.split()))
+    for link in links.split():
+        match = re.fullmatch(r"(\d{1,6})([-p])(\d{1,6})", link)
+        if not match or not (0 < int(match[1]) <= sizes[0] and 0 < int(match[3]) <= sizes[1]):
+            raise AltiError(
+                f"{where}: {link[:30]!r} is no link among {sizes[0]} and {sizes[1]} words. Write "
+                "source-target for a sure link and put p for - in a possible one, counting from 1."
+            )
+        for kept in (gold.possible, gold.sure)[: 1 + (match[2] == "-")]:
+            kept.add((int(match[1]) - 1, int(match[3]) - 1))
+    return gold

@@ -1,0 +1,156 @@
+"""Does a low share from the source find hallucinated translations? (Dale et al. 2023)"""
+
+from collections import Counter
+from itertools import pairwise
+from typing import Any
+
+import numpy
+import torch
+
+from ..errors import AltiError, warn
+from ..host.embedder import Embedder
+from ..methods.plus import metrics
+from ..results import PlusResult
+from ..tables import Layout, Record
+from . import datasets, samples, scoreboard, statistics
+from .scoreboard import Table
+from .translations import Pair, Translator
+
+EMBEDDER = "sentence-transformers/LaBSE"
+BEST = "combined"
+_METRICS = tuple(metrics(torch.ones(2, 2)))
+_DEFAULT = (*_METRICS, "log-probability", "embedding")
+_ALIASES = {"alti-plus": "avg_sc", "alti": "avg_sc", "logprob": "log-probability"}
+_KINDS = ("repetitions", "strong-unsupport", "full-unsupport")
+_COLUMNS = {"src": "source", "source": "source", "mt": "target", "target": "target"}
+_COLUMNS |= {name: name for name in ("label", *_KINDS)}
+_PUBLISHED = {
+    "avg_sc": (0.849, 0.987),
+    "log-probability": (0.830, 0.935),
+    "embedding": (0.917, 0.985),
+}
+
+
+def hallucinations(
+    model: Any,
+    data: datasets.Data = None,
+    *,
+    methods: Any = None,
+    rows: datasets.Rows = None,
+    limit: int | None = None,
+    template: str | None = None,
+    target_language: str | None = None,
+    embedder: str = EMBEDDER,
+    progress: bool = True,
+) -> Table:
+    """The ROC AUC of each score, for any hallucination and for fully detached ones.
+
+    Args:
+        data: with the columns source, target and label (1 for a hallucination), or those of
+            Guerreiro et al.
+        methods: the names of `metrics()`, log-probability, embedding, coverage or
+            combined. Or your `function(result)`, higher for a hallucination.
+        template: the model's input, with {} for the source. By default German to English.
+        embedder: a cross-lingual sentence-transformers model.
+    """
+    asked = methods is not None
+    methods = scoreboard.chosen(methods, (*_DEFAULT, *_ALIASES, "coverage", BEST), _DEFAULT, BEST)
+    methods = {name: m if callable(m) else _ALIASES.get(m, m) for name, m in methods.items()}
+    layout = Layout(_COLUMNS, ("target",))
+    files = {
+        p.stem: datasets.read(p, layout, rows, limit)
+        for p in datasets.locate(data, ["hallucinations"])
+    }
+    labels = {name: numpy.array(list(map(_labels, records))) for name, records in files.items()}
+    translator = Translator(samples.begin(model), template, target_language)
+    notes = [translator.note]
+    embed = None
+    if "embedding" in methods or BEST in methods:
+        try:
+            embed = Embedder(embedder, translator.call.host.device)
+            notes.append(f"The embedder is {embedder}.")
+        except AltiError as error:
+            if asked:
+                raise
+            del methods["embedding"]
+            notes.append(f"The embedding similarity is left out. {error}")
+            warn(notes[-1])
+
+    table = []
+    measures = ("any", "detached")[: min(found.shape[1] for found in labels.values())]
+    for subset, records in files.items():
+        skipped: Counter[str] = Counter()
+        texts = [(datasets.text(r, "source"), datasets.text(r, "target")) for r in records]
+        scores = numpy.full((len(records), len(methods)), numpy.nan)
+        if not (pairs := translator.pairs(texts, skipped)):
+            raise AltiError(f"No row of {subset} can be evaluated: {'; '.join(skipped)}.")
+        for chunk, results in translator.explained(pairs, progress):
+            sides = [embed([texts[p.index][k] for p in chunk]) for k in (0, 1) if embed]
+            similarities = (sides[0] * sides[1]).sum(1).tolist() if sides else [0.0] * len(chunk)
+            for pair, result, similarity in zip(chunk, results, similarities, strict=True):
+                known = result.metrics()
+                scores[pair.index] = [
+                    _suspicion(m, pair, result, known, similarity) for m in methods.values()
+                ]
+
+        for (name, method), column in zip(methods.items(), scores.T, strict=True):
+            kept = numpy.isfinite(column)
+            estimates = {
+                measure: statistics.bootstrap(
+                    statistics.roc_auc, column[kept], labels[subset][kept, k], seed=subset
+                )
+                for k, measure in enumerate(measures)
+            }
+            undefined = Counter({"the score is not defined": len(pairs) - int(kept.sum())})
+            published = _PUBLISHED.get(method, ()) if subset.startswith("guerreiro2022") else ()
+            table.append(
+                scoreboard.row(
+                    name, subset, estimates, int(kept.sum()), skipped + undefined, published
+                )
+            )
+
+    if any(row[measure] is None for row in table for measure in measures):
+        notes.append("A ROC AUC needs rows with both labels. Where there is none, use more rows.")
+    if any(row["published"] for row in table):
+        notes.append(
+            "Published figures (Dale et al. 2023) are for LaBSE, and for the model that made these "
+            "translations."
+        )
+    return Table("Hallucinations, ROC AUC", translator.call.host.name, measures, table, [], notes)
+
+
+def _labels(record: Record) -> list[bool]:
+    if all(kind in record.values for kind in _KINDS):
+        flags = [datasets.flag(record, kind) for kind in _KINDS]
+        return [any(flags), flags[-1]]
+    if "label" not in record.values:
+        raise AltiError(
+            f"{record.where}: there is no column 'label'. Add one: 1 for a hallucination, else 0."
+        )
+    return [datasets.flag(record, "label")]
+
+
+def _suspicion(
+    method: Any, pair: Pair, result: PlusResult, known: dict[str, float], similarity: float
+) -> float:
+    if callable(method):
+        try:
+            found = method(result)
+            return float(found)
+        except (TypeError, ValueError) as error:
+            raise AltiError(
+                f"A method must take a result and give one number ({error})."
+            ) from error
+    if method in known:
+        # Two metrics count the source tokens that are left unused. In the rest, low is bad.
+        return known[method] if "_below_" in method else -known[method]
+    if method == "log-probability":
+        return -result.hallucination().logprob
+    if method == "embedding":
+        return -similarity
+    coverage = result.coverage([k for word in pair.words for k in word])
+    if method == "coverage":
+        return -coverage
+    # The exponent was chosen on the even rows. Embeddings miss a translation that repeats itself.
+    bigrams = list(pairwise(result.target_ids)) or [(0, 0)]
+    return -max(similarity, 0) * coverage**0.15 * len(set(bigrams)) / len(bigrams)

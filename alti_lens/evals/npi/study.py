@@ -1,0 +1,228 @@
+"""The study as one call."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ...calls.call import check_count
+from ...errors import AltiError, check_choice
+from ...files import PathLike
+from ...host import pretrained
+from ...host.load import load
+from .. import datasets, samples, scoreboard
+from ..scoreboard import Table
+from . import attribution, classifiers, cloze, grammar, pretasks, tuning
+from .classifiers import TRAINING_SETS
+from .corpus import Corpus
+from .encoders import Encoder, Features, GloveBag, StaticBag
+from .grammar import ENVIRONMENTS, SPLITS, Sentence
+from .report import StudyTable
+from .tuning import Recipe
+
+METHODS = ("acceptability", "absolute-pair", "gradient-pair", "cloze", "probing", "attribution")
+_MEASURES = ("matthews", "accuracy", "reciprocal_rank", "share")
+
+
+def study(
+    model: Any,
+    data: datasets.Data = None,
+    *,
+    methods: Sequence[str] | None = None,
+    environments: Sequence[str] = ENVIRONMENTS,
+    train: Sequence[str] | None = None,
+    limit: int | None = None,
+    train_limit: int | None = None,
+    cola: PathLike | None = None,
+    bag_of_words: bool = False,
+    glove: PathLike | None = None,
+    finetune: bool = False,
+    seeds: int = 1,
+    epochs: int = 3,
+    learning_rate: float = 2e-5,
+    intermediate: PathLike | None = None,
+    work: PathLike | None = None,
+    device: Any = None,
+    revision: str | None = None,
+    progress: bool = True,
+) -> Table:
+    """Six ways to ask whether a model knows where "any" and "ever" may stand (docs/npi.md).
+
+    Args:
+        model: a Hugging Face name or folder. Cloze and attribution also take a loaded model.
+        data: the folder of the published set. By default, generated sentences.
+        methods: acceptability, absolute-pair, gradient-pair, cloze, probing or attribution. By
+            default all that fit the model.
+        environments: those to test on.
+        train: cola, own, others, all-but-one, all, or an environment. By default the first five.
+        limit: sentences of each split of each environment; `train_limit` for the training split.
+        cola: CoLA's folder. By default beside `data`, else downloaded.
+        bag_of_words, glove: max-pool the model's static embeddings, or a GloVe text file's.
+        finetune: train the whole encoder on each training set, once for each of `seeds`.
+        intermediate: a file of sentence pairs or of tags, to fine-tune on first.
+        work: the folder for cached features and checkpoints.
+    """
+    for name, value in (
+        ("limit", limit),
+        ("train_limit", train_limit),
+        ("seeds", seeds),
+        ("epochs", epochs),
+    ):
+        check_count(name, 1 if value is None else value)
+    if not 0 < learning_rate < 1:
+        raise AltiError(f"learning_rate={learning_rate} must lie between 0 and 1.")
+    model = os.fspath(model) if isinstance(model, os.PathLike) else model
+    is_bag, is_tuned = bag_of_words or glove is not None, finetune or intermediate is not None
+    if is_bag and is_tuned:
+        raise AltiError(
+            "A bag of words has no encoder to tune. Leave out --finetune and --intermediate."
+        )
+    if seeds > 1 and not finetune:
+        raise AltiError("Classifiers on frozen features do not depend on a seed. Add --finetune.")
+    environments = list(dict.fromkeys(map(grammar.environment, _listed(environments))))
+    corpus, loading = Corpus(data, limit, train_limit), {"device": device, "revision": revision}
+    wanted = _methods(methods, model, corpus, is_bag or is_tuned, glove is not None, revision)
+    trained = [method for method in wanted if method in classifiers.METHODS]
+
+    origin = (
+        "The sentences are generated, and model-labelled."
+        if data is None
+        else f"The sentences are from {Path(data).name}."
+    )
+    rows: list[scoreboard.Row] = []
+    notes, name = [origin], model
+    if trained:
+        sets, splits = _training_sets(corpus, train, cola, environments, notes)
+        task = None if intermediate is None else pretasks.read(Path(intermediate).expanduser())
+        recipe = Recipe(epochs, learning_rate)
+        with ExitStack() as stack:
+            encoder: Features
+            if glove is not None:
+                encoder = GloveBag(
+                    Path(glove).expanduser(), (s.text for found in splits.values() for s in found)
+                )
+            else:
+                inner, tokenizer, _ = pretrained.load(model, head=False, **loading)
+                folder = Path(work).expanduser() if work else datasets.cache() / "npi-work"
+                encoder = (
+                    StaticBag(model, inner, tokenizer)
+                    if is_bag
+                    else Encoder(model, inner, tokenizer, folder, progress)
+                )
+            if task and isinstance(encoder, Encoder):
+                _, score = stack.enter_context(tuning.tuned(encoder, task[0], recipe))
+                notes.append(f"First trained on {task[1]}; dev score {score:.3f}.")
+            recipes = [Recipe(epochs, learning_rate, seed) for seed in range(seeds * finetune)]
+            rows += classifiers.evaluate(
+                encoder, lambda *key: splits[key], trained, sets, environments, recipes, progress
+            )
+        name = encoder.name
+        notes.append(
+            f"Fine-tuned, {seeds} seed(s)." if finetune else "Classifiers are on frozen features."
+        )
+    if "cloze" in wanted:
+        corpus.cloze(environments, False)  # A malformed row should not wait for the model.
+        language_model = cloze.LanguageModel.of(model, **loading)
+        if not (pairs := corpus.cloze(environments, not language_model.masked)):
+            raise AltiError("The data has no pair for these environments. Choose others.")
+        rows += cloze.cloze(language_model, pairs, progress)
+        name = language_model.name
+        del language_model
+    if "attribution" in wanted:
+        tests = [corpus.split(environment, "test") for environment in environments]
+        call = samples.begin(load(model, **loading) if isinstance(model, str) else model)
+        rows += [row for test in tests for row in attribution.attribution(call, test, progress)]
+        name = call.host.name
+    return StudyTable("NPI licensing", name, _MEASURES, rows, [], notes)
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names) or [""]
+
+
+def _methods(
+    given: Sequence[str] | None,
+    model: Any,
+    corpus: Corpus,
+    trains: bool,
+    has_glove: bool,
+    revision: str | None,
+) -> list[str]:
+    for method in [] if given is None else _listed(given):
+        check_choice("method", method, METHODS)
+    unfit: dict[str, str] = {}
+    if trains:
+        why = "uses the language model as it is. Leave out the options for training"
+        unfit |= dict.fromkeys(("cloze", "attribution"), why)
+    if corpus.path is not None and corpus.path.is_file():
+        why = "needs whole paradigms, and one file holds only pairs. Give the set's folder"
+        unfit |= {method: why for method in METHODS if method != "cloze"}
+    if given is None or set(_listed(given)) - {"cloze"}:
+        kind = (
+            "glove"
+            if has_glove
+            else pretrained.kind(model, revision)
+            if isinstance(model, str)
+            else "loaded"
+        )
+        why = {
+            "loaded": "trains on its own copy of the model. Give the model's name or folder",
+            "causal": "reads an encoder's first token. Use an encoder, such as bert-base-cased",
+        }.get(kind, "")
+        unfit |= dict.fromkeys(classifiers.METHODS if why else (), why)
+        if kind == "unwired":
+            unfit["attribution"] = (
+                "is wired for BERT, RoBERTa, XLM-R and DistilBERT. Use one of those"
+            )
+    wanted = (
+        _listed(given)
+        if given is not None
+        else [m for m in METHODS if m not in unfit] or [METHODS[0]]
+    )
+    for method in wanted:
+        if method in unfit:
+            raise AltiError(f"The method {method} {unfit[method]}.")
+    if set(wanted) & set(classifiers.METHODS) and not importlib.util.find_spec("sklearn"):
+        raise AltiError(
+            "The classifiers need scikit-learn: pip install scikit-learn, or the npi extra."
+        )
+    return wanted
+
+
+def _training_sets(
+    corpus: Corpus,
+    given: Sequence[str] | None,
+    cola: PathLike | None,
+    environments: list[str],
+    notes: list[str],
+) -> tuple[list[str], dict[tuple[str, str], list[Sentence]]]:
+    """The sets' names, and every split that they need, read before any work begins."""
+    try:
+        sets = [
+            s if s in TRAINING_SETS else grammar.environment(s)
+            for s in _listed(TRAINING_SETS if given is None else given)
+        ]
+    except AltiError as error:
+        raise AltiError(f"{error} To train, {', '.join(TRAINING_SETS)} serve too.") from None
+    splits = {(name, "test"): corpus.split(name, "test") for name in environments}
+    if "cola" in sets:
+        try:
+            splits["cola", "train"], splits["cola", "dev"] = corpus.cola(cola)
+        except AltiError as error:
+            if given is not None or cola is not None or "download" not in str(error):
+                raise AltiError(str(error).replace("--data", "--cola")) from error
+            sets.remove("cola")
+            notes.append(f"CoLA is left out. {str(error).replace('--data', '--cola')}")
+    for training_set in sets:
+        for tested in environments:
+            for learned in classifiers.sources(
+                "own" if training_set == "cola" else training_set, tested
+            ):
+                splits |= {
+                    (name, split): corpus.split(name, split)
+                    for name in learned
+                    for split in SPLITS[:2]
+                }
+    return list(dict.fromkeys(sets)), splits

@@ -1,0 +1,89 @@
+"""Does an explanation depend on what the model has learned? (after Adebayo et al. 2018)"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from .. import baselines
+from . import datasets, samples, scoreboard, statistics
+from .evidence import BEST
+from .faithfulness import prepare
+from .scoreboard import Table
+
+_MEASURES = ("rank_correlation", "change")
+
+
+def sanity(
+    model: Any,
+    data: datasets.Data = None,
+    *,
+    methods: Any = None,
+    rows: datasets.Rows = None,
+    limit: int | None = 20,
+    progress: bool = True,
+) -> Table:
+    """How far attributions move when the blocks' weights are shuffled, from the top down.
+
+    The weights are put back. `data` and `methods` are those of `faithfulness`.
+    """
+    methods = scoreboard.chosen(methods, baselines.METHODS, ("alti", "alti-logit"), BEST)
+    call, subsets = prepare(model, data, rows, limit)
+    cases = [case for subset in subsets for case in subset.cases]
+    ranked = [~numpy.array(call.vocabulary.tokens(case.row.ids).special) for case in cases]
+    skipped = sum((subset.skipped for subset in subsets), Counter())
+    name = subsets[0].name if len(subsets) == 1 else f"{len(subsets)} files"
+    blocks = list(call.host.find(call.host.wiring.stacks[0].blocks))
+    stages = {"top layer": blocks[-1:], "top half": blocks[len(blocks) // 2 :], "all": blocks}
+
+    def attributions(method: Any) -> list[Any]:
+        found = zip(baselines.score(call, cases, method), ranked, strict=True)
+        bar.update(len(cases))
+        return [scores.double().numpy()[kept] for scores, kept in found]
+
+    table = []
+    with samples.bar(len(cases) * len(methods) * (1 + len(stages)), "sanity", progress) as bar:
+        before = {label: attributions(method) for label, method in methods.items()}
+        for stage, modules in stages.items():
+            with shuffled(modules):
+                after = {label: attributions(method) for label, method in methods.items()}
+            for label in methods:
+                pairs = list(zip(before[label], after[label], strict=True))
+                values = zip(*(_compare(*pair) for pair in pairs), strict=True)
+                estimates = dict(zip(_MEASURES, map(statistics.mean, values), strict=True))
+                table.append(
+                    scoreboard.row(label, name, estimates, len(pairs), skipped, randomised=stage)
+                )
+
+    notes = [
+        "change is |before - after| / (|before| + |after|), summed over tokens: 0 for a method "
+        "that ignores the weights. A rank correlation that stays high shows an order that comes "
+        "from the architecture."
+    ]
+    table.sort(key=lambda row: list(methods).index(row["method"]))
+    return Table("Randomised weights", call.host.name, _MEASURES, table, [], notes)
+
+
+def _compare(a: Any, b: Any) -> tuple[float, float]:
+    size = abs(a).sum() + abs(b).sum()
+    same_order = statistics.correlation(statistics.ranks(a), statistics.ranks(b))
+    return same_order if len(a) > 1 else 1.0, float(abs(a - b).sum() / size) if size else 0.0
+
+
+@contextmanager
+def shuffled(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """A shuffle keeps each weight's scale. The real tensors are set aside, never written to."""
+    generator = torch.Generator().manual_seed(0)
+    real = {weight: weight.data for module in modules for weight in module.parameters()}
+    try:
+        for weight, data in real.items():
+            order = torch.randperm(data.numel(), generator=generator).to(data.device)
+            weight.data = data.flatten()[order].view(data.shape)
+        yield
+    finally:
+        for weight, data in real.items():
+            weight.data = data

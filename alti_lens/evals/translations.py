@@ -1,0 +1,90 @@
+"""Force a model through given translations."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..calls.call import Call
+from ..errors import AltiError
+from ..explain.plus import alti_plus
+from ..results import PlusResult
+from ..text import inputs, targets
+from ..text.targets import Target
+from ..text.tokens import Groups, Tokens
+from . import samples
+
+
+@dataclass(frozen=True)
+class Pair:
+    index: int  # among the given rows
+    source: list[int]
+    target: Target
+    words: Groups  # the positions of the source's own words, without the template's
+
+
+class Translator:
+    def __init__(self, call: Call, template: str | None, language: str | None) -> None:
+        host = call.host
+        if host.kind == "encoder":
+            raise AltiError(
+                "This test needs a model that translates, such as google/flan-t5-small."
+            )
+        if template is None:
+            template = "translate German to English: {}" if host.is_t5 else "{}"
+            template = "German: {}\nEnglish:" if host.kind == "decoder" else template
+        if template.count("{}") != 1:
+            raise AltiError(f"The template {template!r} must hold one {{}}, where the source goes.")
+        call.vocabulary.language_id(language)
+        self.call, self.template, self.language = call, template, language
+
+    @property
+    def note(self) -> str:
+        tag = getattr(self.call.vocabulary.tokenizer, "src_lang", None)
+        return f"The model's input is {self.template!r}{f', tagged {tag}' if tag else ''}."
+
+    def pairs(self, texts: Sequence[tuple[str, str]], skipped: Counter[str]) -> list[Pair]:
+        vocabulary, is_decoder = self.call.vocabulary, self.call.host.kind == "decoder"
+        before, after = (f"{self.template.split('{}')[0]}x", f"x{self.template.split('{}')[1]}")
+        first, last = len(before.split()) - 1, 1 - len(after.split())
+        found = []
+        for index, (source, target) in enumerate(texts):
+            if not source.strip() or not target.strip():
+                skipped["the source or the translation is empty"] += 1
+                continue
+            try:
+                ids = inputs.encode(vocabulary, self.template.replace("{}", source.strip()))[0][
+                    0
+                ].ids
+                forced = targets.given(
+                    vocabulary, " " * is_decoder + target.strip(), self.language, ""
+                )
+                inputs.check(self.call.host, ids + forced.ids * is_decoder, "")
+            except AltiError:
+                skipped["the row is longer than the context, or has no tokens"] += 1
+                continue
+            if own := words(vocabulary.tokens(ids))[first : last or None]:
+                found.append(Pair(index, ids, forced, own))
+            else:
+                skipped["the source has no tokens"] += 1
+        return found
+
+    def explained(
+        self, pairs: Sequence[Pair], progress: bool
+    ) -> Iterator[tuple[list[Pair], list[PlusResult]]]:
+        """In chunks of similar length, so not in the given order."""
+        by_length = sorted(pairs, key=lambda pair: (len(pair.source) // 8, len(pair.target.ids)))
+        with samples.bar(len(pairs), "explaining", progress) as bar:
+            for chunk in samples.chunks(by_length, 64):
+                sources, forced = [p.source for p in chunk], [p.target.ids for p in chunk]
+                results: Any = alti_plus(self.call.host.model, sources, forced, progress=False)
+                yield chunk, list(results)
+                bar.update(len(chunk))
+
+
+def words(tokens: Tokens) -> Groups:
+    return [
+        word
+        for word in tokens.words(at_spaces_only=True)
+        if not tokens.special[word[0]] and any(tokens.pieces[k].strip() for k in word)
+    ]

@@ -1,0 +1,288 @@
+"""Turn one block's activations into steps, and check that they add up to the block's output."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ...errors import AltiError
+from ...trace import Attention, FrozenNorm, Step, Stream
+from .. import weights
+from ..adapters.base import Feed, Host
+from ..wiring import AttentionWiring, StackWiring
+from . import checks, edits
+from .taps import Activations, scale, scale_sites
+
+
+def sites(host: Host, block: str, stack: StackWiring) -> Iterator[str]:
+    """All that a BlockReader may ask for, but the block's output."""
+    norms = [stack.mlp_norm]
+    names = [stack.input, stack.mlp]
+    for wiring in stack.attention:
+        names += [wiring.pattern, wiring.value, wiring.z, wiring.out]
+        norms += [wiring.branch_norm, wiring.norm]
+    yield from (f"{block}.{name}" for name in names if name)
+    yield from scale_sites(host, *(f"{block}.{norm}" for norm in norms if norm))
+
+
+class BlockReader:
+    def __init__(
+        self,
+        host: Host,
+        seen: Activations,
+        feed: Feed,
+        stack: StackWiring,
+        layer: int,
+        invariant: bool,
+    ) -> None:
+        self.host, self.seen, self.feed, self.stack = host, seen, feed, stack
+        self.layer, self.invariant = layer, invariant
+        self.block = f"{stack.blocks}.{layer}"
+        self.where = f"{stack.name + ' ' if len(feed) > 1 else ''}layer {layer}"
+        mask = feed[stack.name].mask
+        self.shape, self.mask = mask.shape, None if mask.all() else mask
+        # Granite scales both branches before it adds them.
+        self.multiplier = float(getattr(host.config, "residual_multiplier", 1.0))
+        self.device, self.tolerance = host.device, 0.0
+
+    def steps(self, *, whole: bool = True) -> list[Step]:
+        """The block's steps; only those of its attention, if it has not run `whole`."""
+        steps = []
+        stream = None
+        for wiring in self.stack.attention:
+            attention, added = self.attention(wiring)
+            if stream is None:
+                stream = self.stream(self.stack.input)
+            steps.append(self.step(stream, added, wiring.norm, attention))
+            stream = steps[-1].output
+        assert stream is not None
+        if not whole:
+            checks.require_finite(self.where, stream)
+            return steps
+
+        local = None
+        if self.stack.mlp:
+            local = self.stream(self.stack.mlp)
+            local = local if self.multiplier == 1 else local * self.multiplier
+        last = self.step(stream, local, self.stack.mlp_norm)
+        real = self.stream(self.stack.output, unedited=True)
+        # Terms that cancel leave their rounding errors behind, so they set the scale too.
+        terms = (
+            checks.size(real) if self.stack.mlp_norm else checks.size(real) + checks.size(stream)
+        )
+        allowed = self.tolerance * terms
+        if not checks.agrees(last.output, real, allowed, self.mask, self.where):
+            # Falcon adds the attention's output to its MLP's, in place.
+            if self.host.family == "falcon" and local is not None:
+                last = self.step(stream, local - added, None)
+            if not checks.agrees(last.output, real, allowed, self.mask, self.where):
+                self.refuse(
+                    "the residual, attention and MLP do not add up to the block's output",
+                    "The block has a scale, norm, gate or further branch that is not wired",
+                )
+        return [*steps, replace(last, output=real)]
+
+    def step(
+        self,
+        residual: Stream,
+        added: Stream | None,
+        norm_name: str | None,
+        attention: Attention | None = None,
+    ) -> Step:
+        total = residual if added is None else residual + added
+        norm = self.norm(norm_name, total)
+        local = None if attention else added
+        centred = self.invariant and self.norms_centre()
+        return Step(
+            self.stack.name, self.layer, residual, norm(total), attention, local, norm, centred
+        )
+
+    def attention(self, wiring: AttentionWiring) -> tuple[Attention, Stream]:
+        """The attention's factors, and what it adds to the stream."""
+        pattern, value, z = self.heads(wiring)
+        W_O, bias = weights.projection(self.module(wiring.weights), pattern.shape[1])
+        patched = None
+        if (real := self.seen.unedited(f"{self.block}.{wiring.z}")) is not None:
+            real = real.to(z).view_as(z)
+            self.check_heads(wiring, pattern, value, real)
+            pattern, patched = edits.follow(pattern, real, z, self.tolerance)
+        else:
+            if not self.seen.live and not (active := z.any(-1)).all():
+                # A cache does not show what was edited. Only a zeroed head is beyond doubt.
+                pattern = pattern * active.transpose(1, 2)[..., None]
+            self.check_heads(wiring, pattern, value, z)
+
+        out = self.output(wiring, z, W_O, bias)
+        norm = self.norm(wiring.branch_norm, out)
+        if self.multiplier != 1:
+            gain = self.multiplier * (1 if norm.gain is None else norm.gain)
+            norm = replace(norm, gain=gain)
+
+        shift = weights.value_bias(self.host, self.block, wiring) if self.invariant else None
+        if shift is not None:
+            shift = shift.view(-1, value.shape[-1])
+            shift = shift.repeat_interleave(value.shape[2] // len(shift), 0)
+            value = value - shift
+        causal = self.stack.name == "decoder" and not wiring.cross and self.host.causal
+        causal = causal and self.seen.live and not self.host.hooks
+        found = Attention(pattern, value, W_O, bias, norm, wiring.cross, patched, shift, causal)
+        return found, norm(out)
+
+    def heads(
+        self, wiring: AttentionWiring
+    ) -> tuple[
+        Float[Tensor, "batch head dest src"],
+        Float[Tensor, "batch src head d_head"],
+        Float[Tensor, "batch dest head d_head"],
+    ]:
+        self.module(wiring.weights)
+        pattern, value, z = (self.need(site) for site in (wiring.pattern, wiring.value, wiring.z))
+        self.device = self.module(wiring.weights).W_O.device if not self.seen.live else z.device
+        self.tolerance = checks.tolerance(z, value, self.host.weight)
+        pattern, value, z = (u.to(self.device, torch.float32) for u in (pattern, value, z))
+
+        batch, dests = self.shape
+        sources = self.feed["encoder"].mask if wiring.cross else self.feed[self.stack.name].mask
+        if pattern.ndim != 4 or pattern[:, 0].shape != (batch, dests, sources.shape[1]):
+            self.refuse_shape(wiring.pattern, pattern)
+        heads = pattern.shape[1]
+        d_head = z.numel() // (batch * dests * heads)
+        groups, rest = divmod(value.numel(), sources.numel() * d_head)
+        if rest or not groups or heads % groups:
+            self.refuse_shape(wiring.value, value)
+        value = value.reshape(*sources.shape, groups, d_head)
+        if clip := self.host.setting("clip_qkv"):  # OLMo clips after the hook.
+            value = value.clamp(-clip, clip)
+        if groups != heads:
+            value = value.repeat_interleave(heads // groups, 2)
+
+        if not sources.all():
+            self.check_padding(pattern, sources)
+        return pattern, value, z.reshape(batch, dests, heads, d_head)
+
+    def check_padding(self, pattern: Tensor, sources: Tensor) -> None:
+        onto_padding = self.feed[self.stack.name].mask[:, :, None] & ~sources[:, None]
+        if not ((pattern.amax(1) > 0) & onto_padding.to(self.device)).any():
+            return
+        remedy = (
+            "The model, or a hook on its pattern, ignores the mask: explain one row at a time"
+            if self.seen.live
+            else "Give run_with_cache the same attention_mask, or leave cache= out"
+        )
+        raise AltiError(f"In {self.where}, real tokens attend to the padding. {remedy}.")
+
+    def heads_agree(self, pattern: Tensor, value: Tensor, z: Tensor) -> bool:
+        rebuilt = checks.probed(value).permute(0, 2, 3, 1).contiguous() @ pattern.mT
+        allowed = self.tolerance * checks.size(z)
+        rebuilt, real = rebuilt.permute(0, 3, 1, 2), checks.probed(z)
+        return checks.agrees(rebuilt, real, allowed, self.mask, self.where)
+
+    def check_heads(
+        self, wiring: AttentionWiring, pattern: Tensor, value: Tensor, z: Tensor
+    ) -> None:
+        if self.heads_agree(pattern, value, z):
+            return
+        site = f"{self.block}.{wiring.pattern}"
+        before = self.seen.unedited(site)
+        if before is not None and self.heads_agree(before.to(pattern), value, z):
+            raise AltiError(
+                f"Your hook edits {site}, but this host ignores an edit there: the model ran "
+                "unchanged. Edit the head at hook_z instead."
+            )
+        self.refuse(
+            "the heads' outputs (hook_z) are not pattern times value",
+            "This attention gates, normalises or otherwise changes its values (Qwen3-Next does)",
+        )
+
+    def output(
+        self, wiring: AttentionWiring, z: Tensor, W_O: Tensor, bias: Tensor | None
+    ) -> Stream:
+        z, weight = z.flatten(2), W_O.float().flatten(0, 1)
+        if wiring.out is None or self.seen.get(f"{self.block}.{wiring.out}") is None:
+            return z @ weight if bias is None else z @ weight + bias
+        out = self.stream(wiring.out)
+        rebuilt = (checks.probed(weight).T @ z.flatten(0, 1).T).T.reshape(*z.shape[:2], -1)
+        real = checks.probed(out if bias is None else out - bias)
+        allowed = self.tolerance * checks.size(out)
+        if not checks.agrees(rebuilt, real, allowed, self.mask, self.where):
+            self.refuse(
+                "the attention's output is not its heads' outputs times W_O",
+                "The output projection has an adapter or a further term (merge LoRA weights first)",
+            )
+        return out
+
+    def norm(self, name: str | None, u: Stream) -> FrozenNorm:
+        if name is None:
+            return FrozenNorm()
+        sigma = scale(self.host, self.seen, f"{self.block}.{name}")
+        return weights.freeze(self.host, self.module(name), u, sigma)
+
+    def norms_centre(self) -> bool:
+        wiring = self.stack.attention[0]
+        name = wiring.input_norm or wiring.norm
+        return bool(name) and weights.centres(self.host.find(f"{self.block}.{name}"))
+
+    def stream(self, name: str, *, unedited: bool = False) -> Stream:
+        found = self.seen.unedited(f"{self.block}.{name}") if unedited else None
+        found = self.need(name) if found is None else found
+        if found.numel() != self.shape.numel() * found.shape[-1]:
+            self.refuse_shape(name, found)
+        return found.to(self.device, torch.float32).reshape(*self.shape, -1)
+
+    def module(self, name: str) -> Any:
+        if (module := self.host.find(f"{self.block}.{name}")) is None:
+            raise AltiError(
+                f"{self.where.capitalize()} has no `{name}`, so it is not an attention block that "
+                "ALTI can split. State-space and linear-attention layers are not supported."
+            )
+        return module
+
+    def need(self, name: str) -> Tensor:
+        site = f"{self.block}.{name}"
+        if (found := self.seen.get(site)) is not None:
+            return found
+        if not self.seen.live:
+            raise AltiError(
+                f"The cache lacks {site}. Make it with model.run_with_cache(input), without a "
+                "names_filter and with eager attention, or leave cache= out."
+            )
+        if any(name == wiring.pattern for wiring in self.stack.attention):
+            raise AltiError(
+                f"In {self.where}, the attention exposes no pattern, as sdpa and flash attention "
+                "do not. Load the model with al.load(name), or with attn_implementation='eager'."
+            )
+        raise AltiError(
+            f"In {self.where}, {site} never ran, so the block cannot be split. This architecture "
+            "is not wired: see docs/models.md."
+        )
+
+    def refuse_shape(self, name: str, found: Tensor) -> NoReturn:
+        remedy = (
+            "This architecture is not wired: see docs/models.md."
+            if self.seen.live
+            else "Give the very tokens that the cache was made from, and mind prepend_bos."
+        )
+        raise AltiError(
+            f"{self.block}.{name} has shape {tuple(found.shape)}, which does not fit an input of "
+            f"{self.shape[0]} x {self.shape[1]} tokens. {remedy}"
+        )
+
+    def refuse(self, finding: str, architecture: str) -> NoReturn:
+        prefix = self.block.removeprefix("^")
+        hooks = [name for name in self.host.hooks if f"{prefix}." in f"{name}."]
+        if not self.seen.live:
+            cause = (
+                "The cache comes from another model, or from a run edited inside this block. For "
+                "an edited run, leave cache= out and call inside `with model.hooks(...)`"
+            )
+        elif hooks:
+            cause = (
+                f"The edit by your hook on {' or '.join(hooks)} cannot be followed. Edit heads "
+                "at hook_z, MLPs at hook_mlp_out and the stream at hook_resid_pre"
+            )
+        else:
+            cause = f"{architecture}. See docs/models.md for the families that work"
+        raise AltiError(f"In {self.where}, {finding}, so any attribution would be wrong. {cause}.")

@@ -1,0 +1,108 @@
+"""The model's head at the explained positions, checked against the model where it can be seen."""
+
+from typing import NoReturn
+
+from torch import Tensor
+
+from ...errors import AltiError
+from ...trace import Dense, FrozenNorm, Positions, Readout, Stream, pick
+from .. import weights
+from ..adapters.base import Host
+from ..wiring import HeadWiring
+from . import checks, taps
+from .taps import Activations
+
+
+def wiring(host: Host) -> HeadWiring:
+    if host.wiring.head is None:
+        raise AltiError(
+            f"{type(host.inner).__name__} has no masked-word or classification head that is "
+            "wired, so it has no logit to explain. al.alti(model, ...) needs no head."
+        )
+    return host.wiring.head
+
+
+def input_site(host: Host) -> str:
+    return f"{wiring(host).unembed}{'.hook_in' if host.flavour == 'bridge' else ':in'}"
+
+
+def read(
+    host: Host,
+    seen: Activations,
+    stream: Stream,
+    positions: Positions,
+    logits: Tensor | None,
+    tolerance: float,
+) -> Readout:
+    """`stream` is the last stack's output; `logits` are the model's own, if it ran that far."""
+    head = wiring(host)
+    features = pick(stream, positions)
+    dense, norm = None, FrozenNorm()
+    if head.dense:
+        weight, bias = weights.linear(host.find(head.dense))
+        assert bias is not None
+        before = features.to(weight.device) @ weight.float() + bias
+        # Every activation here is zero at zero; the nudge gives the ratio's limit there.
+        safe = before.where(before != 0, 1e-20)
+        dense = Dense(weight.float(), bias, _activate(host, head, safe) / safe)
+        features = before * dense.gate
+    if head.norm:
+        sigma = taps.scale(host, seen, head.norm)
+        sigma = None if sigma is None else pick(sigma, positions)
+        norm = weights.freeze(host, host.find(head.norm), features, sigma)
+        features = norm(features)
+
+    W_U, b_U = weights.linear(host.find(head.unembed))
+    if W_U.shape[0] != features.shape[-1]:
+        _refuse(host, "the unembedding does not read the residual stream directly")
+    if (extra := weights.parameter(host.inner, "final_logits_bias")) is not None:
+        b_U = extra.float().flatten() + (0 if b_U is None else b_U)
+    if (factor := _input_scale(host)) != 1:
+        norm, features = FrozenNorm(gain=factor), features * factor
+    features = features.to(W_U.device)
+    readout = Readout(dense, norm, features, W_U, b_U, *_logit_scale_and_cap(host), tolerance)
+
+    def check(rebuilt: Tensor, real: Tensor, finding: str) -> None:
+        real = (real[:, None] if real.ndim == 2 else pick(real, positions)).to(rebuilt)
+        if real.shape != rebuilt.shape or not checks.agrees(
+            rebuilt, real, 2 * tolerance * checks.size(real), None, "the model's head"
+        ):
+            _refuse(host, finding)
+
+    if (real := seen.get(input_site(host))) is not None:
+        check(features, real, "the unembedding's input is not the normalised residual stream")
+    if logits is not None:
+        check(readout.logits(), logits, "the logits are not the unembedding's output")
+    return readout
+
+
+def _activate(host: Host, head: HeadWiring, u: Tensor) -> Tensor:
+    from transformers.activations import ACT2FN
+
+    return ACT2FN[head.activation or host.setting("hidden_act") or host.setting("activation")](u)
+
+
+def _input_scale(host: Host) -> float:
+    """T5 scales the unembedding's input if its weights are tied; Flan-T5 does not."""
+    if host.is_t5 and host.setting("scale_decoder_outputs", host.setting("tie_word_embeddings")):
+        return float(host.setting("d_model") ** -0.5)
+    return 1.0
+
+
+def _logit_scale_and_cap(host: Host) -> tuple[float, float | None]:
+    if host.flavour == "hooked":
+        cap = host.setting("output_logits_soft_cap", 0)
+        return 1.0, float(cap) if cap > 0 else None
+    # From the module, not the config: compatibility mode folds Cohere's scale and resets it there.
+    scale = float(getattr(host.inner, "logit_scale", 1.0)) / host.setting("logits_scaling", 1.0)
+    return scale, host.setting("final_logit_softcapping") or None
+
+
+def _refuse(host: Host, finding: str) -> NoReturn:
+    hooks = [name for name in host.hooks if not any(map(str.isdigit, name.split(".")))]
+    cause = (
+        f"The edit by your hook on {' or '.join(hooks)} cannot be followed: remove it"
+        if hooks
+        else "The head has a step that is not wired. al.alti(model, ...) does not need the head"
+    )
+    raise AltiError(f"After the last layer, {finding}, so the parts would not sum to it. {cause}.")

@@ -1,0 +1,1 @@
+"""The quadratic step of ALTI, behind one signature."""

@@ -1,0 +1,120 @@
+"""Compile the fused CPU kernel for this processor, and run it on torch's own threads."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ..errors import check_choice, warn
+from ..trace import Stream
+
+LANES = 16
+
+
+class Kernel:
+    """`tiled.reduce` as machine code, for one head count and one measure."""
+
+    def __init__(self, heads: int, squares: bool) -> None:
+        import llvmlite.binding as llvm
+
+        from .llvm_ir import ARGUMENTS, build
+
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
+        )
+        module = llvm.parse_assembly(str(build(heads, LANES, squares)))
+        module.verify()
+        # The engine owns the code, so it must live as long as the address.
+        self._engine = llvm.create_mcjit_compiler(module, machine)
+        self._engine.finalize_object()
+        self._address = self._engine.get_function_address("reduce")
+        self._names = ARGUMENTS
+
+    def __call__(
+        self,
+        pattern: Float[Tensor, "batch head dest src"],
+        sent: Float[Tensor, "batch src head d_model"],
+        signs: Stream,
+        bounds: Stream,
+        out: Float[Tensor, "batch dest src"],
+        diagonal: Float[Tensor, "batch src head"] | None,
+        own: Float[Tensor, "batch src d_model"] | None,
+        lengths: Int[Tensor, " batch"],
+    ) -> None:
+        # Machine code checks nothing, so everything that it assumes is made true here.
+        batch, heads, dests, sources = pattern.shape
+        width = sent.shape[-1]
+        pattern, sent = (u if u.stride(-1) == 1 else u.contiguous() for u in (pattern, sent))
+        signs, bounds = signs.contiguous(), bounds.contiguous()
+        lengths = lengths.to("cpu", torch.int64).clamp(0, dests)
+        tensors = {"pattern": pattern, "sent": sent, "signs": signs, "bounds": bounds, "out": out}
+        if diagonal is not None and own is not None:
+            tensors |= {"diagonal": diagonal, "own": own}
+        if not (
+            all(u.dtype == torch.float32 and u.is_cpu for u in tensors.values())
+            and sent.shape == (batch, sources, heads, width)
+            and signs.shape == bounds.shape == (batch, dests, width)
+            and out.shape == (batch, dests, sources)
+            and lengths.shape == (batch,)
+            and out.stride(-1) == 1
+            and (diagonal is None or diagonal.shape == (batch, sources, heads))
+            and (own is None or (own.shape == (batch, sources, width) and own.stride(-1) == 1))
+            and width % LANES == 0
+        ):
+            raise ValueError("The fused kernel got tensors that do not fit together.")
+
+        values = dict.fromkeys(self._names, 0) | {name: u.data_ptr() for name, u in tensors.items()}
+        for name, u in tensors.items():
+            values |= {f"{name}_{axis}": stride for axis, stride in enumerate(u.stride())}
+        values |= dict(lengths=lengths.data_ptr(), batch=batch, sources=sources, width=width)
+        arguments = (ctypes.c_int64 * len(self._names))(*(values[name] for name in self._names))
+        _run(self._address, ctypes.addressof(arguments), torch.get_num_threads())
+
+
+def kernel(heads: int, squares: bool) -> Kernel | None:
+    """The kernel, or None where the torch path has to serve."""
+    choice = os.environ.get("ALTI_LENS_KERNEL") or "fused"
+    check_choice("ALTI_LENS_KERNEL", choice, ("fused", "torch"))
+    return _compiled(heads, squares) if choice == "fused" else None
+
+
+@functools.cache
+def _compiled(heads: int, squares: bool) -> Kernel | None:
+    try:
+        return Kernel(heads, squares)
+    except (ImportError, OSError, RuntimeError) as error:
+        warn(
+            f"The fused CPU kernel is not available ({error}). The torch path gives the same "
+            "numbers more slowly. Reinstall llvmlite, or set ALTI_LENS_KERNEL=torch."
+        )
+        return None
+
+
+def _run(address: int, arguments: int, threads: int) -> None:
+    """Call the kernel once on each thread. The calls share the work through a counter."""
+    if parallel := _openmp():
+        parallel(address, arguments, threads, 0)
+        return
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(function, [arguments] * threads))
+
+
+@functools.cache
+def _openmp() -> Callable[..., Any] | None:
+    """Torch's OpenMP entry point. Its idle workers spin, and would slow threads of our own."""
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    return parallel

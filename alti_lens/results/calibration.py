@@ -1,0 +1,55 @@
+"""Choose a hallucination threshold on a labelled sample."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import AltiError
+from . import PlusResult
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A threshold, and how it does on the sample that chose it."""
+
+    threshold: float
+    recall: float
+    precision: float
+    false_alarm_rate: float
+
+
+def calibrate(
+    results: Iterable[PlusResult | float], labels: Iterable[Any], *, recall: float | None = None
+) -> Calibration:
+    """A threshold for `result.hallucination(threshold)`, for this model and kind of text.
+
+    Args:
+        results: from `alti_plus`, or their hallucination scores.
+        labels: 1 or True for each hallucination, else 0 or False.
+        recall: take the highest threshold that finds this part of the hallucinations. By default,
+            take the one with the widest gap between recall and false alarms.
+
+    >>> calibrate([0.2, 0.3, 0.7, 0.8], [0, 0, 1, 1]).threshold
+    0.7
+    """
+    found = [r.hallucination().score if isinstance(r, PlusResult) else float(r) for r in results]
+    labels = list(labels)
+    if len(labels) != len(found):
+        raise AltiError(f"There are {len(found)} results and {len(labels)} labels. Give one each.")
+    if not all(label in (0, 1) for label in labels) or len({bool(x) for x in labels}) < 2:
+        raise AltiError("Labels must be 1 for a hallucination and 0 otherwise, with some of each.")
+    if recall is not None and not 0 < recall <= 1:
+        raise AltiError(f"recall={recall} must be above 0 and at most 1.")
+    scores = torch.tensor(found, dtype=torch.float64)
+    if not scores.isfinite().all():
+        raise AltiError("Some scores are NaN. Leave out the rows that could not be explained.")
+
+    scores, order = scores.sort(descending=True)
+    thresholds, counts = scores.unique_consecutive(return_counts=True)
+    flagged = counts.cumsum(0)
+    hits = torch.tensor([bool(x) for x in labels])[order].double().cumsum(0)[flagged - 1]
+    recalls, alarms = hits / hits[-1], (flagged - hits) / (len(labels) - hits[-1])
+    best = (recalls - alarms if recall is None else (recalls >= recall).int()).argmax()
+    return Calibration(*(float(u[best]) for u in (thresholds, recalls, hits / flagged, alarms)))

@@ -1,0 +1,127 @@
+"""A sequence of tokens as plain data, and the words and spans in it."""
+
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from ..errors import AltiError
+
+# Text to look for, or positions.
+Span = str | int | slice | Iterable[int]
+Groups = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: tuple[int, ...]  # -1 where tokens were merged, or differ between results
+    strings: tuple[str, ...]
+    # They join to the text. A character split over tokens belongs to the first; the rest are "".
+    pieces: tuple[str, ...]
+    special: tuple[bool, ...]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __add__(self, other: "Tokens") -> "Tokens":
+        return Tokens(*(a + b for a, b in zip(self._columns, other._columns, strict=True)))
+
+    @property
+    def _columns(self) -> tuple[tuple, ...]:
+        return self.ids, self.strings, self.pieces, self.special
+
+    def take(self, positions: Sequence[int]) -> "Tokens":
+        return Tokens(*(tuple(column[k] for k in positions) for column in self._columns))
+
+    def merged(self, groups: Groups, names: Mapping[int, str]) -> "Tokens":
+        """One token for each group. `names` are by a group's first position."""
+        rows = []
+        for group in groups:
+            first, text = group[0], "".join(self.pieces[k] for k in group)
+            if first in names:
+                rows.append((-1, names[first], " " * text[:1].isspace() + names[first], False))
+            elif len(group) > 1:
+                rows.append((-1, text, text, False))
+            else:
+                rows.append(tuple(column[first] for column in self._columns))
+        return Tokens(*zip(*rows, strict=True))
+
+    def words(self, *, at_spaces_only: bool = False) -> Groups:
+        """Special tokens stand alone. So do punctuation and ideographs, unless `at_spaces_only`."""
+        groups: Groups = []
+        text = ""
+        for k, piece in enumerate(self.pieces):
+            if k == 0 or self.special[k] or self.special[k - 1]:
+                starts = True
+            elif not piece or text == " ":
+                starts = False
+            else:
+                starts = piece[0].isspace() or text[-1:].isspace()
+                starts |= not at_spaces_only and _parts_words(text, piece)
+            if starts:
+                groups.append([])
+            groups[-1].append(k)
+            text = piece if starts else text + piece
+        return groups
+
+    def find(self, span: Span) -> list[int]:
+        if isinstance(span, str):
+            positions = self._find_text(span)
+        elif isinstance(span, slice):
+            positions = list(range(len(self))[span])
+        else:
+            positions = [span] if isinstance(span, int) else [int(k) for k in span]
+        if not positions or not all(-len(self) <= k < len(self) for k in positions):
+            raise AltiError(f"The span {span!r} is empty or outside the {len(self)} tokens.")
+        return sorted({k % len(self) for k in positions})
+
+    def _find_text(self, text: str) -> list[int]:
+        # Tokenizers move spaces, and some drop case and accents.
+        for fold in (_squeeze, _flatten):
+            pieces, wanted = [fold(piece) for piece in self.pieces], fold(text)
+            whole, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+            hits = [k for k in range(len(whole)) if wanted and whole.startswith(wanted, k)]
+            edges = {0, *ends}
+            hits = [k for k in hits if k in edges and k + len(wanted) in edges] or hits
+            found = [self._covering(ends, hit, hit + len(wanted)) for hit in hits]
+            if len(found) == 1:
+                return found[0]
+            if found:
+                raise AltiError(
+                    f"{_short(text)} occurs {len(found)} times, from positions "
+                    f"{[group[0] for group in found][:8]}. Give more of the text, or positions."
+                )
+        raise AltiError(
+            f"{_short(text)} is not in {_short(''.join(self.pieces))}. Give text that is, or "
+            "positions."
+        )
+
+    def _covering(self, ends: list[int], start: int, stop: int) -> list[int]:
+        first = next(k for k, end in enumerate(ends) if end > start)
+        last = next(k for k, end in enumerate(ends) if end >= stop)
+        while last + 1 < len(self) and not self.pieces[last + 1]:
+            last += 1
+        return list(range(first, last + 1))
+
+
+def _parts_words(left: str, right: str) -> bool:
+    def in_word(character: str) -> bool:
+        ideograph = unicodedata.name(character, "").startswith("CJK")
+        return unicodedata.category(character)[0] in "LMN" and not ideograph
+
+    if left and right[0] in "'\u2019" and right[1:2].isalpha():  # don|'t
+        return False
+    return not (left and in_word(left[-1]) and in_word(right[0]))
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.split())
+
+
+def _flatten(text: str) -> str:
+    decomposed = unicodedata.normalize("NFKD", text.casefold())
+    return _squeeze("".join(c for c in decomposed if not unicodedata.combining(c)))
+
+
+def _short(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")
