@@ -106,7 +106,7 @@ def test_other_input_settings_weights_or_files_are_refused(small, tmp_path):
 
 
 def test_a_folder_of_format_1_opens_and_is_recognised():
-    path = Path(__file__).parent / "formats/run-1"
+    path = Path(__file__).parents[1] / "formats/run-1"
     assert (
         folders.Folder(path).manifest()["input"]["fingerprint"]
         == source.Source(["a", "b c"], source.layout({}), 512).fingerprint

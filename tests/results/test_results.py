@@ -14,7 +14,7 @@ from tiny import close, total
 import alti_lens as al
 
 TOKENS = tiny.ids(7)
-SAVED = Path(__file__).parent / "formats"
+SAVED = Path(__file__).parents[1] / "formats"
 
 
 @pytest.fixture(scope="module")
