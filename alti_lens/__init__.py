@@ -14,65 +14,32 @@ from .errors import AltiError, AltiWarning
 
 if TYPE_CHECKING:
     from . import evals
-    from .baselines import attribute
     from .explain.alti import alti
+    from .explain.attribute import attribute
     from .explain.compare import compare
     from .explain.logit import alti_logit
     from .explain.plus import alti_plus
     from .explain.routes import routes
     from .host.load import load
-    from .results import (
-        AltiResult,
-        Attribution,
-        Batch,
-        Comparison,
-        LogitResult,
-        PlusResult,
-        RouteResult,
-    )
+    from .results import AltiResult, Attribution, Batch, Comparison, read
     from .results.calibration import calibrate
-    from .results.storage import read
+    from .results.logit import LogitResult
+    from .results.plus import PlusResult
+    from .results.routes import RouteResult
     from .runs.runner import run
 
 # Imported at first use, so that `alti-lens --help` does not wait for torch.
 _HOMES = {
-    "load": "host.load",
-    "alti": "explain.alti",
+    **{verb: f"explain.{verb}" for verb in ("alti", "attribute", "compare", "routes")},
     "alti_logit": "explain.logit",
     "alti_plus": "explain.plus",
-    "attribute": "baselines",
+    "load": "host.load",
     "calibrate": "results.calibration",
-    "routes": "explain.routes",
-    "compare": "explain.compare",
     "run": "runs.runner",
-    "read": "results.storage",
     **dict.fromkeys(("AltiResult", "LogitResult", "PlusResult", "RouteResult"), "results"),
-    **dict.fromkeys(("Attribution", "Batch", "Comparison"), "results"),
+    **dict.fromkeys(("Attribution", "Batch", "Comparison", "read"), "results"),
 }
-
-__all__ = [
-    "AltiError",
-    "AltiResult",
-    "AltiWarning",
-    "Attribution",
-    "Batch",
-    "Comparison",
-    "LogitResult",
-    "PlusResult",
-    "RouteResult",
-    "__version__",
-    "alti",
-    "alti_logit",
-    "alti_plus",
-    "attribute",
-    "calibrate",
-    "compare",
-    "evals",
-    "load",
-    "read",
-    "routes",
-    "run",
-]
+__all__ = ["AltiError", "AltiWarning", "__version__", "evals", *_HOMES]
 
 
 def __dir__() -> list[str]:

@@ -2,6 +2,8 @@
 
 import inspect
 import warnings
+from collections.abc import Iterable
+from numbers import Integral
 
 
 class AltiError(Exception):
@@ -20,6 +22,15 @@ def warn(message: str) -> None:
     warnings.warn(message, AltiWarning, stacklevel=level)
 
 
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise AltiError(f"{name}={value!r} is unknown. Use {' or '.join(map(repr, choices))}.")
+def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
+    """The choice that `value` spells. A hyphen and an underscore are the same."""
+    by_spelling = {choice.replace("_", "-"): choice for choice in choices}
+    if not isinstance(value, str) or value.replace("_", "-") not in by_spelling:
+        known = " or ".join(map(repr, by_spelling.values()))
+        raise AltiError(f"{name}={value!r} is unknown. Use {known}.")
+    return by_spelling[value.replace("_", "-")]
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise AltiError(f"{name}={value!r} must be a whole number of at least 1.")

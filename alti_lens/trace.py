@@ -3,7 +3,9 @@
     output    = norm(residual + attention + local)
     attention = branch_norm(sum(pattern * value @ W_O) + bias)
 
-A block is an attention step (two in a translation decoder) and then a local step, its MLP.
+A block is an attention step (two in a translation decoder) and then a local step, its MLP. Every
+explanation asks what is explained (`Objective`), in which run (`Step` and `Edit`), and reads the
+attention from whatever the model offers (`Pattern`).
 
 Axes, here and everywhere:
     batch    a row of the padded input        dest     a position that receives
@@ -13,15 +15,17 @@ Axes, here and everywhere:
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 Stream = Float[Tensor, "batch dest d_model"]
-Positions = Int[Tensor, "batch query"]
+Columns = Int[Tensor, "batch query"]
 Stack = Literal["encoder", "decoder"]
+Kind = Literal["decoder", "encoder", "encoder-decoder"]
+ALL = slice(None)
 
 
 def centre(u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
@@ -29,10 +33,10 @@ def centre(u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
 
 
 def pick(
-    u: Float[Tensor, "batch dest *any"], positions: Positions
+    u: Float[Tensor, "batch dest *any"], columns: Columns
 ) -> Float[Tensor, "batch query *any"]:
     rows = torch.arange(len(u), device=u.device)[:, None]
-    return u[rows, positions.to(u.device)]
+    return u[rows, columns.to(u.device)]
 
 
 @dataclass(frozen=True)
@@ -63,21 +67,56 @@ class FrozenNorm:
         w = centre(w) if self.centres else w
         return w if self.sigma is None else w / self.sigma
 
-    def at(self, positions: Positions) -> "FrozenNorm":
-        return self if self.sigma is None else replace(self, sigma=pick(self.sigma, positions))
+    def at(self, columns: Columns) -> "FrozenNorm":
+        return self if self.sigma is None else replace(self, sigma=pick(self.sigma, columns))
+
+
+class Pattern(Protocol):
+    """Attention weights, given a block at a time."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    def block(
+        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL
+    ) -> Float[Tensor, "batch head dest src"]: ...
+
+    def at(self, columns: Columns) -> Float[Tensor, "batch query head src"]: ...
+
+
+@dataclass(frozen=True)
+class StoredPattern:
+    weights: Float[Tensor, "batch head dest src"]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.weights.shape
+
+    def block(self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL) -> Tensor:
+        return self.weights[rows, :, dests, sources]
+
+    def at(self, columns: Columns) -> Tensor:
+        return pick(self.weights.transpose(1, 2), columns)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What a user's hook did, as an affine map at the real run: `x' = factor * x + offset`."""
+
+    factor: Float[Tensor, "batch dest head"]
+    offset: Float[Tensor, "batch dest head d_head"]  # It comes from no source.
 
 
 @dataclass(frozen=True)
 class Attention:
-    pattern: Float[Tensor, "batch head dest src"]
+    pattern: Pattern  # with an edit's factor in it
     value: Float[Tensor, "batch src head d_head"]
     # In the model's dtype: ALTI-Logit keeps every layer's, and float32 copies would add up.
     W_O: Float[Tensor, "head d_head d_model"]
     bias: Float[Tensor, " d_model"] | None = None
     norm: FrozenNorm = FrozenNorm()
     cross: bool = False
-    # What a hook put in place of a head's output. It comes from no source.
-    patched: Float[Tensor, "batch dest head d_head"] | None = None
+    edit: Edit | None = None
     # What the invariant form took out of `value`.
     value_bias: Float[Tensor, "head d_head"] | None = None
     # Whether the pattern is known to be zero above its diagonal.
@@ -128,3 +167,13 @@ class Readout:
         if self.scale != 1:
             logits *= self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What is explained: `value = direction . stream + remainder`, after the run's last step."""
+
+    direction: Float[Tensor, "batch query d_model"]
+    remainder: Float[Tensor, "batch query"]
+    value: Float[Tensor, "batch query"]
+    rounding: Float[Tensor, "batch query"]  # how far the parts may miss `value`

@@ -6,34 +6,39 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..calls.call import Call, Example, cut, real
+from ..calls.call import Call, Example, cut, in_order
 from ..calls.memory import Kept
-from ..host.capture.run import capture
+from ..calls.questions import Question
 from ..methods.rollout import route
 from ..trace import Step
 
-Patterns = Float[Tensor, "layer dest src"]
 
-
-def patterns(call: Call, examples: Sequence[Example], *, cross: bool = False) -> list[Patterns]:
-    found: dict[int, Tensor] = {}
+def patterns(
+    call: Call, examples: Sequence[Example], *, cross: bool = False
+) -> list[Float[Tensor, "layer dest src"]]:
+    by_example: dict[int, Tensor] = {}
     layers: list[Tensor] = []
 
     def consume(step: Step) -> None:
         if step.attention and step.attention.cross == cross:
-            layers.append(step.attention.pattern.mean(1).cpu())
+            layers.append(step.attention.pattern.block().mean(1).cpu())
 
     for group, feed in call.batches(examples, Kept(call.host.n_layers, call.host.n_layers)):
         layers.clear()
-        capture(call.host, feed, consume)
-        dests, sources = feed[call.last].mask, feed["encoder" if cross else call.last].mask
+        call.capture(feed, consume)
+        dests, sources = feed[call.last], feed["encoder" if cross else call.last]
         for b, k in enumerate(group):
-            found[k] = cut(torch.stack([u[b] for u in layers]), real(dests[b]), real(sources[b]))
-    return [found[k] for k in range(len(examples))]
+            by_example[k] = cut(torch.stack([u[b] for u in layers]), dests.real(b), sources.real(b))
+    return in_order(by_example)
 
 
-def rollout(layers: Patterns, pos: int) -> Float[Tensor, " src"]:
+def rollout(call: Call, asked: Sequence[Question]) -> list[Tensor]:
     """Abnar and Zuidema (2020): the residual counts as much as the attention."""
-    mixed = layers + torch.eye(layers.shape[-1])
-    mixed /= mixed.sum(-1, keepdim=True)
-    return route(mixed[-1, pos], mixed[:-1])
+    scores = []
+    for question, layers in zip(
+        asked, patterns(call, [{call.last: q.row} for q in asked]), strict=True
+    ):
+        mixed = layers + torch.eye(layers.shape[-1])
+        mixed /= mixed.sum(-1, keepdim=True)
+        scores.append(route(mixed[-1, question.goal.pos], mixed[:-1]))
+    return scores

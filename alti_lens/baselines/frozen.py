@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..calls.call import Call
+from ..calls.call import Call, in_order
+from ..calls.questions import Question
 from ..errors import AltiError
-from ..host.adapters.base import Host
+from ..host.adapters import Host
 from ..trace import centre
-from . import probes
-from .probes import Case
+from .trials import contrast, logits
 
 
 class _Frozen(TorchFunctionMode):
@@ -49,28 +49,30 @@ class _Frozen(TorchFunctionMode):
 
 def fits(host: Host) -> bool:
     activation = host.setting("hidden_act") or host.setting("activation")
-    return (host.flavour, host.kind) == ("plain", "encoder") and activation in ("gelu", "relu")
+    return host.kind == "encoder" and host.model is host.inner and activation in ("gelu", "relu")
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def frozen_linear(call: Call, cases: Sequence[Case]) -> list[Tensor]:
+def frozen_linear(call: Call, asked: Sequence[Question]) -> list[Tensor]:
     host, streams = call.host, []
-    found: dict[int, Tensor] = {}
+    by_row: dict[int, Tensor] = {}
     if not fits(host):
         raise AltiError(
             "frozen-linear is for Hugging Face encoders with GELU or ReLU, such as the classifiers "
             "that al.load gives. Here, use alti-logit."
         )
 
-    def keep(_module: Any, _args: Any, stream: Tensor) -> Tensor:
+    def keep(stream: Tensor) -> Tensor:
         streams.append(stream.detach().requires_grad_())
         return streams[-1]
 
-    for group in probes.batches(call, [case.row for case in cases], "differentiating"):
-        chosen = [cases[k] for k in group]
-        with host.find("^.embeddings").register_forward_hook(keep), _Frozen() as mode:
-            total = probes.contrast(probes.logits(call, chosen), chosen).sum()
+    for group, padded in call.trials([question.row for question in asked], "differentiating"):
+        chosen = [asked[k] for k in group]
+        with _Frozen() as mode:
+            total = contrast(
+                logits(call, padded, chosen, changes={"^.embeddings": keep}), chosen
+            ).sum()
         if min(mode.met["pattern"], mode.met["gate"], mode.met["norm"] // 2) < host.n_layers:
             raise AltiError(
                 "Not every layer could be frozen, so the split would not be exact. Load the model "
@@ -78,5 +80,5 @@ def frozen_linear(call: Call, cases: Sequence[Case]) -> list[Tensor]:
             )
         stream = streams.pop()
         scores = (torch.autograd.grad(total, stream)[0] * stream.detach()).float().sum(-1).cpu()
-        found |= {k: line[cases[k].shown] for k, line in zip(group, scores, strict=True)}
-    return [found[k] for k in range(len(cases))]
+        by_row |= {k: scores[b, padded.real(b)].clone() for b, k in enumerate(group)}
+    return in_order(by_row)

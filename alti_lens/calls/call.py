@@ -1,64 +1,78 @@
-"""What every verb does round its maths: read the input, batch it, and record the settings."""
+"""One call of a verb: its settings, its batches, and its runs of the model."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._version import __version__
-from ..errors import AltiError, check_choice
-from ..host import weights
-from ..host.adapters.base import Feed, Host, Padded
+from ..errors import AltiError, check_choice, check_count, warn
+from ..host.adapters import Host
+from ..host.capture.run import Run
 from ..kernels.reduction import Measure
-from ..results import Batch, Info
+from ..methods.contributions import contributions
+from ..results import Batch
+from ..results.info import Info
 from ..text import inputs
-from ..text.inputs import Row
-from ..text.vocabulary import Vocabulary
+from ..text.positions import Feed, Padded, Row
+from ..trace import Readout, Step
 from . import memory
 
 # One example: a row for each of the model's stacks.
 Example = dict[str, Row]
 BATCH_TOKENS = 1024
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+@dataclass
 class Call:
-    def __init__(
-        self,
-        model: Any,
-        measure: Measure,
-        invariant: bool,
-        cache: Any,
-        batch_tokens: int,
-        progress: bool,
-    ) -> None:
-        check_choice("measure", measure, ("l1", "l2_norm"))
-        check_count("batch_tokens", batch_tokens)
-        self.host = host = Host(model)
-        self.vocabulary = Vocabulary(host)
-        self.cache, self.batch_tokens, self.progress = cache, batch_tokens, progress
+    host: Host
+    measure: Measure = "l1"
+    invariant: bool = False
+    cache: Any = None
+    batch_tokens: int = BATCH_TOKENS
+    progress: bool = False
+    steps: int = 20  # of integrated gradients
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.measure = check_choice("measure", self.measure, ("l1", "l2_norm"))  # type: ignore[assignment]
+        check_count("batch_tokens", self.batch_tokens)
+        check_count("steps", self.steps)
+        self.vocabulary = self.host.vocabulary
+        self.encode = functools.partial(inputs.encode, self.vocabulary)
         # The stack that a single-stack model's input goes to, and that makes the logits.
-        self.last = host.wiring.stacks[-1].name
+        self.last = self.host.wiring.stacks[-1].name
         # Hooks and caches index by row and position, so their batches stay as they were given.
-        self.as_given = cache is not None or bool(host.hooks)
-        self._info = Info(
+        self.as_given = self.cache is not None or bool(self.host.hooks)
+
+    @functools.cached_property
+    def _info(self) -> Info:
+        host = self.host
+        return Info(
             model=host.name,
-            revision=getattr(host.config, "_commit_hash", None),
+            revision=host.setting("_commit_hash"),
             kind=host.kind,
-            host=type(model).__name__,
+            host=type(host.model).__name__,
             dtype=str(host.weight.dtype).removeprefix("torch."),
-            weight_processing=weights.processing(host),
+            weight_processing=host.processing(),
             bos=False,
-            measure=measure,
-            invariant=invariant,
-            hooks=host.hooks if cache is None else (),
+            measure=self.measure,
+            invariant=self.invariant,
+            hooks=host.hooks if self.cache is None else (),
             version=__version__,
         )
 
-    def info(self, ids: Sequence[int]) -> Info:
-        return replace(self._info, bos=ids[0] == self.vocabulary.first_id)
+    def about(self, ids: Sequence[int]) -> dict[str, Any]:
+        """The fields that every result has."""
+        info = replace(self._info, bos=ids[0] == self.vocabulary.first_id)
+        return {"_tokens": self.vocabulary.tokens(ids), "info": info}
 
     def prediction(self, ids: list[int]) -> int:
         """Where the model predicts: a decoder's last token, an encoder's first mask or [CLS]."""
@@ -68,9 +82,22 @@ class Call:
         return ids.index(mask_id) if mask_id is not None and mask_id in ids else 0
 
     def warn_of_processing(self, *, single_logit: bool = False) -> None:
-        if not self._info.invariant:
-            processed = self._info.weight_processing
-            weights.warn_of_processing(self.host, processed, single_logit=single_logit)
+        harmless = {"fold_ln"} if single_logit else {"fold_ln", "center_unembed"}
+        harmful = [name for name in self._info.weight_processing if name not in harmless]
+        if harmful and not self.invariant and self.host.model not in _warned:
+            _warned.add(self.host.model)
+            warn(
+                f"This model's weights were processed ({', '.join(harmful)}), which changes ALTI: "
+                "these are not the papers' numbers. For those, load it with al.load(name) or "
+                "from_pretrained_no_processing. Or pass invariant=True, for a form that is the "
+                "same under every processing."
+            )
+
+    def capture(self, feed: Feed, consume: Callable[[Step], None], **wanted: Any) -> Readout | None:
+        return Run(self.host, feed, consume, self.cache, self.invariant, **wanted)()
+
+    def matrix(self, step: Step, feed: Feed) -> Float[Tensor, "batch dest src"]:
+        return contributions(step, feed[step.stack].ends, self.measure)
 
     def batches(
         self, examples: Sequence[Example], kept: memory.Kept
@@ -79,10 +106,15 @@ class Call:
         lengths = [sum(len(row.ids) for row in example.values()) for example in examples]
         groups = [list(range(len(examples)))] if self.as_given else self.group(lengths)
         memory.check(self.host, lengths, groups, kept, as_given=self.as_given)
-        with self.bar(len(examples), "explaining", len(groups) > 1) as bar:
-            for group in groups:
-                yield group, {s: self._pad([examples[k][s] for k in group]) for s in examples[0]}
-                bar.update(len(group))
+        for group in self.track(groups, "explaining"):
+            yield group, {s: self._pad([examples[k][s] for k in group]) for s in examples[0]}
+
+    def trials(self, rows: Sequence[Row], doing: str) -> Iterator[tuple[list[int], Padded]]:
+        """For rows of our own making. Hooks may index rows, so under them each runs alone."""
+        lengths = [len(row.ids) for row in rows]
+        groups = [[k] for k in range(len(rows))] if self.as_given else self.group(lengths)
+        for group in self.track(groups, doing):
+            yield group, Padded.of([rows[k] for k in group])
 
     def group(self, lengths: Sequence[int]) -> list[list[int]]:
         groups: list[list[int]] = []
@@ -92,36 +124,27 @@ class Call:
             groups[-1].append(k)
         return groups
 
-    def bar(self, total: int, doing: str, wanted: bool) -> tqdm:
-        hidden = not (wanted and self.progress)
-        return tqdm(total=total, desc=doing, unit="row", delay=2, leave=False, disable=hidden)
+    def track(self, groups: Sequence[list[int]], doing: str) -> Iterator[list[int]]:
+        total, hidden = sum(map(len, groups)), len(groups) < 2 or not self.progress
+        with tqdm(total=total, desc=doing, unit="row", delay=2, leave=False, disable=hidden) as bar:
+            for group in groups:
+                yield group
+                bar.update(len(group))
 
     def _pad(self, rows: list[Row]) -> Padded:
         if self.cache is not None:
             padded_by_user = any(row.margins != (0, 0) for row in rows)
             side = getattr(self.vocabulary.optional, "padding_side", "right")
-            return inputs.pad(rows, as_given=True, left=side == "left" and not padded_by_user)
+            return Padded.of(rows, as_given=True, left=side == "left" and not padded_by_user)
         if self.as_given and any(row.margins[0] for row in rows):
             raise AltiError(
                 "Padding on the left is moved to the right for the run, so your hooks would meet "
                 "other positions than you expect. Pad on the right."
             )
-        return inputs.pad(rows, as_given=self.as_given)
+        return Padded.of(rows, as_given=self.as_given)
 
 
-def check_count(name: str, value: object) -> None:
-    if not isinstance(value, int) or value < 1:
-        raise AltiError(f"{name}={value!r} must be a whole number of at least 1.")
-
-
-def real(mask: Tensor) -> slice | Tensor:
-    """An index for the real tokens of one padded row."""
-    flags = mask.tolist()
-    count = sum(flags)
-    return slice(count) if all(flags[:count]) else mask.nonzero()[:, 0]
-
-
-def cut(matrices: Tensor, dests: slice | Tensor, sources: slice | Tensor) -> Tensor:
+def cut(matrices: Tensor, dests: slice | list[int], sources: slice | list[int]) -> Tensor:
     return own(matrices[..., dests, :][..., sources])
 
 
@@ -132,5 +155,9 @@ def own(u: Tensor) -> Tensor:
     return u.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def collect(results: dict[int, Any], single: bool) -> Any:
-    return results[0] if single else Batch(results[k] for k in range(len(results)))
+def in_order(by_index: dict[int, Any]) -> list[Any]:
+    return [by_index[k] for k in range(len(by_index))]
+
+
+def collect(results: list[Any], single: bool) -> Any:
+    return results[0] if single else Batch(results)

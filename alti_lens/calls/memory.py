@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from ..errors import AltiError
-from ..host.adapters.base import Host
+from ..host.adapters import Host
 
 # A layer's scores, masked scores and pattern are alive together in the model's own attention.
 _PATTERN_COPIES = 3

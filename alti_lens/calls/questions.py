@@ -6,98 +6,115 @@ from typing import Any
 
 from ..errors import AltiError
 from ..host import weights
-from ..host.capture import readout
 from ..text import inputs, targets
-from ..text.inputs import Row, plain
-from .call import Call, Example
+from ..text.inputs import plain
+from ..text.positions import Row, position
+from .call import Call
+
+
+@dataclass(frozen=True)
+class Goal:
+    """One logit, or the difference of two. With no answer, that is the top prediction."""
+
+    pos: int
+    answer: int | None = None
+    incorrect: int | None = None
 
 
 @dataclass(frozen=True)
 class Question:
-    """One example's. Positions count the real tokens of its last stack."""
+    row: Row  # the last stack's input
+    goals: Sequence[Goal]
+    source: Row | None = None  # an encoder-decoder's other input
+    many: bool = False  # whether the user gets a batch over the goals, even of one
 
-    example: Example
-    positions: list[int]
-    answers: list[int] | None
-    incorrect: list[int] | None
-    many: bool
+    @property
+    def goal(self) -> Goal:
+        return self.goals[0]
 
 
-def per_row(name: str, value: Any, rows: int, single: bool) -> list[Any]:
+def per_row(rows: Sequence[Row], single: bool, **arguments: Any) -> list[dict[str, Any]]:
     """For a batch, a list has one entry for each row; anything else serves every row."""
-    value = plain(value)
-    if single or not isinstance(value, list | tuple):
-        return [value] * rows
-    if len(value) != rows:
-        raise AltiError(
-            f"{name} has {len(value)} entries for {rows} inputs. Give one for each, or one for all."
-        )
-    return [plain(item) for item in value]
+    lines: list[dict[str, Any]] = [{"row": row} for row in rows]
+    for name, value in arguments.items():
+        value = plain(value)
+        values = [value] * len(rows) if single or not isinstance(value, list | tuple) else value
+        if len(values) != len(rows):
+            raise AltiError(
+                f"{name} has {len(value)} entries for {len(rows)} inputs. Give one for each, or "
+                "one for all."
+            )
+        for line, item in zip(lines, values, strict=True):
+            line[name] = plain(item)
+    return lines
 
 
 def ask(
     call: Call,
-    language: str | None,
     row: Row,
-    answer: Any,
-    incorrect: Any,
-    pos: Any,
-    target: Any,
-    prefix: Any,
+    answer_tokens: Any = None,
+    incorrect_tokens: Any = None,
+    pos: Any = -1,
+    target: Any = None,
+    prefix: Any = None,
+    language: str | None = None,
 ) -> Question:
     host, vocabulary = call.host, call.vocabulary
     translates = host.kind == "encoder-decoder"
     if not translates and (prefix is not None or language is not None):
         raise AltiError("prefix= and target_language= are for encoder-decoders. Leave them out.")
-    example = {"encoder": row} if translates else {}
 
     if target is not None:
         if host.kind == "encoder":
             raise AltiError(
                 "An encoder generates no target. Use one [MASK] a token, and pos=[...]."
             )
-        if answer is not None or prefix is not None or pos != -1:
+        if answer_tokens is not None or prefix is not None or pos != -1:
             raise AltiError("target= sets the answers and positions: give it without them.")
         forced = targets.given(vocabulary, target, language, "The target")
         ids = forced.decoder_input if translates else row.ids + forced.decoder_input
-        inputs.check(host, ids, "The input with its target")
+        inputs.check(vocabulary, ids, "The input with its target")
         last = Row(ids) if translates else replace(row, ids=ids)
-        answer, pos = forced.ids, range(-len(forced.ids), 0)
+        answer_tokens, pos = forced.ids, range(-len(forced.ids), 0)
     elif translates:
         last = Row(targets.with_prefix(vocabulary, prefix, language, "The prefix"))
     else:
         last = row
 
     positions, many = _positions(call, last.shown, pos)
-    answers = _tokens(call, "answer", answer, len(positions))
-    contrasts = _tokens(call, "incorrect answer", incorrect, len(positions))
-    if answers and contrasts:
-        check_different(call, answers, contrasts)
-    return Question(example | {call.last: last}, positions, answers, contrasts, many)
+    answers = _tokens(call, "answer", answer_tokens, len(positions))
+    contrasts = _tokens(call, "incorrect answer", incorrect_tokens, len(positions))
+    lines = zip(positions, answers, contrasts, strict=True)
+    goals = [answered(call, Goal(*line)) for line in lines]
+    return Question(last, goals, row if translates else None, many)
 
 
-def check_different(call: Call, answers: Sequence[int], incorrect: Sequence[int]) -> None:
-    for answer, other in zip(answers, incorrect, strict=True):
-        if answer == other:
-            raise AltiError(
-                f"The answer and the incorrect answer are the same token, {label(call, answer)!r}, "
-                "so their difference is zero. Change one, or leave the incorrect one out."
-            )
+def answered(call: Call, goal: Goal, top: int | None = None) -> Goal:
+    """With the top prediction where no answer was given."""
+    answer = top if goal.answer is None else goal.answer
+    if answer is not None and answer == goal.incorrect:
+        raise AltiError(
+            f"The answer and the incorrect answer are the same token, {label(call, answer)!r}, "
+            "so their difference is zero. Change one, or leave the incorrect one out."
+        )
+    return replace(goal, answer=answer)
 
 
-def label(call: Call, id: int) -> str:
+def label(call: Call, id: int | None) -> Any:
+    if id is None:
+        return None
     return _classes(call)[id] if _classes(call) else call.vocabulary.string(id)
 
 
 def _classes(call: Call) -> list[str]:
-    if readout.wiring(call.host).predicts == "token":
+    if call.host.head.predicts == "token":
         return []
     names = call.host.config.id2label
     return [str(names[k]) for k in sorted(names)]
 
 
 def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
-    predicts = readout.wiring(call.host).predicts
+    predicts = call.host.head.predicts
     if predicts == "sentence class":
         if pos not in (0, -1):
             raise AltiError("A classifier reads only its first token. Leave pos out.")
@@ -116,28 +133,17 @@ def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
     given = range(len(ids))[pos] if isinstance(pos, slice) else pos if many else [pos]
     if not given:
         raise AltiError(f"pos={pos!r} holds no position of the {len(ids)} tokens.")
-    return [_position(plain(p), len(ids)) for p in given], many
+    return [position(plain(p), len(ids)) for p in given], many
 
 
 def place(call: Call, row: Row, pos: Any) -> int:
     """For a method that needs no head: -1 is wherever the model predicts."""
-    return call.prediction(row.shown) if pos == -1 else _position(pos, len(row.shown))
+    return call.prediction(row.shown) if pos == -1 else position(pos, len(row.shown))
 
 
-def _position(pos: Any, length: int) -> int:
-    if type(pos) is not int:
-        raise AltiError(f"pos={pos!r} must be a position, which is a whole number.")
-    if not -length <= pos < length:
-        raise AltiError(
-            f"The position {pos} is out of range for {length} tokens. Use {-length} to "
-            f"{length - 1}; a BOS counts."
-        )
-    return pos % length
-
-
-def _tokens(call: Call, what: str, value: Any, count: int) -> list[int] | None:
+def _tokens(call: Call, what: str, value: Any, count: int) -> Sequence[int | None]:
     if value is None:
-        return None
+        return [None] * count
     if not isinstance(value, list | tuple):
         return [_token(call, what, value)] * count
     ids = [_token(call, what, plain(item)) for item in value]
@@ -153,7 +159,7 @@ def _token(call: Call, what: str, value: Any) -> int:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if type(value) is int:
-        size = weights.linear(call.host.find(readout.wiring(call.host).unembed))[0].shape[1]
+        size = weights.linear(call.host.find(call.host.head.unembed))[0].shape[1]
         if not 0 <= value < size:
             place = "classes" if classes else "vocabulary"
             raise AltiError(f"The {what} {value} is outside the {place}. Use 0 to {size - 1}.")

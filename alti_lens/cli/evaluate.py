@@ -20,6 +20,13 @@ _EVALUATIONS = {
 _OWN = ("run", "name", "model", "revision", "device", "dtype", "json", "plot", "source_language")
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+_MANY: dict[str, Any] = {"action": "extend", "type": _names, "metavar": "NAME"}
+
+
 def register(commands: Any) -> None:
     parent = commands.add_parser("eval", help="run a paper's experiment")
     names = parent.add_subparsers(title="evaluations", dest="name", metavar="NAME", required=True)
@@ -28,14 +35,8 @@ def register(commands: Any) -> None:
         parser.add_argument(
             "--data", metavar="PATH", help="a file or folder, in place of the default"
         )
-        parser.add_argument(
-            "--method",
-            dest="methods",
-            action="extend",
-            type=_names,
-            metavar="NAME",
-            help="one or more, with commas; or best (default: the paper's)",
-        )
+        choose = "one or more, with commas; or best (default: the paper's)"
+        parser.add_argument("--method", dest="methods", **_MANY, help=choose)
         parser.add_argument("--limit", type=shared.count, metavar="N", help="rows of each file")
         parser.add_argument("--json", action="store_true", help="print JSON, not a table")
         parser.add_argument("--plot", type=Path, metavar="FILE", help="write .png, .pdf or .svg")
@@ -66,9 +67,8 @@ def register(commands: Any) -> None:
 
 def _add_npi(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    many: dict[str, Any] = {"action": "extend", "type": _names, "metavar": "NAME"}
-    add("--environment", dest="environments", **many, help="test only these (default: all nine)")
-    add("--train", **many, help="cola, own, others, all-but-one, all, or one environment")
+    add("--environment", dest="environments", **_MANY, help="test only these (default: all nine)")
+    add("--train", **_MANY, help="cola, own, others, all-but-one, all, or one environment")
     add("--train-limit", type=shared.count, metavar="N", help="training rows of each environment")
     add("--cola", metavar="PATH", help="CoLA's folder (default: beside --data, else downloaded)")
     add("--bag-of-words", action="store_true", help="max-pool the model's static embeddings")
@@ -79,10 +79,6 @@ def _add_npi(parser: argparse.ArgumentParser) -> None:
     add("--learning-rate", type=float, metavar="RATE", help="default: 2e-5")
     add("--intermediate", metavar="FILE", help="first train on sentence pairs (MNLI) or tags (CCG)")
     add("--work", metavar="DIR", help="for features and checkpoints (default: in the cache)")
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
 
 
 def run(options: argparse.Namespace) -> None:

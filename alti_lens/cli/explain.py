@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> None:
 
     from ..views import terminal
 
-    terminal.show(shown, Console())
+    terminal.show(shown._picture("tokens"), Console())
     if verdict:
         flag = {None: "", True: ", flagged", False: ", not flagged"}[verdict.flagged]
         print(
@@ -77,9 +77,9 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
     from ..explain.alti import alti
     from ..explain.logit import alti_logit
     from ..explain.plus import alti_plus
-    from ..host.adapters.base import Host
+    from ..host.adapters import adapt
 
-    kind = Host(model).kind
+    kind = adapt(model).kind
     has_answer = options.answer is not None or options.incorrect is not None
     method = options.method or choose(kind, has_answer, options.target is not None or options.chat)
     usable = {
@@ -116,14 +116,14 @@ def _as_json(method: str, shown: Any, result: Any, verdict: Any) -> dict[str, An
         "alti-logit": "answer incorrect pos logit embed bias mlp by_layer soft_cap",
         "alti-plus": "target_text target_tokens n_forced source prefix logprob",
     }[method]
-    found = {
+    fields = {
         name: getattr(shown, name) for name in ["str_tokens", "token_ids", "scores", *names.split()]
     }
     if verdict:
-        found["metrics"] = {k: None if math.isnan(v) else v for k, v in result.metrics().items()}
-        found["hallucination"] = vars(verdict) | {"token_scores": (1 - shown.share()).tolist()}
-    found = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in found.items()}
-    return {"method": method, **found, "info": asdict(shown.info)}
+        fields["metrics"] = {k: None if math.isnan(v) else v for k, v in result.metrics().items()}
+        fields["hallucination"] = vars(verdict) | {"token_scores": (1 - shown.share()).tolist()}
+    fields = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in fields.items()}
+    return {"method": method, **fields, "info": asdict(shown.info)}
 
 
 def _write(result: Any, path: Path) -> None:

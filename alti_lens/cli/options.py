@@ -23,20 +23,20 @@ def add_model(parser: argparse.ArgumentParser, default: str = "gpt2") -> None:
 
 
 def add_method(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--method", choices=METHODS, help="default: the one that fits the model")
+    parser.add_argument(
+        "--method",
+        choices=METHODS,
+        type=lambda name: name.replace("_", "-"),
+        help="default: the one that fits the model",
+    )
     parser.add_argument(
         "--bos",
         action=argparse.BooleanOptionalAction,
         help="start a decoder's text with a BOS (default: as the model does; the papers do not)",
     )
     parser.add_argument("--target-language", metavar="TAG", help="such as deu_Latn for NLLB")
-    parser.add_argument(
-        "--max-new-tokens",
-        type=count,
-        default=128,
-        metavar="N",
-        help="without a target (default: 128)",
-    )
+    without = "without a target (default: 128)"
+    parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help=without)
 
 
 def count(text: str) -> int:

@@ -15,11 +15,11 @@ from ..methods.plus import pooled
 from ..results import PlusResult
 from ..results.plus import align
 from ..tables import Layout, lines
-from ..text.inputs import Row
-from . import datasets, samples, scoreboard, statistics
-from .scoreboard import Table
+from ..text.positions import Row
+from . import datasets, samples, statistics
+from .scoreboard import Table, chosen, score_row
 from .statistics import Array
-from .translations import Translator, words
+from .translations import Translator
 
 BEST = "alti-pooled"
 _PUBLISHED = {"alti": 0.260, "attention": 0.282}
@@ -54,7 +54,7 @@ def alignment(
             `[target, src]`.
         template: as in `hallucinations`.
     """
-    methods = scoreboard.chosen(methods, (*_PUBLISHED, "alti-plus", BEST), _PUBLISHED, BEST)
+    methods = chosen(methods, (*_PUBLISHED, "alti-plus", BEST), _PUBLISHED, BEST)
     subset, gold = _read(data, rows, limit)
     call = samples.begin(model)
     if call.host.kind != "encoder-decoder":
@@ -63,7 +63,7 @@ def alignment(
     skipped: Counter[str] = Counter()
     pairs = []
     for pair in translator.pairs([(g.source, g.target) for g in gold], skipped):
-        counts = len(pair.words), len(words(call.vocabulary.tokens(pair.target.ids)))
+        counts = len(pair.words), len(call.vocabulary.tokens(pair.target.ids).spoken_words())
         if counts == tuple(len(side.split()) for side in gold[pair.index][:2]):
             pairs.append(pair)
         else:
@@ -89,9 +89,9 @@ def alignment(
                     tallies.setdefault((name, layer), []).append(tally)
 
     table = []
-    for (name, layer), found in tallies.items():
-        estimates = {_MEASURE: statistics.bootstrap(_error_rate, found, seed=subset)}
-        table.append(scoreboard.row(name, subset, estimates, len(found), skipped, layer=layer))
+    for (name, layer), counted in tallies.items():
+        estimates = {_MEASURE: statistics.bootstrap(_error_rate, counted, seed=subset)}
+        table.append(score_row(name, subset, estimates, len(counted), skipped, layer=layer))
     summary, is_public = [], subset == "alignment"
     for name in methods:
         if len(layers := [row for row in table if row["method"] == name]) > 1:
@@ -109,10 +109,10 @@ def alignment(
 def _matrices(method: Any, result: PlusResult, pattern: Any) -> Iterator[tuple[Any, Tensor]]:
     assert result.cross is not None
     if callable(method):
-        found = method(result)
-        if getattr(found, "shape", None) != result.source.shape:
+        matrix = method(result)
+        if getattr(matrix, "shape", None) != result.source.shape:
             raise AltiError("A method must give a matrix with the shape of result.source.")
-        yield "all", torch.as_tensor(found).float().cpu()
+        yield "all", torch.as_tensor(matrix).float().cpu()
     elif method == BEST:
         yield "all", pooled(result.cross[..., :-1])
     else:
@@ -134,13 +134,13 @@ def _read(data: datasets.Data, rows: datasets.Rows, limit: int | None) -> tuple[
 
     folder = given.parent if given and given.is_file() else given
     paths = datasets.locate(folder, ["alignment_de_en"], [e[1:] for side in sides for e in side])
-    found = [[path for path in paths if path.suffix in side] for side in sides]
-    found[0] = [given] if given and given.is_file() else found[0]
-    if any(len(side) != 1 for side in found):
+    by_side = [[path for path in paths if path.suffix in side] for side in sides]
+    by_side[0] = [given] if given and given.is_file() else by_side[0]
+    if any(len(side) != 1 for side in by_side):
         raise AltiError(
             f"{folder} must hold one .talp, one .src (or .de) and one .tgt (or .en) file."
         )
-    links, sources, targets = (list(lines.raw(side[0], Layout({"": ""}))) for side in found)
+    links, sources, targets = (list(lines.raw(side[0])) for side in by_side)
     size = max((k + 1 for k, line in enumerate(sources) if line.strip()), default=0)
     for texts in (sources, targets, links):
         while len(texts) > size and not texts[-1].strip():
@@ -151,7 +151,9 @@ def _read(data: datasets.Data, rows: datasets.Rows, limit: int | None) -> tuple[
             f"{len(targets)}. Give each one line for each sentence."
         )
     numbered = datasets.choose(enumerate(zip(sources, targets, links, strict=True), 1), rows, limit)
-    return found[0][0].stem, [_gold(f"{found[0][0].name}, line {k}", *line) for k, line in numbered]
+    return by_side[0][0].stem, [
+        _gold(f"{by_side[0][0].name}, line {k}", *line) for k, line in numbered
+    ]
 
 
 def _gold(where: str, source: str, target: str, links: str) -> Gold:

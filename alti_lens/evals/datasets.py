@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import files, tables
-from ..calls.call import check_count
-from ..errors import AltiError
+from ..errors import AltiError, check_count
 
 T = TypeVar("T")
 Data = files.PathLike | None
@@ -37,37 +36,41 @@ def locate(data: Data, sets: Iterable[str], endings: Iterable[str] = tables.FORM
         return [path]
     if not path.is_dir():
         raise AltiError(f"{path} does not exist. Give a file or a folder as the data.")
-    found = []
+    paths = []
     for folder in [path / name for name in sets if (path / name).is_dir()] or [path]:
         inside = [p for p in sorted(folder.glob("[!._~]*")) if p.suffix[1:].lower() in endings]
         # A copy of a public set may hold more files than the paper used.
         used = ORIGINS.get(folder.resolve().name, {}).get("sha256", ())
         whole = used and set(used) <= {p.name for p in inside}
-        found += [p for p in inside if not whole or p.name in used]
-    if not found:
+        paths += [p for p in inside if not whole or p.name in used]
+    if not paths:
         raise AltiError(f"{path} holds no file that ends in {', '.join(endings)}. Give the file.")
-    stems = [p.stem for p in found]
+    stems = [p.stem for p in paths]
     if "csv" in endings and (twice := next((s for s in stems if stems.count(s) > 1), None)):
         raise AltiError(f"{path} holds two files named {twice}. Give the one to use.")
-    return found
+    return paths
 
 
-def download(name: str, file: str) -> Path:
+class DownloadError(AltiError):
+    """A public file could not be fetched."""
+
+
+def download(name: str, file: str, option: str = "--data") -> Path:
     path, checksum = cache() / name / file, ORIGINS[name]["sha256"][file]
     if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == checksum:
         return path
     server = os.environ.get("ALTI_LENS_MIRROR", _SERVER).rstrip("/")
     address = f"{server}/{ORIGINS[name]['path']}/{file}"
-    remedy = f"Fetch it by other means and put it at {path}, or give a copy with --data."
+    remedy = f"Fetch it by other means and put it at {path}, or give a copy with {option}."
     try:
         with urllib.request.urlopen(address, timeout=20) as response:
             content = response.read(_LARGEST)
         path.parent.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError, http.client.HTTPException) as error:
         reason = getattr(error, "reason", error)
-        raise AltiError(f"Could not download {address} ({reason}). {remedy}") from error
+        raise DownloadError(f"Could not download {address} ({reason}). {remedy}") from error
     if hashlib.sha256(content).hexdigest() != checksum:
-        raise AltiError(f"{address} came with the wrong checksum, so it is not used. {remedy}")
+        raise DownloadError(f"{address} came with the wrong checksum, so it is not used. {remedy}")
     files.write(path, content)
     return path
 
@@ -87,9 +90,9 @@ def choose(items: Iterable[T], rows: Rows, limit: int | None) -> list[T]:
 
 
 def read(path: Path, layout: tables.Layout, rows: Rows, limit: int | None) -> list[tables.Record]:
-    if not (found := choose(tables.read(path, layout), rows, limit)):
+    if not (records := choose(tables.read(path, layout), rows, limit)):
         raise AltiError(f"{path.name} has no rows to evaluate. Check the file and --rows.")
-    return found
+    return records
 
 
 def text(record: tables.Record, column: str) -> str:

@@ -1,23 +1,21 @@
 """Does the prediction follow the tokens that an explanation ranks first? (Ferrando et al. 2022)"""
 
 from collections.abc import Sequence
-from itertools import count
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from .. import baselines
-from ..baselines import frozen, probes
-from ..baselines.probes import Case
+from ..baselines import frozen
 from ..calls.call import Call
+from ..calls.questions import Question
 from ..errors import AltiError
+from ..explain import attribute
 from ..host import outputs
-from ..host.capture import readout
-from ..text.inputs import Row
-from . import datasets, samples, scoreboard, statistics
-from .scoreboard import Table
+from ..text.positions import Row
+from . import datasets, ranking, samples, statistics
+from .scoreboard import Table, chosen, score_row
 from .statistics import Array
 
 PERCENTS = (0, 1, 5, 10, 20, 50)
@@ -46,43 +44,35 @@ def faithfulness(
             default SST-2 for a classifier, and BLiMP for a decoder.
         methods: those of `al.attribute`.
     """
-    scoreboard.chosen(
-        methods, baselines.METHODS, (), ""
-    )  # A wrong name should not wait for the model.
+    chosen(methods, attribute.METHODS, (), "")  # A wrong name should not wait for the model.
     call, subsets = prepare(model, data, rows, limit)
     is_decoder = call.host.kind == "decoder"
     default = ["alti-logit", "logit", "erasure", "gradient-norm"] if is_decoder else _PUBLISHED
     best = "frozen-linear" if frozen.fits(call.host) else "alti-logit"
-    methods = scoreboard.chosen(methods, baselines.METHODS, [*default, "random"], best)
+    methods = chosen(methods, attribute.METHODS, [*default, "random"], best)
     known: dict[tuple[Any, ...], float] = {}
+
+    def judge(subset: samples.Subset, start: int, scores: list[Tensor]) -> list[Array]:
+        return list(curves(call, subset.questions[start : start + len(scores)], scores, known))
 
     table, summary = [], []
     for name, method in methods.items():
-        averaged, seeds = [], count()
-        with samples.bar(sum(len(s.cases) for s in subsets), name, progress) as bar:
-            for subset in subsets:
-                found = numpy.zeros((0, 2, len(PERCENTS)))
-                for cases in samples.chunks(subset.cases, 128):
-                    scores = baselines.score(call, cases, method, seed=next(seeds))
-                    found = numpy.concatenate([found, curves(call, cases, scores, known)])
-                    bar.update(len(cases))
-                estimates = {
-                    measure: statistics.mean(values, subset.name)
-                    for measure, values in zip(_MEASURES, areas(found), strict=True)
-                }
-                is_sst = subset.name == "test" and not is_decoder
-                published = _PUBLISHED.get(name, ()) if is_sst else ()
-                table.append(
-                    scoreboard.row(
-                        name, subset.name, estimates, len(found), subset.skipped, published
-                    )
-                )
-                for k, kind in enumerate(("deletion", "insertion")):
-                    means = found[:, k].mean(0).tolist() if len(found) else []
-                    table[-1][f"{kind}_curve"] = dict(zip(map(str, PERCENTS), means, strict=False))
-                averaged += [(table[-1], estimates)] * bool(len(found))
-        if len(averaged) > 1:
-            summary.append(scoreboard.mean_row([r for r, _ in averaged], [e for _, e in averaged]))
+        estimated = []
+        for subset, values in ranking.judged(call, name, method, subsets, judge, 128, progress):
+            drops = numpy.reshape(values, (-1, 2, len(PERCENTS)))
+            estimates = {
+                m: statistics.mean(u, subset.name)
+                for m, u in zip(_MEASURES, areas(drops), strict=True)
+            }
+            published = _PUBLISHED.get(name, ()) if subset.name == "test" and not is_decoder else ()
+            table.append(
+                score_row(name, subset.name, estimates, len(drops), subset.skipped, published)
+            )
+            for k, kind in enumerate(("deletion", "insertion")):
+                means = drops[:, k].mean(0).tolist() if values else []
+                table[-1][f"{kind}_curve"] = dict(zip(map(str, PERCENTS), means, strict=False))
+            estimated.append((subset, estimates))
+        summary += ranking.mean_rows(name, estimated)
 
     notes = ["Higher comprehensiveness and lower sufficiency are better."]
     if any(row["published"] for row in table):
@@ -97,7 +87,7 @@ def prepare(
     if data is not None:
         datasets.locate(data, ("sst2", "blimp"))
     call = samples.begin(model)
-    if call.host.kind == "encoder-decoder" or readout.wiring(call.host).predicts == "token class":
+    if call.host.kind == "encoder-decoder" or call.host.head.predicts == "token class":
         raise AltiError("This test is for sentence classifiers, decoders and masked models.")
     is_decoder = call.host.kind == "decoder"
     files = samples.texts(data, ["blimp" if is_decoder else "sst2"], rows, limit)
@@ -108,40 +98,41 @@ def prepare(
 
 
 def curves(
-    call: Call, cases: Sequence[Case], scores: Sequence[Tensor], known: dict[tuple[Any, ...], float]
+    call: Call,
+    asked: Sequence[Question],
+    scores: Sequence[Tensor],
+    known: dict[tuple[Any, ...], float],
 ) -> Array:
-    """[case, (top tokens deleted, only they kept), percent]: the answer's probability."""
+    """[question, (top tokens deleted, only they kept), percent]: the answer's probability."""
     trials = []
-    for case, values in zip(cases, scores, strict=True):
-        ids = case.row.ids
+    for question, values in zip(asked, scores, strict=True):
+        ids = question.row.ids
         special = call.vocabulary.tokens(ids).special
         order = [k for k in values.argsort(descending=True, stable=True).tolist() if not special[k]]
         counts = [-(-percent * len(order) // 100) for percent in PERCENTS]
         for gone in [*(set(order[:n]) for n in counts), *(set(order[n:]) for n in counts)]:
             kept = tuple(id for k, id in enumerate(ids) if k not in gone)
-            trials.append((kept, case.answer, case.incorrect))
+            trials.append((kept, question.goal.answer, question.goal.incorrect))
 
     new = [trial for trial in dict.fromkeys(trials) if trial not in known]
     rows = [Row(list(ids)) for ids, *_ in new]
-    has_classes = readout.wiring(call.host).predicts != "token"
-    for group in probes.batches(call, rows, "deleting"):
+    has_classes = call.host.head.predicts != "token"
+    for group, padded in call.trials(rows, "deleting"):
         positions = [0 if has_classes else call.prediction(rows[k].ids) for k in group]
         with torch.no_grad():
-            found = outputs.logits(call.host, [rows[k] for k in group], positions)
-        for k, logits in zip(group, found, strict=True):
+            batch = outputs.logits(call.host, padded, positions)
+        for k, logits in zip(group, batch, strict=True):
             _, answer, incorrect = new[k]
             if incorrect is None or has_classes:
                 known[new[k]] = float(logits.softmax(0)[answer])
             else:
                 known[new[k]] = float((logits[answer] - logits[incorrect]).sigmoid())
-    return numpy.array([known[trial] for trial in trials]).reshape(len(cases), 2, len(PERCENTS))
+    return numpy.array([known[trial] for trial in trials]).reshape(len(asked), 2, len(PERCENTS))
 
 
-def areas(found: Array) -> tuple[Array, Array]:
+def areas(drops: Array) -> tuple[Array, Array]:
     """As the authors have it: running extremes, and five drops divided by six."""
-    whole = found[:, 0, :1]
-    deleted, kept = (
-        numpy.minimum.accumulate(found[:, 0], 1),
-        numpy.maximum.accumulate(found[:, 1], 1),
-    )
+    whole = drops[:, 0, :1]
+    deleted = numpy.minimum.accumulate(drops[:, 0], 1)
+    kept = numpy.maximum.accumulate(drops[:, 1], 1)
     return (whole - deleted[:, 1:]).sum(1) / 6, (whole - kept[:, 1:]).sum(1) / 6

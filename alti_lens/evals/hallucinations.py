@@ -12,9 +12,9 @@ from ..host.embedder import Embedder
 from ..methods.plus import metrics
 from ..results import PlusResult
 from ..tables import Layout, Record
-from . import datasets, samples, scoreboard, statistics
-from .scoreboard import Table
-from .translations import Pair, Translator
+from . import datasets, samples, statistics
+from .scoreboard import Table, chosen, score_row
+from .translations import Translation, Translator
 
 EMBEDDER = "sentence-transformers/LaBSE"
 BEST = "combined"
@@ -54,13 +54,11 @@ def hallucinations(
         embedder: a cross-lingual sentence-transformers model.
     """
     asked = methods is not None
-    methods = scoreboard.chosen(methods, (*_DEFAULT, *_ALIASES, "coverage", BEST), _DEFAULT, BEST)
+    methods = chosen(methods, (*_DEFAULT, *_ALIASES, "coverage", BEST), _DEFAULT, BEST)
     methods = {name: m if callable(m) else _ALIASES.get(m, m) for name, m in methods.items()}
     layout = Layout(_COLUMNS, ("target",))
-    files = {
-        p.stem: datasets.read(p, layout, rows, limit)
-        for p in datasets.locate(data, ["hallucinations"])
-    }
+    paths = datasets.locate(data, ["hallucinations"])
+    files = {path.stem: datasets.read(path, layout, rows, limit) for path in paths}
     labels = {name: numpy.array(list(map(_labels, records))) for name, records in files.items()}
     translator = Translator(samples.begin(model), template, target_language)
     notes = [translator.note]
@@ -77,7 +75,7 @@ def hallucinations(
             warn(notes[-1])
 
     table = []
-    measures = ("any", "detached")[: min(found.shape[1] for found in labels.values())]
+    measures = ("any", "detached")[: min(flags.shape[1] for flags in labels.values())]
     for subset, records in files.items():
         skipped: Counter[str] = Counter()
         texts = [(datasets.text(r, "source"), datasets.text(r, "target")) for r in records]
@@ -103,11 +101,8 @@ def hallucinations(
             }
             undefined = Counter({"the score is not defined": len(pairs) - int(kept.sum())})
             published = _PUBLISHED.get(method, ()) if subset.startswith("guerreiro2022") else ()
-            table.append(
-                scoreboard.row(
-                    name, subset, estimates, int(kept.sum()), skipped + undefined, published
-                )
-            )
+            count, left_out = int(kept.sum()), skipped + undefined
+            table.append(score_row(name, subset, estimates, count, left_out, published))
 
     if any(row[measure] is None for row in table for measure in measures):
         notes.append("A ROC AUC needs rows with both labels. Where there is none, use more rows.")
@@ -131,12 +126,11 @@ def _labels(record: Record) -> list[bool]:
 
 
 def _suspicion(
-    method: Any, pair: Pair, result: PlusResult, known: dict[str, float], similarity: float
+    method: Any, pair: Translation, result: PlusResult, known: dict[str, float], similarity: float
 ) -> float:
     if callable(method):
         try:
-            found = method(result)
-            return float(found)
+            return float(method(result))
         except (TypeError, ValueError) as error:
             raise AltiError(
                 f"A method must take a result and give one number ({error})."

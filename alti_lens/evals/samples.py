@@ -11,14 +11,14 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from .. import tables
-from ..baselines import probes
-from ..baselines.probes import Case
-from ..calls.call import BATCH_TOKENS, Call
+from ..baselines import trials
+from ..calls.call import Call
+from ..calls.questions import Goal, Question
 from ..errors import AltiError
-from ..host.adapters.base import loaded
-from ..host.capture import readout
+from ..host.adapters import adapt, loaded
 from ..tables import Layout, Record
 from ..text import inputs
+from ..text.positions import Row
 from ..text.tokens import Tokens
 from . import datasets
 
@@ -38,13 +38,13 @@ class Skip(Exception):
 @dataclass(frozen=True)
 class Subset:
     name: str
-    cases: list[Case]
+    questions: list[Question]
     records: list[Record]
     skipped: Counter[str]
 
 
 def begin(model: Any) -> Call:
-    return Call(loaded(model), "l1", False, None, BATCH_TOKENS, False)
+    return Call(adapt(loaded(model)))
 
 
 def bar(total: int, doing: str, progress: bool) -> tqdm:
@@ -65,7 +65,7 @@ def texts(
 def _layout(path: Path) -> Layout:
     """SST-2 has no header: each line is a sentence and a number."""
     if path.suffix.lower() == ".tsv":
-        first = next((line for line in tables.lines.raw(path, Layout(COLUMNS)) if line.strip()), "")
+        first = next((line for line in tables.lines.raw(path) if line.strip()), "")
         if re.fullmatch(r"[^\t]+\t\d+\s*", first):
             return Layout(COLUMNS, quotes=False, headless=("text", "label"))
     return Layout(COLUMNS)
@@ -74,31 +74,25 @@ def _layout(path: Path) -> Layout:
 def subset(
     call: Call, name: str, records: list[Record], bos: bool | None, check: Any = None
 ) -> Subset:
-    found = Subset(name, [], [], Counter())
+    asked, kept, skipped = [], [], Counter[str]()
     for record in records:
         try:
-            case = _case(call, record, bos)
+            question = _question(call, record, bos)
             if check:
-                check(case, record)
+                check(question, record)
         except Skip as reason:
-            found.skipped[str(reason)] += 1
+            skipped[str(reason)] += 1
         else:
-            found.cases.append(case)
-            found.records.append(record)
-
+            asked.append(question)
+            kept.append(record)
     # Without an answer, the model's own is explained; a class against the next likeliest.
-    blank = [k for k, case in enumerate(found.cases) if case.answer < 0]
-    rows, positions = ([getattr(found.cases[k], f) for k in blank] for f in ("row", "pos"))
-    has_classes = readout.wiring(call.host).predicts != "token"
-    for k, (top, *rest) in zip(blank, probes.predictions(call, rows, positions), strict=True):
-        contrast = rest[0] if has_classes and rest else None
-        found.cases[k] = replace(found.cases[k], answer=top, incorrect=contrast)
-    return found
+    asked = trials.with_answers(call, asked, runner_up=call.host.head.predicts != "token")
+    return Subset(name, asked, kept, skipped)
 
 
 def require_rows(subsets: Sequence[Any]) -> None:
-    if not any(found.cases for found in subsets):
-        reasons = sum((found.skipped for found in subsets), Counter[str]())
+    if not any(subset.questions for subset in subsets):
+        reasons = sum((subset.skipped for subset in subsets), Counter[str]())
         raise AltiError(f"No row can be evaluated: {'; '.join(reasons)}. Check the data.")
 
 
@@ -116,30 +110,27 @@ def covering(tokens: Tokens, phrase: str) -> list[bool]:
     ]
 
 
-def _case(call: Call, record: Record, bos: bool | None) -> Case:
+def _question(call: Call, record: Record, bos: bool | None) -> Question:
     host, text = call.host, datasets.text(record, "text").strip()
     if not text:
         raise Skip("the text is empty")
     vocabulary = call.vocabulary
-    ids = (
-        vocabulary.prompt(text, bos)
-        if host.kind == "decoder"
-        else vocabulary.sentence(text, None)[0]
-    )
+    is_decoder = host.kind == "decoder"
+    ids = vocabulary.prompt(text, bos) if is_decoder else vocabulary.sentence(text, None)[0]
     if host.n_ctx is not None and len(ids) > host.n_ctx:
         raise Skip("the text is longer than the context")
-    inputs.check(host, ids, record.where)
-    case = Case(inputs.Row(ids), call.prediction(ids), -1)
-    if readout.wiring(host).predicts != "token":
-        return case
+    inputs.check(vocabulary, ids, record.where)
+    question = Question(Row(ids), [Goal(call.prediction(ids))])
+    if host.head.predicts != "token":
+        return question
     if host.kind == "encoder" and ids.count(vocabulary.special_id("mask") or -1) != 1:
         raise Skip("a masked model needs exactly one mask in the text")
     words = [datasets.text(record, role).strip() for role in ("answer", "incorrect")]
     if not words[0]:
         if "answer" in record.values:
             raise Skip("the answer is empty")
-        return case
+        return question
     answer, incorrect = (vocabulary.continuation(f" {word}")[0] if word else None for word in words)
     if answer == incorrect:
         raise Skip("both words start with the same token")
-    return replace(case, answer=answer or 0, incorrect=incorrect)
+    return replace(question, goals=[Goal(question.goal.pos, answer, incorrect)])

@@ -9,11 +9,11 @@ import numpy
 import torch
 from torch import nn
 
-from .. import baselines
-from . import datasets, samples, scoreboard, statistics
+from ..explain import attribute
+from . import datasets, samples, statistics
 from .evidence import BEST
 from .faithfulness import prepare
-from .scoreboard import Table
+from .scoreboard import Table, chosen, score_row
 
 _MEASURES = ("rank_correlation", "change")
 
@@ -31,22 +31,22 @@ def sanity(
 
     The weights are put back. `data` and `methods` are those of `faithfulness`.
     """
-    methods = scoreboard.chosen(methods, baselines.METHODS, ("alti", "alti-logit"), BEST)
+    methods = chosen(methods, attribute.METHODS, ("alti", "alti-logit"), BEST)
     call, subsets = prepare(model, data, rows, limit)
-    cases = [case for subset in subsets for case in subset.cases]
-    ranked = [~numpy.array(call.vocabulary.tokens(case.row.ids).special) for case in cases]
+    asked = [question for subset in subsets for question in subset.questions]
+    ranked = [~numpy.array(call.vocabulary.tokens(question.row.ids).special) for question in asked]
     skipped = sum((subset.skipped for subset in subsets), Counter())
     name = subsets[0].name if len(subsets) == 1 else f"{len(subsets)} files"
     blocks = list(call.host.find(call.host.wiring.stacks[0].blocks))
     stages = {"top layer": blocks[-1:], "top half": blocks[len(blocks) // 2 :], "all": blocks}
 
     def attributions(method: Any) -> list[Any]:
-        found = zip(baselines.score(call, cases, method), ranked, strict=True)
-        bar.update(len(cases))
-        return [scores.double().numpy()[kept] for scores, kept in found]
+        scored = zip(attribute.score(call, asked, method), ranked, strict=True)
+        bar.update(len(asked))
+        return [scores.double().numpy()[kept] for scores, kept in scored]
 
     table = []
-    with samples.bar(len(cases) * len(methods) * (1 + len(stages)), "sanity", progress) as bar:
+    with samples.bar(len(asked) * len(methods) * (1 + len(stages)), "sanity", progress) as bar:
         before = {label: attributions(method) for label, method in methods.items()}
         for stage, modules in stages.items():
             with shuffled(modules):
@@ -56,7 +56,7 @@ def sanity(
                 values = zip(*(_compare(*pair) for pair in pairs), strict=True)
                 estimates = dict(zip(_MEASURES, map(statistics.mean, values), strict=True))
                 table.append(
-                    scoreboard.row(label, name, estimates, len(pairs), skipped, randomised=stage)
+                    score_row(label, name, estimates, len(pairs), skipped, randomised=stage)
                 )
 
     notes = [

@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass
 from html import escape
 from typing import Any
 
-from .. import baselines
 from ..errors import AltiError, check_choice
+from ..explain import attribute
 from ..views import html, text
-from .statistics import Estimate, average
+from .statistics import Estimate
 
-Row = dict[str, Any]
+Scores = dict[str, Any]
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,8 +27,8 @@ class Table:
     title: str
     model: str
     measures: tuple[str, ...]
-    rows: list[Row]
-    summary: list[Row]  # such as the mean over subsets
+    rows: list[Scores]
+    summary: list[Scores]  # such as the mean over subsets
     notes: list[str]
 
     def to_json(self) -> str:
@@ -66,18 +66,18 @@ class Table:
         return [[head, *map(list, zip(*columns.values(), strict=True))]]
 
     def _skips(self) -> list[str]:
-        found: dict[str, Counter[str]] = {}
+        by_reason: dict[str, Counter[str]] = {}
         for row in self.rows:
             for reason, count in row["skipped_why"].items():
-                subsets = found.setdefault(reason, Counter())
+                subsets = by_reason.setdefault(reason, Counter())
                 subsets[row["subset"]] = max(count, subsets[row["subset"]])
-        return [f"Skipped {sum(counts.values())}: {why}." for why, counts in found.items()]
+        return [f"Skipped {sum(counts.values())}: {why}." for why, counts in by_reason.items()]
 
 
 _KEYS = ("subset", "method", "layer", "randomised")
 
 
-def row(
+def score_row(
     method: str,
     subset: str,
     estimates: Mapping[str, Estimate],
@@ -85,8 +85,8 @@ def row(
     skipped: Mapping[str, int],
     published: Sequence[float] = (),
     **more: Any,
-) -> Row:
-    measures: Row = {}
+) -> Scores:
+    measures: Scores = {}
     for k, (name, estimate) in enumerate(estimates.items()):
         numbers = (estimate.value, *estimate.interval, published[k] if published else math.nan)
         values = [value if math.isfinite(value) else None for value in numbers]
@@ -98,39 +98,27 @@ def row(
     return {"method": method, "subset": subset, **more, **measures, **counts}
 
 
-def mean_row(
-    rows: Sequence[Row],
-    estimates: Sequence[Mapping[str, Estimate]],
-    published: Sequence[float] = (),
-) -> Row:
-    means = {name: average([found[name] for found in estimates]) for name in estimates[0]}
-    skipped = sum((Counter(r["skipped_why"]) for r in rows), Counter[str]())
-    count = sum(r["n"] for r in rows)
-    return row(rows[0]["method"], f"mean of {len(rows)}", means, count, skipped, published)
-
-
 def chosen(methods: Any, known: Iterable[str], default: Iterable[str], best: str) -> dict[str, Any]:
     """Names and functions, by the name that the table shows."""
     if isinstance(methods, str) or callable(methods):
         methods = [methods]
-    spelled = {name.replace("_", "-"): name for name in known} | {"best": best}
-    found: dict[str, Any] = {}
+    by_name: dict[str, Any] = {}
     for method in default if methods is None else methods or [""]:
         if callable(method):
-            name = baselines.name(method)
+            name = attribute.name(method)
         else:
-            check_choice("method", str(method).replace("_", "-"), tuple(spelled))
-            name = method = spelled[method.replace("_", "-")]
-        if found.setdefault(name, method) != method:
+            method = check_choice("method", method, (*known, "best"))
+            name = method = best if method == "best" else method
+        if by_name.setdefault(name, method) != method:
             raise AltiError(f"Two methods are named {name!r}. Give each function its own name.")
-    return found
+    return by_name
 
 
 def number(value: float | None, missing: str = "-") -> str:
     return missing if value is None else f"{value:.3f}"
 
 
-def _with_interval(row: Row, name: str) -> str:
+def _with_interval(row: Scores, name: str) -> str:
     low, high = row[f"{name}_low"], row[f"{name}_high"]
     return number(row[name]) + ("" if low is None else f" [{number(low)}, {number(high)}]")
 

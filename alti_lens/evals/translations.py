@@ -11,12 +11,12 @@ from ..explain.plus import alti_plus
 from ..results import PlusResult
 from ..text import inputs, targets
 from ..text.targets import Target
-from ..text.tokens import Groups, Tokens
+from ..text.tokens import Groups
 from . import samples
 
 
 @dataclass(frozen=True)
-class Pair:
+class Translation:
     index: int  # among the given rows
     source: list[int]
     target: Target
@@ -31,7 +31,7 @@ class Translator:
                 "This test needs a model that translates, such as google/flan-t5-small."
             )
         if template is None:
-            template = "translate German to English: {}" if host.is_t5 else "{}"
+            template = host.family.translation_prompt
             template = "German: {}\nEnglish:" if host.kind == "decoder" else template
         if template.count("{}") != 1:
             raise AltiError(f"The template {template!r} must hold one {{}}, where the source goes.")
@@ -43,35 +43,33 @@ class Translator:
         tag = getattr(self.call.vocabulary.tokenizer, "src_lang", None)
         return f"The model's input is {self.template!r}{f', tagged {tag}' if tag else ''}."
 
-    def pairs(self, texts: Sequence[tuple[str, str]], skipped: Counter[str]) -> list[Pair]:
+    def pairs(self, texts: Sequence[tuple[str, str]], skipped: Counter[str]) -> list[Translation]:
         vocabulary, is_decoder = self.call.vocabulary, self.call.host.kind == "decoder"
         before, after = (f"{self.template.split('{}')[0]}x", f"x{self.template.split('{}')[1]}")
         first, last = len(before.split()) - 1, 1 - len(after.split())
-        found = []
+        usable = []
         for index, (source, target) in enumerate(texts):
             if not source.strip() or not target.strip():
                 skipped["the source or the translation is empty"] += 1
                 continue
             try:
-                ids = inputs.encode(vocabulary, self.template.replace("{}", source.strip()))[0][
-                    0
-                ].ids
+                ids = inputs.one(vocabulary, self.template.replace("{}", source.strip())).ids
                 forced = targets.given(
                     vocabulary, " " * is_decoder + target.strip(), self.language, ""
                 )
-                inputs.check(self.call.host, ids + forced.ids * is_decoder, "")
+                inputs.check(vocabulary, ids + forced.ids * is_decoder, "")
             except AltiError:
                 skipped["the row is longer than the context, or has no tokens"] += 1
                 continue
-            if own := words(vocabulary.tokens(ids))[first : last or None]:
-                found.append(Pair(index, ids, forced, own))
+            if own := vocabulary.tokens(ids).spoken_words()[first : last or None]:
+                usable.append(Translation(index, ids, forced, own))
             else:
                 skipped["the source has no tokens"] += 1
-        return found
+        return usable
 
     def explained(
-        self, pairs: Sequence[Pair], progress: bool
-    ) -> Iterator[tuple[list[Pair], list[PlusResult]]]:
+        self, pairs: Sequence[Translation], progress: bool
+    ) -> Iterator[tuple[list[Translation], list[PlusResult]]]:
         """In chunks of similar length, so not in the given order."""
         by_length = sorted(pairs, key=lambda pair: (len(pair.source) // 8, len(pair.target.ids)))
         with samples.bar(len(pairs), "explaining", progress) as bar:
@@ -80,11 +78,3 @@ class Translator:
                 results: Any = alti_plus(self.call.host.model, sources, forced, progress=False)
                 yield chunk, list(results)
                 bar.update(len(chunk))
-
-
-def words(tokens: Tokens) -> Groups:
-    return [
-        word
-        for word in tokens.words(at_spaces_only=True)
-        if not tokens.special[word[0]] and any(tokens.pieces[k].strip() for k in word)
-    ]

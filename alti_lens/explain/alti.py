@@ -1,20 +1,22 @@
 """`al.alti`: the layers' contribution matrices."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..calls.call import BATCH_TOKENS, Call, collect, cut, own, real
+from ..calls.call import BATCH_TOKENS, Call, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..errors import AltiError, check_choice
-from ..host.capture.run import capture
+from ..host.adapters import adapt
 from ..kernels.reduction import Measure
-from ..methods.contributions import contributions
-from ..methods.rollout import compose, route
+from ..kernels.triangular import product
+from ..methods.rollout import route
 from ..results import AltiResult, Batch
 from ..text import inputs
+from ..text.positions import Feed, Row
 from ..trace import Step
 
 
@@ -45,55 +47,49 @@ def alti(
         batch_tokens: the most tokens, padding included, in one forward pass of a batch.
     """
     check_choice("keep", keep, ("layers", "rollout"))
-    call = Call(model, measure, invariant, cache, batch_tokens, progress)
-    host, vocabulary = call.host, call.vocabulary
-    if host.kind == "encoder-decoder":
+    call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
+    rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
+    return collect(explain(call, rows, keep == "layers"), single)
+
+
+def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResult]:
+    if call.host.kind == "encoder-decoder":
         raise AltiError(
-            f"{host.name} is an encoder-decoder, which has a source and a target. Use "
+            f"{call.host.name} is an encoder-decoder, which has a source and a target. Use "
             "al.alti_plus(model, source, target); its result has every layer's matrices too."
         )
-    rows, single = inputs.encode(vocabulary, input, prepend_bos, attention_mask, token_type_ids)
     call.warn_of_processing()
-
-    kept = Kept(3, 1)
-    if keep == "layers":
-        kept = Kept(1 + host.n_layers * (not single), host.n_layers, ('keep="rollout"', kept))
+    kept, layers = Kept(3, 1), call.host.n_layers
+    if every_layer:
+        kept = Kept(1 + layers * (len(rows) > 1), layers, ('keep="rollout"', kept))
     results = {}
     for group, feed in call.batches([{call.last: row} for row in rows], kept):
-        padded = feed[call.last]
-        matrices = _Matrices(host.n_layers, padded.ends, measure, keep == "layers")
-        capture(host, feed, matrices.add, cache=cache, invariant=invariant)
+        batch = _matrices(call, feed, layers if every_layer else 1)
         for b, k in enumerate(group):
-            ids, shown = rows[k].shown, real(padded.mask[b])
-            found = cut(matrices.kept[b], shown, shown)
-            pos = call.prediction(ids)
+            real, pos = feed[call.last].real(b), call.prediction(rows[k].shown)
+            matrices = cut(batch[b], real, real)
             results[k] = AltiResult(
-                layers=found if keep == "layers" else None,
-                scores=own(route(found[-1, pos], found[:-1])),
+                layers=matrices if every_layer else None,
+                scores=own(route(matrices[-1, pos], matrices[:-1])),
                 pos=pos,
-                _rollout=None if keep == "layers" else found[0],
-                _tokens=vocabulary.tokens(ids),
-                info=call.info(ids),
+                _rollout=None if every_layer else matrices[0],
+                **call.about(rows[k].shown),
             )
-    return collect(results, single)
+    return in_order(results)
 
 
-class _Matrices:
-    """Every layer's matrix, or only their running product."""
+def _matrices(call: Call, feed: Feed, count: int) -> Float[Tensor, "batch layer dest src"]:
+    """Every layer's matrix; or, with a `count` of one, their product."""
+    batch, size = feed[call.last].ids.shape
+    kept = torch.empty(batch, count, size, size, dtype=torch.float32, device="cpu")
 
-    kept: Float[Tensor, "batch layer dest src"]
+    def consume(step: Step) -> None:
+        nonlocal kept
+        if step.attention and count > 1:
+            kept[:, step.layer] = call.matrix(step, feed)
+        elif step.attention:
+            matrix = call.matrix(step, feed)
+            kept = (product(matrix, kept[:, 0]) if step.layer else matrix)[:, None]
 
-    def __init__(self, layers: int, lengths: Tensor, measure: Measure, every: bool) -> None:
-        self.layers, self.lengths, self.measure, self.every = layers, lengths, measure, every
-
-    def add(self, step: Step) -> None:
-        if step.attention is None:
-            return
-        matrix = contributions(step, self.lengths, self.measure)
-        if not self.every:
-            self.kept = compose(matrix, self.kept[:, 0] if step.layer else None)[:, None]
-            return
-        if step.layer == 0:
-            shape = (len(matrix), self.layers, *matrix.shape[1:])
-            self.kept = torch.empty(shape, dtype=torch.float32, device="cpu")
-        self.kept[:, step.layer] = matrix
+    call.capture(feed, consume)
+    return kept

@@ -1,28 +1,26 @@
 """`al.compare`: ALTI beside direct logit attribution and patching."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from ..baselines import BASELINES
+from ..baselines.patching import Circuit
+from ..calls import questions
+from ..calls.call import Call
 from ..errors import AltiError, check_choice
-from ..host import patching
-from ..host.adapters.base import Host
-from ..results import Comparison, LogitResult
+from ..host.adapters import adapt
+from ..results import Batch, Comparison
 from ..text import inputs
-from ..text.vocabulary import Vocabulary
-from .alti import alti
-from .logit import Answer, alti_logit
+from ..text.positions import Row
+from . import alti, logit
+from .logit import Answer
 from .routes import routes
 
-METHODS = (
-    "alti",
-    "alti_logit",
-    "direct_logit_attribution",
-    "attribution_patching",
-    "activation_patching",
-)
+_CIRCUITS = {name.replace("-", "_"): method for name, method in BASELINES.items() if method.circuit}
+METHODS = ("alti", "alti_logit", "direct_logit_attribution", *_CIRCUITS)
 
 
 def compare(
@@ -45,74 +43,68 @@ def compare(
         methods: any of alti, alti_logit, direct_logit_attribution, attribution_patching and
             activation_patching. By default all that the arguments allow.
     """
-    host = Host(model)
-    if host.kind != "decoder":
+    call = Call(adapt(model), progress=progress)
+    if call.host.kind != "decoder":
         raise AltiError("al.compare is for decoder-only models. Here, use al.alti_logit.")
+    patching = [name for name, method in _CIRCUITS.items() if method.needs_corrupted]
     if methods is None:
-        methods = METHODS[: 3 if corrupted is None else None]
-    methods = tuple(dict.fromkeys([methods] if isinstance(methods, str) else methods))
-    for method in methods or ("",):
-        check_choice("method", method, METHODS)
-    if corrupted is None and any("patching" in method for method in methods):
+        methods = [name for name in METHODS if corrupted is not None or name not in patching]
+    given = [methods] if isinstance(methods, str) else methods or [""]
+    methods = tuple(dict.fromkeys(check_choice("method", method, METHODS) for method in given))
+    if corrupted is None and set(methods) & set(patching):
         raise AltiError("Patching needs a corrupted prompt of the same length. Give corrupted=.")
     if not isinstance(pos, int):
         raise AltiError("pos must be one position, the same for every prompt.")
 
-    good = _ids(host, clean, prepend_bos, "clean input")
-    bad = good if corrupted is None else _ids(host, corrupted, prepend_bos, "corrupted input")
-    if bad.shape != good.shape:
+    good = _rows(call, clean, prepend_bos, "clean input")
+    bad = good if corrupted is None else _rows(call, corrupted, prepend_bos, "corrupted input")
+    if (len(bad), len(bad[0].ids)) != (len(good), len(good[0].ids)):
         raise AltiError(
-            f"The clean input is {len(good)} x {good.shape[1]} tokens and the corrupted one "
-            f"{len(bad)} x {bad.shape[1]}. Patching goes by position: swap words of equal length."
+            f"The clean input is {len(good)} x {len(good[0].ids)} tokens and the corrupted one "
+            f"{len(bad)} x {len(bad[0].ids)}. Patching goes by position: swap words of equal "
+            "length."
         )
-    if corrupted is not None and bad.equal(good):
+    if corrupted is not None and bad == good:
         raise AltiError("The corrupted input equals the clean one. Change its evidence.")
 
-    whys: Any = alti_logit(model, good.tolist(), answer_tokens, incorrect_tokens, pos=pos)
-    answer = torch.tensor([why.answer_id for why in whys], device=host.device)
-    incorrect = None
-    if any(why.incorrect_id is not None for why in whys):
-        if any(why.incorrect_id is None for why in whys):
-            raise AltiError("Give an incorrect answer for every prompt, or for none.")
-        incorrect = torch.tensor([why.incorrect_id for why in whys], device=host.device)
+    tokens = {"answer_tokens": answer_tokens, "incorrect_tokens": incorrect_tokens}
+    asked = [
+        questions.ask(call, **line, pos=pos) for line in questions.per_row(good, False, **tokens)
+    ]
+    if len({question.goal.incorrect is None for question in asked}) > 1:
+        raise AltiError("Give an incorrect answer for every prompt, or for none.")
+    whys = logit.explain(call, asked)
+    twins = [
+        replace(question, row=row, goals=[replace(question.goal, answer=why.answer_id)])
+        for question, row, why in zip(asked, bad, whys, strict=True)
+    ]
 
-    def metric(logits: Tensor, rows: slice) -> Tensor:
-        def of(ids: Tensor) -> Tensor:
-            return logits[:, pos].float().gather(1, ids[rows, None].to(logits.device)).mean()
+    def circuits(method: str) -> list[Circuit]:
+        if method in _CIRCUITS:
+            return _CIRCUITS[method].circuit(call, asked, twins)  # type: ignore[misc]
+        if method != "alti":
+            return [
+                (why.heads, why.scores if method == "alti_logit" else why.unrouted) for why in whys
+            ]
+        graphs: Any = routes(model, [row.ids for row in good], pos=pos, progress=progress)
+        pairs = zip(graphs, alti.explain(call, good, every_layer=False), strict=True)
+        return [(graph.attention[:, :, pos].sum(-1), mix.rollout()[pos]) for graph, mix in pairs]
 
-        return of(answer) if incorrect is None else of(answer) - of(incorrect)
-
-    mean: LogitResult = whys.mean()
-
-    def scores(method: str) -> patching.Scores:
-        if method == "alti":
-            shares: Any = routes(model, good.tolist(), pos=pos)
-            mixes: Any = alti(model, good.tolist(), keep="rollout")
-            return shares.mean("attention")[:, :, pos].sum(-1), mixes.mean("rollout")[pos]
-        if method == "alti_logit":
-            return mean.heads, mean.scores
-        if method == "direct_logit_attribution":
-            heads = patching.direct_logit_attribution(host, good, answer, incorrect, pos)
-            return mean.heads if heads is None else heads, mean.unrouted
-        if method == "attribution_patching":
-            return patching.attribution_patching(host, good, bad, metric)
-        return patching.activation_patching(host, good, bad, metric, progress)
-
-    heads, tokens = zip(*map(scores, methods), strict=True)
+    means = [
+        [torch.stack(side).mean(0) for side in zip(*circuits(m), strict=True)] for m in methods
+    ]
+    heads, scores = map(torch.stack, zip(*means, strict=True))
+    labels = Batch(whys).mean()._tokens
     return Comparison(
-        methods=methods,
-        head_scores=torch.stack(heads),
-        token_scores=torch.stack(tokens),
-        _tokens=mean._tokens,
-        info=whys[0].info,
+        methods=methods, head_scores=heads, token_scores=scores, _tokens=labels, info=whys[0].info
     )
 
 
-def _ids(host: Host, input: inputs.Input, prepend_bos: bool | None, what: str) -> Tensor:
-    rows, _ = inputs.encode(Vocabulary(host), input, prepend_bos, what=what)
+def _rows(call: Call, input: inputs.Input, prepend_bos: bool | None, what: str) -> list[Row]:
+    rows, _ = inputs.encode(call.vocabulary, input, prepend_bos, what=what)
     if len(lengths := {len(row.ids) for row in rows}) > 1:
         raise AltiError(
             f"The prompts of the {what} have {min(lengths)} to {max(lengths)} tokens. Scores are "
             "averaged by position, so give prompts of one template and length."
         )
-    return inputs.pad(rows).ids.to(host.device)
+    return rows

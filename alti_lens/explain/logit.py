@@ -1,25 +1,24 @@
 """`al.alti_logit`: one logit, split among the input tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..calls import questions
-from ..calls.call import BATCH_TOKENS, Call, Example, collect, own, real
+from ..calls.call import BATCH_TOKENS, Call, Example, collect, cut, in_order, own
 from ..calls.memory import Kept
-from ..calls.questions import Question
-from ..host.adapters.base import Feed
-from ..host.capture import readout
-from ..host.capture.run import capture
+from ..calls.questions import Goal, Question
+from ..host.adapters import adapt
 from ..kernels.reduction import Measure
-from ..methods import logit
-from ..methods.contributions import contributions
+from ..methods import logit, objectives
 from ..results import Batch, LogitResult
 from ..text import inputs
-from ..trace import Step
+from ..text.positions import Feed, ragged
+from ..trace import Readout, Step
 
 Answer = str | int | Tensor | Sequence[Any] | None
 
@@ -58,124 +57,106 @@ def alti_logit(
         prefix: what an encoder-decoder has said so far.
         target_language: the language tag, for a model that translates into many.
     """
-    call = Call(model, measure, invariant, cache, batch_tokens, progress)
-    readout.wiring(call.host)
-    rows, single = inputs.encode(
-        call.vocabulary, input, prepend_bos, attention_mask, token_type_ids
-    )
-    arguments = {
-        "answer_tokens": answer_tokens,
-        "incorrect_tokens": incorrect_tokens,
-        "pos": pos,
-        "target": target,
-        "prefix": prefix,
-    }
-    columns = [questions.per_row(*item, len(rows), single) for item in arguments.items()]
-    asked = [
-        questions.ask(call, target_language, *line) for line in zip(rows, *columns, strict=True)
-    ]
-    call.warn_of_processing(single_logit=any(q.incorrect is None for q in asked))
+    call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
+    rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
+    tokens = {"answer_tokens": answer_tokens, "incorrect_tokens": incorrect_tokens}
+    lines = questions.per_row(rows, single, **tokens, pos=pos, target=target, prefix=prefix)
+    asked = [questions.ask(call, **line, language=target_language) for line in lines]
+    return collect(explain(call, asked), single)
 
-    results: dict[int, Any] = {}
-    kept = Kept(call.host.n_layers, 0)
-    for group, feed in call.batches([_needed(call, question) for question in asked], kept):
-        found = _explain(call, feed, [asked[k] for k in group], measure, invariant)
-        results |= dict(zip(group, found, strict=True))
-    return collect(results, single)
+
+def explain(call: Call, asked: Sequence[Question]) -> list[Any]:
+    return in_order({k: result for k, result, _ in each(call, asked)})
+
+
+def each(
+    call: Call, asked: Sequence[Question], with_layers: bool = False
+) -> Iterator[tuple[int, Any, list[Tensor]]]:
+    """Each question's index and result, and if wanted its ALTI layers from the same pass."""
+    call.warn_of_processing(single_logit=any(q.goal.incorrect is None for q in asked))
+    examples = [_needed(call, question) for question in asked]
+    for group, feed in call.batches(examples, Kept(call.host.n_layers, 0)):
+        results, layers = _explain(call, feed, [asked[k] for k in group], with_layers)
+        for b, k in enumerate(group):
+            real = feed[call.last].real(b)
+            own_layers = [cut(matrix[b], real, real) for matrix in layers if with_layers]
+            yield k, results[b], own_layers
 
 
 def _needed(call: Call, question: Question) -> Example:
     """A causal stack need not run past the last explained position."""
-    row = question.example[call.last]
-    if call.as_given or not call.host.causal or row.hidden:
-        return question.example
-    return question.example | {call.last: replace(row, ids=row.ids[: max(question.positions) + 1])}
+    row = question.row
+    if call.host.causal and not (call.as_given or row.hidden):
+        row = replace(row, ids=row.ids[: max(goal.pos for goal in question.goals) + 1])
+    return {"encoder": question.source, "decoder": row} if question.source else {call.last: row}
 
 
 def _explain(
-    call: Call, feed: Feed, asked: list[Question], measure: Measure, invariant: bool
-) -> list[LogitResult | Batch[LogitResult]]:
-    host = call.host
-    queries = max(len(question.positions) for question in asked)
-
-    def table(lines: Sequence[list[int]]) -> Tensor:
-        return torch.tensor([line + line[-1:] * (queries - len(line)) for line in lines])
-
-    places = [mask.nonzero()[:, 0].tolist() for mask in feed[call.last].mask]
-    positions = table([[at[p] for p in q.positions] for at, q in zip(places, asked, strict=True)])
-    top = len(host.find(host.wiring.stacks[-1].blocks)) - 1
+    call: Call, feed: Feed, asked: list[Question], with_top: bool
+) -> tuple[list[Any], list[Tensor]]:
+    columns = feed[call.last].columns([[goal.pos for goal in q.goals] for q in asked])
+    top = len(call.host.find(call.host.wiring.stacks[-1].blocks)) - 1
     steps: list[Step] = []
     matrices: dict[str, list[Tensor]] = {"own": [], "cross": [], "encoder": []}
 
     def consume(step: Step) -> None:
         if step.stack == call.last:
-            steps.append(logit.narrow(step, positions))
+            steps.append(logit.narrow(step, columns))
         # Nothing is routed through the top layer.
-        if step.attention and (step.stack != call.last or step.layer < top):
+        if step.attention and (step.stack != call.last or step.layer < top or with_top):
             kind = "encoder" if step.stack != call.last else "own"
-            kind = "cross" if step.attention.cross else kind
-            matrices[kind].append(contributions(step, feed[step.stack].ends, measure))
+            matrices["cross" if step.attention.cross else kind].append(call.matrix(step, feed))
 
-    head = capture(
-        host,
-        feed,
-        consume,
-        cache=call.cache,
-        invariant=invariant,
-        positions=positions,
-        unbroken=True,
-    )
+    head = call.capture(feed, consume, columns=columns, unbroken=True)
     assert head is not None
-
-    with torch.no_grad(), torch.autocast(host.device.type, enabled=False):
-        answers = [question.answers for question in asked]
-        if None in answers:
-            predicted = head.logits().argmax(-1).tolist()
-            answers = [given or top for given, top in zip(answers, predicted, strict=True)]
-        answer = table([line or [] for line in answers])
-        # -1 stands for no incorrect answer.
-        incorrect = table([question.incorrect or [-1] for question in asked])
-        for line, question in zip(answer.tolist(), asked, strict=True):
-            if question.incorrect:
-                questions.check_different(call, line[: len(question.incorrect)], question.incorrect)
-        parts = logit.decompose(steps, head, answer, incorrect, invariant and head.cap is None)
+    with torch.no_grad(), torch.autocast(call.host.device.type, enabled=False):
+        goals = _answered(call, head, asked)
+        answers = ragged([[goal.answer or 0 for goal in line] for line in goals])
+        incorrect = ragged(
+            [[-1 if g.incorrect is None else g.incorrect for g in line] for line in goals]
+        )
+        centred = call.invariant and head.cap is None
+        parts = logit.decompose(steps, objectives.of_logits(head, answers, incorrect, centred))
         routed = logit.by_layer(parts.direct.sum(-2), **matrices)
 
-    shown = torch.cat([padded.mask for padded in feed.values()], 1)
-    results: list[LogitResult | Batch[LogitResult]] = []
+    results = []
     for b, question in enumerate(asked):
-        sequences = [row.shown for row in question.example.values()]
-        tokens = call.vocabulary.tokens([id for ids in sequences for id in ids])
-        n_source, columns = len(tokens) - len(sequences[-1]), real(shown[b])
-        found = []
-        for q, pos in enumerate(question.positions):
-            by_layer = _widened(routed[b, q][..., columns], len(tokens))
-            embed, scores = own(parts.embed[b, q]), by_layer.sum(0)
-            scores[n_source + pos] += embed
-            answer_id, incorrect_id = int(answer[b, q]), int(incorrect[b, q])
-            found.append(
+        source = question.source.shown if question.source else []
+        about = call.about(source + question.row.shown)
+        real = torch.cat([padded.mask[b] for padded in feed.values()])
+        whys = []
+        for q, goal in enumerate(goals[b]):
+            by_layer, direct = (
+                _widened(u[b, q][..., real], len(about["_tokens"])) for u in (routed, parts.direct)
+            )
+            rest: Any = {name: own(u[b, q]) for name, u in vars(parts).items() if name != "direct"}
+            scores, pos = by_layer.sum(0), len(source) + goal.pos
+            scores[pos] += rest["embed"]
+            whys.append(
                 LogitResult(
                     scores=scores,
                     by_layer=by_layer,
-                    direct=_widened(parts.direct[b, q][..., columns], len(tokens)),
-                    mlp=own(parts.mlp[b, q]),
-                    patched=own(parts.patched[b, q]),
-                    embed=embed,
-                    bias=own(parts.bias[b, q]),
-                    logit=own(parts.logit[b, q]),
-                    answer=questions.label(call, answer_id),
-                    answer_id=answer_id,
-                    incorrect=questions.label(call, incorrect_id) if question.incorrect else None,
-                    incorrect_id=incorrect_id if question.incorrect else None,
-                    pos=n_source + pos,
-                    n_source=n_source,
+                    direct=direct,
+                    **rest,
+                    answer=questions.label(call, goal.answer),
+                    answer_id=goal.answer,
+                    incorrect=questions.label(call, goal.incorrect),
+                    incorrect_id=goal.incorrect,
+                    pos=pos,
+                    n_source=len(source),
                     soft_cap=head.cap,
-                    _tokens=tokens,
-                    info=call.info(tokens.ids),
+                    **about,
                 )
             )
-        results.append(Batch(found) if question.many else found[0])
-    return results
+        results.append(Batch(whys) if question.many else whys[0])
+    return results, matrices["own"]
+
+
+def _answered(call: Call, head: Readout, asked: list[Question]) -> list[Sequence[Goal]]:
+    if all(question.goal.answer is not None for question in asked):
+        return [question.goals for question in asked]
+    tops = zip(asked, head.logits().argmax(-1).tolist(), strict=True)
+    return [[*map(partial(questions.answered, call), q.goals, line)] for q, line in tops]
 
 
 def _widened(u: Tensor, width: int) -> Tensor:

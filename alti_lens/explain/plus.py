@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..calls.call import BATCH_TOKENS, Call, Example, check_count, collect, cut, own, real
+from ..calls.call import BATCH_TOKENS, Call, Example, collect, cut, in_order, own
 from ..calls.memory import Kept
-from ..errors import AltiError
-from ..host.adapters.base import Feed
-from ..host.capture.run import capture
+from ..errors import AltiError, check_count
+from ..host.adapters import adapt
+from ..host.generation import generate
 from ..kernels.reduction import Measure
 from ..methods import plus
-from ..methods.contributions import contributions
 from ..methods.rollout import route
 from ..results import Batch, PlusResult
 from ..text import inputs, targets
-from ..text.inputs import Row
+from ..text.positions import Feed, Row
 from ..text.targets import Target
 from ..trace import Readout, Step
 
@@ -50,24 +50,22 @@ def alti_plus(
         target_mask: 1 for each real token of padded target ids.
     """
     check_count("max_new_tokens", max_new_tokens)
-    call = Call(model, measure, invariant, cache, batch_tokens, progress)
-    if call.host.kind == "encoder":
-        raise AltiError(
-            f"{call.host.name} is an encoder, which generates no target. Use al.alti(model, text), "
-            "or al.alti_logit(model, text) for its prediction."
-        )
+    call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
+    require_generator(call)
     if call.host.kind == "decoder" and target_language is not None:
         raise AltiError("target_language= is for encoder-decoders. Leave it out.")
-    rows, single = inputs.encode(
-        call.vocabulary, source, prepend_bos, attention_mask, what="source"
-    )
+    rows, single = call.encode(source, prepend_bos, attention_mask, what="source")
     if target is not None:
         wanted = _given(call, target, target_mask, len(rows), target_language)
     elif cache is not None:
         raise AltiError("A cache holds a finished run. Give its target too.")
     else:
-        wanted = _generated(call, rows, max_new_tokens, target_language)
-    examples = [_example(call, row, found) for row, found in zip(rows, wanted, strict=True)]
+        wanted = generated(call, rows, max_new_tokens, target_language)
+    return collect(explain(call, rows, wanted), single)
+
+
+def explain(call: Call, rows: list[Row], wanted: list[Target]) -> list[PlusResult]:
+    examples = [_example(call, *pair) for pair in zip(rows, wanted, strict=True)]
     call.warn_of_processing()
 
     results: dict[int, PlusResult] = {}
@@ -75,12 +73,20 @@ def alti_plus(
     kept = Kept(layers, layers // 2 if call.host.kind == "encoder-decoder" else 0)
     for group, feed in call.batches(examples, kept):
         pairs = [(rows[k], wanted[k]) for k in group]
-        results |= dict(zip(group, _explain(call, feed, pairs, measure, invariant), strict=True))
-    return collect(results, single)
+        results |= dict(zip(group, _explain(call, feed, pairs), strict=True))
+    return in_order(results)
+
+
+def require_generator(call: Call) -> None:
+    if call.host.kind == "encoder":
+        raise AltiError(
+            f"{call.host.name} is an encoder, which generates no target. Use al.alti(model, text), "
+            "or al.alti_logit(model, text) for its prediction."
+        )
 
 
 def _given(call: Call, target: Any, mask: Any, count: int, language: str | None) -> list[Target]:
-    items, single = inputs.split(call.host, target, "target")
+    items, single = inputs.split(call.vocabulary, target, "target")
     if len(items) != count:
         raise AltiError(f"There are {len(items)} target(s) for {count} source(s). Give one each.")
     if mask is not None:
@@ -95,7 +101,7 @@ def _given(call: Call, target: Any, mask: Any, count: int, language: str | None)
     ]
 
 
-def _generated(call: Call, rows: list[Row], limit: int, language: str | None) -> list[Target]:
+def generated(call: Call, rows: list[Row], limit: int, language: str | None) -> list[Target]:
     if call.host.kind == "decoder":
         if call.as_given and len(rows) > 1:
             raise AltiError(
@@ -106,13 +112,12 @@ def _generated(call: Call, rows: list[Row], limit: int, language: str | None) ->
     else:
         lengths = [len(row.ids) for row in rows]
         groups = [list(range(len(rows)))] if call.as_given else call.group(lengths)
-    found: dict[int, Target] = {}
-    with call.bar(len(rows), "generating", len(groups) > 1) as bar:
-        for group in groups:
-            outputs = targets.generate(call.vocabulary, [rows[k] for k in group], limit, language)
-            found |= dict(zip(group, outputs, strict=True))
-            bar.update(len(group))
-    return [found[k] for k in range(len(rows))]
+    said: dict[int, Target] = {}
+    for group in call.track(groups, "generating"):
+        said |= zip(
+            group, generate(call.host, [rows[k] for k in group], limit, language), strict=True
+        )
+    return in_order(said)
 
 
 def _example(call: Call, row: Row, target: Target) -> Example:
@@ -120,55 +125,46 @@ def _example(call: Call, row: Row, target: Target) -> Example:
         return {"encoder": row, "decoder": Row(target.decoder_input)}
     # The last target token predicts nothing, but a cache of the whole text holds it.
     ids = row.ids + (target.decoder_input if call.cache is None else target.ids)
-    inputs.check(call.host, ids, "The source with its target")
+    inputs.check(call.vocabulary, ids, "The source with its target")
     return {"decoder": replace(row, ids=ids)}
 
 
-def _explain(
-    call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]], measure: Measure, invariant: bool
-) -> list[PlusResult]:
+def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> list[PlusResult]:
     translates = call.host.kind == "encoder-decoder"
-    longest = max(len(target.ids) for _, target in pairs)
-    lines = []
-    for mask, (row, target) in zip(feed["decoder"].mask, pairs, strict=True):
-        first = 0 if translates else len(row.shown) - 1
-        line = mask.nonzero()[first : first + len(target.ids), 0].tolist()
-        lines.append(line + line[-1:] * (longest - len(line)))
+    spans = [(0 if translates else len(row.shown) - 1, len(target.ids)) for row, target in pairs]
+    columns = feed["decoder"].columns([range(first, first + size) for first, size in spans])
     matrices: dict[str, list[Tensor]] = {"encoder": [], "decoder": [], "cross": []}
 
     def consume(step: Step) -> None:
         if step.attention:
             kind = "cross" if step.attention.cross else step.stack
-            matrices[kind].append(contributions(step, feed[step.stack].ends, measure))
+            matrices[kind].append(call.matrix(step, feed))
             if kind == "decoder" and (call.as_given or not call.host.causal):
                 _check_causal(matrices[kind][-1], feed[kind].mask, step.layer)
 
-    positions = torch.tensor(lines)
-    head = capture(
-        call.host, feed, consume, cache=call.cache, invariant=invariant, positions=positions
-    )
+    head = call.capture(feed, consume, columns=columns)
     assert head is not None
 
     results = []
     with torch.no_grad(), torch.autocast(call.host.device.type, enabled=False):
         logprobs = _logprobs(head, [target.ids for _, target in pairs])
         for b, (row, target) in enumerate(pairs):
-            shown = real(feed["decoder"].mask[b])
+            shown = feed["decoder"].real(b)
             size, n_source = len(target.ids), len(row.shown)
             layers: dict[str, Any] = dict.fromkeys(("encoder_self", "decoder_self", "cross"))
             if translates:
-                sources = feed["encoder"].mask[b]
-                with_residual = torch.cat([sources, sources.new_ones(1)]).nonzero()[:, 0]
+                sources = feed["encoder"].real(b)
+                with_residual = pad(feed["encoder"].mask[b], (0, 1), value=True)
                 layers = {
-                    "encoder_self": _stack(matrices["encoder"], b, real(sources), real(sources)),
+                    "encoder_self": _stack(matrices["encoder"], b, sources, sources),
                     "decoder_self": _stack(matrices["decoder"], b, shown, shown),
                     "cross": _stack(matrices["cross"], b, shown, with_residual),
                 }
                 from_source, from_prefix = plus.source_and_prefix(*layers.values())
             else:
                 own_layers = [matrix[b] for matrix in matrices["decoder"]]
-                rows = route(own_layers[-1][lines[b][:size]], own_layers[:-1]).cpu()[:, shown]
-                rows = torch.nn.functional.pad(rows, (0, n_source + size - rows.shape[1]))
+                rows = route(own_layers[-1][columns[b, :size]], own_layers[:-1]).cpu()[:, shown]
+                rows = pad(rows, (0, n_source + size - rows.shape[1]))
                 from_source, from_prefix = rows[:, :n_source], rows[:, n_source:]
             results.append(
                 PlusResult(
@@ -177,12 +173,11 @@ def _explain(
                     logprob=logprobs[b],
                     **layers,
                     n_forced=target.forced,
-                    _tokens=call.vocabulary.tokens(row.shown),
                     _target=call.vocabulary.tokens(target.ids),
                     _history=call.vocabulary.tokens(
                         target.decoder_input if translates else target.ids
                     ),
-                    info=call.info(row.shown),
+                    **call.about(row.shown),
                 )
             )
     return results
@@ -204,8 +199,8 @@ def _logprobs(head: Readout, labels: list[list[int]]) -> list[Tensor]:
     """Only for real tokens, and a few at a time: a row of logits is as wide as the vocabulary."""
     features = torch.cat([head.features[b, : len(ids)] for b, ids in enumerate(labels)])
     flat = torch.tensor([id for ids in labels for id in ids], device=features.device)
-    found = [
+    chunks = [
         replace(head, features=rows[None]).logits()[0].log_softmax(-1).gather(1, ids[:, None])
         for rows, ids in zip(features.split(256), flat.split(256), strict=True)
     ]
-    return [own(part) for part in torch.cat(found)[:, 0].split([len(ids) for ids in labels])]
+    return [own(part) for part in torch.cat(chunks)[:, 0].split([len(ids) for ids in labels])]

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ..calls import questions
-from ..calls.call import BATCH_TOKENS, Call, collect, cut, own, real
+from ..calls.call import BATCH_TOKENS, Call, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..errors import AltiError
-from ..host.adapters.base import Feed
-from ..host.capture.run import capture
+from ..host.adapters import adapt
 from ..methods.routes import attention_shares, mlp_share
 from ..results import Batch, RouteResult
 from ..text import inputs
+from ..text.positions import Feed
 from ..trace import Step
 
 
@@ -40,37 +40,31 @@ def routes(
     """
     if not 0 <= threshold < 1:
         raise AltiError(f"threshold={threshold} is a share, so it must be from 0 to below 1.")
-    call = Call(model, "l1", invariant, cache, batch_tokens, progress)
+    call = Call(adapt(model), "l1", invariant, cache, batch_tokens, progress)
     if call.host.kind == "encoder-decoder":
         raise AltiError("Routes are for decoders and encoders. Here, use al.alti_plus.")
-    rows, single = inputs.encode(
-        call.vocabulary, input, prepend_bos, attention_mask, token_type_ids
-    )
-    places = [
-        questions.place(call, row, p)
-        for row, p in zip(rows, questions.per_row("pos", pos, len(rows), single), strict=True)
-    ]
+    rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
+    places = [questions.place(call, **line) for line in questions.per_row(rows, single, pos=pos)]
     call.warn_of_processing()
 
     results = {}
     parts = call.host.n_layers * call.host.n_heads
     for group, feed in call.batches([{call.last: row} for row in rows], Kept(2 * parts, parts)):
-        attention, residual, mlp = _shares(call, feed, invariant)
+        attention, residual, mlp = _shares(call, feed)
         for b, k in enumerate(group):
-            shown = real(feed[call.last].mask[b])
+            shown = feed[call.last].real(b)
             results[k] = RouteResult(
                 attention=cut(attention[b], shown, shown),
                 residual=own(residual[b, :, shown]),
                 mlp=own(mlp[b, :, shown]),
                 pos=places[k],
                 threshold=float(threshold),
-                _tokens=call.vocabulary.tokens(rows[k].shown),
-                info=call.info(rows[k].shown),
+                **call.about(rows[k].shown),
             )
-    return collect(results, single)
+    return collect(in_order(results), single)
 
 
-def _shares(call: Call, feed: Feed, invariant: bool) -> list[Tensor]:
+def _shares(call: Call, feed: Feed) -> list[Tensor]:
     layers: list[list[Tensor]] = []
 
     def consume(step: Step) -> None:
@@ -79,5 +73,5 @@ def _shares(call: Call, feed: Feed, invariant: bool) -> list[Tensor]:
         else:
             layers[-1].append(mlp_share(step))
 
-    capture(call.host, feed, consume, cache=call.cache, invariant=invariant, last_mlp=True)
-    return [torch.stack([u.cpu() for u in found], 1) for found in zip(*layers, strict=True)]
+    call.capture(feed, consume, last_mlp=True)
+    return [torch.stack([u.cpu() for u in shares], 1) for shares in zip(*layers, strict=True)]

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from .load import quiet, unloadable
+from .load import loading, pretrained
 
 
 class Embedder:
@@ -24,29 +24,20 @@ class Embedder:
 
         self.dense: list[dict[str, Tensor]] = []
         modes, unknown = [], []
-        try:
-            with quiet():
-                for module in settings("modules.json"):
-                    kind = module["type"].rpartition(".")[2]
-                    config = (
-                        settings(module["path"], "config.json")
-                        if kind in ("Pooling", "Dense")
-                        else {}
-                    )
-                    if kind == "Pooling":
-                        modes = [
-                            k for k, on in config.items() if "pooling_mode" in k and on is True
-                        ]
-                        modes = modes or [config.get("pooling_mode")]
-                    elif kind == "Dense" and config["activation_function"].endswith("Tanh"):
-                        file = cached_file(name, f"{module['path']}/model.safetensors")
-                        self.dense.append(safetensors.torch.load_file(file))
-                    elif kind not in ("Transformer", "Normalize"):
-                        unknown.append(kind)
-                self.tokenizer = AutoTokenizer.from_pretrained(name)
-                self.model = AutoModel.from_pretrained(name, use_safetensors=True).eval().to(device)
-        except Exception as error:  # The Hub's client raises its HTTP library's errors too.
-            raise unloadable(name, error) from error
+        with loading(name):
+            for module in settings("modules.json"):
+                kind, path = module["type"].rpartition(".")[2], module["path"]
+                config = settings(path, "config.json") if kind in ("Pooling", "Dense") else {}
+                if kind == "Pooling":
+                    modes = [k for k, on in config.items() if "pooling_mode" in k and on is True]
+                    modes = modes or [config.get("pooling_mode")]
+                elif kind == "Dense" and config["activation_function"].endswith("Tanh"):
+                    file = cached_file(name, f"{path}/model.safetensors")
+                    self.dense.append(safetensors.torch.load_file(file))
+                elif kind not in ("Transformer", "Normalize"):
+                    unknown.append(kind)
+            self.tokenizer = AutoTokenizer.from_pretrained(name)
+            self.model = pretrained(AutoModel, name).to(device)
         self.first = modes in (["pooling_mode_cls_token"], ["cls"])
         if unknown or not (self.first or modes in (["pooling_mode_mean_tokens"], ["mean"])):
             raise AltiError(
@@ -58,16 +49,16 @@ class Embedder:
     def __call__(self, texts: Sequence[str]) -> Float[Tensor, "batch d_model"]:
         """Unit vectors. As in sentence-transformers, text beyond the context is cut."""
         order = sorted(range(len(texts)), key=lambda k: len(texts[k]))
-        found = []
+        pooled = []
         for start in range(0, len(order), 32):
             chosen = [texts[k] for k in order[start : start + 32]]
             batch = self.tokenizer(chosen, padding=True, truncation=True, return_tensors="pt")
             states = self.model(**batch.to(self.model.device)).last_hidden_state.float()
             mask = batch["attention_mask"][..., None]
-            found.append(
+            pooled.append(
                 (states[:, 0] if self.first else (states * mask).sum(1) / mask.sum(1)).cpu()
             )
-        vectors = torch.cat(found)[torch.tensor(order).argsort()]
+        vectors = torch.cat(pooled)[torch.tensor(order).argsort()]
         for layer in self.dense:
             vectors = torch.tanh(vectors @ layer["linear.weight"].T + layer.get("linear.bias", 0))
         return torch.nn.functional.normalize(vectors, dim=-1)

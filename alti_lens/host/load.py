@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ import torch
 from ..errors import AltiError
 from ..text.vocabulary import is_usable
 from . import wiring
-from .adapters.base import Host, version
+from .adapters import adapt
+from .families import family
+from .versions import version
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
@@ -41,15 +44,16 @@ def load(
         raise AltiError(f"dtype={dtype!r} is not one of {', '.join(_DTYPES)}.")
     hub = {"revision": revision, "trust_remote_code": trust_remote_code}
 
-    with quiet():
-        name, config = _config(name, hub)
-        model, tokenizer = _hugging_face(name, config, dtype, hub)
+    if "/" not in name and not os.path.exists(name):
+        name = _alias(name) or name
+    with loading(name):
+        model, tokenizer = _hugging_face(name, dtype, hub)
         if _stays_plain(model):
             model.tokenizer = tokenizer
             model = model.to(device)
         else:
             model = _wrap(name, model, tokenizer, device, dtype)
-    Host(model.eval())  # An unwired model is refused now, not at its first use.
+    adapt(model.eval())  # An unwired model is refused now, not at its first use.
     return model
 
 
@@ -65,17 +69,6 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         ) from error
 
 
-def _config(name: str, hub: dict[str, Any]) -> tuple[str, Any]:
-    from transformers import AutoConfig
-
-    if "/" not in name and not os.path.exists(name):
-        name = _alias(name) or name
-    try:
-        return name, AutoConfig.from_pretrained(name, **hub)
-    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
-        raise unloadable(name, error) from error
-
-
 def _alias(name: str) -> str | None:
     """TransformerLens's short names, such as gpt2-small."""
     if version("transformer-lens") >= (3, 0):
@@ -85,11 +78,12 @@ def _alias(name: str) -> str | None:
     return next((full for full, short in MODEL_ALIASES.items() if name in short), None)
 
 
-def _hugging_face(name: str, config: Any, dtype: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
+def _hugging_face(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
     import transformers
 
+    config = transformers.AutoConfig.from_pretrained(name, **hub)
     declared = (config.architectures or [""])[0]
-    if config.model_type in wiring.PLAIN_HEADS:
+    if family(config.model_type).heads:
         # The checkpoint's own class: any other would get a random head.
         cls = getattr(transformers, declared, None) or transformers.AutoModel
         cls = transformers.AutoModelForMaskedLM if declared.endswith("PreTraining") else cls
@@ -104,54 +98,45 @@ def _hugging_face(name: str, config: Any, dtype: Any, hub: dict[str, Any]) -> tu
         cls = transformers.AutoModelForCausalLM
 
     precision = {"dtype" if version("transformers") >= (4, 56) else "torch_dtype": dtype}
-    try:
-        # Safetensors only: the other format is a pickle.
-        model, report = cls.from_pretrained(
-            name,
-            attn_implementation="eager",
-            use_safetensors=True,
-            output_loading_info=True,
-            **precision,
-            **hub,
-        )
-    except Exception as error:
-        raise unloadable(name, error) from error
-    if missing := sorted(
-        key for key in report["missing_keys"] if "pooler" not in key or "Classif" in declared
-    ):
-        raise AltiError(
-            f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Use a "
-            f"checkpoint that was saved from a {type(model).__name__}."
-        )
+    model = pretrained(cls, name, attn_implementation="eager", **precision, **hub)
     for weight in model.parameters():
         # Weights mapped from a file can be misaligned, which slows a short pass by a quarter.
         if weight.data_ptr() % 16:
             weight.data = weight.data.clone()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
-    except Exception as error:
+    except Exception:
         if not os.path.isdir(name):
-            raise unloadable(name, error) from error
+            raise
         tokenizer = None  # A folder may hold weights alone. Ids still work.
     return model.eval(), tokenizer if is_usable(tokenizer) else None
 
 
+def pretrained(cls: Any, name: str, **options: Any) -> Any:
+    # Safetensors only: the other format is a pickle.
+    model, report = cls.from_pretrained(
+        name, use_safetensors=True, output_loading_info=True, **options
+    )
+    uses_pooler = "Classif" in type(model).__name__
+    if missing := sorted(
+        key for key in report["missing_keys"] if "pooler" not in key or uses_pooler
+    ):
+        raise AltiError(
+            f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Use a "
+            f"checkpoint that was saved from a {type(model).__name__}."
+        )
+    return model.eval()
+
+
 def _stays_plain(model: Any) -> bool:
     """Whether the installed TransformerLens lacks this model, or gets it wrong."""
-    config, lens = model.config, version("transformer-lens")
-    row = wiring.ROWS.get(config.model_type)
-    if row not in wiring.PLAIN:
-        return False
-    if row in ("bart", "mbart"):  # The bridge needs both stacks to have one shape.
-        sizes = ("layers", "attention_heads", "ffn_dim")
-        return lens < (3, 9) or any(
-            getattr(config, f"encoder_{size}") != getattr(config, f"decoder_{size}")
-            for size in sizes
-        )
-    if row == "t5":
-        return lens < (4, 0) or config.num_layers != config.num_decoder_layers
-    since = {"BertForMaskedLM": (3, 9), "RobertaForMaskedLM": (4, 5)}.get(type(model).__name__)
-    return since is None or lens < since
+    config, known = model.config, family(model.config.model_type)
+    bridged = any(
+        type(model).__name__.endswith(ending) and version("transformer-lens") >= since
+        for ending, since in known.bridged_since.items()
+    )
+    alike = all(getattr(config, a) == getattr(config, b) for a, b in known.bridge_needs_equal)
+    return known.wiring in wiring.PLAIN and not (bridged and alike)
 
 
 def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: Any) -> Any:
@@ -180,7 +165,7 @@ def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: An
 
 
 @contextlib.contextmanager
-def quiet() -> Any:
+def loading(name: str) -> Iterator[None]:
     """Loading prints to standard output, which is for results, and reports unused weights."""
     from transformers.utils import logging
 
@@ -192,18 +177,18 @@ def quiet() -> Any:
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             yield
+    except AltiError:
+        raise
+    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
+        raise AltiError(
+            f"Could not load the model {name!r} ({_first_line(error)}). Check its name on "
+            "huggingface.co and your connection, log in if it is gated, or give a folder with its "
+            "config.json and safetensors weights."
+        ) from error
     finally:
         logging.set_verbosity(verbosity)
         if hides_bars:
             logging.enable_progress_bar()
-
-
-def unloadable(name: str, error: Exception) -> AltiError:
-    return AltiError(
-        f"Could not load the model {name!r} ({_first_line(error)}). Check its name on "
-        "huggingface.co and your connection, log in if it is gated, or give a folder with its "
-        "config.json and safetensors weights."
-    )
 
 
 def _first_line(error: Exception) -> str:

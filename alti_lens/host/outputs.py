@@ -1,87 +1,55 @@
-"""A model's own logits at one position of each row, with an optional edit of its embeddings."""
+"""A model's own logits at one position of each row, perhaps with some activations changed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from inspect import signature
-from typing import Any
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from ..text import inputs
-from ..text.inputs import Row
-from ..trace import Stream, pick
-from .adapters.base import Host
-from .capture import readout
-
-Edit = Callable[[Stream], Stream]
-
-
-def embedding(host: Host) -> Any:
-    """The module that looks tokens up, before positions are added."""
-    if host.flavour == "plain":
-        return host.inner.get_input_embeddings()
-    return host.find("embed.embed") or host.find("embed")
+from ..text.positions import Padded
+from ..trace import pick
+from .adapters import Host
+from .hooks import Change, intercept
 
 
 def logits(
     host: Host,
-    rows: Sequence[Row],
+    padded: Padded,
     positions: Sequence[int],
-    edit: Edit | None = None,
+    *,
+    embedding: Change | None = None,
+    changes: Mapping[str, Change] = {},
     unseen: Sequence[int | None] = (),
 ) -> Float[Tensor, "batch d_vocab"]:
-    """`unseen` is a place in each row that keeps its position, but that attention cannot see."""
-    head, at = readout.wiring(host), torch.tensor(positions)[:, None]
-    calls: list[None] = []
+    """`changes` are by site. `unseen` is a position in each row that attention cannot see."""
+    at, lookups = padded.columns([[p] for p in positions]), 0
 
-    def on_embedding(_module: Any, _args: Any, output: Tensor) -> Tensor:
-        calls.append(None)
-        return edit(output) if edit else output
-
-    def narrow(_module: Any, args: Any) -> Any:
-        return (pick(args[0], at), *args[1:])
-
-    feed = inputs.pad(rows)
-    hidden = torch.zeros_like(feed.mask)
-    for line, place in zip(hidden, unseen, strict=False):
-        if place is not None:
-            line[place] = True
-
-    def hide(_module: Any, _args: Any, scores: Tensor) -> Tensor:
-        return scores.masked_fill(hidden[:, None, None].to(scores.device), -torch.inf)
+    def on_embedding(embedded: Tensor) -> Tensor | None:
+        nonlocal lookups
+        lookups += 1
+        return embedding(embedded) if embedding else None
 
     # The unembedding of the other positions is a third of the pass. Hooks expect all of them.
-    narrows = head.predicts == "token" and not host.hooks
+    if host.head.predicts == "token" and not host.hooks:
+        changes = {**changes, f"{host.head.unembed}:in": lambda features: pick(features, at)}
     with ExitStack() as hooks:
-        hooks.enter_context(embedding(host).register_forward_hook(on_embedding))
-        if narrows:
-            hooks.enter_context(host.find(head.unembed).register_forward_pre_hook(narrow))
-        stack = host.wiring.stacks[0]
-        options = {}
-        # TransformerLens counts positions by the mask, so a hole in it would move the later ones.
-        if hidden.any() and host.flavour != "hooked":
-            if (
-                host.kind == "decoder"
-                and "position_ids" in signature(host.inner.forward).parameters
-            ):
-                options["position_ids"] = (feed.mask.cumsum(1) - 1).to(host.device)
-            feed = replace(feed, mask=feed.mask & ~hidden)
-        elif hidden.any():
-            for block in host.find(stack.blocks):
-                hooks.enter_context(block.attn.hook_attn_scores.register_forward_hook(hide))
-        found = host.forward({stack.name: feed}, **options)
-    assert found is not None
-    if edit and len(calls) != 1:
+        hooks.enter_context(intercept(host.embedding, "", on_embedding))
+        for site, change in changes.items():
+            path, _, part = site.partition(":")
+            hooks.enter_context(intercept(host.find(path), part, change))
+        if any(p is not None for p in unseen):
+            values = host.forward_hiding({host.kind: padded}, padded.marks(unseen))
+        else:
+            values = host.forward({host.kind: padded})
+    assert values is not None
+    if embedding and lookups != 1:
         raise AltiError(
-            f"{host.name} looked its tokens up {len(calls)} times, so its embeddings cannot be "
+            f"{host.name} looked its tokens up {lookups} times, so its embeddings cannot be "
             "edited. Use a method that needs no gradient or erasure."
         )
-    if found.ndim == 3:
-        found = found[:, 0] if found.shape[1] == 1 else pick(found, at)[:, 0]
-    if not found.isfinite().all():
+    if values.ndim == 3:
+        values = values[:, 0] if values.shape[1] == 1 else pick(values, at)[:, 0]
+    if not values.isfinite().all():
         raise AltiError("The model's logits hold NaN or infinity. Use float32; check its weights.")
-    return found.float()
+    return values.float()

@@ -1,4 +1,4 @@
-"""Where each architecture keeps the terms of a step. Data only.
+"""Where each shape of block keeps, on each host, the terms of a step. Data only.
 
 A site is a module's path, and means that module's output; `path:in` means its input, and
 `path:last` the last item of its output. Paths inside a block start at the block.
@@ -7,9 +7,7 @@ A site is a module's path, and means that module's output; `path:in` means its i
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..trace import Stack
-
-Kind = Literal["decoder", "encoder", "encoder-decoder"]
+from ..trace import Kind, Stack
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,11 @@ def _decoder(attention: AttentionWiring, mlp: str, **sites: str) -> Wiring:
     return Wiring("decoder", (stack,), HeadWiring("unembed"))
 
 
+def _encoder(attention: AttentionWiring, mlp: str, head: HeadWiring, **sites: str) -> Wiring:
+    stack = StackWiring("encoder", "blocks", (attention,), mlp, mlp_norm="ln2", **sites)
+    return Wiring("encoder", (stack,), head)
+
+
 # HookedTransformer, HookedEncoder and HookedEncoderDecoder
 
 
@@ -78,20 +81,12 @@ HOOKED = {
         replace(_HOOKED_SELF, out=None, branch_norm="ln1_post"), "hook_mlp_out", **_RESID
     ),
     "branch-norm": _decoder(_hooked("attn", out=None, branch_norm="ln1"), "hook_mlp_out", **_RESID),
-    "bert": Wiring(
-        "encoder",
-        (
-            StackWiring(
-                "encoder",
-                "blocks",
-                (_hooked("attn", norm="ln1"),),
-                "hook_mlp_out",
-                input="hook_resid_pre",
-                output="hook_normalized_resid_post",
-                mlp_norm="ln2",
-            ),
-        ),
+    "bert": _encoder(
+        _hooked("attn", norm="ln1"),
+        "hook_mlp_out",
         HeadWiring("unembed", "mlm_head", "gelu", "mlm_head.ln"),
+        input="hook_resid_pre",
+        output="hook_normalized_resid_post",
     ),
     "t5": Wiring(
         "encoder-decoder",
@@ -119,13 +114,11 @@ def _bridged_translator(mlp: str, *, post_norm: bool) -> Wiring:
     encoder = StackWiring("encoder", "encoder_blocks", (_bridged("attn", **{norm: "ln1"}),), mlp)
     steps = (_bridged("self_attn", **{norm: "ln1"}), cross)
     decoder = StackWiring("decoder", "decoder_blocks", steps, mlp)
+    stacks: tuple[StackWiring, ...]
     if post_norm:
         stacks = replace(encoder, mlp_norm="ln2"), replace(decoder, mlp_norm="ln3")
     else:
-        stacks = (
-            replace(encoder, final_norm="encoder_ln_final"),
-            replace(decoder, final_norm="decoder_ln_final"),
-        )
+        stacks = tuple(replace(s, final_norm=f"{s.name}_ln_final") for s in (encoder, decoder))
     return Wiring("encoder-decoder", stacks, HeadWiring("unembed"))
 
 
@@ -136,17 +129,9 @@ BRIDGE = {
     "bare-mlp": _decoder(_BRIDGED_SELF, "mlp.out.hook_out"),
     "sandwich": _decoder(replace(_BRIDGED_SELF, branch_norm="ln1_post"), "ln2_post.hook_out"),
     "branch-norm": _decoder(_bridged("attn", branch_norm="ln1"), "ln2.hook_out"),
-    "bert": Wiring(
-        "encoder",
-        (
-            StackWiring(
-                "encoder",
-                "blocks",
-                (_bridged("attn", norm="ln1"),),
-                "mlp.out.hook_out",
-                mlp_norm="ln2",
-            ),
-        ),
+    "bert": _encoder(
+        _bridged("attn", norm="ln1"),
+        "mlp.out.hook_out",
         HeadWiring("unembed", "mlm_head", None, "ln_final"),
     ),
     "t5": _bridged_translator("mlp.hook_out", post_norm=False),
@@ -221,54 +206,3 @@ PLAIN = {
     "bart": _plain_bart(post_norm=True),
     "mbart": _plain_bart(post_norm=False),
 }
-
-_ROBERTA_HEADS = {
-    "MaskedLM": HeadWiring("lm_head.decoder", "lm_head.dense", "gelu", "lm_head.layer_norm"),
-    "SequenceClassification": HeadWiring(
-        "classifier.out_proj", "classifier.dense", "tanh", predicts="sentence class"
-    ),
-}
-# By `config.model_type`, then by what follows "For" in the name of the model's class.
-PLAIN_HEADS = {
-    family: heads | {"TokenClassification": HeadWiring("classifier", predicts="token class")}
-    for family, heads in {
-        "bert": {
-            "MaskedLM": HeadWiring(
-                "cls.predictions.decoder",
-                "cls.predictions.transform.dense",
-                norm="cls.predictions.transform.LayerNorm",
-            ),
-            "SequenceClassification": HeadWiring(
-                "classifier", "^.pooler.dense", "tanh", predicts="sentence class"
-            ),
-        },
-        "distilbert": {
-            "MaskedLM": HeadWiring("vocab_projector", "vocab_transform", norm="vocab_layer_norm"),
-            "SequenceClassification": HeadWiring(
-                "classifier", "pre_classifier", "relu", predicts="sentence class"
-            ),
-        },
-        "roberta": _ROBERTA_HEADS,
-        "xlm-roberta": _ROBERTA_HEADS,
-    }.items()
-}
-
-# The row of the tables above, by `config.model_type`.
-ROWS = {
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), "bert"),
-    **dict.fromkeys(("bart", "marian"), "bart"),
-    **dict.fromkeys(("mbart", "m2m_100"), "mbart"),
-    **dict.fromkeys(("t5", "mt5"), "t5"),
-    **dict.fromkeys(("opt", "bloom"), "bare-mlp"),
-    **dict.fromkeys(("olmo2", "olmo3"), "branch-norm"),
-    "distilbert": "distilbert",
-}
-
-# Families whose whole forward pass the tests cover. Only their runs are cut short. Any other
-# runs to its logits, so that what lies after the last attention is checked too.
-TESTED = frozenset(
-    (ROWS.keys() - {"mt5", "olmo3"})
-    | {"gpt2", "gpt_neo", "gpt_neox", "gptj", "phi", "falcon", "llama", "phi3", "mistral"}
-    | {"mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo", "granite"}
-    | {"cohere", "gpt_oss"}
-)

@@ -8,11 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
-from torch import Tensor
 
 from ..errors import check_choice, warn
-from ..trace import Stream
+from .tile import Tile
 
 LANES = 16
 
@@ -38,17 +36,8 @@ class Kernel:
         self._address = self._engine.get_function_address("reduce")
         self._names = ARGUMENTS
 
-    def __call__(
-        self,
-        pattern: Float[Tensor, "batch head dest src"],
-        sent: Float[Tensor, "batch src head d_model"],
-        signs: Stream,
-        bounds: Stream,
-        out: Float[Tensor, "batch dest src"],
-        diagonal: Float[Tensor, "batch src head"] | None,
-        own: Float[Tensor, "batch src d_model"] | None,
-        lengths: Int[Tensor, " batch"],
-    ) -> None:
+    def __call__(self, tile: Tile) -> None:
+        pattern, sent, signs, bounds, out, diagonal, own, lengths = vars(tile).values()
         # Machine code checks nothing, so everything that it assumes is made true here.
         batch, heads, dests, sources = pattern.shape
         width = sent.shape[-1]

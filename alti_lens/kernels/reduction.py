@@ -16,8 +16,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..trace import Stream
+from ..trace import Pattern, Stream
 from . import llvm, tiled
+from .tile import Tile
 
 Measure = Literal["l1", "l2_norm"]
 
@@ -36,7 +37,7 @@ def score(
 
 
 def proximity(
-    pattern: Float[Tensor, "batch head dest src"],
+    pattern: Pattern,
     value: Float[Tensor, "batch src head d_head"],
     W_O: Float[Tensor, "head d_head d_model"],
     whole: Stream,
@@ -49,7 +50,7 @@ def proximity(
     """`score` of each `T_ij = scale_i * sum_h pattern_hij * value_jh @ W_O[h]`; and `T_ii`."""
     batch, heads, dests, sources = pattern.shape
     d_model = W_O.shape[-1]
-    kernel = llvm.kernel(heads, measure == "l2_norm") if pattern.is_cpu else None
+    kernel = llvm.kernel(heads, measure == "l2_norm") if whole.is_cpu else None
     signs, bounds = _sign(whole), whole.abs().mul_(2)
     if scale is not None:
         signs *= scale
@@ -57,26 +58,27 @@ def proximity(
         W_O, signs, bounds = (pad(u, (0, extra)) for u in (W_O, signs, bounds))
     width = W_O.shape[-1]
 
-    raw = pattern.new_zeros(batch, dests, sources)
+    raw = whole.new_zeros(batch, dests, sources)
     own = whole.new_empty(batch, dests, width) if want_own else None
-    diagonal = pattern.diagonal(dim1=-2, dim2=-1).transpose(1, 2)
-    limit = max(1, _CHUNK["cpu" if pattern.is_cpu else "other"] // (heads * width))
+    limit = max(1, _CHUNK["cpu" if whole.is_cpu else "other"] // (heads * width))
     for rows, columns in _chunks(batch, sources, limit):
         chunk, first = value[rows, columns], columns.start if causal else 0
         sent = torch.bmm(chunk.flatten(0, 1).transpose(0, 1), W_O).transpose(0, 1)
-        arguments = (
-            pattern[rows, :, first:, columns],
+        block = pattern.block(rows, slice(first, None), columns)
+        tile = Tile(
+            block,
             sent.unflatten(0, chunk.shape[:2]),
             signs[rows, first:],
             bounds[rows, first:],
             raw[rows, first:, columns],
-            None if own is None else diagonal[rows, columns],
+            None if own is None else block.diagonal(first - columns.start, -2, -1).mT,
             None if own is None else own[rows, columns],
+            lengths[rows] - first,
         )
         if kernel:
-            kernel(*arguments, lengths[rows] - first)
+            kernel(tile)
         else:
-            tiled.reduce(*arguments, squares=measure == "l2_norm")
+            tiled.reduce(tile, measure == "l2_norm")
 
     if own is not None:
         own = own[..., :d_model] if scale is None else own[..., :d_model] * scale

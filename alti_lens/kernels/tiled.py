@@ -1,31 +1,16 @@
 """The proximity reduction in plain torch: for GPUs, and for CPUs without the fused kernel."""
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 from torch.nn.functional import max_pool2d
 
-from ..trace import Stream
+from .tile import Tile
 
 # Elements in a tile of parts: a CPU's cache, or enough to keep a GPU busy.
 _TILE = {"cpu": 2**19, "other": 2**26}
 
 
-def reduce(
-    pattern: Float[Tensor, "batch head dest src"],
-    sent: Float[Tensor, "batch src head d_model"],
-    signs: Stream,
-    bounds: Stream,
-    out: Float[Tensor, "batch dest src"],
-    diagonal: Float[Tensor, "batch src head"] | None,
-    own: Float[Tensor, "batch src d_model"] | None,
-    *,
-    squares: bool,
-) -> None:
-    """With `t = signs_i * sum_h pattern_hij * sent_jh`, sum `min(t, bounds_i - t)` or `t**2`.
-
-    That goes to `out`. What each source sends to itself, by the weights `diagonal`, goes to `own`.
-    """
+def reduce(tile: Tile, squares: bool) -> None:
+    pattern, sent, signs, bounds, out, diagonal, own, _ = vars(tile).values()
     if diagonal is not None and own is not None:
         own.copy_((diagonal[:, :, None] @ sent)[:, :, 0])
     batch, _, dests, sources = pattern.shape

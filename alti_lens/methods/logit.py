@@ -9,15 +9,16 @@
 from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Float, Int
+from einops import einsum, rearrange
+from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from ..trace import FrozenNorm, Positions, Readout, Step, Stream, pick
+from ..trace import Columns, Edit, Objective, Step, StoredPattern, pick
+from .objectives import along
 from .plus import through_layer
 from .rollout import route
 
-Ids = Int[Tensor, "batch query"]
 Scalars = Float[Tensor, "batch query"]
 
 
@@ -33,84 +34,72 @@ class Parts:
     logit: Scalars
 
 
-def narrow(step: Step, positions: Positions) -> Step:
-    """A step with only the explained positions as destinations: all that has to be kept."""
+def narrow(step: Step, columns: Columns) -> Step:
+    """A step with only the explained columns as destinations: all that has to be kept."""
     attention = step.attention
     if attention is not None:
-        attention = replace(
-            attention,
-            pattern=pick(attention.pattern.transpose(1, 2), positions).transpose(1, 2),
-            norm=attention.norm.at(positions),
-            patched=None if attention.patched is None else pick(attention.patched, positions),
+        rows = rearrange(
+            attention.pattern.at(columns), "batch query head src -> batch head query src"
         )
+        edit = attention.edit and Edit(*(pick(u, columns) for u in vars(attention.edit).values()))
+        norm = attention.norm.at(columns)
+        attention = replace(attention, pattern=StoredPattern(rows), norm=norm, edit=edit)
     return replace(
         step,
-        residual=pick(step.residual, positions),
-        output=pick(step.output, positions),
+        residual=pick(step.residual, columns),
+        output=pick(step.output, columns),
         attention=attention,
-        local=None if step.local is None else pick(step.local, positions),
-        norm=step.norm.at(positions),
+        local=None if step.local is None else pick(step.local, columns),
+        norm=step.norm.at(columns),
     )
 
 
-def decompose(
-    steps: list[Step], readout: Readout, answer: Ids, incorrect: Ids, centred: bool
-) -> Parts:
-    """Walk the narrowed steps backwards.
-
-    `incorrect` is -1 for a lone logit, which `centred` measures from the mean of all logits.
-    """
-    w, bias = _direction(readout, answer, incorrect, centred)
-    logit = _dot(w, readout.features) + bias
-    scale = w.norm(dim=-1) * readout.features.norm(dim=-1) + bias.abs()
-
-    def through(norm: FrozenNorm, w: Stream) -> Stream:
-        add(w, norm.bias)
-        return norm.pull(w)
-
-    def add(w: Stream, vector: Tensor | None) -> None:
-        if vector is not None:
-            bias.add_((w @ vector).to(bias.device))
-
-    w = through(readout.norm, w.to(readout.dense.weight.device) if readout.dense else w)
-    if readout.dense:
-        w = w * readout.dense.gate
-        add(w, readout.dense.bias)
-        w = w @ readout.dense.weight.T
-
+def decompose(steps: list[Step], objective: Objective) -> Parts:
+    """Walk the narrowed steps backwards."""
+    w, bias = objective.direction, objective.remainder.clone()
     layers = steps[-1].layer + 1
     heads = next(step.attention for step in steps if step.attention).pattern.shape[1]
     mlp = bias.new_zeros(*bias.shape, layers)
     patched = bias.new_zeros(*bias.shape, layers, heads)
     direct: dict[bool, list[Tensor]] = {True: [], False: []}
     for step in reversed(steps):
-        w = through(step.norm, w.to(step.output.device))
-        if step.local is not None:
-            mlp[..., step.layer] = _dot(w, step.local)
+        w = w.to(step.output.device)
+        bias += along(w, step.norm.bias).to(bias)
+        w = step.norm.pull(w)
+        mlp[..., step.layer] += along(w, step.local).to(bias)
         if (attention := step.attention) is None:
             continue
-        u = through(attention.norm, w)
-        add(u, attention.bias)
-        # batch, query, head, d_head
-        reads = (attention.W_O.float().flatten(0, 1) @ u.flatten(0, 1).T).T
-        reads = reads.reshape(*u.shape[:2], heads, -1)
-        by_head = reads.transpose(1, 2) @ attention.value.permute(0, 2, 3, 1) * attention.pattern
-        direct[attention.cross].insert(0, by_head.transpose(1, 2).to(bias.device))
-        if attention.patched is not None:
-            patched[:, :, step.layer] += _dot(reads, attention.patched).to(bias.device)
+        u, pattern = attention.norm.pull(w), attention.pattern.block()
+        bias += (along(w, attention.norm.bias) + along(u, attention.bias)).to(bias)
+        reads = einsum(
+            attention.W_O.float(),
+            u,
+            "head d_head d_model, batch query d_model -> batch query head d_head",
+        )
+        sent = einsum(
+            reads,
+            attention.value,
+            "batch query head d_head, batch src head d_head -> batch head query src",
+        )
+        direct[attention.cross].insert(0, (pattern * sent).to(bias))
+        if attention.edit:
+            patched[:, :, step.layer] += along(reads, attention.edit.offset).to(bias)
         if attention.value_bias is not None:
-            shares = attention.pattern.sum(-1).transpose(1, 2)
-            bias += (shares * _dot(reads, attention.value_bias)).sum(-1).to(bias.device)
+            moved = along(reads, attention.value_bias)
+            bias += einsum(
+                pattern, moved, "batch head query src, batch query head -> batch query"
+            ).to(bias)
 
+    axes = "layer batch head query src -> batch query layer head src"
     parts = Parts(
-        direct=torch.cat([torch.stack(found, 2) for found in direct.values() if found], -1),
+        direct=torch.cat([rearrange(side, axes) for side in direct.values() if side], -1),
         patched=patched,
         mlp=mlp,
-        embed=_dot(w, steps[0].residual).to(bias.device),
+        embed=along(w, steps[0].residual).to(bias),
         bias=bias + patched.sum((-2, -1)),
-        logit=logit,
+        logit=objective.value,
     )
-    _check_sum(parts, readout.tolerance * scale)
+    _check_sum(parts, objective.rounding)
     return parts
 
 
@@ -123,7 +112,7 @@ def by_layer(
     """Route every layer's shares down together, so that each matrix is read once."""
     _, queries, layers, _ = direct.shape
     sources = encoder[0].shape[-1] if encoder else 0
-    rows = direct.transpose(1, 2).flatten(1, 2).clone()
+    rows = rearrange(direct, "batch query layer src -> batch (layer query) src").clone()
     source, prefix = rows[..., :sources], rows[..., sources:]
     for layer in reversed(range(layers - 1)):
         above = slice((layer + 1) * queries, None)
@@ -134,26 +123,7 @@ def by_layer(
             prefix[:, above] = route(prefix[:, above], [own[layer]])
     if encoder:
         source.copy_(route(source, encoder))
-    return rows.unflatten(1, (layers, queries)).transpose(1, 2)
-
-
-def _direction(
-    readout: Readout, answer: Ids, incorrect: Ids, centred: bool
-) -> tuple[Stream, Scalars]:
-    W_U, b_U = readout.W_U.T, readout.b_U
-    answer, incorrect = answer.to(W_U.device), incorrect.to(W_U.device)
-
-    def difference(rows: Float[Tensor, "d_vocab d"]) -> Float[Tensor, "batch query d"]:
-        lone = rows.mean(0, dtype=torch.float32) if centred and (incorrect < 0).any() else 0
-        other = rows[incorrect].float().where(incorrect[..., None] >= 0, lone)
-        return readout.scale * (rows[answer].float() - other)
-
-    w = difference(W_U)
-    return w, w.new_zeros(answer.shape) if b_U is None else difference(b_U[:, None])[..., 0]
-
-
-def _dot(u: Float[Tensor, "*any d"], v: Float[Tensor, "*#any d"]) -> Float[Tensor, "*any"]:
-    return (u * v).sum(-1)
+    return rearrange(rows, "batch (layer query) src -> batch query layer src", layer=layers)
 
 
 def _check_sum(parts: Parts, allowed: Scalars) -> None:

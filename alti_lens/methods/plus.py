@@ -39,7 +39,7 @@ def metrics(source: Float[Tensor, "target src"]) -> dict[str, float]:
     rows, row_tops = source.sum(1), source.amax(1)
     columns, column_tops = source.sum(0), source.amax(0)
     without_eos = source[:, :-1].sum(1).mean()
-    found = {
+    by_name = {
         "avg_sc": rows.mean(),
         "min_sc": rows.min(),
         "top_sc_mean": row_tops.mean(),
@@ -55,7 +55,7 @@ def metrics(source: Float[Tensor, "target src"]) -> dict[str, float]:
         "src_sum_contr_mean": columns.mean(),
         "src_sum_contr_min": columns.min(),
     }
-    return {name: float(value) for name, value in found.items()}
+    return {name: float(value) for name, value in by_name.items()}
 
 
 def coverage(cross: Float[Tensor, "layer target src"]) -> float:

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
+from einops import rearrange, reduce
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..kernels.reduction import proximity, score
-from ..trace import Step, centre
+from ..trace import Step, StoredPattern, centre
 from .contributions import factors
 
 # "embed" (in layer -1), "attn", "mlp" or "resid"; the layer; the position.
@@ -28,18 +29,16 @@ def attention_shares(
     """The share of each (head, source) part, and of the residual. Together they sum to 1."""
     assert step.attention is not None
     W_O, whole, residual, scale = factors(step)
-    pattern, value = step.attention.pattern, step.attention.value
+    patterns = map(StoredPattern, step.attention.pattern.block().split(1, 1))
     heads = [
-        proximity(pattern[:, [h]], value[:, :, [h]], W_O[[h]], whole, scale, lengths, "l1", False)[
-            0
-        ]
-        for h in range(len(W_O))
+        proximity(*terms, whole, scale, lengths, "l1", False)[0]
+        for terms in zip(patterns, step.attention.value.split(1, 2), W_O.split(1), strict=True)
     ]
     parts, kept = torch.stack(heads, 1).clamp_min_(0), score(residual, whole, "l1").clamp_min_(0)
-    others = parts.sum((1, 3))
+    others = reduce(parts, "batch head dest src -> batch dest", "sum")
     kept += (others + kept) == 0
     total = others + kept
-    return parts.div_(total[:, None, :, None]), kept / total
+    return parts.div_(rearrange(total, "batch dest -> batch 1 dest 1")), kept / total
 
 
 def mlp_share(step: Step) -> Float[Tensor, "batch dest"]:

@@ -18,13 +18,14 @@ def support(
     layers: Float[Tensor, "layer dest src"],
     pos: int,
 ) -> Float[Tensor, " src"]:
+    """In a causal model, `layers` may end at `pos`."""
+    scores, direct = torch.zeros_like(direct[0]), direct[:, : layers.shape[-1]].clone()
     here = torch.zeros_like(direct)
     here[:, pos] = MLP_WEIGHT * mlp
-    direct = direct.clone()
     # The first layer is left out: it spreads each token over its neighbours, whatever they say.
     for layer in reversed(range(1, len(layers))):
         direct[layer + 1 :] @= layers[layer]
         here[layer:] @= layers[layer]
-    scores = (direct.relu() + here.relu()).sum(0)
+    scores[: layers.shape[-1]] = (direct.relu() + here.relu()).sum(0)
     scores[pos] += embed
     return scores

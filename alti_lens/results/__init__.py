@@ -1,22 +1,20 @@
 """What users get back: frozen float32 tensors on the CPU and plain data, and never a model."""
 
+from typing import Any
+
+from ..files import PathLike
+from . import storage
 from .alti import AltiResult
 from .attribute import Attribution
-from .base import Info, Result
 from .batch import Batch
 from .compare import Comparison
 from .logit import LogitResult
 from .plus import PlusResult
 from .routes import RouteResult
 
-__all__ = [
-    "AltiResult",
-    "Attribution",
-    "Batch",
-    "Comparison",
-    "Info",
-    "LogitResult",
-    "PlusResult",
-    "Result",
-    "RouteResult",
-]
+_KINDS = (AltiResult, Attribution, Batch, Comparison, LogitResult, PlusResult, RouteResult)
+
+
+def read(path: PathLike) -> Any:
+    """A result or batch that `save` wrote. It needs no model, and runs no code from the file."""
+    return storage.load(path, {cls._KIND: cls for cls in _KINDS})

@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
 from ..methods.rollout import rollout
-from .base import Result, axes
-from .grouping import Grouping, Ranked, Spans, after_first, rescaled, top
+from ..views import text
+from ..views.panels import Heatmap, Multiples, Panel, Strip
+from .base import Shares, axes
+from .grouping import Grouping, Spans, after_first, rescaled
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class AltiResult(Result):
+class AltiResult(Shares):
     """`scores` is the rollout's row at `pos`: a decoder's last token, else the mask or [CLS]."""
 
     layers: Float[Tensor, "layer dest src"] | None  # None with keep="rollout"
@@ -20,6 +23,8 @@ class AltiResult(Result):
     pos: int | None
     _rollout: Float[Tensor, "dest src"] | None
 
+    _KIND = "alti"
+    _VIEWS = ("tokens", "rollout", "layers")
     _AXES = axes(scores="src", layers="layer dest src", rollout="dest src")
 
     def rollout(self, start: int = 0, stop: int | None = None) -> Float[Tensor, "dest src"]:
@@ -37,10 +42,6 @@ class AltiResult(Result):
             raise AltiError(f"The window ({start}, {stop}) is empty. `stop` is not included.")
         return rollout(window).clone()
 
-    def top(self, k: int = 5) -> list[Ranked]:
-        """The tokens with the highest scores."""
-        return top(self.scores, self._tokens, k)
-
     def merge(self, spans: Spans | None = None) -> "AltiResult":
         """By word, or by named spans of text or positions: `{"subject": "The keys"}`."""
         groups = Grouping.by(self._tokens, spans)
@@ -52,11 +53,6 @@ class AltiResult(Result):
             _rollout=groups.average(groups.add(self.rollout())),
             _tokens=groups.tokens,
         )
-
-    @property
-    def bos_share(self) -> float:
-        """The part of `scores` that goes to the BOS or [CLS]."""
-        return float(self.scores[0]) if self.info.bos else 0.0
 
     def without_bos(self) -> "AltiResult":
         """Without the BOS's row and column, and the rest scaled to sum to 1 again."""
@@ -81,3 +77,27 @@ class AltiResult(Result):
     def _settled(self) -> "AltiResult":
         # The rollout of a mean is not the mean of the rollouts.
         return replace(self, _rollout=self.rollout())
+
+    def _view_tokens(self) -> list[Panel]:
+        names = text.labels(self._tokens)
+        title = "ALTI" if self.pos is None else f"ALTI: what '{names[self.pos]}' draws on"
+        return [Strip(title, self._tokens, self.scores, self._scale(self.scores))]
+
+    def _view_rollout(self) -> list[Panel]:
+        values, names, title = (
+            self.rollout(),
+            text.labels(self._tokens),
+            "Rolled out over all layers",
+        )
+        return [
+            Heatmap(title, values, names, names, self._scale(values), ("destination", "source"))
+        ]
+
+    def _view_layers(self) -> list[Panel]:
+        if self.layers is None:
+            return []
+        # The diagonal, and often the first layer, are so large that all else would be white.
+        peaks = torch.stack([(m - m.diagonal().diag()).abs().max() for m in self.layers])
+        title = "Each layer, on the same axes; larger values than the bar's share its last colour"
+        labels, names = [f"layer {k}" for k in range(len(peaks))], text.labels(self._tokens)
+        return [Multiples(title, labels, self.layers, names, names, self._scale(peaks.median()))]

@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor
 
-from .base import Result, axes
-from .grouping import Grouping, Ranked, Spans, after_first, top
+from ..views import text
+from ..views.panels import Panel, Strip
+from .base import Scored, axes
+from .grouping import Grouping, Spans, after_first
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Attribution(Result):
+class Attribution(Scored):
     """One score for each input token, by any method."""
 
     scores: Float[Tensor, " src"]
     method: str
 
+    _KIND = "attribution"
+    _VIEWS = ("tokens",)
     _AXES = axes(scores="src")
-
-    def top(self, k: int = 5) -> list[Ranked]:
-        """The tokens with the highest scores."""
-        return top(self.scores, self._tokens, k)
 
     def merge(self, spans: Spans | None = None) -> "Attribution":
         """By word, or by named spans of text or positions: `{"subject": "The keys"}`."""
@@ -33,3 +33,7 @@ class Attribution(Result):
             return self
         rest = after_first(self._tokens)
         return self._derive("without_bos", scores=self.scores[1:].clone(), _tokens=rest)
+
+    def _view_tokens(self) -> list[Panel]:
+        scale = self._scale(self.scores, bool((self.scores < 0).any()))
+        return [Strip(text.visible(self.method), self._tokens, self.scores, scale)]

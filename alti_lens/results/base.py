@@ -2,34 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..errors import AltiError
+from ..errors import AltiError, check_choice, check_count
 from ..text.tokens import Tokens
+from ..views import text
+from ..views.colours import Scale
+from ..views.panels import Picture
+from .info import Info
 from .shown import Shown
 
 R = TypeVar("R", bound="Result")
-
-
-@dataclass(frozen=True)
-class Info:
-    """All that changes the numbers, apart from the input."""
-
-    model: str
-    revision: str | None
-    kind: str  # decoder, encoder or encoder-decoder
-    host: str
-    dtype: str
-    weight_processing: tuple[str, ...]
-    bos: bool  # whether the first token is a BOS or [CLS]
-    measure: str
-    invariant: bool
-    hooks: tuple[str, ...]  # where the user had hooks during the run
-    version: str
-    derived: tuple[str, ...] = ()  # what was done to it since: merge, without_bos, mean, difference
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -37,6 +23,9 @@ class Result(Shown):
     info: Info
     _tokens: Tokens
 
+    _KIND: ClassVar[str]  # its name in a saved file
+    _TABLE: ClassVar[str] = "scores"  # the field that `to_frame` gives by default
+    _VIEWS: ClassVar[tuple[str, ...]]  # each has a method `_view_NAME` that gives its panels
     # Fields that have to be equal for two results to be compared number by number.
     _ALIGNED: ClassVar[tuple[str, ...]] = ()
     # The axes of each tensor that has a table.
@@ -51,15 +40,10 @@ class Result(Shown):
         return list(self._tokens.ids)
 
     def __eq__(self, other: object) -> bool:
-        def same(a: object, b: object) -> bool:
-            if isinstance(a, Tensor) or isinstance(b, Tensor):
-                return (
-                    isinstance(a, Tensor)
-                    and isinstance(b, Tensor)
-                    and a.shape == b.shape
-                    and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
-                )
-            return a == b
+        def same(a: Any, b: Any) -> bool:
+            if not isinstance(a, Tensor) or not isinstance(b, Tensor):
+                return type(a) is type(b) and a == b
+            return a.shape == b.shape and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
         return type(other) is type(self) and all(
             same(getattr(self, field.name), getattr(other, field.name)) for field in fields(self)
@@ -76,6 +60,23 @@ class Result(Shown):
             if isinstance(value, Tensor) and not name.startswith("_")
         )
         return f"{type(self).__name__}({self.info.model!r}, {len(self._tokens)} tokens, {shapes})"
+
+    def _picture(self, view: str | None, brief: bool = False) -> Picture:
+        info = self.info
+        names = (
+            self._VIEWS[: brief or None]
+            if view is None
+            else [check_choice("view", view, self._VIEWS)]
+        )
+        notes = [info.model, info.dtype, *info.derived]
+        notes += ["L2 norm"] * (info.measure != "l1") + ["invariant"] * info.invariant
+        notes += ["processed weights"] * bool(info.weight_processing)
+        notes += [f"{len(info.hooks)} hook(s)"] * bool(info.hooks)
+        panels = [panel for name in names for panel in getattr(self, f"_view_{name}")()]
+        return Picture(panels, text.visible(" · ".join(notes)))
+
+    def _scale(self, values: Tensor, signed: bool = False) -> Scale:
+        return Scale.of(values, signed or "difference" in self.info.derived)
 
     def _axis_tokens(self, axis: str) -> Tokens | None:
         return self._tokens if axis in ("src", "dest") else None
@@ -108,6 +109,29 @@ class Result(Shown):
     def _require_shares(self, what: str) -> None:
         if "difference" in self.info.derived:
             raise AltiError(f"A difference has no shares. Apply {what} first, then subtract.")
+
+
+class Ranked(NamedTuple):
+    position: int
+    token: str
+    score: float
+
+
+class Scored(Result):
+    """A result with `scores`, one for each input token."""
+
+    def top(self: Any, k: int = 5) -> list[Ranked]:
+        check_count("k", k)
+        order = self.scores.argsort(descending=True, stable=True)[:k].tolist()
+        return [Ranked(j, self._tokens.strings[j], float(self.scores[j])) for j in order]
+
+
+class Shares(Scored):
+    """A result whose `scores` are shares of a whole."""
+
+    @property
+    def bos_share(self: Any) -> float:
+        return float(self.scores[0]) if self.info.bos else 0.0
 
 
 def axes(**shapes: str) -> dict[str, list[str]]:

@@ -1,20 +1,25 @@
 """Several results, each without its padding."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from ..errors import AltiError
+from ..views.panels import Picture
 from .base import Result, combine
 from .shown import Shown
 
 T = TypeVar("T")
+_SHOWN = 8
 
 
 class Batch(Shown, Sequence[T]):
     """A sequence of results. Make one from your own with `Batch(results)`."""
+
+    _KIND = "batch"
 
     def __init__(self, results: Iterable[T]) -> None:
         self._results = tuple(results)
@@ -79,15 +84,24 @@ class Batch(Shown, Sequence[T]):
         if not self:
             raise AltiError("The batch is empty.")
 
+    def _picture(self, view: str | None, brief: bool = False) -> Picture:
+        self._require_results()
+        results: Any = self[:_SHOWN]
+        pictures = [result._picture(view, brief=True) for result in results]
+        panels = [
+            replace(p, title=f"[{k}] {p.title}")
+            for k, one in enumerate(pictures)
+            for p in one.panels
+        ]
+        shown = f"the first {_SHOWN} of " if len(self) > _SHOWN else ""
+        return Picture(panels, f"{pictures[0].caption} · {shown}{len(self)} results")
+
 
 def _field(result: Any, name: str, pad: float | None) -> Tensor:
     if isinstance(result, Batch):
         return result.stack(name, pad)
-    value = (
-        result.rollout()
-        if name == "rollout" and hasattr(result, name)
-        else getattr(result, name, None)
-    )
+    value = getattr(result, name, None)
+    value = value() if name == "rollout" and value else value
     if not isinstance(value, Tensor):
         names = [k for k, v in vars(result).items() if isinstance(v, Tensor) and k[0] != "_"]
         raise AltiError(f"{type(result).__name__} has no tensor {name!r}. Use one of {names}.")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import AltiError
-from . import PlusResult
+from .plus import PlusResult
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ def calibrate(
     >>> calibrate([0.2, 0.3, 0.7, 0.8], [0, 0, 1, 1]).threshold
     0.7
     """
-    found = [r.hallucination().score if isinstance(r, PlusResult) else float(r) for r in results]
+    given = [r.hallucination().score if isinstance(r, PlusResult) else float(r) for r in results]
     labels = list(labels)
-    if len(labels) != len(found):
-        raise AltiError(f"There are {len(found)} results and {len(labels)} labels. Give one each.")
+    if len(labels) != len(given):
+        raise AltiError(f"There are {len(given)} results and {len(labels)} labels. Give one each.")
     if not all(label in (0, 1) for label in labels) or len({bool(x) for x in labels}) < 2:
         raise AltiError("Labels must be 1 for a hallucination and 0 otherwise, with some of each.")
     if recall is not None and not 0 < recall <= 1:
         raise AltiError(f"recall={recall} must be above 0 and at most 1.")
-    scores = torch.tensor(found, dtype=torch.float64)
+    scores = torch.tensor(given, dtype=torch.float64)
     if not scores.isfinite().all():
         raise AltiError("Some scores are NaN. Leave out the rows that could not be explained.")
 

@@ -7,7 +7,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..errors import AltiError, check_choice
+from ..errors import AltiError, check_choice, check_count
+from ..views import text
+from ..views.colours import Scale
+from ..views.panels import Heatmap, Panel
 from .base import Result, axes
 from .grouping import head_labels
 
@@ -23,6 +26,9 @@ class Comparison(Result):
     token_scores: Float[Tensor, "method src"]
 
     _ALIGNED = ("methods",)
+    _KIND = "comparison"
+    _TABLE = "head_scores"
+    _VIEWS = ("heads", "tokens")
     _AXES = axes(head_scores="method layer head", token_scores="method src")
 
     def table(self, unit: Unit = "heads") -> Any:
@@ -50,8 +56,7 @@ class Comparison(Result):
 
         A score of exactly zero is never among the largest; then it is a part of the shorter list.
         """
-        if k < 1:
-            raise AltiError(f"k={k} must be at least 1.")
+        check_count("k", k)
         sizes = self.table(unit).abs()
         chosen = ((sizes.rank(method="first", ascending=False) <= k) & (sizes > 0)).astype(float)
         counts = chosen.sum().to_numpy()
@@ -80,3 +85,33 @@ class Comparison(Result):
             head_scores=extended(self.head_scores, heads, "heads"),
             token_scores=extended(self.token_scores, tokens, "tokens"),
         )
+
+    def _view_heads(self) -> list[Panel]:
+        sizes = (table := self.table("heads")).abs()
+        leading = (sizes / sizes.max()).max(axis=1).rank(method="first", ascending=False) <= 20
+        return self._side_by_side(
+            "The leading heads", "heads", table[leading], [*table.index[leading]], 10
+        )
+
+    def _view_tokens(self) -> list[Panel]:
+        names = text.labels(self._tokens)
+        return self._side_by_side(
+            "Tokens", "tokens", self.table("tokens"), names, min(3, len(names))
+        )
+
+    def _side_by_side(
+        self, title: str, unit: Unit, table: Any, names: list[str], k: int
+    ) -> list[Panel]:
+        methods, values = [*map(text.visible, table.columns)], torch.tensor(table.to_numpy().T)
+        values /= values.nan_to_num(0).abs().amax(1, keepdim=True).clamp_min(1e-30)
+        title += ", each method scaled to its largest score"
+        panels: list[Panel] = [Heatmap(title, values, methods, names, Scale(-1, 1), ("", unit))]
+        for name, frame in (
+            (f"Rank correlation over all {unit}", self.correlations(unit)),
+            (f"Overlap of the {k} largest {unit}", self.overlap(unit, k)),
+        ):
+            grid = torch.tensor(frame.to_numpy())
+            panels.append(
+                Heatmap(name, grid, methods, methods, Scale(-1, 1), ("", ""), numbers=True)
+            )
+        return panels

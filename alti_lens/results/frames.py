@@ -1,34 +1,26 @@
 """Results as tidy DataFrames: one row for each number, one column for each of its axes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 import pandas
 
 from ..errors import AltiError, check_choice
-from . import AltiResult, Batch, Comparison, PlusResult, RouteResult
 
 
 def tidy(result: Any, field: str | None = None) -> pandas.DataFrame:
-    if isinstance(result, Batch):
+    if isinstance(result, Sequence):
         if not result:
             raise AltiError("The batch is empty.")
         frames = [tidy(item, field).rename(columns={"row": "query"}) for item in result]
-        return (
-            pandas.concat(frames, keys=range(len(frames)), names=["row"])
-            .reset_index(0)
-            .reset_index(drop=True)
-        )
+        return _joined(dict(enumerate(frames)), "row")
 
-    if field is None and isinstance(result, PlusResult):
-        sides = {
-            side: tidy(result, side).rename(columns=_AS_SOURCE) for side in ("source", "prefix")
-        }
-        return pandas.concat(sides, names=["side"]).reset_index(0).reset_index(drop=True)
-    field = field or {RouteResult: "heads", Comparison: "head_scores"}.get(type(result), "scores")
-    check_choice("field", field, tuple(result._AXES))
-    is_rollout = isinstance(result, AltiResult) and field == "rollout"
-    values = result.rollout() if is_rollout else getattr(result, field)
+    if field is None and result._KIND == "alti_plus":
+        sides = {s: tidy(result, s).rename(columns=_AS_SOURCE) for s in ("source", "prefix")}
+        return _joined(sides, "side")
+    field = check_choice("field", field or result._TABLE, result._AXES)
+    values = result.rollout() if field == "rollout" else getattr(result, field)
     if values is None:
         raise AltiError(f"This result has no {field}.")
 
@@ -46,3 +38,7 @@ def tidy(result: Any, field: str | None = None) -> pandas.DataFrame:
 
 
 _AS_SOURCE = {"prefix": "src", "prefix_token": "token"}
+
+
+def _joined(frames: dict[Any, pandas.DataFrame], key: str) -> pandas.DataFrame:
+    return pandas.concat(frames, names=[key]).reset_index(0).reset_index(drop=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -12,12 +11,6 @@ from ..errors import AltiError
 from ..text.tokens import Groups, Span, Tokens
 
 Spans = Mapping[str, Span]
-
-
-class Ranked(NamedTuple):
-    position: int
-    token: str
-    score: float
 
 
 @dataclass(frozen=True)
@@ -41,9 +34,9 @@ class Grouping:
             return cls.make(tokens, groups)
         if not isinstance(spans, Mapping):
             raise AltiError('Spans are a dict of names to text or positions: {"subject": "keys"}.')
-        found = {name: tokens.find(span) for name, span in spans.items()}
+        named = {name: tokens.find(span) for name, span in spans.items()}
         owner: dict[int, str] = {}
-        for name, group in found.items():
+        for name, group in named.items():
             if group[0] < boundary <= group[-1]:
                 raise AltiError(f"The span {name!r} lies in both source and prefix. Split it.")
             for k in group:
@@ -51,8 +44,8 @@ class Grouping:
                     raise AltiError(
                         f"The spans {owner[k]!r} and {name!r} share position {k}. Shorten one."
                     )
-        groups = [*found.values(), *([k] for k in range(len(tokens)) if k not in owner)]
-        return cls.make(tokens, sorted(groups), {g[0]: str(name) for name, g in found.items()})
+        groups = [*named.values(), *([k] for k in range(len(tokens)) if k not in owner)]
+        return cls.make(tokens, sorted(groups), {g[0]: str(name) for name, g in named.items()})
 
     def add(self, u: Tensor, axis: int = -1) -> Tensor:
         shape = list(u.shape)
@@ -61,13 +54,6 @@ class Grouping:
 
     def average(self, u: Float[Tensor, "*any dest src"]) -> Float[Tensor, "*any group src"]:
         return self.add(u, -2) / torch.tensor(self.of).bincount()[:, None]
-
-
-def top(scores: Float[Tensor, " src"], tokens: Tokens, k: int) -> list[Ranked]:
-    if k < 1:
-        raise AltiError(f"k={k} must be at least 1.")
-    order = scores.argsort(descending=True, stable=True)[:k].tolist()
-    return [Ranked(j, tokens.strings[j], float(scores[j])) for j in order]
 
 
 def rescaled(shares: Float[Tensor, "*any src"]) -> Float[Tensor, "*any src"]:

@@ -6,14 +6,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from .base import Result, axes
-from .grouping import Grouping, Ranked, Spans, after_first, head_labels, top, top_heads
+from ..views import text
+from ..views.colours import Scale
+from ..views.panels import Heatmap, Panel, Strip, head_map, numbered
+from .base import Scored, axes
+from .grouping import Grouping, Spans, after_first, head_labels, top_heads
 
 Scalar = Float[Tensor, ""]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class LogitResult(Result):
+class LogitResult(Scored):
     """`scores.sum() + mlp.sum() + bias == logit`.
 
     In an encoder-decoder, `src` is the `n_source` source tokens and then the decoder's input.
@@ -36,6 +39,8 @@ class LogitResult(Result):
     soft_cap: float | None
 
     _ALIGNED = ("n_source",)
+    _KIND = "alti_logit"
+    _VIEWS = ("tokens", "layers", "heads")
     _AXES = axes(
         scores="src",
         unrouted="src",
@@ -72,10 +77,6 @@ class LogitResult(Result):
         """The heads that add most to the logit; with a negative `k`, those that take most away."""
         return top_heads(self.heads, k)
 
-    def top(self, k: int = 5) -> list[Ranked]:
-        """The tokens with the highest scores."""
-        return top(self.scores, self._tokens, k)
-
     def merge(self, spans: Spans | None = None) -> "LogitResult":
         """By word, or by named spans of text or positions: `{"subject": "The keys"}`."""
         groups = Grouping.by(self._tokens, spans, self.n_source)
@@ -109,3 +110,26 @@ class LogitResult(Result):
             pos=self.pos - 1 if self.pos else None,
             n_source=max(0, self.n_source - 1),
         )
+
+    def _view_tokens(self) -> list[Panel]:
+        question = f"'{self.answer}'" + (f" over '{self.incorrect}'" if self.incorrect else "")
+        cap = " before the soft cap" if self.soft_cap else ""
+        title = text.visible(
+            f"ALTI-Logit for {question}: {self.logit:.2f}{cap} = tokens {self.scores.sum():.2f}, "
+            f"MLPs {self.mlp.sum():+.2f}, biases {self.bias:+.2f}"
+        )
+        return [Strip(title, self._tokens, self.scores, Scale.of(self.scores, True))]
+
+    def _view_layers(self) -> list[Panel]:
+        title, values = "Each layer's attention, routed to the input", self.by_layer
+        labels, axes = (numbered(len(values)), text.labels(self._tokens)), ("layer", "input token")
+        return [Heatmap(title, values, *labels, Scale.of(values, True), axes, self.n_source)]
+
+    def _view_heads(self) -> list[Panel]:
+        if not self.n_source:
+            return [head_map("Each head's direct effect", self.heads, True)]
+        cross, own = (side.sum(-1) for side in self.direct.tensor_split([self.n_source], -1))
+        return [
+            head_map("Cross-attention heads", cross, True),
+            head_map("Self-attention heads", own, True),
+        ]

@@ -10,8 +10,11 @@ from torch import Tensor
 from ..errors import AltiError
 from ..methods.plus import coverage, metrics, pooled
 from ..text.tokens import Span, Tokens
-from .base import Result, axes
-from .grouping import Grouping, Ranked, Spans, after_first, rescaled, top
+from ..views import text
+from ..views.colours import Scale
+from ..views.panels import Heatmap, Panel, Strip
+from .base import Shares, axes
+from .grouping import Grouping, Spans, after_first, rescaled
 
 
 class Link(NamedTuple):
@@ -34,7 +37,7 @@ class Hallucination:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class PlusResult(Result):
+class PlusResult(Shares):
     """Row `t` explains target token `t`. A row of `source` and `prefix` together sums to 1.
 
     `str_tokens` names the columns of `source`, and `prefix_tokens` those of `prefix`.
@@ -52,6 +55,8 @@ class PlusResult(Result):
     _history: Tokens  # the columns of `prefix`
 
     _ALIGNED = ("n_forced",)
+    _KIND = "alti_plus"
+    _VIEWS = ("tokens", "shares")
     _AXES = axes(scores="src", source="target src", prefix="target prefix", logprob="target")
 
     def _axis_tokens(self, axis: str) -> Tokens | None:
@@ -125,10 +130,6 @@ class PlusResult(Result):
         weights = pooled(cross) if layer == "pooled" else cross[layer]
         return align(weights, self._tokens, self._target)
 
-    def top(self, k: int = 5) -> list[Ranked]:
-        """The source tokens with the highest scores."""
-        return top(self.scores, self._tokens, k)
-
     def merge(self, spans: Spans | None = None) -> "PlusResult":
         """Both sides by word, or the source by named spans: `{"passage": text}`."""
         source = Grouping.by(self._tokens, spans)
@@ -146,11 +147,6 @@ class PlusResult(Result):
             _history=prefix.tokens,
         )
 
-    @property
-    def bos_share(self) -> float:
-        """The mean share that goes to the source's BOS."""
-        return float(self.scores[0]) if self.info.bos else 0.0
-
     def without_bos(self) -> "PlusResult":
         """Without the source's BOS, and each row scaled to sum to 1 again."""
         if not self.info.bos:
@@ -163,24 +159,35 @@ class PlusResult(Result):
             "without_bos", source=source, prefix=prefix, _tokens=tokens, **_NO_LAYERS
         )
 
+    def _view_tokens(self) -> list[Panel]:
+        scores, share = self.scores, self.share()
+        scale = self._scale(share) if "difference" in self.info.derived else Scale(0, 1)
+        mean = f"mean {share[self.n_forced :].mean():.2f}"
+        return [
+            Strip("ALTI+: each source token's share", self._tokens, scores, self._scale(scores)),
+            Strip(
+                f"Each target token's share from the source ({mean})", self._target, share, scale
+            ),
+        ]
+
+    def _view_shares(self) -> list[Panel]:
+        values, rows = torch.cat([self.source, self.prefix], 1), text.labels(self._target)
+        rows = [f"{row} (forced)" if k < self.n_forced else row for k, row in enumerate(rows)]
+        columns, axes = text.labels(self._tokens + self._history), ("target", "source | prefix")
+        scale, divider = self._scale(values), len(self._tokens)
+        return [Heatmap("Source and prefix", values, rows, columns, scale, axes, divider)]
+
 
 _NO_LAYERS = dict.fromkeys(("encoder_self", "decoder_self", "cross"))
 
 
 def align(weights: Float[Tensor, "target src"], source: Tokens, target: Tokens) -> list[Link]:
-    sides = [Grouping.make(t, t.words(at_spaces_only=True)) for t in (source, target)]
-    sources, targets = (
-        [
-            k
-            for k, word in enumerate(side.tokens.pieces)
-            if word.strip() and not side.tokens.special[k]
-        ]
-        for side in sides
-    )
-    if not sources:
+    sources, targets = source.spoken_words(), target.spoken_words()
+    if not sources or not targets:
         return []
-    best = sides[1].average(sides[0].add(weights))[targets][:, sources].argmax(1).tolist()
+    by_word = torch.stack([weights[:, word].sum(1) for word in sources], 1)
+    best = [int(by_word[word].mean(0).argmax()) for word in targets]
     return [
-        Link(j, i, sides[0].tokens.pieces[sources[j]].strip(), sides[1].tokens.pieces[k].strip())
-        for i, (k, j) in enumerate(zip(targets, best, strict=True))
+        Link(j, i, source.text(sources[j]).strip(), target.text(targets[i]).strip())
+        for i, j in enumerate(best)
     ]

@@ -8,6 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..methods.routes import Edge, edges
+from ..views import text
+from ..views.panels import Graph, Panel, head_map
 from .base import Result, axes
 from .grouping import top_heads
 
@@ -23,6 +25,9 @@ class RouteResult(Result):
     threshold: float
 
     _ALIGNED = ("pos", "threshold")
+    _KIND = "routes"
+    _TABLE = "heads"
+    _VIEWS = ("graph", "heads")
     _AXES = axes(
         heads="layer head", attention="layer head dest src", residual="layer dest", mlp="layer dest"
     )
@@ -35,11 +40,11 @@ class RouteResult(Result):
     @property
     def heads(self) -> Float[Tensor, "layer head"]:
         """Each head's importance: the sum of its parts in the graph's edges."""
-        found = torch.zeros(self.attention.shape[:2], dtype=torch.float32, device="cpu")
+        importance = torch.zeros(self.attention.shape[:2], dtype=torch.float32, device="cpu")
         for (*_, src), (_, layer, dest), kind, _ in self.edges():
             if kind == "attention":
-                found[layer] += self.attention[layer, :, dest, src]
-        return found
+                importance[layer] += self.attention[layer, :, dest, src]
+        return importance
 
     def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
         return top_heads(self.heads, k)
@@ -58,3 +63,10 @@ class RouteResult(Result):
         for node, data in graph.nodes(data=True):
             data["token"] = self._tokens.strings[node[2]]
         return graph
+
+    def _view_graph(self) -> list[Panel]:
+        title = f"Information flow routes above {self.threshold:g}"
+        return [Graph(title, self.edges(), text.labels(self._tokens), len(self.mlp))]
+
+    def _view_heads(self) -> list[Panel]:
+        return [head_map("Head importance", self.heads, False)]

@@ -1,6 +1,7 @@
 """Results on disk: safetensors, with everything else as JSON in its metadata (docs/formats.md)."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,10 @@ from torch import Tensor
 from .. import files
 from ..errors import AltiError
 from ..text.tokens import Tokens
-from . import AltiResult, Attribution, Batch, Comparison, Info, LogitResult, PlusResult, RouteResult
+from .info import Info
 
 FORMAT = 1
 _KEY = "alti_lens"
-_KINDS: dict[str, type] = {
-    "alti": AltiResult,
-    "alti_logit": LogitResult,
-    "alti_plus": PlusResult,
-    "routes": RouteResult,
-    "comparison": Comparison,
-    "attribution": Attribution,
-}
 
 
 def save(result: Any, path: files.PathLike) -> None:
@@ -33,8 +26,8 @@ def save(result: Any, path: files.PathLike) -> None:
     files.write(path, safetensors.torch.save(tensors, {_KEY: json.dumps(description)}))
 
 
-def read(path: files.PathLike) -> Any:
-    """A result or batch that `save` wrote. It needs no model, and runs no code from the file."""
+def load(path: files.PathLike, kinds: Mapping[str, Any]) -> Any:
+    """`kinds` are the classes of results, and of "batch"."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise AltiError(f"There is no file {path}. Give the path that result.save() was given.")
@@ -49,7 +42,7 @@ def read(path: files.PathLike) -> Any:
                     f"{path} has format {description['format']}, and this alti-lens reads up to "
                     f"{FORMAT}. Upgrade alti-lens."
                 )
-            return _rebuild(description["result"], "", file)
+            return _rebuild(description["result"], "", file, kinds)
     except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise AltiError(
             f"{path} is cut short, damaged or not a saved result ({error}). Copy or save it again."
@@ -57,30 +50,31 @@ def read(path: files.PathLike) -> Any:
 
 
 def _describe(result: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    if isinstance(result, Batch):
+    if isinstance(result, Sequence) and not isinstance(result, str):
         items = [_describe(item, f"{prefix}{k}.", tensors) for k, item in enumerate(result)]
         return {"kind": "batch", "items": items}
-    kind = next((name for name, cls in _KINDS.items() if type(result) is cls), None)
-    if kind is None:
+    if (kind := getattr(result, "_KIND", None)) is None:
         raise AltiError(f"The batch holds a {type(result).__name__}. Only results can be saved.")
-    found: dict[str, Any] = {"kind": kind, "info": asdict(result.info), "tokens": {}, "values": {}}
+    stored: dict[str, Any] = {"kind": kind, "info": asdict(result.info), "tokens": {}, "values": {}}
     for field in fields(result):
         name, value = field.name.lstrip("_"), getattr(result, field.name)
         if isinstance(value, Tensor):
             tensors[prefix + name] = value.clone(memory_format=torch.contiguous_format)
         elif isinstance(value, Tokens):
-            found["tokens"][name] = vars(value)
+            stored["tokens"][name] = vars(value)
         elif name != "info":
-            found["values"][name] = value
-    return found
+            stored["values"][name] = value
+    return stored
 
 
-def _rebuild(found: dict[str, Any], prefix: str, file: Any) -> Any:
-    if found["kind"] == "batch":
-        return Batch(_rebuild(item, f"{prefix}{k}.", file) for k, item in enumerate(found["items"]))
-    cls = _KINDS[found["kind"]]
-    known = _frozen(found["values"]) | {"info": Info(**_frozen(found["info"]))}
-    known |= {name: Tokens(**_frozen(columns)) for name, columns in found["tokens"].items()}
+def _rebuild(stored: dict[str, Any], prefix: str, file: Any, kinds: Mapping[str, Any]) -> Any:
+    cls = kinds[stored["kind"]]
+    if "items" in stored:
+        return cls(
+            _rebuild(item, f"{prefix}{k}.", file, kinds) for k, item in enumerate(stored["items"])
+        )
+    known = _frozen(stored["values"]) | {"info": Info(**_frozen(stored["info"]))}
+    known |= {name: Tokens(**_frozen(columns)) for name, columns in stored["tokens"].items()}
     arguments = {}
     for field in fields(cls):
         name = field.name.lstrip("_")

@@ -55,14 +55,14 @@ class Folder:
                 raise AltiError(f"{self.path} holds other files. Give a new or empty folder.")
             return None
         try:
-            found = json.loads(path.read_text("utf-8"))
-            newer = found["format"] > FORMAT
-            int(found["shard_rows"])
+            stored = json.loads(path.read_text("utf-8"))
+            newer = stored["format"] > FORMAT
+            int(stored["shard_rows"])
         except (ValueError, KeyError, TypeError) as error:
             raise AltiError(f"{path} is damaged. Restore it, or use another folder.") from error
         if newer:
-            raise AltiError(f"{self.path} has format {found['format']}. Upgrade alti-lens.")
-        return dict(found)
+            raise AltiError(f"{self.path} has format {stored['format']}. Upgrade alti-lens.")
+        return dict(stored)
 
     @contextmanager
     def gate(self) -> Iterator[None]:

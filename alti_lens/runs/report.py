@@ -45,11 +45,8 @@ def summarise(folder: Folder, shards: int, method: str) -> dict[str, Any]:
             kept[:] = heapq.nlargest(_SHOWN, kept, key=lambda entry: entry[:2])
         bad = table.select(["row", "error"]).drop_null()
         errors += bad.slice(0, _SHOWN - len(errors)).to_pylist()
-        rows, failed, total = (
-            rows + len(table),
-            failed + len(bad),
-            total + sum(v for v, _ in values),
-        )
+        rows, failed = rows + len(table), failed + len(bad)
+        total += sum(v for v, _ in values)
 
     summary = {
         "rows": rows,

@@ -9,14 +9,14 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from ..calls.call import BATCH_TOKENS, check_count
-from ..errors import AltiError
+from ..calls.call import BATCH_TOKENS
+from ..errors import AltiError, check_count
 from ..files import PathLike
-from ..host.adapters.base import Host, loaded
+from ..host.adapters import adapt, loaded
 from ..host.weights import fingerprint
 from . import report, source
+from .explainer import Explainer, Settings, method_for
 from .folder import Folder, Worker
-from .task import Settings, Task, method_for
 
 _SHARD_ROWS = 512
 
@@ -84,27 +84,24 @@ def run(
         }
         if before:
             folder.require_same(before, described)
-        host = Host(loaded(model))
+        host = adapt(loaded(model))
         method = method_for(host.kind, method, list(rows.types))
         settings = Settings(
             method, prepend_bos, verbatim, matrices, invariant, target_language, max_new_tokens
         )
-        task = Task(host.model, settings, batch_tokens)
-        about = {k: v for k, v in asdict(task.info).items() if k not in ("derived", "invariant")}
-        folder.begin(
-            {
-                "model": about | {"weights": fingerprint(host.inner or host.model)},
-                "settings": asdict(settings),
-                **described,
-            }
-        )
+        explainer = Explainer(host, settings, batch_tokens)
+        about = {
+            k: v for k, v in asdict(explainer.info).items() if k not in ("derived", "invariant")
+        }
+        about["weights"] = fingerprint(host.inner or host.model)
+        folder.begin({"model": about, "settings": asdict(settings), **described})
 
         mine = [k for k in range(worker.rank, len(rows), worker.count) if not folder.has(k)]
         total = sum(min(shard_rows, rows.rows - k * shard_rows) for k in mine)
         name = f"worker {worker.rank}" if worker.count > 1 else None
         with tqdm(total=total, desc=name, unit="row", smoothing=0.05, disable=not progress) as bar:
             for index in mine:
-                folder.write(index, _explained(task, rows, index, bar.update))
+                folder.write(index, _explained(explainer, rows, index, bar.update))
 
         with folder.gate():
             if not all(map(folder.has, range(len(rows)))):
@@ -117,15 +114,15 @@ def run(
 
 
 def _explained(
-    task: Task, rows: source.Source, index: int, advance: Callable[[int], Any]
+    explainer: Explainer, rows: source.Source, index: int, advance: Callable[[int], Any]
 ) -> pa.Table:
     given = rows.shard(index)
     roles = [role for role in source.ROLES if role in given.column_names]
-    found = task.explain(given.select(roles).to_pylist(), advance)
+    results = explainer.explain(given.select(roles).to_pylist(), advance)
     first = index * rows.shard_rows
     columns = {"row": pa.array(range(first, first + len(given)), pa.int64())}
     columns |= {role: given[role] for role in roles}
-    columns |= {name: found[name] for name in found.column_names}
+    columns |= {name: results[name] for name in results.column_names}
     for name in given.drop_columns(roles).column_names:
         free = name
         while free.casefold() in map(str.casefold, columns):  # DuckDB ignores case.

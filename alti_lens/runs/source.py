@@ -59,7 +59,7 @@ def _standard_input(layout: Layout) -> Iterator[Record]:
         path = Path(folder, "stdin.txt")
         with path.open("wb") as file:
             shutil.copyfileobj(sys.stdin.buffer, file)
-        if layout.format is None and next(lines.raw(path, layout), "").startswith('{"'):
+        if layout.format is None and next(lines.raw(path, layout.encoding), "").startswith('{"'):
             layout = replace(layout, format="jsonl")
         yield from tables.read(path, layout)
 
@@ -71,16 +71,14 @@ def _objects(data: Any, layout: Layout) -> Iterator[Record]:
         layout.header(list(frame.columns), "The DataFrame")
     elif hasattr(data, "iter_rows"):  # Polars
         data = data.iter_rows(named=True)
-    names: dict[tuple[Any, ...], list[str]] = {}
     for k, item in enumerate(data):
         if isinstance(item, str) or item is None:
             yield Record(f"row {k}", {"text": item})
             continue
         if not isinstance(item, Mapping):
             raise AltiError(f"Row {k} is a {type(item).__name__}. Each must be a string or a dict.")
-        if (keys := tuple(item)) not in names:
-            names = {keys: layout.names(keys, f"Row {k}")}
-        yield Record(f"row {k}", dict(zip(names[keys], map(_present, item.values()), strict=True)))
+        names = layout.known_names(tuple(item), f"Row {k}")
+        yield Record(f"row {k}", dict(zip(names, map(_present, item.values()), strict=True)))
 
 
 def _present(value: Any) -> Any:
@@ -99,8 +97,8 @@ class Source:
         self._ends = [0]
         digest = hashlib.sha256()
         try:
-            found = _with_warnings(records(data, layout))
-            while chunk := [_checked(record) for record in islice(found, shard_rows)]:
+            stream = _with_warnings(records(data, layout))
+            while chunk := [_checked(record) for record in islice(stream, shard_rows)]:
                 for values in chunk:
                     digest.update(json.dumps(values, default=str).encode())
                 self._add(chunk)
@@ -155,13 +153,13 @@ class Source:
         self.rows += len(chunk)
 
 
-def _with_warnings(found: Iterator[Record]) -> Iterator[Record]:
+def _with_warnings(stream: Iterator[Record]) -> Iterator[Record]:
     """Texts are never changed, but editors add characters that cannot be seen and that tokenise."""
     pending = {
         "a non-breaking space": re.compile("\xa0"),
         "a space at its end": re.compile(r"[ \t]\Z"),
     }
-    for record in found:
+    for record in stream:
         text = record.values.get("text")
         for what in [
             w for w, sign in pending.items() if isinstance(text, str) and sign.search(text)
@@ -201,10 +199,10 @@ def _checked(record: Record) -> dict[str, Any]:
 def _common(a: pa.DataType, b: pa.DataType) -> pa.DataType:
     try:
         schemas = [pa.schema([("column", kind)]) for kind in (a, b)]
-        found = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+        unified = pa.unify_schemas(schemas, promote_options="permissive")[0].type
     except pa.ArrowException:
         return pa.string()
-    return pa.string() if "struct<>" in str(found) else found  # Parquet has no empty struct.
+    return pa.string() if "struct<>" in str(unified) else unified  # Parquet has no empty struct.
 
 
 def _as_text(values: list[Any]) -> pa.Array:

@@ -9,14 +9,7 @@ from . import delimited, lines, sheets
 from .layout import Layout, Record
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "xlsx", "txt")
-_ALIASES = {
-    "tab": "tsv",
-    "ndjson": "jsonl",
-    "json": "jsonl",
-    "pq": "parquet",
-    "xlsm": "xlsx",
-    "text": "txt",
-}
+_ALIASES = dict(tab="tsv", ndjson="jsonl", json="jsonl", pq="parquet", xlsm="xlsx", text="txt")
 __all__ = ["FORMATS", "Layout", "Record", "read"]
 
 

@@ -15,49 +15,53 @@ _NONE = "\x1f"
 
 
 def read(path: Path, layout: Layout) -> Iterator[Record]:
-    layout = lines.with_encoding(path, layout)
-    delimiter, spaced = _separator(path, layout)
-    is_tsv = delimiter == "\t" or (delimiter == _NONE and "tsv" in (layout.format, path.suffix[1:]))
+    text = list(lines.raw(path, layout.encoding))
+    named_tsv = "tsv" in (layout.format, path.suffix[1:])
+    delimiter, spaced = _separator(text, layout) or ("\t" if named_tsv else ",", False)
 
     def parse(quotes: bool) -> Iterator[Record]:
-        return under_header(_cells(path, layout, delimiter, quotes, spaced), layout, path.name)
+        return under_header(_cells(text, path.name, delimiter, quotes, spaced), layout, path.name)
 
-    if layout.quotes is not None or not is_tsv:
+    is_tsv = delimiter == "\t" or (delimiter == _NONE and named_tsv)
+    if layout.quotes is not None or not is_tsv or not any('"' in line for line in text):
         return parse(layout.quotes is not False)
-
     # Spreadsheets quote cells in TSV, and most other programs take quotes as they are.
-    failures = {}
+    readings = []
     for quotes in (True, False):
         try:
-            short = sum(None in record.values.values() for record in parse(quotes))
-            failures[quotes] = short
-        except AltiError as error:
-            if not quotes and not failures:
-                raise error from None
-    if len(failures) == 1 or failures[True] != failures[False]:
-        return parse(min(failures, key=failures.__getitem__))
+            readings.append(list(parse(quotes)))
+        except AltiError:
+            if not quotes and not readings:
+                raise
+    return iter(_likelier(*readings) if len(readings) > 1 else readings[0])
+
+
+def _likelier(quoted: list[Record], bare: list[Record]) -> list[Record]:
+    short = [sum(None in record.values.values() for record in rows) for rows in (quoted, bare)]
+    if short[0] != short[1]:
+        return quoted if short[0] < short[1] else bare
     doubt = None
-    for quoted, bare in zip_longest(parse(True), parse(False)):
-        if quoted is None or quoted.where != bare.where:
-            doubt = bare.where
+    for one, other in zip_longest(quoted, bare):
+        if one is None or one.where != other.where:
+            doubt = other.where
             break
-        if quoted.values != bare.values:
-            if any('"' in (cell or "") for cell in quoted.values.values()):
-                return parse(True)  # Doubled quotes come only from a program that quotes.
-            doubt = doubt or bare.where
+        if one.values != other.values:
+            if any('"' in (cell or "") for cell in one.values.values()):
+                return quoted  # Doubled quotes come only from a program that quotes.
+            doubt = doubt or other.where
     if doubt:
         raise AltiError(
             f"{doubt} has quotes that may wrap a cell or be part of its text. Give --quotes if "
             "they wrap it, and --no-quotes if they are text."
         )
-    return parse(False)
+    return bare
 
 
-def _separator(path: Path, layout: Layout) -> tuple[str, bool]:
+def _separator(text: list[str], layout: Layout) -> tuple[str, bool] | None:
     """The separator, and whether a space follows it."""
     if layout.headless:
         return "\t", False
-    filled = (line for line in lines.raw(path, layout) if line.strip())
+    filled = (line for line in text if line.strip())
     for line in islice(filled, HEADER_WITHIN + 1):
         for delimiter in "\t,;|":
             with suppress(csv.Error):
@@ -66,15 +70,15 @@ def _separator(path: Path, layout: Layout) -> tuple[str, bool]:
                     return delimiter, line.count(f"{delimiter} ") >= len(cells) - 1
         if layout.is_header([line.strip().strip('"')]):
             return _NONE, False
-    return "\t" if "tsv" in (layout.format, path.suffix[1:]) else ",", False
+    return None
 
 
 def _cells(
-    path: Path, layout: Layout, delimiter: str, quotes: bool, spaced: bool
+    text: list[str], name: str, delimiter: str, quotes: bool, spaced: bool
 ) -> Iterator[tuple[str, list[str]]]:
     csv.field_size_limit(max(ROW_LIMIT, csv.field_size_limit()))
     reader = csv.reader(
-        lines.raw(path, layout),
+        text,
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
         skipinitialspace=spaced,
@@ -83,11 +87,11 @@ def _cells(
     start = 1
     try:
         for cells in reader:
-            yield f"{path.name}, line {start}", cells
+            yield f"{name}, line {start}", cells
             start = reader.line_num + 1
     except csv.Error as error:
         raise AltiError(
-            f"{path.name}, line {start} has a quote that is not closed at its cell's end, or a "
+            f"{name}, line {start} has a quote that is not closed at its cell's end, or a "
             f"cell of more than {ROW_LIMIT:,} characters ({error}). Double each quote inside a "
             "quoted cell, or give --no-quotes if quotes are text."
         ) from None

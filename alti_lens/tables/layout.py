@@ -30,6 +30,7 @@ class Layout:
     sheet: str | None = None
     # For a file that has no header, in order.
     headless: Sequence[str] = ()
+    _last: dict[Any, list[str]] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def main(self) -> str:
@@ -65,11 +66,18 @@ class Layout:
             raise AltiError(f"{where}: two columns stand for {twice!r}. Rename or remove one.")
         return names
 
+    def known_names(self, keys: tuple[object, ...], where: str) -> list[str]:
+        """`names`, worked out once for a run of rows with the same keys."""
+        if keys not in self._last:
+            self._last.clear()
+            self._last[keys] = self.names(keys, where)
+        return self._last[keys]
+
     def missing(self, ours: str, cells: Sequence[object], where: str) -> AltiError:
         theirs = " or ".join(repr(name) for name, to in self.columns.items() if to == ours)
-        found = ", ".join(repr(str(cell)[:30]) for cell in cells[:8]) or "nothing"
+        present = ", ".join(repr(str(cell)[:30]) for cell in cells[:8]) or "nothing"
         return AltiError(
-            f"{where}: there is no column {theirs}; found {found}. Add a header with that name, "
+            f"{where}: there is no column {theirs}; found {present}. Add a header with that name, "
             "or name the column with an option (see --help)."
         )
 

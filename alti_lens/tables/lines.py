@@ -1,39 +1,23 @@
 """Text files by the line: plain lines, parallel files and JSON Lines."""
 
-import codecs
+import io
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+
+from bs4 import UnicodeDammit
 
 from ..errors import AltiError, warn
 from .layout import ROW_LIMIT, Layout, Record, is_fence
 
 
-def with_encoding(path: Path, layout: Layout) -> Layout:
-    """UTF-8, 16 or 32 show in the bytes. Any other is a guess, and is said to be."""
-    if layout.encoding:
-        return layout
-    with path.open("rb") as file:
-        encoding: str = json.detect_encoding(file.read(4))
-        file.seek(0)
-        try:
-            for _ in codecs.iterdecode(iter(partial(file.read, 1 << 20), b""), encoding):
-                pass
-        except UnicodeDecodeError:
-            if encoding == "utf-8":
-                encoding = "cp1252"
-                warn(f"{path.name} is not UTF-8, so it is read as Windows-1252. See --encoding.")
-    return replace(layout, encoding=encoding)
-
-
-def raw(path: Path, layout: Layout) -> Iterator[str]:
-    """Lines, each ending in a plain newline."""
+def raw(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Lines, each ending in a plain newline. Only with an `encoding` are they streamed."""
     number = 0
     try:
-        with path.open(encoding=with_encoding(path, layout).encoding) as file:
+        with path.open(encoding=encoding) if encoding else _decoded(path) as file:
             for number, line in enumerate(iter(partial(file.readline, ROW_LIMIT + 2), ""), 1):
                 if len(line) > ROW_LIMIT + 1:
                     raise AltiError(
@@ -54,9 +38,21 @@ def raw(path: Path, layout: Layout) -> Iterator[str]:
         ) from error
 
 
+def _decoded(path: Path) -> io.StringIO:
+    content = path.read_bytes()
+    likely = [json.detect_encoding(content), "windows-1252"]
+    text = UnicodeDammit(content, user_encodings=likely)
+    guess = text.original_encoding or "utf-8"
+    if text.contains_replacement_characters and text.unicode_markup:
+        raise UnicodeError("no encoding fits its bytes")
+    if not guess.startswith("utf"):
+        warn(f"{path.name} is not UTF-8, so it is read as {guess.title()}. See --encoding.")
+    return io.StringIO(text.unicode_markup, newline=None)
+
+
 def plain(path: Path, layout: Layout) -> Iterator[Record]:
     first = True
-    for number, line in enumerate(raw(path, layout), 1):
+    for number, line in enumerate(raw(path, layout.encoding), 1):
         if not line.strip():
             continue
         if first and layout.format is None and _looks_like_header(line, layout):
@@ -72,7 +68,9 @@ def parallel(source: Path, target: Path, layout: Layout) -> Iterator[Record]:
     for path in (source, target):
         if not path.is_file():
             raise AltiError(f"{path} is not a file. Give two text files with a sentence a line.")
-    for number, pair in enumerate(zip_longest(raw(source, layout), raw(target, layout)), 1):
+    for number, pair in enumerate(
+        zip_longest(raw(source, layout.encoding), raw(target, layout.encoding)), 1
+    ):
         if not any(line and line.strip() for line in pair):
             continue
         if None in pair:
@@ -85,7 +83,7 @@ def parallel(source: Path, target: Path, layout: Layout) -> Iterator[Record]:
 
 
 def json_lines(path: Path, layout: Layout) -> Iterator[Record]:
-    for number, line in enumerate(raw(path, layout), 1):
+    for number, line in enumerate(raw(path, layout.encoding), 1):
         if not line.strip() or is_fence(line):
             continue
         where = f"{path.name}, line {number}"
@@ -100,7 +98,7 @@ def json_lines(path: Path, layout: Layout) -> Iterator[Record]:
             raise AltiError(
                 f'{where} is not an object. Write each row as {{"{layout.main}": ...}}.'
             )
-        names = layout.names(list(item), where)
+        names = layout.known_names(tuple(item), where)
         pairs = zip(names, item.values(), spelled.values(), strict=True)
         # A prompt such as 1e5 keeps its spelling.
         yield Record(where, {n: s if n in layout.columns.values() else v for n, v, s in pairs})

@@ -34,15 +34,12 @@ def _sheet(book: Any, path: Path, layout: Layout) -> Any:
         if layout.sheet not in book.sheetnames:
             raise AltiError(f"{path.name} has no sheet {layout.sheet!r}, only {book.sheetnames}.")
         return book[layout.sheet]
-    found = [
-        sheet
-        for sheet in book.worksheets
-        if any(map(layout.is_header, islice(sheet.values, HEADER_WITHIN)))
-    ]
-    if len(found) > 1:
-        titles = [sheet.title for sheet in found]
+    tops = {sheet: islice(sheet.values, HEADER_WITHIN) for sheet in book.worksheets}
+    with_rows = [sheet for sheet, rows in tops.items() if any(map(layout.is_header, rows))]
+    if len(with_rows) > 1:
+        titles = [sheet.title for sheet in with_rows]
         raise AltiError(f"{path.name} has rows on the sheets {titles}. Choose one with --sheet.")
-    return (found or book.worksheets)[0]
+    return (with_rows or book.worksheets)[0]
 
 
 def _value(cell: Any) -> Any:

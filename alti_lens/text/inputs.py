@@ -1,32 +1,17 @@
 """Whatever a user gives as input, as checked rows of ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..errors import AltiError, warn
-from ..host.adapters.base import Host, Padded
+from .positions import Row
 from .vocabulary import Chat, Vocabulary
 
 One = str | tuple[str, str] | Chat | Sequence[int] | Tensor
 Input = One | Sequence[One]
-
-
-@dataclass(frozen=True)
-class Row:
-    ids: list[int]
-    types: list[int] | None = None
-    # Masked tokens inside the row. They keep their places in the run, and leave the result.
-    hidden: frozenset[int] = frozenset()
-    # The padding that the user put before and after it.
-    margins: tuple[int, int] = (0, 0)
-
-    @property
-    def shown(self) -> list[int]:
-        return [id for k, id in enumerate(self.ids) if k not in self.hidden]
 
 
 def plain(value: Any) -> Any:
@@ -38,12 +23,12 @@ def is_ids(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(type(plain(k)) is int for k in value)
 
 
-def split(host: Host, input: Any, what: str = "input") -> tuple[list[Any], bool]:
+def split(vocabulary: Vocabulary, input: Any, what: str = "input") -> tuple[list[Any], bool]:
     """The items of a batch, and whether `input` was a single item instead."""
     input = plain(input)
     if isinstance(input, str) or (input and (is_ids(input) or _is_chat(input))):
         return [input], True
-    if host.kind == "encoder" and _is_pair(input):
+    if vocabulary.kind == "encoder" and _is_pair(input):
         return [input], True
     if isinstance(input, Mapping):
         raise AltiError(
@@ -65,9 +50,8 @@ def encode(
     token_type_ids: Any = None,
     what: str = "input",
 ) -> tuple[list[Row], bool]:
-    host = vocabulary.host
-    items, single = split(host, input, what)
-    if prepend_bos is not None and host.kind != "decoder":
+    items, single = split(vocabulary, input, what)
+    if prepend_bos is not None and vocabulary.kind != "decoder":
         raise AltiError(
             "prepend_bos is for decoder-only models. This one gets its tokenizer's special "
             "tokens; give ids to choose others."
@@ -82,8 +66,8 @@ def encode(
             row = replace(row, types=_fitted("token_type_ids", types[k], row, name))
         if masks[k] is not None:
             row = _masked(row, _fitted("attention_mask", masks[k], row, name), name)
-        check(host, row.ids, name)
-        rows.append(_with_usable_types(host, row))
+        check(vocabulary, row.ids, name)
+        rows.append(_with_usable_types(vocabulary, row))
     if attention_mask is None and hasattr(input, "shape") and len(rows) > 1:
         warn_of_padding(vocabulary, [row.ids for row in rows], "attention_mask")
     if prepend_bos and any(row.ids[0] != vocabulary.first_id for row in rows) and is_ids(items[0]):
@@ -93,18 +77,23 @@ def encode(
     return rows, single
 
 
-def check(host: Host, ids: Sequence[int], name: str) -> None:
+def one(vocabulary: Vocabulary, item: One, prepend_bos: bool | None = None) -> Row:
+    return encode(vocabulary, item, prepend_bos, what="text")[0][0]
+
+
+def check(vocabulary: Vocabulary, ids: Sequence[int], name: str) -> None:
     if not ids:
         raise AltiError(f"{name} is empty. Give some text or token ids.")
-    if host.n_ctx is not None and len(ids) > host.n_ctx:
+    n_ctx, d_vocab = vocabulary.conventions.n_ctx, vocabulary.conventions.d_vocab
+    if n_ctx is not None and len(ids) > n_ctx:
         raise AltiError(
-            f"{name} has {len(ids)} tokens, more than the model's context of {host.n_ctx}. "
+            f"{name} has {len(ids)} tokens, more than the model's context of {n_ctx}. "
             "Nothing is truncated for you: shorten it."
         )
-    if (low := min(ids)) < 0 or max(ids) >= host.d_vocab:
+    if (low := min(ids)) < 0 or max(ids) >= d_vocab:
         raise AltiError(
             f"{name} holds the id {low if low < 0 else max(ids)}, outside the vocabulary (0 to "
-            f"{host.d_vocab - 1}). Use ids from this model's tokenizer, without -100 for padding."
+            f"{d_vocab - 1}). Use ids from this model's tokenizer, without -100 for padding."
         )
 
 
@@ -119,25 +108,8 @@ def check_text(text: str, name: str) -> None:
         ) from None
 
 
-def pad(rows: Sequence[Row], *, as_given: bool = False, left: bool = False) -> Padded:
-    """Pad on the right, which changes no real position; or lay the rows out as a cache has them."""
-    margins = [row.margins if as_given else (0, 0) for row in rows]
-    width = max(len(row.ids) + sum(margin) for row, margin in zip(rows, margins, strict=True))
-
-    def table(values: Sequence[Sequence[int]]) -> Tensor:
-        starts = (width - len(v) if left else m[0] for v, m in zip(values, margins, strict=True))
-        lines = ([0] * start + list(v) for v, start in zip(values, starts, strict=True))
-        return torch.tensor([line + [0] * (width - len(line)) for line in lines], device="cpu")
-
-    mask = table([[k not in row.hidden for k in range(len(row.ids))] for row in rows]).bool()
-    types = None
-    if any(row.types for row in rows):
-        types = table([row.types or [0] * len(row.ids) for row in rows])
-    return Padded(table([row.ids for row in rows]), mask, types)
-
-
 def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: str) -> Row:
-    kind = vocabulary.host.kind
+    kind = vocabulary.kind
     if is_ids(item):
         return Row([plain(id) for id in item])
     if _is_chat(item):
@@ -150,7 +122,7 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
     if kind == "decoder":
         return Row(vocabulary.prompt(item, prepend_bos))
     ids, types = vocabulary.sentence(texts[0], texts[1] if len(texts) > 1 else None)
-    return Row(ids, types if _segments(vocabulary.host) > 1 else None)
+    return Row(ids, types if vocabulary.conventions.segments > 1 else None)
 
 
 def _is_pair(item: Any) -> bool:
@@ -162,11 +134,11 @@ def _is_chat(item: Any) -> bool:
 
 
 def _wrong_type(item: Any, name: str) -> AltiError:
-    found = type(item).__name__
+    kind = type(item).__name__
     if isinstance(item, list | tuple) and item:
-        found += f" of {type(item[0]).__name__}"
+        kind += f" of {type(item[0]).__name__}"
     return AltiError(
-        f"{name} must be text, whole-number token ids, or a list of those, not {found}."
+        f"{name} must be text, whole-number token ids, or a list of those, not {kind}."
     )
 
 
@@ -204,15 +176,10 @@ def _masked(row: Row, mask: list[int], name: str) -> Row:
     return Row(row.ids[kept], row.types and row.types[kept], hidden, (before, after))
 
 
-def _segments(host: Host) -> int:
-    is_hooked_bert = (host.flavour, host.kind) == ("hooked", "encoder")
-    return int(host.setting("type_vocab_size", 2 if is_hooked_bert else 1))
-
-
-def _with_usable_types(host: Host, row: Row) -> Row:
+def _with_usable_types(vocabulary: Vocabulary, row: Row) -> Row:
     if not row.types or not any(row.types):
         return replace(row, types=None)
-    count = _segments(host)
+    count = vocabulary.conventions.segments
     if min(row.types) < 0 or max(row.types) >= count:
         raise AltiError(
             f"This model has {count} segment type(s), so token_type_ids must be below {count}. "

@@ -37,7 +37,7 @@ class Tokens:
         """One token for each group. `names` are by a group's first position."""
         rows = []
         for group in groups:
-            first, text = group[0], "".join(self.pieces[k] for k in group)
+            first, text = group[0], self.text(group)
             if first in names:
                 rows.append((-1, names[first], " " * text[:1].isspace() + names[first], False))
             elif len(group) > 1:
@@ -64,6 +64,14 @@ class Tokens:
             text = piece if starts else text + piece
         return groups
 
+    def spoken_words(self) -> Groups:
+        """As a reader counts them: at spaces, and without special tokens."""
+        words = self.words(at_spaces_only=True)
+        return [word for word in words if not self.special[word[0]] and self.text(word).strip()]
+
+    def text(self, positions: Iterable[int]) -> str:
+        return "".join(self.pieces[k] for k in positions)
+
     def find(self, span: Span) -> list[int]:
         if isinstance(span, str):
             positions = self._find_text(span)
@@ -83,13 +91,13 @@ class Tokens:
             hits = [k for k in range(len(whole)) if wanted and whole.startswith(wanted, k)]
             edges = {0, *ends}
             hits = [k for k in hits if k in edges and k + len(wanted) in edges] or hits
-            found = [self._covering(ends, hit, hit + len(wanted)) for hit in hits]
-            if len(found) == 1:
-                return found[0]
-            if found:
+            matches = [self._covering(ends, hit, hit + len(wanted)) for hit in hits]
+            if len(matches) == 1:
+                return matches[0]
+            if matches:
                 raise AltiError(
-                    f"{_short(text)} occurs {len(found)} times, from positions "
-                    f"{[group[0] for group in found][:8]}. Give more of the text, or positions."
+                    f"{_short(text)} occurs {len(matches)} times, from positions "
+                    f"{[group[0] for group in matches][:8]}. Give more of the text, or positions."
                 )
         raise AltiError(
             f"{_short(text)} is not in {_short(''.join(self.pieces))}. Give text that is, or "

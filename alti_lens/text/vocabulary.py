@@ -1,25 +1,39 @@
 """Text to ids and back, by the model's tokenizer. `to_tokens` drops and moves special tokens."""
 
 import functools
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import AltiError
-from ..host.adapters.base import Host
+from ..trace import Kind
 from .tokens import Tokens
 
 Chat = Sequence[Mapping[str, Any]]
-_loaded: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _PARTIAL = "\ufffd"
 _WORD_START = "\u2581"
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """What a model expects of its input, beyond what its tokenizer says."""
+
+    kind: Kind
+    d_vocab: int
+    n_ctx: int | None
+    segments: int
+    prepend_bos: bool
+    special_ids: Mapping[str, Any]  # for a model without a tokenizer
+    decoder_start: int | None
+    forced_first: int | None  # a first target token that the model has no choice in
+    starts_from_last_label: bool
+    target_opens_with_bos: bool
+
+
 class Vocabulary:
-    def __init__(self, host: Host) -> None:
-        self.host = host
-        self.optional = _tokenizer(host)
+    def __init__(self, tokenizer: Any, conventions: Conventions) -> None:
+        self.optional, self.conventions, self.kind = tokenizer, conventions, conventions.kind
         self._labels: dict[int, tuple[str, str]] = {}
 
     @property
@@ -32,8 +46,8 @@ class Vocabulary:
         return self.optional
 
     def special_id(self, name: str) -> int | None:
-        found = getattr(self.optional, f"{name}_token_id", None)
-        return self.host.setting(f"{name}_token_id") if self.optional is None else found
+        id = getattr(self.optional, f"{name}_token_id", None)
+        return self.conventions.special_ids.get(name) if self.optional is None else id
 
     @functools.cached_property
     def special_ids(self) -> frozenset[int]:
@@ -45,7 +59,7 @@ class Vocabulary:
     @functools.cached_property
     def first_id(self) -> int | None:
         """The token that opens every input, and draws attention for that reason."""
-        cls = self.special_id("cls") if self.host.kind == "encoder" else None
+        cls = self.special_id("cls") if self.kind == "encoder" else None
         return self.special_id("bos") if cls is None else cls
 
     def bare(self, text: str) -> list[int]:
@@ -56,7 +70,7 @@ class Vocabulary:
         if prepend_bos and bos is None:
             raise AltiError("This model has no BOS token. Leave prepend_bos out.")
         if prepend_bos is None:
-            prepend_bos = self.host.cfg.default_prepend_bos
+            prepend_bos = self.conventions.prepend_bos
         return [bos, *ids] if prepend_bos and bos is not None and ids[:1] != [bos] else ids
 
     def chat(self, messages: Chat) -> list[int]:
@@ -98,10 +112,10 @@ class Vocabulary:
                 "target_language='deu_Latn' (NLLB), 'de' (M2M100) or 'de_DE' (mBART)."
             )
         tag = getattr(self.tokenizer, "lang_code_to_token", {}).get(language, language)
-        found = self.tokenizer.convert_tokens_to_ids(tag)
-        if found not in self.special_ids or found == self.tokenizer.unk_token_id:
+        id = self.tokenizer.convert_tokens_to_ids(tag)
+        if id not in self.special_ids or id == self.tokenizer.unk_token_id:
             raise AltiError(f"{language!r} is not among this model's language tags: see its card.")
-        return int(found)
+        return int(id)
 
     @contextmanager
     def _target_language(self, language: str | None) -> Iterator[None]:
@@ -132,8 +146,8 @@ class Vocabulary:
     @functools.cached_property
     def _unknown(self) -> int | None:
         """The unknown token stands for text, unless it doubles as a marker."""
-        found = self.special_id("unk")
-        return None if found in (self.special_id("bos"), self.special_id("eos")) else found
+        id = self.special_id("unk")
+        return None if id in (self.special_id("bos"), self.special_id("eos")) else id
 
     @functools.cached_property
     def _is_wordpiece(self) -> bool:
@@ -156,22 +170,6 @@ class Vocabulary:
                 string = piece = raw.replace(_WORD_START, " ") if spaced else self._decode([id])
             self._labels[id] = string, piece
         return self._labels[id]
-
-
-def _tokenizer(host: Host) -> Any:
-    found = getattr(host.model, "tokenizer", None)
-    if found is not None or host.flavour != "plain" or not host.config.name_or_path:
-        return found
-    # Kept beside the model, not on it: the user's model stays as it is.
-    if host.model not in _loaded:
-        from transformers import AutoTokenizer
-
-        try:
-            loaded = AutoTokenizer.from_pretrained(host.config.name_or_path)
-        except Exception:  # Each tokenizer class fails in its own way where its files are missing.
-            loaded = None
-        _loaded[host.model] = loaded if is_usable(loaded) else None
-    return _loaded[host.model]
 
 
 def is_usable(tokenizer: Any) -> bool:

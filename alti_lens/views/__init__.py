@@ -1,1 +1,1 @@
-"""Results to pictures and tables. `panels` says what to show; the other modules draw it."""
+"""Pictures. `panels` is what a result says it shows; the other modules draw that."""

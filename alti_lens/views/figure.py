@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import AltiError
 from . import svg
 from .colours import EDGES, Scale, ink
-from .panels import Graph, Heatmap, Multiples, Panel, Strip, panels
+from .panels import Graph, Heatmap, Multiples, Panel, Picture, Strip
 
 try:
     from matplotlib import cm, colors, font_manager, patches
@@ -18,13 +18,8 @@ except ImportError as error:
     ) from error
 
 _WIDTH, _CHARACTERS, _ACROSS = 7.5, 92, 6
-_FALLBACKS = (
-    "Noto Sans CJK JP",
-    "Noto Sans CJK SC",
-    "PingFang SC",
-    "Microsoft YaHei",
-    "Arial Unicode MS",
-)
+_FALLBACKS = ["Noto Sans CJK JP", "Noto Sans CJK SC", "PingFang SC", "Microsoft YaHei"]
+_FALLBACKS += ["Arial Unicode MS"]
 
 
 class NotebookFigure(Figure):
@@ -35,14 +30,13 @@ class NotebookFigure(Figure):
         return buffer.getvalue()
 
 
-def draw(result: Any, view: str | None = None) -> Figure:
-    found = panels(result, view)
-    if not found:
-        raise AltiError(f'This result has no {view}. Call al.alti without keep="rollout".')
-    heights = [_height(panel) for panel in found]
+def draw(picture: Picture) -> Figure:
+    if not (panels := picture.panels):
+        raise AltiError('This result has no layers. Call al.alti without keep="rollout".')
+    heights = [_height(panel) for panel in panels]
     figure = NotebookFigure(figsize=(_WIDTH, sum(heights)), layout="constrained")
-    parts = figure.subfigures(len(found), 1, height_ratios=heights, squeeze=False)[:, 0]
-    for part, panel in zip(parts, found, strict=True):
+    parts = figure.subfigures(len(panels), 1, height_ratios=heights, squeeze=False)[:, 0]
+    for part, panel in zip(parts, panels, strict=True):
         part.suptitle(panel.title, x=0.01, ha="left", **style(9), weight="bold")
         _DRAW[type(panel)](part, panel)
     return figure
@@ -113,27 +107,27 @@ def _strip(part: Any, strip: Strip) -> None:
     place.tick_params(labelsize=7)
 
 
-def _heatmap(part: Any, found: Heatmap) -> None:
+def _heatmap(part: Any, heatmap: Heatmap) -> None:
     axes = part.subplots()
-    _image(axes, found.values, found.scale, 512, "auto")
-    _label(axes, found.rows, found.columns, found.axes)
-    if found.divider:
-        axes.axvline(found.divider - 0.5, color="black", linewidth=1)
-    for i, line in enumerate(found.values if found.numbers else ()):
-        for j, colour in enumerate(found.scale.colours(line)):
+    _image(axes, heatmap.values, heatmap.scale, 512, "auto")
+    _label(axes, heatmap.rows, heatmap.columns, heatmap.axes)
+    if heatmap.divider:
+        axes.axvline(heatmap.divider - 0.5, color="black", linewidth=1)
+    for i, line in enumerate(heatmap.values if heatmap.numbers else ()):
+        for j, colour in enumerate(heatmap.scale.colours(line)):
             axes.text(j, i, f"{line[j]:.2f}", ha="center", va="center", color=ink(colour), size=8)
-    _bar(part, axes, found.scale)
+    _bar(part, axes, heatmap.scale)
 
 
-def _multiples(part: Any, found: Multiples) -> None:
-    grid = part.subplots(-(-len(found.names) // _ACROSS), _ACROSS, squeeze=False)
-    for axes, name, values in zip(grid.flat, found.names, found.values, strict=False):
-        _image(axes, values, found.scale, 128, "equal")
+def _multiples(part: Any, multiples: Multiples) -> None:
+    grid = part.subplots(-(-len(multiples.names) // _ACROSS), _ACROSS, squeeze=False)
+    for axes, name, values in zip(grid.flat, multiples.names, multiples.values, strict=False):
+        _image(axes, values, multiples.scale, 128, "equal")
         axes.set(xticks=[], yticks=[])
         axes.set_title(name, **style(8))
-    for axes in grid.flat[len(found.names) :]:
+    for axes in grid.flat[len(multiples.names) :]:
         axes.axis("off")
-    _bar(part, grid, found.scale)
+    _bar(part, grid, multiples.scale)
 
 
 def _graph(part: Any, graph: Graph) -> None:

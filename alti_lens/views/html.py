@@ -6,7 +6,7 @@ from typing import Any
 
 from . import svg, text
 from .colours import INK, PAPER, ink
-from .panels import Strip, caption, panels
+from .panels import Picture, Strip
 
 
 class Html(str):
@@ -19,16 +19,16 @@ class Html(str):
         printer.text("<view>")  # Or a saved notebook would hold all of it twice.
 
 
-def draw(result: Any, view: str | None = None) -> Html:
+def draw(picture: Picture) -> Html:
     parts = []
-    for panel in panels(result, view):
+    for panel in picture.panels:
         if isinstance(panel, Strip):
             body = strip(panel) + svg.colour_bar(panel.scale).document()
         else:
             body = svg.panel(panel).document()
         title = f'<div style="font-weight:bold;margin-bottom:6px">{escape(panel.title)}</div>'
         parts.append(f'<div style="margin-bottom:14px;overflow-x:auto">{title}{body}</div>')
-    return card("".join(parts) + f"<div>{escape(caption(result))}</div>")
+    return card("".join(parts) + f"<div>{escape(picture.caption)}</div>")
 
 
 def card(body: str) -> Html:

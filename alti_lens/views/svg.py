@@ -18,7 +18,7 @@ from torch.nn.functional import max_pool2d
 
 from . import text
 from .colours import EDGES, INK, PAPER, RULE, Scale, ink
-from .panels import Graph, Heatmap, Multiples, Panel, Strip, caption, panels
+from .panels import Graph, Heatmap, Multiples, Panel, Picture, Strip
 
 FONT = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 _CHAR, _LINE, _WIDTH, _GAP = 7.3, 18, 760, 14
@@ -44,20 +44,20 @@ class Drawing:
         )
 
 
-def draw(result: Any, view: str | None = None) -> str:
-    found = [part for p in panels(result, view) for part in (_line(p.title, bold=True), panel(p))]
-    column = _column([*found, _line(caption(result))])
+def draw(picture: Picture) -> str:
+    parts = [part for p in picture.panels for part in (_line(p.title, bold=True), panel(p))]
+    column = _column([*parts, _line(picture.caption)])
     return Drawing(column.at(10, 10), column.width + 20, column.height + 20).document()
 
 
-def panel(found: Panel) -> Drawing:
-    if isinstance(found, Graph):
-        return _graph(found)
-    if isinstance(found, Strip):
-        body = _strip(found)
+def panel(shown: Panel) -> Drawing:
+    if isinstance(shown, Graph):
+        return _graph(shown)
+    if isinstance(shown, Strip):
+        body = _strip(shown)
     else:
-        body = _heatmap(found) if isinstance(found, Heatmap) else _multiples(found)
-    return _column([body, colour_bar(found.scale)], 6)
+        body = _heatmap(shown) if isinstance(shown, Heatmap) else _multiples(shown)
+    return _column([body, colour_bar(shown.scale)], 6)
 
 
 def colour_bar(scale: Scale) -> Drawing:
@@ -139,20 +139,13 @@ def _cells(
 ) -> str:
     width, height = size[0] / len(columns), size[1] / len(rows)
     if values.numel() <= budget:
-        body = [
-            _box(
-                j * width,
-                i * height,
-                width,
-                height,
-                colour,
-                f"{rows[i]}, {columns[j]}: {value:.4g}",
-            )
-            for i, line in enumerate(values)
+        body = []
+        for i, line in enumerate(values):
             for j, (colour, value) in enumerate(
                 zip(scale.colours(line), line.tolist(), strict=True)
-            )
-        ]
+            ):
+                hover = f"{rows[i]}, {columns[j]}: {value:.4g}"
+                body.append(_box(j * width, i * height, width, height, colour, hover))
     else:
         body = [_picture(values, scale, size)]
         step = -(-len(rows) // max(1, budget // 8))
@@ -177,21 +170,17 @@ def shrunk(values: Tensor, rows: float, columns: float) -> Tensor:
 def _picture(values: Tensor, scale: Scale, size: tuple[float, float]) -> str:
     levels = scale.levels(shrunk(values, size[1], size[0])).to(torch.uint8)
 
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return (
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", levels.shape[1], len(levels), 8, 3, 0, 0, 0),
+        b"PLTE": bytes.fromhex("".join(colour[1:] for colour in scale.palette)),
+        b"IDAT": zlib.compress(torch.nn.functional.pad(levels, (1, 0)).numpy().tobytes()),
+        b"IEND": b"",
+    }
+    png = b"\x89PNG\r\n\x1a\n"
+    for kind, data in chunks.items():
+        png += (
             struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
         )
-
-    png = b"\x89PNG\r\n\x1a\n" + b"".join(
-        [
-            chunk(b"IHDR", struct.pack(">IIBBBBB", levels.shape[1], len(levels), 8, 3, 0, 0, 0)),
-            chunk(b"PLTE", bytes.fromhex("".join(colour[1:] for colour in scale.palette))),
-            chunk(
-                b"IDAT", zlib.compress(torch.nn.functional.pad(levels, (1, 0)).numpy().tobytes())
-            ),
-            chunk(b"IEND", b""),
-        ]
-    )
     return (
         f'<image width="{size[0]:.1f}" height="{size[1]:.1f}" preserveAspectRatio="none" '
         'style="image-rendering:pixelated" '
@@ -238,31 +227,35 @@ def _turned(x: float, y: float, label: str, anchor: str) -> str:
     return _text(x, y, label, f'text-anchor="{anchor}" transform="rotate(-90 {x:.1f} {y:.1f})"')
 
 
-def _heatmap(found: Heatmap) -> Drawing:
-    rows, columns = found.values.shape
-    cell = (44, 24) if found.numbers else (22, 18)
+def _heatmap(heatmap: Heatmap) -> Drawing:
+    rows, columns = heatmap.values.shape
+    cell = (44, 24) if heatmap.numbers else (22, 18)
     size = min(640, columns * cell[0]), min(640, rows * cell[1])
-    body = _cells(found.values, found.rows, found.columns, found.scale, size, _CELLS)
-    if found.divider:
-        body += f'<path d="M{found.divider * size[0] / columns:.1f} 0v{size[1]}" stroke="{INK}"/>'
-    for i, line in enumerate(found.values if found.numbers else ()):
-        for j, colour in enumerate(found.scale.colours(line)):
+    body = _cells(heatmap.values, heatmap.rows, heatmap.columns, heatmap.scale, size, _CELLS)
+    if heatmap.divider:
+        body += f'<path d="M{heatmap.divider * size[0] / columns:.1f} 0v{size[1]}" stroke="{INK}"/>'
+    for i, line in enumerate(heatmap.values if heatmap.numbers else ()):
+        for j, colour in enumerate(heatmap.scale.colours(line)):
             style = f'text-anchor="middle" fill="{ink(colour)}" pointer-events="none"'
             x, y = (j + 0.5) * size[0] / columns, (i + 0.5) * size[1] / rows + 4
             body += _text(x, y, f"{line[j]:.2f}", style)
-    return _framed(body, size, found.rows, found.columns, found.axes)
+    return _framed(body, size, heatmap.rows, heatmap.columns, heatmap.axes)
 
 
-def _multiples(found: Multiples) -> Drawing:
+def _multiples(multiples: Multiples) -> Drawing:
     side, across = 112, 6
     body = []
-    for k, (name, values) in enumerate(zip(found.names, found.values, strict=True)):
-        budget = _CELLS // len(found.names)
-        cells = _cells(values, found.rows, found.columns, found.scale, (side, side), budget)
+    for k, (name, values) in enumerate(zip(multiples.names, multiples.values, strict=True)):
+        budget = _CELLS // len(multiples.names)
+        cells = _cells(
+            values, multiples.rows, multiples.columns, multiples.scale, (side, side), budget
+        )
         x, y = k % across * (side + 12), k // across * (side + 26)
         body += [_text(x, y + 12, name), Drawing(cells, 0, 0).at(x, y + 17)]
-    lines = -(-len(found.names) // across)
-    return Drawing("".join(body), min(across, len(found.names)) * (side + 12), lines * (side + 26))
+    lines = -(-len(multiples.names) // across)
+    return Drawing(
+        "".join(body), min(across, len(multiples.names)) * (side + 12), lines * (side + 26)
+    )
 
 
 def _graph(graph: Graph) -> Drawing:

@@ -1,34 +1,26 @@
 """A result's tokens in colour, with their scores as a table that also reads without colour."""
 
-from typing import Any
-
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from . import text
 from .colours import ink
-from .panels import Strip, caption, panels
+from .panels import Picture, Strip
 
 _ROWS, _BAR = 24, 20
 
 
-def show(result: Any, console: Console) -> None:
-    for strip in panels(result, "tokens"):
+def show(picture: Picture, console: Console) -> None:
+    for strip in picture.panels:
         assert isinstance(strip, Strip)
         colours = strip.scale.colours(strip.values)
         pieces = zip(text.running(strip.tokens), colours, strict=True)
         console.print(Text(strip.title, "bold"), end="\n\n")
         console.print(Text.assemble(*((p, f"{ink(c)} on {c}") for p, c in pieces)), end="\n\n")
 
-        table = Table(box=None, pad_edge=False)
-        for name, justify in (
-            ("pos", "right"),
-            ("token", "left"),
-            ("score", "right"),
-            ("", "left"),
-        ):
-            table.add_column(name, justify=justify)  # type: ignore[arg-type]
+        columns = Column("pos", justify="right"), "token", Column("score", justify="right"), ""
+        table = Table(*columns, box=None, pad_edge=False)
         labels = text.labels(strip.tokens)
         for k in sorted(strip.values.abs().argsort(descending=True)[:_ROWS].tolist()):
             value = float(strip.values[k])
@@ -39,4 +31,4 @@ def show(result: Any, console: Console) -> None:
         if len(labels) > _ROWS:
             console.print(f"The {_ROWS} largest of {len(labels)}; --json has all.", highlight=False)
         console.print()
-    console.print(Text(caption(result), "dim"))
+    console.print(Text(picture.caption, "dim"))

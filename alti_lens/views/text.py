@@ -27,12 +27,12 @@ def running(tokens: Tokens) -> list[str]:
 
 def labels(tokens: Tokens, limit: int = 24) -> list[str]:
     """For an axis, where a leading space cannot be seen."""
-    found = []
+    shown = []
     for string, piece in zip(tokens.strings, tokens.pieces, strict=True):
         text = visible(piece if "\ufffd" in string else string) or "·"
         text = text.lstrip(" ") or "␣" * len(text)
-        found.append(text if len(text) <= limit else text[: limit - 1] + "…")
-    return found
+        shown.append(text if len(text) <= limit else text[: limit - 1] + "…")
+    return shown
 
 
 def is_right_to_left(tokens: Tokens) -> bool:

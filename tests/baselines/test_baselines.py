@@ -7,7 +7,7 @@ import transformers
 from tiny import close
 
 import alti_lens as al
-from alti_lens.baselines import METHODS
+from alti_lens.explain.attribute import METHODS
 from alti_lens.methods.support import MLP_WEIGHT
 
 IDS = tiny.ids(7)

@@ -94,7 +94,7 @@ def test_cloze_is_the_models_own_preference(small, folder):
         ("The cat has also left.", "The cat has ever left."),
         ("If it did.", "So that it did."),
     ]
-    pairs = [grammar.Pair("only", "npi", *pair) for pair in texts]
+    pairs = [grammar.MinimalPair("only", "npi", *pair) for pair in texts]
     bert = small("bert")
     logits = tiny.logits(bert, bert.tokenizer("The cat has [MASK] left.")["input_ids"])[4]
     also, ever = logits[bert.tokenizer.convert_tokens_to_ids(["also", "ever"])]
@@ -167,7 +167,7 @@ def test_training_sets_and_pair_methods_on_features_that_are_known():
 
 def test_fine_tuning_learns_resumes_exactly_and_restores_the_encoder(folder, tmp_path, monkeypatch):
     corpus = Corpus(None, 64, 320)
-    task = tuning.Task(
+    task = tuning.Examples(
         *(
             [(s.text, int(s.npi)) for s in corpus.split("simplequestions", k)]
             for k in ("train", "dev")

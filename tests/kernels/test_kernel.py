@@ -10,7 +10,7 @@ from tiny import close, same_numbers
 import alti_lens as al
 from alti_lens.kernels import llvm, reduction, tiled
 from alti_lens.methods.contributions import contributions
-from alti_lens.trace import Attention, Step
+from alti_lens.trace import Attention, Step, StoredPattern
 
 GPUS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
@@ -31,6 +31,10 @@ def problem(seed, batch, heads, dests, sources, d_model, window):
         pattern = pattern.tril().triu(1 - window)
     whole[..., 0] = 0
     return pattern, value, W_O, 3 * whole, torch.rand(batch, dests, 1, generator=generator) + 0.5
+
+
+def proximity(pattern, *rest, **options):
+    return reduction.proximity(StoredPattern(pattern), *rest, **options)
 
 
 def dense(pattern, value, W_O, whole, scale, measure):
@@ -65,7 +69,7 @@ def test_every_path_equals_the_dense_equation(threads, sizes, measure, budget, w
         patch.setitem(tiled._TILE, "cpu", budget)
         if "without" in way:
             patch.setattr(llvm, "_openmp", lambda: None)
-        raw, _ = reduction.proximity(*arguments, lengths, measure, False, causal)
+        raw, _ = proximity(*arguments, lengths, measure, False, causal)
     close(raw, dense(*arguments, measure), 2e-4)
 
 
@@ -77,7 +81,7 @@ def test_the_fused_kernel_equals_the_torch_path(seed, size, window):
             patch.setenv("ALTI_LENS_KERNEL", way)
             patch.setitem(reduction._CHUNK, "cpu", 3000)
             arguments = *problem(seed, 2, 4, size, size, 45, window), torch.tensor([size, size])
-            found.append(reduction.proximity(*arguments, "l1", True, causal=window > 0))
+            found.append(proximity(*arguments, "l1", True, causal=window > 0))
     for a, b in zip(*found, strict=True):
         close(a, b, 1e-4)
 
@@ -103,14 +107,20 @@ def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
 def test_a_small_part_of_a_large_whole_keeps_its_digits():
     pattern, value, W_O, whole, scale = problem(0, 1, 4, 6, 6, 64, 0)
     arguments = pattern * 1e-4, value, W_O, whole * 1e4, scale
-    raw, _ = reduction.proximity(*arguments, torch.tensor([6]), "l1", False)
+    raw, _ = proximity(*arguments, torch.tensor([6]), "l1", False)
     close(raw, dense(*arguments, "l1"), 1e-8)
 
 
 @pytest.mark.parametrize("cross", [False, True])
 def test_a_row_with_no_parts_keeps_its_own_token(cross):
     pattern, value, W_O, whole, _ = problem(0, 1, 4, 3, 3, 16, 0)
-    step = Step("decoder", 0, 0 * whole, whole, Attention(0 * pattern, value, W_O, cross=cross))
+    step = Step(
+        "decoder",
+        0,
+        0 * whole,
+        whole,
+        Attention(StoredPattern(0 * pattern), value, W_O, cross=cross),
+    )
     expected = torch.tensor([[0.0, 0, 0, 1]] * 3) if cross else torch.eye(3)
     close(contributions(step, torch.tensor([3]), "l1")[0], expected)
 

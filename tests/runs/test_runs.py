@@ -23,8 +23,8 @@ from tiny import close
 import alti_lens as al
 from alti_lens import cli
 from alti_lens.evals.sanity import shuffled
+from alti_lens.runs import explainer, source
 from alti_lens.runs import folder as folders
-from alti_lens.runs import source, task
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*a space at its end")
 ROWS = [
@@ -79,14 +79,14 @@ def test_each_kind_of_model_gets_its_method(small, tmp_path):
 
 
 def test_a_batch_that_runs_out_of_memory_is_split(small, tmp_path, monkeypatch):
-    real = task.alti_logit
+    real = explainer.logit.explain
 
-    def tight(model, ids, *arguments, **options):
-        if sum(map(len, ids)) > 9:
+    def tight(call, asked):
+        if sum(len(question.row.ids) for question in asked) > 9:
             raise torch.OutOfMemoryError
-        return real(model, ids, *arguments, **options)
+        return real(call, asked)
 
-    monkeypatch.setattr(task, "alti_logit", tight)
+    monkeypatch.setattr(explainer.logit, "explain", tight)
     al.run(small("gpt2"), ["a b c"] * 6 + ["a " * 12], tmp_path)
     assert pandas.read_parquet(tmp_path).error.notna().tolist() == [False] * 6 + [True]
 

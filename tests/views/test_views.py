@@ -112,7 +112,7 @@ def test_figures_keep_tokens_out_of_maths(results):
 
 def test_the_terminal_gets_no_control_codes_or_markup(results):
     console = Console(file=io.StringIO(), width=200)
-    terminal.show(results["alti"], console)
+    terminal.show(results["alti"]._picture("tokens"), console)
     assert "[red] \\x1b[2J\\u202e" in console.file.getvalue()
     assert "\x1b" not in console.file.getvalue()
 

@@ -7,50 +7,45 @@ from typing import Any
 
 import numpy
 
-from ... import baselines
-from ...baselines.probes import Case
 from ...calls.call import Call
+from ...calls.questions import Goal, Question
 from ...errors import AltiError
-from ...host.capture import readout
-from ...text.inputs import Row
-from .. import samples, scoreboard, statistics
+from ...explain import attribute
+from ...text.positions import Row
+from .. import samples, statistics
+from ..scoreboard import Scores, score_row
 from .grammar import Sentence, paradigms
 
 EXPLAINERS = ("alti", "alti-logit", "random")
 
 
-def attribution(call: Call, sentences: Sequence[Sentence], progress: bool) -> list[scoreboard.Row]:
+def attribution(call: Call, sentences: Sequence[Sentence], progress: bool) -> list[Scores]:
     """For one environment. The logit is the NPI's minus its replacement's, at their place."""
-    if call.host.kind == "encoder-decoder" or readout.wiring(call.host).predicts != "token":
+    if call.host.kind == "encoder-decoder" or call.host.head.predicts != "token":
         raise AltiError("The attribution method needs a masked or a causal language model.")
     name, rows = sentences[0].environment, []
     with samples.bar(len(sentences) // 2, f"attribution, {name}", progress) as bar:
         for scope, licensor in product((True, False), repeat=2):
-            found, skipped = [], Counter[str]()
+            asked, skipped = [], Counter[str]()
             for paradigm in paradigms(sentences):
                 if (licensor, scope, True) in paradigm:
                     try:
-                        found.append(
-                            _case(
-                                call,
-                                paradigm[licensor, scope, True],
-                                paradigm.get((licensor, scope, False)),
-                            )
+                        both = (
+                            paradigm[licensor, scope, True],
+                            paradigm.get((licensor, scope, False)),
                         )
+                        asked.append(_question(call, *both))
                     except samples.Skip as reason:
                         skipped[str(reason)] += 1
-            if not found and not skipped:
+            if not asked and not skipped:
                 continue
-            about: dict[str, Any] = {
-                "word": "licensor" if licensor else "stand-in",
-                "scope": "in" if scope else "out",
-            }
+            word, place = "licensor" if licensor else "stand-in", "in" if scope else "out"
+            about: dict[str, Any] = {"word": word, "scope": place}
             for explainer in EXPLAINERS:
                 ranks, shares = [], []
-                scores = (
-                    baselines.score(call, [case for case, *_ in found], explainer) if found else []
-                )
-                for values, (_, ranked, marked) in zip(scores, found, strict=True):
+                questions = [question for question, *_ in asked]
+                scores = attribute.score(call, questions, explainer) if asked else []
+                for values, (_, ranked, marked) in zip(scores, asked, strict=True):
                     values, marked = values.numpy()[ranked], marked[ranked]
                     ranks.append(statistics.reciprocal_rank(values, marked))
                     shares.append(values[marked].sum() / (abs(values).sum() or 1))
@@ -58,22 +53,15 @@ def attribution(call: Call, sentences: Sequence[Sentence], progress: bool) -> li
                     "reciprocal_rank": statistics.mean(ranks, name),
                     "share": statistics.mean(shares, name),
                 }
-                rows.append(
-                    scoreboard.row(
-                        "attribution",
-                        name,
-                        estimates,
-                        len(ranks),
-                        skipped,
-                        explainer=explainer,
-                        **about,
-                    )
-                )
-            bar.update(len(found) + skipped.total())
+                about["explainer"] = explainer
+                rows.append(score_row("attribution", name, estimates, len(ranks), skipped, **about))
+            bar.update(len(asked) + skipped.total())
     return rows
 
 
-def _case(call: Call, sentence: Sentence, replaced: Sentence | None) -> tuple[Case, Any, Any]:
+def _question(
+    call: Call, sentence: Sentence, replaced: Sentence | None
+) -> tuple[Question, Any, Any]:
     """The logit to explain, the tokens that are ranked, and the licensor's among them."""
     if sentence.licensor_span is None or sentence.npi_span is None:
         raise samples.Skip("no word is the licensor or its stand-in")
@@ -81,7 +69,7 @@ def _case(call: Call, sentence: Sentence, replaced: Sentence | None) -> tuple[Ca
         raise samples.Skip("the NPI has no replacement word")
     vocabulary, is_decoder = call.vocabulary, call.host.kind == "decoder"
     (ids, marks), (others, other_marks) = (_encode(call, s) for s in (sentence, replaced))
-    at, other_at = (numpy.flatnonzero(found[1]) for found in (marks, other_marks))
+    at, other_at = (numpy.flatnonzero(flags[1]) for flags in (marks, other_marks))
     if len(at) != 1 or len(other_at) != 1:
         raise samples.Skip("the NPI or its replacement is several tokens")
     pos = int(at[0])
@@ -95,7 +83,7 @@ def _case(call: Call, sentence: Sentence, replaced: Sentence | None) -> tuple[Ca
     ranked = ~numpy.array(vocabulary.tokens(ids).special)
     if not (marked & ranked).any():
         raise samples.Skip("no word is the licensor or its stand-in")
-    return Case(Row(ids), pos, answer, incorrect), ranked, marked
+    return Question(Row(ids), [Goal(pos, answer, incorrect)]), ranked, marked
 
 
 def _encode(call: Call, sentence: Sentence) -> tuple[list[int], Any]:
@@ -103,8 +91,10 @@ def _encode(call: Call, sentence: Sentence) -> tuple[list[int], Any]:
     tokenizer, is_decoder = call.vocabulary.tokenizer, call.host.kind == "decoder"
     if not tokenizer.is_fast:
         raise AltiError("The attribution method needs a fast tokenizer, which gives offsets.")
-    found = tokenizer(sentence.text, add_special_tokens=not is_decoder, return_offsets_mapping=True)
-    ids, offsets = list(found["input_ids"]), list(found["offset_mapping"])
+    encoded = tokenizer(
+        sentence.text, add_special_tokens=not is_decoder, return_offsets_mapping=True
+    )
+    ids, offsets = list(encoded["input_ids"]), list(encoded["offset_mapping"])
     if is_decoder and (bos := call.vocabulary.special_id("bos")) is not None:
         ids, offsets = [bos, *ids], [(0, 0), *offsets]
     spans = (span or (0, 0) for span in (sentence.licensor_span, sentence.npi_span))

@@ -11,12 +11,13 @@ from typing import Any
 import numpy
 
 from ...errors import AltiError
-from .. import samples, scoreboard, statistics
+from .. import samples, statistics
+from ..scoreboard import Scores, score_row
 from ..statistics import Array, Estimate
 from . import grammar, tuning
 from .encoders import Encoder, Features
 from .grammar import CONTRASTS, ENVIRONMENTS, Sentence
-from .tuning import Recipe, Task
+from .tuning import Examples, Recipe
 
 METHODS = ("acceptability", "absolute-pair", "gradient-pair", "probing")
 TRAINING_SETS = ("cola", "own", "others", "all-but-one", "all")
@@ -53,13 +54,13 @@ def evaluate(
     environments: Sequence[str],
     recipes: Sequence[Recipe],
     progress: bool,
-) -> list[scoreboard.Row]:
+) -> list[Scores]:
     """With no `recipes`, the encoder stays frozen."""
     tested: dict[Sources, dict[str, None]] = {}
     for training_set in training_sets:
         for name in environments:
-            for found in sources(training_set, name):
-                tested.setdefault(found, {})[name] = None
+            for learned in sources(training_set, name):
+                tested.setdefault(learned, {})[name] = None
 
     @cache
     def features(name: str, split: str) -> Array:
@@ -83,16 +84,13 @@ def evaluate(
     rows = []
     for training_set in training_sets:
         for name in environments:
-            runs = [cells[found, name] for found in sources(training_set, name)]
+            runs = [cells[learned, name] for learned in sources(training_set, name)]
             for key, cell in runs[0][0].items():
                 by_seed = [
                     [run[seed][key].estimate for run in runs] for seed in range(len(runs[0]))
                 ]
-                seeds = [
-                    statistics.average(known)
-                    for found in by_seed
-                    if (known := [e for e in found if e])
-                ]
+                known = ([estimate for estimate in of_seed if estimate] for of_seed in by_seed)
+                seeds = [statistics.average(estimates) for estimates in known if estimates]
                 measure = "accuracy" if "pair" in key[0] else "matthews"
                 estimates = {measure: statistics.average(seeds) if seeds else statistics.mean([])}
                 skipped = Counter({} if seeds else {"the probed feature never varies": cell.n})
@@ -100,7 +98,7 @@ def evaluate(
                     {"seeds": [e.value for e in seeds]} if recipes else {}
                 )
                 rows.append(
-                    scoreboard.row(key[0], name, estimates, cell.n * bool(seeds), skipped, **more)
+                    score_row(key[0], name, estimates, cell.n * bool(seeds), skipped, **more)
                 )
     return sorted(rows, key=lambda row: METHODS.index(row["method"]))
 
@@ -117,7 +115,7 @@ def _prepared(
         [(s.text, int(s.acceptable)) for n in learned for s in splits(n, split)]
         for split in ("train", "dev")
     )
-    with tuning.tuned(encoder, Task(train, dev), recipe) as (head, _):
+    with tuning.tuned(encoder, Examples(train, dev), recipe) as (head, _):
         weight, bias = (u.detach().cpu().numpy() for u in (head.weight, head.bias))
         yield lambda features: features @ (weight[1] - weight[0]) + bias[1] - bias[0]
 
@@ -135,16 +133,14 @@ class _Learner:
         self, learned: Sources, name: str, methods: Sequence[str]
     ) -> dict[tuple[str, Any], _Cell]:
         sentences, features = self.splits(name, "test"), self.features(name, "test")
-        found: dict[tuple[str, Any], _Cell] = {}
+        cells: dict[tuple[str, Any], _Cell] = {}
 
         def matthews(odds: Array | None, field: str) -> _Cell:
             labels = numpy.array([getattr(s, field) for s in sentences])
             if odds is None or labels.all() or not labels.any():
                 return _Cell(None, len(labels))
-            return _Cell(
-                statistics.bootstrap(statistics.correlation, odds > 0, labels, seed=name),
-                len(labels),
-            )
+            estimate = statistics.bootstrap(statistics.correlation, odds > 0, labels, seed=name)
+            return _Cell(estimate, len(labels))
 
         if set(methods) - {"probing"}:
             if (judge := self.head or self.classifier(learned, "acceptable")) is None:
@@ -152,7 +148,7 @@ class _Learner:
                     f"The training rows of {', '.join(learned)} have one label. Use more rows."
                 )
             odds = judge(features)
-            found["acceptability", None] = matthews(odds, "acceptable")
+            cells["acceptability", None] = matthews(odds, "acceptable")
             by_text = dict(zip((s.text for s in sentences), odds, strict=True))
             pairs = grammar.pairs(sentences)
             for contrast in CONTRASTS:
@@ -164,26 +160,24 @@ class _Learner:
                         ("absolute-pair", (good > 0) & (bad <= 0)),
                         ("gradient-pair", good > bad),
                     ):
-                        found[method, contrast] = _Cell(statistics.mean(right, name), len(own))
+                        cells[method, contrast] = _Cell(statistics.mean(right, name), len(own))
         if "probing" in methods:
             for field in CONTRASTS:
                 # CoLA marks no features, so there the probe learns from the tested environment.
                 probe = self.classifier((name,) if learned == ("cola",) else learned, field)
-                found["probing", field] = matthews(probe(features) if probe else None, field)
-        return {key: cell for key, cell in found.items() if key[0] in methods}
+                cells["probing", field] = matthews(probe(features) if probe else None, field)
+        return {key: cell for key, cell in cells.items() if key[0] in methods}
 
     def classifier(self, learned: Sources, field: str) -> Classifier | None:
         if (learned, field) not in self.fitted:
-            train, dev = (
-                (
-                    numpy.concatenate([self.features(name, split) for name in learned]),
-                    numpy.array(
-                        [getattr(s, field) for name in learned for s in self.splits(name, split)]
-                    ),
-                )
-                for split in ("train", "dev")
-            )
-            self.fitted[learned, field] = fit(*train, *dev)
+
+            def examples(split: str) -> tuple[Array, Array]:
+                labels = [getattr(s, field) for name in learned for s in self.splits(name, split)]
+                return numpy.concatenate(
+                    [self.features(name, split) for name in learned]
+                ), numpy.array(labels)
+
+            self.fitted[learned, field] = fit(*examples("train"), *examples("dev"))
         return self.fitted[learned, field]
 
 
@@ -199,12 +193,12 @@ def fit(
         return None
     scaler = StandardScaler().fit(features)
     features, dev_features = scaler.transform(features), scaler.transform(dev_features)
-    model, found = LogisticRegression(max_iter=200, warm_start=True), []
+    model, tried = LogisticRegression(max_iter=200, warm_start=True), []
     for freedom in (0.01, 0.1, 1.0):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             model.set_params(C=freedom).fit(features, labels)
         score = statistics.correlation(model.predict(dev_features), dev_labels)
-        found.append((score, model.coef_[0].copy(), float(model.intercept_[0])))
-    _, weight, bias = max(found, key=lambda entry: entry[0])
+        tried.append((score, model.coef_[0].copy(), float(model.intercept_[0])))
+    _, weight, bias = max(tried, key=lambda entry: entry[0])
     return lambda given: scaler.transform(given) @ weight + bias

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from ...errors import AltiError
 from ...host import pretrained
-from ...host.adapters.base import Host, Padded
-from ...host.capture import readout
-from ...text import inputs
-from ...text.vocabulary import Vocabulary
-from .. import samples, scoreboard, statistics
-from .grammar import CONTRASTS, Pair
+from ...host.adapters import adapt
+from ...text.positions import Padded, Row
+from .. import samples, statistics
+from ..scoreboard import Scores, score_row
+from .grammar import CONTRASTS, MinimalPair
 
 _TOKENS = 1024
 
@@ -37,10 +36,10 @@ class LanguageModel:
                 return inner(ids, attention_mask=mask).logits
 
             return cls(model, tokenizer, masked, logits)
-        host = Host(model)
-        if host.kind == "encoder-decoder" or readout.wiring(host).predicts != "token":
+        host = adapt(model)
+        if host.kind == "encoder-decoder" or host.head.predicts != "token":
             raise AltiError("Cloze needs a masked or a causal language model.")
-        tokenizer, stack = Vocabulary(host).tokenizer, host.wiring.stacks[0].name
+        tokenizer, stack = host.vocabulary.tokenizer, host.wiring.stacks[0].name
         return cls(
             host.name, tokenizer, host.kind == "encoder", lambda feed: host.forward({stack: feed})
         )
@@ -61,14 +60,14 @@ class LanguageModel:
                     pending.pop() for _ in range(min(len(pending), 1 + _TOKENS // len(pending[-1])))
                 ]
                 with torch.no_grad():
-                    logits = self.logits(inputs.pad([inputs.Row(list(ids)) for ids in group]))
+                    logits = self.logits(Padded.of([Row(list(ids)) for ids in group]))
                 if not logits.isfinite().all():
                     raise AltiError("The model's logits hold NaN or infinity. Use float32.")
                 yield from zip(group, logits, strict=True)
                 bar.update(len(group))
 
 
-def cloze(model: LanguageModel, pairs: Sequence[Pair], progress: bool) -> list[scoreboard.Row]:
+def cloze(model: LanguageModel, pairs: Sequence[MinimalPair], progress: bool) -> list[Scores]:
     encoded = [(model.ids(pair.good), model.ids(pair.bad)) for pair in pairs]
     margins = (_masked if model.masked else _causal)(model, encoded, progress)
     cells: dict[tuple[str, str], list[float | str]] = {}
@@ -79,9 +78,7 @@ def cloze(model: LanguageModel, pairs: Sequence[Pair], progress: bool) -> list[s
         right = [margin > 0 for margin in cells[name, contrast] if not isinstance(margin, str)]
         skipped = Counter(margin for margin in cells[name, contrast] if isinstance(margin, str))
         estimates = {"accuracy": statistics.mean(right, name)}
-        rows.append(
-            scoreboard.row("cloze", name, estimates, len(right), skipped, contrast=contrast)
-        )
+        rows.append(score_row("cloze", name, estimates, len(right), skipped, contrast=contrast))
     return rows
 
 
@@ -104,12 +101,10 @@ def _masked(model: LanguageModel, pairs: list[Any], progress: bool) -> list[floa
 
 
 def _causal(model: LanguageModel, pairs: list[Any], progress: bool) -> list[float | str]:
-    logprobs = {
-        ids: float(
-            logits[: len(ids) - 1].float().log_softmax(-1)[range(len(ids) - 1), list(ids[1:])].sum()
-        )
-        for ids, logits in model.run([ids for pair in pairs for ids in pair], progress)
-    }
+    logprobs = {}
+    for ids, logits in model.run([ids for pair in pairs for ids in pair], progress):
+        each = logits[: len(ids) - 1].float().log_softmax(-1)
+        logprobs[ids] = float(each[range(len(each)), list(ids[1:])].sum())
     return [
         "the pair has the same tokens" if a == b else logprobs[a] - logprobs[b] for a, b in pairs
     ]

@@ -11,8 +11,9 @@ from ... import tables
 from ...errors import AltiError
 from ...tables import Layout, Record
 from .. import datasets
+from ..datasets import download
 from . import generator, grammar
-from .grammar import CONTRASTS, ENVIRONMENTS, Pair, Sentence, Span
+from .grammar import CONTRASTS, ENVIRONMENTS, MinimalPair, Offsets, Sentence
 
 _SIZES = {"train": 10_000, "dev": 1_000, "test": 1_000}
 _FILES = {"train": ("train.tsv",), "dev": ("dev.tsv",), "test": ("test_full.tsv", "test.tsv")}
@@ -34,20 +35,18 @@ class Corpus:
             limit = self.limits[split]
             if self.path is None:
                 every = chain.from_iterable(generator.stream(environment, 0))
-                found = grammar.first(
-                    (s for s in every if s.split == split),
-                    min(limit or _SIZES[split], _SIZES[split]),
-                )
+                size = min(limit or _SIZES[split], _SIZES[split])
+                sentences = grammar.first((s for s in every if s.split == split), size)
             else:
-                found = _with_spans(grammar.first(self._published(environment, split), limit))
-            self._known[environment, split] = found
+                sentences = _with_spans(grammar.first(self._published(environment, split), limit))
+            self._known[environment, split] = sentences
         return self._known[environment, split]
 
-    def cloze(self, environments: list[str], with_scope: bool) -> list[Pair]:
+    def cloze(self, environments: list[str], with_scope: bool) -> list[MinimalPair]:
         """Pairs that differ in one word. Scope cannot, and serves only whole-sentence scores."""
         file = self.path if self.path is None or self.path.is_file() else self.path / _CLOZE
         listed = file is not None and file.is_file()
-        found = []
+        pairs = []
         if listed:
             assert file is not None
             counts: Counter[tuple[str, str]] = Counter()
@@ -56,26 +55,26 @@ class Corpus:
                 wanted = counts[pair.environment, pair.contrast] <= (
                     self.limits["test"] or float("inf")
                 )
-                found += [pair] * (wanted and pair.environment in environments)
+                pairs += [pair] * (wanted and pair.environment in environments)
         if not listed or (with_scope and self.path is not None and (self.path / "splits").is_dir()):
             for pair in grammar.pairs([s for e in environments for s in self.split(e, "test")]):
-                found += [pair] * (
+                pairs += [pair] * (
                     with_scope if pair.contrast == "scope" else pair.is_cloze and not listed
                 )
-        return found
+        return pairs
 
     def cola(self, folder: datasets.Data) -> tuple[list[Sentence], list[Sentence]]:
         beside = None if self.path is None else self.path.resolve().parent / "cola"
         folder = folder or (beside if beside and beside.is_dir() else None)
-        found = []
+        splits = []
         for split in ("train", "dev"):
             name = f"in_domain_{split}.tsv"
-            path = Path(folder).expanduser() / name if folder else datasets.download("cola", name)
+            path = Path(folder, name).expanduser() if folder else download("cola", name, "--cola")
             rows = [Sentence(_text(r, "sentence"), datasets.flag(r, "label")) for r in _rows(path)]
             # Evenly spread, since the file goes source by source.
             size = min(self.limits[split] or len(rows), len(rows))
-            found.append([rows[k * len(rows) // size] for k in range(size)])
-        return found[0], found[1]
+            splits.append([rows[k * len(rows) // size] for k in range(size)])
+        return splits[0], splits[1]
 
     def _published(self, environment: str, split: str) -> Iterator[Sentence]:
         assert self.path is not None
@@ -94,29 +93,16 @@ class Corpus:
                     "(each 0 or 1) and paradigm, as in licensor=1-scope=0-npi_present=1-paradigm=7."
                 )
             licensor, scope, npi = (value == "1" for value in features)
-            acceptable, paradigm = (
-                datasets.flag(record, "label"),
-                f"{about.get('npi', '')}{about['paradigm']}",
-            )
-            yield Sentence(
-                _text(record, "sentence"),
-                acceptable,
-                environment,
-                split,
-                paradigm,
-                licensor,
-                scope,
-                npi,
-            )
+            text, acceptable = _text(record, "sentence"), datasets.flag(record, "label")
+            paradigm = f"{about.get('npi', '')}{about['paradigm']}"
+            yield Sentence(text, acceptable, environment, split, paradigm, licensor, scope, npi)
 
 
 def _rows(
     path: Path, columns: tuple[str, ...] = ("about", "label", "mark", "sentence")
 ) -> Iterator[Record]:
-    layout, empty = (
-        Layout({c: c for c in columns}, format="tsv", quotes=False, headless=columns),
-        True,
-    )
+    layout = Layout({c: c for c in columns}, format="tsv", quotes=False, headless=columns)
+    empty = True
     # With its folder, since every environment's files have the same names.
     folder = f"{path.parent.name}/"
     try:
@@ -137,7 +123,7 @@ def _text(record: Record, column: str) -> str:
     return text
 
 
-def _pairs(path: Path) -> Iterator[Pair]:
+def _pairs(path: Path) -> Iterator[MinimalPair]:
     for record in _rows(path, ("environment", "first", "second", "label", "case")):
         texts = _text(record, "first"), _text(record, "second")
         second_is_good, case = datasets.flag(record, "label"), _text(record, "case")
@@ -150,31 +136,28 @@ def _pairs(path: Path) -> Iterator[Pair]:
                 f"{record.where}: the case must name an environment ({', '.join(ENVIRONMENTS)}) "
                 "and one contrast, as in env=only_licensor=0-1_scope=1_npi_present=1."
             ) from None
-        yield Pair(environment, contrast, texts[second_is_good], texts[not second_is_good])
+        yield MinimalPair(environment, contrast, texts[second_is_good], texts[not second_is_good])
 
 
 def _with_spans(sentences: list[Sentence]) -> list[Sentence]:
     """The files mark no spans, but a sentence's neighbours in its paradigm show them."""
-    found = []
+    marked = []
     for paradigm in grammar.paradigms(sentences):
         for (licensor, scope, npi), s in paradigm.items():
             npi_span = _difference(s, paradigm.get((licensor, scope, not npi)))
             # A simple question is licensed by its word order, which has no span.
-            other = (
-                None
-                if s.environment == "simplequestions"
-                else paradigm.get((not licensor, scope, npi))
-            )
-            found.append(replace(s, npi_span=npi_span, licensor_span=_difference(s, other)))
-    if len(found) != len(sentences):
+            has_span = s.environment != "simplequestions"
+            other = paradigm.get((not licensor, scope, npi)) if has_span else None
+            marked.append(replace(s, npi_span=npi_span, licensor_span=_difference(s, other)))
+    if len(marked) != len(sentences):
         raise AltiError(
             f"In {sentences[0].environment}, {sentences[0].split}, a paradigm has two sentences "
             "with the same features. Give each paradigm its own number."
         )
-    return found
+    return marked
 
 
-def _difference(sentence: Sentence, other: Sentence | None) -> Span | None:
+def _difference(sentence: Sentence, other: Sentence | None) -> Offsets | None:
     if other is None:
         return None
     own, theirs = (list(re.finditer(r"\w+", s.text)) for s in (sentence, other))

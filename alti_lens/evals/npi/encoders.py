@@ -17,7 +17,7 @@ from torch import Tensor
 from ... import files
 from ...errors import AltiError, warn
 from ...host.weights import fingerprint
-from ...tables import Layout, lines
+from ...tables import lines
 from .. import samples
 from ..statistics import Array
 
@@ -61,13 +61,13 @@ class Encoder:
         with suppress(OSError, KeyError, safetensors.SafetensorError):
             return safetensors.numpy.load_file(path)["features"]
         lengths = [len(ids) for ids in self.tokenizer(list(texts), verbose=False)["input_ids"]]
-        found: dict[int, Tensor] = {}
+        by_text: dict[int, Tensor] = {}
         with samples.bar(len(texts), "encoding", self.progress) as bar:
             for group in samples.chunks(sorted(range(len(texts)), key=lengths.__getitem__), 64):
                 vectors = self.states([texts[k] for k in group])[0][:, 0].cpu().clone()
-                found |= dict(zip(group, vectors, strict=True))
+                by_text |= dict(zip(group, vectors, strict=True))
                 bar.update(len(group))
-        features = torch.stack([found[k] for k in range(len(texts))]).numpy()
+        features = torch.stack([by_text[k] for k in range(len(texts))]).numpy()
         make_folder(path.parent)
         files.write(path, safetensors.numpy.save({"features": features}))
         return features
@@ -93,7 +93,9 @@ class GloveBag:
         self.vectors: dict[str, Array] = {}
         words = {word for text in texts for word in _words(text)}
         wanted = words | set(map(str.lower, words))
-        for number, line in enumerate(lines.raw(path, Layout({"": ""})), 1):
+        # A file of gigabytes is streamed, which needs its encoding.
+        encoding = "utf-8-sig" if path.stat().st_size > 2**28 else None
+        for number, line in enumerate(lines.raw(path, encoding), 1):
             # word2vec's text format starts with its two sizes.
             if not line.strip() or (not width and re.fullmatch(r"\d+ \d+\s*", line)):
                 continue

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice, product
 from string import Template
 
-from ...calls.call import check_count
+from ...errors import check_count
 from . import lexicon
 from .grammar import ENVIRONMENTS, Sentence, environment
 
@@ -21,15 +21,8 @@ _REPLACEMENTS = {
 }
 # These take both "that" and "whether", and license nothing themselves.
 _TELLS = ("told", "informed", "shown")
-_STATES = (
-    "confirmed",
-    "determined",
-    "discovered",
-    "established",
-    "explained",
-    "revealed",
-    "verified",
-)
+_STATES = ["confirmed", "determined", "discovered", "established", "explained"]
+_STATES += ["revealed", "verified"]
 _MARKS = {"licensor_span": ("<", ">"), "npi_span": ("(", ")"), "scope_span": ("[", "]")}
 
 
@@ -164,14 +157,16 @@ def _paradigm(draft: _Draft, name: str, split: str, index: str) -> list[Sentence
         replacements = replacements[1:]
     words, blank = (draft.choice(replacements), draft.npi), "the" if draft.npi == "any" else ""
     scopes = (True,) if name == "simplequestions" else (False, True)
-    found = []
+    sentences = []
     for licensor, scope, npi in product((False, True), scopes, (False, True)):
         marked = Template(template).safe_substitute(L=licensors[not licensor])
         places = dict(zip("AB" if scope else "BA", (f"({words[npi]})", blank), strict=True))
         text, spans = _unmark(Template(marked).substitute(places))
         acceptable = not npi or (licensor and scope)
-        found.append(Sentence(text, acceptable, name, split, index, licensor, scope, npi, **spans))
-    return found
+        sentences.append(
+            Sentence(text, acceptable, name, split, index, licensor, scope, npi, **spans)
+        )
+    return sentences
 
 
 def _unmark(marked: str) -> tuple[str, dict[str, tuple[int, int]]]:

@@ -19,7 +19,7 @@ ENVIRONMENTS = (
 )
 SPLITS = ("train", "dev", "test")
 CONTRASTS = ("npi", "licensor", "scope")
-Span = tuple[int, int]
+Offsets = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Sentence:
     licensor: bool = False
     scope: bool = False  # whether the NPI's place is in the scope of the licensor's place
     npi: bool = False
-    licensor_span: Span | None = None  # the licensor, or its stand-in
-    npi_span: Span | None = None  # the NPI, or its replacement
-    scope_span: Span | None = None
+    licensor_span: Offsets | None = None  # the licensor, or its stand-in
+    npi_span: Offsets | None = None  # the NPI, or its replacement
+    scope_span: Offsets | None = None
 
 
 @dataclass(frozen=True)
-class Pair:
+class MinimalPair:
     environment: str
     contrast: str
     good: str
@@ -63,24 +63,24 @@ def environment(name: str) -> str:
             "".join(filter(str.isalpha, text.lower())).removesuffix("biclausal").removesuffix("s")
         )
 
-    found = next((known for known in ENVIRONMENTS if key(known) == key(name)), None)
-    if found is None:
+    match = next((known for known in ENVIRONMENTS if key(known) == key(name)), None)
+    if match is None:
         raise AltiError(f"{name!r} is not an environment. Use one of {', '.join(ENVIRONMENTS)}.")
-    return found
+    return match
 
 
 def paradigms(sentences: Iterable[Sentence]) -> list[Paradigm]:
     """Each by (licensor, scope, npi)."""
-    found: dict[tuple[str, str], Paradigm] = {}
+    grouped: dict[tuple[str, str], Paradigm] = {}
     for s in sentences:
-        found.setdefault((s.environment, s.paradigm), {})[s.licensor, s.scope, s.npi] = s
-    return list(found.values())
+        grouped.setdefault((s.environment, s.paradigm), {})[s.licensor, s.scope, s.npi] = s
+    return list(grouped.values())
 
 
-def pairs(sentences: Sequence[Sentence]) -> list[Pair]:
+def pairs(sentences: Sequence[Sentence]) -> list[MinimalPair]:
     """Every two sentences of a paradigm that differ in one feature and in acceptability."""
     return [
-        Pair(good.environment, contrast, good.text, bad.text)
+        MinimalPair(good.environment, contrast, good.text, bad.text)
         for paradigm in paradigms(sentences)
         for good in paradigm.values()
         for bad in paradigm.values()
@@ -92,9 +92,9 @@ def pairs(sentences: Sequence[Sentence]) -> list[Pair]:
 
 def first(sentences: Iterable[Sentence], limit: int | None) -> list[Sentence]:
     """At least `limit`, so that no paradigm is cut."""
-    found: list[Sentence] = []
+    kept: list[Sentence] = []
     for s in sentences:
-        if limit and len(found) >= limit and (not s.paradigm or s.paradigm != found[-1].paradigm):
+        if limit and len(kept) >= limit and (not s.paradigm or s.paradigm != kept[-1].paradigm):
             break
-        found.append(s)
-    return found
+        kept.append(s)
+    return kept

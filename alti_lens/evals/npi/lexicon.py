@@ -18,7 +18,7 @@ class Entry:
 
 @cache
 def entries() -> tuple[Entry, ...]:
-    found, heading = [], [""]
+    listed, heading = [], [""]
     for line in Path(__file__).with_name("lexicon.txt").read_text("utf-8").splitlines():
         if line.startswith("["):
             heading = line.strip("[]").split()
@@ -26,8 +26,8 @@ def entries() -> tuple[Entry, ...]:
             for word in line.split():
                 form, _, other = word.partition("/")
                 other = other or (_plural(form) if heading[0] == "noun" else "")
-                found.append(Entry(heading[0], tuple(heading[1:]), form, other or None))
-    return tuple(found)
+                listed.append(Entry(heading[0], tuple(heading[1:]), form, other or None))
+    return tuple(listed)
 
 
 @cache

@@ -8,7 +8,7 @@ from ... import tables
 from ...errors import AltiError
 from ...tables import Layout, Record
 from .. import datasets
-from .tuning import Task
+from .tuning import Examples
 
 _COLUMNS = {
     **dict.fromkeys(("sentence1", "premise", "tokens", "words"), "first"),
@@ -20,14 +20,13 @@ _COLUMNS = {
 _UNLABELLED = ("-", "-1")
 
 
-def read(path: Path) -> tuple[Task, str]:
+def read(path: Path) -> tuple[Examples, str]:
     """The task, with a tenth held out to stop on, and a description of it."""
     examples: list[tuple[Any, ...]] = []
     skipped = 0
     # MNLI's TSV takes quotes as they are.
-    for record in tables.read(
-        path, Layout(_COLUMNS, quotes=False if path.suffix == ".tsv" else None)
-    ):
+    layout = Layout(_COLUMNS, quotes=False if path.suffix == ".tsv" else None)
+    for record in tables.read(path, layout):
         if "tags" in record.values:
             words, tags = (_items(record, name) for name in ("first", "tags"))
             if not words or len(words) != len(tags):
@@ -62,7 +61,7 @@ def read(path: Path) -> tuple[Task, str]:
     random.Random(0).shuffle(numbered)
     held = min(len(numbered) // 10, 2000)
     about = f"{path.name}: {len(numbered)} rows, {len(names)} labels, {skipped} rows without one"
-    return Task(numbered[held:], numbered[:held], len(names)), about
+    return Examples(numbered[held:], numbered[:held], len(names)), about
 
 
 def _items(record: Record, name: str) -> list[str]:

@@ -30,15 +30,8 @@ class StudyTable(Table):
             image = axes.imshow(values, cmap="viridis", vmin=0, vmax=1, aspect="auto")
             for (y, x), value in numpy.ndenumerate(values):
                 label = "-" if numpy.isnan(value) else f"{value:.2f}"
-                axes.text(
-                    x,
-                    y,
-                    label,
-                    ha="center",
-                    va="center",
-                    color="w" if value < 0.6 else "k",
-                    **style(7),
-                )
+                colour = "w" if value < 0.6 else "k"
+                axes.text(x, y, label, ha="center", va="center", color=colour, **style(7))
             axes.set_xticks(range(len(columns)), [_SHORT[c] for c in columns], **style(7))
             axes.set_yticks(range(len(lines)), list(lines), **style(7))
             axes.set_title(title, **style(9))
@@ -58,21 +51,20 @@ class StudyTable(Table):
         return grids
 
     def _skips(self) -> list[str]:
-        found: dict[tuple[str, str], dict[Any, int]] = {}
+        by_reason: dict[tuple[str, str], dict[Any, int]] = {}
         for row in self.rows:
             # The same sentences are skipped for every training set and explainer.
             cell = tuple(row.get(key) for key in ("subset", "contrast", "word", "scope"))
             for reason, count in row["skipped_why"].items():
-                found.setdefault((row["method"], reason), {})[cell] = count
-        return [
-            f"Skipped {sum(n.values())} in {method}: {why}." for (method, why), n in found.items()
-        ]
+                by_reason.setdefault((row["method"], reason), {})[cell] = count
+        totals = {key: sum(cells.values()) for key, cells in by_reason.items()}
+        return [f"Skipped {n} in {method}: {why}." for (method, why), n in totals.items()]
 
     def _columns(self) -> list[str]:
         return [name for name in ENVIRONMENTS if any(row["subset"] == name for row in self.rows)]
 
     def _panels(self) -> Panels:
-        found: Panels = {}
+        panels: Panels = {}
         for row in self.rows:
             for measure in filter(row.__contains__, self.measures):
                 title = row["method"]
@@ -82,6 +74,6 @@ class StudyTable(Table):
                     title, line = f"{title}, {row['explainer']}", f"{row['word']}, {row['scope']}"
                 else:
                     line = row["contrast"]
-                panel = found.setdefault(f"{title} ({measure.replace('_', ' ')})", {})
+                panel = panels.setdefault(f"{title} ({measure.replace('_', ' ')})", {})
                 panel.setdefault(line, {})[row["subset"]] = row[measure]
-        return found
+        return panels

@@ -4,11 +4,11 @@ import importlib.util
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ...calls.call import check_count
-from ...errors import AltiError, check_choice
+from ...errors import AltiError, check_choice, check_count
 from ...files import PathLike
 from ...host import pretrained
 from ...host.load import load
@@ -64,12 +64,8 @@ def study(
         intermediate: a file of sentence pairs or of tags, to fine-tune on first.
         work: the folder for cached features and checkpoints.
     """
-    for name, value in (
-        ("limit", limit),
-        ("train_limit", train_limit),
-        ("seeds", seeds),
-        ("epochs", epochs),
-    ):
+    counts = {"limit": limit, "train_limit": train_limit, "seeds": seeds, "epochs": epochs}
+    for name, value in counts.items():
         check_count(name, 1 if value is None else value)
     if not 0 < learning_rate < 1:
         raise AltiError(f"learning_rate={learning_rate} must lie between 0 and 1.")
@@ -86,12 +82,9 @@ def study(
     wanted = _methods(methods, model, corpus, is_bag or is_tuned, glove is not None, revision)
     trained = [method for method in wanted if method in classifiers.METHODS]
 
-    origin = (
-        "The sentences are generated, and model-labelled."
-        if data is None
-        else f"The sentences are from {Path(data).name}."
-    )
-    rows: list[scoreboard.Row] = []
+    generated = "generated, and model-labelled"
+    origin = f"The sentences are {generated if data is None else f'from {Path(data).name}'}."
+    rows: list[scoreboard.Scores] = []
     notes, name = [origin], model
     if trained:
         sets, splits = _training_sets(corpus, train, cola, environments, notes)
@@ -101,16 +94,13 @@ def study(
             encoder: Features
             if glove is not None:
                 encoder = GloveBag(
-                    Path(glove).expanduser(), (s.text for found in splits.values() for s in found)
+                    Path(glove).expanduser(), (s.text for split in splits.values() for s in split)
                 )
             else:
                 inner, tokenizer, _ = pretrained.load(model, head=False, **loading)
                 folder = Path(work).expanduser() if work else datasets.cache() / "npi-work"
-                encoder = (
-                    StaticBag(model, inner, tokenizer)
-                    if is_bag
-                    else Encoder(model, inner, tokenizer, folder, progress)
-                )
+                parts = model, inner, tokenizer
+                encoder = StaticBag(*parts) if is_bag else Encoder(*parts, folder, progress)
             if task and isinstance(encoder, Encoder):
                 _, score = stack.enter_context(tuning.tuned(encoder, task[0], recipe))
                 notes.append(f"First trained on {task[1]}; dev score {score:.3f}.")
@@ -150,8 +140,8 @@ def _methods(
     has_glove: bool,
     revision: str | None,
 ) -> list[str]:
-    for method in [] if given is None else _listed(given):
-        check_choice("method", method, METHODS)
+    if given is not None:
+        given = [check_choice("method", method, METHODS) for method in _listed(given)]
     unfit: dict[str, str] = {}
     if trains:
         why = "uses the language model as it is. Leave out the options for training"
@@ -159,14 +149,10 @@ def _methods(
     if corpus.path is not None and corpus.path.is_file():
         why = "needs whole paradigms, and one file holds only pairs. Give the set's folder"
         unfit |= {method: why for method in METHODS if method != "cloze"}
-    if given is None or set(_listed(given)) - {"cloze"}:
-        kind = (
-            "glove"
-            if has_glove
-            else pretrained.kind(model, revision)
-            if isinstance(model, str)
-            else "loaded"
-        )
+    if given is None or set(given) - {"cloze"}:
+        kind = "glove" if has_glove else "loaded"
+        if isinstance(model, str) and not has_glove:
+            kind = pretrained.describe(model, revision)[0]
         why = {
             "loaded": "trains on its own copy of the model. Give the model's name or folder",
             "causal": "reads an encoder's first token. Use an encoder, such as bert-base-cased",
@@ -176,11 +162,7 @@ def _methods(
             unfit["attribution"] = (
                 "is wired for BERT, RoBERTa, XLM-R and DistilBERT. Use one of those"
             )
-    wanted = (
-        _listed(given)
-        if given is not None
-        else [m for m in METHODS if m not in unfit] or [METHODS[0]]
-    )
+    wanted = list(given or [m for m in METHODS if m not in unfit] or METHODS[:1])
     for method in wanted:
         if method in unfit:
             raise AltiError(f"The method {method} {unfit[method]}.")
@@ -210,19 +192,14 @@ def _training_sets(
     if "cola" in sets:
         try:
             splits["cola", "train"], splits["cola", "dev"] = corpus.cola(cola)
-        except AltiError as error:
-            if given is not None or cola is not None or "download" not in str(error):
-                raise AltiError(str(error).replace("--data", "--cola")) from error
+        except datasets.DownloadError as error:
+            if given is not None:
+                raise
             sets.remove("cola")
-            notes.append(f"CoLA is left out. {str(error).replace('--data', '--cola')}")
-    for training_set in sets:
-        for tested in environments:
-            for learned in classifiers.sources(
-                "own" if training_set == "cola" else training_set, tested
-            ):
-                splits |= {
-                    (name, split): corpus.split(name, split)
-                    for name in learned
-                    for split in SPLITS[:2]
-                }
+            notes.append(f"CoLA is left out. {error}")
+    for training_set, tested in product(sets, environments):
+        for learned in classifiers.sources(
+            "own" if training_set == "cola" else training_set, tested
+        ):
+            splits |= {key: corpus.split(*key) for key in product(learned, SPLITS[:2])}
     return list(dict.fromkeys(sets)), splits

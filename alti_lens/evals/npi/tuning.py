@@ -25,7 +25,7 @@ _BATCH, _CHECK_EVERY, _PATIENCE, _WARM_UP = 16, 50, 4, 0.1
 
 
 @dataclass(frozen=True)
-class Task:
+class Examples:
     """An example is (text, label), (first, second, label) or (words, tags)."""
 
     train: Sequence[tuple[Any, ...]]
@@ -41,7 +41,7 @@ class Recipe:
 
 
 @contextmanager
-def tuned(encoder: Encoder, task: Task, recipe: Recipe) -> Iterator[tuple[nn.Linear, float]]:
+def tuned(encoder: Encoder, task: Examples, recipe: Recipe) -> Iterator[tuple[nn.Linear, float]]:
     """Within the block the encoder has its best weights. Gives its head and their dev score."""
     name = digest(_RECIPE, encoder.identity, asdict(recipe), task.train, task.dev)
     folder, model = encoder.work / "checkpoints" / name, encoder.model
@@ -69,7 +69,7 @@ def tuned(encoder: Encoder, task: Task, recipe: Recipe) -> Iterator[tuple[nn.Lin
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _train(encoder: Encoder, whole: Any, task: Task, recipe: Recipe, folder: Path) -> None:
+def _train(encoder: Encoder, whole: Any, task: Examples, recipe: Recipe, folder: Path) -> None:
     optimiser = torch.optim.AdamW(whole.parameters(), recipe.learning_rate, fused=True)
     state, at = folder / "state.safetensors", {"step": 0, "best": -2.0, "waited": 0}
     if state.exists():
@@ -112,9 +112,7 @@ def _train(encoder: Encoder, whole: Any, task: Task, recipe: Recipe, folder: Pat
                     at["best"] = score
                     _write(folder / "best.safetensors", whole.state_dict(), at)
                 saved = optimiser.state_dict()["state"].items()
-                adam = {
-                    f"adam.{k}.{name}": value for k, found in saved for name, value in found.items()
-                }
+                adam = {f"adam.{k}.{name}": u for k, moment in saved for name, u in moment.items()}
                 _write(state, whole.state_dict() | adam, at)
                 bar.set_postfix(dev=score)
     files.write(folder / "done", "")
@@ -139,10 +137,10 @@ def _predict(
 
 
 @torch.no_grad()
-def _dev_score(encoder: Encoder, whole: Any, task: Task) -> float:
+def _dev_score(encoder: Encoder, whole: Any, task: Examples) -> float:
     """Matthews's correlation for two classes, else accuracy."""
-    found = [_predict(encoder, whole, batch) for batch in samples.chunks(task.dev, 64)]
-    logits, labels = (torch.cat(side).cpu().numpy() for side in zip(*found, strict=True))
+    batches = [_predict(encoder, whole, batch) for batch in samples.chunks(task.dev, 64)]
+    logits, labels = (torch.cat(side).cpu().numpy() for side in zip(*batches, strict=True))
     if task.classes == 2:
         return statistics.correlation(logits.argmax(1), labels)
     return float((logits.argmax(1) == labels).mean())

@@ -1,61 +1,40 @@
-"""Look at a user's model, without changing it, and say how to read and run it."""
+"""What the rest of the package may ask of a model. Asking never changes it."""
 
 import functools
-import importlib.metadata
-import re
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
-from jaxtyping import Bool, Int
-from torch import Tensor, nn
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
 
-from ...errors import AltiError, warn
-from .. import wiring
-from ..wiring import Wiring
-
-Flavour = Literal["hooked", "bridge", "plain"]
-_LIBRARIES = ("transformer_lens", "transformers", "accelerate", "torch")
-
-
-@functools.cache
-def version(package: str) -> tuple[int, int]:
-    major, minor = re.findall(r"\d+", importlib.metadata.version(package))[:2]
-    return int(major), int(minor)
+from ...errors import AltiError
+from ...text.positions import Feed
+from ...text.vocabulary import Conventions, Vocabulary
+from .. import families
+from ..hooks import hooked_places
+from ..wiring import AttentionWiring, HeadWiring, Wiring
 
 
-@dataclass(frozen=True)
-class Padded:
-    ids: Int[Tensor, "batch dest"]
-    mask: Bool[Tensor, "batch dest"]
-    types: Int[Tensor, "batch dest"] | None = None
-
-    @functools.cached_property
-    def ends(self) -> Int[Tensor, " batch"]:
-        """One past each row's last real token."""
-        return (self.mask * torch.arange(1, self.mask.shape[1] + 1)).amax(1)
-
-
-# A model's input, for each of its stacks.
-Feed = dict[str, Padded]
-
-
-class Host:
+class Host(ABC):
     """One call's view of a model. Nothing is kept between calls, so nothing goes stale."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.flavour = _flavour(model)
-        # The Hugging Face model and config, where there is one.
-        self.inner: Any = {"hooked": None, "plain": model}.get(self.flavour, _wrapped(model))
-        self.config: Any = getattr(self.inner, "config", None)
-        self.cfg: Any = None if self.flavour == "plain" else model.cfg
-        self.family: str = getattr(self.config, "model_type", "")
+    name: str
+    n_heads: int
+    n_ctx: int | None
+    embedding: Any  # The module that looks tokens up, before positions are added.
+    # After the unembedding's path, the site of its input.
+    unembed_input = ":in"
+    # Whether a norm always uses the scale that its `hook_scale` shows, and not only once edited.
+    shows_scales = False
+
+    def __init__(self, model: Any, inner: Any, config: Any, model_type: str) -> None:
+        self.model, self.config, self.model_type = model, config, model_type
+        self.inner = inner  # The Hugging Face model, where there is one.
+        self.family = families.family(model_type)
         self.wiring = self._wiring()
         self.kind = self.wiring.kind
-        self.tested = self.flavour == "hooked" or self.family in wiring.TESTED
-        self.hooks = self._inspect_modules()
-        self._refuse_broken_host()
+        self.hooks = tuple(sorted(hooked_places(inner, model)))
 
     def find(self, path: str) -> Any:
         """The module at a path, or None."""
@@ -67,25 +46,28 @@ class Host:
         return module
 
     def setting(self, name: str, default: Any = None) -> Any:
-        value = getattr(self.config or self.cfg, name, None)
+        value = getattr(self.config, name, None)
         return default if value is None else value
 
     @functools.cached_property
-    def name(self) -> str:
-        name = getattr(self.cfg, "model_name", None) or getattr(self.config, "name_or_path", "")
-        return str(name or type(self.model).__name__)
-
-    @functools.cached_property
-    def weight(self) -> Tensor:
-        """The token embedding."""
-        if self.flavour == "hooked":
-            return self.model.W_E
-        embed = self.find("embed") if self.flavour == "bridge" else None
-        return (embed or self.inner.get_input_embeddings()).weight
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(
+            getattr(self.model, "tokenizer", None) or self._spare_tokenizer(), self._conventions()
+        )
 
     @property
-    def d_vocab(self) -> int:
-        return len(self.weight)
+    def head(self) -> HeadWiring:
+        if self.wiring.head is None:
+            raise AltiError(
+                f"{type(self.inner).__name__} has no masked-word or classification head that is "
+                "wired, so it has no logit to explain. al.alti(model, ...) needs no head."
+            )
+        return self.wiring.head
+
+    @functools.cached_property
+    def weight(self) -> Float[Tensor, "d_vocab d_model"]:
+        """The token embedding."""
+        return self.embedding.W_E if hasattr(self.embedding, "W_E") else self.embedding.weight
 
     @property
     def device(self) -> torch.device:
@@ -93,196 +75,64 @@ class Host:
         return torch.device("cpu") if self.weight.is_meta else self.weight.device
 
     @property
-    def causal(self) -> bool:
-        """Whether the last stack is known to look only backwards."""
-        if self.flavour == "hooked" and self.kind == "decoder":
-            return bool(self.cfg.attention_dir == "causal")
-        return (
-            self.kind != "encoder"
-            and self.tested
-            and not self.setting("use_bidirectional_attention")
-        )
-
-    @property
-    def is_t5(self) -> bool:
-        is_hooked_t5 = (self.flavour, self.kind) == ("hooked", "encoder-decoder")
-        return is_hooked_t5 or self.family in ("t5", "mt5")
-
-    @property
-    def n_heads(self) -> int:
-        return int(self.cfg.n_heads if self.cfg else self.config.num_attention_heads)
-
-    @property
     def n_layers(self) -> int:
         return sum(len(self.find(stack.blocks)) for stack in self.wiring.stacks)
 
     @property
-    def n_ctx(self) -> int | None:
-        if self.family in ("roberta", "xlm-roberta"):  # Positions start after the padding id.
-            return int(self.config.max_position_embeddings - self.config.pad_token_id - 1)
-        if self.cfg:
-            return int(self.cfg.n_ctx)
-        return self.setting("max_position_embeddings", self.setting("n_positions"))
+    def causal(self) -> bool:
+        """Whether the last stack is known to look only backwards."""
+        both_ways = self.kind == "encoder" or self.setting("use_bidirectional_attention")
+        return self.family.tested and not both_ways
 
+    def gain(self, norm: Any, weight: Tensor) -> Float[Tensor, " d_model"]:
+        """What a norm with this weight multiplies by."""
+        return weight
+
+    def _spare_tokenizer(self) -> Any:
+        return None
+
+    def _conventions(self) -> Conventions:
+        generation = getattr(self.inner, "generation_config", None)
+        start = getattr(generation, "decoder_start_token_id", None)
+        return Conventions(
+            kind=self.kind,
+            d_vocab=len(self.weight),
+            n_ctx=self.n_ctx,
+            segments=int(self.setting("type_vocab_size", 1)),
+            prepend_bos=getattr(getattr(self.model, "cfg", None), "default_prepend_bos", False),
+            special_ids={k: self.setting(f"{k}_token_id") for k in ("bos", "eos", "pad")},
+            decoder_start=self.setting("decoder_start_token_id", start),
+            forced_first=getattr(generation, "forced_bos_token_id", None),
+            starts_from_last_label=self.family.starts_from_last_label,
+            target_opens_with_bos=self.family.target_opens_with_bos,
+        )
+
+    @abstractmethod
+    def _wiring(self) -> Wiring: ...
+
+    @abstractmethod
     def forward(self, feed: Feed, **options: Any) -> Tensor | None:
         """Run the model as its user would, and give its logits."""
-        first = feed[self.wiring.stacks[0].name]
-        ids, mask = first.ids.to(self.device), first.mask.to(self.device).long()
-        if first.types is not None:
-            options["token_type_ids"] = first.types.to(self.device)
-        if self.kind == "encoder-decoder":
-            # Padding on the right needs no mask in a causal stack.
-            name = "decoder_input" if self.flavour == "hooked" else "decoder_input_ids"
-            options[name] = feed["decoder"].ids.to(self.device)
 
-        if self.flavour == "hooked":
-            # Always a mask: without one, a tokenizer that pads on the left hides the BOS.
-            name = "attention_mask" if self.kind == "decoder" else "one_zero_attention_mask"
-            return self.model(ids, **{name: mask}, **options)
-        if not first.mask.all():
-            options["attention_mask"] = mask
-        if self.kind != "encoder":
-            options["use_cache"] = False
-        # When asked for, every layer's pattern stays alive. Only old versions need asking.
-        options["output_attentions"] = version("transformers") < (5, 0)
-        output = self.model(ids, **options)
-        return output if isinstance(output, Tensor) else getattr(output, "logits", None)
+    @abstractmethod
+    def forward_hiding(self, feed: Feed, hidden: Bool[Tensor, "batch src"]) -> Tensor | None:
+        """The same, with tokens that keep their positions but that attention cannot see."""
 
-    def _wiring(self) -> Wiring:
-        if self.flavour == "plain":
-            return self._plain_wiring()
-        table = wiring.HOOKED if self.flavour == "hooked" else wiring.BRIDGE
-        row = wiring.ROWS.get(self.family, "pre-norm")
-        if self.flavour == "hooked":
-            if self.find("decoder") is not None:
-                row = "t5"
-            elif self.find("mlm_head") is not None:
-                row = "bert"
-            elif str(self.cfg.original_architecture).startswith(("Olmo2", "Olmo3")):
-                row = "branch-norm"
-        if self.find("blocks.0.ln1_post") is not None:
-            row = "sandwich"
-        found = table.get(row)
-        if found is None or any(self.find(stack.blocks) is None for stack in found.stacks):
-            raise AltiError(
-                f"There is no wiring for {self.family or type(self.model).__name__} models: "
-                "their blocks are not where a known family keeps them. See docs/models.md."
-            )
-        stack = found.stacks[0]
-        if found.kind == "decoder":
-            attn_only = getattr(self.cfg, "attn_only", False)
-            stack = replace(
-                stack,
-                mlp=None if attn_only else stack.mlp,
-                final_norm=stack.final_norm if self.find("ln_final") is not None else None,
-            )
-            return replace(found, stacks=(stack,))
-        fills_masks = type(self.inner).__name__.endswith(("MaskedLM", "PreTraining"))
-        if (found.kind, self.flavour) == ("encoder", "bridge") and not fills_masks:
-            return replace(found, head=None)
-        return found
+    @abstractmethod
+    def generate(self, feed: Feed, limit: int, ends: list[int]) -> Int[Tensor, "batch dest"] | None:
+        """The last stack's ids and their greedy continuation, if the host has a quick way."""
 
-    def _plain_wiring(self) -> Wiring:
-        found = wiring.PLAIN.get(wiring.ROWS.get(self.family, ""))
-        if found is None or getattr(self.config, "is_decoder", False):
-            raise AltiError(
-                f"A plain Hugging Face {type(self.model).__name__} is not wired. Load it through "
-                "TransformerLens instead: model = al.load(name_or_path)."
-            )
-        if found.kind == "encoder":
-            names = (cls.__name__.partition("For")[2] for cls in type(self.model).__mro__)
-            heads = wiring.PLAIN_HEADS[self.family]
-            return replace(found, head=next((heads[n] for n in names if n in heads), None))
-        if self.find("lm_head") is None:
-            raise AltiError(
-                f"{type(self.model).__name__} predicts no tokens, so it has no target to explain. "
-                "Load it with AutoModelForSeq2SeqLM."
-            )
-        return found
+    @abstractmethod
+    def logit_scale_and_cap(self) -> tuple[float, float | None]: ...
 
-    def _inspect_modules(self) -> tuple[str, ...]:
-        """Refuse active dropout, and name the places that hold a user's hook."""
-        hooks, seen = [], set()
-        pending = [(root, "") for root in (self.inner, self.model) if root is not None]
-        while pending:
-            module, path = pending.pop()
-            if module is None or id(module) in seen:
-                continue
-            seen.add(id(module))
-            if module.training and _drops_out(module):
-                raise AltiError(
-                    "The model is in train mode and has dropout, so its attribution would be "
-                    "random. Call model.eval() first."
-                )
-            if (module._forward_hooks or module._forward_pre_hooks) and is_hooked(module):
-                hooks.append(vars(module).get("name") or path.strip(".") or "the model")
-            if module._modules:
-                pending += [(child, f"{path}.{name}") for name, child in module._modules.items()]
-        return tuple(sorted(hooks))
+    @abstractmethod
+    def value_bias(self, block: str, wiring: AttentionWiring) -> Float[Tensor, " d_value"] | None:
+        """`b_V + ln1.b @ W_V`: the part of every value that weight processing moves into `b_O`."""
 
-    def _refuse_broken_host(self) -> None:
-        old = version("transformer-lens") < (3, 9)
-        if (self.flavour, self.kind) == ("hooked", "encoder-decoder") and old:
-            raise AltiError(
-                "In this TransformerLens, HookedEncoderDecoder lets a target token see its future. "
-                "Upgrade to transformer-lens 3.9, or use al.load(name), which goes round it."
-            )
-        if self.flavour != "bridge" or version("transformer-lens") >= (4, 0):
-            return
-        if self.family in ("t5", "mt5") and version("transformers") >= (5, 0):
-            raise AltiError(
-                "The bridge of TransformerLens 3 cannot run T5 with this transformers. Upgrade to "
-                "transformer-lens 4.5, or use al.load(name), which goes round the bridge."
-            )
-        if self.family.startswith("cohere"):
-            warn(
-                "The bridge of TransformerLens 3 gives Cohere other logits than Hugging Face "
-                "does. This explains the bridge's run. Upgrade to transformer-lens 4.5."
-            )
+    @abstractmethod
+    def processing(self) -> tuple[str, ...]:
+        """The kinds of weight processing that show in the weights, by TransformerLens's names."""
 
-
-def loaded(model: Any) -> Any:
-    """`model` may be a function that loads one, so that bad data is found before the wait."""
-    return model() if callable(model) and not hasattr(model, "forward") else model
-
-
-def is_hooked(module: nn.Module) -> bool:
-    """Whether a user has a hook here. The libraries keep hooks of their own, which edit nothing."""
-    for handle in vars(module).get("fwd_hooks", ()):
-        # The bridge mirrors some hook points, such as those of OPT's MLP, by permanent hooks.
-        home = _home(getattr(handle, "user_hook", None))
-        if not (handle.is_permanent and home.startswith("transformer_lens.model_bridge")):
-            return True
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(_home(hook).partition(".")[0] not in _LIBRARIES for hook in hooks)
-
-
-def _home(hook: Any) -> str:
-    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
-
-
-def _drops_out(module: nn.Module) -> bool:
-    if isinstance(module, nn.Dropout):
-        return module.p > 0
-    rates = (rate for name, rate in vars(module).items() if "drop" in name)
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
-def _wrapped(model: Any) -> Any:
-    return vars(model).get("original_model")
-
-
-def _flavour(model: Any) -> Flavour:
-    # By name: TransformerLens 4 raises on the mere mention of HookedTransformer.
-    names = {cls.__name__ for cls in type(model).__mro__}
-    if "TransformerBridge" in names:
-        return "bridge"
-    if names & {"HookedTransformer", "HookedEncoder", "HookedEncoderDecoder"}:
-        return "hooked"
-    if "PreTrainedModel" in names:
-        return "plain"
-    remedy = f"al.load({model!r})" if isinstance(model, str) else "al.load(name)"
-    raise AltiError(
-        f"The first argument must be a TransformerLens model, not a {type(model).__name__}. "
-        f"Get one with {remedy}."
-    )
+    @abstractmethod
+    def hook_points(self) -> dict[str, Any]:
+        """By every name under which an ActivationCache may hold them."""

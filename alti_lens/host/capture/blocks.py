@@ -1,7 +1,7 @@
 """Turn one block's activations into steps, and check that they add up to the block's output."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -9,12 +9,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
-from ...trace import Attention, FrozenNorm, Step, Stream
+from ...text.positions import Feed
+from ...trace import Attention, FrozenNorm, Step, StoredPattern, Stream
 from .. import weights
-from ..adapters.base import Feed, Host
+from ..adapters import Host
 from ..wiring import AttentionWiring, StackWiring
 from . import checks, edits
-from .taps import Activations, scale, scale_sites
+from .norms import freeze, scale, scale_sites
+from .taps import Activations
 
 
 def sites(host: Host, block: str, stack: StackWiring) -> Iterator[str]:
@@ -28,24 +30,22 @@ def sites(host: Host, block: str, stack: StackWiring) -> Iterator[str]:
     yield from scale_sites(host, *(f"{block}.{norm}" for norm in norms if norm))
 
 
+@dataclass
 class BlockReader:
-    def __init__(
-        self,
-        host: Host,
-        seen: Activations,
-        feed: Feed,
-        stack: StackWiring,
-        layer: int,
-        invariant: bool,
-    ) -> None:
-        self.host, self.seen, self.feed, self.stack = host, seen, feed, stack
-        self.layer, self.invariant = layer, invariant
+    host: Host
+    seen: Activations
+    feed: Feed
+    stack: StackWiring
+    layer: int
+    invariant: bool
+
+    def __post_init__(self) -> None:
+        host, feed, stack, layer = self.host, self.feed, self.stack, self.layer
         self.block = f"{stack.blocks}.{layer}"
         self.where = f"{stack.name + ' ' if len(feed) > 1 else ''}layer {layer}"
         mask = feed[stack.name].mask
         self.shape, self.mask = mask.shape, None if mask.all() else mask
-        # Granite scales both branches before it adds them.
-        self.multiplier = float(getattr(host.config, "residual_multiplier", 1.0))
+        self.multiplier = float(host.setting(host.family.branch_scale, 1))
         self.device, self.tolerance = host.device, 0.0
 
     def steps(self, *, whole: bool = True) -> list[Step]:
@@ -75,8 +75,7 @@ class BlockReader:
         )
         allowed = self.tolerance * terms
         if not checks.agrees(last.output, real, allowed, self.mask, self.where):
-            # Falcon adds the attention's output to its MLP's, in place.
-            if self.host.family == "falcon" and local is not None:
+            if self.host.family.mlp_holds_attention and local is not None:
                 last = self.step(stream, local - added, None)
             if not checks.agrees(last.output, real, allowed, self.mask, self.where):
                 self.refuse(
@@ -104,11 +103,12 @@ class BlockReader:
         """The attention's factors, and what it adds to the stream."""
         pattern, value, z = self.heads(wiring)
         W_O, bias = weights.projection(self.module(wiring.weights), pattern.shape[1])
-        patched = None
+        edit = None
         if (real := self.seen.unedited(f"{self.block}.{wiring.z}")) is not None:
             real = real.to(z).view_as(z)
             self.check_heads(wiring, pattern, value, real)
-            pattern, patched = edits.follow(pattern, real, z, self.tolerance)
+            if edit := edits.follow(real, z, self.tolerance):
+                pattern = pattern * edit.factor.transpose(1, 2)[..., None]
         else:
             if not self.seen.live and not (active := z.any(-1)).all():
                 # A cache does not show what was edited. Only a zeroed head is beyond doubt.
@@ -121,15 +121,17 @@ class BlockReader:
             gain = self.multiplier * (1 if norm.gain is None else norm.gain)
             norm = replace(norm, gain=gain)
 
-        shift = weights.value_bias(self.host, self.block, wiring) if self.invariant else None
+        shift = self.host.value_bias(self.block, wiring) if self.invariant else None
         if shift is not None:
             shift = shift.view(-1, value.shape[-1])
             shift = shift.repeat_interleave(value.shape[2] // len(shift), 0)
             value = value - shift
         causal = self.stack.name == "decoder" and not wiring.cross and self.host.causal
         causal = causal and self.seen.live and not self.host.hooks
-        found = Attention(pattern, value, W_O, bias, norm, wiring.cross, patched, shift, causal)
-        return found, norm(out)
+        stored = StoredPattern(pattern)
+        return Attention(stored, value, W_O, bias, norm, wiring.cross, edit, shift, causal), norm(
+            out
+        )
 
     def heads(
         self, wiring: AttentionWiring
@@ -154,7 +156,7 @@ class BlockReader:
         if rest or not groups or heads % groups:
             self.refuse_shape(wiring.value, value)
         value = value.reshape(*sources.shape, groups, d_head)
-        if clip := self.host.setting("clip_qkv"):  # OLMo clips after the hook.
+        if clip := self.host.setting(self.host.family.value_clip):  # It comes after the hook.
             value = value.clamp(-clip, clip)
         if groups != heads:
             value = value.repeat_interleave(heads // groups, 2)
@@ -218,7 +220,7 @@ class BlockReader:
         if name is None:
             return FrozenNorm()
         sigma = scale(self.host, self.seen, f"{self.block}.{name}")
-        return weights.freeze(self.host, self.module(name), u, sigma)
+        return freeze(self.host, self.module(name), u, sigma)
 
     def norms_centre(self) -> bool:
         wiring = self.stack.attention[0]
@@ -226,11 +228,11 @@ class BlockReader:
         return bool(name) and weights.centres(self.host.find(f"{self.block}.{name}"))
 
     def stream(self, name: str, *, unedited: bool = False) -> Stream:
-        found = self.seen.unedited(f"{self.block}.{name}") if unedited else None
-        found = self.need(name) if found is None else found
-        if found.numel() != self.shape.numel() * found.shape[-1]:
-            self.refuse_shape(name, found)
-        return found.to(self.device, torch.float32).reshape(*self.shape, -1)
+        activation = self.seen.unedited(f"{self.block}.{name}") if unedited else None
+        activation = self.need(name) if activation is None else activation
+        if activation.numel() != self.shape.numel() * activation.shape[-1]:
+            self.refuse_shape(name, activation)
+        return activation.to(self.device, torch.float32).reshape(*self.shape, -1)
 
     def module(self, name: str) -> Any:
         if (module := self.host.find(f"{self.block}.{name}")) is None:
@@ -242,8 +244,8 @@ class BlockReader:
 
     def need(self, name: str) -> Tensor:
         site = f"{self.block}.{name}"
-        if (found := self.seen.get(site)) is not None:
-            return found
+        if (activation := self.seen.get(site)) is not None:
+            return activation
         if not self.seen.live:
             raise AltiError(
                 f"The cache lacks {site}. Make it with model.run_with_cache(input), without a "
@@ -259,15 +261,15 @@ class BlockReader:
             "is not wired: see docs/models.md."
         )
 
-    def refuse_shape(self, name: str, found: Tensor) -> NoReturn:
+    def refuse_shape(self, name: str, activation: Tensor) -> NoReturn:
         remedy = (
             "This architecture is not wired: see docs/models.md."
             if self.seen.live
             else "Give the very tokens that the cache was made from, and mind prepend_bos."
         )
         raise AltiError(
-            f"{self.block}.{name} has shape {tuple(found.shape)}, which does not fit an input of "
-            f"{self.shape[0]} x {self.shape[1]} tokens. {remedy}"
+            f"{self.block}.{name} has shape {tuple(activation.shape)}, which does not fit an "
+            f"input of {self.shape[0]} x {self.shape[1]} tokens. {remedy}"
         )
 
     def refuse(self, finding: str, architecture: str) -> NoReturn:

@@ -29,16 +29,16 @@ def probed(u: Float[Tensor, "*any width"]) -> Float[Tensor, "*any probe"]:
     the price of reading its factors.
     """
     # With the few probes as rows, BLAS is twice as fast.
-    found = _probes(u.shape[-1], u.device) @ u.flatten(0, -2).T
-    return found.T.reshape(*u.shape[:-1], _PROBES)
+    along = _probes(u.shape[-1], u.device) @ u.flatten(0, -2).T
+    return along.T.reshape(*u.shape[:-1], _PROBES)
 
 
 @functools.lru_cache(maxsize=32)
 def _probes(width: int, device: torch.device) -> Float[Tensor, "probe width"]:
     with torch.inference_mode(False):
         generator = torch.Generator().manual_seed(width)
-        found = torch.randn(_PROBES, width, generator=generator, dtype=torch.float32, device="cpu")
-        return (found / _PROBES**0.5).to(device)
+        probes = torch.randn(_PROBES, width, generator=generator, dtype=torch.float32, device="cpu")
+        return (probes / _PROBES**0.5).to(device)
 
 
 def size(u: Float[Tensor, "batch dest *any"]) -> Float[Tensor, "batch dest"]:

@@ -5,38 +5,30 @@ from typing import NoReturn
 from torch import Tensor
 
 from ...errors import AltiError
-from ...trace import Dense, FrozenNorm, Positions, Readout, Stream, pick
+from ...trace import Columns, Dense, FrozenNorm, Readout, Stream, pick
 from .. import weights
-from ..adapters.base import Host
+from ..adapters import Host
 from ..wiring import HeadWiring
-from . import checks, taps
+from . import checks
+from .norms import freeze, scale
 from .taps import Activations
 
 
-def wiring(host: Host) -> HeadWiring:
-    if host.wiring.head is None:
-        raise AltiError(
-            f"{type(host.inner).__name__} has no masked-word or classification head that is "
-            "wired, so it has no logit to explain. al.alti(model, ...) needs no head."
-        )
-    return host.wiring.head
-
-
 def input_site(host: Host) -> str:
-    return f"{wiring(host).unembed}{'.hook_in' if host.flavour == 'bridge' else ':in'}"
+    return host.head.unembed + host.unembed_input
 
 
 def read(
     host: Host,
     seen: Activations,
     stream: Stream,
-    positions: Positions,
+    columns: Columns,
     logits: Tensor | None,
     tolerance: float,
 ) -> Readout:
     """`stream` is the last stack's output; `logits` are the model's own, if it ran that far."""
-    head = wiring(host)
-    features = pick(stream, positions)
+    head = host.head
+    features = pick(stream, columns)
     dense, norm = None, FrozenNorm()
     if head.dense:
         weight, bias = weights.linear(host.find(head.dense))
@@ -47,9 +39,9 @@ def read(
         dense = Dense(weight.float(), bias, _activate(host, head, safe) / safe)
         features = before * dense.gate
     if head.norm:
-        sigma = taps.scale(host, seen, head.norm)
-        sigma = None if sigma is None else pick(sigma, positions)
-        norm = weights.freeze(host, host.find(head.norm), features, sigma)
+        sigma = scale(host, seen, head.norm)
+        sigma = None if sigma is None else pick(sigma, columns)
+        norm = freeze(host, host.find(head.norm), features, sigma)
         features = norm(features)
 
     W_U, b_U = weights.linear(host.find(head.unembed))
@@ -57,13 +49,15 @@ def read(
         _refuse(host, "the unembedding does not read the residual stream directly")
     if (extra := weights.parameter(host.inner, "final_logits_bias")) is not None:
         b_U = extra.float().flatten() + (0 if b_U is None else b_U)
-    if (factor := _input_scale(host)) != 1:
+    conditions = (host.setting(name) for name in host.family.scales_features_if)
+    if next((condition for condition in conditions if condition is not None), False):
+        factor = features.shape[-1] ** -0.5
         norm, features = FrozenNorm(gain=factor), features * factor
     features = features.to(W_U.device)
-    readout = Readout(dense, norm, features, W_U, b_U, *_logit_scale_and_cap(host), tolerance)
+    readout = Readout(dense, norm, features, W_U, b_U, *host.logit_scale_and_cap(), tolerance)
 
     def check(rebuilt: Tensor, real: Tensor, finding: str) -> None:
-        real = (real[:, None] if real.ndim == 2 else pick(real, positions)).to(rebuilt)
+        real = (real[:, None] if real.ndim == 2 else pick(real, columns)).to(rebuilt)
         if real.shape != rebuilt.shape or not checks.agrees(
             rebuilt, real, 2 * tolerance * checks.size(real), None, "the model's head"
         ):
@@ -80,22 +74,6 @@ def _activate(host: Host, head: HeadWiring, u: Tensor) -> Tensor:
     from transformers.activations import ACT2FN
 
     return ACT2FN[head.activation or host.setting("hidden_act") or host.setting("activation")](u)
-
-
-def _input_scale(host: Host) -> float:
-    """T5 scales the unembedding's input if its weights are tied; Flan-T5 does not."""
-    if host.is_t5 and host.setting("scale_decoder_outputs", host.setting("tie_word_embeddings")):
-        return float(host.setting("d_model") ** -0.5)
-    return 1.0
-
-
-def _logit_scale_and_cap(host: Host) -> tuple[float, float | None]:
-    if host.flavour == "hooked":
-        cap = host.setting("output_logits_soft_cap", 0)
-        return 1.0, float(cap) if cap > 0 else None
-    # From the module, not the config: compatibility mode folds Cohere's scale and resets it there.
-    scale = float(getattr(host.inner, "logit_scale", 1.0)) / host.setting("logits_scaling", 1.0)
-    return scale, host.setting("final_logit_softcapping") or None
 
 
 def _refuse(host: Host, finding: str) -> NoReturn:

@@ -5,6 +5,7 @@ So only one block's attention patterns are alive at a time.
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,56 +13,46 @@ import torch
 from torch import Tensor
 
 from ...errors import AltiError
-from ...trace import Positions, Readout, Step, Stream, pick
-from .. import weights
-from ..adapters.base import Feed, Host
+from ...text.positions import Feed
+from ...trace import Columns, Readout, Step, Stream, pick
+from ..adapters import Host
 from ..wiring import StackWiring
 from . import blocks, checks, readout
-from .taps import Activations, Cached, Taps, scale, scale_sites
+from .norms import freeze, scale, scale_sites
+from .taps import Cached, Taps
 
 
 class _Done(Exception):
     """Ends a forward pass once nothing more is needed from it."""
 
 
-def capture(
-    host: Host,
-    feed: Feed,
-    consume: Callable[[Step], None],
-    *,
-    cache: Any = None,
-    invariant: bool = False,
-    positions: Positions | None = None,
-    unbroken: bool = False,
-    last_mlp: bool = False,
-) -> Readout | None:
-    """Give every step to `consume`, and read the head at `positions`, if there are any.
-
-    `unbroken` refuses an edit of the stream between blocks at those positions. Without
-    positions, the run ends at the last attention unless `last_mlp` is wanted.
-    """
-    seen = Taps(host) if cache is None else Cached(host, cache)
-    run = _Run(host, feed, seen, consume, invariant, positions, unbroken)
-    with torch.no_grad():
-        if isinstance(seen, Cached):
-            return run.replay(seen)
-        with seen:
-            return run.live(seen, last_mlp)
+def _stop() -> None:
+    raise _Done
 
 
-class _Run:
-    def __init__(
-        self,
-        host: Host,
-        feed: Feed,
-        seen: Activations,
-        consume: Callable[[Step], None],
-        invariant: bool,
-        positions: Positions | None,
-        unbroken: bool,
-    ) -> None:
-        self.host, self.feed, self.seen, self.consume = host, feed, seen, consume
-        self.invariant, self.positions, self.unbroken = invariant, positions, unbroken
+@dataclass
+class Run:
+    """Gives every step to `consume`, and reads the head at `columns`, if there are any."""
+
+    host: Host
+    feed: Feed
+    consume: Callable[[Step], None]
+    cache: Any = None
+    invariant: bool = False
+    columns: Columns | None = None
+    unbroken: bool = False  # refuse an edit of the stream between blocks, at `columns`
+    last_mlp: bool = False  # without it and `columns`, the run ends at the last attention
+
+    @torch.no_grad()
+    def __call__(self) -> Readout | None:
+        if isinstance(self.seen, Cached):
+            return self.replay(self.seen)
+        with self.seen:
+            return self.live(self.seen)
+
+    def __post_init__(self) -> None:
+        host = self.host
+        self.seen = Taps(host) if self.cache is None else Cached(host, self.cache)
         self.order = [
             (stack, layer)
             for stack in host.wiring.stacks
@@ -71,16 +62,16 @@ class _Run:
         self.stream: Stream | None = None
         self.watched: Stream | None = None
 
-    def live(self, taps: Taps, last_mlp: bool) -> Readout | None:
+    def live(self, taps: Taps) -> Readout | None:
         host = self.host
         for index, (stack, layer) in enumerate(self.order):
             block = f"{stack.blocks}.{layer}"
             # The last MLP mixes nothing. Earlier blocks have vouched for the wiring by then.
             skips_mlp = (
                 index == len(self.order) - 1 > 0
-                and self.positions is None
-                and not last_mlp
-                and host.tested
+                and self.columns is None
+                and not self.last_mlp
+                and host.family.tested
                 and not host.hooks
                 and len(stack.attention) == 1
             )
@@ -88,12 +79,12 @@ class _Run:
                 taps.add(site, partial(self.try_to_end, taps, block, stack) if skips_mlp else None)
             taps.add(f"{block}.{stack.output}", partial(self.end_block, taps, index))
 
-        if self.positions is not None:
-            norms = host.wiring.stacks[-1].final_norm, readout.wiring(host).norm
+        if self.columns is not None:
+            norms = host.wiring.stacks[-1].final_norm, host.head.norm
             for site in scale_sites(host, *norms):
                 taps.add(site)
             # An untested head may scale its logits, and a hook may edit them.
-            stop = self.stop if host.tested and not host.hooks else None
+            stop = _stop if host.family.tested and not host.hooks else None
             taps.add(readout.input_site(host), stop)
 
         logits = None
@@ -105,9 +96,9 @@ class _Run:
             return self.read_head(logits)
 
     def replay(self, cache: Cached) -> Readout | None:
-        if not self.host.tested:
+        if not self.host.family.tested:
             raise AltiError(
-                f"{self.host.family} is not among the tested families, so its whole run has to "
+                f"{self.host.model_type} is not among the tested families, so its whole run has to "
                 "be checked, and a cache does not hold all of it. Leave cache= out."
             )
         with _full_precision(self.host):
@@ -115,9 +106,6 @@ class _Run:
             for index in range(len(self.order)):
                 self.read_block(index)
             return self.read_head(None)
-
-    def stop(self) -> None:
-        raise _Done
 
     def try_to_end(self, taps: Taps, block: str, stack: StackWiring) -> None:
         wiring = stack.attention[0]
@@ -131,7 +119,7 @@ class _Run:
         with _full_precision(self.host):
             self.read_block(index)
         taps.clear()
-        if self.done == len(self.order) and self.positions is None and self.host.tested:
+        if self.done == len(self.order) and self.columns is None and self.host.family.tested:
             raise _Done
 
     def read_block(self, index: int, *, whole: bool = True) -> None:
@@ -145,9 +133,9 @@ class _Run:
             self.check_unbroken(steps[0].residual, f"{reader.block}.{stack.input}")
         self.stream, self.tolerance = steps[-1].output, reader.tolerance
         if watched:
-            assert self.positions is not None
+            assert self.columns is not None
             # A copy, since the next block's hooks may edit the stream in place.
-            self.watched = pick(self.stream, self.positions)
+            self.watched = pick(self.stream, self.columns)
             if self.host.hooks:
                 self.check_unbroken(reader.stream(stack.output), f"{reader.block}.{stack.output}")
         for step in steps:
@@ -155,7 +143,7 @@ class _Run:
         self.done += 1
 
     def read_head(self, logits: Tensor | None) -> Readout | None:
-        if self.positions is None:
+        if self.columns is None:
             return None
         stack, layer = self.order[-1]
         stream = self.stream
@@ -164,15 +152,15 @@ class _Run:
             self.check_unbroken(stream, "the final norm's input")
         if stack.final_norm:
             sigma = scale(self.host, self.seen, stack.final_norm)
-            norm = weights.freeze(self.host, self.host.find(stack.final_norm), stream, sigma)
+            norm = freeze(self.host, self.host.find(stack.final_norm), stream, sigma)
             self.consume(step := Step(stack.name, layer, stream, norm(stream), norm=norm))
             stream = step.output
-        return readout.read(self.host, self.seen, stream, self.positions, logits, self.tolerance)
+        return readout.read(self.host, self.seen, stream, self.columns, logits, self.tolerance)
 
     def check_unbroken(self, after: Stream, site: str) -> None:
         assert self.watched is not None
-        assert self.positions is not None
-        after = pick(after, self.positions)
+        assert self.columns is not None
+        after = pick(after, self.columns)
         if torch.equal(self.watched.to(after.device), after):
             return
         checks.require_finite(site, after)
@@ -186,19 +174,15 @@ class _Run:
     def check_tokens(self, cache: Cached) -> None:
         """A cache of another text of the same length would pass every other check."""
         given = self.feed[self.order[0][0].name]
-        if self.host.flavour == "bridge":
-            ids = cache.get("embed.hook_in")
-            if ids is None or ids.shape != given.ids.shape:
-                return
-            same = ids.cpu() == given.ids
+        sites = ("embed.hook_in", "hook_embed", "embed.hook_embed")
+        cached = next((u for u in map(cache.get, sites) if u is not None), None)
+        if cached is None or cached.shape[:2] != given.ids.shape:
+            return
+        if cached.is_floating_point():
+            rows = self.host.embedding.forward(given.ids.to(self.host.device))
+            same = torch.isclose(rows, cached.to(rows), rtol=1e-2, atol=1e-4).all(-1).cpu()
         else:
-            found = cache.get("hook_embed")
-            found = cache.get("embed.hook_embed") if found is None else found
-            if found is None or found.shape[:2] != given.ids.shape:
-                return
-            embed = self.host.find("embed.embed") or self.host.model.embed
-            rows = embed.forward(given.ids.to(self.host.device))
-            same = torch.isclose(rows, found.to(rows), rtol=1e-2, atol=1e-4).all(-1).cpu()
+            same = cached.cpu() == given.ids
         if not same[given.mask].all():
             raise AltiError(
                 "The cache was made from other tokens than this input. Give the text or ids that "

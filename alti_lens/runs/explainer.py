@@ -9,14 +9,14 @@ import pyarrow as pa
 import torch
 
 from ..calls import questions
-from ..calls.call import Call, check_count
-from ..errors import AltiError, check_choice
-from ..explain import choose
-from ..explain.alti import alti
-from ..explain.logit import alti_logit
-from ..explain.plus import alti_plus
+from ..calls.call import Call
+from ..calls.questions import Question
+from ..errors import AltiError, check_choice, check_count
+from ..explain import alti, choose, logit, plus
+from ..host.adapters import Host
 from ..text import inputs, targets
-from ..text.inputs import Row
+from ..text.positions import Row
+from ..text.targets import Target
 
 _NUMBER, _NUMBERS, _TEXTS = pa.float32(), pa.list_(pa.float32()), pa.list_(pa.string())
 _MATRIX = pa.list_(_NUMBERS)
@@ -61,14 +61,13 @@ class Settings:
 @dataclass(frozen=True)
 class _Job:
     index: int
-    ids: Any
-    answer: int | None = None
-    incorrect: int | None = None
-    target: list[int] | None = None
+    row: Row
+    question: Question | None = None
+    target: Target | None = None
 
     @property
     def length(self) -> int:
-        return len(self.ids) + len(self.target or ())
+        return len(self.row.ids) + (len(self.target.ids) if self.target else 0)
 
 
 def method_for(kind: str, method: str | None, columns: list[str]) -> str:
@@ -76,34 +75,34 @@ def method_for(kind: str, method: str | None, columns: list[str]) -> str:
     if method is None and has_answer and "target" in columns:
         raise AltiError("The input has both answers and targets. Choose with --method.")
     method = method or choose(kind, has_answer, "target" in columns and kind != "encoder")
-    check_choice("method", method, tuple(_COLUMNS))
-    return method
+    return check_choice("method", method, _COLUMNS)
 
 
-class Task:
-    def __init__(self, model: Any, settings: Settings, batch_tokens: int) -> None:
+class Explainer:
+    def __init__(self, host: Host, settings: Settings, batch_tokens: int) -> None:
         check_count("max_new_tokens", settings.max_new_tokens)
-        self.model, self.settings, self.batch_tokens = model, settings, batch_tokens
-        self.call = Call(model, "l1", settings.invariant, None, batch_tokens, False)
+        self.settings = settings
+        self.call = Call(host, invariant=settings.invariant, batch_tokens=batch_tokens)
         self.columns = _COMMON | _COLUMNS[settings.method]
         self.columns |= _MATRICES[settings.method] if settings.matrices else {}
         self.columns["error"] = pa.string()
+        if settings.method == "alti-plus":
+            plus.require_generator(self.call)
         # What is wrong with the model or the settings must stop the run, not fail every row.
-        ids = self._encode(self._trial_text()).ids
-        target = [ids[-1]] if settings.method == "alti-plus" else None
-        if self.call.host.kind == "encoder-decoder":
-            targets.opening(self.call.vocabulary, settings.target_language)
-        self.info = self._explain([_Job(0, ids, target=target)])[0].info
+        trial = {"text": self._trial_text()} | (
+            {"target": "a"} if settings.method == "alti-plus" else {}
+        )
+        self.info = self._explain([self._job(0, trial)])[0].info
 
     def explain(self, rows: list[dict[str, Any]], advance: Callable[[int], Any]) -> pa.Table:
-        found: dict[int, dict[str, Any]] = {}
+        cells: dict[int, dict[str, Any]] = {}
         jobs = []
         for index, row in enumerate(rows):
             try:
                 jobs.append(self._job(index, row))
             except AltiError as error:
-                found[index] = {"error": str(error)}
-        advance(len(found))
+                cells[index] = {"error": str(error)}
+        advance(len(cells))
 
         # Rows with a target and rows without one go through different calls.
         for forced in (True, False):
@@ -111,54 +110,50 @@ class Task:
             groups = self.call.group([job.length for job in chosen])
             for start in range(0, len(groups), _PASSES):
                 batch = [chosen[k] for group in groups[start : start + _PASSES] for k in group]
-                self._fill(batch, found)
+                self._fill(batch, cells)
                 advance(len(batch))
         schema = pa.schema(self.columns)
-        return pa.Table.from_pylist([found[index] for index in range(len(rows))], schema)
+        return pa.Table.from_pylist([cells[index] for index in range(len(rows))], schema)
 
     def _trial_text(self) -> str:
         mask = getattr(self.call.vocabulary.tokenizer, "mask_token", None)
         return mask if mask and self.call.host.kind == "encoder" else "a"
 
-    def _encode(self, text: str) -> Row:
-        return inputs.encode(self.call.vocabulary, text, self.settings.prepend_bos, what="text")[0][
-            0
-        ]
-
     def _job(self, index: int, row: dict[str, Any]) -> _Job:
         text, language = row["text"] or "", self.settings.target_language
-        encoded = self._encode(text if text.strip() else "")
+        encoded = inputs.one(
+            self.call.vocabulary, text if text.strip() else "", self.settings.prepend_bos
+        )
         answer, incorrect, target = (
             self._spaced(row.get(r), text) for r in ("answer", "incorrect", "target")
         )
         if self.settings.method == "alti-logit":
-            asked = questions.ask(self.call, language, encoded, answer, incorrect, -1, None, None)
-            good, bad = (ids[0] if ids else None for ids in (asked.answers, asked.incorrect))
-            return _Job(index, encoded.ids, good, bad)
+            return _Job(
+                index,
+                encoded,
+                questions.ask(self.call, encoded, answer, incorrect, language=language),
+            )
         if self.settings.method == "alti-plus" and "target" in row:
             forced = targets.given(self.call.vocabulary, target or "", language, "The target")
-            return _Job(index, encoded.ids, target=forced.ids)
-        return _Job(index, encoded.ids)
+            return _Job(index, encoded, target=forced)
+        return _Job(index, encoded)
 
     def _spaced(self, cell: str | None, text: str) -> str | None:
         """Spreadsheets lose a leading space, so a word gets one unless the text ends in one."""
         if cell is None or self.settings.verbatim or not cell.strip():
             return cell
         cell = cell.rstrip()
-        if (
-            self.call.host.kind != "decoder"
-            and "Roberta" not in type(self.call.host.inner).__name__
-        ):
+        if self.call.host.kind != "decoder" and not self.call.host.family.words_need_space:
             return cell.strip()
         word = cell.lstrip()
         if word[0].isalnum() and unicodedata.east_asian_width(word[0]) != "W":
             return word if text[-1:].isspace() else f" {word}"
         return cell
 
-    def _fill(self, jobs: list[_Job], found: dict[int, dict[str, Any]]) -> None:
+    def _fill(self, jobs: list[_Job], cells: dict[int, dict[str, Any]]) -> None:
         try:
             for job, result in zip(jobs, self._explain(jobs), strict=True):
-                found[job.index] = self._cells(result)
+                cells[job.index] = self._cells(result)
             return
         except (AltiError, MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and not _is_out_of_memory(error):
@@ -166,26 +161,22 @@ class Task:
             reason = str(error) if isinstance(error, AltiError) else "Out of memory, even alone."
         # Outside the handler, so that the failed pass's tensors are freed first.
         if len(jobs) == 1:
-            found[jobs[0].index] = {"error": reason}
+            cells[jobs[0].index] = {"error": reason}
         else:
-            self._fill(jobs[: len(jobs) // 2], found)
-            self._fill(jobs[len(jobs) // 2 :], found)
+            self._fill(jobs[: len(jobs) // 2], cells)
+            self._fill(jobs[len(jobs) // 2 :], cells)
 
-    def _explain(self, jobs: list[_Job]) -> Any:
-        settings, ids = self.settings, [job.ids for job in jobs]
-        common: dict[str, Any] = {
-            "invariant": settings.invariant,
-            "batch_tokens": self.batch_tokens,
-            "progress": False,
-        }
+    def _explain(self, jobs: list[_Job]) -> list[Any]:
+        settings, rows = self.settings, [job.row for job in jobs]
         if settings.method == "alti":
-            return alti(self.model, ids, **common)
-        common["target_language"] = settings.target_language
+            return alti.explain(self.call, rows, every_layer=True)
         if settings.method == "alti-logit":
-            answers, incorrect = [job.answer for job in jobs], [job.incorrect for job in jobs]
-            return alti_logit(self.model, ids, answers, incorrect, **common)
-        forced = [job.target for job in jobs if job.target] or None
-        return alti_plus(self.model, ids, forced, max_new_tokens=settings.max_new_tokens, **common)
+            return logit.explain(self.call, [job.question for job in jobs if job.question])
+        wanted = [job.target for job in jobs if job.target]
+        limit, language = settings.max_new_tokens, settings.target_language
+        return plus.explain(
+            self.call, rows, wanted or plus.generated(self.call, rows, limit, language)
+        )
 
     def _cells(self, result: Any) -> dict[str, Any]:
         if self.settings.method == "alti":

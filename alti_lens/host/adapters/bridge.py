@@ -1,0 +1,55 @@
+"""A TransformerBridge: a Hugging Face model whose modules TransformerLens has wrapped."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ...errors import AltiError, warn
+from ...text.positions import Feed
+from .. import weights, wiring
+from ..versions import version
+from ..wiring import Wiring
+from .lens import Lens
+from .plain import Plain
+
+
+class Bridge(Lens, Plain):
+    unembed_input = ".hook_in"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, vars(model)["original_model"])
+        self._read_cfg()
+        self._is_old = version("transformer-lens") < (4, 0)
+        if self._is_old and self.family.old_bridge_fails and version("transformers") >= (5, 0):
+            raise AltiError(
+                f"The bridge of TransformerLens 3 cannot run {self.model_type} with this "
+                "transformers. Upgrade to transformer-lens 4.5, or use al.load(name), which goes "
+                "round the bridge."
+            )
+        if self._is_old and self.family.old_bridge_differs:
+            warn(
+                f"The bridge of TransformerLens 3 gives {self.model_type.capitalize()} other "
+                "logits than Hugging Face does. This explains the bridge's run. Upgrade to "
+                "transformer-lens 4.5."
+            )
+
+    def _wiring(self) -> Wiring:
+        row = self._wiring_from(wiring.BRIDGE)
+        fills_masks = type(self.inner).__name__.endswith(("MaskedLM", "PreTraining"))
+        return row if row.kind != "encoder" or fills_masks else replace(row, head=None)
+
+    def _spare_tokenizer(self) -> None:
+        return None
+
+    def generate(self, feed: Feed, limit: int, ends: list[int], **options: Any) -> Tensor:
+        # With Hugging Face's cache, the old bridge gives other tokens.
+        return super().generate(feed, limit, ends, use_cache=not self._is_old)
+
+    def gain(self, norm: Any, weight: Tensor) -> Tensor:
+        offset = not weights.centres(norm) and getattr(self.model.cfg, "rmsnorm_uses_offset", False)
+        return 1 + weight if getattr(norm, "uses_weight_offset", offset) else weight
+
+    def _is_folded(self, norm: Any) -> bool:
+        gain = weights.parameter(norm, "w", "weight")
+        return gain is not None and bool((gain == gain[0]).all())

@@ -1,0 +1,79 @@
+"""HookedTransformer, HookedEncoder and HookedEncoderDecoder, of TransformerLens 2 and 3."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import AltiError
+from ...text.positions import Feed
+from ...text.vocabulary import Conventions
+from .. import wiring
+from ..hooks import intercept
+from ..versions import version
+from ..wiring import Wiring
+from .lens import Lens
+
+
+class Hooked(Lens):
+    shows_scales = True
+
+    def __init__(self, model: Any) -> None:
+        # Every family runs on one implementation here, so only the shape of its blocks counts.
+        has_branch_norms = str(model.cfg.original_architecture).startswith(("Olmo2", "Olmo3"))
+        like = "olmo2" if has_branch_norms else "gpt2"
+        like = "t5" if hasattr(model, "decoder") else "bert" if hasattr(model, "mlm_head") else like
+        super().__init__(model, None, model.cfg, like)
+        self._read_cfg()
+        self.embedding = self.find("embed.embed") or self.find("embed")
+        if self.kind == "encoder-decoder" and version("transformer-lens") < (3, 9):
+            raise AltiError(
+                "In this TransformerLens, HookedEncoderDecoder lets a target token see its future. "
+                "Upgrade to transformer-lens 3.9, or use al.load(name), which goes round it."
+            )
+
+    def _wiring(self) -> Wiring:
+        return self._wiring_from(wiring.HOOKED)
+
+    def _conventions(self) -> Conventions:
+        segments, start = 1 + (self.kind == "encoder"), self.setting("decoder_start_token_id", 0)
+        return replace(super()._conventions(), segments=segments, decoder_start=start)
+
+    @property
+    def causal(self) -> bool:
+        return self.config.attention_dir == "causal" if self.kind == "decoder" else super().causal
+
+    def forward(self, feed: Feed, **options: Any) -> Tensor:
+        first = feed[self.wiring.stacks[0].name]
+        # Always a mask: without one, a tokenizer that pads on the left hides the BOS.
+        mask = "attention_mask" if self.kind == "decoder" else "one_zero_attention_mask"
+        options[mask] = first.mask.to(self.device).long()
+        if first.types is not None:
+            options["token_type_ids"] = first.types.to(self.device)
+        if self.kind == "encoder-decoder":
+            options["decoder_input"] = feed["decoder"].ids.to(self.device)
+        return self.model(first.ids.to(self.device), **options)
+
+    def forward_hiding(self, feed: Feed, hidden: Tensor) -> Tensor:
+        def hide(scores: Tensor) -> Tensor:
+            return scores.masked_fill(hidden[:, None, None].to(scores.device), -torch.inf)
+
+        # Positions are counted by the mask, so a hole in it would move the later ones.
+        with ExitStack() as hooks:
+            for block in self.model.blocks:
+                hooks.enter_context(intercept(block.attn.hook_attn_scores, "", hide))
+            return self.forward(feed)
+
+    def generate(self, feed: Feed, limit: int, ends: list[int]) -> Tensor | None:
+        prompt = feed["decoder"]
+        if self.kind != "decoder" or not (self.vocabulary.optional and prompt.mask.all()):
+            return None
+        stop = {"eos_token_id": ends} if ends else {"stop_at_eos": False}
+        ids = prompt.ids.to(self.device)
+        return self.model.generate(ids, limit, do_sample=False, verbose=False, **stop)
+
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        cap = self.setting("output_logits_soft_cap", 0)
+        return 1.0, float(cap) if cap > 0 else None

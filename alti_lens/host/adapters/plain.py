@@ -1,0 +1,119 @@
+"""A Hugging Face model as it is."""
+
+import weakref
+from dataclasses import replace
+from inspect import signature
+from typing import Any
+
+from torch import Tensor
+
+from ...errors import AltiError
+from ...text.positions import Feed
+from ...text.vocabulary import is_usable
+from .. import weights, wiring
+from ..versions import version
+from ..wiring import AttentionWiring, Wiring
+from .base import Host
+
+_tokenizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# A checkpoint's generation config may ask for beams, samples and penalties. None is greedy.
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "max_length": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "output_attentions": False,
+    "return_dict_in_generate": False,
+}
+
+
+class Plain(Host):
+    def __init__(self, model: Any, inner: Any = None) -> None:
+        inner = inner or model
+        super().__init__(model, inner, inner.config, inner.config.model_type)
+        self.name = str(self.config.name_or_path or type(model).__name__)
+        self.n_heads = int(self.setting("num_attention_heads", 0))
+        self.n_ctx = self.setting("max_position_embeddings", self.setting("n_positions"))
+        if self.family.positions_follow_padding_id:
+            self.n_ctx -= self.config.pad_token_id + 1
+        self.embedding = self.find("embed") or inner.get_input_embeddings()
+
+    def _wiring(self) -> Wiring:
+        row, name = wiring.PLAIN.get(self.family.wiring), type(self.model).__name__
+        if row is None or self.setting("is_decoder"):
+            raise AltiError(
+                f"A plain Hugging Face {name} is not wired. Load it through TransformerLens "
+                "instead: model = al.load(name_or_path)."
+            )
+        if row.kind == "encoder":
+            tasks = (cls.__name__.partition("For")[2] for cls in type(self.model).__mro__)
+            return replace(row, head=next(filter(None, map(self.family.heads.get, tasks)), None))
+        if self.find("lm_head") is None:
+            raise AltiError(
+                f"{name} predicts no tokens, so it has no target to explain. Load it with "
+                "AutoModelForSeq2SeqLM."
+            )
+        return row
+
+    def _spare_tokenizer(self) -> Any:
+        """Found by the model's name, and kept beside it: the user's model stays as it is."""
+        from transformers import AutoTokenizer
+
+        if self.config.name_or_path and self.model not in _tokenizers:
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(self.config.name_or_path)
+            except Exception:  # Each tokenizer class fails in its own way without its files.
+                tokenizer = None
+            _tokenizers[self.model] = tokenizer if is_usable(tokenizer) else None
+        return _tokenizers.get(self.model)
+
+    def forward(self, feed: Feed, **options: Any) -> Tensor | None:
+        if self.kind != "encoder":
+            options["use_cache"] = False
+        # When asked for, every layer's pattern stays alive. Only old versions need asking.
+        options["output_attentions"] = version("transformers") < (5, 0)
+        ids, given = self._arguments(feed)
+        if given["attention_mask"].all():
+            del given["attention_mask"]
+        output = self.model(ids, **given, **options)
+        return output if isinstance(output, Tensor) else getattr(output, "logits", None)
+
+    def _arguments(self, feed: Feed) -> tuple[Tensor, dict[str, Tensor]]:
+        first = feed[self.wiring.stacks[0].name]
+        given = {"attention_mask": first.mask.long(), "token_type_ids": first.types}
+        if self.kind == "encoder-decoder":  # Padding on the right needs no mask in a causal stack.
+            given["decoder_input_ids"] = feed["decoder"].ids
+        on_device = {name: u.to(self.device) for name, u in given.items() if u is not None}
+        return first.ids.to(self.device), on_device
+
+    def forward_hiding(self, feed: Feed, hidden: Tensor) -> Tensor | None:
+        padded, options = feed[self.kind], {}
+        # TransformerLens counts positions by the mask, so a hole in it would move the later ones.
+        if self.kind == "decoder" and "position_ids" in signature(self.inner.forward).parameters:
+            options["position_ids"] = (padded.mask.cumsum(1) - 1).to(self.device)
+        return self.forward({self.kind: replace(padded, mask=padded.mask & ~hidden)}, **options)
+
+    def generate(self, feed: Feed, limit: int, ends: list[int], **options: Any) -> Tensor:
+        ids, given = self._arguments(feed)
+        stop = {"eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0}
+        return self.inner.generate(ids, **given, **_GREEDY, **stop, **options, max_new_tokens=limit)
+
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        # From the module: compatibility mode folds Cohere's scale, and resets it only there.
+        scale = getattr(self.inner, "logit_scale", 1) / self.setting(self.family.logit_divisor, 1)
+        return float(scale), self.setting(self.family.logit_cap) or None
+
+    def value_bias(self, block: str, wiring: AttentionWiring) -> Tensor | None:
+        # Never processed, so only the bias itself.
+        return weights.vector(self.find(f"{block}.{wiring.value}"), "bias")
+
+    def processing(self) -> tuple[str, ...]:
+        return ()
+
+    def hook_points(self) -> dict[str, Any]:
+        raise AltiError("A plain Hugging Face model has no ActivationCache. Leave cache= out.")

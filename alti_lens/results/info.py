@@ -1,0 +1,21 @@
+"""The settings that a result was made under."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Info:
+    """All that changes the numbers, apart from the input."""
+
+    model: str
+    revision: str | None
+    kind: str  # decoder, encoder or encoder-decoder
+    host: str
+    dtype: str
+    weight_processing: tuple[str, ...]
+    bos: bool  # whether the first token is a BOS or [CLS]
+    measure: str
+    invariant: bool
+    hooks: tuple[str, ...]  # where the user had hooks during the run
+    version: str
+    derived: tuple[str, ...] = ()  # what was done to it since: merge, without_bos, mean, difference

@@ -1,0 +1,104 @@
+"""The two systems of positions, and the one map between them.
+
+A *position* is the user's: it counts the real tokens of one row. A *column* is the batch's: it
+counts padding and masked tokens too. Only `Padded` knows both.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from ..errors import AltiError
+from ..trace import Columns
+
+
+@dataclass(frozen=True)
+class Row:
+    ids: list[int]
+    types: list[int] | None = None
+    # Masked tokens inside the row. They keep their places in the run, and leave the result.
+    hidden: frozenset[int] = frozenset()
+    # The padding that the user put before and after it.
+    margins: tuple[int, int] = (0, 0)
+
+    @property
+    def shown(self) -> list[int]:
+        return [id for k, id in enumerate(self.ids) if k not in self.hidden]
+
+
+@dataclass(frozen=True)
+class Padded:
+    ids: Int[Tensor, "batch dest"]
+    mask: Bool[Tensor, "batch dest"]
+    types: Int[Tensor, "batch dest"] | None = None
+
+    @classmethod
+    @torch.inference_mode(False)  # Gradients may be taken through these ids.
+    def of(cls, rows: Sequence[Row], *, as_given: bool = False, left: bool = False) -> "Padded":
+        """Padded on the right, which changes no real position; or laid out as a cache is."""
+        margins = [row.margins if as_given else (0, 0) for row in rows]
+        width = max(len(row.ids) + sum(margin) for row, margin in zip(rows, margins, strict=True))
+
+        def table(values: Sequence[Sequence[int]]) -> Tensor:
+            starts = (
+                width - len(v) if left else m[0] for v, m in zip(values, margins, strict=True)
+            )
+            lines = ([0] * start + list(v) for v, start in zip(values, starts, strict=True))
+            return torch.tensor([line + [0] * (width - len(line)) for line in lines], device="cpu")
+
+        mask = table([[k not in row.hidden for k in range(len(row.ids))] for row in rows]).bool()
+        types = None
+        if any(row.types for row in rows):
+            types = table([row.types or [0] * len(row.ids) for row in rows])
+        return cls(table([row.ids for row in rows]), mask, types)
+
+    @functools.cached_property
+    def _columns(self) -> list[list[int]]:
+        return [[k for k, real in enumerate(line) if real] for line in self.mask.tolist()]
+
+    @functools.cached_property
+    def ends(self) -> Int[Tensor, " batch"]:
+        """One past each row's last real column."""
+        return torch.tensor([columns[-1] + 1 for columns in self._columns], device="cpu")
+
+    def columns(self, positions: Sequence[Sequence[int]]) -> Columns:
+        """Of each row's positions."""
+        lines = zip(self._columns, positions, strict=True)
+        return ragged([[columns[p] for p in line] for columns, line in lines])
+
+    def marks(self, positions: Sequence[int | None]) -> Bool[Tensor, "batch dest"]:
+        """True at each row's one position, where it has one."""
+        lines = zip(self._columns, positions, strict=True)
+        chosen = torch.tensor([-1 if p is None else columns[p] for columns, p in lines])
+        return chosen[:, None] == torch.arange(self.mask.shape[1])
+
+    def real(self, row: int) -> slice | list[int]:
+        """The index that takes an axis of columns to one of this row's positions."""
+        columns = self._columns[row]
+        return slice(len(columns)) if columns[-1] == len(columns) - 1 else columns
+
+
+# A model's input, for each of its stacks.
+Feed = dict[str, Padded]
+
+
+def ragged(lines: Sequence[list[int]]) -> Int[Tensor, "batch query"]:
+    """A row with fewer queries than the others repeats its last."""
+    width = max(map(len, lines))
+    return torch.tensor([line + line[-1:] * (width - len(line)) for line in lines], device="cpu")
+
+
+def position(pos: Any, length: int) -> int:
+    if type(pos) is not int:
+        raise AltiError(f"pos={pos!r} must be a position, which is a whole number.")
+    if not -length <= pos < length:
+        raise AltiError(
+            f"The position {pos} is out of range for {length} tokens. Use {-length} to "
+            f"{length - 1}; a BOS counts."
+        )
+    return pos % length
