@@ -105,6 +105,8 @@ FAMILIES = {
         scales_features_if=("scale_decoder_outputs", "tie_word_embeddings"),
         translation_prompt="translate German to English: {}",
     ),
+    "mt5": _T5,
+    "pegasus": replace(_BART, wiring="mbart"),
     "bart": replace(_BART, target_opens_with_bos=True),
     "marian": _BART,
     "m2m_100": replace(_BART, wiring="mbart"),

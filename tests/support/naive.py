@@ -175,10 +175,10 @@ def translator_steps(model, source, decoder):
     seen = record(model, source[None], decoder_input_ids=decoder[None], output_attentions=True)
     for name, stack in (("encoder", model.get_encoder()), ("decoder", model.get_decoder())):
         kinds = [name, "cross"] if name == "decoder" else [name]
-        for b in stack.block if model.config.model_type == "t5" else stack.layers:
+        for b in stack.block if "t5" in model.config.model_type else stack.layers:
             x = seen[b][0]
             for k, kind in enumerate(kinds):
-                if model.config.model_type == "t5":
+                if "t5" in model.config.model_type:
                     a = b.layer[k].EncDecAttention if k else b.layer[k].SelfAttention
                     step = plain_step(seen, x, a, a.v, a.o, y=seen[b.layer[k]][1][0])
                 else:

@@ -89,6 +89,8 @@ TRANSLATORS = {
         "T5ForConditionalGeneration",
         dict(_T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False),
     ),
+    "mt5": ("MT5ForConditionalGeneration", _T5),
+    "pegasus": ("PegasusForConditionalGeneration", _BART),
     "bart": ("BartForConditionalGeneration", _BART),
     "marian": ("MarianMTModel", _BART),
     "m2m100": ("M2M100ForConditionalGeneration", _BART),
@@ -194,7 +196,7 @@ def hooked(family, **overrides):
 def cases(families):
     """Every (maker, family) among `families` that the installed TransformerLens can run."""
     unbridged = {"xlm_roberta", "distilbert", *CLASSIFIERS}
-    unbridged |= {"roberta", "t5", "flan_t5"} if TL < (4, 0) else set()
+    unbridged |= {"roberta", *(f for f in families if "t5" in f)} if TL < (4, 0) else set()
     found = [(bridge, f) for f in families if HAS_BRIDGE and f not in unbridged]
     if families is DECODERS:
         return found + [(hooked, f) for f in HOOKED if HAS_HOOKED]
