@@ -7,11 +7,20 @@ from numbers import Integral
 
 
 class AltiError(Exception):
-    """A problem that the caller can act on. The message names the cause and the remedy."""
+    """A problem that the caller can act on. The message names the cause and the remedy.
+
+    >>> al.alti(al.load("gpt2"), "")
+    Traceback (most recent call last):
+    alti_lens.errors.AltiError: The input is empty. Give some text or token ids.
+    """
 
 
 class AltiWarning(UserWarning):
-    """The result is right for this run, but may not be the number that the caller expects."""
+    """The result is right for this run, but may not be the number that the caller expects.
+
+    >>> import warnings
+    >>> warnings.simplefilter("error", al.AltiWarning)  # to stop at the first
+    """
 
 
 def warn(message: str) -> None:

@@ -1,7 +1,10 @@
 """The manual's examples run, its links lead somewhere, and it names the whole API."""
 
 import dataclasses
+import doctest
+import inspect
 import re
+import types
 from pathlib import Path
 
 import pytest
@@ -37,3 +40,35 @@ def test_the_reference_names_everything_public():
     for cls in filter(dataclasses.is_dataclass, (getattr(al, name) for name in al.__all__)):
         names |= {name for name in (*dir(cls), *cls.__dataclass_fields__) if name[0] != "_"}
     assert names <= set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text("utf-8")))
+
+
+def public():
+    """Every public function and class, and the classes' methods and properties."""
+    things = {}
+    for module in (al, al.evals, al.evals.npi):
+        for thing in filter(callable, (getattr(module, name) for name in module.__all__)):
+            things[thing.__name__] = thing
+            ours = [c for c in getattr(thing, "__mro__", ()) if c.__module__.startswith("alti_")]
+            for cls in ours:
+                for name, member in vars(cls).items():
+                    if name[0] != "_" and isinstance(member, property | types.FunctionType):
+                        things[f"{cls.__name__}.{name}"] = member
+    return things
+
+
+@pytest.mark.parametrize("name", public())
+def test_a_public_docstring_is_whole_and_its_example_runs(name, pretrained, tmp_path, monkeypatch):
+    thing = public()[name]
+    text = inspect.getdoc(thing)
+    if inspect.isfunction(thing):
+        arguments = [name for name in inspect.signature(thing).parameters if name != "self"]
+        described = text.partition("Args:")[2].partition("Returns:")[0]
+        assert re.findall(r"(?m)^    (\w+): ", described) == arguments
+        assert "Returns:" in text
+        assert "Raises:" in text or not arguments
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(al, "load", pretrained, raising=False)
+    example = doctest.DocTestParser().get_doctest(text, {"al": al}, name, None, 0)
+    outcome = doctest.DocTestRunner().run(example)
+    assert outcome.attempted
+    assert not outcome.failed

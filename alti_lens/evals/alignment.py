@@ -45,14 +45,31 @@ def alignment(
     target_language: str | None = None,
     progress: bool = True,
 ) -> Table:
-    """The alignment error rate (lower is better) of each decoder layer.
+    r"""The alignment error rate (lower is better) of each decoder layer.
 
     Args:
-        data: a folder with a .talp file of links, a .src (or .de) and a .tgt (or .en) file. Or
-            a table with the columns source, target and links.
+        model: a model, or a function that loads one once the data has been checked.
+        data: a folder with a .talp file of links, a .src (or .de) and a .tgt (or .en) file; or a
+            table with the columns source, target and links. By default the public set.
         methods: alti, attention or alti-pooled. Or your `function(result)`, which gives a matrix
             `[target, src]`.
-        template: as in `hallucinations`.
+        rows: "even", "odd" or a slice of each file's rows.
+        limit: at most this many rows of each file.
+        template: the model's input, with {} for the source. By default German to English.
+        target_language: the language tag, for a model that translates into many.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `Table`.
+
+    Raises:
+        AltiError: for data that cannot be read or has no usable row, or a model of another kind.
+
+    >>> from pathlib import Path
+    >>> t5 = al.load("google-t5/t5-small")
+    >>> _ = Path("mine.csv").write_text("source,target,links\nHaus,house,1-1")
+    >>> al.evals.alignment(t5, "mine.csv", methods="best").rows[0]["score"]
+    0.0
     """
     methods = chosen(methods, (*_PUBLISHED, "alti-plus", BEST), _PUBLISHED, BEST)
     subset, gold = _read(data, rows, limit)

@@ -37,12 +37,28 @@ def evidence(
     prepend_bos: bool | None = None,
     progress: bool = True,
 ) -> Table:
-    """The mean reciprocal rank of the evidence among a decoder's tokens, on BLiMP and IOI.
+    r"""The mean reciprocal rank of the evidence among a decoder's tokens, on BLiMP and IOI.
 
     Args:
-        data: with the columns text, answer, incorrect and evidence, or BLiMP's own.
-        methods: those of `al.attribute`.
+        model: a model, or a function that loads one once the data has been checked.
+        data: a file or folder with the columns text, answer, incorrect and evidence, or BLiMP's
+            own. By default the public sets, downloaded once.
+        methods: those of `al.attribute`, or "best". By default the paper's.
+        rows: "even", "odd" or a slice of each file's rows.
+        limit: at most this many rows of each file.
         prepend_bos: by default only for alti-logit-support. A BOS is never ranked.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `Table`.
+
+    Raises:
+        AltiError: for data that cannot be read or has no usable row, or a model of another kind.
+
+    >>> from pathlib import Path
+    >>> _ = Path("mine.csv").write_text("text,answer,incorrect,evidence\nThe keys,are,is,keys")
+    >>> al.evals.evidence(al.load("gpt2"), "mine.csv", methods="alti-logit").rows[0]["score"]
+    1.0
     """
     methods = chosen(methods, attribute.METHODS, _BLIMP, BEST)
     layout = Layout(samples.COLUMNS, ("answer", "evidence"))

@@ -37,12 +37,27 @@ def faithfulness(
     limit: int | None = None,
     progress: bool = True,
 ) -> Table:
-    """Comprehensiveness (higher is better), sufficiency (lower) and their curves.
+    r"""Comprehensiveness (higher is better), sufficiency (lower) and their curves.
 
     Args:
-        data: with a column text, and for a language model perhaps answer and incorrect. By
-            default SST-2 for a classifier, and BLiMP for a decoder.
-        methods: those of `al.attribute`.
+        model: a model, or a function that loads one once the data has been checked.
+        data: a file or folder with a column text, and for a language model perhaps answer and
+            incorrect. By default SST-2 for a classifier, and BLiMP for a decoder.
+        methods: those of `al.attribute`, or "best". By default the paper's.
+        rows: "even", "odd" or a slice of each file's rows.
+        limit: at most this many rows of each file.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `Table`.
+
+    Raises:
+        AltiError: for data that cannot be read or has no usable row, or a model of another kind.
+
+    >>> from pathlib import Path
+    >>> _ = Path("mine.csv").write_text("text,answer\nThe keys,are")
+    >>> al.evals.faithfulness(al.load("gpt2"), "mine.csv", methods="alti").measures
+    ('comprehensiveness', 'sufficiency')
     """
     chosen(methods, attribute.METHODS, (), "")  # A wrong name should not wait for the model.
     call, subsets = prepare(model, data, rows, limit)

@@ -43,15 +43,32 @@ def hallucinations(
     embedder: str = EMBEDDER,
     progress: bool = True,
 ) -> Table:
-    """The ROC AUC of each score, for any hallucination and for fully detached ones.
+    r"""The ROC AUC of each score, for any hallucination and for fully detached ones.
 
     Args:
-        data: with the columns source, target and label (1 for a hallucination), or those of
-            Guerreiro et al.
-        methods: the names of `metrics()`, log-probability, embedding, coverage or
-            combined. Or your `function(result)`, higher for a hallucination.
+        model: a model, or a function that loads one once the data has been checked.
+        data: a file or folder with the columns source, target and label (1 for a hallucination). By
+            default the corpus of Guerreiro et al.
+        methods: the names of `metrics()`, log-probability, embedding, coverage or combined. Or your
+            `function(result)`, higher for a hallucination.
+        rows: "even", "odd" or a slice of each file's rows.
+        limit: at most this many rows of each file.
         template: the model's input, with {} for the source. By default German to English.
+        target_language: the language tag, for a model that translates into many.
         embedder: a cross-lingual sentence-transformers model.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `Table`.
+
+    Raises:
+        AltiError: for data that cannot be read or has no usable row, or a model of another kind.
+
+    >>> from pathlib import Path
+    >>> t5 = al.load("google-t5/t5-small")
+    >>> _ = Path("mine.csv").write_text("source,target,label\nJa,Yes,0\nJa,A cat,1")
+    >>> al.evals.hallucinations(t5, "mine.csv", methods="avg_sc").rows[0]["n"]
+    2
     """
     asked = methods is not None
     methods = chosen(methods, (*_DEFAULT, *_ALIASES, "coverage", BEST), _DEFAULT, BEST)

@@ -27,9 +27,29 @@ def sanity(
     limit: int | None = 20,
     progress: bool = True,
 ) -> Table:
-    """How far attributions move when the blocks' weights are shuffled, from the top down.
+    r"""How far attributions move when the blocks' weights are shuffled, from the top down.
 
-    The weights are put back. `data` and `methods` are those of `faithfulness`.
+    The weights are put back.
+
+    Args:
+        model: a model, or a function that loads one once the data has been checked.
+        data: as in `faithfulness`.
+        methods: those of `al.attribute`.
+        rows: "even", "odd" or a slice of each file's rows.
+        limit: at most this many rows of each file.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `Table`.
+
+    Raises:
+        AltiError: for data that cannot be read or has no usable row, or a model of another kind.
+
+    >>> from pathlib import Path
+    >>> model = al.load("EleutherAI/pythia-70m")
+    >>> _ = Path("mine.csv").write_text("text,answer\nThe keys,are")
+    >>> [row["randomised"] for row in al.evals.sanity(model, "mine.csv", methods="alti").rows]
+    ['top layer', 'top half', 'all']
     """
     methods = chosen(methods, attribute.METHODS, ("alti", "alti-logit"), BEST)
     call, subsets = prepare(model, data, rows, limit)

@@ -18,10 +18,14 @@ Scores = dict[str, Any]
 
 @dataclass(frozen=True, repr=False)
 class Table:
-    """Each row has `method`, `subset`, `n`, `skipped` and `skipped_why`.
+    """An evaluation's result. Each row has `method`, `subset`, `n`, `skipped` and `skipped_why`.
 
-    `score`, `low`, `high` (a 95% interval) and `published` are for the first measure. Every
-    measure is also there by its name, as in `sufficiency` and `sufficiency_low`.
+    `score`, `low`, `high` (a 95% interval) and `published` are for the first measure. Every measure
+    is also there by its name, as in `sufficiency` and `sufficiency_low`.
+
+    >>> table = al.evals.npi.study("gpt2", methods="cloze", environments="only", limit=8)
+    >>> table.rows[0]["method"]
+    'cloze'
     """
 
     title: str
@@ -32,16 +36,43 @@ class Table:
     notes: list[str]
 
     def to_json(self) -> str:
+        """Every field, as JSON.
+
+        Returns:
+            A string that holds one object.
+
+        >>> table = al.evals.npi.study("gpt2", methods="cloze", environments="only", limit=8)
+        >>> table.to_json()[:24]
+        '{"title": "NPI licensing'
+        """
         return json.dumps(asdict(self))
 
     def to_frame(self) -> Any:
-        """`rows` and then `summary`, as a pandas DataFrame."""
+        """`rows` and then `summary`.
+
+        Returns:
+            A pandas DataFrame.
+
+        >>> table = al.evals.npi.study("gpt2", methods="cloze", environments="only", limit=8)
+        >>> len(table.to_frame())
+        3
+        """
         import pandas
 
         return pandas.DataFrame(self.rows + self.summary)
 
     def plot(self) -> Any:
-        """A matplotlib figure."""
+        """The scores with their intervals.
+
+        Returns:
+            A matplotlib figure.
+
+        Raises:
+            AltiError: without matplotlib.
+
+        >>> table = al.evals.npi.study("gpt2", methods="cloze", environments="only", limit=8)
+        >>> table.plot().savefig("table.pdf")
+        """
         from . import plots
 
         return plots.intervals(self)

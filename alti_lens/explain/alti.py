@@ -37,14 +37,28 @@ def alti(
     """How much each token draws on each other token, in every layer of a decoder or an encoder.
 
     Args:
-        input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a
-            2-D tensor, gives a `Batch`.
+        model: a TransformerLens or Hugging Face model, such as `al.load` gives.
+        input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a 2-D
+            tensor, is a batch.
         measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        attention_mask: 1 for each real token of padded ids.
+        token_type_ids: the segment of each of an encoder's ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
-        invariant: the form that is the same under every weight processing.
+        invariant: use the form that is the same under every weight processing.
         keep: `"rollout"` keeps only the running product, not a matrix for each layer.
-        batch_tokens: the most tokens, padding included, in one forward pass of a batch.
+        batch_tokens: the most tokens, padding included, in one forward pass.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        An `AltiResult`, or a `Batch` of them.
+
+    Raises:
+        AltiError: for input that does not fit the model, or a run that cannot be split exactly.
+
+    >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
+    >>> mix.layers.shape
+    torch.Size([12, 6, 6])
     """
     check_choice("keep", keep, ("layers", "rollout"))
     call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)

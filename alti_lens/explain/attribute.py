@@ -41,15 +41,36 @@ def attribute(
     batch_tokens: int = BATCH_TOKENS,
     progress: bool = True,
 ) -> Attribution | Batch[Attribution]:
-    """Score a decoder's or an encoder's input tokens. Other arguments are those of `alti_logit`.
+    """Score a decoder's or an encoder's input tokens, by any method.
 
     Args:
-        method: alti, alti-logit, alti-logit-support, logit, l2-norm, attention-rollout,
-            gradient-norm, gradient-x-input, integrated-gradients, integrated-gradients-signed,
-            frozen-linear, erasure, erasure-zero or random (docs/evaluation.md). Or your own
-            `function(model, ids, answer_id, incorrect_id)`, which gives a score for each id.
+        model: a TransformerLens or Hugging Face model, such as `al.load` gives.
+        input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a 2-D
+            tensor, is a batch.
+        answer_tokens: one token or class, as text or id. By default the top prediction.
+        incorrect_tokens: a token or class whose logit is subtracted.
+        method: a name from docs/evaluation.md, such as alti-logit, erasure or frozen-linear. Or
+            your own `function(model, ids, answer_id, incorrect_id)`, which gives a score for each
+            id.
+        pos: one position, or one for each row.
+        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        attention_mask: 1 for each real token of padded ids.
+        token_type_ids: the segment of each of an encoder's ids.
         steps: the points on the path of integrated gradients.
-        seed: for random.
+        seed: for the method random.
+        batch_tokens: the most tokens, padding included, in one forward pass.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        An `Attribution`, or a `Batch` of them.
+
+    Raises:
+        AltiError: for an unknown method, for input that does not fit the model, or a run that
+            cannot be split exactly.
+
+    >>> keys = al.attribute(al.load("gpt2"), "The keys to the cabinet", method="erasure")
+    >>> keys.scores.shape
+    torch.Size([6])
     """
     method = method if callable(method) else check_choice("method", method, METHODS)
     measure: Measure = "l2_norm" if method == "l2-norm" else "l1"

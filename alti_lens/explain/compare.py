@@ -38,10 +38,27 @@ def compare(
     """Score a decoder's heads and input tokens by several methods, averaged over the prompts.
 
     Args:
+        model: a TransformerLens or Hugging Face model, such as `al.load` gives.
         clean: one prompt, or several of one length.
         corrupted: the same with the evidence changed. The two patching methods need it.
+        answer_tokens: one token or class, as text or id. By default the top prediction.
+        incorrect_tokens: a token or class whose logit is subtracted.
         methods: any of alti, alti_logit, direct_logit_attribution, attribution_patching and
             activation_patching. By default all that the arguments allow.
+        pos: where the prediction is made.
+        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `Comparison`.
+
+    Raises:
+        AltiError: if clean and corrupted prompts do not pair off, or for input that does not fit
+            the model, or a run that cannot be split exactly.
+
+    >>> both = al.compare(al.load("gpt2"), "The keys to the cabinet", None, " are", " is")
+    >>> both.methods
+    ('alti', 'alti_logit', 'direct_logit_attribution')
     """
     call = Call(adapt(model), progress=progress)
     if call.host.kind != "decoder":

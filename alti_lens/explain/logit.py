@@ -44,18 +44,39 @@ def alti_logit(
 ) -> LogitResult | Batch[Any]:
     """Split a logit, or the difference of two, among the input tokens, the MLPs and the biases.
 
-    For a batch, each of the arguments below is one value for all rows or a list with one for
-    each. The others are those of `alti`.
+    For a batch, each of the arguments that say what is explained is one value for all rows, or a
+    list with one for each.
 
     Args:
+        model: a TransformerLens or Hugging Face model, such as `al.load` gives.
+        input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a 2-D
+            tensor, is a batch.
         answer_tokens: one token or class, as text or id. By default the top prediction.
         incorrect_tokens: a token or class whose logit is subtracted.
-        pos: where the prediction is made. For an encoder, -1 means its class or its one mask.
-            A list or slice gives a `Batch` over positions, from one pass.
+        pos: where the prediction is made. For an encoder, -1 means its class or its one mask. A
+            list or slice gives a `Batch` over positions, from one pass.
         target: an answer of several tokens, in place of `answer_tokens`. Gives a `Batch` with a
             result for each of them, from one pass.
         prefix: what an encoder-decoder has said so far.
         target_language: the language tag, for a model that translates into many.
+        measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
+        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        attention_mask: 1 for each real token of padded ids.
+        token_type_ids: the segment of each of an encoder's ids.
+        cache: an `ActivationCache` of this input, used in place of a forward pass.
+        invariant: use the form that is the same under every weight processing.
+        batch_tokens: the most tokens, padding included, in one forward pass.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `LogitResult`, or a `Batch` of them.
+
+    Raises:
+        AltiError: for input that does not fit the model, or a run that cannot be split exactly.
+
+    >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+    >>> why.top(1)[0].token
+    ' keys'
     """
     call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)

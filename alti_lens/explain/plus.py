@@ -41,13 +41,32 @@ def alti_plus(
 ) -> PlusResult | Batch[PlusResult]:
     """How much each token of a translation or an answer relies on the source.
 
-    For a decoder-only model the source is the prompt. Other arguments are those of `alti`.
-
     Args:
-        target: text or ids to force. Ids are the labels, not the shifted decoder input. By
-            default the model's own greedy output, of at most `max_new_tokens`.
+        model: a TransformerLens or Hugging Face model, such as `al.load` gives.
+        source: as the input of `alti`. For a decoder-only model, the prompt.
+        target: text or ids to force. Ids are the labels, not the shifted decoder input. By default
+            the model's own greedy output.
+        max_new_tokens: the longest output that the model may generate.
         target_language: the language tag, for a model that translates into many.
+        measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
+        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        attention_mask: 1 for each real token of padded ids.
         target_mask: 1 for each real token of padded target ids.
+        cache: an `ActivationCache` of this input, used in place of a forward pass.
+        invariant: use the form that is the same under every weight processing.
+        batch_tokens: the most tokens, padding included, in one forward pass.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `PlusResult`, or a `Batch` of them.
+
+    Raises:
+        AltiError: for an encoder, for input that does not fit the model, or a run that cannot be
+            split exactly.
+
+    >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+    >>> al.alti_plus(t5, source).target_text
+    'Mein Haus'
     """
     check_count("max_new_tokens", max_new_tokens)
     call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)

@@ -32,11 +32,32 @@ def routes(
     batch_tokens: int = BATCH_TOKENS,
     progress: bool = True,
 ) -> RouteResult | Batch[RouteResult]:
-    """Information Flow Routes to the prediction at `pos`. Other arguments are those of `alti`.
+    """Information Flow Routes: the graph of the paths that matter for one prediction.
 
     Args:
+        model: a TransformerLens or Hugging Face model, such as `al.load` gives.
+        input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a 2-D
+            tensor, is a batch.
         pos: one position, or one for each row. For an encoder, -1 means its mask or [CLS].
         threshold: the share of its step above which an edge is kept.
+        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        attention_mask: 1 for each real token of padded ids.
+        token_type_ids: the segment of each of an encoder's ids.
+        cache: an `ActivationCache` of this input, used in place of a forward pass.
+        invariant: use the form that is the same under every weight processing.
+        batch_tokens: the most tokens, padding included, in one forward pass.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `RouteResult`, or a `Batch` of them.
+
+    Raises:
+        AltiError: for an encoder-decoder, for input that does not fit the model, or a run that
+            cannot be split exactly.
+
+    >>> graph = al.routes(al.load("gpt2"), "The keys to the cabinet")
+    >>> graph.heads.shape
+    torch.Size([12, 12])
     """
     if not 0 <= threshold < 1:
         raise AltiError(f"threshold={threshold} is a share, so it must be from 0 to below 1.")

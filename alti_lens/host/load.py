@@ -29,14 +29,25 @@ def load(
 ) -> Any:
     """Load a Hugging Face model by name or folder, ready to be explained.
 
-    It has its own head, eager attention and unprocessed weights, and is in eval mode. It is a
-    `TransformerBridge` where TransformerLens has a sound one, a `HookedTransformer` for a decoder
-    on TransformerLens 2, and otherwise the Hugging Face model with a `tokenizer` attribute.
+    It has its own head, eager attention and unprocessed weights, and is in eval mode.
 
     Args:
+        name_or_path: a name on the Hub, one of TransformerLens's short names, or a folder.
         device: by default CUDA, else MPS, else the CPU.
         dtype: float32 by default. Half precision moves ALTI, by up to 0.44 on Pythia.
         revision: a branch, tag or commit on the Hub.
+        trust_remote_code: let the checkpoint's own code run.
+
+    Returns:
+        A `TransformerBridge` where TransformerLens has a sound one, a `HookedTransformer` for a
+        decoder on TransformerLens 2, and otherwise the Hugging Face model with a `tokenizer`
+        attribute.
+
+    Raises:
+        AltiError: if it cannot be fetched, has no safetensors weights, or is not wired.
+
+    >>> al.load("gpt2").cfg.n_layers
+    12
     """
     name, device = os.fspath(name_or_path), choose_device(device)
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype or torch.float32

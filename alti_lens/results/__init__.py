@@ -16,5 +16,20 @@ _KINDS = (AltiResult, Attribution, Batch, Comparison, LogitResult, PlusResult, R
 
 
 def read(path: PathLike) -> Any:
-    """A result or batch that `save` wrote. It needs no model, and runs no code from the file."""
+    """Open a saved result. It needs no model, and runs no code from the file.
+
+    Args:
+        path: the file.
+
+    Returns:
+        The result or batch that `save` wrote.
+
+    Raises:
+        AltiError: if the file is missing, damaged or from a newer release.
+
+    >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+    >>> why.save("why.safetensors")
+    >>> al.read("why.safetensors") == why
+    True
+    """
     return storage.load(path, {cls._KIND: cls for cls in _KINDS})

@@ -16,7 +16,12 @@ from .grouping import Grouping, Spans, after_first, rescaled
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class AltiResult(Shares):
-    """`scores` is the rollout's row at `pos`: a decoder's last token, else the mask or [CLS]."""
+    """`scores` is the rollout's row at `pos`: a decoder's last token, else the mask or [CLS].
+
+    >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
+    >>> round(float(mix.scores.sum()), 3)
+    1.0
+    """
 
     layers: Float[Tensor, "layer dest src"] | None  # None with keep="rollout"
     scores: Float[Tensor, " src"]
@@ -28,7 +33,23 @@ class AltiResult(Shares):
     _AXES = axes(scores="src", layers="layer dest src", rollout="dest src")
 
     def rollout(self, start: int = 0, stop: int | None = None) -> Float[Tensor, "dest src"]:
-        """How much the output of layer `stop - 1` draws on the input of layer `start`."""
+        """How much the output of layer `stop - 1` draws on the input of layer `start`.
+
+        Args:
+            start: the first layer.
+            stop: one past the last.
+
+        Returns:
+            The product of those layers' matrices.
+
+        Raises:
+            AltiError: for an empty window, or a window of a result that was merged or kept no
+                layers.
+
+        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
+        >>> mix.rollout(2, 6).shape
+        torch.Size([6, 6])
+        """
         if self._rollout is not None and (start, stop) == (0, None):
             return self._rollout.clone()
         if self.layers is None:
@@ -43,7 +64,21 @@ class AltiResult(Shares):
         return rollout(window).clone()
 
     def merge(self, spans: Spans | None = None) -> "AltiResult":
-        """By word, or by named spans of text or positions: `{"subject": "The keys"}`."""
+        """By word, or by named spans. Sources add, and destinations average.
+
+        Args:
+            spans: names, each with its text or positions. By default, words.
+
+        Returns:
+            A result of this kind, with a token for each word or span.
+
+        Raises:
+            AltiError: if a span is not in the text, occurs twice or overlaps another.
+
+        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
+        >>> mix.merge({"subject": "The keys"}).str_tokens[1:3]
+        ['subject', ' to']
+        """
         groups = Grouping.by(self._tokens, spans)
         return self._derive(
             "merge",
@@ -55,7 +90,18 @@ class AltiResult(Shares):
         )
 
     def without_bos(self) -> "AltiResult":
-        """Without the BOS's row and column, and the rest scaled to sum to 1 again."""
+        """Without the BOS's row and column, and the rest scaled to sum to 1 again.
+
+        Returns:
+            A result of this kind; this one, if it has no BOS.
+
+        Raises:
+            AltiError: if the BOS is the only token.
+
+        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
+        >>> mix.without_bos().str_tokens[0]
+        'The'
+        """
         if not self.info.bos:
             return self
         self._require_shares("without_bos")

@@ -13,7 +13,12 @@ from .grouping import Grouping, Spans, after_first
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Attribution(Scored):
-    """One score for each input token, by any method."""
+    """One score for each input token, by any method.
+
+    >>> keys = al.attribute(al.load("gpt2"), "The keys to the cabinet", method="erasure")
+    >>> keys.method
+    'erasure'
+    """
 
     scores: Float[Tensor, " src"]
     method: str
@@ -23,12 +28,37 @@ class Attribution(Scored):
     _AXES = axes(scores="src")
 
     def merge(self, spans: Spans | None = None) -> "Attribution":
-        """By word, or by named spans of text or positions: `{"subject": "The keys"}`."""
+        """By word, or by named spans. Sources add.
+
+        Args:
+            spans: names, each with its text or positions. By default, words.
+
+        Returns:
+            A result of this kind, with a token for each word or span.
+
+        Raises:
+            AltiError: if a span is not in the text, occurs twice or overlaps another.
+
+        >>> keys = al.attribute(al.load("gpt2"), "The keys to the cabinet", method="erasure")
+        >>> keys.merge({"subject": "The keys"}).str_tokens[1:3]
+        ['subject', ' to']
+        """
         groups = Grouping.by(self._tokens, spans)
         return self._derive("merge", scores=groups.add(self.scores), _tokens=groups.tokens)
 
     def without_bos(self) -> "Attribution":
-        """Without the BOS or [CLS]. The other scores stay as they are."""
+        """Without the BOS or [CLS]. The other scores stay as they are.
+
+        Returns:
+            A result of this kind; this one, if it has no BOS.
+
+        Raises:
+            AltiError: if the BOS is the only token.
+
+        >>> keys = al.attribute(al.load("gpt2"), "The keys to the cabinet", method="erasure")
+        >>> keys.without_bos().str_tokens[0]
+        'The'
+        """
         if not self.info.bos:
             return self
         rest = after_first(self._tokens)

@@ -33,10 +33,22 @@ class Result(Shown):
 
     @property
     def str_tokens(self) -> list[str]:
+        """Each input token as text.
+
+        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
+        >>> mix.str_tokens[1:3]
+        ['The', ' keys']
+        """
         return list(self._tokens.strings)
 
     @property
     def token_ids(self) -> list[int]:
+        """Each input token's id; -1 where tokens were merged.
+
+        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
+        >>> mix.token_ids[:2]
+        [50256, 464]
+        """
         return list(self._tokens.ids)
 
     def __eq__(self, other: object) -> bool:
@@ -121,6 +133,21 @@ class Scored(Result):
     """A result with `scores`, one for each input token."""
 
     def top(self: Any, k: int = 5) -> list[Ranked]:
+        """The tokens with the highest scores.
+
+        Args:
+            k: how many.
+
+        Returns:
+            The `position`, `token` and `score` of each.
+
+        Raises:
+            AltiError: if `k` is below 1.
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+        >>> why.top(1)[0].token
+        ' keys'
+        """
         check_count("k", k)
         order = self.scores.argsort(descending=True, stable=True)[:k].tolist()
         return [Ranked(j, self._tokens.strings[j], float(self.scores[j])) for j in order]
@@ -131,6 +158,12 @@ class Shares(Scored):
 
     @property
     def bos_share(self: Any) -> float:
+        """The part of `scores` that goes to the BOS or [CLS].
+
+        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
+        >>> 0 < mix.bos_share < 1
+        True
+        """
         return float(self.scores[0]) if self.info.bos else 0.0
 
 

@@ -17,7 +17,12 @@ _SHOWN = 8
 
 
 class Batch(Shown, Sequence[T]):
-    """A sequence of results. Make one from your own with `Batch(results)`."""
+    """A sequence of results. Make one from your own with `Batch(results)`.
+
+    >>> batch = al.alti_logit(al.load("gpt2"), ["The keys", "The dogs"], " are", " is")
+    >>> len(batch), batch[1].str_tokens[-1]
+    (2, ' dogs')
+    """
 
     _KIND = "batch"
 
@@ -50,7 +55,22 @@ class Batch(Shown, Sequence[T]):
         return f"Batch({len(self)} x {kinds or 'nothing'})"
 
     def stack(self, name: str = "scores", pad: float | None = None) -> Tensor:
-        """One field of every result, on a new first axis. `pad` fills out shorter ones."""
+        """One field of every result.
+
+        Args:
+            name: the field.
+            pad: what fills out shorter ones.
+
+        Returns:
+            The tensors, on a new first axis.
+
+        Raises:
+            AltiError: if they differ in length and there is no `pad`.
+
+        >>> batch = al.alti_logit(al.load("gpt2"), ["The keys", "The dogs"], " are", " is")
+        >>> batch.stack("mlp").shape
+        torch.Size([2, 12])
+        """
         self._require_results()
         tensors = [_field(result, name, pad) for result in self]
         shape = [max(sizes) for sizes in zip(*(u.shape for u in tensors), strict=True)]
@@ -71,7 +91,21 @@ class Batch(Shown, Sequence[T]):
     @overload
     def mean(self, name: str) -> Tensor: ...
     def mean(self, name: str | None = None) -> Any:
-        """The mean result, for inputs of one length; or the mean of one field, such as "mlp"."""
+        """The mean over the results.
+
+        Args:
+            name: a field, such as "mlp".
+
+        Returns:
+            The mean result; or with a `name`, that field's mean.
+
+        Raises:
+            AltiError: if the results differ in kind or length.
+
+        >>> batch = al.alti_logit(al.load("gpt2"), ["The keys", "The dogs"], " are", " is")
+        >>> batch.mean().str_tokens[-1]
+        ' keys|dogs'
+        """
         if name is not None:
             return self.stack(name).mean(0)
         self._require_results()

@@ -31,7 +31,13 @@ def calibrate(
         recall: take the highest threshold that finds this part of the hallucinations. By default,
             take the one with the widest gap between recall and false alarms.
 
-    >>> calibrate([0.2, 0.3, 0.7, 0.8], [0, 0, 1, 1]).threshold
+    Returns:
+        The `threshold`, and its `recall`, `precision` and `false_alarm_rate` on this sample.
+
+    Raises:
+        AltiError: unless there is one label for each result, with some of each kind.
+
+    >>> al.calibrate([0.2, 0.3, 0.7, 0.8], [0, 0, 1, 1]).threshold
     0.7
     """
     given = [r.hallucination().score if isinstance(r, PlusResult) else float(r) for r in results]

@@ -19,7 +19,12 @@ Unit = Literal["heads", "tokens"]
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Comparison(Result):
-    """Several methods' scores for the same heads and tokens. NaN where a method gave none."""
+    """Several methods' scores for the same heads and tokens. NaN where a method gave none.
+
+    >>> both = al.compare(al.load("gpt2"), "The keys to the cabinet", None, " are", " is")
+    >>> both.head_scores.shape
+    torch.Size([3, 12, 12])
+    """
 
     methods: tuple[str, ...]
     head_scores: Float[Tensor, "method layer head"]
@@ -32,7 +37,21 @@ class Comparison(Result):
     _AXES = axes(head_scores="method layer head", token_scores="method src")
 
     def table(self, unit: Unit = "heads") -> Any:
-        """A DataFrame with a column for each method, and a row for each head or token."""
+        """The scores side by side.
+
+        Args:
+            unit: "heads" or "tokens".
+
+        Returns:
+            A DataFrame with a column for each method, and a row for each head or token.
+
+        Raises:
+            AltiError: for an unknown unit.
+
+        >>> both = al.compare(al.load("gpt2"), "The keys to the cabinet", None, " are", " is")
+        >>> both.table("heads").shape
+        (144, 3)
+        """
         import pandas
 
         check_choice("unit", unit, ("heads", "tokens"))
@@ -47,7 +66,22 @@ class Comparison(Result):
         return pandas.DataFrame(scores.T.numpy(), index, self.methods).dropna(axis=1, how="all")
 
     def correlations(self, unit: Unit = "heads", *, absolute: bool = False) -> Any:
-        """Spearman's rank correlation of each two methods. ALTI has no sign: try `absolute`."""
+        """Spearman's rank correlation of each two methods.
+
+        Args:
+            unit: "heads" or "tokens".
+            absolute: rank by size. ALTI has no sign, so try this.
+
+        Returns:
+            A square DataFrame.
+
+        Raises:
+            AltiError: for an unknown unit.
+
+        >>> both = al.compare(al.load("gpt2"), "The keys to the cabinet", None, " are", " is")
+        >>> both.correlations().shape
+        (3, 3)
+        """
         table = self.table(unit)
         return (table.abs() if absolute else table).corr("spearman")
 
@@ -55,6 +89,20 @@ class Comparison(Result):
         """The part of the `k` largest absolute scores that each two methods share.
 
         A score of exactly zero is never among the largest; then it is a part of the shorter list.
+
+        Args:
+            unit: "heads" or "tokens".
+            k: how many.
+
+        Returns:
+            A square DataFrame.
+
+        Raises:
+            AltiError: for an unknown unit.
+
+        >>> both = al.compare(al.load("gpt2"), "The keys to the cabinet", None, " are", " is")
+        >>> float(both.overlap(k=5).alti["alti"])
+        1.0
         """
         check_count("k", k)
         sizes = self.table(unit).abs()
@@ -63,7 +111,23 @@ class Comparison(Result):
         return chosen.T @ chosen / counts[:, None].clip(max=counts[None])
 
     def add(self, name: str, *, heads: Any = None, tokens: Any = None) -> "Comparison":
-        """A copy with your own scores as one more method: `[layer, head]`, `[src]` or both."""
+        """With your own scores as one more method.
+
+        Args:
+            name: the new column's.
+            heads: `[layer, head]`.
+            tokens: `[src]`.
+
+        Returns:
+            A new comparison.
+
+        Raises:
+            AltiError: for a name that is taken, or scores of another shape.
+
+        >>> both = al.compare(al.load("gpt2"), "The keys to the cabinet", None, " are", " is")
+        >>> both.add("recency", tokens=range(6)).methods[-1]
+        'recency'
+        """
         if name in self.methods:
             raise AltiError(f"There is already a method {name!r}. Choose another name.")
         if heads is None and tokens is None:

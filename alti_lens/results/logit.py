@@ -17,9 +17,13 @@ Scalar = Float[Tensor, ""]
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LogitResult(Scored):
-    """`scores.sum() + mlp.sum() + bias == logit`.
+    """A logit, and the parts that sum to it.
 
     In an encoder-decoder, `src` is the `n_source` source tokens and then the decoder's input.
+
+    >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+    >>> bool((why.scores.sum() + why.mlp.sum() + why.bias - why.logit).abs() < 1e-3)
+    True
     """
 
     scores: Float[Tensor, " src"]  # by_layer summed, plus `embed` at `pos`
@@ -53,12 +57,22 @@ class LogitResult(Scored):
 
     @property
     def unrouted(self) -> Float[Tensor, " src"]:
-        """`scores` without ALTI's routing: the paper's baseline "Logit"."""
+        """`scores` without ALTI's routing: the paper's baseline "Logit".
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+        >>> why.unrouted.shape
+        torch.Size([6])
+        """
         return self.direct.sum((0, 1)) + (self.scores - self.by_layer.sum(0))
 
     @property
     def heads(self) -> Float[Tensor, "layer head"]:
-        """Each head's direct logit attribution."""
+        """Each head's direct logit attribution. An encoder-decoder has two sets, so it raises.
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+        >>> why.heads.shape
+        torch.Size([12, 12])
+        """
         if self.n_source:
             raise AltiError(
                 "An encoder-decoder has two sets of heads. Use direct[..., :n_source].sum(-1) for "
@@ -67,18 +81,60 @@ class LogitResult(Scored):
         return self.direct.sum(-1) + self.patched
 
     def head(self, label: str) -> Float[Tensor, " src"]:
-        """One head's part from each source, by TransformerLens's label, such as `"L9H9"`."""
+        """One head's direct effect.
+
+        Args:
+            label: TransformerLens's, such as "L9H9".
+
+        Returns:
+            Its part from each source.
+
+        Raises:
+            AltiError: for a head that the model does not have.
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+        >>> why.head("L9H9").shape
+        torch.Size([6])
+        """
         labels = head_labels(*self.patched.shape)
         if label not in labels:
             raise AltiError(f"{label!r} is not a head. Use {labels[0]!r} to {labels[-1]!r}.")
         return self.direct.flatten(0, 1)[labels.index(label)]
 
     def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
-        """The heads that add most to the logit; with a negative `k`, those that take most away."""
+        """The heads that add most to the logit.
+
+        Args:
+            k: how many. If negative, those that take most away.
+
+        Returns:
+            The label and direct effect of each.
+
+        Raises:
+            AltiError: for an encoder-decoder.
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+        >>> len(why.top_heads(-2))
+        2
+        """
         return top_heads(self.heads, k)
 
     def merge(self, spans: Spans | None = None) -> "LogitResult":
-        """By word, or by named spans of text or positions: `{"subject": "The keys"}`."""
+        """By word, or by named spans. Sources add.
+
+        Args:
+            spans: names, each with its text or positions. By default, words.
+
+        Returns:
+            A result of this kind, with a token for each word or span.
+
+        Raises:
+            AltiError: if a span is not in the text, occurs twice or overlaps another.
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+        >>> why.merge({"subject": "The keys"}).str_tokens[1:3]
+        ['subject', ' to']
+        """
         groups = Grouping.by(self._tokens, spans, self.n_source)
         return self._derive(
             "merge",
@@ -92,12 +148,28 @@ class LogitResult(Scored):
 
     @property
     def bos_share(self) -> float:
-        """The BOS's part of the scores' absolute sum."""
+        """The BOS's part of the scores' absolute sum.
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+        >>> 0 < why.bos_share < 1
+        True
+        """
         sizes = self.scores.abs()
         return float(sizes[0] / sizes.sum()) if self.info.bos and sizes.any() else 0.0
 
     def without_bos(self) -> "LogitResult":
-        """With the BOS's score moved into `bias`, so that the parts still sum to the logit."""
+        """With the BOS's score moved into `bias`, so that the parts still sum to the logit.
+
+        Returns:
+            A result of this kind; this one, if it has no BOS.
+
+        Raises:
+            AltiError: if the BOS is the only token.
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+        >>> why.without_bos().str_tokens[0]
+        'The'
+        """
         if not self.info.bos:
             return self
         return self._derive(

@@ -41,6 +41,11 @@ class PlusResult(Shares):
     """Row `t` explains target token `t`. A row of `source` and `prefix` together sums to 1.
 
     `str_tokens` names the columns of `source`, and `prefix_tokens` those of `prefix`.
+
+    >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+    >>> out = al.alti_plus(t5, source, "Mein Haus")
+    >>> out.source.shape
+    torch.Size([3, 8])
     """
 
     source: Float[Tensor, "target src"]
@@ -64,38 +69,114 @@ class PlusResult(Shares):
 
     @property
     def target_tokens(self) -> list[str]:
+        """Each target token as text.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> out.target_tokens
+        [' Mein', ' Haus', '</s>']
+        """
         return list(self._target.strings)
 
     @property
     def target_ids(self) -> list[int]:
+        """Each target token's id.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> len(out.target_ids)
+        3
+        """
         return list(self._target.ids)
 
     @property
     def prefix_tokens(self) -> list[str]:
+        """The columns of `prefix`: in an encoder-decoder, the decoder's input.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> out.prefix_tokens
+        ['<pad>', ' Mein', ' Haus']
+        """
         return list(self._history.strings)
 
     @property
     def target_text(self) -> str:
+        """The target, without special tokens.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> out.target_text
+        'Mein Haus'
+        """
         pairs = zip(self._target.pieces, self._target.special, strict=True)
         text = "".join(piece for piece, special in pairs if not special)
         return text if self.info.kind == "decoder" else text.strip()
 
     @property
     def scores(self) -> Float[Tensor, " src"]:
-        """Each source token's mean share of the tokens that the model chose."""
+        """Each source token's mean share of the tokens that the model chose.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> out.scores.shape
+        torch.Size([8])
+        """
         return self.source[self.n_forced :].mean(0)
 
     def share(self, span: Span | None = None) -> Float[Tensor, " target"]:
-        """Each target token's share from the source, or from a span of its text or positions."""
+        """How much the target draws on the source, or on a part of it.
+
+        Args:
+            span: text or positions. By default the whole source.
+
+        Returns:
+            Each target token's share.
+
+        Raises:
+            AltiError: if the span is not in the source, or occurs twice.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> int(out.share("house").argmax())
+        1
+        """
         return (self.source if span is None else self.source[:, self._tokens.find(span)]).sum(1)
 
     def metrics(self) -> dict[str, float]:
-        """The 18 metrics of Dale et al. (2023). `avg_sc_wo_lang` is NaN for a one-token target."""
+        """The 18 metrics of Dale et al. (2023).
+
+        Returns:
+            Each by its name in stopes. `avg_sc_wo_lang` is NaN for a one-token target.
+
+        Raises:
+            AltiError: after `merge` or another change.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> len(out.metrics())
+        18
+        """
         self._require_underived("the metrics")
         return metrics(self.source)
 
     def hallucination(self, threshold: float | None = None) -> Hallucination:
-        """One minus the source's share. Get a threshold from `al.calibrate`."""
+        """One minus the source's share.
+
+        Args:
+            threshold: flag a score from here up. Get one from `al.calibrate`.
+
+        Returns:
+            The `score`, `token_scores`, mean `logprob`, and whether it is `flagged`.
+
+        Raises:
+            AltiError: after `merge` or another change.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> out.hallucination(0.9).flagged
+        False
+        """
         self._require_underived("the hallucination score")
         scores = 1 - self.share()
         score = float(scores[self.n_forced :].mean())
@@ -103,9 +184,21 @@ class PlusResult(Shares):
         return Hallucination(score, scores, float(self.logprob[self.n_forced :].mean()), flagged)
 
     def coverage(self, span: Span | None = None) -> float:
-        """How well source and target tokens pair off in cross-attention. Low is suspect.
+        """How well source and target tokens pair off in cross-attention.
 
-        `span` is the source without its instruction. By default it is all but the special tokens.
+        Args:
+            span: the source without its instruction. By default all but the special tokens.
+
+        Returns:
+            A number from 0 to 1. Low is suspect.
+
+        Raises:
+            AltiError: for a decoder-only model, or after `merge` or another change.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> 0 < out.coverage("My house") < 1
+        True
         """
         text = [k for k, special in enumerate(self._tokens.special) if not special]
         columns = self._tokens.find(text if span is None else span)
@@ -120,9 +213,21 @@ class PlusResult(Shares):
         return self.cross[..., :-1]
 
     def alignments(self, layer: int | Literal["pooled"] = -2) -> list[Link]:
-        """For each target word, the source word that gives most in a layer's cross-attention.
+        """For each target word, the source word that gives most in cross-attention.
 
-        `"pooled"` uses every layer, and makes fewer errors on T5 (docs/evaluation.md).
+        Args:
+            layer: one layer, or "pooled", which uses all and makes fewer errors on T5.
+
+        Returns:
+            A link for each: `source`, `target`, `source_word` and `target_word`.
+
+        Raises:
+            AltiError: for a decoder-only model, or after `merge` or another change.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> out.alignments()[1].source_word
+        'house'
         """
         cross = self._cross("alignment")
         if layer != "pooled" and layer not in range(-len(cross), len(cross)):
@@ -131,7 +236,22 @@ class PlusResult(Shares):
         return align(weights, self._tokens, self._target)
 
     def merge(self, spans: Spans | None = None) -> "PlusResult":
-        """Both sides by word, or the source by named spans: `{"passage": text}`."""
+        """Both sides by word, or the source by named spans.
+
+        Args:
+            spans: names, each with its text or positions. By default, words.
+
+        Returns:
+            A result of this kind, without the layers' matrices.
+
+        Raises:
+            AltiError: if a span is not in the text, occurs twice or overlaps another.
+
+        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
+        >>> out = al.alti_plus(t5, source, "Mein Haus")
+        >>> out.merge({"task": slice(5)}).str_tokens
+        ['task', ' My', ' house', '</s>']
+        """
         source = Grouping.by(self._tokens, spans)
         as_they_are: Spans | None = None if spans is None else {}
         target = Grouping.by(self._target, as_they_are, self.n_forced)
@@ -148,7 +268,17 @@ class PlusResult(Shares):
         )
 
     def without_bos(self) -> "PlusResult":
-        """Without the source's BOS, and each row scaled to sum to 1 again."""
+        """Without the source's BOS, and each row scaled to sum to 1 again.
+
+        Returns:
+            A result of this kind; this one, if it has no BOS.
+
+        Raises:
+            AltiError: if the BOS is the only token.
+
+        >>> al.alti_plus(al.load("gpt2"), "The keys", " are").without_bos().str_tokens
+        ['The', ' keys']
+        """
         if not self.info.bos:
             return self
         self._require_shares("without_bos")

@@ -16,7 +16,12 @@ from .grouping import top_heads
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RouteResult(Result):
-    """At each layer and destination, `attention` and `residual` together sum to 1."""
+    """At each layer and destination, `attention` and `residual` together sum to 1.
+
+    >>> graph = al.routes(al.load("gpt2"), "The keys to the cabinet")
+    >>> graph.attention.shape
+    torch.Size([12, 12, 6, 6])
+    """
 
     attention: Float[Tensor, "layer head dest src"]
     residual: Float[Tensor, "layer dest"]
@@ -33,13 +38,29 @@ class RouteResult(Result):
     )
 
     def edges(self) -> list[Edge]:
-        """The edges above the threshold that reach the prediction."""
+        """The edges above the threshold that reach the prediction.
+
+        Returns:
+            The `start`, `end`, `kind` and `weight` of each.
+
+        Raises:
+            AltiError: for a difference of two results, which has no shares.
+
+        >>> graph = al.routes(al.load("gpt2"), "The keys to the cabinet")
+        >>> graph.edges()[0].end
+        ('resid', 11, 5)
+        """
         self._require_shares("the graph")
         return list(edges(self.attention.sum(1), self.residual, self.mlp, self.pos, self.threshold))
 
     @property
     def heads(self) -> Float[Tensor, "layer head"]:
-        """Each head's importance: the sum of its parts in the graph's edges."""
+        """Each head's importance: the sum of its parts in the graph's edges.
+
+        >>> graph = al.routes(al.load("gpt2"), "The keys to the cabinet")
+        >>> graph.heads.shape
+        torch.Size([12, 12])
+        """
         importance = torch.zeros(self.attention.shape[:2], dtype=torch.float32, device="cpu")
         for (*_, src), (_, layer, dest), kind, _ in self.edges():
             if kind == "attention":
@@ -47,10 +68,36 @@ class RouteResult(Result):
         return importance
 
     def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
+        """The most important heads.
+
+        Args:
+            k: how many.
+
+        Returns:
+            The label and importance of each.
+
+        Raises:
+            AltiError: for a difference of two results, which has no shares.
+
+        >>> graph = al.routes(al.load("gpt2"), "The keys to the cabinet")
+        >>> len(graph.top_heads(3))
+        3
+        """
         return top_heads(self.heads, k)
 
     def to_networkx(self) -> Any:
-        """A MultiDiGraph whose nodes are `(kind, layer, position)`, and edge keys their kinds."""
+        """The graph, for your own analysis.
+
+        Returns:
+            A MultiDiGraph whose nodes are `(kind, layer, position)`, and edge keys their kinds.
+
+        Raises:
+            AltiError: for a difference of two results, which has no shares.
+
+        >>> graph = al.routes(al.load("gpt2"), "The keys to the cabinet")
+        >>> graph.to_networkx().graph["prediction"]
+        ('resid', 11, 5)
+        """
         import networkx
 
         graph = networkx.MultiDiGraph(prediction=("resid", len(self.mlp) - 1, self.pos))

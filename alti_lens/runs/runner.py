@@ -58,13 +58,33 @@ def run(
         model: a model, or a function that loads one once the input has been checked.
         data: a file; a pair of `Path`s of parallel files; a DataFrame, a Dataset, or any iterable
             of strings or dicts.
+        out: the folder.
         method: "alti", "alti-logit" or "alti-plus". By default what fits the model and columns.
         columns: your names for text (or source), answer, incorrect and target.
         matrices: store the matrices too, not only the scores.
         verbatim: add no leading space to answers and targets.
-        format, encoding, quotes, sheet: how to read a file, where it does not show.
+        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        invariant: use the form that is the same under every weight processing.
+        target_language: the language tag, for a model that translates into many.
+        max_new_tokens: the longest output that the model may generate.
+        format: the file's, where its name does not show it.
+        encoding: the file's, where it is not Unicode or Windows-1252.
+        quotes: whether quotes wrap cells.
+        sheet: the one to read of an xlsx file.
         csv: also export the finished table to this file.
         shard_rows: rows in each shard, the most that an interruption loses. By default 512.
+        batch_tokens: the most tokens, padding included, in one forward pass.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        The folder `out`, the number of `rows`, and how many of them `failed`.
+
+    Raises:
+        AltiError: if the input can be read in two ways, or `out` holds another run. A row that
+            fails raises nothing: its reason is in the column `error`.
+
+    >>> al.run(al.load("gpt2"), ["The keys", "The dog"], "results", progress=False).failed
+    0
     """
     folder, worker = Folder(out), Worker.from_environment()
     before = folder.manifest()

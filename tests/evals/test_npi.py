@@ -15,7 +15,7 @@ import alti_lens as al
 from alti_lens import cli
 from alti_lens.evals import npi, statistics
 from alti_lens.evals.npi import classifiers, cloze, grammar, lexicon, tuning
-from alti_lens.evals.npi.corpus import Corpus
+from alti_lens.evals.npi.corpus import Corpus, _pairs
 from alti_lens.evals.npi.encoders import Encoder, GloveBag
 from alti_lens.host import pretrained
 
@@ -64,7 +64,7 @@ def test_cloze_pairs_differ_in_one_word():
 def test_the_published_set_loads_and_gives_its_own_pairs(shared):
     corpus = Corpus(shared / "data", None, None)
     tests = [s for name in npi.ENVIRONMENTS for s in corpus.split(name, "test")]
-    listed = corpus._pairs(shared / "data/npi/npi_minimal_pairs.tsv")
+    listed = _pairs(shared / "data/npi/npi_minimal_pairs.tsv")
     assert Counter(grammar.pairs(tests)) == Counter(listed)
     only = [s for s in tests if s.environment == "only" and s.licensor and s.npi]
     assert {s.text[slice(*s.licensor_span)].lower() for s in only} == {"only"}

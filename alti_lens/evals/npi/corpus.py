@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
+from math import inf
 from pathlib import Path
 
 from ... import tables
@@ -52,9 +53,7 @@ class Corpus:
             counts: Counter[tuple[str, str]] = Counter()
             for pair in _pairs(file):
                 counts[pair.environment, pair.contrast] += 1
-                wanted = counts[pair.environment, pair.contrast] <= (
-                    self.limits["test"] or float("inf")
-                )
+                wanted = counts[pair.environment, pair.contrast] <= (self.limits["test"] or inf)
                 pairs += [pair] * (wanted and pair.environment in environments)
         if not listed or (with_scope and self.path is not None and (self.path / "splits").is_dir()):
             for pair in grammar.pairs([s for e in environments for s in self.split(e, "test")]):

@@ -31,7 +31,19 @@ def generate(
 ) -> list[Sentence]:
     """Whole paradigms for each environment, half with "any" and half with "ever".
 
-    The defaults give the paper's 136,000 sentences. Splits go by paradigm, 10 : 1 : 1.
+    Args:
+        paradigms: how many for each environment.
+        environments: any of `ENVIRONMENTS`.
+        seed: the same seed gives the same sentences.
+
+    Returns:
+        The sentences; with the defaults, the paper's 136,000. Splits go by paradigm, 10 : 1 : 1.
+
+    Raises:
+        AltiError: for an unknown environment.
+
+    >>> len(al.evals.npi.generate(2, environments=["only"]))
+    16
     """
     check_count("paradigms", paradigms)
     names = dict.fromkeys(

@@ -24,7 +24,12 @@ Offsets = tuple[int, int]
 
 @dataclass(frozen=True)
 class Sentence:
-    """Spans are `text[start:stop]`, and None where they are not known."""
+    """Spans are `text[start:stop]`, and None where they are not known.
+
+    >>> sentence = al.evals.npi.generate(1, environments=["only"])[-1]
+    >>> sentence.text[slice(*sentence.npi_span)]
+    'any'
+    """
 
     text: str
     acceptable: bool

@@ -57,12 +57,30 @@ def study(
             default all that fit the model.
         environments: those to test on.
         train: cola, own, others, all-but-one, all, or an environment. By default the first five.
-        limit: sentences of each split of each environment; `train_limit` for the training split.
+        limit: sentences of each split of each environment.
+        train_limit: the same for the training split alone.
         cola: CoLA's folder. By default beside `data`, else downloaded.
-        bag_of_words, glove: max-pool the model's static embeddings, or a GloVe text file's.
-        finetune: train the whole encoder on each training set, once for each of `seeds`.
+        bag_of_words: max-pool the model's static embeddings.
+        glove: max-pool the vectors in this text file.
+        finetune: train the whole encoder on each training set.
+        seeds: how many such runs to average.
+        epochs: the most for each of them.
+        learning_rate: their peak rate.
         intermediate: a file of sentence pairs or of tags, to fine-tune on first.
         work: the folder for cached features and checkpoints.
+        device: as in `al.load`.
+        revision: as in `al.load`.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `Table`.
+
+    Raises:
+        AltiError: for data that cannot be read, or a method that does not fit the model.
+
+    >>> table = al.evals.npi.study("gpt2", methods=["cloze"], environments=["only"], limit=8)
+    >>> [row["contrast"] for row in table.rows]
+    ['npi', 'licensor', 'scope']
     """
     counts = {"limit": limit, "train_limit": train_limit, "seeds": seeds, "epochs": epochs}
     for name, value in counts.items():

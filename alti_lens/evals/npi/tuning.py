@@ -164,9 +164,8 @@ def _write(path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> Non
 def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return {k: file.get_tensor(k).clone() for k in list(file.keys())}, json.loads(
-                file.metadata()["about"]
-            )
+            tensors = {k: file.get_tensor(k).clone() for k in list(file.keys())}
+            return tensors, json.loads(file.metadata()["about"])
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise AltiError(
             f"The checkpoint {path} is damaged ({error}). Delete its folder."
