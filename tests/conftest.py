@@ -47,6 +47,7 @@ def folder(tmp_path_factory):
     import transformers
 
     names = {"gpt2": "gpt2", "bert": "google-bert/bert-base-cased", "t5": "google-t5/t5-small"}
+    names |= {"llama": "HuggingFaceTB/SmolLM2-135M-Instruct", "roberta": "FacebookAI/roberta-base"}
 
     @functools.cache
     def folder(family):

@@ -78,8 +78,9 @@ class Call:
         """Where the model predicts: a decoder's last token, an encoder's first mask or [CLS]."""
         if self.host.kind != "encoder":
             return len(ids) - 1
-        mask_id = self.vocabulary.special_id("mask")
-        return ids.index(mask_id) if mask_id is not None and mask_id in ids else 0
+        mask_id, head = self.vocabulary.special_id("mask"), self.host.wiring.head
+        fills_masks = head is None or head.predicts == "token"
+        return ids.index(mask_id) if fills_masks and mask_id is not None and mask_id in ids else 0
 
     def warn_of_processing(self, *, single_logit: bool = False) -> None:
         harmless = {"fold_ln"} if single_logit else {"fold_ln", "center_unembed"}

@@ -64,6 +64,9 @@ def ask(
     if not translates and (prefix is not None or language is not None):
         raise AltiError("prefix= and target_language= are for encoder-decoders. Leave them out.")
 
+    # A chat's last reply is the target, unless the question is about what follows it.
+    if row.reply and all(x is None for x in (answer_tokens, target)) and pos == -1:
+        row, target = row.without_reply()
     if target is not None:
         if host.kind == "encoder":
             raise AltiError(
@@ -71,7 +74,7 @@ def ask(
             )
         if answer_tokens is not None or prefix is not None or pos != -1:
             raise AltiError("target= sets the answers and positions: give it without them.")
-        forced = targets.given(vocabulary, target, language, "The target")
+        forced = targets.given(vocabulary, row, target, language, "The target")
         ids = forced.decoder_input if translates else row.ids + forced.decoder_input
         inputs.check(vocabulary, ids, "The input with its target")
         last = Row(ids) if translates else replace(row, ids=ids)
@@ -82,8 +85,8 @@ def ask(
         last = row
 
     positions, many = _positions(call, last.shown, pos)
-    answers = _tokens(call, "answer", answer_tokens, len(positions))
-    contrasts = _tokens(call, "incorrect answer", incorrect_tokens, len(positions))
+    answers = _tokens(call, "answer", answer_tokens, last, positions)
+    contrasts = _tokens(call, "incorrect answer", incorrect_tokens, last, positions)
     lines = zip(positions, answers, contrasts, strict=True)
     goals = [answered(call, Goal(*line)) for line in lines]
     return Question(last, goals, row if translates else None, many)
@@ -141,20 +144,42 @@ def place(call: Call, row: Row, pos: Any) -> int:
     return call.prediction(row.shown) if pos == -1 else position(pos, len(row.shown))
 
 
-def _tokens(call: Call, what: str, value: Any, count: int) -> Sequence[int | None]:
+def _tokens(
+    call: Call, what: str, value: Any, row: Row, positions: list[int]
+) -> Sequence[int | None]:
+    count = len(positions)
     if value is None:
         return [None] * count
-    if not isinstance(value, list | tuple):
-        return [_token(call, what, value)] * count
-    ids = [_token(call, what, plain(item)) for item in value]
-    if count == 1 < len(ids):
-        raise _several(call, f"The {what}", ids)
-    if len(ids) != count:
-        raise AltiError(f"There are {len(ids)} {what}s for {count} position(s). Give one for each.")
-    return ids
+    values = [plain(item) for item in value] if isinstance(value, list | tuple) else [value] * count
+    if count == 1 < len(values):
+        raise _several(
+            call, f"The {what}", [_token(call, what, v, row, positions[0]) for v in values]
+        )
+    if len(values) != count:
+        raise AltiError(
+            f"There are {len(values)} {what}s for {count} position(s). Give one for each."
+        )
+    return [_token(call, what, v, row, pos) for v, pos in zip(values, positions, strict=True)]
 
 
-def _token(call: Call, what: str, value: Any) -> int:
+def _in_place(call: Call, text: str, row: Row, pos: int) -> list[int]:
+    """A decoder's answer follows the token at `pos`, and an encoder's stands for it."""
+    vocabulary, ids = call.vocabulary, row.shown
+    if call.host.kind != "encoder":
+        return vocabulary.token_after(ids[: pos + 1], text)
+    mask_id = vocabulary.special_id("mask")
+    if ids[pos] != mask_id or len(row.before_masks) != ids.count(mask_id):
+        return vocabulary.token_after("", text)
+    before = row.before_masks[ids[:pos].count(mask_id)]
+    space = " " * (before.endswith(" ") and not text.startswith(" "))
+    return (
+        vocabulary.token_after(before.rstrip(" ") or ".", space + text)
+        if before
+        else vocabulary.token_after("", text)
+    )
+
+
+def _token(call: Call, what: str, value: Any, row: Row, pos: int) -> int:
     classes, vocabulary = _classes(call), call.vocabulary
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
@@ -167,12 +192,13 @@ def _token(call: Call, what: str, value: Any) -> int:
     if not isinstance(value, str):
         raise AltiError(f"The {what} must be a string or an id, not {value!r}.")
     if classes:
+        value = value if value in classes else value.strip()
         if value not in classes:
             raise AltiError(f"The {what} {value!r} is not a class. Use one of {classes}.")
         return classes.index(value)
 
     inputs.check_text(value, f"The {what}")
-    ids = vocabulary.continuation(value)
+    ids = _in_place(call, value, row, pos)
     if len(ids) > 1:
         raise _several(call, f"The {what} {value!r}", ids)
     if not ids or (ids[0] == vocabulary.special_id("unk") and value != vocabulary.string(ids[0])):

@@ -17,7 +17,7 @@ _EVALUATIONS = {
     "sanity": ("gpt2", "check that attributions change with the weights"),
     "npi": ("google-bert/bert-base-cased", 'six tests of knowing where "any" and "ever" fit'),
 }
-_OWN = ("run", "name", "model", "revision", "device", "dtype", "json", "plot", "source_language")
+_OWN = ("run", "name", "model", "revision", "device", "dtype", "json", "plot")
 
 
 def _names(text: str) -> list[str]:
@@ -90,17 +90,9 @@ def run(options: argparse.Namespace) -> None:
 
     from .. import evals
 
-    def load() -> Any:
-        model = shared.load(options)
-        if tag := getattr(options, "source_language", None):
-            if not hasattr(model.tokenizer, "src_lang"):
-                raise AltiError("This model has no language tags. Leave --source-language out.")
-            model.tokenizer.src_lang = tag
-        return model
-
     given = {k: v for k, v in vars(options).items() if k not in _OWN and v is not None}
     if options.name != "npi":
-        table = getattr(evals, options.name)(load, **given)
+        table = getattr(evals, options.name)(lambda: shared.load(options), **given)
     elif options.dtype in (None, "float32"):
         table = evals.npi.study(
             options.model, device=options.device, revision=options.revision, **given

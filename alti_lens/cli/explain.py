@@ -88,6 +88,8 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
         "target": method == "alti-plus",
         "threshold": method == "alti-plus",
         "target_language": kind == "encoder-decoder",
+        "source_language": kind == "encoder-decoder",
+        "chat_options": options.chat,
         "pair": kind == "encoder" and not options.chat,
     }
     for name, fits in usable.items():
@@ -99,10 +101,10 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
         text = (text, options.pair)
     elif options.chat:
         text = [{"role": "user", "content": text}]
-    common = {"prepend_bos": options.bos}
+    common = {"prepend_bos": options.bos, "chat_options": options.chat_options}
     if method == "alti":
         return method, alti(model, text, **common)
-    common["target_language"] = options.target_language
+    common |= {side: getattr(options, side) for side in ("source_language", "target_language")}
     if method == "alti-logit":
         return method, alti_logit(model, text, options.answer, options.incorrect, **common)
     return method, alti_plus(

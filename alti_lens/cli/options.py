@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,16 @@ def add_method(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="start a decoder's text with a BOS (default: as the model does; the papers do not)",
     )
-    parser.add_argument("--target-language", metavar="TAG", help="such as deu_Latn for NLLB")
+    parser.add_argument("--source-language", metavar="TAG", help="such as deu_Latn for NLLB")
+    parser.add_argument("--target-language", metavar="TAG", help="such as eng_Latn")
+    add_chat_options(parser)
     without = "without a target (default: 128)"
     parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help=without)
+
+
+def add_chat_options(parser: argparse.ArgumentParser) -> None:
+    example = """the chat template's, such as '{"enable_thinking": false}'"""
+    parser.add_argument("--chat-options", type=json.loads, metavar="JSON", help=example)
 
 
 def count(text: str) -> int:

@@ -42,6 +42,7 @@ def alignment(
     rows: datasets.Rows = None,
     limit: int | None = None,
     template: str | None = None,
+    source_language: str | None = None,
     target_language: str | None = None,
     progress: bool = True,
 ) -> Table:
@@ -56,6 +57,7 @@ def alignment(
         rows: "even", "odd" or a slice of each file's rows.
         limit: at most this many rows of each file.
         template: the model's input, with {} for the source. By default German to English.
+        source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
         progress: show a bar for work that takes a while.
 
@@ -76,7 +78,7 @@ def alignment(
     call = samples.begin(model)
     if call.host.kind != "encoder-decoder":
         raise AltiError("Alignments need cross-attention. Use a model like google/flan-t5-small.")
-    translator = Translator(call, template, target_language)
+    translator = Translator(call, template, source_language, target_language)
     skipped: Counter[str] = Counter()
     pairs = []
     for pair in translator.pairs([(g.source, g.target) for g in gold], skipped):

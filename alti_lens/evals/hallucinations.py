@@ -39,6 +39,7 @@ def hallucinations(
     rows: datasets.Rows = None,
     limit: int | None = None,
     template: str | None = None,
+    source_language: str | None = None,
     target_language: str | None = None,
     embedder: str = EMBEDDER,
     progress: bool = True,
@@ -54,6 +55,7 @@ def hallucinations(
         rows: "even", "odd" or a slice of each file's rows.
         limit: at most this many rows of each file.
         template: the model's input, with {} for the source. By default German to English.
+        source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
         embedder: a cross-lingual sentence-transformers model.
         progress: show a bar for work that takes a while.
@@ -77,7 +79,7 @@ def hallucinations(
     paths = datasets.locate(data, ["hallucinations"])
     files = {path.stem: datasets.read(path, layout, rows, limit) for path in paths}
     labels = {name: numpy.array(list(map(_labels, records))) for name, records in files.items()}
-    translator = Translator(samples.begin(model), template, target_language)
+    translator = Translator(samples.begin(model), template, source_language, target_language)
     notes = [translator.note]
     embed = None
     if "embedding" in methods or BEST in methods:

@@ -130,7 +130,10 @@ def _question(call: Call, record: Record, bos: bool | None) -> Question:
         if "answer" in record.values:
             raise Skip("the answer is empty")
         return question
-    answer, incorrect = (vocabulary.continuation(f" {word}")[0] if word else None for word in words)
+    context = ids[: question.goal.pos + is_decoder]
+    answer, incorrect = (
+        vocabulary.after(context, f" {word}")[0] if word else None for word in words
+    )
     if answer == incorrect:
         raise Skip("both words start with the same token")
     return replace(question, goals=[Goal(question.goal.pos, answer, incorrect)])

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..calls.call import Call
 from ..errors import AltiError
-from ..explain.plus import alti_plus
+from ..explain import plus
 from ..results import PlusResult
 from ..text import inputs, targets
+from ..text.positions import Row
 from ..text.targets import Target
 from ..text.tokens import Groups
 from . import samples
@@ -24,7 +24,9 @@ class Translation:
 
 
 class Translator:
-    def __init__(self, call: Call, template: str | None, language: str | None) -> None:
+    def __init__(
+        self, call: Call, template: str | None, source: str | None, language: str | None
+    ) -> None:
         host = call.host
         if host.kind == "encoder":
             raise AltiError(
@@ -35,12 +37,14 @@ class Translator:
             template = "German: {}\nEnglish:" if host.kind == "decoder" else template
         if template.count("{}") != 1:
             raise AltiError(f"The template {template!r} must hold one {{}}, where the source goes.")
+        call.vocabulary.choose(source, None)
         call.vocabulary.language_id(language)
         self.call, self.template, self.language = call, template, language
 
     @property
     def note(self) -> str:
-        tag = getattr(self.call.vocabulary.tokenizer, "src_lang", None)
+        vocabulary = self.call.vocabulary
+        tag = vocabulary.source_language or getattr(vocabulary.tokenizer, "src_lang", None)
         return f"The model's input is {self.template!r}{f', tagged {tag}' if tag else ''}."
 
     def pairs(self, texts: Sequence[tuple[str, str]], skipped: Counter[str]) -> list[Translation]:
@@ -55,7 +59,7 @@ class Translator:
             try:
                 ids = inputs.one(vocabulary, self.template.replace("{}", source.strip())).ids
                 forced = targets.given(
-                    vocabulary, " " * is_decoder + target.strip(), self.language, ""
+                    vocabulary, Row(ids), " " * is_decoder + target.strip(), self.language, ""
                 )
                 inputs.check(vocabulary, ids + forced.ids * is_decoder, "")
             except AltiError:
@@ -74,7 +78,10 @@ class Translator:
         by_length = sorted(pairs, key=lambda pair: (len(pair.source) // 8, len(pair.target.ids)))
         with samples.bar(len(pairs), "explaining", progress) as bar:
             for chunk in samples.chunks(by_length, 64):
-                sources, forced = [p.source for p in chunk], [p.target.ids for p in chunk]
-                results: Any = alti_plus(self.call.host.model, sources, forced, progress=False)
-                yield chunk, list(results)
+                yield (
+                    chunk,
+                    plus.explain(
+                        self.call, [Row(p.source) for p in chunk], [p.target for p in chunk]
+                    ),
+                )
                 bar.update(len(chunk))

@@ -1,6 +1,6 @@
 """`al.alti`: the layers' contribution matrices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -26,6 +26,7 @@ def alti(
     *,
     measure: Measure = "l1",
     prepend_bos: bool | None = None,
+    chat_options: Mapping[str, Any] | None = None,
     attention_mask: Tensor | None = None,
     token_type_ids: Tensor | None = None,
     cache: Any = None,
@@ -42,6 +43,7 @@ def alti(
             tensor, is a batch.
         measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         token_type_ids: the segment of each of an encoder's ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
@@ -62,6 +64,7 @@ def alti(
     """
     check_choice("keep", keep, ("layers", "rollout"))
     call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
+    call.vocabulary.choose(None, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     return collect(explain(call, rows, keep == "layers"), single)
 

@@ -1,6 +1,6 @@
 """`al.attribute`: every token attribution method behind one call, for comparisons."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,6 +34,7 @@ def attribute(
     method: Chosen,
     pos: int | Sequence[int] = -1,
     prepend_bos: bool | None = None,
+    chat_options: Mapping[str, Any] | None = None,
     attention_mask: Tensor | None = None,
     token_type_ids: Tensor | None = None,
     steps: int = 20,
@@ -54,6 +55,7 @@ def attribute(
             id.
         pos: one position, or one for each row.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         token_type_ids: the segment of each of an encoder's ids.
         steps: the points on the path of integrated gradients.
@@ -77,13 +79,16 @@ def attribute(
     call = Call(adapt(model), measure, False, None, batch_tokens, progress, steps, seed)
     if call.host.kind == "encoder-decoder":
         raise AltiError("al.attribute is for decoders and encoders. Here, use al.alti_plus.")
+    call.vocabulary.choose(None, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     if call.as_given and len(rows) > 1:
         raise AltiError("Baselines run rows one by one under your hooks. Give one input a call.")
     tokens = {"answer_tokens": answer_tokens, "incorrect_tokens": incorrect_tokens}
     lines = questions.per_row(rows, single, **tokens, pos=pos)
     if callable(method) or METHODS[method].needs_answer:
-        asked = [questions.ask(call, **line) for line in lines]
+        asked = [
+            questions.ask(call, **line | {"row": replace(line["row"], reply=0)}) for line in lines
+        ]
         if any(question.many for question in asked):
             raise AltiError("al.attribute explains one position a row. Give pos= as a number.")
         asked = trials.with_answers(call, asked)

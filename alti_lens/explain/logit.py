@@ -1,6 +1,6 @@
 """`al.alti_logit`: one logit, split among the input tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..methods import logit, objectives
 from ..results import Batch, LogitResult
-from ..text import inputs
+from ..text import inputs, targets
 from ..text.positions import Feed, ragged
 from ..trace import Readout, Step
 
@@ -32,9 +32,11 @@ def alti_logit(
     pos: int | slice | Sequence[Any] | Tensor = -1,
     target: inputs.Input | None = None,
     prefix: inputs.Input | None = None,
+    source_language: str | None = None,
     target_language: str | None = None,
     measure: Measure = "l1",
     prepend_bos: bool | None = None,
+    chat_options: Mapping[str, Any] | None = None,
     attention_mask: Tensor | None = None,
     token_type_ids: Tensor | None = None,
     cache: Any = None,
@@ -58,9 +60,11 @@ def alti_logit(
         target: an answer of several tokens, in place of `answer_tokens`. Gives a `Batch` with a
             result for each of them, from one pass.
         prefix: what an encoder-decoder has said so far.
+        source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
         measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         token_type_ids: the segment of each of an encoder's ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
@@ -79,9 +83,11 @@ def alti_logit(
     ' keys'
     """
     call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
+    call.vocabulary.choose(source_language, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     tokens = {"answer_tokens": answer_tokens, "incorrect_tokens": incorrect_tokens}
     lines = questions.per_row(rows, single, **tokens, pos=pos, target=target, prefix=prefix)
+    targets.warn_of_padding(call.vocabulary, [line["target"] for line in lines])
     asked = [questions.ask(call, **line, language=target_language) for line in lines]
     return collect(explain(call, asked), single)
 

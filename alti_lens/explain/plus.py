@@ -1,6 +1,6 @@
 """`al.alti_plus`: how much each target token draws on the source, and on the target so far."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,9 +29,11 @@ def alti_plus(
     target: inputs.Input | None = None,
     *,
     max_new_tokens: int = 128,
+    source_language: str | None = None,
     target_language: str | None = None,
     measure: Measure = "l1",
     prepend_bos: bool | None = None,
+    chat_options: Mapping[str, Any] | None = None,
     attention_mask: Tensor | None = None,
     target_mask: Tensor | None = None,
     cache: Any = None,
@@ -47,9 +49,11 @@ def alti_plus(
         target: text or ids to force. Ids are the labels, not the shifted decoder input. By default
             the model's own greedy output.
         max_new_tokens: the longest output that the model may generate.
+        source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
         measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         target_mask: 1 for each real token of padded target ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
@@ -73,9 +77,17 @@ def alti_plus(
     require_generator(call)
     if call.host.kind == "decoder" and target_language is not None:
         raise AltiError("target_language= is for encoder-decoders. Leave it out.")
+    call.vocabulary.choose(source_language, chat_options)
     rows, single = call.encode(source, prepend_bos, attention_mask, what="source")
+    if any(row.reply for row in rows):
+        if target is not None or not all(row.reply for row in rows):
+            raise AltiError(
+                "A chat that ends with the assistant's message has that as its target. End every "
+                "chat so and leave target= out, or end none so."
+            )
+        rows, target = map(list, zip(*(row.without_reply() for row in rows), strict=True))
     if target is not None:
-        wanted = _given(call, target, target_mask, len(rows), target_language)
+        wanted = _given(call, target, target_mask, rows, target_language)
     elif cache is not None:
         raise AltiError("A cache holds a finished run. Give its target too.")
     else:
@@ -104,19 +116,22 @@ def require_generator(call: Call) -> None:
         )
 
 
-def _given(call: Call, target: Any, mask: Any, count: int, language: str | None) -> list[Target]:
+def _given(
+    call: Call, target: Any, mask: Any, rows: list[Row], language: str | None
+) -> list[Target]:
     items, single = inputs.split(call.vocabulary, target, "target")
-    if len(items) != count:
-        raise AltiError(f"There are {len(items)} target(s) for {count} source(s). Give one each.")
+    if len(items) != len(rows):
+        raise AltiError(
+            f"There are {len(items)} target(s) for {len(rows)} source(s). Give one each."
+        )
     if mask is not None:
-        rows, _ = inputs.encode(call.vocabulary, target, attention_mask=mask, what="target")
-        items = [row.shown for row in rows]
-    elif hasattr(target, "shape") and not single:
-        inputs.warn_of_padding(call.vocabulary, items, "target_mask")
-    names = ["The target"] if single else [f"Row {k} of the target" for k in range(count)]
+        items = [row.shown for row in call.encode(target, attention_mask=mask, what="target")[0]]
+    else:
+        targets.warn_of_padding(call.vocabulary, items)
+    names = ["The target"] if single else [f"Row {k} of the target" for k in range(len(rows))]
     return [
-        targets.given(call.vocabulary, item, language, name)
-        for item, name in zip(items, names, strict=True)
+        targets.given(call.vocabulary, row, item, language, name)
+        for row, item, name in zip(rows, items, names, strict=True)
     ]
 
 

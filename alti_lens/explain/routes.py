@@ -1,6 +1,6 @@
 """`al.routes`: the graph of the paths that matter for one prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ def routes(
     pos: int | Sequence[int] | Tensor = -1,
     threshold: float = 0.04,
     prepend_bos: bool | None = None,
+    chat_options: Mapping[str, Any] | None = None,
     attention_mask: Tensor | None = None,
     token_type_ids: Tensor | None = None,
     cache: Any = None,
@@ -41,6 +42,7 @@ def routes(
         pos: one position, or one for each row. For an encoder, -1 means its mask or [CLS].
         threshold: the share of its step above which an edge is kept.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         token_type_ids: the segment of each of an encoder's ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
@@ -64,6 +66,7 @@ def routes(
     call = Call(adapt(model), "l1", invariant, cache, batch_tokens, progress)
     if call.host.kind == "encoder-decoder":
         raise AltiError("Routes are for decoders and encoders. Here, use al.alti_plus.")
+    call.vocabulary.choose(None, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     places = [questions.place(call, **line) for line in questions.per_row(rows, single, pos=pos)]
     call.warn_of_processing()

@@ -29,9 +29,9 @@ class Family:
     mlp_holds_attention: bool = False  # the attention's output is added to the MLP's, in place
 
     positions_follow_padding_id: bool = False
+    unbounded: bool = False  # its positions are relative, so its context has no limit
     starts_from_last_label: bool = False
     target_opens_with_bos: bool = False
-    words_need_space: bool = False  # an encoder whose tokens carry their leading space
     translation_prompt: str = "{}"
 
     # The TransformerLens from which on `load` bridges a class that also works as it is.
@@ -70,9 +70,10 @@ _ROBERTA = _encoder(
     HeadWiring("lm_head.decoder", "lm_head.dense", "gelu", "lm_head.layer_norm"),
     HeadWiring("classifier.out_proj", "classifier.dense", "tanh"),
 )
-_ROBERTA = replace(_ROBERTA, positions_follow_padding_id=True, words_need_space=True)
+_ROBERTA = replace(_ROBERTA, positions_follow_padding_id=True)
 _T5 = Family(
     "t5",
+    unbounded=True,
     bridged_since={"ConditionalGeneration": (4, 0)},
     bridge_needs_equal=(("num_layers", "num_decoder_layers"),),
     old_bridge_fails=True,
@@ -90,7 +91,8 @@ FAMILIES = {
     **dict.fromkeys(("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_oss", "phi", "phi3"), Family()),
     **dict.fromkeys(("llama", "mistral", "mixtral", "qwen2", "qwen3", "granite"), Family()),
     **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "olmo"), Family()),
-    **dict.fromkeys(("opt", "bloom"), Family("bare-mlp")),
+    "opt": Family("bare-mlp"),
+    "bloom": Family("bare-mlp", unbounded=True),
     "falcon": Family(mlp_holds_attention=True),
     "cohere": Family(old_bridge_differs=True),
     "cohere2": Family(tested=False, old_bridge_differs=True),

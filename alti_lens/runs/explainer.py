@@ -134,7 +134,9 @@ class Explainer:
                 questions.ask(self.call, encoded, answer, incorrect, language=language),
             )
         if self.settings.method == "alti-plus" and "target" in row:
-            forced = targets.given(self.call.vocabulary, target or "", language, "The target")
+            forced = targets.given(
+                self.call.vocabulary, encoded, target or "", language, "The target"
+            )
             return _Job(index, encoded, target=forced)
         return _Job(index, encoded)
 
@@ -143,7 +145,7 @@ class Explainer:
         if cell is None or self.settings.verbatim or not cell.strip():
             return cell
         cell = cell.rstrip()
-        if self.call.host.kind != "decoder" and not self.call.host.family.words_need_space:
+        if self.call.host.kind != "decoder":
             return cell.strip()
         word = cell.lstrip()
         if word[0].isalnum() and unicodedata.east_asian_width(word[0]) != "W":

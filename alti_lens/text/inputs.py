@@ -65,11 +65,12 @@ def encode(
         if types[k] is not None:
             row = replace(row, types=_fitted("token_type_ids", types[k], row, name))
         if masks[k] is not None:
-            row = _masked(row, _fitted("attention_mask", masks[k], row, name), name)
+            row = _masked(row, _fitted("attention_mask", _binary(masks[k]), row, name), name)
         check(vocabulary, row.ids, name)
         rows.append(_with_usable_types(vocabulary, row))
-    if attention_mask is None and hasattr(input, "shape") and len(rows) > 1:
-        warn_of_padding(vocabulary, [row.ids for row in rows], "attention_mask")
+    if attention_mask is None:
+        given = [row.ids for row, item in zip(rows, items, strict=True) if is_ids(item)]
+        warn_of_padding(vocabulary, given, "attention_mask")
     if prepend_bos and any(row.ids[0] != vocabulary.first_id for row in rows) and is_ids(items[0]):
         warn(
             "Ids are used as given, so prepend_bos=True added nothing. Put the BOS id in yourself."
@@ -113,7 +114,8 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
     if is_ids(item):
         return Row([plain(id) for id in item])
     if _is_chat(item):
-        return Row(vocabulary.chat(item))
+        prompt, reply = vocabulary.chat(item)
+        return Row(prompt + reply, reply=len(reply))
     if not isinstance(item, str) and not (kind == "encoder" and _is_pair(item)):
         raise _wrong_type(item, name)
     texts = [item] if isinstance(item, str) else item
@@ -122,7 +124,11 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
     if kind == "decoder":
         return Row(vocabulary.prompt(item, prepend_bos))
     ids, types = vocabulary.sentence(texts[0], texts[1] if len(texts) > 1 else None)
-    return Row(ids, types if vocabulary.conventions.segments > 1 else None)
+    mask = getattr(vocabulary.tokenizer, "mask_token", None)
+    before_masks = tuple(part for text in texts if mask for part in text.split(mask)[:-1])
+    return Row(
+        ids, types if vocabulary.conventions.segments > 1 else None, before_masks=before_masks
+    )
 
 
 def _is_pair(item: Any) -> bool:
@@ -160,9 +166,15 @@ def _fitted(argument: str, values: Sequence[Any], row: Row, name: str) -> list[i
             f"{name} has {len(row.ids)} tokens, but its {argument} has {len(values)}. Give ids "
             "of the same shape."
         )
-    if not all(isinstance(v, int | float) and v == int(v) for v in values):
+    if not all(isinstance(v, int | float) and v % 1 == 0 for v in values):
         raise AltiError(f"{argument} must hold one whole number for each token.")
     return [int(v) for v in values]
+
+
+def _binary(mask: Sequence[Any]) -> Sequence[Any]:
+    """An additive mask is 0 for a token, and very negative for padding."""
+    numbers = all(isinstance(v, int | float) and (v == 0 or v <= -1e4) for v in mask)
+    return [v == 0 for v in mask] if numbers and any(mask) else mask
 
 
 def _masked(row: Row, mask: list[int], name: str) -> Row:
@@ -173,7 +185,8 @@ def _masked(row: Row, mask: list[int], name: str) -> Row:
     before, after = mask.index(1), mask[::-1].index(1)
     kept = slice(before, len(mask) - after)
     hidden = frozenset(k for k, shown in enumerate(mask[kept]) if not shown)
-    return Row(row.ids[kept], row.types and row.types[kept], hidden, (before, after))
+    types = row.types and row.types[kept]
+    return replace(row, ids=row.ids[kept], types=types, hidden=hidden, margins=(before, after))
 
 
 def _with_usable_types(vocabulary: Vocabulary, row: Row) -> Row:
@@ -188,14 +201,27 @@ def _with_usable_types(vocabulary: Vocabulary, row: Row) -> Row:
     return row
 
 
-def warn_of_padding(vocabulary: Vocabulary, rows: list[list[int]], mask: str) -> None:
-    if vocabulary.optional is None:
-        return
-    pad_id = vocabulary.special_id("pad")
-    # Where padding doubles as the BOS, one of it at the start is no padding.
-    start = [pad_id] * (2 if pad_id == vocabulary.first_id else 1)
-    if any(ids[-1:] == [pad_id] or ids[: len(start)] == start for ids in rows):
+def warn_of_padding(
+    vocabulary: Vocabulary, rows: list[list[int]], mask: str, may_end: bool = False
+) -> None:
+    """`may_end` is for a target, whose last token may well be the end token."""
+    pad, eos = vocabulary.special_id("pad"), vocabulary.special_id("eos")
+    # Where a tokenizer has no padding token, people pad with its end token, or with zeros.
+    fillers = {pad} if pad is not None or vocabulary.kind != "decoder" else {eos}
+    rectangular = len(rows) > 1 and len({*map(len, rows)}) == 1
+    fillers |= {0} if rectangular and not all(0 in (ids[0], ids[-1]) for ids in rows) else set()
+
+    def padded(ids: list[int], filler: Any) -> bool:
+        is_bos = filler == vocabulary.first_id and (
+            not rectangular or all(r[0] == filler for r in rows)
+        )
+        start, end = [filler] * (1 + is_bos), [filler] * (1 + (may_end and filler == eos))
+        return len(ids) > 1 and (
+            ids[-len(end) :] == end or (ids[: len(start)] == start and not may_end)
+        )
+
+    if any(padded(ids, filler) for ids in rows for filler in fillers):
         warn(
             f"These ids look padded, but there is no {mask}, so the padding is explained as "
-            f"text. Pass {mask}=, or give a list of strings."
+            f"text. Pass {mask}= (all ones, if it is text), or give a list of strings."
         )

@@ -6,7 +6,7 @@ counts padding and masked tokens too. Only `Padded` knows both.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,10 +25,18 @@ class Row:
     hidden: frozenset[int] = frozenset()
     # The padding that the user put before and after it.
     margins: tuple[int, int] = (0, 0)
+    # How many of the last ids are the assistant's reply, in a chat that ends with one.
+    reply: int = 0
+    # For an encoder, the text before each of its masks: ids lose the space there.
+    before_masks: tuple[str, ...] = ()
 
     @property
     def shown(self) -> list[int]:
         return [id for k, id in enumerate(self.ids) if k not in self.hidden]
+
+    def without_reply(self) -> tuple["Row", list[int]]:
+        end = len(self.ids) - self.reply
+        return replace(self, ids=self.ids[:end], reply=0), self.ids[end:]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """What a model is made to say, and the decoder input that goes with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import AltiError
 from . import inputs
+from .positions import Row
 from .vocabulary import Conventions, Vocabulary
 
 
@@ -21,7 +23,9 @@ class Target:
         return self.ids[:-1] if self.start is None else [self.start, *self.ids[:-1]]
 
 
-def given(vocabulary: Vocabulary, item: Any, language: str | None, name: str) -> Target:
+def given(
+    vocabulary: Vocabulary, source: Row, item: Any, language: str | None, name: str
+) -> Target:
     conventions = vocabulary.conventions
     if inputs.is_ids(item):
         ids = [inputs.plain(id) for id in item]
@@ -29,7 +33,7 @@ def given(vocabulary: Vocabulary, item: Any, language: str | None, name: str) ->
         raise AltiError(f"{name} must be text or token ids, not {type(item).__name__}.")
     elif vocabulary.kind == "decoder":
         inputs.check_text(item, name)
-        ids = vocabulary.continuation(item)
+        ids = vocabulary.after(source.shown, item)
     else:
         inputs.check_text(item.strip(), name)
         ids = vocabulary.translation(item, language)
@@ -59,7 +63,7 @@ def with_prefix(vocabulary: Vocabulary, prefix: Any, language: str | None, name:
     """An encoder-decoder's decoder input once it has said `prefix`."""
     if prefix is None or prefix in ("", []):
         return opening(vocabulary, language)
-    target = given(vocabulary, prefix, language, name)
+    target = given(vocabulary, Row([]), prefix, language, name)
     ids, eos = target.ids, vocabulary.special_id("eos")
     if isinstance(prefix, str) and eos in ids:
         ids = ids[: len(ids) - 1 - ids[::-1].index(eos)]
@@ -82,3 +86,8 @@ def count_forced(vocabulary: Vocabulary, ids: list[int]) -> int:
     elif vocabulary.conventions.target_opens_with_bos:
         tags.add(vocabulary.special_id("bos"))
     return int(ids[0] in tags and len(ids) > 1)
+
+
+def warn_of_padding(vocabulary: Vocabulary, items: Sequence[Any]) -> None:
+    given = [list(item) for item in map(inputs.plain, items) if inputs.is_ids(item)]
+    inputs.warn_of_padding(vocabulary, given, "target_mask", may_end=True)

@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from ..errors import AltiError
 
@@ -73,12 +74,16 @@ class Tokens:
         return "".join(self.pieces[k] for k in positions)
 
     def find(self, span: Span) -> list[int]:
+        span = span.tolist() if hasattr(span, "tolist") else span  # such as an argmax
         if isinstance(span, str):
             positions = self._find_text(span)
         elif isinstance(span, slice):
             positions = list(range(len(self))[span])
         else:
-            positions = [span] if isinstance(span, int) else [int(k) for k in span]
+            given: Any = span if isinstance(span, Iterable) else [span]
+            positions = [k.tolist() if hasattr(k, "tolist") else k for k in given]
+        if not all(type(k) is int for k in positions):
+            raise AltiError(f"The span {span!r} must be text, a slice or whole-number positions.")
         if not positions or not all(-len(self) <= k < len(self) for k in positions):
             raise AltiError(f"The span {span!r} is empty or outside the {len(self)} tokens.")
         return sorted({k % len(self) for k in positions})

@@ -1,18 +1,29 @@
 """Text to ids and back, by the model's tokenizer. `to_tokens` drops and moves special tokens."""
 
 import functools
+import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
-from ..errors import AltiError
+from ..errors import AltiError, warn
 from ..trace import Kind
 from .tokens import Tokens
 
 Chat = Sequence[Mapping[str, Any]]
 _PARTIAL = "\ufffd"
 _WORD_START = "\u2581"
+_PIECE, _MOST_TOKENS = 50_000, 2**19
+_CONTEXT = 16  # tokens: more than any that a tokenizer looks back over
+# Byte-level tokenizers write the bytes that cannot be printed as the characters from 256 on.
+_PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + k): byte for k, byte in enumerate(sorted({*range(256)} - _PRINTABLE))}
+# A tokenizer holds its languages as state, and the fast ones refuse a second thread.
+_tokenizing = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,18 @@ class Vocabulary:
     def __init__(self, tokenizer: Any, conventions: Conventions) -> None:
         self.optional, self.conventions, self.kind = tokenizer, conventions, conventions.kind
         self._labels: dict[int, tuple[str, str]] = {}
+        self.source_language: str | None = None
+        self.chat_options: Mapping[str, Any] = {}
+
+    def choose(self, source_language: str | None, chat_options: Mapping[str, Any] | None) -> None:
+        """How this call's text is to be read."""
+        if source_language is not None:
+            if not hasattr(self.optional, "src_lang"):
+                raise AltiError("This model has no language tags. Leave source_language out.")
+            self.language_id(source_language)
+        if not isinstance(chat_options or {}, Mapping):
+            raise AltiError('chat_options must be a dict, such as {"enable_thinking": False}.')
+        self.source_language, self.chat_options = source_language, chat_options or {}
 
     @property
     def tokenizer(self) -> Any:
@@ -59,45 +82,132 @@ class Vocabulary:
     @functools.cached_property
     def first_id(self) -> int | None:
         """The token that opens every input, and draws attention for that reason."""
-        cls = self.special_id("cls") if self.kind == "encoder" else None
-        return self.special_id("bos") if cls is None else cls
+        own = self.special_id("cls") if self.kind == "encoder" else next(iter(self._opening), None)
+        return self.special_id("bos") if own is None else own
 
-    def bare(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    def bare(self, text: str, as_target: bool = False) -> list[int]:
+        side = {"text_target" if as_target else "text": text}
+        return list(self._encoded(**side, add_special_tokens=False)["input_ids"])
+
+    def _encoded(self, **arguments: Any) -> Any:
+        for text in arguments.values():
+            if isinstance(text, str) and len(text) > _PIECE:
+                self._refuse_long(text)
+        with _tokenizing:
+            return self.tokenizer(**arguments, verbose=False)
+
+    def _refuse_long(self, text: str) -> None:
+        """A piece at a time: a tokenizer needs a hundred times the text's size in memory."""
+        limit, count = self.conventions.n_ctx or _MOST_TOKENS, 0
+        for start in range(0, len(text), _PIECE):
+            count += len(self.bare(text[start : start + _PIECE]))
+            if count > 2 * limit + 1000:
+                raise AltiError(
+                    f"The text has {len(text):,} characters, far more than the model's context of "
+                    f"{limit} tokens. Nothing is truncated for you: shorten it."
+                )
+
+    @functools.cached_property
+    def _opening(self) -> list[int]:
+        """What a decoder's tokenizer puts before every text, where that is not just the BOS."""
+        if self.optional is None or self.kind != "decoder":
+            return []
+        ids = list(takewhile(self.special_ids.__contains__, self._encoded(text="a")["input_ids"]))
+        return ids if set(ids) - {self.special_id("bos"), self.special_id("unk")} else []
 
     def prompt(self, text: str, prepend_bos: bool | None) -> list[int]:
         ids, bos = self.bare(text), self.special_id("bos")
-        if prepend_bos and bos is None:
+        opening = self._opening or ([] if bos is None else [bos])
+        if prepend_bos and not opening:
             raise AltiError("This model has no BOS token. Leave prepend_bos out.")
         if prepend_bos is None:
-            prepend_bos = self.conventions.prepend_bos
-        return [bos, *ids] if prepend_bos and bos is not None and ids[:1] != [bos] else ids
+            prepend_bos = self.conventions.prepend_bos or bool(self._opening)
+        return opening + ids if prepend_bos and ids[: len(opening)] != opening else ids
 
-    def chat(self, messages: Chat) -> list[int]:
+    def chat(self, messages: Chat) -> tuple[list[int], list[int]]:
+        """The prompt, and the assistant's reply to it if that is the last message."""
+        prompt, reply = self.rendered(messages)
+        ids = self.bare(prompt)
+        return ids, self.after(ids, reply) if reply else []
+
+    def rendered(self, messages: Chat) -> tuple[str, str]:
         if not getattr(self.tokenizer, "chat_template", None):
             raise AltiError("This model has no chat template. Give its prompt as a string.")
         if not all({"role", "content"} <= message.keys() for message in messages):
             raise AltiError("Each chat message needs a 'role' and a 'content'.")
-        options = {"tokenize": False, "add_generation_prompt": True}
-        return self.bare(self.tokenizer.apply_chat_template(list(messages), **options))
+        if messages[-1]["role"] != "assistant":
+            return self._templated(messages, True), ""
+        if not isinstance(said := messages[-1]["content"], str):
+            raise AltiError("The content of the assistant's last message must be a string.")
+        prompt, whole = self._templated(messages[:-1], True), self._templated(messages, False)
+        if not said.strip():
+            return prompt, ""
+        # Templates may trim a message, or put something of their own before it.
+        start = whole.find(said.strip(), len(prompt)) if whole.startswith(prompt) else -1
+        if (start := whole.rfind(said.strip()) if start < 0 else start) < 0:
+            return prompt, said
+        prompt = prompt if whole[len(prompt) : start].isspace() else whole[:start]
+        prompt = prompt.rstrip(" ")  # A space belongs to the word after it.
+        return prompt, whole[len(prompt) : start + len(said.strip())]
+
+    def _templated(self, messages: Chat, opens_reply: bool) -> str:
+        options = {**self.chat_options, "tokenize": False, "add_generation_prompt": opens_reply}
+        try:
+            return str(self.tokenizer.apply_chat_template(list(messages), **options))
+        except Exception as error:  # A template is a program, and raises what it likes.
+            raise AltiError(
+                f"The model's chat template refuses this chat ({error}). Check the roles, their "
+                "order, and that each content is a string."
+            ) from error
 
     def sentence(self, text: str, pair: str | None) -> tuple[list[int], list[int] | None]:
         """Ids with the tokenizer's special tokens, and the segment of each."""
-        encoded = self.tokenizer(text, pair, verbose=False)
+        if self.source_language is None and str(getattr(self.optional, "src_lang", "")).startswith(
+            "en"
+        ):
+            warn(
+                f"The source is tagged {self.tokenizer.src_lang}, which is only the tokenizer's "
+                "default. Name its language with source_language= or --source-language."
+            )
+        with self._tagged("src_lang", self.source_language):
+            encoded = self._encoded(text=text, text_pair=pair)
         return list(encoded["input_ids"]), encoded.get("token_type_ids")
 
-    def continuation(self, text: str) -> list[int]:
-        ids = self.bare(text)
-        # SentencePiece adds a space of its own before the one that the text starts with.
-        if text.startswith(" ") and not text.startswith("  ") and len(ids) > 1:
-            first, second = self.tokenizer.convert_ids_to_tokens(ids[:2])
-            if first == _WORD_START and second.startswith(_WORD_START):
-                return ids[1:]
-        return ids
+    def after(self, context: Sequence[int] | str, text: str) -> list[int]:
+        """The ids that the tokenizer gives `text` where it follows `context`."""
+        if not isinstance(context, str):
+            last = self.tokens(context[-_CONTEXT:])
+            shown = (k for k in range(len(last)) if self.kind == "decoder" or not last.special[k])
+            context = last.text(shown)
+        if context and (ids := self._beyond(context, text)):
+            return ids
+        # The two merge, so the text is taken as it would follow something that it cannot join.
+        alone = self.bare(text, self.kind == "encoder-decoder")
+        spaces = len(text) - len(text.lstrip(" "))
+        if context and self._spaces(alone) > spaces:
+            attempts = (self._beyond(anchor, text) for anchor in ("\n", "0", "q"))
+            return next((ids for ids in attempts if ids and self._spaces(ids) == spaces), alone)
+        return alone[1:] if self._spaces(alone) > max(spaces, 1) else alone
+
+    def token_after(self, context: Sequence[int] | str, text: str) -> list[int]:
+        """The same, unless that is several tokens and the text is one token as a word alone."""
+        ids = self.after(context, text)
+        return alone if len(ids) > 1 and len(alone := self.after("", text)) == 1 else ids
+
+    def _beyond(self, context: str, text: str) -> list[int]:
+        before, both = (
+            self.bare(t, self.kind == "encoder-decoder") for t in (context, context + text)
+        )
+        return both[len(before) :] if both[: len(before)] == before else []
+
+    def _spaces(self, ids: list[int]) -> int:
+        text = "".join(self._label(id)[1] for id in ids[:4])
+        return len(text) - len(text.lstrip(" "))
 
     def translation(self, text: str, language: str | None) -> list[int]:
-        with self._target_language(language):
-            return list(self.tokenizer(text_target=text, verbose=False)["input_ids"])
+        self.language_id(language)
+        with self._tagged("tgt_lang", language):
+            return list(self._encoded(text_target=text)["input_ids"])
 
     def language_id(self, language: str | None) -> int | None:
         """The tag that chooses the target language, in models that have such tags."""
@@ -118,18 +228,30 @@ class Vocabulary:
         return int(id)
 
     @contextmanager
-    def _target_language(self, language: str | None) -> Iterator[None]:
-        if self.language_id(language) is None or language is None:
-            yield
-            return
-        before, self.tokenizer.tgt_lang = self.tokenizer.tgt_lang, language
-        try:
-            yield
-        finally:
-            self.tokenizer.tgt_lang = before
+    def _tagged(self, side: str, language: str | None) -> Iterator[None]:
+        with _tokenizing:
+            if language is None:
+                yield
+                return
+            before = getattr(self.tokenizer, side)
+            try:
+                setattr(self.tokenizer, side, language)
+                yield
+            finally:
+                setattr(self.tokenizer, side, before)
 
     def string(self, id: int) -> str:
-        return self._label(id)[0]
+        """A token that is only a part of a character is spelled as its bytes."""
+        string = self._label(id)[0]
+        return self._as_bytes(id) if _PARTIAL in string else string
+
+    def _as_bytes(self, id: int) -> str:
+        raw = self.tokenizer.convert_ids_to_tokens(id)
+        if re.fullmatch("<0x..>", raw):
+            return f"\\x{raw[3:5].lower()}"
+        if not set(raw) <= _BYTES.keys():
+            return self._label(id)[0]
+        return bytes(map(_BYTES.__getitem__, raw)).decode(errors="backslashreplace")
 
     def tokens(self, ids: Sequence[int]) -> Tokens:
         labels = [self._label(id) for id in ids]
@@ -140,6 +262,8 @@ class Vocabulary:
                     if _PARTIAL not in (text := self._decode(ids[start:stop])):
                         pieces[start:stop] = [text] + [""] * (stop - start - 1)
                         break
+                else:
+                    pieces[start] = self._as_bytes(ids[start])
         special = tuple(id in self.special_ids and id != self._unknown for id in ids)
         return Tokens(tuple(ids), tuple(string for string, _ in labels), tuple(pieces), special)
 

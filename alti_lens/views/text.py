@@ -12,7 +12,7 @@ def visible(text: str) -> str:
     """Control characters could move a cursor, reorder a line or break XML, so spell them out."""
 
     def one(c: str) -> str:
-        hidden = (
+        hidden = c == "\ufffd" or (
             unicodedata.category(c) in ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp") and c not in _JOINERS
         )
         return _NAMED.get(c) or (ascii(c)[1:-1] if hidden else c)

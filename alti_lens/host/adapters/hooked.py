@@ -27,6 +27,7 @@ class Hooked(Lens):
         like = "t5" if hasattr(model, "decoder") else "bert" if hasattr(model, "mlm_head") else like
         super().__init__(model, None, model.cfg, like)
         self._read_cfg()
+        self.n_ctx = None if self.kind == "encoder-decoder" else int(model.cfg.n_ctx)
         self.embedding = self.find("embed.embed") or self.find("embed")
         if self.kind == "encoder-decoder" and version("transformer-lens") < (3, 9):
             raise AltiError(

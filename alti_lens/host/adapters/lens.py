@@ -17,8 +17,6 @@ class Lens(Host):
         cfg = self.model.cfg
         self.name = str(cfg.model_name or self.setting("name_or_path") or type(self.model).__name__)
         self.n_heads = int(cfg.n_heads)
-        if not self.family.positions_follow_padding_id:
-            self.n_ctx = int(cfg.n_ctx)
 
     def _wiring_from(self, table: dict[str, Wiring]) -> Wiring:
         row = table.get("sandwich" if self.find("blocks.0.ln1_post") else self.family.wiring)

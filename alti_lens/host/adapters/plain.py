@@ -1,5 +1,6 @@
 """A Hugging Face model as it is."""
 
+import copy
 import weakref
 from dataclasses import replace
 from inspect import signature
@@ -16,20 +17,6 @@ from ..wiring import AttentionWiring, Wiring
 from .base import Host
 
 _tokenizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-# A checkpoint's generation config may ask for beams, samples and penalties. None is greedy.
-_GREEDY = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "max_length": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "output_attentions": False,
-    "return_dict_in_generate": False,
-}
 
 
 class Plain(Host):
@@ -38,10 +25,18 @@ class Plain(Host):
         super().__init__(model, inner, inner.config, inner.config.model_type)
         self.name = str(self.config.name_or_path or type(model).__name__)
         self.n_heads = int(self.setting("num_attention_heads", 0))
-        self.n_ctx = self.setting("max_position_embeddings", self.setting("n_positions"))
-        if self.family.positions_follow_padding_id:
-            self.n_ctx -= self.config.pad_token_id + 1
+        self.n_ctx = None if self.family.unbounded else self._context()
         self.embedding = self.find("embed") or inner.get_input_embeddings()
+
+    def _context(self) -> int | None:
+        size = self.setting("max_position_embeddings", self.setting("n_positions"))
+        if size and self.family.positions_follow_padding_id:
+            return int(size - self.config.pad_token_id - 1)
+        rope = self.setting("rope_parameters", self.setting("rope_scaling", {}))
+        if size and rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic", "linear"):
+            trained = rope.get("original_max_position_embeddings") or size
+            return max(size, int(trained * (rope.get("factor") or 1)))
+        return size
 
     def _wiring(self) -> Wiring:
         row, name = wiring.PLAIN.get(self.family.wiring), type(self.model).__name__
@@ -99,9 +94,20 @@ class Plain(Host):
         return self.forward({self.kind: replace(padded, mask=padded.mask & ~hidden)}, **options)
 
     def generate(self, feed: Feed, limit: int, ends: list[int], **options: Any) -> Tensor:
+        from transformers import GenerationConfig
+
         ids, given = self._arguments(feed)
-        stop = {"eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0}
-        return self.inner.generate(ids, **given, **_GREEDY, **stop, **options, max_new_tokens=limit)
+        # A checkpoint's own settings may ask for beams, samples and penalties, or ban tokens, and
+        # transformers fills in from them whatever is not given. So a twin runs without them.
+        twin = copy.copy(self.inner)
+        twin.generation_config = GenerationConfig(
+            max_new_tokens=limit,
+            eos_token_id=ends or None,
+            pad_token_id=ends[0] if ends else 0,
+            decoder_start_token_id=int(feed["decoder"].ids[0, 0]),
+            **options,
+        )
+        return twin.generate(ids, **given)
 
     def logit_scale_and_cap(self) -> tuple[float, float | None]:
         # From the module: compatibility mode folds Cohere's scale, and resets it only there.
