@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import mul
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,8 @@ from ..host.adapters import Host
 
 # A layer's scores, masked scores and pattern are alive together in the model's own attention.
 _PATTERN_COPIES = 3
+# The explained rows of the patterns, their products, and those in one tensor.
+_VECTOR_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Kept:
     in_result: int
     # A cheaper way to ask: how to say it, and what it holds.
     option: "tuple[str, Kept] | None" = None
+    # How many `[src]` vectors it makes for each example, for the positions that it explains.
+    vectors: Sequence[int] = ()
 
 
 def check(
@@ -30,7 +35,12 @@ def check(
     def estimate(kept: Kept, groups: list[list[int]]) -> tuple[int, int]:
         pairs = max(len(group) * max(lengths[k] for k in group) ** 2 for group in groups)
         running = 4 * pairs * (_PATTERN_COPIES * host.n_heads + kept.while_running)
-        return running, 4 * kept.in_result * sum(length**2 for length in lengths)
+        results = 4 * kept.in_result * sum(length**2 for length in lengths)
+        if kept.vectors:
+            widest = (len(g) * max(kept.vectors[k] for k in g) * lengths[g[0]] for g in groups)
+            running += 4 * _VECTOR_COPIES * max(widest)
+            results += 4 * sum(map(mul, kept.vectors, lengths))
+        return running, results
 
     def fits(running: int, results: int) -> bool:
         if running + results < 2**27:  # Not worth asking the system.
@@ -47,7 +57,12 @@ def check(
     if kept.option:
         words, cheaper = kept.option
         options = [(words, cheaper, groups), *options, (f"{smaller} with {words}", cheaper, alone)]
-    remedy = "Shorten the input" + (", or explain fewer rows a call." if len(lengths) > 1 else ".")
+    fewer = ", explain fewer positions a call" * (
+        max(kept.vectors, default=0) > host.n_layers * (host.n_heads + 1)
+    )
+    remedy = f"Shorten the input{fewer}" + (
+        ", or explain fewer rows a call." if len(lengths) > 1 else "."
+    )
     for words, option, grouping in options:
         if fits(*(other := estimate(option, grouping))):
             remedy = f"{words} would need about {_gb(sum(other))}."

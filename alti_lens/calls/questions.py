@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import AltiError
-from ..host import weights
 from ..text import inputs, targets
 from ..text.inputs import plain
 from ..text.positions import Row, position
@@ -184,7 +183,7 @@ def _token(call: Call, what: str, value: Any, row: Row, pos: int) -> int:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if type(value) is int:
-        size = weights.linear(call.host.find(call.host.head.unembed))[0].shape[1]
+        size = len(classes) or call.host.setting("d_vocab_out", vocabulary.conventions.d_vocab)
         if not 0 <= value < size:
             place = "classes" if classes else "vocabulary"
             raise AltiError(f"The {what} {value} is outside the {place}. Use 0 to {size - 1}.")

@@ -84,7 +84,7 @@ def hallucinations(
     embed = None
     if "embedding" in methods or BEST in methods:
         try:
-            embed = Embedder(embedder, translator.call.host.device)
+            embed = Embedder(embedder, translator.call.host.device, progress)
             notes.append(f"The embedder is {embedder}.")
         except AltiError as error:
             if asked:

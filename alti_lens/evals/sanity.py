@@ -69,7 +69,7 @@ def sanity(
     with samples.bar(len(asked) * len(methods) * (1 + len(stages)), "sanity", progress) as bar:
         before = {label: attributions(method) for label, method in methods.items()}
         for stage, modules in stages.items():
-            with shuffled(modules):
+            with call.host.running(), shuffled(modules):
                 after = {label: attributions(method) for label, method in methods.items()}
             for label in methods:
                 pairs = list(zip(before[label], after[label], strict=True))

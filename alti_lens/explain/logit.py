@@ -102,7 +102,8 @@ def each(
     """Each question's index and result, and if wanted its ALTI layers from the same pass."""
     call.warn_of_processing(single_logit=any(q.goal.incorrect is None for q in asked))
     examples = [_needed(call, question) for question in asked]
-    for group, feed in call.batches(examples, Kept(call.host.n_layers, 0)):
+    vectors = [len(q.goals) * call.host.n_layers * (call.host.n_heads + 1) for q in asked]
+    for group, feed in call.batches(examples, Kept(call.host.n_layers, 0, vectors=vectors)):
         results, layers = _explain(call, feed, [asked[k] for k in group], with_layers)
         for b, k in enumerate(group):
             real = feed[call.last].real(b)

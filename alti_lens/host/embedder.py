@@ -15,7 +15,7 @@ from .load import loading, pretrained
 
 
 class Embedder:
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, progress: bool = True) -> None:
         from transformers import AutoModel, AutoTokenizer
         from transformers.utils import cached_file
 
@@ -24,7 +24,7 @@ class Embedder:
 
         self.dense: list[dict[str, Tensor]] = []
         modes, unknown = [], []
-        with loading(name):
+        with loading(name, progress):
             for module in settings("modules.json"):
                 kind, path = module["type"].rpartition(".")[2], module["path"]
                 config = settings(path, "config.json") if kind in ("Pooling", "Dense") else {}

@@ -38,13 +38,15 @@ def _greedy(host: Host, sources: Sequence[Row], prompts: list[Row], limit: int) 
     ends = host.vocabulary.special_id("eos") if ends is None else ends
     ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
 
-    so_far = None if host.hooks else host.generate(feed, limit, ends)
+    with host.running():
+        so_far = None if host.hooks else host.generate(feed, limit, ends)
     if so_far is None:
         # Whole passes, so that the user's hooks meet the shapes of the run that is explained.
         so_far = feed["decoder"].ids
         for _ in range(limit):
             rows = [Row(ids, hidden=prompts[0].hidden) for ids in so_far.tolist()]
-            logits = host.forward(feed | {"decoder": Padded.of(rows)})
+            with host.running():
+                logits = host.forward(feed | {"decoder": Padded.of(rows)})
             assert logits is not None
             so_far = torch.cat([so_far, logits[:, -1:].argmax(-1).cpu()], 1)
             if torch.isin(so_far[:, known:], torch.tensor(ends)).any(1).all():

@@ -1,6 +1,8 @@
 """Find the user's hooks in a model, and put our own beside them."""
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..errors import AltiError
 
-_LIBRARIES = ("transformer_lens", "transformers", "accelerate", "torch")
+_LIBRARIES = ("transformer_lens", "transformers", "accelerate", "torch", "alti_lens")
 # Gives what the model should go on with, or None to leave it as it is.
 Change = Callable[[Tensor], Tensor | None]
 
@@ -26,7 +28,11 @@ def intercept(module: nn.Module, part: str, change: Change, first: bool = False)
         new = change(items[k]) if isinstance(items[k], Tensor) else None
         return None if new is None else (*items[:k], new, *items[k + 1 :])
 
-    def hook(_module: Any, args: Any, kwargs: Any, output: Any = None) -> Any:
+    owner = threading.get_ident()
+
+    def hook(_module: Any, args: Any, kwargs: Any = None, output: Any = None) -> Any:
+        if threading.get_ident() != owner:  # Another thread's pass through the same model.
+            return None
         if part != "in":
             return changed(output)
         if args:
@@ -39,23 +45,35 @@ def intercept(module: nn.Module, part: str, change: Change, first: bool = False)
     return register(hook, prepend=first, with_kwargs=True)
 
 
-def hooked_places(*roots: nn.Module | None) -> Iterator[str]:
-    """The places that hold a user's hook. On the way, refuse active dropout."""
-    seen, pending = set(), [(root, "") for root in roots]
+@dataclass
+class Survey:
+    hooked: dict[str, nn.Module] = field(default_factory=dict)  # by the user, under their names
+    compiled: bool = False
+
+
+def survey(*roots: nn.Module | None) -> Survey:
+    """One walk over every module. On the way, refuse active dropout."""
+    result, seen, pending = Survey(), set(), [(root, "") for root in roots]
     while pending:
         module, path = pending.pop()
         if module is None or id(module) in seen:
             continue
         seen.add(id(module))
+        own = vars(module)
         if module.training and _drops_out(module):
             raise AltiError(
                 "The model is in train mode and has dropout, so its attribution would be "
                 "random. Call model.eval() first."
             )
         if (module._forward_hooks or module._forward_pre_hooks) and is_hooked(module):
-            yield vars(module).get("name") or path.strip(".") or "the model"
+            result.hooked[own.get("name") or path.strip(".") or "the model"] = module
+        if own.get("_compiled_call_impl") or hasattr(
+            own.get("forward"), "_torchdynamo_orig_callable"
+        ):
+            result.compiled = True
         if module._modules:
             pending += [(child, f"{path}.{name}") for name, child in module._modules.items()]
+    return result
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -110,6 +111,9 @@ def _hugging_face(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, Any]
 
     precision = {"dtype" if version("transformers") >= (4, 56) else "torch_dtype": dtype}
     model = pretrained(cls, name, attn_implementation="eager", **precision, **hub)
+    if not os.path.isdir(name):  # transformers 5 no longer records the commit.
+        snapshot = transformers.utils.cached_file(name, "config.json", revision=hub["revision"])
+        model.config._commit_hash = Path(snapshot).parent.name
     for weight in model.parameters():
         # Weights mapped from a file can be misaligned, which slows a short pass by a quarter.
         if weight.data_ptr() % 16:
@@ -165,9 +169,11 @@ def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: An
             )
         from transformer_lens import HookedTransformer
 
-        return HookedTransformer.from_pretrained_no_processing(
+        hooked = HookedTransformer.from_pretrained_no_processing(
             name, hf_model=model, tokenizer=tokenizer, device=str(device), dtype=dtype
         )
+        hooked.cfg._commit_hash = getattr(model.config, "_commit_hash", None)
+        return hooked
     except (ValueError, NotImplementedError) as error:
         raise AltiError(
             f"TransformerLens {'.'.join(map(str, version('transformer-lens')))} does not support "
@@ -176,17 +182,29 @@ def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: An
 
 
 @contextlib.contextmanager
-def loading(name: str) -> Iterator[None]:
+def bars(wanted: bool) -> Iterator[None]:
+    """Those of transformers, which it would also print into a log."""
+    from transformers.utils import logging
+
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if hides := logging.is_progress_bar_enabled() and not (wanted and watched):
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hides:
+            logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def loading(name: str, progress: bool = True) -> Iterator[None]:
     """Loading prints to standard output, which is for results, and reports unused weights."""
     from transformers.utils import logging
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    hides_bars = bars and not sys.stderr.isatty() and "ipykernel" not in sys.modules
-    if hides_bars:
-        logging.disable_progress_bar()
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with bars(progress), contextlib.redirect_stdout(io.StringIO()):
             yield
     except AltiError:
         raise
@@ -198,8 +216,6 @@ def loading(name: str) -> Iterator[None]:
         ) from error
     finally:
         logging.set_verbosity(verbosity)
-        if hides_bars:
-            logging.enable_progress_bar()
 
 
 def _first_line(error: Exception) -> str:

@@ -33,7 +33,7 @@ def logits(
     # The unembedding of the other positions is a third of the pass. Hooks expect all of them.
     if host.head.predicts == "token" and not host.hooks:
         changes = {**changes, f"{host.head.unembed}:in": lambda features: pick(features, at)}
-    with ExitStack() as hooks:
+    with host.running(), ExitStack() as hooks:
         hooks.enter_context(intercept(host.embedding, "", on_embedding))
         for site, change in changes.items():
             path, _, part = site.partition(":")

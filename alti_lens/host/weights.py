@@ -24,19 +24,59 @@ def parameter(module: Any, *names: str) -> Tensor | None:
     return None
 
 
+def is_stock(module: nn.Module) -> bool:
+    """Whether its forward pass is its library's own."""
+    home = type(module).forward.__module__.partition(".")[0]
+    return home in ("torch", "transformers", "transformer_lens") and "forward" not in vars(module)
+
+
+def is_readable(module: Any) -> bool:
+    """Whether a linear layer is no more than its weights, and those are at hand."""
+    inner = getattr(module, "original_component", module)
+    weight = next((getattr(inner, n) for n in ("W_U", "W", "weight") if hasattr(inner, n)), None)
+    return (
+        is_stock(module)
+        and is_stock(inner)
+        and type(weight) in (Tensor, nn.Parameter)
+        and not weight.is_meta  # type: ignore[union-attr]
+    )
+
+
 def linear(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
-    weight = parameter(module, "W_U", "W")
+    inner = getattr(module, "original_component", module)
+    if not is_readable(module):
+        return _measured(inner)
+    weight = parameter(inner, "W_U", "W")
     if weight is None:
-        weight = parameter(module, "weight")
-        assert weight is not None
-        weight = weight.T
-    return weight, vector(module, "bias", "b_U", "b")
+        weight = inner.weight if type(inner).__name__ == "Conv1D" else inner.weight.T
+    return weight, vector(inner, "bias", "b_U", "b")
+
+
+@torch.no_grad()
+def _measured(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
+    """From what the layer does, so with any adapter, quantisation or offloading in it."""
+    parts = list(module.modules())
+    widths = (getattr(m, "in_features", getattr(m, "nx", None)) for m in parts)
+    if (width := next(filter(None, widths), None)) is None:
+        raise AltiError(
+            f"The model has a {type(module).__name__} where a linear layer should be, so its "
+            "output cannot be split. Put the linear layer back, or merge the two."
+        )
+    known = [p for p in module.parameters() if not p.is_meta]
+    dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+    basis = torch.eye(width + 1, width, dtype=dtype, device=known[0].device if known else "cpu")
+    with torch.autocast(basis.device.type, enabled=False):
+        outputs = module.forward(basis[None])[0].float()
+    return outputs[:-1] - outputs[-1], outputs[-1].clone()
 
 
 def projection(module: Any, heads: int) -> tuple[Float[Tensor, "head d_head d_model"], Bias]:
-    if isinstance(module, nn.Linear):
+    """Of an attention module that has a `W_O`, or of its output projection."""
+    if not type(module).__module__.startswith("transformer_lens"):
         weight, bias = linear(module)
         return weight.unflatten(0, (heads, -1)), bias
+    if (out := module._modules.get("o")) is not None and not is_readable(out):
+        return projection(out.original_component, heads)
     W_O = parameter(module, "W_O")
     if W_O is None:
         raise AltiError("This attention exposes no W_O, so it cannot be split by head and source.")
@@ -56,8 +96,19 @@ def vector(module: Any, *names: str) -> Float[Tensor, " width"] | None:
     return None if value is None else value.to(torch.float32)
 
 
+def digest(*models: Any, unused: str = "pooler") -> str:
+    """Of every number in every weight. `unused` ones are random at each load, where they lack."""
+    named = {id(u): (name, u) for m in models if m is not None for name, u in m.named_parameters()}
+    digests = set()
+    for name, weight in named.values():
+        if not weight.is_meta and not (unused and unused in name):
+            content = weight.detach().cpu().contiguous().flatten().view(torch.uint8)
+            digests.add(hashlib.sha256(content.numpy()).hexdigest())
+    return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:32]
+
+
 def fingerprint(model: Any) -> str:
-    """A sample of every weight, so that another checkpoint under the same name is noticed."""
+    """Of a corner of every weight. Format 1 of run folders and the NPI cache are named by it."""
     digest = hashlib.sha256()
     for name, weight in model.named_parameters():
         if "pooler" in name:  # Where a checkpoint has none, it is unused and random at each load.

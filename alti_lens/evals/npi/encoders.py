@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ... import files
 from ...errors import AltiError, warn
+from ...host.weights import digest as weights_digest
 from ...host.weights import fingerprint
 from ...tables import lines
 from .. import samples
@@ -38,6 +39,13 @@ class Encoder:
         self.work, self.progress = work, progress
         # What the weights are: it names cached features and checkpoints.
         self.identity = digest(name, fingerprint(model), len(tokenizer))
+        # That name reads only a corner of each weight, so the first model to use it claims it.
+        whole, claim = weights_digest(model), work / "weights" / self.identity
+        if not claim.exists():
+            make_folder(claim.parent)
+            files.write(claim, whole)
+        elif claim.read_text() != whole:
+            self.identity = digest(self.identity, whole)
 
     def states(self, *texts: Sequence[Any], **options: Any) -> tuple[Tensor, Any]:
         batch = self.tokenizer(

@@ -11,7 +11,7 @@ from typing import Any
 from ...errors import AltiError, check_choice, check_count
 from ...files import PathLike
 from ...host import pretrained
-from ...host.load import load
+from ...host.load import bars, load
 from .. import datasets, samples, scoreboard
 from ..scoreboard import Table
 from . import attribution, classifiers, cloze, grammar, pretasks, tuning
@@ -115,7 +115,8 @@ def study(
                     Path(glove).expanduser(), (s.text for split in splits.values() for s in split)
                 )
             else:
-                inner, tokenizer, _ = pretrained.load(model, head=False, **loading)
+                with bars(progress):
+                    inner, tokenizer, _ = pretrained.load(model, head=False, **loading)
                 folder = Path(work).expanduser() if work else datasets.cache() / "npi-work"
                 parts = model, inner, tokenizer
                 encoder = StaticBag(*parts) if is_bag else Encoder(*parts, folder, progress)
@@ -132,7 +133,8 @@ def study(
         )
     if "cloze" in wanted:
         corpus.cloze(environments, False)  # A malformed row should not wait for the model.
-        language_model = cloze.LanguageModel.of(model, **loading)
+        with bars(progress):
+            language_model = cloze.LanguageModel.of(model, **loading)
         if not (pairs := corpus.cloze(environments, not language_model.masked)):
             raise AltiError("The data has no pair for these environments. Choose others.")
         rows += cloze.cloze(language_model, pairs, progress)
@@ -140,7 +142,8 @@ def study(
         del language_model
     if "attribution" in wanted:
         tests = [corpus.split(environment, "test") for environment in environments]
-        call = samples.begin(load(model, **loading) if isinstance(model, str) else model)
+        with bars(progress):
+            call = samples.begin(load(model, **loading) if isinstance(model, str) else model)
         rows += [row for test in tests for row in attribution.attribution(call, test, progress)]
         name = call.host.name
     return StudyTable("NPI licensing", name, _MEASURES, rows, [], notes)

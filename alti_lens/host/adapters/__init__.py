@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from ...errors import AltiError
 from .base import Host
 from .bridge import Bridge
@@ -17,6 +19,7 @@ _ADAPTERS: dict[str, Any] = {
 
 
 def adapt(model: Any) -> Host:
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     for cls in type(model).__mro__:
         if cls.__name__ in _ADAPTERS:
             return _ADAPTERS[cls.__name__](model)

@@ -1,7 +1,11 @@
 """What the rest of the package may ask of a model. Asking never changes it."""
 
 import functools
+import threading
+import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,9 +15,11 @@ from torch import Tensor
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...text.vocabulary import Conventions, Vocabulary
-from .. import families
-from ..hooks import hooked_places
+from .. import families, weights
+from ..hooks import survey
 from ..wiring import AttentionWiring, HeadWiring, Wiring
+
+_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class Host(ABC):
@@ -34,7 +40,8 @@ class Host(ABC):
         self.family = families.family(model_type)
         self.wiring = self._wiring()
         self.kind = self.wiring.kind
-        self.hooks = tuple(sorted(hooked_places(inner, model)))
+        self.survey = survey(inner, model)
+        self.hooks = tuple(sorted(self.survey.hooked))
 
     def find(self, path: str) -> Any:
         """The module at a path, or None."""
@@ -43,11 +50,32 @@ class Host(ABC):
             module = module.base_model if name == "^" else module._modules.get(name)
             if module is None:
                 return None
+            module = module._modules.get("_orig_mod", module)  # inside torch.compile's wrapper
         return module
 
     def setting(self, name: str, default: Any = None) -> Any:
         value = getattr(self.config, name, None)
         return default if value is None else value
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Round every pass: one thread at a time, and no compiled code, which skips new hooks."""
+        with (
+            _locks.setdefault(self.inner or self.model, threading.RLock()),
+            torch.compiler.set_stance("force_eager") if self.survey.compiled else nullcontext(),
+        ):
+            yield
+
+    @functools.cached_property
+    def has_stock_head(self) -> bool:
+        """Whether the logits are known to be the unembedding's weights times its input."""
+        wholes = (whole for whole in (self.model, self.inner) if whole is not None)
+        return (
+            self.family.tested
+            and not self.hooks
+            and all(map(weights.is_stock, wholes))
+            and weights.is_readable(self.find(self.head.unembed))
+        )
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:

@@ -32,7 +32,7 @@ def read(
     dense, norm = None, FrozenNorm()
     if head.dense:
         weight, bias = weights.linear(host.find(head.dense))
-        assert bias is not None
+        bias = weight.new_zeros(weight.shape[1]).float() if bias is None else bias
         before = features.to(weight.device) @ weight.float() + bias
         # Every activation here is zero at zero; the nudge gives the ratio's limit there.
         safe = before.where(before != 0, 1e-20)
@@ -56,8 +56,9 @@ def read(
     features = features.to(W_U.device)
     readout = Readout(dense, norm, features, W_U, b_U, *host.logit_scale_and_cap(), tolerance)
 
-    def check(rebuilt: Tensor, real: Tensor, finding: str) -> None:
-        real = (real[:, None] if real.ndim == 2 else pick(real, columns)).to(rebuilt)
+    def check(rebuilt: Tensor, real: Tensor, finding: str, narrowed: bool = False) -> None:
+        real = real[:, None] if real.ndim == 2 else real if narrowed else pick(real, columns)
+        real = real.to(rebuilt)
         if real.shape != rebuilt.shape or not checks.agrees(
             rebuilt, real, 2 * tolerance * checks.size(real), None, "the model's head"
         ):
@@ -66,7 +67,9 @@ def read(
     if (real := seen.get(input_site(host))) is not None:
         check(features, real, "the unembedding's input is not the normalised residual stream")
     if logits is not None:
-        check(readout.logits(), logits, "the logits are not the unembedding's output")
+        check(
+            readout.logits(), logits, "the logits are not the unembedding's output", seen.narrowed
+        )
     return readout
 
 

@@ -47,7 +47,7 @@ class Run:
     def __call__(self) -> Readout | None:
         if isinstance(self.seen, Cached):
             return self.replay(self.seen)
-        with self.seen:
+        with self.host.running(), self.seen:
             return self.live(self.seen)
 
     def __post_init__(self) -> None:
@@ -83,9 +83,10 @@ class Run:
             norms = host.wiring.stacks[-1].final_norm, host.head.norm
             for site in scale_sites(host, *norms):
                 taps.add(site)
-            # An untested head may scale its logits, and a hook may edit them.
-            stop = _stop if host.family.tested and not host.hooks else None
-            taps.add(readout.input_site(host), stop)
+            # Any other head may do more to its logits, so they are made and checked.
+            taps.add(readout.input_site(host), _stop if host.has_stock_head else None)
+            if host.head.predicts == "token" and not (host.has_stock_head or host.hooks):
+                taps.narrow(f"{host.head.unembed}:in", self.columns)
 
         logits = None
         with suppress(_Done):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ...errors import AltiError
+from ...trace import Columns, pick
 from ..adapters import Host
 from ..hooks import intercept, is_hooked
 
@@ -15,6 +16,7 @@ class Taps:
     """Torch hooks, so that TransformerLens's lists of the user's hooks are never touched."""
 
     live = True
+    narrowed = False
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -47,6 +49,14 @@ class Taps:
             self._handles.append(intercept(module, part, before, first=True))
         self._handles.append(intercept(module, part, after))
 
+    def narrow(self, site: str, columns: Columns) -> None:
+        """Let the model go on with only these columns. A tap on the site still sees all."""
+        path, _, part = site.partition(":")
+        module = self._host.find(path)
+        module = module._modules.get("_original_component", module)
+        self._handles.append(intercept(module, part, lambda u: pick(u, columns)))
+        self.narrowed = True
+
     def get(self, site: str) -> Tensor | None:
         """What the model went on with, after the user's hooks."""
         return self._after.get(site)
@@ -61,7 +71,7 @@ class Taps:
 
 
 class Cached:
-    live = False
+    live = narrowed = False
 
     def __init__(self, host: Host, cache: Any) -> None:
         entries = getattr(cache, "cache_dict", cache)
