@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from .._version import __version__
 from ..errors import AltiError, check_choice, check_count, warn
+from ..host import weights
 from ..host.adapters import Host
 from ..host.capture.run import Run
 from ..kernels.reduction import Measure
@@ -67,6 +68,7 @@ class Call:
             invariant=self.invariant,
             hooks=host.hooks if self.cache is None else (),
             version=__version__,
+            weights=weights.mark(host.weight),
         )
 
     def about(self, ids: Sequence[int]) -> dict[str, Any]:

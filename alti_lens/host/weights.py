@@ -116,3 +116,9 @@ def fingerprint(model: Any) -> str:
         sample = weight.detach()[(slice(4),) * weight.ndim]
         digest.update(sample.float().cpu().contiguous().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def mark(embedding: Tensor) -> str | None:
+    """Of a few numbers, cheap enough for every call."""
+    sample = None if embedding.is_meta else embedding.detach()[:: len(embedding) // 4 or 1, :4]
+    return None if sample is None else hashlib.sha256(str(sample.tolist()).encode()).hexdigest()[:8]

@@ -79,7 +79,9 @@ class AltiResult(Shares):
         >>> mix.merge({"subject": "The keys"}).str_tokens[1:3]
         ['subject', ' to']
         """
-        groups = Grouping.by(self._tokens, spans)
+        return self._grouped(Grouping.by(self._tokens, spans))
+
+    def _grouped(self, groups: Grouping) -> "AltiResult":
         return self._derive(
             "merge",
             layers=None if self.layers is None else groups.average(groups.add(self.layers)),

@@ -1,6 +1,5 @@
 """What every result has: its tokens, its settings, and arithmetic with its own kind."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -12,6 +11,7 @@ from ..text.tokens import Tokens
 from ..views import text
 from ..views.colours import Scale
 from ..views.panels import Picture
+from .combining import combine
 from .info import Info
 from .shown import Shown
 
@@ -169,55 +169,3 @@ class Shares(Scored):
 
 def axes(**shapes: str) -> dict[str, list[str]]:
     return {name: shape.split() for name, shape in shapes.items()}
-
-
-def combine(results: Sequence[R], operation: Callable[[list[Tensor]], Tensor], how: str) -> R:
-    first = results[0]
-    for other in results:
-        if type(other) is not type(first):
-            raise AltiError(
-                f"A {how} needs results of one kind, not {type(first).__name__} and "
-                f"{type(other).__name__}."
-            )
-    results = [result._settled() for result in results]
-    changes: dict[str, Any] = {}
-    for field in fields(first):
-        values = [getattr(result, field.name) for result in results]
-        if all(isinstance(value, Tensor) for value in values):
-            if len(shapes := {tuple(value.shape) for value in values}) > 1:
-                raise AltiError(
-                    f"A {how} needs results of one shape, but {field.name.lstrip('_')} has "
-                    f"{' and '.join(map(str, sorted(shapes)[:2]))}. Use inputs of one length, or "
-                    "merge each into the same named spans first."
-                )
-            changes[field.name] = operation(values)
-        elif isinstance(values[0], Tokens):
-            changes[field.name] = values
-        elif field.name != "info" and len(set(map(repr, values))) > 1:
-            if field.name in first._ALIGNED:
-                raise AltiError(f"A {how} needs results with the same {field.name}.")
-            named = all(isinstance(value, str) for value in values)
-            changes[field.name] = _alternatives(values) if named else None
-    # Labels last: by now the shapes have shown that the lengths agree.
-    for name, values in changes.items():
-        if isinstance(values, list):
-            changes[name] = _common(values)
-    derived = results[0]._derive(how, **changes)
-    return replace(derived, info=replace(derived.info, bos=all(r.info.bos for r in results)))
-
-
-def _common(sequences: list[Tokens]) -> Tokens:
-    def at(k: int) -> tuple[int, str, str, bool]:
-        first = sequences[0]
-        strings = [tokens.strings[k] for tokens in sequences]
-        if len(set(strings)) == 1:
-            return first.ids[k], first.strings[k], first.pieces[k], first.special[k]
-        space = " " * first.pieces[k][:1].isspace()
-        return -1, _alternatives(strings), space + _alternatives(strings).lstrip(), False
-
-    return Tokens(*zip(*map(at, range(len(sequences[0]))), strict=True))
-
-
-def _alternatives(strings: list[str]) -> str:
-    first, second, *more = dict.fromkeys(strings)
-    return f"{first}|{second.lstrip() or second}{'|…' if more else ''}"

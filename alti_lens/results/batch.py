@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..views.panels import Picture
-from .base import Result, combine
+from .base import Result
+from .combining import aligned, combine, warn_of_unlike
 from .shown import Shown
 
 T = TypeVar("T")
@@ -72,7 +73,10 @@ class Batch(Shown, Sequence[T]):
         torch.Size([2, 12])
         """
         self._require_results()
-        tensors = [_field(result, name, pad) for result in self]
+        results: Sequence[Any] = self
+        if all(isinstance(result, Result) and result._tokens.names for result in self):
+            results = aligned(self, "stack") if _has_positions(self[0], name) else self
+        tensors = [_field(result, name, pad) for result in results]
         shape = [max(sizes) for sizes in zip(*(u.shape for u in tensors), strict=True)]
         if all(list(u.shape) == shape for u in tensors):
             return torch.stack(tensors)
@@ -106,10 +110,12 @@ class Batch(Shown, Sequence[T]):
         >>> batch.mean().str_tokens[-1]
         ' keys|dogs'
         """
-        if name is not None:
-            return self.stack(name).mean(0)
         self._require_results()
         results = [result for result in self if isinstance(result, Result)]
+        if name is not None:
+            if results:
+                warn_of_unlike(results, "mean")
+            return self.stack(name).mean(0)
         if len(results) != len(self):
             raise AltiError("This batch holds batches. Take the mean of each, or name a field.")
         return combine(results, lambda values: sum(values[1:], values[0]) / len(values), "mean")
@@ -140,3 +146,7 @@ def _field(result: Any, name: str, pad: float | None) -> Tensor:
         names = [k for k, v in vars(result).items() if isinstance(v, Tensor) and k[0] != "_"]
         raise AltiError(f"{type(result).__name__} has no tensor {name!r}. Use one of {names}.")
     return value
+
+
+def _has_positions(result: Any, name: str) -> bool:
+    return "src" in result._AXES.get(name, ())

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from ..errors import AltiError
+from .base import Result
+from .combining import warn_of_unlike
 from .plus import PlusResult
 
 
@@ -40,6 +42,16 @@ def calibrate(
     >>> al.calibrate([0.2, 0.3, 0.7, 0.8], [0, 0, 1, 1]).threshold
     0.7
     """
+    results = list(results)
+    if other := next(
+        (r for r in results if isinstance(r, Result) and not isinstance(r, PlusResult)), None
+    ):
+        raise AltiError(
+            f"A {type(other).__name__} has no hallucination score. Give results of alti_plus, or "
+            "numbers."
+        )
+    if scored := [r for r in results if isinstance(r, Result)]:
+        warn_of_unlike(scored, "threshold")
     given = [r.hallucination().score if isinstance(r, PlusResult) else float(r) for r in results]
     labels = list(labels)
     if len(labels) != len(given):

@@ -1,6 +1,6 @@
 """Read tokens as words or named spans: sources add, destinations average."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,8 @@ from ..errors import AltiError
 from ..text.tokens import Groups, Span, Tokens
 
 Spans = Mapping[str, Span]
+REST = "(rest)"
+RESTS = (REST, "(rest of the prefix)")
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,31 @@ class Grouping:
         groups = [*named.values(), *([k] for k in range(len(tokens)) if k not in owner)]
         return cls.make(tokens, sorted(groups), {g[0]: str(name) for name, g in named.items()})
 
+    @classmethod
+    def by_name(cls, tokens: Tokens, names: Sequence[str], boundary: int = 0) -> "Grouping":
+        """These of its named spans, and all else as one: on each side, if there is a boundary."""
+        own = tokens.names
+        before = [name for name in names if own[name] < boundary]
+        rests = RESTS if boundary else (REST, REST)
+        order = (
+            [*before, REST] * bool(boundary) + [n for n in names if n not in before] + [rests[1]]
+        )
+        labels = (
+            tokens.strings[k] if tokens.named[k] else rests[k >= boundary]
+            for k in range(len(tokens))
+        )
+        return cls(Tokens.of_names(order), [order.index(label) for label in labels])
+
     def add(self, u: Tensor, axis: int = -1) -> Tensor:
         shape = list(u.shape)
         shape[axis] = len(self.tokens)
         return u.new_zeros(shape).index_add_(axis, torch.tensor(self.of), u)
 
     def average(self, u: Float[Tensor, "*any dest src"]) -> Float[Tensor, "*any group src"]:
-        return self.add(u, -2) / torch.tensor(self.of).bincount()[:, None]
+        return (
+            self.add(u, -2)
+            / torch.tensor(self.of).bincount(minlength=len(self.tokens)).clamp_min(1)[:, None]
+        )
 
 
 def rescaled(shares: Float[Tensor, "*any src"]) -> Float[Tensor, "*any src"]:

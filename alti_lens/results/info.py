@@ -18,4 +18,5 @@ class Info:
     invariant: bool
     hooks: tuple[str, ...]  # where the user had hooks during the run
     version: str
+    weights: str | None = None  # a hash of a few, which tells apart two models of one name
     derived: tuple[str, ...] = ()  # what was done to it since: merge, without_bos, mean, difference

@@ -10,7 +10,7 @@ from ..views import text
 from ..views.colours import Scale
 from ..views.panels import Heatmap, Panel, Strip, head_map, numbered
 from .base import Scored, axes
-from .grouping import Grouping, Spans, after_first, head_labels, top_heads
+from .grouping import REST, Grouping, Spans, after_first, head_labels, top_heads
 
 Scalar = Float[Tensor, ""]
 
@@ -135,14 +135,18 @@ class LogitResult(Scored):
         >>> why.merge({"subject": "The keys"}).str_tokens[1:3]
         ['subject', ' to']
         """
-        groups = Grouping.by(self._tokens, spans, self.n_source)
+        return self._grouped(Grouping.by(self._tokens, spans, self.n_source))
+
+    def _grouped(self, groups: Grouping) -> "LogitResult":
         return self._derive(
             "merge",
             scores=groups.add(self.scores),
             by_layer=groups.add(self.by_layer),
             direct=groups.add(self.direct),
             pos=None if self.pos is None else groups.of[self.pos],
-            n_source=len(set(groups.of[: self.n_source])),
+            n_source=groups.tokens.names.get(REST, max(groups.of[: self.n_source], default=-1)) + 1
+            if self.n_source
+            else 0,
             _tokens=groups.tokens,
         )
 

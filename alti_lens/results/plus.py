@@ -252,8 +252,10 @@ class PlusResult(Shares):
         >>> out.merge({"task": slice(5)}).str_tokens
         ['task', ' My', ' house', '</s>']
         """
-        source = Grouping.by(self._tokens, spans)
-        as_they_are: Spans | None = None if spans is None else {}
+        return self._grouped(Grouping.by(self._tokens, spans), words=spans is None)
+
+    def _grouped(self, source: Grouping, words: bool = False) -> "PlusResult":
+        as_they_are: Spans | None = None if words else {}
         target = Grouping.by(self._target, as_they_are, self.n_forced)
         prefix = Grouping.by(self._history, as_they_are)
         return self._derive(

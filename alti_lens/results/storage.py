@@ -1,7 +1,8 @@
 """Results on disk: safetensors, with everything else as JSON in its metadata (docs/formats.md)."""
 
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,25 @@ from ..errors import AltiError
 from ..text.tokens import Tokens
 from .info import Info
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "alti_lens"
+# A safetensors header holds at most 100 MB. Past these, names and text move into tensors.
+_MOST_TENSORS, _MOST_TEXT = 10_000, 10_000_000
 
 
 def save(result: Any, path: files.PathLike) -> None:
     tensors: dict[str, Tensor] = {}
-    description = {"format": FORMAT, "result": _describe(result, "", tensors)}
-    files.write(path, safetensors.torch.save(tensors, {_KEY: json.dumps(description)}))
+    described: dict[str, Any] = {"result": _describe(result, "", tensors)}
+    if len(tensors) > _MOST_TENSORS or len(json.dumps(described)) > _MOST_TEXT:
+        described["shapes"] = {name: list(u.shape) for name, u in tensors.items()}
+        tensors = {
+            "numbers": torch.cat([u.flatten() for u in tensors.values()]),
+            "text": torch.frombuffer(bytearray(json.dumps(described).encode()), dtype=torch.uint8),
+        }
+        described = {"packed": True}
+    files.write(
+        path, safetensors.torch.save(tensors, {_KEY: json.dumps({"format": FORMAT, **described})})
+    )
 
 
 def load(path: files.PathLike, kinds: Mapping[str, Any]) -> Any:
@@ -42,8 +54,19 @@ def load(path: files.PathLike, kinds: Mapping[str, Any]) -> Any:
                     f"{path} has format {description['format']}, and this alti-lens reads up to "
                     f"{FORMAT}. Upgrade alti-lens."
                 )
-            return _rebuild(description["result"], "", file, kinds)
-    except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+            get = file.get_tensor
+            if description.get("packed"):
+                description = json.loads(get("text").numpy().tobytes())
+                get = _unpacked(get("numbers"), description["shapes"]).__getitem__
+            return _rebuild(description["result"], "", get, kinds)
+    except (
+        safetensors.SafetensorError,
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        RuntimeError,
+    ) as error:
         raise AltiError(
             f"{path} is cut short, damaged or not a saved result ({error}). Copy or save it again."
         ) from error
@@ -67,21 +90,21 @@ def _describe(result: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str,
     return stored
 
 
-def _rebuild(stored: dict[str, Any], prefix: str, file: Any, kinds: Mapping[str, Any]) -> Any:
+def _rebuild(
+    stored: dict[str, Any], prefix: str, get: Callable[[str], Tensor], kinds: Mapping[str, Any]
+) -> Any:
     cls = kinds[stored["kind"]]
     if "items" in stored:
         return cls(
-            _rebuild(item, f"{prefix}{k}.", file, kinds) for k, item in enumerate(stored["items"])
+            _rebuild(item, f"{prefix}{k}.", get, kinds) for k, item in enumerate(stored["items"])
         )
     known = _frozen(stored["values"]) | {"info": Info(**_frozen(stored["info"]))}
-    known |= {name: Tokens(**_frozen(columns)) for name, columns in stored["tokens"].items()}
+    known |= {name: _tokens(**_frozen(columns)) for name, columns in stored["tokens"].items()}
     arguments = {}
     for field in fields(cls):
         name = field.name.lstrip("_")
         # A copy, so that the result does not change with the file.
-        arguments[field.name] = (
-            known[name] if name in known else file.get_tensor(prefix + name).clone()
-        )
+        arguments[field.name] = known[name] if name in known else get(prefix + name).clone()
     result = cls(**arguments)
     result._check_axes()
     return result
@@ -89,3 +112,20 @@ def _rebuild(stored: dict[str, Any], prefix: str, file: Any, kinds: Mapping[str,
 
 def _frozen(values: dict[str, Any]) -> dict[str, Any]:
     return {k: tuple(v) if isinstance(v, list) else v for k, v in dict(values).items()}
+
+
+def _unpacked(numbers: Tensor, shapes: dict[str, list[int]]) -> dict[str, Tensor]:
+    parts = numbers.split([math.prod(shape) for shape in shapes.values()])
+    return {name: u.view(shape) for (name, shape), u in zip(shapes.items(), parts, strict=True)}
+
+
+def _tokens(**columns: Any) -> Tokens:
+    if "named" not in columns:
+        # Format 1 does not mark named spans. But a merged word is its own text, and a name is
+        # not, unless no space came before it. A result has only the one kind or the other.
+        rows = list(zip(columns["ids"], columns["strings"], columns["pieces"], strict=True))
+        has_names = any(
+            id < 0 and piece == f" {string}" and "|" not in string for id, string, piece in rows
+        )
+        columns["named"] = tuple(has_names and id < 0 for id, *_ in rows)
+    return Tokens(**columns)

@@ -73,7 +73,7 @@ def _row(row: dict[str, Any], column: str) -> str:
         # Word pieces carry no spaces of their own.
         spaced = any(s.startswith(" ") for s in strings)
         pieces = tuple(s if spaced else f"{s} " for s in strings)
-        tokens = Tokens((-1,) * len(strings), pieces, pieces, (False,) * len(strings))
+        tokens = Tokens((-1,) * len(strings), pieces, pieces, *[(False,) * len(strings)] * 2)
         scores = torch.tensor(values)
         return html.strip(Strip("", tokens, scores, scale or Scale.of(scores, column == "logit")))
 

@@ -20,6 +20,7 @@ class Tokens:
     # They join to the text. A character split over tokens belongs to the first; the rest are "".
     pieces: tuple[str, ...]
     special: tuple[bool, ...]
+    named: tuple[bool, ...]  # whether it stands for a span that the user named
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -29,10 +30,19 @@ class Tokens:
 
     @property
     def _columns(self) -> tuple[tuple, ...]:
-        return self.ids, self.strings, self.pieces, self.special
+        return self.ids, self.strings, self.pieces, self.special, self.named
 
     def take(self, positions: Sequence[int]) -> "Tokens":
         return Tokens(*(tuple(column[k] for k in positions) for column in self._columns))
+
+    @classmethod
+    def of_names(cls, names: Sequence[str]) -> "Tokens":
+        return cls(*zip(*((-1, name, f" {name}", False, True) for name in names), strict=True))
+
+    @property
+    def names(self) -> dict[str, int]:
+        """The position of each named span."""
+        return {self.strings[k]: k for k in range(len(self)) if self.named[k]}
 
     def merged(self, groups: Groups, names: Mapping[int, str]) -> "Tokens":
         """One token for each group. `names` are by a group's first position."""
@@ -40,9 +50,11 @@ class Tokens:
         for group in groups:
             first, text = group[0], self.text(group)
             if first in names:
-                rows.append((-1, names[first], " " * text[:1].isspace() + names[first], False))
+                rows.append(
+                    (-1, names[first], " " * text[:1].isspace() + names[first], False, True)
+                )
             elif len(group) > 1:
-                rows.append((-1, text, text, False))
+                rows.append((-1, text, text, False, False))
             else:
                 rows.append(tuple(column[first] for column in self._columns))
         return Tokens(*zip(*rows, strict=True))

@@ -265,7 +265,8 @@ class Vocabulary:
                 else:
                     pieces[start] = self._as_bytes(ids[start])
         special = tuple(id in self.special_ids and id != self._unknown for id in ids)
-        return Tokens(tuple(ids), tuple(string for string, _ in labels), tuple(pieces), special)
+        strings = tuple(string for string, _ in labels)
+        return Tokens(tuple(ids), strings, tuple(pieces), special, (False,) * len(ids))
 
     @functools.cached_property
     def _unknown(self) -> int | None:

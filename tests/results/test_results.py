@@ -177,13 +177,13 @@ def test_a_bad_file_gets_a_clear_error(results, tmp_path):
     )
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
-    newer = {"alti_lens": json.dumps({"format": 2})}
+    newer = {"alti_lens": json.dumps({"format": 3})}
     for content, message in [
         (whole[:-10], "cut short"),
         (b"", "cut short"),
         (b"\x80\x04not a result", "not a saved result"),
         (safetensors.torch.save(tensors), "did not write it"),
-        (safetensors.torch.save(tensors, newer), "format 2.*Upgrade"),
+        (safetensors.torch.save(tensors, newer), "format 3.*Upgrade"),
         (safetensors.torch.save(tensors | {"scores": torch.ones(2)}, metadata), "damaged"),
         (safetensors.torch.save({"scores": tensors["scores"]}, metadata), "damaged"),
     ]:

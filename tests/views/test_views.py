@@ -25,7 +25,7 @@ def results(gpt2):
     return {
         "alti": mix,
         "span": mix.merge(name),
-        "difference": mix - al.alti(gpt2, mix.token_ids[::-1]),
+        "difference": mix - al.alti(gpt2, mix.token_ids[:1] + mix.token_ids[:0:-1]),
         "logit": al.alti_logit(gpt2, HOSTILE, "<", "$").merge(name),
         "plus": al.alti_plus(gpt2, "a <b>", HOSTILE),
         "batch": al.alti_logit(gpt2, ["</div>", HOSTILE]),

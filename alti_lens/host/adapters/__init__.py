@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import nn
-
 from ...errors import AltiError
 from .base import Host
 from .bridge import Bridge

@@ -1,0 +1,110 @@
+"""Means and differences: like with like, and named spans by their names."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import AltiError, warn
+from ..text.tokens import Tokens
+from .grouping import RESTS, Grouping
+
+# Hooks are left out: a run minus its ablation is what a difference is for.
+_SETTINGS = (
+    "model",
+    "revision",
+    "weights",
+    "measure",
+    "invariant",
+    "weight_processing",
+    "dtype",
+    "bos",
+)
+
+
+def warn_of_unlike(results: Sequence[Any], how: str) -> None:
+    def settings(result: Any) -> dict[str, Any]:
+        return {name: getattr(result.info, name) for name in _SETTINGS} | {
+            "BOS taken out": "without_bos" in result.info.derived,
+            "method": getattr(result, "method", None),
+            "contrast": getattr(result, "incorrect", None) is not None,
+        }
+
+    each = [settings(result) for result in results]
+    for name in each[0]:
+        values = list(dict.fromkeys(one[name] for one in each if one[name] is not None))
+        if len(values) > 1:
+            warn(
+                f"This {how} is of results that differ in their {name}: {values[0]!r} and "
+                f"{values[1]!r}. Their numbers do not mean the same. Make them alike, unless that "
+                "is what you are measuring."
+            )
+            return
+
+
+def aligned(results: Sequence[Any], how: str) -> Sequence[Any]:
+    """Where named spans stand at other positions, each result as its spans and one rest."""
+    if len(kinds := list(dict.fromkeys(type(result).__name__ for result in results))) > 1:
+        raise AltiError(f"A {how} needs results of one kind, not {kinds[0]} and {kinds[1]}.")
+    warn_of_unlike(results, how)
+    places = [result._tokens.names for result in results]
+    lengths = {len(result._tokens) for result in results}
+    if not any(places) or (len(lengths) == 1 and all(p == places[0] for p in places)):
+        return results
+    names = [name for name in places[0] if name not in RESTS]
+    for other in places:
+        if set(other) - set(RESTS) != set(names):
+            raise AltiError(
+                f"A {how} goes by the spans' names, but one result has {names} and another "
+                f"{list(other)}. Merge each into the same named spans."
+            )
+    groups = (Grouping.by_name(r._tokens, names, getattr(r, "n_source", 0)) for r in results)
+    merged = (result._grouped(group) for result, group in zip(results, groups, strict=True))
+    return [replace(result, info=replace(result.info, bos=False)) for result in merged]
+
+
+def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor], how: str) -> Any:
+    results = [result._settled() for result in aligned(results, how)]
+    first = results[0]
+    changes: dict[str, Any] = {}
+    for field in fields(first):
+        values = [getattr(result, field.name) for result in results]
+        if all(isinstance(value, Tensor) for value in values):
+            if len(shapes := {tuple(value.shape) for value in values}) > 1:
+                raise AltiError(
+                    f"A {how} needs results of one shape, but {field.name.lstrip('_')} has "
+                    f"{' and '.join(map(str, sorted(shapes)[:2]))}. Use inputs of one length, or "
+                    "merge each into the same named spans first."
+                )
+            changes[field.name] = operation(values)
+        elif isinstance(values[0], Tokens):
+            changes[field.name] = values
+        elif field.name != "info" and len(set(map(repr, values))) > 1:
+            if field.name in first._ALIGNED:
+                raise AltiError(f"A {how} needs results with the same {field.name}.")
+            named = all(isinstance(value, str) for value in values)
+            changes[field.name] = _alternatives(values) if named else None
+    # Labels last: by now the shapes have shown that the lengths agree.
+    for name, values in changes.items():
+        if isinstance(values, list):
+            changes[name] = _common(values)
+    derived = results[0]._derive(how, **changes)
+    return replace(derived, info=replace(derived.info, bos=all(r.info.bos for r in results)))
+
+
+def _common(sequences: list[Tokens]) -> Tokens:
+    def at(k: int) -> tuple[int, str, str, bool, bool]:
+        first = sequences[0]
+        strings = [tokens.strings[k] for tokens in sequences]
+        if len(set(strings)) == 1:
+            return first.ids[k], first.strings[k], first.pieces[k], first.special[k], first.named[k]
+        space = " " * first.pieces[k][:1].isspace()
+        return -1, _alternatives(strings), space + _alternatives(strings).lstrip(), False, False
+
+    return Tokens(*zip(*map(at, range(len(sequences[0]))), strict=True))
+
+
+def _alternatives(strings: list[str]) -> str:
+    first, second, *more = dict.fromkeys(strings)
+    return f"{first}|{second.lstrip() or second}{'|…' if more else ''}"
