@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -42,7 +41,7 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    text = sys.stdin.read().removesuffix("\n") if options.text == "-" else options.text
+    text = shared.text(options.text)
     if not text:
         raise AltiError("The text is empty. Give a prompt to explain.")
     if options.out and options.out.suffix.lower() not in _ENDINGS:

@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 from .. import files
-from ..errors import AltiError
+from ..errors import AltiError, warn
 
 METHODS = ("alti", "alti-logit", "alti-plus")
 
@@ -69,3 +71,15 @@ def require_folder(output: Path) -> None:
 def write_plot(result: Any, path: Path) -> None:
     with files.atomic(path) as draft:
         result.plot().savefig(draft, format=path.suffix[1:].lower(), dpi=200)
+
+
+def text(argument: str) -> str:
+    """The argument itself, or for - standard input, which is read as a file is."""
+    if argument == "-":
+        from ..tables import lines
+
+        with lines.standard_input() as path:
+            return "".join(lines.raw(path)).removesuffix("\n")
+    if re.search(r"\.\w+$", argument) and os.path.isfile(argument):
+        warn(f"{argument!r} is taken as the text itself. For the file, give - < {argument}.")
+    return argument

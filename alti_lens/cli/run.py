@@ -1,7 +1,7 @@
 """`alti-lens run`: a data set."""
 
 import argparse
-import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ def register(commands: Any) -> None:
         "run",
         help="attribute a data set",
         description="Attribute every row of a file, into Parquet. The columns are text with "
-        "optional answer and incorrect, or source and target. The same command resumes a run. "
+        "optional answer and incorrect, or source and target; a chat is messages. "
+        "The same command resumes a run. "
         "For many workers: torchrun --nproc-per-node N -m alti_lens run ...",
     )
     parser.add_argument("file", type=Path, metavar="FILE", help="the rows; - reads standard input")
@@ -35,12 +36,13 @@ def register(commands: Any) -> None:
     for role in _ROLES:
         group.add_argument(f"--{role}-column", metavar="NAME", help=f"default: {role}")
     group.add_argument("--verbatim", action="store_true", help="add no leading space to answers")
-    group.add_argument("--format", help="csv, tsv, jsonl, parquet, xlsx or txt (default: by name)")
+    group.add_argument("--format", help="csv, tsv, json, parquet, xlsx or txt (default: by name)")
     group.add_argument("--encoding", help="default: UTF-8 or UTF-16, else Windows-1252")
     group.add_argument(
         "--quotes", action=argparse.BooleanOptionalAction, help="whether quotes wrap cells"
     )
     group.add_argument("--sheet", help="the sheet of an xlsx file")
+    group.add_argument("--header-row", type=shared.count, metavar="N", help="the header's line")
     shared.add_model(parser)
     parser.set_defaults(run=run)
 
@@ -49,12 +51,14 @@ def run(options: argparse.Namespace) -> None:
     import torch
 
     from ..runs import runner
+    from ..runs.workers import Worker
 
-    if options.device is None and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
-        options.device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
+    local_rank = Worker.from_environment().local_rank
+    if options.device is None and local_rank is not None and torch.cuda.is_available():
+        options.device = f"cuda:{local_rank % torch.cuda.device_count()}"
     columns = {role: getattr(options, f"{role}_column") for role in _ROLES}
     passed = "method matrices verbatim target_language max_new_tokens format encoding quotes sheet"
-    passed += " csv shard_rows batch_tokens"
+    passed += " header_row csv shard_rows batch_tokens source_language chat_options"
     summary = runner.run(
         lambda: shared.load(options),
         (options.file, options.targets) if options.targets else options.file,
@@ -63,7 +67,12 @@ def run(options: argparse.Namespace) -> None:
         prepend_bos=options.bos,
         **{name: getattr(options, name) for name in passed.split()},
     )
-    if summary.failed is not None:
+    if summary.failed is None:
+        print(
+            f"This worker is done. The last one to finish reports on {summary.out}.",
+            file=sys.stderr,
+        )
+    else:
         why = " (see the column `error`)" if summary.failed else ""
         print(
             f"{summary.rows:,} row(s) in {summary.out}, {summary.failed:,} failed{why}. "

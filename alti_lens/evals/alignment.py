@@ -74,7 +74,7 @@ def alignment(
     0.0
     """
     methods = chosen(methods, (*_PUBLISHED, "alti-plus", BEST), _PUBLISHED, BEST)
-    subset, gold = _read(data, rows, limit)
+    subset, gold, is_public = _read(data, rows, limit)
     call = samples.begin(model)
     if call.host.kind != "encoder-decoder":
         raise AltiError("Alignments need cross-attention. Use a model like google/flan-t5-small.")
@@ -111,7 +111,7 @@ def alignment(
     for (name, layer), counted in tallies.items():
         estimates = {_MEASURE: statistics.bootstrap(_error_rate, counted, seed=subset)}
         table.append(score_row(name, subset, estimates, len(counted), skipped, layer=layer))
-    summary, is_public = [], subset == "alignment"
+    summary = []
     for name in methods:
         if len(layers := [row for row in table if row["method"] == name]) > 1:
             published = _PUBLISHED.get(name) if is_public else None
@@ -142,14 +142,16 @@ def _error_rate(tallies: Array) -> float:
     return float(1 - tallies[:, 0].sum() / tallies[:, 1].sum())
 
 
-def _read(data: datasets.Data, rows: datasets.Rows, limit: int | None) -> tuple[str, list[Gold]]:
+def _read(
+    data: datasets.Data, rows: datasets.Rows, limit: int | None
+) -> tuple[str, list[Gold], bool]:
     sides = ((".talp",), (".src", ".de"), (".tgt", ".en"))
     given = None if data is None else Path(data).expanduser()
     if given and given.is_file() and given.suffix != ".talp":
         layout = Layout({name: name for name in ("source", "target", "links")}, ("target", "links"))
         records = datasets.read(given, layout, rows, limit)
         cells = ([datasets.text(r, name) for name in layout.columns] for r in records)
-        return given.stem, [_gold(r.where, *c) for r, c in zip(records, cells, strict=True)]
+        return given.stem, [_gold(r.where, *c) for r, c in zip(records, cells, strict=True)], False
 
     folder = given.parent if given and given.is_file() else given
     paths = datasets.locate(folder, ["alignment_de_en"], [e[1:] for side in sides for e in side])
@@ -170,9 +172,8 @@ def _read(data: datasets.Data, rows: datasets.Rows, limit: int | None) -> tuple[
             f"{len(targets)}. Give each one line for each sentence."
         )
     numbered = datasets.choose(enumerate(zip(sources, targets, links, strict=True), 1), rows, limit)
-    return by_side[0][0].stem, [
-        _gold(f"{by_side[0][0].name}, line {k}", *line) for k, line in numbered
-    ]
+    gold = [_gold(f"{by_side[0][0].name}, line {k}", *line) for k, line in numbered]
+    return by_side[0][0].stem, gold, datasets.is_public(*(side[0] for side in by_side))
 
 
 def _gold(where: str, source: str, target: str, links: str) -> Gold:

@@ -64,6 +64,7 @@ def evidence(
     layout = Layout(samples.COLUMNS, ("answer", "evidence"))
     paths = datasets.locate(data, ("blimp", "ioi"))
     files = {path.stem: datasets.read(path, layout, rows, limit) for path in paths}
+    public = {path.stem for path in paths if datasets.is_public(path)}
     call = samples.begin(model)
     if call.host.kind != "decoder":
         raise AltiError("The evidence test is for decoder-only models, such as gpt2.")
@@ -105,13 +106,28 @@ def evidence(
             estimates = {_MEASURE: statistics.mean(ranks, subset.name)}
             is_ioi = subset.name == _IOI_FILE
             table.append(
-                score_row(name, subset.name, estimates, len(ranks), subset.skipped, ioi * is_ioi)
+                score_row(
+                    name,
+                    subset.name,
+                    estimates,
+                    len(ranks),
+                    subset.skipped,
+                    ioi * (is_ioi and subset.name in public),
+                )
             )
             estimated += [(subset, estimates)] * (not is_ioi)
-        whole = {f"{s.name}.csv" for s, _ in estimated} == set(datasets.ORIGINS["blimp"]["sha256"])
-        summary += ranking.mean_rows(name, estimated, blimp * whole)
+        whole = {f"{s.name}.csv" for s, _ in estimated if s.name in public} == set(
+            datasets.ORIGINS["blimp"]["sha256"]
+        )
+        summary += ranking.mean_rows(
+            name,
+            estimated,
+            blimp * (whole and len(estimated) == len(datasets.ORIGINS["blimp"]["sha256"])),
+        )
 
-    notes = ["Published figures are for GPT-2 (Ferrando et al. 2023). The mean leaves out IOI."]
+    notes = [
+        "Published figures are for GPT-2 (Ferrando et al. 2023). The mean leaves out IOI."
+    ] * bool(public)
     notes += [f"With a BOS, which is not ranked: {', '.join(with_bos)}."] * bool(with_bos)
     table.sort(key=lambda row: list(files).index(row["subset"]))
     return Table("Evidence", call.host.name, (_MEASURE,), table, summary, notes)

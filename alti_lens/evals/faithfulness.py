@@ -65,6 +65,15 @@ def faithfulness(
     default = ["alti-logit", "logit", "erasure", "gradient-norm"] if is_decoder else _PUBLISHED
     best = "frozen-linear" if frozen.fits(call.host) else "alti-logit"
     methods = chosen(methods, attribute.METHODS, [*default, "random"], best)
+    public = (
+        []
+        if is_decoder
+        else [
+            p.stem
+            for p in datasets.locate(data, ["sst2"])
+            if p.stem == "test" and datasets.is_public(p)
+        ]
+    )
     known: dict[tuple[Any, ...], float] = {}
 
     def judge(subset: samples.Subset, start: int, scores: list[Tensor]) -> list[Array]:
@@ -79,7 +88,7 @@ def faithfulness(
                 m: statistics.mean(u, subset.name)
                 for m, u in zip(_MEASURES, areas(drops), strict=True)
             }
-            published = _PUBLISHED.get(name, ()) if subset.name == "test" and not is_decoder else ()
+            published = _PUBLISHED.get(name, ()) if subset.name in public else ()
             table.append(
                 score_row(name, subset.name, estimates, len(drops), subset.skipped, published)
             )

@@ -78,6 +78,7 @@ def hallucinations(
     layout = Layout(_COLUMNS, ("target",))
     paths = datasets.locate(data, ["hallucinations"])
     files = {path.stem: datasets.read(path, layout, rows, limit) for path in paths}
+    public = {path.stem for path in paths if datasets.is_public(path)}
     labels = {name: numpy.array(list(map(_labels, records))) for name, records in files.items()}
     translator = Translator(samples.begin(model), template, source_language, target_language)
     notes = [translator.note]
@@ -119,7 +120,7 @@ def hallucinations(
                 for k, measure in enumerate(measures)
             }
             undefined = Counter({"the score is not defined": len(pairs) - int(kept.sum())})
-            published = _PUBLISHED.get(method, ()) if subset.startswith("guerreiro2022") else ()
+            published = _PUBLISHED.get(method, ()) if subset in public else ()
             count, left_out = int(kept.sum()), skipped + undefined
             table.append(score_row(name, subset, estimates, count, left_out, published))
 

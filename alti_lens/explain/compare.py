@@ -70,7 +70,7 @@ def compare(
     methods = tuple(dict.fromkeys(check_choice("method", method, METHODS) for method in given))
     if corrupted is None and set(methods) & set(patching):
         raise AltiError("Patching needs a corrupted prompt of the same length. Give corrupted=.")
-    if not isinstance(pos, int):
+    if not isinstance(pos := inputs.plain(pos), int):
         raise AltiError("pos must be one position, the same for every prompt.")
 
     good = _rows(call, clean, prepend_bos, "clean input")

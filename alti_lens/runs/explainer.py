@@ -1,8 +1,9 @@
 """Explain a shard's rows. A row that fails gets its reason, and the others go on."""
 
+import json
 import unicodedata
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,12 +12,13 @@ import torch
 from ..calls import questions
 from ..calls.call import Call
 from ..calls.questions import Question
-from ..errors import AltiError, check_choice, check_count
+from ..errors import AltiError, check_choice, check_count, warn
 from ..explain import alti, choose, logit, plus
 from ..host.adapters import Host
 from ..text import inputs, targets
 from ..text.positions import Row
 from ..text.targets import Target
+from .source import FORMS, Source
 
 _NUMBER, _NUMBERS, _TEXTS = pa.float32(), pa.list_(pa.float32()), pa.list_(pa.string())
 _MATRIX = pa.list_(_NUMBERS)
@@ -32,6 +34,7 @@ _COLUMNS = {
     "alti-plus": {
         "target_text": pa.string(),
         "target_tokens": _TEXTS,
+        "target_ids": pa.list_(pa.int32()),
         **dict.fromkeys(("hallucination", "logprob"), _NUMBER),
         "token_hallucination": _NUMBERS,
     },
@@ -56,6 +59,8 @@ class Settings:
     invariant: bool
     target_language: str | None
     max_new_tokens: int
+    source_language: str | None
+    chat_options: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -70,29 +75,67 @@ class _Job:
         return len(self.row.ids) + (len(self.target.ids) if self.target else 0)
 
 
-def method_for(kind: str, method: str | None, columns: list[str]) -> str:
-    has_answer = "answer" in columns or "incorrect" in columns
-    if method is None and has_answer and "target" in columns:
+def method_for(host: Host, method: str | None, rows: Source) -> str:
+    has_answer, has_target = (
+        bool({"answer", "incorrect"} & rows.types.keys()),
+        "target" in rows.types,
+    )
+    if method is None and has_answer and has_target:
         raise AltiError("The input has both answers and targets. Choose with --method.")
-    method = method or choose(kind, has_answer, "target" in columns and kind != "encoder")
-    return check_choice("method", method, _COLUMNS)
+    if method is None and has_target and host.kind != "encoder":
+        targets = set(rows.shard(0)["target"].to_pylist())
+        if rows.rows > 1 and targets <= {"0", "1", "-1"}:
+            raise AltiError(
+                "The column 'target' holds labels, not text to force. Rename it, or give --method "
+                "alti-plus if they are text."
+            )
+    generates = (has_target or ("text", "chat") in rows.forms) and host.kind != "encoder"
+    return check_choice("method", method or choose(host.kind, has_answer, generates), _COLUMNS)
+
+
+def warn_of_forms(host: Host, rows: Source) -> None:
+    for role in ("answer", "incorrect"):
+        if (role, "integer") in rows.forms and host.head.predicts == "token":
+            warn(
+                f"The column {role!r} holds integers, which are token ids here, as in alti_logit. "
+                "For digits, store the column as text."
+            )
+    if ("incorrect", "blank") in rows.forms:
+        warn(
+            "Some rows have a blank incorrect answer, so theirs is a lone logit, not a difference."
+        )
 
 
 class Explainer:
-    def __init__(self, host: Host, settings: Settings, batch_tokens: int) -> None:
+    def __init__(self, host: Host, settings: Settings, batch_tokens: int, format: int) -> None:
         check_count("max_new_tokens", settings.max_new_tokens)
-        self.settings = settings
+        self.settings, self.format = settings, format
         self.call = Call(host, invariant=settings.invariant, batch_tokens=batch_tokens)
         self.columns = _COMMON | _COLUMNS[settings.method]
         self.columns |= _MATRICES[settings.method] if settings.matrices else {}
         self.columns["error"] = pa.string()
+        if format == 1:  # Every shard of a run has the same columns.
+            self.columns.pop("target_ids", None)
+        self.call.vocabulary.choose(settings.source_language, settings.chat_options)
         if settings.method == "alti-plus":
             plus.require_generator(self.call)
-        # What is wrong with the model or the settings must stop the run, not fail every row.
-        trial = {"text": self._trial_text()} | (
-            {"target": "a"} if settings.method == "alti-plus" else {}
-        )
-        self.info = self._explain([self._job(0, trial)])[0].info
+        self.info = self.call.about(self._job(0, self._trial()).row.ids)["info"]
+
+    def probe(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        """Some of what the model computes for these rows, by which a resumed run knows it."""
+        numbers: list[float] = []
+        for row in rows:
+            cells = self.explain([row], lambda _: None).to_pylist()[0]
+            numbers += (cells["scores"] or [])[-32:] + [
+                cells.get(k) or 0 for k in ("logit", "logprob")
+            ]
+        if not any(numbers):
+            # What is wrong with the model or the settings must stop the run, not fail every row.
+            self._explain([self._job(0, self._trial())])
+        return {
+            "numbers": numbers,
+            "tolerance": 2e-3 if self.call.host.weight.element_size() > 2 else 5e-2,
+        }
 
     def explain(self, rows: list[dict[str, Any]], advance: Callable[[int], Any]) -> pa.Table:
         cells: dict[int, dict[str, Any]] = {}
@@ -115,30 +158,56 @@ class Explainer:
         schema = pa.schema(self.columns)
         return pa.Table.from_pylist([cells[index] for index in range(len(rows))], schema)
 
-    def _trial_text(self) -> str:
+    def _trial(self) -> dict[str, Any]:
         mask = getattr(self.call.vocabulary.tokenizer, "mask_token", None)
-        return mask if mask and self.call.host.kind == "encoder" else "a"
+        text = mask if mask and self.call.host.kind == "encoder" else "a"
+        return {"text": text, FORMS: "{}"} | (
+            {"target": "a"} if self.settings.method == "alti-plus" else {}
+        )
 
-    def _job(self, index: int, row: dict[str, Any]) -> _Job:
-        text, language = row["text"] or "", self.settings.target_language
-        encoded = inputs.one(
-            self.call.vocabulary, text if text.strip() else "", self.settings.prepend_bos
+    def _job(self, index: int, cells: dict[str, Any]) -> _Job:
+        settings, vocabulary, forms = self.settings, self.call.vocabulary, json.loads(cells[FORMS])
+        text = cells["text"] if (cells["text"] or "").strip() else ""
+        is_chat = forms.get("text") == "chat"
+        row = inputs.one(
+            vocabulary,
+            json.loads(text) if is_chat else text,
+            None if is_chat else settings.prepend_bos,
         )
-        answer, incorrect, target = (
-            self._spaced(row.get(r), text) for r in ("answer", "incorrect", "target")
-        )
-        if self.settings.method == "alti-logit":
+        context = vocabulary.tokens(row.ids[-1:]).pieces[0] if is_chat else text
+        if settings.method == "alti-logit":
+            if forms.get("answer") == "blank" and self.format > 1:
+                raise AltiError(
+                    "The answer is blank. Fill it in, or remove the column to explain each "
+                    "top prediction."
+                )
+            answer, incorrect = (
+                int(cells[role])
+                if forms.get(role) == "integer" and self.format > 1
+                else self._spaced(cells.get(role), context)
+                for role in ("answer", "incorrect")
+            )
+            row = row.without_reply()[0] if answer is None else replace(row, reply=0)
             return _Job(
                 index,
-                encoded,
-                questions.ask(self.call, encoded, answer, incorrect, language=language),
+                row,
+                questions.ask(self.call, row, answer, incorrect, language=settings.target_language),
             )
-        if self.settings.method == "alti-plus" and "target" in row:
-            forced = targets.given(
-                self.call.vocabulary, encoded, target or "", language, "The target"
+        if settings.method == "alti-plus" and (row.reply or "target" in cells):
+            if row.reply and cells.get("target"):
+                raise AltiError(
+                    "The chat ends with the assistant's message, and has a target too. Give one."
+                )
+            row, reply = row.without_reply()
+            target = reply or self._spaced(cells["target"], context) or ""
+            return _Job(
+                index,
+                row,
+                target=targets.given(
+                    vocabulary, row, target, settings.target_language, "The target"
+                ),
             )
-            return _Job(index, encoded, target=forced)
-        return _Job(index, encoded)
+        return _Job(index, row)
 
     def _spaced(self, cell: str | None, text: str) -> str | None:
         """Spreadsheets lose a leading space, so a word gets one unless the text ends in one."""

@@ -4,46 +4,32 @@ Workers share nothing but this folder. Names that start with `_` or `.` are no p
 """
 
 import json
-import os
-import uuid
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
+from filelock import FileLock, SoftFileLock, Timeout
 
 from .. import files
 from ..errors import AltiError
+from .workers import Worker
 
-FORMAT = 1
+FORMAT = 2
 # A newer release or another host of the same model may finish a run.
 _FREE = ("version", "host")
-
-
-@dataclass(frozen=True)
-class Worker:
-    rank: int
-    count: int
-    run: str  # the same for every worker of one launch
-
-    @classmethod
-    def from_environment(cls) -> "Worker":
-        """As torchrun and accelerate set it."""
-        count = int(os.environ.get("WORLD_SIZE", 1))
-        if count == 1 or "RANK" not in os.environ:
-            return cls(0, 1, uuid.uuid4().hex)
-        names = ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
-        return cls(int(os.environ["RANK"]), count, " ".join(os.environ.get(n, "") for n in names))
+_PATIENCE = 600  # seconds
+_IN_WORDS = {"fingerprint": "other input", "weights": "other weights"}
 
 
 class Folder:
     def __init__(self, path: files.PathLike) -> None:
         self.path = Path(path).expanduser()
         self._locks = self.path / "_locks"
+        self._sound: set[int] = set()
 
     def manifest(self) -> dict[str, Any] | None:
         path = self.path / "_manifest.json"
@@ -56,9 +42,12 @@ class Folder:
             return None
         try:
             stored = json.loads(path.read_text("utf-8"))
-            newer = stored["format"] > FORMAT
-            int(stored["shard_rows"])
-        except (ValueError, KeyError, TypeError) as error:
+            if not (newer := stored["format"] > FORMAT):
+                (
+                    int(stored["shard_rows"]),
+                    [stored[k].keys() for k in ("model", "settings", "input")],
+                )
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise AltiError(f"{path} is damaged. Restore it, or use another folder.") from error
         if newer:
             raise AltiError(f"{self.path} has format {stored['format']}. Upgrade alti-lens.")
@@ -69,7 +58,7 @@ class Folder:
         """One worker at a time, for the moments in which they start and finish."""
         try:
             self._locks.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._locks / "gate"):
+            with self._waited_for(FileLock(self._locks / "gate")):
                 yield
         except OSError as error:
             raise AltiError(
@@ -77,9 +66,21 @@ class Folder:
                 "writable and has room, then run the same command again."
             ) from error
 
+    def _waited_for(self, lock: Any, once: bool = False) -> Any:
+        while True:
+            try:
+                return lock.acquire(timeout=0 if once else _PATIENCE)
+            except Timeout:
+                # Without `flock`, a lock is a file that a killed worker leaves behind.
+                if once or isinstance(lock, SoftFileLock):
+                    raise AltiError(
+                        f"Another run holds {lock.lock_file}. Wait for it. If none is running, "
+                        f"delete {self._locks}."
+                    ) from None
+
     @contextmanager
     def claim(self, worker: Worker) -> Iterator[None]:
-        """The system frees a dead worker's lock, so there is never one to clean up."""
+        """The system frees a dead worker's lock, where the file system has `flock`."""
         mine = FileLock(self._locks / f"{worker.rank}.lock", timeout=0)
         with self.gate():
             for note in self._locks.glob("*.run"):
@@ -90,10 +91,10 @@ class Folder:
                     except Timeout:
                         raise AltiError(
                             f"Another run is writing to {self.path}. Wait for it, or use another "
-                            "folder."
+                            f"folder. If none is, delete {self._locks}."
                         ) from None
             (self._locks / f"{worker.rank}.run").write_text(worker.run)
-            mine.acquire()
+            self._waited_for(mine, once=True)
         try:
             yield
         finally:
@@ -104,16 +105,25 @@ class Folder:
         with self.gate():
             if (before := self.manifest()) is None:
                 files.write(self.path / "_manifest.json", json.dumps(manifest, indent=2) + "\n")
-            else:
-                self.require_same(before, manifest)
+                return
+            now, then = manifest.pop("probe", None), before.get("probe")
+            self.require_same(before, {k: v for k, v in manifest.items() if k != "format"})
+            if then and not _same_numbers(then, now):
+                raise AltiError(
+                    f"{self.path} holds a run in which the model gave the first rows other "
+                    "numbers, so its hooks, adapters or settings have changed. Restore them to "
+                    "resume it, or use another folder."
+                )
 
     def require_same(self, before: dict[str, Any], now: dict[str, Any]) -> None:
         for key, value in now.items():
-            if isinstance(value, dict):
+            if key != "chat_options" and isinstance(value, dict):
                 self.require_same(before.get(key, {}), value)
+            elif key == "revision" and None in (before.get(key), value):
+                continue  # It is known only for a model from al.load.
             elif key not in _FREE and before.get(key) != value:
                 what = f"{key} {before.get(key)!r}, not {value!r}"
-                what = "other input" if key == "fingerprint" else what
+                what = _IN_WORDS.get(key, what)
                 raise AltiError(
                     f"{self.path} holds a run with {what}. "
                     "Give the same input and settings to resume it, or use another folder."
@@ -122,17 +132,29 @@ class Folder:
     def shard(self, index: int) -> Path:
         return self.path / f"part-{index:07d}.parquet"
 
+    def read(self, index: int) -> pa.Table:
+        with pq.ParquetFile(self.shard(index), page_checksum_verification=True) as file:
+            return file.read()
+
     def has(self, index: int) -> bool:
-        try:
-            pq.read_metadata(self.shard(index))
-        except (OSError, pa.ArrowException):  # Missing, or cut short by a copy: write it again.
-            return False
+        """A shard that a bad copy has cut short or damaged is written again."""
+        if index not in self._sound:
+            try:
+                self.read(index).validate(full=True)
+            except (OSError, pa.ArrowException, ValueError):
+                return False
+            self._sound.add(index)
         return True
 
     def write(self, index: int, table: pa.Table) -> None:
         with files.atomic(self.shard(index)) as draft:
-            pq.write_table(table, draft, compression="zstd")
+            pq.write_table(table, draft, compression="zstd", write_page_checksum=True)
 
     def remove_drafts(self) -> None:
         for draft in self.path.glob(".*.part"):
             draft.unlink(missing_ok=True)
+
+
+def _same_numbers(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    a, b = then["numbers"], now["numbers"]
+    return len(a) == len(b) and math.dist(a, b) <= then["tolerance"] * math.hypot(*a)

@@ -3,15 +3,14 @@
 import csv
 import heapq
 import json
-from collections.abc import Iterator
 from html import escape
 from typing import Any
 
-import pyarrow.parquet as pq
 import torch
 
 from .. import files
 from ..text.tokens import Tokens
+from ..text.vocabulary import Vocabulary
 from ..views import html, text
 from ..views.colours import Scale
 from ..views.panels import Strip
@@ -26,18 +25,12 @@ _RANKING = {
 }
 
 
-def _shards(folder: Folder, count: int) -> Iterator[Any]:
-    for index in range(count):
-        with pq.ParquetFile(folder.shard(index)) as file:
-            yield file.read()
-
-
-def summarise(folder: Folder, shards: int, method: str) -> dict[str, Any]:
+def summarise(folder: Folder, shards: int, method: str, vocabulary: Vocabulary) -> dict[str, Any]:
     column, *titles = _RANKING[method]
     rows, failed, total = 0, 0, 0.0
     extremes: list[list[tuple[float, int, dict[str, Any]]]] = [[], []]
     errors: list[dict[str, Any]] = []
-    for table in _shards(folder, shards):
+    for table in map(folder.read, range(shards)):
         values = [(v, k) for k, v in enumerate(table[column].to_pylist()) if v is not None]
         for kept, sign in zip(extremes, (1, -1), strict=True):
             best = heapq.nlargest(_SHOWN, ((sign * v, -k) for v, k in values))
@@ -59,7 +52,7 @@ def summarise(folder: Folder, shards: int, method: str) -> dict[str, Any]:
     }
     body = [f"<h1>{rows:,} rows, {failed:,} failed</h1>"]
     for title, kept in zip(titles, extremes, strict=True):
-        body += [f"<h2>{title}</h2>", *(_row(row, column) for *_, row in kept)]
+        body += [f"<h2>{title}</h2>", *(_row(row, column, vocabulary) for *_, row in kept)]
     if errors:
         body.append("<h2>First failures</h2>")
         body += [f"<p>Row {e['row']}: {escape(text.visible(e['error']))}</p>" for e in errors]
@@ -68,20 +61,22 @@ def summarise(folder: Folder, shards: int, method: str) -> dict[str, Any]:
     return summary
 
 
-def _row(row: dict[str, Any], column: str) -> str:
-    def strip(strings: list[str], values: list[float], scale: Scale | None = None) -> str:
-        # Word pieces carry no spaces of their own.
-        spaced = any(s.startswith(" ") for s in strings)
-        pieces = tuple(s if spaced else f"{s} " for s in strings)
-        tokens = Tokens((-1,) * len(strings), pieces, pieces, *[(False,) * len(strings)] * 2)
+def _row(row: dict[str, Any], column: str, vocabulary: Vocabulary) -> str:
+    def strip(tokens: Tokens, values: list[float], scale: Scale | None = None) -> str:
         scores = torch.tensor(values)
         return html.strip(Strip("", tokens, scores, scale or Scale.of(scores, column == "logit")))
 
-    answer = f" for {row['answer_token']!r}" if column == "logit" else ""
+    answer = text.visible(f" for '{row['answer_token']}'") if column == "logit" else ""
     parts = [f"<b>Row {row['row']}: {column} {row[column]:.3f}{escape(answer)}</b>"]
-    parts.append(strip(row["str_tokens"], row["scores"]))
+    parts.append(strip(vocabulary.tokens(row["token_ids"]), row["scores"]))
     if column == "hallucination":
-        parts.append(strip(row["target_tokens"], row["token_hallucination"], Scale(0, 1)))
+        said = row["target_tokens"]  # Format 1 has no ids for them.
+        target = (
+            vocabulary.tokens(row["target_ids"])
+            if "target_ids" in row
+            else Tokens((-1,) * len(said), said, said, *[(False,) * len(said)] * 2)
+        )
+        parts.append(strip(target, row["token_hallucination"], Scale(0, 1)))
     return f'<div style="margin-bottom:10px">{"".join(parts)}</div>'
 
 
@@ -89,7 +84,7 @@ def export_csv(folder: Folder, shards: int, path: files.PathLike) -> None:
     # With a byte-order mark, Excel reads it as UTF-8.
     with files.atomic(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
-        for index, table in enumerate(_shards(folder, shards)):
+        for index, table in enumerate(map(folder.read, range(shards))):
             if index == 0:
                 writer.writerow(map(_cell, table.column_names))
             writer.writerows(map(_cell, row.values()) for row in table.to_pylist())

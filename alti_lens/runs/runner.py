@@ -12,13 +12,14 @@ from tqdm.auto import tqdm
 from ..calls.call import BATCH_TOKENS
 from ..errors import AltiError, check_count
 from ..files import PathLike
+from ..host import weights
 from ..host.adapters import adapt, loaded
-from ..host.weights import fingerprint
-from . import report, source
-from .explainer import Explainer, Settings, method_for
-from .folder import Folder, Worker
+from . import records, report, source
+from .explainer import Explainer, Settings, method_for, warn_of_forms
+from .folder import FORMAT, Folder
+from .workers import Worker
 
-_SHARD_ROWS = 512
+_SHARD_ROWS, _PROBED_ROWS = 512, 3
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,15 @@ def run(
     verbatim: bool = False,
     prepend_bos: bool | None = None,
     invariant: bool = False,
+    chat_options: Mapping[str, Any] | None = None,
+    source_language: str | None = None,
     target_language: str | None = None,
     max_new_tokens: int = 128,
     format: str | None = None,
     encoding: str | None = None,
     quotes: bool | None = None,
     sheet: str | None = None,
+    header_row: int | None = None,
     csv: PathLike | None = None,
     shard_rows: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
@@ -65,12 +69,15 @@ def run(
         verbatim: add no leading space to answers and targets.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
         invariant: use the form that is the same under every weight processing.
+        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
+        source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
         max_new_tokens: the longest output that the model may generate.
         format: the file's, where its name does not show it.
         encoding: the file's, where it is not Unicode or Windows-1252.
         quotes: whether quotes wrap cells.
         sheet: the one to read of an xlsx file.
+        header_row: the header's line, where titles above it could be rows.
         csv: also export the finished table to this file.
         shard_rows: rows in each shard, the most that an interruption loses. By default 512.
         batch_tokens: the most tokens, padding included, in one forward pass.
@@ -91,10 +98,17 @@ def run(
     if shard_rows is not None:
         check_count("shard_rows", shard_rows)
     shard_rows = shard_rows or (before["shard_rows"] if before else _SHARD_ROWS)
+    if worker.count > 1 and isinstance(data, str | Path) and str(data) == "-":
+        raise AltiError("Several workers cannot share standard input. Give them a file.")
     if csv is not None:
         _check_export(Path(csv).expanduser().resolve(), folder, data)
-    layout = source.layout(
-        columns or {}, format=format, encoding=encoding, quotes=quotes, sheet=sheet
+    layout = records.layout(
+        columns or {},
+        format=format,
+        encoding=encoding,
+        quotes=quotes,
+        sheet=sheet,
+        header_row=header_row,
     )
 
     with closing(source.Source(data, layout, shard_rows)) as rows, folder.claim(worker):
@@ -105,16 +119,13 @@ def run(
         if before:
             folder.require_same(before, described)
         host = adapt(loaded(model))
-        method = method_for(host.kind, method, list(rows.types))
-        settings = Settings(
-            method, prepend_bos, verbatim, matrices, invariant, target_language, max_new_tokens
-        )
-        explainer = Explainer(host, settings, batch_tokens)
-        about = {
-            k: v for k, v in asdict(explainer.info).items() if k not in ("derived", "invariant")
-        }
-        about["weights"] = fingerprint(host.inner or host.model)
-        folder.begin({"model": about, "settings": asdict(settings), **described})
+        method = method_for(host, method, rows)
+        options = prepend_bos, verbatim, matrices, invariant, target_language, max_new_tokens
+        settings = Settings(method, *options, source_language, chat_options)
+        explainer = Explainer(host, settings, batch_tokens, before["format"] if before else FORMAT)
+        if method == "alti-logit" and explainer.format > 1:
+            warn_of_forms(host, rows)
+        folder.begin({**_identity(explainer, rows), "settings": asdict(settings), **described})
 
         mine = [k for k in range(worker.rank, len(rows), worker.count) if not folder.has(k)]
         total = sum(min(shard_rows, rows.rows - k * shard_rows) for k in mine)
@@ -127,23 +138,37 @@ def run(
             if not all(map(folder.has, range(len(rows)))):
                 return Summary(folder.path, rows.rows, None)
             folder.remove_drafts()
-            failed = report.summarise(folder, len(rows), method)["failed"]
+            failed = report.summarise(folder, len(rows), method, host.vocabulary)["failed"]
             if csv is not None:
                 report.export_csv(folder, len(rows), csv)
     return Summary(folder.path, rows.rows, failed)
+
+
+def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
+    """The model, by all of its weights and by what it computes for the first rows."""
+    host, first = explainer.call.host, rows.shard(0).slice(0, _PROBED_ROWS)
+    about = {k: v for k, v in asdict(explainer.info).items() if k not in ("derived", "invariant")}
+    if explainer.format == 1:
+        about["weights"] = weights.fingerprint(host.inner or host.model)
+    else:
+        has_classes = host.wiring.head is not None and host.head.predicts == "sentence class"
+        about["weights"] = weights.digest(
+            host.model, host.inner, unused="" if has_classes else "pooler"
+        )
+    return {"model": about, "probe": explainer.probe(first.to_pylist())}
 
 
 def _explained(
     explainer: Explainer, rows: source.Source, index: int, advance: Callable[[int], Any]
 ) -> pa.Table:
     given = rows.shard(index)
-    roles = [role for role in source.ROLES if role in given.column_names]
-    results = explainer.explain(given.select(roles).to_pylist(), advance)
+    roles = [role for role in records.ROLES if role in given.column_names]
+    results = explainer.explain(given.select([*roles, source.FORMS]).to_pylist(), advance)
     first = index * rows.shard_rows
     columns = {"row": pa.array(range(first, first + len(given)), pa.int64())}
     columns |= {role: given[role] for role in roles}
     columns |= {name: results[name] for name in results.column_names}
-    for name in given.drop_columns(roles).column_names:
+    for name in given.drop_columns([*roles, source.FORMS]).column_names:
         free = name
         while free.casefold() in map(str.casefold, columns):  # DuckDB ignores case.
             free = f"input_{free}"

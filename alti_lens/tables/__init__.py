@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import AltiError, check_choice
-from . import delimited, lines, sheets
+from . import delimited, lines, objects, sheets
 from .layout import Layout, Record
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "xlsx", "txt")
@@ -18,15 +18,18 @@ def read(path: Path, layout: Layout) -> Iterator[Record]:
     if not path.is_file():
         what = "is a folder" if path.is_dir() else "does not exist"
         raise AltiError(f"{path} {what}. Give the path of a file with rows.")
-    kind = layout.format or _format(path)
-    check_choice("format", kind, FORMATS)
+    kind = check_choice(
+        "format", _ALIASES.get(layout.format or "", layout.format) or _format(path), FORMATS
+    )
+    if kind in ("xlsx", "parquet") and path.suffix.lower() == ".gz":
+        raise AltiError(f"{path.name} is compressed twice. Unpack it first.")
     try:
         if kind in ("csv", "tsv"):
             yield from delimited.read(path, layout)
         elif kind == "txt":
             yield from lines.plain(path, layout)
         elif kind == "jsonl":
-            yield from lines.json_lines(path, layout)
+            yield from objects.read(path, layout)
         else:
             yield from (sheets.xlsx if kind == "xlsx" else sheets.parquet)(path, layout)
     except OSError as error:
@@ -34,7 +37,7 @@ def read(path: Path, layout: Layout) -> Iterator[Record]:
 
 
 def _format(path: Path) -> Any:
-    ending = path.suffix.lower().lstrip(".")
+    ending = Path(path.name.lower().removesuffix(".gz")).suffix.lstrip(".")
     if (kind := _ALIASES.get(ending, ending)) not in FORMATS:
         raise AltiError(
             f"The name {path.name} does not show its format. Give --format, one of "

@@ -1,6 +1,7 @@
 """CSV and TSV. The header shows the separator, so nothing is guessed from the rows."""
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, zip_longest
@@ -16,11 +17,14 @@ _NONE = "\x1f"
 
 def read(path: Path, layout: Layout) -> Iterator[Record]:
     text = list(lines.raw(path, layout.encoding))
-    named_tsv = "tsv" in (layout.format, path.suffix[1:])
+    named_tsv = layout.format == "tsv" or ".tsv" in map(str.lower, path.suffixes[-2:])
     delimiter, spaced = _separator(text, layout) or ("\t" if named_tsv else ",", False)
 
     def parse(quotes: bool) -> Iterator[Record]:
-        return under_header(_cells(text, path.name, delimiter, quotes, spaced), layout, path.name)
+        cells = _cells(
+            text, path.name, delimiter, quotes, spaced, doubts=layout.quotes is None and not is_tsv
+        )
+        return under_header(cells, layout, path.name)
 
     is_tsv = delimiter == "\t" or (delimiter == _NONE and named_tsv)
     if layout.quotes is not None or not is_tsv or not any('"' in line for line in text):
@@ -74,7 +78,7 @@ def _separator(text: list[str], layout: Layout) -> tuple[str, bool] | None:
 
 
 def _cells(
-    text: list[str], name: str, delimiter: str, quotes: bool, spaced: bool
+    text: list[str], name: str, delimiter: str, quotes: bool, spaced: bool, doubts: bool
 ) -> Iterator[tuple[str, list[str]]]:
     csv.field_size_limit(max(ROW_LIMIT, csv.field_size_limit()))
     reader = csv.reader(
@@ -87,6 +91,17 @@ def _cells(
     start = 1
     try:
         for cells in reader:
+            spanned = text[start - 1 : reader.line_num]
+            if (
+                doubts
+                and len(spanned) > 1
+                and _look_like_rows(spanned, delimiter, len(cells), spaced)
+            ):
+                raise AltiError(
+                    f"{name}, line {start} opens a quote that closes on line {reader.line_num}, "
+                    "but each of these lines looks like a row of its own. Give --no-quotes if the "
+                    "quotes are text, and --quotes if they wrap one cell."
+                )
             yield f"{name}, line {start}", cells
             start = reader.line_num + 1
     except csv.Error as error:
@@ -95,3 +110,11 @@ def _cells(
             f"cell of more than {ROW_LIMIT:,} characters ({error}). Double each quote inside a "
             "quoted cell, or give --no-quotes if quotes are text."
         ) from None
+
+
+def _look_like_rows(spanned: list[str], delimiter: str, width: int, spaced: bool) -> bool:
+    if width == 1:  # With no separator to go by, an inch mark is the sign.
+        return re.search(r'\d"\s*$', spanned[-1]) is not None
+    # In prose, a space follows a comma.
+    separator = re.escape(delimiter) + ("" if spaced else r"(?=\S)")
+    return all(len(re.findall(separator, line)) == width - 1 for line in spanned if line.strip())

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
-from ..errors import AltiError
+from ..errors import AltiError, warn
 
 # The most characters in a line or cell: some 250,000 tokens.
 ROW_LIMIT = 1_000_000
@@ -28,13 +29,19 @@ class Layout:
     encoding: str | None = None
     quotes: bool | None = None
     sheet: str | None = None
+    header_row: int | None = None  # the header's line, or row of the sheet
     # For a file that has no header, in order.
     headless: Sequence[str] = ()
     _last: dict[Any, list[str]] = field(default_factory=dict, init=False, compare=False)
+    _mains: list[str] = field(default_factory=list, init=False, compare=False)
 
     @property
     def main(self) -> str:
         return next(iter(self.columns.values()))
+
+    def took(self, column: str) -> bool:
+        """Whether this is the column that last stood for the main one."""
+        return _key(column) in self._mains
 
     def name(self, column: object) -> str:
         text = str(column).strip().strip("\ufeff")
@@ -56,14 +63,23 @@ class Layout:
     def names(self, cells: Sequence[object], where: str) -> list[str]:
         known = set(map(_key, self.columns))
         names = []
+        if any(re.search("[\ud800-\udfff]", str(cell)) for cell in cells):
+            raise AltiError(f"{where}: a column's name is not valid Unicode. Rename it.")
         for k, cell in enumerate(cells):
             name = "" if cell is None else self.name(cell)
             # A column that merely shares one of our names must not pass for ours.
             if name in self.columns.values() and _key(str(cell)) not in known:
                 name = f"input_{name}"
             names.append(name or f"column_{k + 1}")
+        theirs = (
+            _key(str(cell)) for cell, name in zip(cells, names, strict=True) if name == self.main
+        )
+        self._mains[:] = theirs
         if twice := next((n for n in names if [*map(_key, names)].count(_key(n)) > 1), None):
-            raise AltiError(f"{where}: two columns stand for {twice!r}. Rename or remove one.")
+            raise AltiError(
+                f"{where}: two columns stand for {twice!r}. Rename one, or name the right one "
+                "with an option (see --help)."
+            )
         return names
 
     def known_names(self, keys: tuple[object, ...], where: str) -> list[str]:
@@ -91,18 +107,7 @@ def under_header(
         for where, cells in rows
         if not all(map(is_blank, cells)) and not (len(cells) == 1 and is_fence(str(cells[0])))
     )
-    first: Sequence[Any] = ()
-    header: Sequence[Any] = layout.headless
-    where = name
-    for count, (where, cells) in enumerate(() if header else filled):  # noqa: B007
-        first = first or cells
-        if layout.is_header(cells):
-            header = cells
-        if header or count == HEADER_WITHIN:
-            break
-    if not header:
-        raise layout.missing(layout.main, first, name)
-
+    where, header = (name, layout.headless) if layout.headless else _header(filled, layout, name)
     names = layout.header(header, where)
     width = max(k for k, cell in enumerate(header) if not is_blank(cell)) + 1
     for where, cells in filled:
@@ -119,6 +124,34 @@ def under_header(
             n: cell for n, top, cell in cells_by_name if not (is_blank(top) and is_blank(cell))
         }
         yield Record(where, values)
+
+
+def _header(
+    rows: Iterator[tuple[str, Sequence[Any]]], layout: Layout, name: str
+) -> tuple[str, Sequence[Any]]:
+    above: list[Sequence[Any]] = []
+    for where, cells in islice(rows, max(layout.header_row or 0, HEADER_WITHIN + 1)):
+        number = int(where.rpartition(" ")[2])
+        if layout.header_row == number:
+            return where, cells
+        if layout.header_row is None and layout.is_header(cells):
+            # One of our names alone may be a row's word, if the rows above are as wide.
+            named = sum(layout.name(cell) in layout.columns.values() for cell in cells)
+            doubt = (
+                f"{where} may be the header, or a row of a file that has none. Give --header-row "
+                f"{number} if all above it is a title; otherwise add a header."
+            )
+            if named < 2 and any(_width(row) >= _width(cells) > 1 for row in above):
+                raise AltiError(doubt)
+            if above and _width(cells) == 1:
+                warn(f"The {len(above)} line(s) above the header are left out. {doubt}")
+            return where, cells
+        above.append(cells)
+    raise layout.missing(layout.main, above[0] if above else (), name)
+
+
+def _width(cells: Sequence[Any]) -> int:
+    return sum(not is_blank(cell) for cell in cells)
 
 
 def is_blank(cell: Any) -> bool:

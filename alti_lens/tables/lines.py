@@ -1,25 +1,34 @@
 """Text files by the line: plain lines, parallel files and JSON Lines."""
 
+import gzip
 import io
 import json
+import shutil
+import sys
+import tempfile
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from bs4 import UnicodeDammit
 
 from ..errors import AltiError, warn
-from .layout import ROW_LIMIT, Layout, Record, is_fence
+from .layout import ROW_LIMIT, Layout, Record
+
+_LARGEST = 2**31
 
 
-def raw(path: Path, encoding: str | None = None) -> Iterator[str]:
+def raw(path: Path, encoding: str | None = None, limit: int = ROW_LIMIT) -> Iterator[str]:
     """Lines, each ending in a plain newline. Only with an `encoding` are they streamed."""
     number = 0
     try:
-        with path.open(encoding=encoding) if encoding else _decoded(path) as file:
-            for number, line in enumerate(iter(partial(file.readline, ROW_LIMIT + 2), ""), 1):
-                if len(line) > ROW_LIMIT + 1:
+        with io.TextIOWrapper(opened(path), encoding) if encoding else _decoded(path) as file:
+            for number, line in enumerate(iter(partial(file.readline, limit + 2), ""), 1):
+                if len(line) > limit + 1:
                     raise AltiError(
                         f"{path.name}, line {number} has more than {ROW_LIMIT:,} characters, the "
                         "limit for a row. Split or remove it."
@@ -36,18 +45,46 @@ def raw(path: Path, encoding: str | None = None) -> Iterator[str]:
             f"{path.name} cannot be decoded after line {number} ({error}). Save it as UTF-8, or "
             "give its --encoding."
         ) from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise AltiError(
+            f"{path.name} is not a whole gzip file ({error}). Copy it again."
+        ) from error
 
 
 def _decoded(path: Path) -> io.StringIO:
-    content = path.read_bytes()
-    likely = [json.detect_encoding(content), "windows-1252"]
-    text = UnicodeDammit(content, user_encodings=likely)
+    with opened(path) as file:
+        content = file.read(_LARGEST + 1)
+    if len(content) > _LARGEST:
+        raise AltiError(f"{path.name} is too large to decode at once. Give its --encoding.")
+    text = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "windows-1252"])
     guess = text.original_encoding or "utf-8"
     if text.contains_replacement_characters and text.unicode_markup:
         raise UnicodeError("no encoding fits its bytes")
     if not guess.startswith("utf"):
         warn(f"{path.name} is not UTF-8, so it is read as {guess.title()}. See --encoding.")
     return io.StringIO(text.unicode_markup, newline=None)
+
+
+def opened(path: Path) -> Any:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+@contextmanager
+def standard_input() -> Iterator[Path]:
+    """As a file, so that it is read as one."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            start = sys.stdin.buffer.read(2)
+            path = Path(folder, "stdin.txt" + ".gz" * (start == b"\x1f\x8b"))
+            with path.open("wb") as file:
+                file.write(start)
+                shutil.copyfileobj(sys.stdin.buffer, file)
+            yield path
+    except OSError as error:
+        raise AltiError(
+            f"Could not copy standard input to a temporary file ({error}). Free some room, or "
+            "set TMPDIR."
+        ) from error
 
 
 def plain(path: Path, layout: Layout) -> Iterator[Record]:
@@ -80,28 +117,6 @@ def parallel(source: Path, target: Path, layout: Layout) -> Iterator[Record]:
             )
         texts = (line.removesuffix("\n") for line in pair)
         yield Record(f"line {number}", dict(zip((layout.main, "target"), texts, strict=True)))
-
-
-def json_lines(path: Path, layout: Layout) -> Iterator[Record]:
-    for number, line in enumerate(raw(path, layout.encoding), 1):
-        if not line.strip() or is_fence(line):
-            continue
-        where = f"{path.name}, line {number}"
-        try:
-            item, spelled = json.loads(line), json.loads(line, parse_float=str)
-        except (ValueError, RecursionError) as error:
-            raise AltiError(
-                f"{where} is not JSON ({getattr(error, 'msg', error)}). JSON Lines has one whole "
-                "object on each line."
-            ) from None
-        if not isinstance(item, dict):
-            raise AltiError(
-                f'{where} is not an object. Write each row as {{"{layout.main}": ...}}.'
-            )
-        names = layout.known_names(tuple(item), where)
-        pairs = zip(names, item.values(), spelled.values(), strict=True)
-        # A prompt such as 1e5 keeps its spelling.
-        yield Record(where, {n: s if n in layout.columns.values() else v for n, v, s in pairs})
 
 
 def _looks_like_header(line: str, layout: Layout) -> bool:

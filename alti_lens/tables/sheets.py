@@ -17,14 +17,17 @@ def xlsx(path: Path, layout: Layout) -> Iterator[Record]:
     with path.open("rb") as file:
         try:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            rows = (
+                (f"{path.name}, row {number}", [_value(cell) for cell in cells])
+                for number, cells in enumerate(_sheet(book, path, layout).iter_rows(), 1)
+            )
+            yield from under_header(rows, layout, path.name)
+        except (AltiError, Warning):
+            raise
         except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
-            raise AltiError(f"{path.name} is not an xlsx file ({error}). Save it again.") from error
-        sheet = _sheet(book, path, layout)
-        rows = (
-            (f"{path.name}, row {number}", [_value(cell) for cell in cells])
-            for number, cells in enumerate(sheet.iter_rows(), 1)
-        )
-        yield from under_header(rows, layout, path.name)
+            raise AltiError(
+                f"{path.name} is cut short, damaged or not an xlsx file ({error}). Save it again."
+            ) from error
 
 
 def _sheet(book: Any, path: Path, layout: Layout) -> Any:
@@ -66,5 +69,7 @@ def parquet(path: Path, layout: Layout) -> Iterator[Record]:
                     yield Record(
                         f"{path.name}, row {number}", dict(zip(names, values, strict=True))
                     )
-    except pyarrow.ArrowException as error:
-        raise AltiError(f"{path.name} is not a whole Parquet file ({error}).") from error
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise AltiError(
+            f"{path.name} is not a whole Parquet file ({error}). Copy it again."
+        ) from error

@@ -26,7 +26,7 @@ def is_ids(value: Any) -> bool:
 def split(vocabulary: Vocabulary, input: Any, what: str = "input") -> tuple[list[Any], bool]:
     """The items of a batch, and whether `input` was a single item instead."""
     input = plain(input)
-    if isinstance(input, str) or (input and (is_ids(input) or _is_chat(input))):
+    if isinstance(input, str) or (input and (is_ids(input) or is_chat(input))):
         return [input], True
     if vocabulary.kind == "encoder" and _is_pair(input):
         return [input], True
@@ -113,7 +113,7 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
     kind = vocabulary.kind
     if is_ids(item):
         return Row([plain(id) for id in item])
-    if _is_chat(item):
+    if is_chat(item):
         prompt, reply = vocabulary.chat(item)
         return Row(prompt + reply, reply=len(reply))
     if not isinstance(item, str) and not (kind == "encoder" and _is_pair(item)):
@@ -135,7 +135,7 @@ def _is_pair(item: Any) -> bool:
     return isinstance(item, tuple) and len(item) == 2 and all(isinstance(s, str) for s in item)
 
 
-def _is_chat(item: Any) -> bool:
+def is_chat(item: Any) -> bool:
     return isinstance(item, list | tuple) and all(isinstance(m, Mapping) for m in item)
 
 

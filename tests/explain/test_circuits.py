@@ -156,3 +156,20 @@ def test_the_ioi_circuit_shows(gpt2):
     for why, answer in zip(batch, answers, strict=True):
         for label in ("L9H9", "L9H6"):
             assert why.str_tokens[why.head(label).argmax()] == answer
+
+
+@tiny.on_each_host
+def test_compare_under_hooks_that_edit_in_place_and_in_inference_mode(make):
+    model, corrupted = make("gpt2"), TOKENS.flip(0)
+
+    def in_place(z, hook):
+        z[:, :, 1] = 0
+
+    def compared(hook):
+        with model.hooks([("blocks.1.attn.hook_z", hook)]):
+            return al.compare(model, TOKENS, corrupted, 5, 6, pos=torch.tensor(-1), progress=False)
+
+    expected = compared(lambda z, hook: z * (torch.arange(4) != 1)[:, None])
+    same_numbers(compared(in_place), expected)
+    with torch.inference_mode():
+        same_numbers(compared(in_place), expected)

@@ -23,7 +23,7 @@ from tiny import close
 import alti_lens as al
 from alti_lens import cli
 from alti_lens.evals.sanity import shuffled
-from alti_lens.runs import explainer, source
+from alti_lens.runs import explainer, records, source
 from alti_lens.runs import folder as folders
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*a space at its end")
@@ -109,7 +109,7 @@ def test_a_folder_of_format_1_opens_and_is_recognised():
     path = Path(__file__).parents[1] / "formats/run-1"
     assert (
         folders.Folder(path).manifest()["input"]["fingerprint"]
-        == source.Source(["a", "b c"], source.layout({}), 512).fingerprint
+        == source.Source(["a", "b c"], records.layout({}), 512).fingerprint
     )
     assert pandas.read_parquet(path).text.tolist() == ["a", "b c"]
 

@@ -2,9 +2,13 @@
 
 import csv
 import datetime
+import gzip
 import io
 import json
+import os
+import zipfile
 
+import numpy
 import openpyxl
 import pandas
 import polars
@@ -13,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import alti_lens as al
-from alti_lens.runs import source
+from alti_lens.runs import records, source
 
 TEXTS = [
     "Café, s'il vous plaît; merci",
@@ -28,10 +32,14 @@ ROWS = [{"text": text, "answer": "are", "id": f"0{k}"} for k, text in enumerate(
 
 
 def read(data, columns=None, **options):
-    layout = source.layout(columns or {}, **options)
+    layout = records.layout(columns or {}, **options)
     found = source.Source(data, layout, 3)
     try:
-        return [row for k in range(len(found)) for row in found.shard(k).to_pylist()]
+        return [
+            row
+            for k in range(len(found))
+            for row in found.shard(k).drop_columns(source.FORMS).to_pylist()
+        ]
     finally:
         found.close()
 
@@ -89,10 +97,14 @@ def test_binary_files_and_python_objects(tmp_path):
 def test_any_text_survives_a_csv(tmp_path_factory, texts, delimiter):
     path, rows = tmp_path_factory.mktemp("csv") / "a.csv", [{"text": t, "id": "1"} for t in texts]
     path.write_bytes(delimited(rows, ("text", "id"), delimiter=delimiter).encode())
-    assert read(path) == rows
+    assert read(path, quotes=True) == rows
+    try:
+        assert read(path) == rows
+    except al.AltiError as error:
+        assert "--quotes" in str(error)  # noqa: PT017
 
 
-@pytest.mark.parametrize("text", ["The\xa0keys", "The keys "])
+@pytest.mark.parametrize("text", ["The\xa0keys", "The keys ", "Cafe\u0301"])
 def test_a_space_that_cannot_be_seen_is_kept_and_warned_of(text):
     with pytest.warns(al.AltiWarning, match="row 1: the text has a") as caught:
         assert read(["fine", text, text])[2] == {"text": text}
@@ -125,7 +137,11 @@ def test_lines_and_parallel_files(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.csv", "prompt,answer\na,b\n", "no column 'text' or 'source'; found 'prompt'"),
+        (
+            "a.csv",
+            "prompt,answer\na,b\n",
+            "no column 'text' or 'source' or 'messages'; found 'prompt'",
+        ),
         ("a.csv", "text,answer\nWell, the keys,are\n", "line 2 has more cells"),
         ("a.csv", 'text,answer\n"open,are\nb,c\n', "line 2 has a quote that is not closed"),
         ("a.csv", "text,Text\na,b\n", "two columns"),
@@ -153,3 +169,105 @@ def test_a_prompt_that_a_spreadsheet_made_a_date_is_refused(tmp_path):
     book.save(tmp_path / "a.xlsx")
     with pytest.raises(al.AltiError, match=r"row 2.*what was typed is lost"):
         read(tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", json.dumps(ROWS)),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.jsonl", "\n".join(map(json.dumps, ROWS))),
+        ("a.tsv", delimited(delimiter="\t")),
+    ],
+    ids=["array", "indented", "lines", "tabs"],
+)
+def test_arrays_gzip_and_standard_input(tmp_path, monkeypatch, name, content, zipped):
+    content = gzip.compress(content.encode("utf-16")) if zipped else content.encode("utf-8-sig")
+    (path := tmp_path / (name + ".gz" * zipped)).write_bytes(content)
+    assert read(path) == ROWS
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+    assert read("-", format="tsv" if "tsv" in name else None) == ROWS
+    if zipped:
+        path.write_bytes(content[:-9])
+        with pytest.raises(al.AltiError, match="not a whole gzip"):
+            read(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "option", "texts"),
+    [
+        (
+            "prompt,source\nA b,wiki\n",
+            "line 2.*--text-column prompt",
+            {"columns": {"text": "prompt"}},
+            ["A b"],
+        ),
+        (
+            "body,source,answer\nA b,wiki,c\n",
+            "--source-column",
+            {"columns": {"source": "source"}},
+            ["wiki"],
+        ),
+        ("Made,today\ntext,id\nA b,1\n", "line 2.*--header-row 2", {"header_row": 2}, ["A b"]),
+        (
+            'text,id\n"A,1\nB 2",2\n',
+            "line 2.*line 3.*--no-quotes",
+            {"quotes": False},
+            ['"A', 'B 2"'],
+        ),
+        ('text\n"A\nB 2"\n', "line 2.*--quotes", {"quotes": True}, ["A\nB 2"]),
+    ],
+)
+def test_a_doubt_names_its_line_and_the_option_that_settles_it(
+    tmp_path, content, words, option, texts
+):
+    (path := tmp_path / "a.csv").write_text(content)
+    with pytest.raises(al.AltiError, match=words):
+        read(path)
+    assert [row["text"] for row in read(path, **option)] == texts
+
+
+def test_names_of_files_are_never_prompts(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.de").write_text(f"{name}\n")
+    names = [str(tmp_path / f"{name}.de") for name in "ab"]
+    assert read(tuple(names)) == [{"text": "a", "target": "b"}]
+    for data in (names, ("no.txt", "such.txt")):
+        with pytest.raises(al.AltiError, match="file"):
+            read(data)
+
+
+@pytest.mark.parametrize(
+    "values", [[numpy.int64(7), "n/a"], [2**60 + 1, 0.5], [1, 2, 2**60 + 1, 0.5], [2**70, 1]]
+)
+def test_a_mixed_column_keeps_its_values(values):
+    rows = read([{"text": "a", "serial": value} for value in values])
+    assert [row["serial"] for row in rows] == list(map(str, values))
+
+
+def test_what_no_table_can_hold_is_refused(tmp_path):
+    for line, words in [
+        ("[" * 300 + "]" * 300, "nested"),
+        ("[" * 10**5, "nested"),
+        ('1, "\\ud83d": 1', "Unicode"),
+    ]:
+        (path := tmp_path / "a.jsonl").write_text(f'{{"text": "a", "notes": {line}}}')
+        with pytest.raises(al.AltiError, match=words):
+            read(path)
+
+
+def test_a_sheet_that_is_cut_off_is_refused(tmp_path):
+    pandas.DataFrame(ROWS * 20).to_excel(whole := io.BytesIO(), index=False)
+    with zipfile.ZipFile(whole) as old, zipfile.ZipFile(tmp_path / "cut.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name)[: -500 if "sheet1" in name else None])
+    with pytest.raises(al.AltiError, match=r"cut\.xlsx is cut short"):
+        read(tmp_path / "cut.xlsx")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_temporary_folder_is_named(monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda: open("/dev/full", "w+b"))  # noqa: SIM115
+    with pytest.raises(al.AltiError, match="TMPDIR"):
+        read(TEXTS)

@@ -1,0 +1,204 @@
+"""Any input as checked records, with our names for its columns."""
+
+import json
+import math
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from .. import tables
+from ..errors import AltiError, warn
+from ..tables import Layout, Record, lines
+from ..tables.layout import ROW_LIMIT
+from ..text import inputs
+
+ROLES = ("text", "answer", "incorrect", "target")
+_DEEPEST = 32
+_OTHER_NAMES_FOR_TEXT = {
+    "prompt",
+    "question",
+    "sentence",
+    "input",
+    "query",
+    "instruction",
+    "content",
+}
+_ODDITIES: dict[str, Any] = {
+    "a non-breaking space": re.compile("\xa0").search,
+    "a space at its end": re.compile(r"[ \t]\Z").search,
+    "an accent apart from its letter": lambda text: not unicodedata.is_normalized("NFC", text),
+}
+
+
+def layout(columns: Mapping[str, str], **reading: Any) -> Layout:
+    """`columns` names the user's column for some of our roles. A source is the same as a text."""
+    columns = {"text" if role in ("source", "messages") else role: n for role, n in columns.items()}
+    if unknown := set(columns) - set(ROLES):
+        raise AltiError(
+            f"columns= has no role {unknown.pop()!r}. Use {', '.join(ROLES)} or source."
+        )
+    known = dict.fromkeys(
+        [columns["text"]] if "text" in columns else ["text", "source", "messages"], "text"
+    )
+    known |= {role: role for role in ROLES[1:] if role not in (*columns, *columns.values())}
+    known |= {name: role for role, name in columns.items()}
+    return Layout(known, tuple(columns), **reading)
+
+
+def read(data: Any, layout: Layout) -> Iterator[Record]:
+    pending = dict(_ODDITIES)
+    for k, record in enumerate(_records(data, layout)):
+        if k == 0 and "text" not in layout.required:
+            _check_source(record, layout)
+        # Texts are never changed, but editors add characters that cannot be seen and that tokenise.
+        text = record.values.get("text")
+        if layout.took("messages") and isinstance(text, str) and text.lstrip().startswith("["):
+            record = replace(record, values=record.values | {"text": _chat(text, record.where)})
+        for what in [w for w, has in pending.items() if isinstance(text, str) and has(text)]:
+            del pending[what]
+            warn(
+                f"{record.where}: the text has {what}, as later rows may. It is kept, and may "
+                "change the tokens. Remove it if you did not mean it."
+            )
+        yield record
+
+
+def _chat(cell: str, where: str) -> Any:
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        raise AltiError(
+            f'{where}: the messages are not JSON. Write [{{"role": "user", "content": "..."}}].'
+        ) from None
+
+
+def _check_source(record: Record, layout: Layout) -> None:
+    """A column `source` often says where a row came from, and is not its text."""
+    if not layout.took("source"):
+        return
+    words = len(str(record.values.get("text")).split())
+    for name, value in record.values.items():
+        is_longer = (
+            isinstance(value, str)
+            and len(value.split()) > words == 1
+            and "target" not in record.values
+        )
+        if name not in ROLES and (name.casefold() in _OTHER_NAMES_FOR_TEXT or is_longer):
+            raise AltiError(
+                f"{record.where}: the text may be in the column 'source' or in {name!r}. Choose "
+                f"with --text-column {name} or --source-column source (in Python, columns=)."
+            )
+
+
+def _records(data: Any, layout: Layout) -> Iterator[Record]:
+    names = isinstance(data, list | tuple) and 0 < len(data) < 100 and all(map(_names_a_file, data))
+    if names and isinstance(data, tuple) and len(data) == 2:
+        source, target = (Path(name).expanduser() for name in data)
+        yield from lines.parallel(source, target, layout)
+    elif names:
+        raise AltiError(
+            f"The data looks like the names of files, such as {os.fspath(data[0])!r}. Give one "
+            'path, or a tuple of two parallel files. For prompts, write [{"text": ...}].'
+        )
+    elif isinstance(data, str | os.PathLike):
+        path = Path(data).expanduser()
+        yield from _standard_input(layout) if str(path) == "-" else tables.read(path, layout)
+    elif isinstance(data, Iterable) and not isinstance(data, Mapping):
+        yield from _objects(data, layout)
+    else:
+        raise AltiError(
+            f"The data is a {type(data).__name__}. Give a path, a DataFrame, one split of a "
+            "Dataset, or an iterable of strings or dicts."
+        )
+
+
+def _names_a_file(item: Any) -> bool:
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    has_ending = re.fullmatch(r"[\w/~.-]+\.(txt|csv|tsv|jsonl?|gz|src|tgt)", item) is not None
+    return has_ending or (
+        bool(re.search("[./]", item)) and os.path.isfile(os.path.expanduser(item))
+    )
+
+
+def _standard_input(layout: Layout) -> Iterator[Record]:
+    with lines.standard_input() as path:
+        if layout.format is None:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Reading it in earnest warns too.
+                start = "".join(islice(lines.raw(path, layout.encoding, limit=2**31), 3))
+            if re.match(r'\s*(\[\s*)?\{\s*"', start):
+                layout = replace(layout, format="jsonl")
+        yield from tables.read(path, layout)
+
+
+def _objects(data: Any, layout: Layout) -> Iterator[Record]:
+    if hasattr(data, "itertuples"):  # pandas
+        frame = data
+        data = (dict(zip(frame.columns, row, strict=True)) for row in frame.itertuples(False, None))
+        layout.header(list(frame.columns), "The DataFrame")
+    elif hasattr(data, "iter_rows"):  # Polars
+        data = data.iter_rows(named=True)
+    for k, item in enumerate(data):
+        if isinstance(item, str) or item is None:
+            yield Record(f"row {k}", {"text": item})
+            continue
+        if inputs.is_chat(item):
+            item = {"messages": item}
+        if not isinstance(item, Mapping):
+            raise AltiError(f"Row {k} is a {type(item).__name__}. Each must be a string or a dict.")
+        names = layout.known_names(tuple(item), f"Row {k}")
+        yield Record(f"row {k}", dict(zip(names, map(_present, item.values()), strict=True)))
+
+
+def _present(value: Any) -> Any:
+    """None for pandas's ways to say that a value is missing."""
+    missing = type(value).__name__ in ("NAType", "NaTType")
+    return None if missing or (isinstance(value, float) and math.isnan(value)) else value
+
+
+def checked(record: Record) -> tuple[dict[str, Any], dict[str, str]]:
+    """The row with text in each role, and the form of each role's cell where that was not text."""
+    values, forms = dict(record.values), {}
+    for name, value in values.items():
+        if isinstance(value, list | dict) and _depth(value) > _DEEPEST:
+            raise AltiError(
+                f"{record.where}: {name} is nested more than {_DEEPEST} deep. Flatten it."
+            )
+    for role in values.keys() & ROLES:
+        value = inputs.plain(values[role])
+        if role == "text" and value and inputs.is_chat(value):
+            messages = [{k: v for k, v in message.items() if v is not None} for message in value]
+            value, forms[role] = json.dumps(messages, ensure_ascii=False, default=str), "chat"
+        elif type(value) is int:
+            value, forms[role] = str(value), "integer"
+        elif not value and isinstance(value, str | None):
+            forms[role] = "blank"
+        if value is not None and not isinstance(value, str):
+            raise AltiError(
+                f"{record.where}: the {role} is the {type(value).__name__} {str(value)[:40]}, and "
+                "what was typed is lost. Store the column as text."
+            )
+        if len(value or "") > ROW_LIMIT:
+            raise AltiError(
+                f"{record.where}: the {role} has more than {ROW_LIMIT:,} characters, the limit "
+                "for a row. Split or remove it."
+            )
+        if value and not value.isascii() and value != value.encode(errors="replace").decode():
+            raise AltiError(f"{record.where}: the {role} is not valid Unicode. Mend or remove it.")
+        values[role] = value or None
+    return values, forms
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [v for v in level if isinstance(v, list | dict)]:
+        depth += 1
+        level = [item for v in level for item in (v.values() if isinstance(v, dict) else v)]
+    return depth
