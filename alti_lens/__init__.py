@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .explain.plus import alti_plus
     from .explain.routes import routes
     from .host.load import load
+    from .host.names import names_filter
     from .results import AltiResult, Attribution, Batch, Comparison, read
     from .results.calibration import calibrate
     from .results.logit import LogitResult
@@ -34,6 +35,7 @@ _HOMES = {
     "alti_logit": "explain.logit",
     "alti_plus": "explain.plus",
     "load": "host.load",
+    "names_filter": "host.names",
     "calibrate": "results.calibration",
     "run": "runs.runner",
     **dict.fromkeys(("AltiResult", "LogitResult", "PlusResult", "RouteResult"), "results"),

@@ -14,8 +14,8 @@ Axes, here and everywhere:
     d_model  the residual stream's width      d_head   a head's width
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from jaxtyping import Float, Int
@@ -99,28 +99,65 @@ class StoredPattern:
         return pick(self.weights.transpose(1, 2), columns)
 
 
+class Jacobian(Protocol):
+    def push(self, u: Tensor) -> Tensor: ...
+
+    def pull(self, w: Tensor) -> Tensor: ...
+
+    def at(self, columns: Columns) -> "Jacobian": ...
+
+
 @dataclass(frozen=True)
 class Edit:
-    """What a user's hook did, as an affine map at the real run: `x' = factor * x + offset`."""
+    """What a user's hook did, as an affine map at the real run: `x' = J x + offset`.
 
-    factor: Float[Tensor, "batch dest head"]
-    offset: Float[Tensor, "batch dest head d_head"]  # It comes from no source.
+    `J` is `factor` times the identity, plus `rest`. It never mixes positions.
+    """
+
+    name: str
+    factor: Float[Tensor, "batch dest *head 1"]
+    offset: Float[Tensor, "batch dest *head width"]  # It comes from no token.
+    rest: Jacobian | None = None
+
+    def push(self, u: Tensor) -> Tensor:
+        return self.factor * u if self.rest is None else self.factor * u + self.rest.push(u)
+
+    def pull(self, w: Tensor) -> Tensor:
+        return self.factor * w if self.rest is None else self.factor * w + self.rest.pull(w)
+
+    def at(self, columns: Columns) -> "Edit":
+        rest = self.rest and self.rest.at(columns)
+        return Edit(self.name, pick(self.factor, columns), pick(self.offset, columns), rest)
+
+
+Edits = tuple[Edit, ...]
+
+
+class BranchEdits(NamedTuple):
+    """Along an attention's way to the stream, in order."""
+
+    heads: Edits = ()  # of `pattern * value`
+    results: Edits = ()  # of each head's part after W_O
+    output: Edits = ()  # of their sum, with the bias
+    added: Edits = ()  # of that after the branch's norm
 
 
 @dataclass(frozen=True)
 class Attention:
-    pattern: Pattern  # with an edit's factor in it
+    pattern: Pattern
     value: Float[Tensor, "batch src head d_head"]
     # In the model's dtype: ALTI-Logit keeps every layer's, and float32 copies would add up.
     W_O: Float[Tensor, "head d_head d_model"]
     bias: Float[Tensor, " d_model"] | None = None
     norm: FrozenNorm = FrozenNorm()
     cross: bool = False
-    edit: Edit | None = None
+    edits: BranchEdits = field(default_factory=BranchEdits)
     # What the invariant form took out of `value`.
     value_bias: Float[Tensor, "head d_head"] | None = None
     # Whether the pattern is known to be zero above its diagonal.
     causal: bool = False
+    # The heads' outputs as the model computed them, before any edit.
+    z: Float[Tensor, "batch dest head d_head"] | None = None
 
 
 @dataclass(frozen=True)
@@ -134,6 +171,15 @@ class Step:
     norm: FrozenNorm = FrozenNorm()
     # The invariant form ignores the stream's mean, where the model's own norms do.
     centred: bool = False
+    # With `local`, the edits that made it what it is. Alone, the step is one edit of the stream.
+    edits: Edits = ()
+    # Where an edit comes between the sum and its norm: that norm without it, to measure parts in.
+    unedited_norm: FrozenNorm | None = None
+    total: Stream | None = None  # the sum before `norm`, where there is one
+
+    @property
+    def edits_stream(self) -> bool:
+        return bool(self.edits) and self.local is None
 
 
 @dataclass(frozen=True)
@@ -147,26 +193,36 @@ class Dense:
 
 @dataclass(frozen=True)
 class Readout:
-    """From the last block's output at the explained positions to the logits."""
+    """From the last step's output at the explained positions to the explained activation.
+
+    That is `W_U` and `b_U` on `features`, or `features` itself where there is no `W_U`.
+    """
 
     dense: Dense | None
     norm: FrozenNorm
     features: Float[Tensor, "batch query d_model"]
-    W_U: Float[Tensor, "d_model d_vocab"]
-    b_U: Float[Tensor, " d_vocab"] | None
-    scale: float
-    cap: float | None
     tolerance: float
+    W_U: Float[Tensor, "d_model d_vocab"] | None = None
+    b_U: Float[Tensor, " d_vocab"] | None = None
+    scale: float = 1
+    cap: float | None = None
+    edits: Edits = ()  # of the activation, before `scale`
 
-    def logits(self) -> Float[Tensor, "batch query d_vocab"]:
-        # With the vocabulary as rows, BLAS does not have to repack the large matrix.
-        features = self.features.to(self.W_U).flatten(0, 1)
-        logits = (self.W_U.T @ features.T).T.float().unflatten(0, self.features.shape[:2])
+    def uncapped(self) -> Float[Tensor, "batch query d_vocab"]:
+        values = self.features
+        if self.W_U is not None:
+            # With the vocabulary as rows, BLAS does not have to repack the large matrix.
+            flat = values.to(self.W_U).flatten(0, 1)
+            values = (self.W_U.T @ flat.T).T.float().unflatten(0, values.shape[:2])
         if self.b_U is not None:
-            logits += self.b_U
-        if self.scale != 1:
-            logits *= self.scale
-        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+            values = values + self.b_U
+        for edit in self.edits:
+            values = edit.push(values) + edit.offset
+        return values if self.scale == 1 else values * self.scale
+
+    def activation(self) -> Float[Tensor, "batch query d_vocab"]:
+        values = self.uncapped()
+        return values if self.cap is None else self.cap * torch.tanh(values / self.cap)
 
 
 @dataclass(frozen=True)
@@ -177,3 +233,4 @@ class Objective:
     remainder: Float[Tensor, "batch query"]
     value: Float[Tensor, "batch query"]
     rounding: Float[Tensor, "batch query"]  # how far the parts may miss `value`
+    edits: tuple[tuple[str, Float[Tensor, "batch query"]], ...] = ()  # inside `remainder`

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +11,17 @@ from torch import Tensor
 from ..calls.call import Call
 from ..calls.questions import Question
 from . import attention, erasure, frozen, gradients, patching
-from .patching import Circuit
+from .patching import Circuit, Contrast
 
 
 @dataclass(frozen=True)
 class Method:
-    # For `al.attribute`: a score for each token of each question.
-    tokens: Callable[[Call, Sequence[Question]], list[Tensor]] | None = None
-    # For `al.compare`: the same for heads and tokens, given each question's corrupted twin.
-    circuit: Callable[[Call, Sequence[Question], Sequence[Question]], list[Circuit]] | None = None
+    # For `al.attribute`: for each question a score for each token, or the fields of its result.
+    tokens: Callable[[Call, Sequence[Question]], list[Any]] | None = None
+    # For `al.compare`: the same for heads and groups of tokens.
+    circuit: Callable[[Call, Sequence[Contrast]], list[Circuit]] | None = None
     needs_answer: bool = True
-    needs_corrupted: bool = False
+    translates: bool = False  # whether it takes an encoder-decoder
 
 
 def _random(call: Call, asked: Sequence[Question]) -> list[Tensor]:
@@ -34,10 +35,10 @@ BASELINES = {
     "gradient-x-input": Method(gradients.times_input),
     "integrated-gradients": Method(partial(gradients.integrated, signed=False)),
     "integrated-gradients-signed": Method(partial(gradients.integrated, signed=True)),
-    "frozen-linear": Method(frozen.frozen_linear),
+    "frozen-linear": Method(frozen.frozen_linear, translates=True),
     "erasure": Method(partial(erasure.erasure, zero=False)),
     "erasure-zero": Method(partial(erasure.erasure, zero=True)),
     "random": Method(_random, needs_answer=False),
-    "attribution-patching": Method(circuit=patching.attribution, needs_corrupted=True),
-    "activation-patching": Method(circuit=patching.activation, needs_corrupted=True),
+    "attribution-patching": Method(circuit=patching.attribution),
+    "activation-patching": Method(circuit=patching.activation),
 }

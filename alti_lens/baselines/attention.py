@@ -9,6 +9,7 @@ from torch import Tensor
 from ..calls.call import Call, Example, cut, in_order
 from ..calls.memory import Kept
 from ..calls.questions import Question
+from ..methods.parts import edited_pattern
 from ..methods.rollout import route
 from ..trace import Step
 
@@ -21,7 +22,7 @@ def patterns(
 
     def consume(step: Step) -> None:
         if step.attention and step.attention.cross == cross:
-            layers.append(step.attention.pattern.block().mean(1).cpu())
+            layers.append(edited_pattern(step.attention).block().mean(1).cpu())
 
     for group, feed in call.batches(examples, Kept(call.host.n_layers, call.host.n_layers)):
         layers.clear()
@@ -40,5 +41,5 @@ def rollout(call: Call, asked: Sequence[Question]) -> list[Tensor]:
     ):
         mixed = layers + torch.eye(layers.shape[-1])
         mixed /= mixed.sum(-1, keepdim=True)
-        scores.append(route(mixed[-1, question.goal.pos], mixed[:-1]))
+        scores.append(route(torch.eye(layers.shape[-1])[question.goal.pos], mixed[: call.attended]))
     return scores

@@ -10,24 +10,28 @@ from ..calls.call import Call
 from ..calls.questions import Question
 from ..text.positions import Padded
 from ..trace import Stream
-from .trials import contrast, logits
+from .trials import batches, objective, read
 
 
 @torch.no_grad()
 def erasure(call: Call, asked: Sequence[Question], zero: bool) -> list[Tensor]:
-    """The probability lost when attention cannot see a token; or the logit, when it is `zero`."""
+    """The probability lost when attention cannot see a token; or the logit, when it is `zero`.
+
+    With a metric, it is the metric that is lost.
+    """
     trials = [(q, pos) for q in asked for pos in (None, *range(len(q.row.shown)))]
     values = torch.empty(len(trials))
-    for group, padded in call.trials([question.row for question, _ in trials], "erasing"):
-        chosen, gone = zip(*(trials[k] for k in group), strict=True)
+    for group, feed, chosen in batches(call, [question for question, _ in trials], "erasing"):
+        gone = [trials[k][1] for k in group]
         if zero:
-            outputs = logits(call, padded, chosen, embedding=partial(_zeroed, padded, gone))
+            outputs = read(call, feed, chosen, embedding=partial(_zeroed, feed[call.last], gone))
         else:
             # Attention has to see something, so a token that is all there is to see stays.
             last = [q.goal.pos if call.host.causal else len(q.row.shown) - 1 for q in chosen]
             unseen = [pos if others else None for pos, others in zip(gone, last, strict=True)]
-            outputs = logits(call, padded, chosen, unseen=unseen).softmax(-1)
-        values[group] = contrast(outputs, chosen).cpu()
+            outputs = read(call, feed, chosen, unseen=unseen)
+            outputs = outputs if chosen[0].goal.metric else outputs.softmax(-1)
+        values[group] = objective(outputs, chosen).cpu()
     return [part[0] - part[1:] for part in values.split([len(q.row.shown) + 1 for q in asked])]
 
 

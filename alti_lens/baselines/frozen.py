@@ -1,84 +1,76 @@
-"""An encoder's logit by input token, through the whole model held linear at the real run.
+"""The objective by input token, through the whole model held linear at the real run."""
 
-With the patterns, the norms' scales and each activation's gate `act(a) / a` frozen, the logit is
-affine in the first layer's input, and gradient x input splits it exactly, MLPs included.
-"""
-
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from ..calls.call import Call, in_order
 from ..calls.questions import Question
 from ..errors import AltiError
-from ..host.adapters import Host
-from ..trace import centre
-from .trials import contrast, logits
+from ..host.capture.checks import tolerance
+from ..host.frozen import Frozen
+from ..host.hooks import intercept
+from ..results.edits import ByHook
+from ..text.positions import Feed
+from . import trials
 
 
-class _Frozen(TorchFunctionMode):
-    """Changes the gradients, never the values."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.met: Counter[str] = Counter()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if func is functional.softmax:
-            self.met["pattern"] += 1
-            return output.detach()
-        if func is functional.layer_norm:
-            self.met["norm"] += 1
-            given = dict(zip(("shape", "weight", "bias", "eps"), args[1:], strict=False)) | kwargs
-            centred = centre(args[0])
-            sigma = (centred.detach().square().mean(-1, keepdim=True) + given["eps"]).sqrt()
-            linear = centred / sigma * given["weight"]
-        elif func in (functional.gelu, functional.relu, torch.tanh):
-            self.met["gate"] += 1
-            linear = args[0] * (output / args[0].where(args[0] != 0, 1)).detach()
-        else:
-            return output
-        return output.detach() + (linear - linear.detach())
-
-
-def fits(host: Host) -> bool:
-    activation = host.setting("hidden_act") or host.setting("activation")
-    return host.kind == "encoder" and host.model is host.inner and activation in ("gelu", "relu")
+def frozen_linear(call: Call, asked: Sequence[Question]) -> list[Any]:
+    """For each question, the fields of its `Attribution`."""
+    results = {}
+    for group, feed, chosen in trials.batches(call, asked, "differentiating"):
+        mode = Frozen()
+        scores, values, rest = backward(call, feed, chosen, mode)
+        _check(call, scores, values - rest, mode)
+        edits: dict[str, Any] = defaultdict(int)
+        for name, parts in mode.edits:
+            edits[name] += parts if len(parts) == len(group) else parts.sum(0, keepdim=True)
+        real = torch.cat([padded.mask for padded in feed.values()], 1)
+        for b, k in enumerate(group):
+            own = {"scores": scores[b, real[b]], "logit": values[b].clone()}
+            own["bias"] = own["logit"] - own["scores"].sum()
+            results[k] = own | {
+                "edits": ByHook({name: parts[b].clone() for name, parts in edits.items()})
+            }
+    return in_order(results)
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def frozen_linear(call: Call, asked: Sequence[Question]) -> list[Tensor]:
+def backward(
+    call: Call, feed: Feed, asked: Sequence[Question], mode: Frozen
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradient x input at the stacks' inputs, the objective, and what its slope leaves of it."""
     host, streams = call.host, []
-    by_row: dict[int, Tensor] = {}
-    if not fits(host):
-        raise AltiError(
-            "frozen-linear is for Hugging Face encoders with GELU or ReLU, such as the classifiers "
-            "that al.load gives. Here, use alti-logit."
-        )
 
-    def keep(stream: Tensor) -> Tensor:
+    def start(stream: Tensor) -> Tensor:
         streams.append(stream.detach().requires_grad_())
-        return streams[-1]
+        return streams[-1].clone()
 
-    for group, padded in call.trials([question.row for question in asked], "differentiating"):
-        chosen = [asked[k] for k in group]
-        with _Frozen() as mode:
-            total = contrast(
-                logits(call, padded, chosen, changes={"^.embeddings": keep}), chosen
-            ).sum()
-        if min(mode.met["pattern"], mode.met["gate"], mode.met["norm"] // 2) < host.n_layers:
-            raise AltiError(
-                "Not every layer could be frozen, so the split would not be exact. Load the model "
-                'with attn_implementation="eager", as al.load does.'
-            )
-        stream = streams.pop()
-        scores = (torch.autograd.grad(total, stream)[0] * stream.detach()).float().sum(-1).cpu()
-        by_row |= {k: scores[b, padded.real(b)].clone() for b, k in enumerate(group)}
-    return in_order(by_row)
+    with host.running(), mode.on(host), ExitStack() as hooks:
+        for stack in host.wiring.stacks:
+            path, _, part = f"{stack.blocks}.0.{stack.input}".partition(":")
+            hooks.enter_context(intercept(host.find(path), part, start, first=True))
+        activation = trials.read(call, feed, asked)
+    values = trials.objective(activation, asked)
+    slope, *slopes = torch.autograd.grad(
+        values.sum(), [activation, *streams], materialize_grads=True
+    )
+    scores = [(g.float() * u.detach()).sum(-1).cpu() for g, u in zip(slopes, streams, strict=True)]
+    rest = values.detach() - (slope * activation.detach()).sum(-1)
+    return torch.cat(scores, 1), values.detach().cpu(), rest.cpu()
+
+
+def _check(call: Call, scores: Tensor, linear: Tensor, mode: Frozen) -> None:
+    constants = torch.stack([torch.zeros(()), *mode.constants])
+    size = scores.abs().sum() + constants.abs().sum() + linear.abs().sum()
+    error = (scores.sum() + constants.sum() - linear.sum()).abs()
+    if not error <= 5 * tolerance(call.host.weight) * size:
+        raise AltiError(
+            f"The scores and biases miss the objective by {error:.3g}, so the model has a step "
+            "that could not be held linear. Use alti-logit, or integrated-gradients-signed."
+        )

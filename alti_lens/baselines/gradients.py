@@ -11,7 +11,7 @@ from ..calls.call import Call
 from ..calls.questions import Question
 from ..text.positions import Padded
 from ..trace import Stream
-from .trials import contrast, logits
+from .trials import batches, values
 
 Embeddings = Float[Tensor, "src d_model"]
 
@@ -41,9 +41,10 @@ def _path(
         trials = [(k, *point) for k in range(len(chunk)) for point in points]
         slopes: dict[int, Tensor] = {}
         moves: dict[int, Tensor] = {}
-        for group, padded in call.trials([chunk[k].row for k, *_ in trials], "differentiating"):
+        for group, feed, chosen in batches(call, [chunk[k] for k, *_ in trials], "differentiating"):
+            padded = feed[call.last]
             owners, at, sizes = zip(*(trials[k] for k in group), strict=True)
-            slope, moved = _gradients(call, padded, [chunk[k] for k in owners], at, from_mask)
+            slope, moved = _gradients(call, padded, chosen, at, from_mask)
             for b, k in enumerate(owners):
                 slopes[k] = slopes.get(k, 0) + sizes[b] * slope[b, padded.real(b)]
                 moves[k] = moved[b, padded.real(b)]
@@ -68,5 +69,5 @@ def _gradients(
         point = embedded - (1 - embedded.new_tensor(at))[:, None, None] * moved
         return point.requires_grad_().clone()  # Some models add their positions in place.
 
-    total = contrast(logits(call, padded, asked, embedding=move), asked).sum()
+    total = values(call, {call.last: padded}, asked, embedding=move).sum()
     return torch.autograd.grad(total, point)[0].float().cpu(), moved.float().cpu()

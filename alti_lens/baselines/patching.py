@@ -4,92 +4,107 @@ The tests hold these against TransformerLens's own tools, which need prompts of 
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from einops import reduce
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ..calls.call import Call, in_order
 from ..calls.memory import Kept
 from ..calls.questions import Question
-from ..text.positions import Padded
-from .trials import contrast, logits
+from ..results.grouping import Grouping
+from ..text.positions import Feed, Padded, Row
+from .trials import values
 
-Circuit = tuple[Float[Tensor, "layer head"], Float[Tensor, " src"]]
+Circuit = tuple[Float[Tensor, "layer head"], Float[Tensor, " group"]]
 # By site: the first block's input, and then each layer's heads.
 Activations = dict[str, Tensor]
 
 
+@dataclass(frozen=True)
+class Contrast:
+    question: Question
+    corrupted: Row
+    groups: Grouping  # the tokens that are patched together
+
+
 @torch.no_grad()
-def activation(
-    call: Call, clean: Sequence[Question], corrupted: Sequence[Question]
-) -> list[Circuit]:
+def activation(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
     circuits: dict[int, Circuit] = {}
     n_heads = call.host.n_heads
-    for group, good, bad, asked, before in _pairs(call, clean, corrupted):
-        stream, *sites = before
-        # Restoring a token that is the same in both changes nothing.
-        differing = (good.ids != bad.ids).any(0).nonzero()[:, 0].tolist()
-        patches = [(site, 2, n_heads, head) for site in sites for head in range(n_heads)]
-        patches += [(stream, 1, bad.ids.shape[1], column) for column in differing]
-        values = [contrast(logits(call, bad, asked), asked)]
+    for group, good, feed, asked, before in _pairs(call, contrasts):
+        (stream, *sites), bad = before, feed[call.last]
+        owner = torch.full(bad.ids.shape, -1)
+        for b, k in enumerate(group):
+            owner[b, bad.real(b)] = torch.tensor(contrasts[k].groups.of)
+        # Restoring tokens that are the same in both changes nothing.
+        differing = owner[good.ids != bad.ids].unique().tolist()
+        heads = torch.arange(n_heads)
+        patches = [(site, (heads == head)[None, None]) for site in sites for head in heads]
+        patches += [(stream, (owner == index)[..., None]) for index in differing]
+        baseline, gains = values(call, feed, asked), []
         for (k,) in call.track([[k] for k in range(len(patches))], "patching"):
-            site, axis, parts, part = patches[k]
-            changes = {site: partial(_restored, before[site], axis, parts, part)}
-            values.append(contrast(logits(call, bad, asked, changes=changes), asked))
-        gains = (torch.stack(values[1:], 1) - values[0][:, None]).cpu()
-        heads, tokens = gains[:, : len(sites) * n_heads], torch.zeros(bad.ids.shape)
-        tokens[:, differing] = gains[:, len(sites) * n_heads :]
-        circuits |= {
-            k: (heads[b].view(-1, n_heads), tokens[b, bad.real(b)]) for b, k in enumerate(group)
-        }
+            site, chosen = patches[k]
+            changes = {site: partial(_restored, before[site], chosen, bad.ids.shape)}
+            gains.append((values(call, feed, asked, changes=changes) - baseline).cpu())
+        by_head = torch.zeros(len(group), call.host.n_layers * n_heads)
+        by_group = torch.zeros(len(group), len(contrasts[group[0]].groups.tokens))
+        for k, gain in enumerate(gains[: len(sites) * n_heads]):
+            by_head[:, k] = gain
+        for index, gain in zip(differing, gains[len(sites) * n_heads :], strict=True):
+            by_group[:, index] = gain
+        circuits |= {k: (by_head[b].view(-1, n_heads), by_group[b]) for b, k in enumerate(group)}
     return in_order(circuits)
 
 
-def _restored(clean: Tensor, axis: int, parts: int, part: int, now: Tensor) -> Tensor:
-    """With one of the equal `parts` of an axis as it is in the clean run."""
-    width, now = now.shape[axis] // parts, now.clone()
-    now.narrow(axis, part * width, width).copy_(clean.narrow(axis, part * width, width))
-    return now
+def _restored(
+    clean: Tensor, chosen: Bool[Tensor, "#batch #dest part"], shape: torch.Size, now: Tensor
+) -> Tensor:
+    good, bad = (u.reshape(*shape, chosen.shape[-1], -1) for u in (clean, now))
+    return torch.where(chosen[..., None].to(now.device), good, bad).reshape(now.shape)
 
 
 @torch.inference_mode(False)
-def attribution(
-    call: Call, clean: Sequence[Question], corrupted: Sequence[Question]
-) -> list[Circuit]:
+def attribution(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
     """Activation patching to first order: the gradient times the change in the activation."""
     circuits: dict[int, Circuit] = {}
-    for group, _, bad, asked, before in _pairs(call, clean, corrupted):
+    for group, _, feed, asked, before in _pairs(call, contrasts):
         with torch.enable_grad():
-            values, live = _activations(call, bad, asked)
-            slopes = torch.autograd.grad(values.sum(), list(live.values()))
+            total, live = _activations(call, feed, asked)
+            slopes = torch.autograd.grad(total, list(live.values()), materialize_grads=True)
         stream, *layers = (
             ((before[site] - live[site]).detach() * slope).float().flatten(2).cpu()
             for site, slope in zip(live, slopes, strict=True)
         )
-        axes = "layer batch dest (head d_head) -> batch layer head"
-        heads, tokens = reduce(layers, axes, "sum", head=call.host.n_heads), stream.sum(-1)
-        circuits |= {k: (heads[b], tokens[b, bad.real(b)]) for b, k in enumerate(group)}
+        heads = torch.zeros(len(group), call.host.n_layers, call.host.n_heads)
+        for layer, effects in enumerate(layers):
+            axes = "batch dest (head d_head) -> batch head"
+            heads[:, layer] = reduce(effects, axes, "sum", head=call.host.n_heads)
+        for b, k in enumerate(group):
+            circuits[k] = (
+                heads[b],
+                contrasts[k].groups.add(stream[b, feed[call.last].real(b)].sum(-1)),
+            )
     return in_order(circuits)
 
 
 def _pairs(
-    call: Call, clean: Sequence[Question], corrupted: Sequence[Question]
-) -> Iterator[tuple[list[int], Padded, Padded, list[Question], Activations]]:
-    for group, feed in call.batches([{call.last: q.row} for q in clean], Kept(0, 0)):
-        asked = [corrupted[k] for k in group]
+    call: Call, contrasts: Sequence[Contrast]
+) -> Iterator[tuple[list[int], Padded, Feed, list[Question], Activations]]:
+    for group, clean in call.batches([c.question.example(call) for c in contrasts], Kept(0, 0)):
+        asked = [replace(contrasts[k].question, row=contrasts[k].corrupted) for k in group]
         with torch.no_grad():
-            _, before = _activations(call, feed[call.last], asked)
-        yield group, feed[call.last], Padded.of([q.row for q in asked]), asked, before
+            _, before = _activations(call, clean, asked)
+        yield group, clean[call.last], {call.last: Padded.of([q.row for q in asked])}, asked, before
 
 
-def _activations(call: Call, padded: Padded, asked: list[Question]) -> tuple[Tensor, Activations]:
+def _activations(call: Call, feed: Feed, asked: list[Question]) -> tuple[Tensor, Activations]:
+    """Of the layers that run: none above the place that is read."""
     stack, kept = call.host.wiring.stacks[0], {}
-    sites = [
-        f"{stack.blocks}.{layer}.{stack.attention[0].z}" for layer in range(call.host.n_layers)
-    ]
+    sites = [f"{stack.blocks}.{k}.{stack.attention[0].z}" for k in range(call.host.n_layers)]
 
     def keep(site: str, activation: Tensor) -> Tensor:
         kept[site] = (
@@ -98,4 +113,4 @@ def _activations(call: Call, padded: Padded, asked: list[Question]) -> tuple[Ten
         return kept[site].clone()
 
     changes = {site: partial(keep, site) for site in (f"{stack.blocks}.0.{stack.input}", *sites)}
-    return contrast(logits(call, padded, asked, changes=changes), asked), kept
+    return values(call, feed, asked, changes=changes).sum(), kept

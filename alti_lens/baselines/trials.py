@@ -1,6 +1,6 @@
 """What the model itself answers to questions, in runs that a baseline may have changed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,33 +11,51 @@ from torch import Tensor
 from ..calls.call import Call, in_order
 from ..calls.questions import Question, answered
 from ..host import outputs
-from ..text.positions import Padded
+from ..methods.objectives import linearised
+from ..text.positions import Feed
 
 
-def logits(
-    call: Call, padded: Padded, asked: Sequence[Question], **change: Any
-) -> Float[Tensor, "batch d_vocab"]:
-    return outputs.logits(call.host, padded, [q.goal.pos for q in asked], **change)
+def batches(
+    call: Call, asked: Sequence[Question], doing: str
+) -> Iterator[tuple[list[int], Feed, list[Question]]]:
+    for group, feed in call.trials([question.example(call) for question in asked], doing):
+        yield group, feed, [asked[k] for k in group]
 
 
-def contrast(values: Float[Tensor, "batch d_vocab"], asked: Sequence[Question]) -> Tensor:
-    goals, rows = [question.goal for question in asked], range(len(asked))
-    answers = values[rows, [goal.answer or 0 for goal in goals]]
-    others = values[rows, [goal.incorrect or 0 for goal in goals]]
-    return answers - others * values.new_tensor([goal.incorrect is not None for goal in goals])
+def read(
+    call: Call, feed: Feed, asked: Sequence[Question], **change: Any
+) -> Float[Tensor, "batch width"]:
+    return outputs.activation(call.host, feed, [q.goal.pos for q in asked], call.place, **change)
+
+
+def objective(
+    activation: Float[Tensor, "batch width"], asked: Sequence[Question]
+) -> Float[Tensor, " batch"]:
+    """Its gradient is the real one, however the user's metric is written."""
+    goals = [question.goal for question in asked]
+    if not callable(goals[0].metric):
+        return torch.stack([goal(row) for goal, row in zip(goals, activation, strict=True)])
+    values, slopes = linearised(activation.detach()[:, None], [[goal] for goal in goals])
+    return values[:, 0] + (slopes[:, 0] * (activation - activation.detach())).sum(-1)
+
+
+def values(
+    call: Call, feed: Feed, asked: Sequence[Question], **change: Any
+) -> Float[Tensor, " batch"]:
+    return objective(read(call, feed, asked, **change), asked)
 
 
 @torch.no_grad()
 def with_answers(call: Call, asked: Sequence[Question], runner_up: bool = False) -> list[Question]:
     """Where a question has no answer, the model's likeliest; perhaps against its next."""
     filled = dict(enumerate(asked))
-    blank = [k for k, question in filled.items() if question.goal.answer is None]
-    for group, padded in call.trials([asked[k].row for k in blank], "predicting"):
-        values = logits(call, padded, [asked[blank[k]] for k in group])
-        for k, (top, *rest) in zip(
-            group, values.topk(min(2, values.shape[1]))[1].tolist(), strict=True
-        ):
-            goal = asked[blank[k]].goal
-            goal = replace(goal, incorrect=rest[0]) if runner_up and rest else goal
-            filled[blank[k]] = replace(asked[blank[k]], goals=[answered(call, goal, top)])
+    blank = [k for k, question in filled.items() if question.goal.is_open]
+    for group, feed, chosen in batches(call, [asked[k] for k in blank], "predicting"):
+        logits = read(call, feed, chosen)
+        best = logits.topk(min(2, logits.shape[1]))[1].tolist()
+        for k, question, (top, *rest) in zip(group, chosen, best, strict=True):
+            goal = (
+                replace(question.goal, incorrect=rest[0]) if runner_up and rest else question.goal
+            )
+            filled[blank[k]] = replace(question, goals=[answered(call, goal, top)])
     return in_order(filled)

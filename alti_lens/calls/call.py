@@ -16,6 +16,7 @@ from ..errors import AltiError, check_choice, check_count, warn
 from ..host import weights
 from ..host.adapters import Host
 from ..host.capture.run import Run
+from ..host.places import Place
 from ..kernels.reduction import Measure
 from ..methods.contributions import contributions
 from ..results import Batch
@@ -41,6 +42,7 @@ class Call:
     progress: bool = False
     steps: int = 20  # of integrated gradients
     seed: int = 0
+    place: Place | None = None  # where the objective is read, if not at the logits
 
     def __post_init__(self) -> None:
         self.measure = check_choice("measure", self.measure, ("l1", "l2_norm"))  # type: ignore[assignment]
@@ -75,6 +77,13 @@ class Call:
         """The fields that every result has."""
         info = replace(self._info, bos=ids[0] == self.vocabulary.first_id)
         return {"_tokens": self.vocabulary.tokens(ids), "info": info}
+
+    @property
+    def attended(self) -> int:
+        """How many layers' attention lies below what is read."""
+        if self.place is None or self.place.layer is None:
+            return len(self.host.find(self.host.wiring.stacks[-1].blocks))
+        return self.place.layer + (not self.place.precedes_attention)
 
     def prediction(self, ids: list[int]) -> int:
         """Where the model predicts: a decoder's last token, an encoder's first mask or [CLS]."""
@@ -112,12 +121,12 @@ class Call:
         for group in self.track(groups, "explaining"):
             yield group, {s: self._pad([examples[k][s] for k in group]) for s in examples[0]}
 
-    def trials(self, rows: Sequence[Row], doing: str) -> Iterator[tuple[list[int], Padded]]:
+    def trials(self, examples: Sequence[Example], doing: str) -> Iterator[tuple[list[int], Feed]]:
         """For rows of our own making. Hooks may index rows, so under them each runs alone."""
-        lengths = [len(row.ids) for row in rows]
-        groups = [[k] for k in range(len(rows))] if self.as_given else self.group(lengths)
+        lengths = [sum(len(row.ids) for row in example.values()) for example in examples]
+        groups = [[k] for k in range(len(examples))] if self.as_given else self.group(lengths)
         for group in self.track(groups, doing):
-            yield group, Padded.of([rows[k] for k in group])
+            yield group, {s: Padded.of([examples[k][s] for k in group]) for s in examples[0]}
 
     def group(self, lengths: Sequence[int]) -> list[list[int]]:
         groups: list[list[int]] = []
@@ -162,5 +171,13 @@ def in_order(by_index: dict[int, Any]) -> list[Any]:
     return [by_index[k] for k in range(len(by_index))]
 
 
-def collect(results: list[Any], single: bool) -> Any:
+def collect(results: list[Any], single: bool, str_tokens: Any = None) -> Any:
+    if str_tokens is not None:
+        results = [*map(_labelled, results, inputs.labels(str_tokens, len(results)))]
     return results[0] if single else Batch(results)
+
+
+def _labelled(result: Any, labels: list[str]) -> Any:
+    if isinstance(result, Batch):
+        return Batch(_labelled(item, labels) for item in result)
+    return replace(result, _tokens=result._tokens.labelled(labels))

@@ -1,23 +1,51 @@
 """Which logits `al.alti_logit` was asked for: positions, answers and contrasts, checked."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
+
+from jaxtyping import Float
+from torch import Tensor
 
 from ..errors import AltiError
+from ..methods.objectives import Metric
 from ..text import inputs, targets
 from ..text.inputs import plain
 from ..text.positions import Row, position
-from .call import Call
+from .call import Call, Example
+
+# One id; or several, which stand for their mean logit.
+Answer = int | frozenset[int] | None
 
 
 @dataclass(frozen=True)
 class Goal:
-    """One logit, or the difference of two. With no answer, that is the top prediction."""
+    """One logit, or the difference of two, or a metric. With neither, the top prediction."""
 
     pos: int
-    answer: int | None = None
-    incorrect: int | None = None
+    answer: Answer = None
+    incorrect: Answer = None
+    metric: Metric | Literal["logprob"] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.answer is None and not callable(self.metric)
+
+    @property
+    def terms(self) -> dict[int, float]:
+        """The weight of each logit."""
+        weights: Counter[int] = Counter()
+        for answer, sign in ((self.answer, 1), (self.incorrect, -1)):
+            ids = answer if isinstance(answer, frozenset) else [] if answer is None else [answer]
+            weights.update({id: sign / len(ids) for id in ids})
+        return dict(weights)
+
+    def __call__(self, activation: Float[Tensor, " width"]) -> Float[Tensor, ""]:
+        if callable(self.metric):
+            return self.metric(activation)
+        values = activation.log_softmax(-1) if self.metric else activation
+        return values[list(self.terms)] @ values.new_tensor(list(self.terms.values()))
 
 
 @dataclass(frozen=True)
@@ -31,13 +59,21 @@ class Question:
     def goal(self) -> Goal:
         return self.goals[0]
 
+    def example(self, call: Call) -> Example:
+        return (
+            {"encoder": self.source, "decoder": self.row} if self.source else {call.last: self.row}
+        )
+
 
 def per_row(rows: Sequence[Row], single: bool, **arguments: Any) -> list[dict[str, Any]]:
     """For a batch, a list has one entry for each row; anything else serves every row."""
     lines: list[dict[str, Any]] = [{"row": row} for row in rows]
     for name, value in arguments.items():
         value = plain(value)
-        values = [value] * len(rows) if single or not isinstance(value, list | tuple) else value
+        is_list = isinstance(value, list | tuple)
+        # A batch of one, such as `to_tokens` gives, takes what a single input takes.
+        for_all = single or not is_list or (len(rows) == 1 and len(value) != 1)
+        values = [value] * len(rows) if for_all else value
         if len(values) != len(rows):
             raise AltiError(
                 f"{name} has {len(value)} entries for {len(rows)} inputs. Give one for each, or "
@@ -48,6 +84,22 @@ def per_row(rows: Sequence[Row], single: bool, **arguments: Any) -> list[dict[st
     return lines
 
 
+def answers(answer_tokens: Any, incorrect_tokens: Any, pos: Any) -> dict[str, Any]:
+    """As `per_row` takes them. `[batch, 2]` is TransformerLens's way to give both."""
+    pairs = plain(answer_tokens)
+    pairs = [plain(pair) for pair in pairs] if isinstance(pairs, list | tuple) else []
+    places = plain(pos) if isinstance(plain(pos), list | tuple) else [pos]
+    one_position = len(places) in (1, len(pairs)) and all(type(plain(p)) is int for p in places)
+    if (
+        pairs
+        and incorrect_tokens is None
+        and one_position
+        and all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs)
+    ):
+        answer_tokens, incorrect_tokens = map(list, zip(*pairs, strict=True))
+    return {"answer_tokens": answer_tokens, "incorrect_tokens": incorrect_tokens, "pos": pos}
+
+
 def ask(
     call: Call,
     row: Row,
@@ -56,6 +108,7 @@ def ask(
     pos: Any = -1,
     target: Any = None,
     prefix: Any = None,
+    metric: Any = None,
     language: str | None = None,
 ) -> Question:
     host, vocabulary = call.host, call.vocabulary
@@ -63,8 +116,15 @@ def ask(
     if not translates and (prefix is not None or language is not None):
         raise AltiError("prefix= and target_language= are for encoder-decoders. Leave them out.")
 
+    if callable(metric) and not (answer_tokens is None and incorrect_tokens is None):
+        raise AltiError("metric= and direction= say what is explained. Give them without answers.")
     # A chat's last reply is the target, unless the question is about what follows it.
-    if row.reply and all(x is None for x in (answer_tokens, target)) and pos == -1:
+    if (
+        row.reply
+        and all(x is None for x in (answer_tokens, target))
+        and pos == -1
+        and not callable(metric)
+    ):
         row, target = row.without_reply()
     if target is not None:
         if host.kind == "encoder":
@@ -77,7 +137,7 @@ def ask(
         ids = forced.decoder_input if translates else row.ids + forced.decoder_input
         inputs.check(vocabulary, ids, "The input with its target")
         last = Row(ids) if translates else replace(row, ids=ids)
-        answer_tokens, pos = forced.ids, range(-len(forced.ids), 0)
+        answer_tokens, pos = None if callable(metric) else forced.ids, range(-len(forced.ids), 0)
     elif translates:
         last = Row(targets.with_prefix(vocabulary, prefix, language, "The prefix"))
     else:
@@ -87,13 +147,13 @@ def ask(
     answers = _tokens(call, "answer", answer_tokens, last, positions)
     contrasts = _tokens(call, "incorrect answer", incorrect_tokens, last, positions)
     lines = zip(positions, answers, contrasts, strict=True)
-    goals = [answered(call, Goal(*line)) for line in lines]
+    goals = [answered(call, Goal(*line, metric)) for line in lines]
     return Question(last, goals, row if translates else None, many)
 
 
 def answered(call: Call, goal: Goal, top: int | None = None) -> Goal:
     """With the top prediction where no answer was given."""
-    answer = top if goal.answer is None else goal.answer
+    answer = top if goal.is_open else goal.answer
     if answer is not None and answer == goal.incorrect:
         raise AltiError(
             f"The answer and the incorrect answer are the same token, {label(call, answer)!r}, "
@@ -102,10 +162,25 @@ def answered(call: Call, goal: Goal, top: int | None = None) -> Goal:
     return replace(goal, answer=answer)
 
 
-def label(call: Call, id: int | None) -> Any:
+def label(call: Call, id: Answer) -> Any:
     if id is None:
         return None
+    if isinstance(id, frozenset):
+        return "{" + ",".join(label(call, k) for k in sorted(id)[:4]) + ",…" * (len(id) > 4) + "}"
     return _classes(call)[id] if _classes(call) else call.vocabulary.string(id)
+
+
+def describe(call: Call, goal: Goal) -> dict[str, Any]:
+    """The fields of a result that say what was explained."""
+    name = getattr(goal.metric, "__name__", "metric").strip("<>").replace("lambda", "metric")
+    answer = name if callable(goal.metric) else label(call, goal.answer)
+    ids = (one if isinstance(one, int) else None for one in (goal.answer, goal.incorrect))
+    return dict(zip(("answer_id", "incorrect_id"), ids, strict=True)) | {
+        "answer": answer,
+        "incorrect": label(call, goal.incorrect),
+        "at": call.place and call.place.name,
+        "metric": "function" if callable(goal.metric) else goal.metric,
+    }
 
 
 def _classes(call: Call) -> list[str]:
@@ -116,7 +191,10 @@ def _classes(call: Call) -> list[str]:
 
 
 def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
-    predicts = call.host.head.predicts
+    is_inside = call.place is not None and call.place.site is not None and not call.place.lens
+    if is_inside and pos == -1:
+        return [call.prediction(ids)], False
+    predicts = "token" if is_inside else call.host.head.predicts
     if predicts == "sentence class":
         if pos not in (0, -1):
             raise AltiError("A classifier reads only its first token. Leave pos out.")
@@ -143,9 +221,7 @@ def place(call: Call, row: Row, pos: Any) -> int:
     return call.prediction(row.shown) if pos == -1 else position(pos, len(row.shown))
 
 
-def _tokens(
-    call: Call, what: str, value: Any, row: Row, positions: list[int]
-) -> Sequence[int | None]:
+def _tokens(call: Call, what: str, value: Any, row: Row, positions: list[int]) -> Sequence[Answer]:
     count = len(positions)
     if value is None:
         return [None] * count
@@ -178,8 +254,12 @@ def _in_place(call: Call, text: str, row: Row, pos: int) -> list[int]:
     )
 
 
-def _token(call: Call, what: str, value: Any, row: Row, pos: int) -> int:
+def _token(call: Call, what: str, value: Any, row: Row, pos: int) -> Any:
     classes, vocabulary = _classes(call), call.vocabulary
+    if isinstance(value, set | frozenset):
+        if not value:
+            raise AltiError(f"The {what} is an empty set. Give it some tokens.")
+        return frozenset(_token(call, what, plain(item), row, pos) for item in value)
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if type(value) is int:

@@ -63,6 +63,8 @@ def run(options: argparse.Namespace) -> None:
     from ..views import terminal
 
     terminal.show(shown._picture("tokens"), Console())
+    if method == "alti-logit" and result._advice():
+        print(result._advice())
     if verdict:
         flag = {None: "", True: ", flagged", False: ", not flagged"}[verdict.flagged]
         print(

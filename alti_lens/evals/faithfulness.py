@@ -7,7 +7,6 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..baselines import frozen
 from ..calls.call import Call
 from ..calls.questions import Question
 from ..errors import AltiError
@@ -63,7 +62,7 @@ def faithfulness(
     call, subsets = prepare(model, data, rows, limit)
     is_decoder = call.host.kind == "decoder"
     default = ["alti-logit", "logit", "erasure", "gradient-norm"] if is_decoder else _PUBLISHED
-    best = "frozen-linear" if frozen.fits(call.host) else "alti-logit"
+    best = attribute.best(call)
     methods = chosen(methods, attribute.METHODS, [*default, "random"], best)
     public = (
         []
@@ -141,10 +140,10 @@ def curves(
     new = [trial for trial in dict.fromkeys(trials) if trial not in known]
     rows = [Row(list(ids)) for ids, *_ in new]
     has_classes = call.host.head.predicts != "token"
-    for group, padded in call.trials(rows, "deleting"):
+    for group, feed in call.trials([{call.last: row} for row in rows], "deleting"):
         positions = [0 if has_classes else call.prediction(rows[k].ids) for k in group]
         with torch.no_grad():
-            batch = outputs.logits(call.host, padded, positions)
+            batch = outputs.activation(call.host, feed, positions)
         for k, logits in zip(group, batch, strict=True):
             _, answer, incorrect = new[k]
             if incorrect is None or has_classes:

@@ -13,8 +13,10 @@ from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..kernels.triangular import product
+from ..methods.contributions import kept_share
 from ..methods.rollout import route
 from ..results import AltiResult, Batch
+from ..results.edits import ByHook
 from ..text import inputs
 from ..text.positions import Feed, Row
 from ..trace import Step
@@ -32,6 +34,7 @@ def alti(
     cache: Any = None,
     invariant: bool = False,
     keep: Literal["layers", "rollout"] = "layers",
+    str_tokens: Sequence[Any] | None = None,
     batch_tokens: int = BATCH_TOKENS,
     progress: bool = True,
 ) -> AltiResult | Batch[AltiResult]:
@@ -49,6 +52,7 @@ def alti(
         cache: an `ActivationCache` of this input, used in place of a forward pass.
         invariant: use the form that is the same under every weight processing.
         keep: `"rollout"` keeps only the running product, not a matrix for each layer.
+        str_tokens: a label for each input token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
 
@@ -66,7 +70,7 @@ def alti(
     call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
     call.vocabulary.choose(None, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
-    return collect(explain(call, rows, keep == "layers"), single)
+    return collect(explain(call, rows, keep == "layers"), single, str_tokens)
 
 
 def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResult]:
@@ -81,7 +85,7 @@ def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResu
         kept = Kept(1 + layers * (len(rows) > 1), layers, ('keep="rollout"', kept))
     results = {}
     for group, feed in call.batches([{call.last: row} for row in rows], kept):
-        batch = _matrices(call, feed, layers if every_layer else 1)
+        batch, edits = _matrices(call, feed, layers if every_layer else 1)
         for b, k in enumerate(group):
             real, pos = feed[call.last].real(b), call.prediction(rows[k].shown)
             matrices = cut(batch[b], real, real)
@@ -89,24 +93,49 @@ def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResu
                 layers=matrices if every_layer else None,
                 scores=own(route(matrices[-1, pos], matrices[:-1])),
                 pos=pos,
+                edits=ByHook({name: own(u[b, real][pos]) for name, u in edits.items()}),
                 _rollout=None if every_layer else matrices[0],
                 **call.about(rows[k].shown),
             )
     return in_order(results)
 
 
-def _matrices(call: Call, feed: Feed, count: int) -> Float[Tensor, "batch layer dest src"]:
-    """Every layer's matrix; or, with a `count` of one, their product."""
+def rolled_out(call: Call, rows: Sequence[Row]) -> list[Float[Tensor, "dest src"]]:
+    """Over the layers below the call's place, or over all."""
+    if (stop := call.attended) == call.host.n_layers:
+        return [mix.rollout() for mix in explain(call, rows, every_layer=False)]
+    return [
+        mix.rollout(0, stop) if stop else torch.eye(len(mix.scores))
+        for mix in explain(call, rows, True)
+    ]
+
+
+def _matrices(
+    call: Call, feed: Feed, count: int
+) -> tuple[Float[Tensor, "batch layer dest src"], dict[str, Float[Tensor, "batch dest"]]]:
+    """Every layer's matrix, or with a `count` of one their product; and each edit's share."""
     batch, size = feed[call.last].ids.shape
     kept = torch.empty(batch, count, size, size, dtype=torch.float32, device="cpu")
+    edits: dict[str, Tensor] = {}
+    passed: Any = None  # what edits let pass since the last matrix
 
     def consume(step: Step) -> None:
-        nonlocal kept
-        if step.attention and count > 1:
-            kept[:, step.layer] = call.matrix(step, feed)
+        nonlocal kept, edits, passed
+        if step.edits_stream:
+            share, name = kept_share(step, call.measure), step.edits[0].name
+            edits = {other: u * share for other, u in edits.items()}
+            edits[name] = edits.get(name, 0) + 1 - share
+            passed = share if passed is None else passed * share
         elif step.attention:
             matrix = call.matrix(step, feed)
-            kept = (product(matrix, kept[:, 0]) if step.layer else matrix)[:, None]
+            edits = {name: (matrix @ u[..., None].to(matrix))[..., 0] for name, u in edits.items()}
+            matrix, passed = matrix if passed is None else matrix * passed[:, None].to(matrix), None
+            if count > 1:
+                kept[:, step.layer] = matrix
+            else:
+                kept = (product(matrix, kept[:, 0]) if step.layer else matrix)[:, None]
 
     call.capture(feed, consume)
-    return kept
+    if passed is not None:
+        kept[:, -1] *= passed[..., None].to(kept)
+    return kept, edits

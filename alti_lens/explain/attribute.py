@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..baselines import BASELINES, Method, trials
-from ..calls import questions
+from ..calls import aims, questions
 from ..calls.call import BATCH_TOKENS, Call, collect, in_order
 from ..calls.questions import Goal, Question
 from ..errors import AltiError, check_choice
@@ -32,17 +32,25 @@ def attribute(
     incorrect_tokens: Answer = None,
     *,
     method: Chosen,
+    direction: Any = None,
+    metric: Any = None,
+    at: str | None = None,
     pos: int | Sequence[int] = -1,
+    target: inputs.Input | None = None,
+    prefix: inputs.Input | None = None,
+    source_language: str | None = None,
+    target_language: str | None = None,
     prepend_bos: bool | None = None,
     chat_options: Mapping[str, Any] | None = None,
     attention_mask: Tensor | None = None,
     token_type_ids: Tensor | None = None,
     steps: int = 20,
     seed: int = 0,
+    str_tokens: Sequence[Any] | None = None,
     batch_tokens: int = BATCH_TOKENS,
     progress: bool = True,
 ) -> Attribution | Batch[Attribution]:
-    """Score a decoder's or an encoder's input tokens, by any method.
+    """Score the input tokens, by any method.
 
     Args:
         model: a TransformerLens or Hugging Face model, such as `al.load` gives.
@@ -50,16 +58,28 @@ def attribute(
             tensor, is a batch.
         answer_tokens: one token or class, as text or id. By default the top prediction.
         incorrect_tokens: a token or class whose logit is subtracted.
-        method: a name from docs/evaluation.md, such as alti-logit, erasure or frozen-linear. Or
+        method: a name from docs/evaluation.md, such as alti-logit, erasure or frozen-linear; or
+            "best". Or
             your own `function(model, ids, answer_id, incorrect_id)`, which gives a score for each
             id.
+        direction: a vector to read the activation along, in place of an answer.
+        metric: "logprob", or a function from the 1-D activation to a scalar tensor. It is held
+            linear at the real run.
+        at: where that activation is, such as "blocks.8.hook_resid_pre". By default the logits.
+            With answers and no metric, this is the logit lens.
         pos: one position, or one for each row.
+        target: an answer of several tokens, in place of `answer_tokens`. Gives a `Batch` with a
+            result for each of them.
+        prefix: what an encoder-decoder has said so far.
+        source_language: the source's tag, for a model that reads many languages.
+        target_language: the language tag, for a model that translates into many.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
         chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         token_type_ids: the segment of each of an encoder's ids.
         steps: the points on the path of integrated gradients.
         seed: for the method random.
+        str_tokens: a label for each input token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
 
@@ -74,31 +94,48 @@ def attribute(
     >>> keys.scores.shape
     torch.Size([6])
     """
-    method = method if callable(method) else check_choice("method", method, METHODS)
+    method = method if callable(method) else check_choice("method", method, (*METHODS, "best"))
     measure: Measure = "l2_norm" if method == "l2-norm" else "l1"
     call = Call(adapt(model), measure, False, None, batch_tokens, progress, steps, seed)
-    if call.host.kind == "encoder-decoder":
-        raise AltiError("al.attribute is for decoders and encoders. Here, use al.alti_plus.")
-    call.vocabulary.choose(None, chat_options)
+    method = best(call) if method == "best" else method
+    if call.host.kind == "encoder-decoder" and (callable(method) or not METHODS[method].translates):
+        usable = ", ".join(label for label, known in METHODS.items() if known.translates)
+        raise AltiError(f"For an encoder-decoder, the methods are {usable}. Or use al.alti_plus.")
+    call.vocabulary.choose(source_language, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     if call.as_given and len(rows) > 1:
         raise AltiError("Baselines run rows one by one under your hooks. Give one input a call.")
-    tokens = {"answer_tokens": answer_tokens, "incorrect_tokens": incorrect_tokens}
-    lines = questions.per_row(rows, single, **tokens, pos=pos)
+    given = questions.answers(answer_tokens, incorrect_tokens, pos)
+    given["metric"] = aims.aim(call, direction, metric, at, len(rows))
+    lines = questions.per_row(rows, single, **given, target=target, prefix=prefix)
+    asked = [_ask(call, method, line | {"language": target_language}) for line in lines]
+
+    each = [
+        replace(question, goals=[goal], many=False) for question in asked for goal in question.goals
+    ]
     if callable(method) or METHODS[method].needs_answer:
-        asked = [
-            questions.ask(call, **line | {"row": replace(line["row"], reply=0)}) for line in lines
-        ]
-        if any(question.many for question in asked):
-            raise AltiError("al.attribute explains one position a row. Give pos= as a number.")
-        asked = trials.with_answers(call, asked)
-    else:
-        asked = [
-            Question(x["row"], [Goal(questions.place(call, x["row"], x["pos"]))]) for x in lines
-        ]
-    pairs = zip(score(call, asked, method), rows, strict=True)
-    results = [Attribution(scores=u, method=name(method), **call.about(r.shown)) for u, r in pairs]
-    return collect(results, single)
+        each = trials.with_answers(call, each)
+    fields = iter(_fields(call, each, method))
+    results: list[Any] = []
+    for question in asked:
+        about = call.about((question.source.shown if question.source else []) + question.row.shown)
+        own = [Attribution(**next(fields), method=name(method), **about) for _ in question.goals]
+        results.append(Batch(own) if question.many else own[0])
+    return collect(results, single, str_tokens)
+
+
+def _ask(call: Call, method: Chosen, line: dict[str, Any]) -> Question:
+    row = line["row"]
+    if callable(method) and (line["metric"] or isinstance(line["answer_tokens"], set | frozenset)):
+        raise AltiError("Your own method is given one answer's id. Leave out sets and metrics.")
+    if callable(method) or METHODS[method].needs_answer or line["target"] is not None or row.reply:
+        return questions.ask(call, **line)
+    return Question(row, [Goal(questions.place(call, row, line["pos"]))])
+
+
+def best(call: Call) -> str:
+    """The method that won for this kind of model (docs/evaluation.md)."""
+    return "frozen-linear" if call.host.kind == "encoder" else "alti-logit"
 
 
 def name(method: Chosen) -> str:
@@ -107,17 +144,21 @@ def name(method: Chosen) -> str:
 
 def score(call: Call, asked: Sequence[Question], method: Chosen) -> list[Tensor]:
     """A score for each token of each question."""
+    return [fields["scores"] for fields in _fields(call, asked, method)]
+
+
+def _fields(call: Call, asked: Sequence[Question], method: Chosen) -> list[dict[str, Any]]:
     if callable(method):
         rows = call.track([[k] for k in range(len(asked))], name(method))
-        return [_theirs(call, asked[k], method) for (k,) in rows]
+        return [{"scores": _theirs(call, asked[k], method)} for (k,) in rows]
     tokens = METHODS[method].tokens
     assert tokens is not None
-    return tokens(call, asked)
+    return [one if isinstance(one, dict) else {"scores": one} for one in tokens(call, asked)]
 
 
 def _rollout(measure: Measure, call: Call, asked: Sequence[Question]) -> list[Tensor]:
-    mixes = alti.explain(replace(call, measure=measure), [q.row for q in asked], every_layer=False)
-    return [mix.rollout()[q.goal.pos].clone() for mix, q in zip(mixes, asked, strict=True)]
+    rows = alti.rolled_out(replace(call, measure=measure), [question.row for question in asked])
+    return [matrix[q.goal.pos].clone() for matrix, q in zip(rows, asked, strict=True)]
 
 
 def _logit(field: str, call: Call, asked: Sequence[Question]) -> list[Tensor]:
@@ -126,8 +167,9 @@ def _logit(field: str, call: Call, asked: Sequence[Question]) -> list[Tensor]:
 
 def _support(call: Call, asked: Sequence[Question]) -> list[Tensor]:
     scores = {}
-    for k, why, layers in logit.each(call, asked, with_layers=True):
-        scores[k] = support(why.direct.sum(1), why.mlp, why.embed, torch.stack(layers), why.pos)
+    for k, one in logit.each(call, asked, with_layers=True):
+        why = one.result
+        scores[k] = support(why.direct.sum(1), why.mlp, why.embed, one.layers, why.pos)
     return in_order(scores)
 
 
@@ -148,9 +190,9 @@ def _theirs(call: Call, question: Question, method: Callable[..., Any]) -> Tenso
 
 METHODS = {
     "alti": Method(partial(_rollout, "l1"), needs_answer=False),
-    "alti-logit": Method(partial(_logit, "scores")),
+    "alti-logit": Method(partial(_logit, "scores"), translates=True),
     "alti-logit-support": Method(_support),
-    "logit": Method(partial(_logit, "unrouted")),
+    "logit": Method(partial(_logit, "unrouted"), translates=True),
     "l2-norm": Method(partial(_rollout, "l2_norm"), needs_answer=False),
     **{label: method for label, method in BASELINES.items() if method.tokens},
 }

@@ -1,26 +1,28 @@
 """`al.compare`: ALTI beside direct logit attribution and patching."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..baselines import BASELINES
-from ..baselines.patching import Circuit
-from ..calls import questions
-from ..calls.call import Call
+from ..baselines.patching import Circuit, Contrast
+from ..calls import aims, questions
+from ..calls.call import BATCH_TOKENS, Call, in_order
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
-from ..results import Batch, Comparison
+from ..results import Comparison
+from ..results.combining import common_tokens
+from ..results.grouping import Grouping
 from ..text import inputs
 from ..text.positions import Row
-from . import alti, logit
+from ..text.tokens import Tokens
+from . import alti, logit, routes
 from .logit import Answer
-from .routes import routes
 
-_CIRCUITS = {name.replace("-", "_"): method for name, method in BASELINES.items() if method.circuit}
-METHODS = ("alti", "alti_logit", "direct_logit_attribution", *_CIRCUITS)
+_PATCHING = {name.replace("-", "_"): m.circuit for name, m in BASELINES.items() if m.circuit}
+METHODS = ("alti", "alti_logit", "direct_logit_attribution", *_PATCHING)
 
 
 def compare(
@@ -31,97 +33,152 @@ def compare(
     incorrect_tokens: Answer = None,
     *,
     methods: Sequence[str] | None = None,
-    pos: int = -1,
+    direction: Any = None,
+    metric: Any = None,
+    at: str | None = None,
+    pos: int | Sequence[int] = -1,
+    spans: Any = None,
     prepend_bos: bool | None = None,
+    attention_mask: Any = None,
+    invariant: bool = False,
+    str_tokens: Sequence[Any] | None = None,
+    batch_tokens: int = BATCH_TOKENS,
     progress: bool = True,
 ) -> Comparison:
-    """Score a decoder's heads and input tokens by several methods, averaged over the prompts.
+    """Score a model's heads and input tokens by several methods, averaged over the prompts.
 
     Args:
-        model: a TransformerLens or Hugging Face model, such as `al.load` gives.
-        clean: one prompt, or several of one length.
-        corrupted: the same with the evidence changed. The two patching methods need it.
-        answer_tokens: one token or class, as text or id. By default the top prediction.
-        incorrect_tokens: a token or class whose logit is subtracted.
+        model: a decoder or an encoder.
+        clean: one prompt, or several of any lengths.
+        corrupted: each with its evidence changed, and as long. The patching methods need it.
+        answer_tokens: as in `alti_logit`.
+        incorrect_tokens: as in `alti_logit`.
         methods: any of alti, alti_logit, direct_logit_attribution, attribution_patching and
             activation_patching. By default all that the arguments allow.
-        pos: where the prediction is made.
+        direction: as in `alti_logit`.
+        metric: as in `alti_logit`.
+        at: as in `alti_logit`.
+        pos: where the prediction is made, for all rows or for each.
+        spans: names, each with its text or positions, for all rows or for each. Tokens are then
+            scored by name, and all others as one rest. So they are in rows of unequal length.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        attention_mask: 1 for each real token of padded ids, clean and corrupted alike.
+        invariant: use the form that is the same under every weight processing.
+        str_tokens: a label for each clean token, for a model without a tokenizer.
+        batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
 
     Returns:
         A `Comparison`.
 
     Raises:
-        AltiError: if clean and corrupted prompts do not pair off, or for input that does not fit
-            the model, or a run that cannot be split exactly.
+        AltiError: if clean and corrupted prompts do not pair off, for input that does not fit the
+            model, or a run that cannot be split exactly.
 
     >>> both = al.compare(al.load("gpt2"), "The keys to the cabinet", None, " are", " is")
     >>> both.methods
     ('alti', 'alti_logit', 'direct_logit_attribution')
     """
-    call = Call(adapt(model), progress=progress)
-    if call.host.kind != "decoder":
-        raise AltiError("al.compare is for decoder-only models. Here, use al.alti_logit.")
-    patching = [name for name, method in _CIRCUITS.items() if method.needs_corrupted]
+    call = Call(adapt(model), invariant=invariant, batch_tokens=batch_tokens, progress=progress)
+    if call.host.kind == "encoder-decoder":
+        raise AltiError("al.compare is for decoders and encoders. Here, use al.alti_logit.")
     if methods is None:
-        methods = [name for name in METHODS if corrupted is not None or name not in patching]
-    given = [methods] if isinstance(methods, str) else methods or [""]
-    methods = tuple(dict.fromkeys(check_choice("method", method, METHODS) for method in given))
-    if corrupted is None and set(methods) & set(patching):
+        methods = [name for name in METHODS if corrupted is not None or name not in _PATCHING]
+    named = [methods] if isinstance(methods, str) else methods or [""]
+    methods = tuple(dict.fromkeys(check_choice("method", method, METHODS) for method in named))
+    if corrupted is None and set(methods) & set(_PATCHING):
         raise AltiError("Patching needs a corrupted prompt of the same length. Give corrupted=.")
-    if not isinstance(pos := inputs.plain(pos), int):
-        raise AltiError("pos must be one position, the same for every prompt.")
 
-    good = _rows(call, clean, prepend_bos, "clean input")
-    bad = good if corrupted is None else _rows(call, corrupted, prepend_bos, "corrupted input")
-    if (len(bad), len(bad[0].ids)) != (len(good), len(good[0].ids)):
-        raise AltiError(
-            f"The clean input is {len(good)} x {len(good[0].ids)} tokens and the corrupted one "
-            f"{len(bad)} x {len(bad[0].ids)}. Patching goes by position: swap words of equal "
-            "length."
-        )
-    if corrupted is not None and bad == good:
-        raise AltiError("The corrupted input equals the clean one. Change its evidence.")
-
-    tokens = {"answer_tokens": answer_tokens, "incorrect_tokens": incorrect_tokens}
-    asked = [
-        questions.ask(call, **line, pos=pos) for line in questions.per_row(good, False, **tokens)
-    ]
+    rows, _ = call.encode(clean, prepend_bos, attention_mask, what="clean input")
+    twins = rows
+    if corrupted is not None:
+        twins, _ = call.encode(corrupted, prepend_bos, attention_mask, what="corrupted input")
+        _check_twins(rows, twins)
+    given = questions.answers(answer_tokens, incorrect_tokens, pos)
+    given["metric"] = aims.aim(call, direction, metric, at, len(rows))
+    asked = [questions.ask(call, **line) for line in questions.per_row(rows, False, **given)]
+    if any(question.many for question in asked):
+        raise AltiError("pos must be one position for each prompt.")
     if len({question.goal.incorrect is None for question in asked}) > 1:
         raise AltiError("Give an incorrect answer for every prompt, or for none.")
-    whys = logit.explain(call, asked)
-    twins = [
-        replace(question, row=row, goals=[replace(question.goal, answer=why.answer_id)])
-        for question, row, why in zip(asked, bad, whys, strict=True)
-    ]
+    groups = _groups(call, rows, spans, str_tokens)
 
-    def circuits(method: str) -> list[Circuit]:
-        if method in _CIRCUITS:
-            return _CIRCUITS[method].circuit(call, asked, twins)  # type: ignore[misc]
-        if method != "alti":
-            return [
-                (why.heads, why.scores if method == "alti_logit" else why.unrouted) for why in whys
-            ]
-        graphs: Any = routes(model, [row.ids for row in good], pos=pos, progress=progress)
-        pairs = zip(graphs, alti.explain(call, good, every_layer=False), strict=True)
-        return [(graph.attention[:, :, pos].sum(-1), mix.rollout()[pos]) for graph, mix in pairs]
-
-    means = [
-        [torch.stack(side).mean(0) for side in zip(*circuits(m), strict=True)] for m in methods
+    explained = in_order(dict(logit.each(call, asked)))
+    contrasts = []
+    for question, twin, group, one in zip(asked, twins, groups, explained, strict=True):
+        goal = questions.answered(call, question.goal, one.result.answer_id)
+        contrasts.append(Contrast(replace(question, goals=[goal]), twin, group))
+    circuits = [
+        zip(*_circuits(call, method, contrasts, explained), strict=True) for method in methods
     ]
-    heads, scores = map(torch.stack, zip(*means, strict=True))
-    labels = Batch(whys).mean()._tokens
+    heads, tokens = (torch.stack([*map(torch.stack, side)]) for side in zip(*circuits, strict=True))
+    labels = common_tokens([group.tokens for group in groups])
     return Comparison(
-        methods=methods, head_scores=heads, token_scores=scores, _tokens=labels, info=whys[0].info
+        methods=methods,
+        head_scores=heads.mean(1),
+        token_scores=tokens.mean(1),
+        _head_rows=heads,
+        _token_rows=tokens,
+        _tokens=labels,
+        info=replace(
+            explained[0].result.info, bos=explained[0].result.info.bos and not labels.names
+        ),
     )
 
 
-def _rows(call: Call, input: inputs.Input, prepend_bos: bool | None, what: str) -> list[Row]:
-    rows, _ = inputs.encode(call.vocabulary, input, prepend_bos, what=what)
-    if len(lengths := {len(row.ids) for row in rows}) > 1:
+def _check_twins(rows: list[Row], twins: list[Row]) -> None:
+    if len(rows) != len(twins):
         raise AltiError(
-            f"The prompts of the {what} have {min(lengths)} to {max(lengths)} tokens. Scores are "
-            "averaged by position, so give prompts of one template and length."
+            f"There are {len(rows)} clean prompts and {len(twins)} corrupted. Give one each."
         )
-    return rows
+    for k, (row, twin) in enumerate(zip(rows, twins, strict=True)):
+        if len(row.ids) != len(twin.ids):
+            raise AltiError(
+                f"Row {k} has {len(row.ids)} tokens when clean and {len(twin.ids)} when corrupted. "
+                "Patching goes by position: swap words of equal length."
+            )
+    if all(row.ids == twin.ids for row, twin in zip(rows, twins, strict=True)):
+        raise AltiError("The corrupted input equals the clean one. Change its evidence.")
+
+
+def _groups(call: Call, rows: list[Row], spans: Any, str_tokens: Any) -> list[Grouping]:
+    each: list[Tokens] = [call.vocabulary.tokens(row.shown) for row in rows]
+    if str_tokens is not None:
+        each = [*map(Tokens.labelled, each, inputs.labels(str_tokens, len(rows)))]
+    if spans is None and len({*map(len, each)}) == 1:
+        return [Grouping(tokens, list(range(len(tokens)))) for tokens in each]
+    given = [line["spans"] for line in questions.per_row(rows, False, spans=spans or {})]
+    if not all(isinstance(one, Mapping) and one.keys() == given[0].keys() for one in given):
+        raise AltiError('Every row needs the same names as its spans: {"IO": "Mary", "S": 3}.')
+    groups = []
+    for tokens, one in zip(each, given, strict=True):
+        merged = Grouping.by(tokens, one)
+        by_name = Grouping.by_name(merged.tokens, [*map(str, given[0])])
+        groups.append(Grouping(by_name.tokens, [by_name.of[k] for k in merged.of]))
+    return groups
+
+
+def _circuits(
+    call: Call, method: str, contrasts: list[Contrast], explained: list[logit.Explained]
+) -> list[Circuit]:
+    if method in _PATCHING:
+        return _PATCHING[method](call, contrasts)
+    if method == "alti_logit":
+        pairs = [(one.result.heads, one.result.scores) for one in explained]
+    elif method == "direct_logit_attribution":
+        pairs = [(one.by_output, one.result.unrouted) for one in explained]
+    else:
+        pairs = []
+        # A few rows at a time, since a graph holds every head's whole pattern.
+        for start in range(0, len(contrasts), size := len(contrasts) if call.as_given else 64):
+            asked = [contrast.question for contrast in contrasts[start : start + size]]
+            rows, places = [q.row for q in asked], [q.goal.pos for q in asked]
+            for graph, rollout in zip(
+                routes.explain(call, rows, places, 0), alti.rolled_out(call, rows), strict=True
+            ):
+                heads = graph.attention[:, :, graph.pos].sum(-1)
+                heads[call.attended :] = 0
+                pairs.append((heads, rollout[graph.pos]))
+    return [
+        (heads, c.groups.add(tokens)) for (heads, tokens), c in zip(pairs, contrasts, strict=True)
+    ]

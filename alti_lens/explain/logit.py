@@ -1,26 +1,29 @@
 """`al.alti_logit`: one logit, split among the input tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from ..calls import questions
+from ..calls import aims, questions
 from ..calls.call import BATCH_TOKENS, Call, Example, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..calls.questions import Goal, Question
 from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..methods import logit, objectives
+from ..methods.chain import Chain
 from ..results import Batch, LogitResult
+from ..results.edits import ByHook
 from ..text import inputs, targets
-from ..text.positions import Feed, ragged
-from ..trace import Readout, Step
+from ..text.positions import Feed
+from ..trace import Objective, Readout, Step
 
-Answer = str | int | Tensor | Sequence[Any] | None
+Answer = str | int | Tensor | Set[Any] | Sequence[Any] | None
 
 
 def alti_logit(
@@ -29,6 +32,9 @@ def alti_logit(
     answer_tokens: Answer = None,
     incorrect_tokens: Answer = None,
     *,
+    direction: Any = None,
+    metric: Any = None,
+    at: str | None = None,
     pos: int | slice | Sequence[Any] | Tensor = -1,
     target: inputs.Input | None = None,
     prefix: inputs.Input | None = None,
@@ -41,6 +47,7 @@ def alti_logit(
     token_type_ids: Tensor | None = None,
     cache: Any = None,
     invariant: bool = False,
+    str_tokens: Sequence[Any] | None = None,
     batch_tokens: int = BATCH_TOKENS,
     progress: bool = True,
 ) -> LogitResult | Batch[Any]:
@@ -53,8 +60,14 @@ def alti_logit(
         model: a TransformerLens or Hugging Face model, such as `al.load` gives.
         input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a 2-D
             tensor, is a batch.
-        answer_tokens: one token or class, as text or id. By default the top prediction.
+        answer_tokens: one token or class, as text or id; or a set, for its mean logit. By default
+            the top prediction. `[batch, 2]` also gives the incorrect ones.
         incorrect_tokens: a token or class whose logit is subtracted.
+        direction: a vector to read the activation along, in place of an answer.
+        metric: "logprob", or a function from the 1-D activation to a scalar tensor. It is held
+            linear at the real run.
+        at: where that activation is, such as "blocks.8.hook_resid_pre". By default the logits.
+            With answers and no metric, this is the logit lens.
         pos: where the prediction is made. For an encoder, -1 means its class or its one mask. A
             list or slice gives a `Batch` over positions, from one pass.
         target: an answer of several tokens, in place of `answer_tokens`. Gives a `Batch` with a
@@ -69,6 +82,7 @@ def alti_logit(
         token_type_ids: the segment of each of an encoder's ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
         invariant: use the form that is the same under every weight processing.
+        str_tokens: a label for each input token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
 
@@ -85,30 +99,44 @@ def alti_logit(
     call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
     call.vocabulary.choose(source_language, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
-    tokens = {"answer_tokens": answer_tokens, "incorrect_tokens": incorrect_tokens}
-    lines = questions.per_row(rows, single, **tokens, pos=pos, target=target, prefix=prefix)
+    given = questions.answers(answer_tokens, incorrect_tokens, pos)
+    metric = aims.aim(call, direction, metric, at, len(rows))
+    lines = questions.per_row(rows, single, **given, metric=metric, target=target, prefix=prefix)
     targets.warn_of_padding(call.vocabulary, [line["target"] for line in lines])
     asked = [questions.ask(call, **line, language=target_language) for line in lines]
-    return collect(explain(call, asked), single)
+    results = explain(call, asked)
+    if str_tokens is not None:  # A target's tokens keep their own labels.
+        pairs = zip(inputs.labels(str_tokens, len(rows)), rows, results, strict=True)
+        str_tokens = [
+            labels + (r[0] if isinstance(r, Batch) else r).str_tokens[len(row.shown) :]
+            for labels, row, r in pairs
+        ]
+    return collect(results, single, str_tokens)
+
+
+@dataclass(frozen=True)
+class Explained:
+    result: Any  # a LogitResult, or a Batch of them
+    by_output: Float[Tensor, "layer head"]  # the first goal's direct logit attribution
+    layers: list[Float[Tensor, "dest src"]]  # ALTI's matrices, where they were asked for
 
 
 def explain(call: Call, asked: Sequence[Question]) -> list[Any]:
-    return in_order({k: result for k, result, _ in each(call, asked)})
+    return in_order({k: one.result for k, one in each(call, asked)})
 
 
 def each(
     call: Call, asked: Sequence[Question], with_layers: bool = False
-) -> Iterator[tuple[int, Any, list[Tensor]]]:
-    """Each question's index and result, and if wanted its ALTI layers from the same pass."""
-    call.warn_of_processing(single_logit=any(q.goal.incorrect is None for q in asked))
+) -> Iterator[tuple[int, Explained]]:
+    call.warn_of_processing(
+        single_logit=any(q.goal.incorrect is None and not q.goal.metric for q in asked)
+    )
     examples = [_needed(call, question) for question in asked]
     vectors = [len(q.goals) * call.host.n_layers * (call.host.n_heads + 1) for q in asked]
     for group, feed in call.batches(examples, Kept(call.host.n_layers, 0, vectors=vectors)):
-        results, layers = _explain(call, feed, [asked[k] for k in group], with_layers)
-        for b, k in enumerate(group):
-            real = feed[call.last].real(b)
-            own_layers = [cut(matrix[b], real, real) for matrix in layers if with_layers]
-            yield k, results[b], own_layers
+        yield from zip(
+            group, _explain(call, feed, [asked[k] for k in group], with_layers), strict=True
+        )
 
 
 def _needed(call: Call, question: Question) -> Example:
@@ -116,75 +144,94 @@ def _needed(call: Call, question: Question) -> Example:
     row = question.row
     if call.host.causal and not (call.as_given or row.hidden):
         row = replace(row, ids=row.ids[: max(goal.pos for goal in question.goals) + 1])
-    return {"encoder": question.source, "decoder": row} if question.source else {call.last: row}
+    return replace(question, row=row).example(call)
 
 
 def _explain(
-    call: Call, feed: Feed, asked: list[Question], with_top: bool
-) -> tuple[list[Any], list[Tensor]]:
+    call: Call, feed: Feed, asked: list[Question], with_layers: bool
+) -> Iterator[Explained]:
+    host, place = call.host, call.place
     columns = feed[call.last].columns([[goal.pos for goal in q.goals] for q in asked])
-    top = len(call.host.find(call.host.wiring.stacks[-1].blocks)) - 1
+    layers = len(host.find(host.wiring.stacks[-1].blocks))
+    top = call.attended - 1
     steps: list[Step] = []
-    matrices: dict[str, list[Tensor]] = {"own": [], "cross": [], "encoder": []}
+    chain = Chain(call.measure)
 
     def consume(step: Step) -> None:
         if step.stack == call.last:
             steps.append(logit.narrow(step, columns))
-        # Nothing is routed through the top layer.
-        if step.attention and (step.stack != call.last or step.layer < top or with_top):
-            kind = "encoder" if step.stack != call.last else "own"
-            matrices["cross" if step.attention.cross else kind].append(call.matrix(step, feed))
+        if step.edits_stream:
+            chain.add_edit(step)
+        elif step.attention:
+            # Nothing is routed through the top layer.
+            routes = step.stack != call.last or step.layer < top or with_layers
+            chain.add_matrix(step, call.matrix(step, feed) if routes else None)
 
-    head = call.capture(feed, consume, columns=columns, unbroken=True)
+    head = call.capture(feed, consume, columns=columns, place=place)
     assert head is not None
-    with torch.no_grad(), torch.autocast(call.host.device.type, enabled=False):
+    widths = [padded.ids.shape[1] for padded in feed.values()]
+    with torch.no_grad(), torch.autocast(host.device.type, enabled=False):
         goals = _answered(call, head, asked)
-        answers = ragged([[goal.answer or 0 for goal in line] for line in goals])
-        incorrect = ragged(
-            [[-1 if g.incorrect is None else g.incorrect for g in line] for line in goals]
-        )
-        centred = call.invariant and head.cap is None
-        parts = logit.decompose(steps, objectives.of_logits(head, answers, incorrect, centred))
-        routed = logit.by_layer(parts.direct.sum(-2), **matrices)
+        parts = logit.decompose(steps, _objective(call, head, goals), layers, host.n_heads, widths)
+        routed = parts.direct.sum(-2).transpose(1, 2)
+        routed[:, : top + 1], taken = chain.route(routed[:, : top + 1], call.last, sum(widths[:-1]))
+        for name, part in taken.items():
+            parts.edits[name] += part
+            parts.bias.add_(part)
 
-    results = []
+    cap = None if goals[0][0].metric else head.cap
     for b, question in enumerate(asked):
         source = question.source.shown if question.source else []
-        about = call.about(source + question.row.shown)
+        about: Any = call.about(source + question.row.shown) | {
+            "n_source": len(source),
+            "soft_cap": cap,
+        }
         real = torch.cat([padded.mask[b] for padded in feed.values()])
         whys = []
         for q, goal in enumerate(goals[b]):
             by_layer, direct = (
-                _widened(u[b, q][..., real], len(about["_tokens"])) for u in (routed, parts.direct)
+                _widened(u[..., real], len(about["_tokens"]))
+                for u in (routed[b, :, q], parts.direct[b, q])
             )
-            rest: Any = {name: own(u[b, q]) for name, u in vars(parts).items() if name != "direct"}
+            fields: Any = {
+                name: own(getattr(parts, name)[b, q])
+                for name in ("patched", "mlp", "embed", "bias", "logit")
+            }
+            fields["edits"] = ByHook({name: own(u[b, q]) for name, u in parts.edits.items()})
             scores, pos = by_layer.sum(0), len(source) + goal.pos
-            scores[pos] += rest["embed"]
+            scores[pos] += fields["embed"]
+            fields |= questions.describe(call, goal) | about
             whys.append(
-                LogitResult(
-                    scores=scores,
-                    by_layer=by_layer,
-                    direct=direct,
-                    **rest,
-                    answer=questions.label(call, goal.answer),
-                    answer_id=goal.answer,
-                    incorrect=questions.label(call, goal.incorrect),
-                    incorrect_id=goal.incorrect,
-                    pos=pos,
-                    n_source=len(source),
-                    soft_cap=head.cap,
-                    **about,
-                )
+                LogitResult(scores=scores, by_layer=by_layer, direct=direct, pos=pos, **fields)
             )
-        results.append(Batch(whys) if question.many else whys[0])
-    return results, matrices["own"]
+        shown = feed[call.last].real(b)
+        matrices = [cut(u[b], shown, shown) for u in chain.layers(call.last)] if with_layers else []
+        by_output = own(parts.by_output[b, 0] + parts.patched[b, 0])
+        yield Explained(Batch(whys) if question.many else whys[0], by_output, matrices)
 
 
 def _answered(call: Call, head: Readout, asked: list[Question]) -> list[Sequence[Goal]]:
-    if all(question.goal.answer is not None for question in asked):
+    if not any(question.goal.is_open for question in asked):
         return [question.goals for question in asked]
-    tops = zip(asked, head.logits().argmax(-1).tolist(), strict=True)
+    tops = zip(asked, head.activation().argmax(-1).tolist(), strict=True)
     return [[*map(partial(questions.answered, call), q.goals, line)] for q, line in tops]
+
+
+def _objective(call: Call, head: Readout, goals: list[Sequence[Goal]]) -> Objective:
+    if any(line[0].metric for line in goals):
+        return objectives.of_metrics(head, [list(line) for line in goals])
+    terms = [[goal.terms for goal in line] for line in goals]
+    shape = len(terms), max(map(len, terms)), max(len(one) for line in terms for one in line)
+    ids, weights = (
+        torch.zeros(shape, dtype=torch.long, device="cpu"),
+        torch.zeros(shape, dtype=torch.float32, device="cpu"),
+    )
+    for b, line in enumerate(terms):
+        for q, one in enumerate(line):
+            ids[b, q, : len(one)], weights[b, q, : len(one)] = map(
+                torch.tensor, zip(*one.items(), strict=True)
+            )
+    return objectives.of_tokens(head, ids, weights, call.invariant and head.cap is None)
 
 
 def _widened(u: Tensor, width: int) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad
 
 from ..calls.call import BATCH_TOKENS, Call, Example, collect, cut, in_order, own
 from ..calls.memory import Kept
@@ -14,9 +14,10 @@ from ..errors import AltiError, check_count
 from ..host.adapters import adapt
 from ..host.generation import generate
 from ..kernels.reduction import Measure
-from ..methods import plus
-from ..methods.rollout import route
+from ..methods.chain import Chain
 from ..results import Batch, PlusResult
+from ..results.edits import ByHook
+from ..results.plus import NO_LAYERS
 from ..text import inputs, targets
 from ..text.positions import Feed, Row
 from ..text.targets import Target
@@ -38,6 +39,7 @@ def alti_plus(
     target_mask: Tensor | None = None,
     cache: Any = None,
     invariant: bool = False,
+    str_tokens: Sequence[Any] | None = None,
     batch_tokens: int = BATCH_TOKENS,
     progress: bool = True,
 ) -> PlusResult | Batch[PlusResult]:
@@ -58,6 +60,7 @@ def alti_plus(
         target_mask: 1 for each real token of padded target ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
         invariant: use the form that is the same under every weight processing.
+        str_tokens: a label for each input token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
 
@@ -92,7 +95,7 @@ def alti_plus(
         raise AltiError("A cache holds a finished run. Give its target too.")
     else:
         wanted = generated(call, rows, max_new_tokens, target_language)
-    return collect(explain(call, rows, wanted), single)
+    return collect(explain(call, rows, wanted), single, str_tokens)
 
 
 def explain(call: Call, rows: list[Row], wanted: list[Target]) -> list[PlusResult]:
@@ -167,54 +170,55 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
     translates = call.host.kind == "encoder-decoder"
     spans = [(0 if translates else len(row.shown) - 1, len(target.ids)) for row, target in pairs]
     columns = feed["decoder"].columns([range(first, first + size) for first, size in spans])
-    matrices: dict[str, list[Tensor]] = {"encoder": [], "decoder": [], "cross": []}
+    chain = Chain(call.measure, is_output=True)
 
     def consume(step: Step) -> None:
-        if step.attention:
-            kind = "cross" if step.attention.cross else step.stack
-            matrices[kind].append(call.matrix(step, feed))
-            if kind == "decoder" and (call.as_given or not call.host.causal):
-                _check_causal(matrices[kind][-1], feed[kind].mask, step.layer)
+        if step.edits_stream:
+            chain.add_edit(step)
+        elif step.attention:
+            chain.add_matrix(step, matrix := call.matrix(step, feed))
+            is_own = step.stack == "decoder" and not step.attention.cross
+            if is_own and (call.as_given or not call.host.causal):
+                _check_causal(matrix, feed["decoder"].mask, step.layer)
 
     head = call.capture(feed, consume, columns=columns)
     assert head is not None
-
-    results = []
+    *before, width = (padded.ids.shape[1] for padded in feed.values())
     with torch.no_grad(), torch.autocast(call.host.device.type, enabled=False):
         logprobs = _logprobs(head, [target.ids for _, target in pairs])
-        for b, (row, target) in enumerate(pairs):
-            shown = feed["decoder"].real(b)
-            size, n_source = len(target.ids), len(row.shown)
-            layers: dict[str, Any] = dict.fromkeys(("encoder_self", "decoder_self", "cross"))
-            if translates:
-                sources = feed["encoder"].real(b)
-                with_residual = pad(feed["encoder"].mask[b], (0, 1), value=True)
-                layers = {
-                    "encoder_self": _stack(matrices["encoder"], b, sources, sources),
-                    "decoder_self": _stack(matrices["decoder"], b, shown, shown),
-                    "cross": _stack(matrices["cross"], b, shown, with_residual),
-                }
-                from_source, from_prefix = plus.source_and_prefix(*layers.values())
-            else:
-                own_layers = [matrix[b] for matrix in matrices["decoder"]]
-                rows = route(own_layers[-1][columns[b, :size]], own_layers[:-1]).cpu()[:, shown]
-                rows = pad(rows, (0, n_source + size - rows.shape[1]))
-                from_source, from_prefix = rows[:, :n_source], rows[:, n_source:]
-            results.append(
-                PlusResult(
-                    source=own(from_source),
-                    prefix=own(from_prefix),
-                    logprob=logprobs[b],
-                    **layers,
-                    n_forced=target.forced,
-                    _target=call.vocabulary.tokens(target.ids),
-                    _history=call.vocabulary.tokens(
-                        target.decoder_input if translates else target.ids
-                    ),
-                    **call.about(row.shown),
-                )
+        chosen = one_hot(columns + sum(before), sum(before) + width).to(head.features)
+        shares, edits = chain.route(chosen[:, None], "decoder", sum(before))
+
+    results = []
+    for b, (row, target) in enumerate(pairs):
+        size, n_source = len(target.ids), len(row.shown)
+        rows = shares[b, 0, :size].cpu()[:, torch.cat([padded.mask[b] for padded in feed.values()])]
+        rows = pad(rows, (0, n_source + size - rows.shape[1]))
+        history = target.decoder_input if translates else target.ids
+        results.append(
+            PlusResult(
+                source=own(rows[:, :n_source]),
+                prefix=own(rows[:, n_source:]),
+                logprob=logprobs[b],
+                **(_layers(chain, feed, b) if translates else NO_LAYERS),
+                n_forced=target.forced,
+                edits=ByHook({name: own(u[b, :size]) for name, u in edits.items()}),
+                _target=call.vocabulary.tokens(target.ids),
+                _history=call.vocabulary.tokens(history),
+                **call.about(row.shown),
             )
+        )
     return results
+
+
+def _layers(chain: Chain, feed: Feed, b: int) -> dict[str, Any]:
+    sources, targets = feed["encoder"].real(b), feed["decoder"].real(b)
+    with_residual = pad(feed["encoder"].mask[b], (0, 1), value=True)
+    return {
+        "encoder_self": _stack(chain.layers("encoder"), b, sources, sources),
+        "decoder_self": _stack(chain.layers("decoder"), b, targets, targets),
+        "cross": _stack(chain.layers("decoder", cross=True), b, targets, with_residual),
+    }
 
 
 def _check_causal(matrix: Tensor, mask: Tensor, layer: int) -> None:
@@ -231,10 +235,13 @@ def _stack(layers: list[Tensor], b: int, dests: Any, sources: Any) -> Tensor:
 
 def _logprobs(head: Readout, labels: list[list[int]]) -> list[Tensor]:
     """Only for real tokens, and a few at a time: a row of logits is as wide as the vocabulary."""
+    if head.edits:
+        whole = head.activation().log_softmax(-1)
+        return [own(whole[b, range(len(ids)), ids]) for b, ids in enumerate(labels)]
     features = torch.cat([head.features[b, : len(ids)] for b, ids in enumerate(labels)])
     flat = torch.tensor([id for ids in labels for id in ids], device=features.device)
     chunks = [
-        replace(head, features=rows[None]).logits()[0].log_softmax(-1).gather(1, ids[:, None])
+        replace(head, features=rows[None]).activation()[0].log_softmax(-1).gather(1, ids[:, None])
         for rows, ids in zip(features.split(256), flat.split(256), strict=True)
     ]
     return [own(part) for part in torch.cat(chunks)[:, 0].split([len(ids) for ids in labels])]

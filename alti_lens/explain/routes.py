@@ -11,10 +11,11 @@ from ..calls.call import BATCH_TOKENS, Call, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..errors import AltiError
 from ..host.adapters import adapt
+from ..methods.contributions import kept_share
 from ..methods.routes import attention_shares, mlp_share
 from ..results import Batch, RouteResult
 from ..text import inputs
-from ..text.positions import Feed
+from ..text.positions import Feed, Row
 from ..trace import Step
 
 
@@ -30,6 +31,7 @@ def routes(
     token_type_ids: Tensor | None = None,
     cache: Any = None,
     invariant: bool = False,
+    str_tokens: Sequence[Any] | None = None,
     batch_tokens: int = BATCH_TOKENS,
     progress: bool = True,
 ) -> RouteResult | Batch[RouteResult]:
@@ -47,6 +49,7 @@ def routes(
         token_type_ids: the segment of each of an encoder's ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
         invariant: use the form that is the same under every weight processing.
+        str_tokens: a label for each input token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
 
@@ -69,8 +72,13 @@ def routes(
     call.vocabulary.choose(None, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     places = [questions.place(call, **line) for line in questions.per_row(rows, single, pos=pos)]
-    call.warn_of_processing()
+    return collect(explain(call, rows, places, threshold), single, str_tokens)
 
+
+def explain(
+    call: Call, rows: Sequence[Row], places: list[int], threshold: float
+) -> list[RouteResult]:
+    call.warn_of_processing()
     results = {}
     parts = call.host.n_layers * call.host.n_heads
     for group, feed in call.batches([{call.last: row} for row in rows], Kept(2 * parts, parts)):
@@ -85,17 +93,30 @@ def routes(
                 threshold=float(threshold),
                 **call.about(rows[k].shown),
             )
-    return collect(in_order(results), single)
+    return in_order(results)
 
 
 def _shares(call: Call, feed: Feed) -> list[Tensor]:
+    """What an edit of the stream keeps as its own is missing from the edges that leave it."""
     layers: list[list[Tensor]] = []
+    passed: Any = None
 
     def consume(step: Step) -> None:
-        if step.attention:
-            layers.append([*attention_shares(step, feed[call.last].ends)])
-        else:
-            layers[-1].append(mlp_share(step))
+        nonlocal passed
+        if step.edits_stream:
+            share = kept_share(step, "l1")
+            passed = share if passed is None else passed * share
+        elif step.attention:
+            attention, residual = attention_shares(step, feed[call.last].ends)
+            if passed is not None:
+                attention, residual = attention * passed[:, None, None], residual * passed
+            layers.append([attention, residual, torch.zeros_like(residual)])
+            passed = None
+        elif step.local is not None:
+            layers[-1][2] = mlp_share(step)
 
     call.capture(feed, consume, last_mlp=True)
+    if passed is not None:
+        layers[-1][0] *= passed[:, None, :, None]
+        layers[-1][1] *= passed
     return [torch.stack([u.cpu() for u in shares], 1) for shares in zip(*layers, strict=True)]

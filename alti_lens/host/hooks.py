@@ -67,6 +67,8 @@ def survey(*roots: nn.Module | None) -> Survey:
             )
         if (module._forward_hooks or module._forward_pre_hooks) and is_hooked(module):
             result.hooked[own.get("name") or path.strip(".") or "the model"] = module
+        elif "hook_" in path and is_spliced(path, module):
+            result.hooked[path.strip(".")] = module
         if own.get("_compiled_call_impl") or hasattr(
             own.get("forward"), "_torchdynamo_orig_callable"
         ):
@@ -74,6 +76,12 @@ def survey(*roots: nn.Module | None) -> Survey:
         if module._modules:
             pending += [(child, f"{path}.{name}") for name, child in module._modules.items()]
     return result
+
+
+def is_spliced(path: str, module: nn.Module) -> bool:
+    """Whether a module, such as an SAE, has been put in a hook point's place."""
+    is_point = any(cls.__name__ == "HookPoint" for cls in type(module).__mro__)
+    return path.rpartition(".")[2].startswith("hook_") and not is_point
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from ..errors import AltiError
+from ..trace import centre
 
 Bias = Float[Tensor, " d_out"] | None
 
@@ -122,3 +123,14 @@ def mark(embedding: Tensor) -> str | None:
     """Of a few numbers, cheap enough for every call."""
     sample = None if embedding.is_meta else embedding.detach()[:: len(embedding) // 4 or 1, :4]
     return None if sample is None else hashlib.sha256(str(sample.tolist()).encode()).hexdigest()[:8]
+
+
+def normalised(norm: Any, u: Tensor) -> Tensor:
+    """Before the norm's gain and bias."""
+    return (centre(u) if centres(norm) else u) / norm_scale(norm, u)
+
+
+def norm_scale(norm: Any, u: Tensor) -> Tensor:
+    inner = getattr(norm, "original_component", norm)
+    eps = getattr(inner, "eps", None) or getattr(inner, "variance_epsilon", 1e-5)
+    return ((centre(u) if centres(norm) else u).square().mean(-1, keepdim=True) + eps).sqrt()

@@ -206,3 +206,50 @@ PLAIN = {
     "bart": _plain_bart(post_norm=True),
     "mbart": _plain_bart(post_norm=False),
 }
+
+
+def _projections(letter: str, word: str) -> tuple[str, ...]:
+    owners = (
+        "self_attn",
+        "attn",
+        "attention",
+        "self_attention",
+        "attn.attention",
+        "attention.self",
+        "layer.0.SelfAttention",
+    )
+    names = (
+        f"{letter}_proj",
+        f"{letter}_lin",
+        word,
+        letter,
+        "c_attn",
+        "qkv_proj",
+        "query_key_value",
+    )
+    return tuple(f"{owner}.{name}" for owner in owners for name in names)
+
+
+_T5_MLP = "layer.2.DenseReluDense"
+# The modules of a plain block whose outputs TransformerLens's names mean: the first that it has.
+ROLES = {
+    "ln1.hook_out": ("input_layernorm", "ln_1", "self_attn_layer_norm", "layer.0.layer_norm"),
+    "ln2.hook_out": (
+        *("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "final_layer_norm"),
+        "layer.2.layer_norm",
+    ),
+    "mlp.hook_pre": (
+        *(
+            "mlp.gate_proj",
+            "mlp.gate_up_proj",
+            "mlp.c_fc",
+            "mlp.fc1",
+            "mlp.fc_in",
+            "fc1",
+            "mlp.dense_h_to_4h",
+        ),
+        *("intermediate.dense", "ffn.lin1", f"{_T5_MLP}.wi", f"{_T5_MLP}.wi_0"),
+    ),
+    "mlp.hook_pre_linear": ("mlp.up_proj", "mlp.gate_up_proj", f"{_T5_MLP}.wi_1"),
+    **{f"attn.hook_{word[0]}": _projections(word[0], word) for word in ("query", "key", "value")},
+}

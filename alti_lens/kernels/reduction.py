@@ -33,7 +33,7 @@ def score(
     if measure == "l2_norm":
         return torch.linalg.vector_norm(part, dim=-1)
     t = part * _sign(whole)
-    return torch.minimum(t, whole.abs().mul_(2).sub(t)).sum(-1)
+    return torch.minimum(t, 2 * whole.abs() - t).sum(-1)
 
 
 def proximity(

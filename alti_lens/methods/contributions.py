@@ -1,4 +1,4 @@
-"""ALTI: how much of an attention step's output each source makes up.
+"""ALTI: how much of a step's output each source makes up.
 
 c_ij = max(0, |y_i|_1 - |y_i - T_ij|_1),  each row scaled to sum to 1
 """
@@ -7,8 +7,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..kernels.reduction import Measure, proximity, score
-from ..trace import Step, Stream, centre
+from ..kernels.reduction import Measure, score
+from ..trace import Step, centre
+from .parts import proximities, residual_and_whole
 
 
 def contributions(
@@ -18,11 +19,9 @@ def contributions(
 
     Rows from `lengths` on are padding, and hold no meaning.
     """
-    attention = step.attention
-    assert attention is not None
-    W_O, whole, residual, scale = factors(step)
-    terms = attention.pattern, attention.value, W_O, whole, scale
-    raw, own = proximity(*terms, lengths, measure, not attention.cross, attention.causal)
+    assert step.attention is not None
+    residual, whole = residual_and_whole(step)
+    raw, own = proximities(step, whole, lengths, measure, want_own=not step.attention.cross)
     if own is None:
         raw = torch.cat([raw, score(residual, whole, measure)[..., None]], -1)
         kept = raw[..., -1]
@@ -37,21 +36,10 @@ def contributions(
     return raw.div_((total + empty)[..., None])
 
 
-def factors(
-    step: Step,
-) -> tuple[
-    Float[Tensor, "head d_head d_model"], Stream, Stream, Float[Tensor, "batch dest 1"] | None
-]:
-    """W_O, the whole, the residual's part and a scale for each row, all after the frozen norms."""
-    attention = step.attention
-    assert attention is not None
-    # The frozen norms split into a map of columns, which folds into W_O, and a scale per row.
-    W_O = step.norm.columns(attention.norm.columns(attention.W_O.float()))
-    whole, residual = step.output, step.norm.linear(step.residual)
-    if step.centred:
-        W_O, whole, residual = centre(W_O), centre(whole), centre(residual)
-    scale = None
-    for sigma in (attention.norm.sigma, step.norm.sigma):
-        if sigma is not None:
-            scale = 1 / sigma if scale is None else scale / sigma
-    return W_O, whole, residual, scale
+def kept_share(step: Step, measure: Measure) -> Float[Tensor, "batch dest"]:
+    """An edit of the stream has two parts: `J x` from the position itself, and its offset."""
+    (edit,) = step.edits
+    terms = step.output - edit.offset, edit.offset, step.output
+    *parts, whole = map(centre, terms) if step.centred else terms
+    own, offset = (score(part, whole, measure).clamp_min(0) for part in parts)
+    return (own / (own + offset)).nan_to_num(0)

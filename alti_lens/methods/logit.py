@@ -1,25 +1,32 @@
-"""ALTI-Logit: split a logit among heads and sources, and route each share to the input tokens.
+"""ALTI-Logit: split an objective among heads and sources, MLPs, edits and biases.
 
     direct[l, h, j] = read(A_hpj * v_hj @ W_O[h])
-    by_layer[l]     = direct[l].sum(0) @ R_(l-1)
 
-`read` is the answer's direction pulled back through every frozen norm that lies above.
+`read` is the objective's direction, pulled back through every frozen norm and edit above.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
-import torch
-from einops import einsum, rearrange
+from einops import einsum, rearrange, repeat
 from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from ..trace import Columns, Edit, Objective, Step, StoredPattern, pick
-from .objectives import along
-from .plus import through_layer
-from .rollout import route
+from ..trace import (
+    Attention,
+    BranchEdits,
+    Columns,
+    Edits,
+    Objective,
+    Step,
+    StoredPattern,
+    Stream,
+    pick,
+)
+from .objectives import Scalars, along
 
-Scalars = Float[Tensor, "batch query"]
+ByHead = Float[Tensor, "batch query layer head"]
 
 
 @dataclass(frozen=True)
@@ -27,110 +34,146 @@ class Parts:
     """In an encoder-decoder, `src` is the source and then the decoder's input."""
 
     direct: Float[Tensor, "batch query layer head src"]
-    patched: Float[Tensor, "batch query layer head"]
+    patched: ByHead
     mlp: Float[Tensor, "batch query layer"]
     embed: Scalars
     bias: Scalars
     logit: Scalars
+    edits: dict[str, Scalars]  # inside `bias`
+    # Direct logit attribution: from each head's real output, without its pattern or values.
+    by_output: ByHead
 
 
 def narrow(step: Step, columns: Columns) -> Step:
     """A step with only the explained columns as destinations: all that has to be kept."""
-    attention = step.attention
-    if attention is not None:
+
+    def at(edits: Edits) -> Edits:
+        return tuple(edit.at(columns) for edit in edits)
+
+    def picked(u: Tensor | None) -> Tensor | None:
+        return None if u is None else pick(u, columns)
+
+    if (attention := step.attention) is not None:
         rows = rearrange(
             attention.pattern.at(columns), "batch query head src -> batch head query src"
         )
-        edit = attention.edit and Edit(*(pick(u, columns) for u in vars(attention.edit).values()))
-        norm = attention.norm.at(columns)
-        attention = replace(attention, pattern=StoredPattern(rows), norm=norm, edit=edit)
-    return replace(
-        step,
-        residual=pick(step.residual, columns),
-        output=pick(step.output, columns),
-        attention=attention,
-        local=None if step.local is None else pick(step.local, columns),
-        norm=step.norm.at(columns),
+        norm, edits = attention.norm.at(columns), BranchEdits(*map(at, attention.edits))
+        attention = replace(
+            attention, pattern=StoredPattern(rows), norm=norm, edits=edits, z=picked(attention.z)
+        )
+    streams = pick(step.residual, columns), pick(step.output, columns)
+    return Step(
+        step.stack,
+        step.layer,
+        *streams,
+        attention,
+        picked(step.local),
+        step.norm.at(columns),
+        edits=at(step.edits),
     )
 
 
-def decompose(steps: list[Step], objective: Objective) -> Parts:
-    """Walk the narrowed steps backwards."""
-    w, bias = objective.direction, objective.remainder.clone()
-    layers = steps[-1].layer + 1
-    heads = next(step.attention for step in steps if step.attention).pattern.shape[1]
-    mlp = bias.new_zeros(*bias.shape, layers)
-    patched = bias.new_zeros(*bias.shape, layers, heads)
-    direct: dict[bool, list[Tensor]] = {True: [], False: []}
+def decompose(
+    steps: list[Step], objective: Objective, layers: int, heads: int, widths: list[int]
+) -> Parts:
+    """Walk the narrowed steps backwards. `widths` are those of the stacks' inputs."""
+    w, zeros, shape = objective.direction, objective.value.new_zeros, objective.value.shape
+    parts = Parts(
+        direct=zeros(*shape, layers, heads, sum(widths)),
+        patched=zeros(*shape, layers, heads),
+        mlp=zeros(*shape, layers),
+        embed=zeros(shape),
+        bias=objective.remainder.clone(),
+        logit=objective.value,
+        edits=defaultdict(lambda: zeros(shape)),
+        by_output=zeros(*shape, layers, heads),
+    )
+    for name, part in objective.edits:
+        parts.edits[name] += part
     for step in reversed(steps):
         w = w.to(step.output.device)
-        bias += along(w, step.norm.bias).to(bias)
+        _add(parts.bias, along(w, step.norm.bias))
         w = step.norm.pull(w)
-        mlp[..., step.layer] += along(w, step.local).to(bias)
-        if (attention := step.attention) is None:
-            continue
-        u, pattern = attention.norm.pull(w), attention.pattern.block()
-        bias += (along(w, attention.norm.bias) + along(u, attention.bias)).to(bias)
-        reads = einsum(
-            attention.W_O.float(),
-            u,
-            "head d_head d_model, batch query d_model -> batch query head d_head",
-        )
-        sent = einsum(
-            reads,
-            attention.value,
-            "batch query head d_head, batch src head d_head -> batch head query src",
-        )
-        direct[attention.cross].insert(0, (pattern * sent).to(bias))
-        if attention.edit:
-            patched[:, :, step.layer] += along(reads, attention.edit.offset).to(bias)
-        if attention.value_bias is not None:
-            moved = along(reads, attention.value_bias)
-            bias += einsum(
-                pattern, moved, "batch head query src, batch query head -> batch query"
-            ).to(bias)
-
-    axes = "layer batch head query src -> batch query layer head src"
-    parts = Parts(
-        direct=torch.cat([rearrange(side, axes) for side in direct.values() if side], -1),
-        patched=patched,
-        mlp=mlp,
-        embed=along(w, steps[0].residual).to(bias),
-        bias=bias + patched.sum((-2, -1)),
-        logit=objective.value,
-    )
+        if step.attention:
+            _attention(parts, step.layer, step.attention, w)
+        elif step.local is not None:
+            _, edited = _through(parts, step.edits, w)
+            _add(parts.mlp[..., step.layer], along(w, step.local) - edited)
+        else:
+            w, _ = _through(parts, step.edits, w)
+    _add(parts.embed, along(w, steps[0].residual))
     _check_sum(parts, objective.rounding)
     return parts
 
 
-def by_layer(
-    direct: Float[Tensor, "batch query layer src"],
-    own: list[Float[Tensor, "batch dest src"]],
-    cross: list[Float[Tensor, "batch dest src_and_residual"]],
-    encoder: list[Float[Tensor, "batch src src"]],
-) -> Float[Tensor, "batch query layer src"]:
-    """Route every layer's shares down together, so that each matrix is read once."""
-    _, queries, layers, _ = direct.shape
-    sources = encoder[0].shape[-1] if encoder else 0
-    rows = rearrange(direct, "batch query layer src -> batch (layer query) src").clone()
-    source, prefix = rows[..., :sources], rows[..., sources:]
-    for layer in reversed(range(layers - 1)):
-        above = slice((layer + 1) * queries, None)
-        if cross:
-            prefix[:, above], taken = through_layer(prefix[:, above], own[layer], cross[layer])
-            source[:, above] += taken.to(rows.device)
-        else:
-            prefix[:, above] = route(prefix[:, above], [own[layer]])
-    if encoder:
-        source.copy_(route(source, encoder))
-    return rearrange(rows, "batch (layer query) src -> batch query layer src", layer=layers)
+def _attention(parts: Parts, layer: int, attention: Attention, w: Stream) -> None:
+    edits, (_, heads, _, sources) = attention.edits, attention.pattern.shape
+    w, _ = _through(parts, edits.added, w)
+    _add(parts.bias, along(w, attention.norm.bias))
+    w, _ = _through(parts, edits.output, attention.norm.pull(w))
+    _add(parts.bias, along(w, attention.bias))
+
+    # Unit length, since half-precision weights are not copied and float16 has little range.
+    size = w.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+    patched = parts.patched[:, :, layer, :heads]
+    if edits.results:
+        w, edited = _through(
+            parts, edits.results, repeat(w, "batch query d -> batch query head d", head=heads)
+        )
+        _add(patched, edited)
+        reads = einsum(
+            attention.W_O.float(),
+            w,
+            "head d_head d_model, batch query head d_model -> batch query head d_head",
+        )
+    else:
+        unit = rearrange(
+            (w / size).to(attention.W_O), "batch query d_model -> d_model (batch query)"
+        )
+        reads = (attention.W_O.flatten(0, 1) @ unit).float().T.reshape(*w.shape[:2], heads, -1) * size[
+            ..., None
+        ]
+    reads, edited = _through(parts, edits.heads, reads)
+    _add(patched, edited)
+    _add(parts.by_output[:, :, layer, :heads], along(reads, attention.z))
+
+    pattern = attention.pattern.block()
+    sent = einsum(
+        reads,
+        attention.value.float(),
+        "batch query head d_head, batch src head d_head -> batch head query src",
+    )
+    columns = slice(sources) if attention.cross else slice(-sources, None)
+    _add(parts.direct[:, :, layer, :heads, columns], (pattern * sent).transpose(1, 2))
+    if attention.value_bias is not None:
+        moved = pattern.sum(-1).transpose(1, 2) * along(reads, attention.value_bias)
+        _add(parts.bias, moved.sum(-1))
+        _add(parts.by_output[:, :, layer, :heads], -moved)
+
+
+def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:
+    """The direction before these edits, and what their offsets add."""
+    total = w.new_zeros(())
+    for edit in reversed(edits):
+        total = total + (part := along(w, edit.offset))
+        whole = part.sum(-1) if part.ndim > 2 else part
+        _add(parts.edits[edit.name], whole)
+        _add(parts.bias, whole)
+        w = edit.pull(w)
+    return w, total
+
+
+def _add(total: Tensor, part: Tensor) -> None:
+    total += part.to(total.device)
 
 
 def _check_sum(parts: Parts, allowed: Scalars) -> None:
     total = parts.direct.sum((-3, -2, -1)) + parts.mlp.sum(-1) + parts.embed + parts.bias
     error = (total - parts.logit).abs()
+    # An edit can make large parts that cancel.
+    allowed = allowed + 1e-5 * sum(part.abs() for part in (parts.embed, *parts.edits.values()))
     if not (error <= allowed).all():
         raise AltiError(
             f"The parts miss the logit by {error.max():.3g}, so the attribution would be wrong. "
-            "Use float32, and check for NaN weights and for hooks that edit in place."
+            "Use float32, and check for NaN weights."
         )

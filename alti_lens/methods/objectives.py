@@ -1,29 +1,113 @@
 """What is to be explained, as a direction in the stream and a remainder."""
 
+from collections.abc import Callable
+
 import torch
 from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..errors import AltiError
+from ..tape import Tape
 from ..trace import Objective, Readout
 
-Ids = Int[Tensor, "batch query"]
+Metric = Callable[[Float[Tensor, " width"]], Float[Tensor, ""]]
+Scalars = Float[Tensor, "batch query"]
 
 
-def of_logits(readout: Readout, answer: Ids, incorrect: Ids, centred: bool) -> Objective:
-    """`incorrect` is -1 for a lone logit, which `centred` measures from the mean of all logits."""
-    answer, incorrect = answer.to(readout.W_U.device), incorrect.to(readout.W_U.device)
+def of_tokens(
+    readout: Readout,
+    ids: Int[Tensor, "batch query term"],
+    weights: Float[Tensor, "batch query term"],
+    centred: bool,
+) -> Objective:
+    """A weighted sum of logits, before any cap. `centred` measures each from the mean of all."""
+    assert readout.W_U is not None
+    ids, weights = ids.to(readout.W_U.device), weights.to(readout.W_U.device)
+    if readout.edits:
+        logits = readout.uncapped()
+        slope = torch.zeros_like(logits).scatter_add_(-1, ids, weights)
+        slope -= centred * slope.mean(-1, keepdim=True)
+        return _through_layer(readout, slope, along(slope, logits))
 
-    def difference(rows: Float[Tensor, "d_vocab d"]) -> Float[Tensor, "batch query d"]:
-        lone = rows.mean(0, dtype=torch.float32) if centred and (incorrect < 0).any() else 0
-        other = rows[incorrect].float().where(incorrect[..., None] >= 0, lone)
-        return readout.scale * (rows[answer].float() - other)
+    def combined(rows: Float[Tensor, "d_vocab d"]) -> Float[Tensor, "batch query d"]:
+        chosen = rows[ids].float() - (rows.mean(0, dtype=torch.float32) if centred else 0)
+        return readout.scale * einsum(
+            chosen, weights, "batch query term d, batch query term -> batch query d"
+        )
 
-    w, b_U = difference(readout.W_U.T), readout.b_U
-    bias = w.new_zeros(answer.shape) if b_U is None else difference(b_U[:, None])[..., 0]
-    value = einsum(w, readout.features, "batch query d, batch query d -> batch query") + bias
+    w, b_U = combined(readout.W_U.T), readout.b_U
+    bias = w.new_zeros(w.shape[:2]) if b_U is None else combined(b_U[:, None])[..., 0]
+    return _through_head(readout, w, bias, along(w, readout.features) + bias)
+
+
+def of_metrics(readout: Readout, metrics: list[list[Metric]]) -> Objective:
+    """Each metric at the real run: its gradient is the direction."""
+    activation = readout.activation()
+    values, slopes = linearised(activation, metrics)
+    if readout.cap is not None:
+        slopes = slopes * (1 - (activation / readout.cap) ** 2)
+    return _through_layer(readout, slopes, values)
+
+
+def linearised(
+    activation: Float[Tensor, "batch query width"], metrics: list[list[Metric]]
+) -> tuple[Scalars, Float[Tensor, "batch query width"]]:
+    """A row with fewer metrics than there are queries has zeros for the rest."""
+    values, slopes = activation.new_zeros(activation.shape[:2]), torch.zeros_like(activation)
+    for b, line in enumerate(metrics):
+        for q, metric in enumerate(line):
+            values[b, q], slopes[b, q] = _value_and_slope(metric, activation[b, q])
+    return values, slopes
+
+
+@torch.inference_mode(False)
+def _value_and_slope(metric: Metric, activation: Tensor) -> tuple[Tensor, Tensor]:
+    activation = activation.detach().clone()
+    try:
+        with torch.no_grad(), Tape(given := activation.clone()) as tape:
+            value = metric(given)
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        raise AltiError(
+            f"The metric failed on a float32 activation of shape {list(activation.shape)} on "
+            f"{activation.device} ({error}). Check it against at=."
+        ) from error
+    if not isinstance(value, Tensor) or value.numel() != 1 or not tape.derives(value):
+        kind = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise AltiError(
+            f"The metric must give one number, as a tensor that torch computes from its argument, "
+            f"but gave {kind}. Leave out .item(), and sum or index a vector."
+        )
+    with torch.enable_grad():
+        again = tape.replay(activation.requires_grad_(), value)
+        (slope,) = torch.autograd.grad(again.sum(), activation, materialize_grads=True)
+    if not (value.isfinite().all() and slope.isfinite().all()):
+        raise AltiError("The metric or its gradient is NaN or infinite at the real run. Check it.")
+    return value.reshape(()), slope
+
+
+def _through_layer(
+    readout: Readout, slope: Float[Tensor, "batch query width"], value: Scalars
+) -> Objective:
+    w, parts = readout.scale * slope, []
+    for edit in reversed(readout.edits):
+        parts.append((edit.name, along(w, edit.offset)))
+        w = edit.pull(w)
+    if readout.W_U is not None:
+        used = w.flatten(0, 1).any(0).nonzero()[:, 0]  # Most metrics read few of the logits.
+        few = len(used) < w.shape[-1] // 8
+        w = (
+            w[..., used] @ readout.W_U.T[used].float()
+            if few
+            else (w.to(readout.W_U) @ readout.W_U.T).float()
+        )
+    return _through_head(readout, w, value - along(w, readout.features), value, tuple(parts))
+
+
+def _through_head(
+    readout: Readout, w: Tensor, bias: Scalars, value: Scalars, edits: tuple = ()
+) -> Objective:
     size = w.norm(dim=-1) * readout.features.norm(dim=-1) + bias.abs()
-
     w = w.to(readout.dense.weight.device) if readout.dense else w
     bias = bias + along(w, readout.norm.bias).to(bias)
     w = readout.norm.pull(w)
@@ -31,9 +115,9 @@ def of_logits(readout: Readout, answer: Ids, incorrect: Ids, centred: bool) -> O
         w = w * readout.dense.gate
         bias = bias + along(w, readout.dense.bias).to(bias)
         w = w @ readout.dense.weight.T
-    return Objective(w, bias, value, readout.tolerance * size)
+    return Objective(w, bias, value, readout.tolerance * size, edits)
 
 
-def along(w: Float[Tensor, "batch query d"], u: Float[Tensor, "*any d"] | None) -> Tensor:
+def along(w: Float[Tensor, "batch query *any d"], u: Float[Tensor, "*any d"] | None) -> Tensor:
     """What `u` adds to the objective whose direction is `w`."""
     return w.new_zeros(()) if u is None else (w * u).sum(-1)

@@ -7,30 +7,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .rollout import route
 
-
-def through_layer(
-    prefix: Float[Tensor, "*batch row target"],
-    own: Float[Tensor, "*batch target target"],
-    cross: Float[Tensor, "*batch target src_and_residual"],
-) -> tuple[Float[Tensor, "*batch row target"], Float[Tensor, "*batch row src"]]:
-    """Rows over a decoder layer's outputs, as rows over its inputs and the encoder's outputs."""
-    prefix = prefix.to(own.device)
-    return (prefix * cross[..., None, :, -1]) @ own, prefix @ cross[..., :-1]
-
-
-def source_and_prefix(
-    encoder: Float[Tensor, "layer src src"],
-    decoder: Float[Tensor, "layer target target"],
-    cross: Float[Tensor, "layer target src_and_residual"],
-) -> tuple[Float[Tensor, "target src"], Float[Tensor, "target target"]]:
-    prefix = torch.eye(decoder.shape[-1], dtype=decoder.dtype, device=decoder.device)
-    source = torch.zeros_like(cross[0, :, :-1])
-    for layer in reversed(range(len(decoder))):
-        prefix, taken = through_layer(prefix, decoder[layer], cross[layer])
-        source += taken
-    return route(source, encoder), prefix
+def through_cross(
+    prefix: Float[Tensor, "batch row target"], cross: Float[Tensor, "batch target src_and_residual"]
+) -> tuple[Float[Tensor, "batch row target"], Float[Tensor, "batch row src"]]:
+    """Rows over a cross-attention's outputs, as rows over its inputs and the encoder's outputs."""
+    return prefix * cross[:, None, :, -1], prefix @ cross[..., :-1]
 
 
 def metrics(source: Float[Tensor, "target src"]) -> dict[str, float]:

@@ -8,9 +8,9 @@ from einops import rearrange, reduce
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..kernels.reduction import proximity, score
-from ..trace import Step, StoredPattern, centre
-from .contributions import factors
+from ..kernels.reduction import score
+from ..trace import Step, centre
+from .parts import proximities, residual_and_whole
 
 # "embed" (in layer -1), "attn", "mlp" or "resid"; the layer; the position.
 Node = tuple[str, int, int]
@@ -28,12 +28,9 @@ def attention_shares(
 ) -> tuple[Float[Tensor, "batch head dest src"], Float[Tensor, "batch dest"]]:
     """The share of each (head, source) part, and of the residual. Together they sum to 1."""
     assert step.attention is not None
-    W_O, whole, residual, scale = factors(step)
-    patterns = map(StoredPattern, step.attention.pattern.block().split(1, 1))
-    heads = [
-        proximity(*terms, whole, scale, lengths, "l1", False)[0]
-        for terms in zip(patterns, step.attention.value.split(1, 2), W_O.split(1), strict=True)
-    ]
+    residual, whole = residual_and_whole(step)
+    each = (slice(head, head + 1) for head in range(step.attention.pattern.shape[1]))
+    heads = [proximities(step, whole, lengths, "l1", False, head)[0] for head in each]
     parts, kept = torch.stack(heads, 1).clamp_min_(0), score(residual, whole, "l1").clamp_min_(0)
     others = reduce(parts, "batch head dest src -> batch dest", "sum")
     kept += (others + kept) == 0
@@ -43,11 +40,15 @@ def attention_shares(
 
 def mlp_share(step: Step) -> Float[Tensor, "batch dest"]:
     """The MLP's share of its step. The residual has the rest."""
-    if step.local is None:
-        return step.output.new_zeros(step.output.shape[:2])
-    streams = step.norm.linear(step.local), step.norm.linear(step.residual), step.output
-    local, residual, whole = map(centre, streams) if step.centred else streams
-    mlp, kept = (score(part, whole, "l1").clamp_min_(0) for part in (local, residual))
+    assert step.local is not None
+    residual, whole = residual_and_whole(step)
+    # What an edit added is like a bias: it is in the whole, and is no part.
+    offset = torch.zeros_like(step.local)
+    for edit in step.edits:
+        offset = edit.push(offset) + edit.offset
+    local = (step.unedited_norm or step.norm).linear(step.local - offset)
+    parts = centre(local) if step.centred else local, residual
+    mlp, kept = (score(part, whole, "l1").clamp_min_(0) for part in parts)
     return (mlp / (mlp + kept)).nan_to_num(0)
 
 

@@ -15,17 +15,18 @@ def support(
     direct: Float[Tensor, "layer src"],
     mlp: Float[Tensor, " layer"],
     embed: Float[Tensor, ""],
-    layers: Float[Tensor, "layer dest src"],
+    layers: list[Float[Tensor, "dest src"]],
     pos: int,
 ) -> Float[Tensor, " src"]:
     """In a causal model, `layers` may end at `pos`."""
-    scores, direct = torch.zeros_like(direct[0]), direct[:, : layers.shape[-1]].clone()
+    size = len(layers[0]) if layers else pos + 1
+    scores, direct = torch.zeros_like(direct[0]), direct[:, :size].clone()
     here = torch.zeros_like(direct)
     here[:, pos] = MLP_WEIGHT * mlp
     # The first layer is left out: it spreads each token over its neighbours, whatever they say.
     for layer in reversed(range(1, len(layers))):
         direct[layer + 1 :] @= layers[layer]
         here[layer:] @= layers[layer]
-    scores[: layers.shape[-1]] = (direct.relu() + here.relu()).sum(0)
+    scores[:size] = (direct.relu() + here.relu()).sum(0)
     scores[pos] += embed
     return scores

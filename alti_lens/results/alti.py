@@ -11,7 +11,7 @@ from ..methods.rollout import rollout
 from ..views import text
 from ..views.panels import Heatmap, Multiples, Panel, Strip
 from .base import Shares, axes
-from .grouping import Grouping, Spans, after_first, rescaled
+from .grouping import Grouping, Spans, after_first, without_first
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -109,15 +109,16 @@ class AltiResult(Shares):
         self._require_shares("without_bos")
 
         def rest(matrix: Tensor) -> Tensor:
-            matrix = rescaled(matrix[..., 1:, 1:])
-            matrix.diagonal(dim1=-2, dim2=-1).add_(matrix.sum(-1) == 0)
+            matrix = without_first(matrix[..., 1:, :], bool(self.edits))
+            matrix.diagonal(dim1=-2, dim2=-1).add_((matrix.sum(-1) == 0) & (not self.edits))
             return matrix
 
         return self._derive(
             "without_bos",
             _tokens=after_first(self._tokens),
             layers=None if self.layers is None else rest(self.layers),
-            scores=rescaled(self.scores[1:]),
+            scores=without_first(self.scores, bool(self.edits)),
+            edits=self.edits.map(lambda share: share / (1 - self.scores[0]).clamp_min(1e-30)),
             pos=self.pos - 1 if self.pos else None,
             _rollout=rest(self.rollout()),
         )
@@ -129,7 +130,11 @@ class AltiResult(Shares):
     def _view_tokens(self) -> list[Panel]:
         names = text.labels(self._tokens)
         title = "ALTI" if self.pos is None else f"ALTI: what '{names[self.pos]}' draws on"
-        return [Strip(title, self._tokens, self.scores, self._scale(self.scores))]
+        scale = self._scale(self.scores)
+        return [
+            Strip(title, self._tokens, self.scores, scale),
+            *self._edits_strip("Your edits' shares", scale),
+        ]
 
     def _view_rollout(self) -> list[Panel]:
         values, names, title = (

@@ -22,6 +22,9 @@ class Attribution(Scored):
 
     scores: Float[Tensor, " src"]
     method: str
+    # For frozen-linear: the objective, and the part of it that comes from no token.
+    logit: Float[Tensor, ""] | None = None
+    bias: Float[Tensor, ""] | None = None
 
     _KIND = "attribution"
     _VIEWS = ("tokens",)
@@ -63,9 +66,16 @@ class Attribution(Scored):
         """
         if not self.info.bos:
             return self
+        bias = None if self.bias is None else self.bias + self.scores[0]
         rest = after_first(self._tokens)
-        return self._derive("without_bos", scores=self.scores[1:].clone(), _tokens=rest)
+        return self._derive("without_bos", scores=self.scores[1:].clone(), bias=bias, _tokens=rest)
 
     def _view_tokens(self) -> list[Panel]:
         scale = self._scale(self.scores, bool((self.scores < 0).any()))
-        return [Strip(text.visible(self.method), self._tokens, self.scores, scale)]
+        title = text.visible(self.method)
+        if self.logit is not None and self.bias is not None:
+            title += f": {self.logit:.2f} = tokens {self.scores.sum():.2f}, biases {self.bias:+.2f}"
+        return [
+            Strip(title, self._tokens, self.scores, scale),
+            *self._edits_strip("Your edits, among the biases", scale),
+        ]

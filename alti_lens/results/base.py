@@ -1,6 +1,7 @@
 """What every result has: its tokens, its settings, and arithmetic with its own kind."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -10,8 +11,9 @@ from ..errors import AltiError, check_choice, check_count
 from ..text.tokens import Tokens
 from ..views import text
 from ..views.colours import Scale
-from ..views.panels import Picture
+from ..views.panels import Panel, Picture, Strip
 from .combining import combine
+from .edits import ByHook
 from .info import Info
 from .shown import Shown
 
@@ -53,16 +55,19 @@ class Result(Shown):
 
     def __eq__(self, other: object) -> bool:
         def same(a: Any, b: Any) -> bool:
+            if isinstance(a, dict) and isinstance(b, dict):
+                return a.keys() == b.keys() and all(same(a[name], b[name]) for name in a)
             if not isinstance(a, Tensor) or not isinstance(b, Tensor):
                 return type(a) is type(b) and a == b
             return a.shape == b.shape and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
         return type(other) is type(self) and all(
-            same(getattr(self, field.name), getattr(other, field.name)) for field in fields(self)
+            same(getattr(self, f.name), getattr(other, f.name)) for f in fields(self)
         )
 
     def __sub__(self: R, other: R) -> R:
         """Number by number, such as clean minus corrupted."""
+        other = other[0] if isinstance(other, Sequence) and len(other) == 1 else other
         return combine([self, other], lambda pair: pair[0] - pair[1], "difference")
 
     def __repr__(self) -> str:
@@ -129,8 +134,19 @@ class Ranked(NamedTuple):
     score: float
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Scored(Result):
     """A result with `scores`, one for each input token."""
+
+    edits: ByHook = field(default_factory=ByHook)  # what each of the user's edits brought
+
+    def _edits_strip(self, title: str, scale: Scale) -> list[Panel]:
+        parts = [part.mean() for part in self.edits.values()]
+        return (
+            [Strip(title, Tokens.of_names(list(self.edits)), torch.stack(parts), scale)]
+            if parts
+            else []
+        )
 
     def top(self: Any, k: int = 5) -> list[Ranked]:
         """The tokens with the highest scores.

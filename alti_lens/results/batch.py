@@ -40,12 +40,21 @@ class Batch(Shown, Sequence[T]):
     def __getitem__(self, index: int | slice) -> "T | Batch[T]":
         return Batch(self._results[index]) if isinstance(index, slice) else self._results[index]
 
+    def __getattr__(self, name: str) -> Any:
+        # `to_tokens` gives [1, n], and people then mean the one result.
+        if name.startswith("_") or len(self) != 1:
+            raise AttributeError(
+                f"A Batch has no {name!r}. Index it, or use its mean() or stack()."
+            )
+        return getattr(self._results[0], name)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Batch) and self._results == other._results
 
     __hash__ = None  # type: ignore[assignment]
 
     def __sub__(self, other: "Batch[Any]") -> "Batch[T]":
+        other = Batch([other]) if isinstance(other, Result) else other
         if not isinstance(other, Batch) or len(other) != len(self):
             raise AltiError(f"A batch of {len(self)} can only be subtracted from one like it.")
         pairs: Any = zip(self, other, strict=True)
@@ -127,6 +136,8 @@ class Batch(Shown, Sequence[T]):
     def _picture(self, view: str | None, brief: bool = False) -> Picture:
         self._require_results()
         results: Any = self[:_SHOWN]
+        if len(self) == 1:
+            return results[0]._picture(view, brief)
         pictures = [result._picture(view, brief=True) for result in results]
         panels = [
             replace(p, title=f"[{k}] {p.title}")

@@ -1,6 +1,6 @@
 """Choose a hallucination threshold on a labelled sample."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,7 @@ def calibrate(
     >>> al.calibrate([0.2, 0.3, 0.7, 0.8], [0, 0, 1, 1]).threshold
     0.7
     """
-    results = list(results)
+    results = [r[0] if isinstance(r, Sequence) and len(r) == 1 else r for r in results]
     if other := next(
         (r for r in results if isinstance(r, Result) and not isinstance(r, PlusResult)), None
     ):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import AltiError, warn
 from ..text.tokens import Tokens
+from . import edits
 from .grouping import RESTS, Grouping
 
 # Hooks are left out: a run minus its ablation is what a difference is for.
@@ -28,6 +29,8 @@ def warn_of_unlike(results: Sequence[Any], how: str) -> None:
         return {name: getattr(result.info, name) for name in _SETTINGS} | {
             "BOS taken out": "without_bos" in result.info.derived,
             "method": getattr(result, "method", None),
+            "place": getattr(result, "at", None) or "the logits",
+            "metric": getattr(result, "metric", None) or "the logit",
             "contrast": getattr(result, "incorrect", None) is not None,
         }
 
@@ -70,7 +73,11 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
     changes: dict[str, Any] = {}
     for field in fields(first):
         values = [getattr(result, field.name) for result in results]
-        if all(isinstance(value, Tensor) for value in values):
+        if field.name.endswith("_rows") and (
+            how == "mean" or len({getattr(u, "shape", 0) for u in values}) > 1
+        ):
+            changes[field.name] = None  # These rows no longer pair off.
+        elif all(isinstance(value, Tensor) for value in values):
             if len(shapes := {tuple(value.shape) for value in values}) > 1:
                 raise AltiError(
                     f"A {how} needs results of one shape, but {field.name.lstrip('_')} has "
@@ -78,6 +85,8 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
                     "merge each into the same named spans first."
                 )
             changes[field.name] = operation(values)
+        elif field.name == "edits":
+            changes[field.name] = edits.combined(values, operation)
         elif isinstance(values[0], Tokens):
             changes[field.name] = values
         elif field.name != "info" and len(set(map(repr, values))) > 1:
@@ -88,12 +97,12 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
     # Labels last: by now the shapes have shown that the lengths agree.
     for name, values in changes.items():
         if isinstance(values, list):
-            changes[name] = _common(values)
+            changes[name] = common_tokens(values)
     derived = results[0]._derive(how, **changes)
     return replace(derived, info=replace(derived.info, bos=all(r.info.bos for r in results)))
 
 
-def _common(sequences: list[Tokens]) -> Tokens:
+def common_tokens(sequences: list[Tokens]) -> Tokens:
     def at(k: int) -> tuple[int, str, str, bool, bool]:
         first = sequences[0]
         strings = [tokens.strings[k] for tokens in sequences]

@@ -29,6 +29,9 @@ class Comparison(Result):
     methods: tuple[str, ...]
     head_scores: Float[Tensor, "method layer head"]
     token_scores: Float[Tensor, "method src"]
+    # What those are the means of.
+    _head_rows: Float[Tensor, "method row layer head"] | None = None
+    _token_rows: Float[Tensor, "method row src"] | None = None
 
     _ALIGNED = ("methods",)
     _KIND = "comparison"
@@ -58,12 +61,48 @@ class Comparison(Result):
         if unit == "heads":
             scores = self.head_scores.flatten(1)
             index = pandas.Index(head_labels(*self.head_scores.shape[1:]), name="head")
+        elif all(self._tokens.named):
+            scores, index = self.token_scores, pandas.Index(self.str_tokens, name="token")
         else:
             scores = self.token_scores
             index = pandas.MultiIndex.from_tuples(
                 enumerate(self.str_tokens), names=["position", "token"]
             )
         return pandas.DataFrame(scores.T.numpy(), index, self.methods).dropna(axis=1, how="all")
+
+    def intervals(self, unit: Unit = "heads") -> Any:
+        """95% intervals of `table`, from a bootstrap over the prompts.
+
+        Args:
+            unit: "heads" or "tokens".
+
+        Returns:
+            A DataFrame like `table`, with the columns `low` and `high` under each method.
+
+        Raises:
+            AltiError: for an unknown unit, or fewer than two prompts.
+
+        >>> both = al.compare(al.load("gpt2"), ["The keys", "The dogs"], None, " are", " is")
+        >>> list(both.intervals()["alti"])
+        ['low', 'high']
+        """
+        import pandas
+
+        index, rows = (
+            self.table(unit).index,
+            self._head_rows if unit == "heads" else self._token_rows,
+        )
+        if rows is None or (count := rows.shape[1]) < 2:
+            raise AltiError("An interval needs the scores of several prompts. Give compare a list.")
+        draws = torch.randint(count, (1000, count), generator=torch.Generator().manual_seed(0))
+        weights = torch.zeros(draws.shape).scatter_add_(1, draws, torch.ones(draws.shape)) / count
+        bounds = torch.stack(
+            [(weights @ u).quantile(torch.tensor([0.025, 0.975]), 0) for u in rows.flatten(2)]
+        )
+        columns = pandas.MultiIndex.from_product([self.methods, ("low", "high")])
+        return pandas.DataFrame(bounds.flatten(0, 1).T.numpy(), index, columns).dropna(
+            axis=1, how="all"
+        )
 
     def correlations(self, unit: Unit = "heads", *, absolute: bool = False) -> Any:
         """Spearman's rank correlation of each two methods.
@@ -148,6 +187,8 @@ class Comparison(Result):
             methods=(*self.methods, str(name)),
             head_scores=extended(self.head_scores, heads, "heads"),
             token_scores=extended(self.token_scores, tokens, "tokens"),
+            _head_rows=None if self._head_rows is None else extended(self._head_rows, None, ""),
+            _token_rows=None if self._token_rows is None else extended(self._token_rows, None, ""),
         )
 
     def _view_heads(self) -> list[Panel]:

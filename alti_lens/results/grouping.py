@@ -76,9 +76,10 @@ class Grouping:
         )
 
 
-def rescaled(shares: Float[Tensor, "*any src"]) -> Float[Tensor, "*any src"]:
-    total = shares.sum(-1, keepdim=True)
-    return shares / total.where(total != 0, 1)
+def without_first(shares: Float[Tensor, "*any src"], edited: bool) -> Float[Tensor, "*any src"]:
+    """Scaled to sum to 1 again, together with what edits hold."""
+    total = 1 - shares[..., :1] if edited else shares[..., 1:].sum(-1, keepdim=True)
+    return shares[..., 1:] / total.where(total != 0, 1)
 
 
 def after_first(tokens: Tokens) -> Tokens:

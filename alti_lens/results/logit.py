@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
+from ..text.tokens import Tokens
 from ..views import text
 from ..views.colours import Scale
 from ..views.panels import Heatmap, Panel, Strip, head_map, numbered
@@ -41,10 +43,12 @@ class LogitResult(Scored):
     pos: int | None
     n_source: int
     soft_cap: float | None
+    at: str | None = None  # where the objective was read, if not at the logits
+    metric: str | None = None  # "logprob", or "function" for a direction or your own
 
     _ALIGNED = ("n_source",)
     _KIND = "alti_logit"
-    _VIEWS = ("tokens", "layers", "heads")
+    _VIEWS = ("tokens", "terms", "layers", "heads")
     _AXES = axes(
         scores="src",
         unrouted="src",
@@ -189,12 +193,32 @@ class LogitResult(Scored):
 
     def _view_tokens(self) -> list[Panel]:
         question = f"'{self.answer}'" + (f" over '{self.incorrect}'" if self.incorrect else "")
-        cap = " before the soft cap" if self.soft_cap else ""
+        question = f"the log-probability of {question}" if self.metric == "logprob" else question
+        question = self.answer if self.metric == "function" else question
+        place, cap = f" at {self.at}" * bool(self.at), " before the soft cap" * bool(self.soft_cap)
+        edited = sum(self.edits.values())
+        edits = f"edits {edited:+.2f}, " * bool(self.edits)
         title = text.visible(
-            f"ALTI-Logit for {question}: {self.logit:.2f}{cap} = tokens {self.scores.sum():.2f}, "
-            f"MLPs {self.mlp.sum():+.2f}, biases {self.bias:+.2f}"
+            f"ALTI-Logit for {question}{place}: {self.logit:.2f}{cap} = tokens "
+            f"{self.scores.sum():.2f}, MLPs {self.mlp.sum():+.2f}, {edits}"
+            f"biases {self.bias - edited:+.2f}"
         )
         return [Strip(title, self._tokens, self.scores, Scale.of(self.scores, True))]
+
+    def _view_terms(self) -> list[Panel]:
+        """The parts that reach no token."""
+        rest = (self.bias - sum(self.edits.values()))[None]
+        values = torch.cat([self.mlp, *(part[None] for part in self.edits.values()), rest])
+        names = [*(f"MLP{layer}" for layer in range(len(self.mlp))), *self.edits, "biases"]
+        scale = Scale.of(torch.cat([self.scores, values[:-1]]), True)
+        return [
+            Strip(self._advice() or "What reaches no token", Tokens.of_names(names), values, scale)
+        ]
+
+    def _advice(self) -> str:
+        if self.mlp.sum().abs() <= max(self.scores.sum().abs(), self.logit.abs() / 2):
+            return ""
+        return 'MLPs hold most of it. al.attribute(..., method="frozen-linear") traces them too'
 
     def _view_layers(self) -> list[Panel]:
         title, values = "Each layer's attention, routed to the input", self.by_layer

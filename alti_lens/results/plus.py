@@ -1,7 +1,7 @@
 """The result of `al.alti_plus`."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -14,7 +14,7 @@ from ..views import text
 from ..views.colours import Scale
 from ..views.panels import Heatmap, Panel, Strip
 from .base import Shares, axes
-from .grouping import Grouping, Spans, after_first, rescaled
+from .grouping import Grouping, Spans, after_first, without_first
 
 
 class Link(NamedTuple):
@@ -263,7 +263,8 @@ class PlusResult(Shares):
             source=target.average(source.add(self.source)),
             prefix=target.average(prefix.add(self.prefix)),
             logprob=target.add(self.logprob),
-            **_NO_LAYERS,
+            edits=self.edits.map(lambda share: target.average(share[:, None])[:, 0]),
+            **NO_LAYERS,
             _tokens=source.tokens,
             _target=target.tokens,
             _history=prefix.tokens,
@@ -285,10 +286,11 @@ class PlusResult(Shares):
             return self
         self._require_shares("without_bos")
         tokens = after_first(self._tokens)
-        rows = rescaled(torch.cat([self.source[:, 1:], self.prefix], 1))
+        rows = without_first(torch.cat([self.source, self.prefix], 1), bool(self.edits))
+        edits = self.edits.map(lambda share: share / (1 - self.source[:, 0]).clamp_min(1e-30))
         source, prefix = rows[:, : len(tokens)].clone(), rows[:, len(tokens) :].clone()
         return self._derive(
-            "without_bos", source=source, prefix=prefix, _tokens=tokens, **_NO_LAYERS
+            "without_bos", source=source, prefix=prefix, edits=edits, _tokens=tokens, **NO_LAYERS
         )
 
     def _view_tokens(self) -> list[Panel]:
@@ -300,6 +302,7 @@ class PlusResult(Shares):
             Strip(
                 f"Each target token's share from the source ({mean})", self._target, share, scale
             ),
+            *self._edits_strip("Your edits' mean shares", scale),
         ]
 
     def _view_shares(self) -> list[Panel]:
@@ -310,7 +313,7 @@ class PlusResult(Shares):
         return [Heatmap("Source and prefix", values, rows, columns, scale, axes, divider)]
 
 
-_NO_LAYERS = dict.fromkeys(("encoder_self", "decoder_self", "cross"))
+NO_LAYERS: dict[str, Any] = dict.fromkeys(("encoder_self", "decoder_self", "cross"))
 
 
 def align(weights: Float[Tensor, "target src"], source: Tokens, target: Tokens) -> list[Link]:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from .. import files
 from ..errors import AltiError
 from ..text.tokens import Tokens
+from .edits import ByHook
 from .info import Info
 
 FORMAT = 2
@@ -83,8 +84,13 @@ def _describe(result: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str,
         name, value = field.name.lstrip("_"), getattr(result, field.name)
         if isinstance(value, Tensor):
             tensors[prefix + name] = value.clone(memory_format=torch.contiguous_format)
+            if field.default is not MISSING:  # Format 1 lacks these.
+                stored.setdefault("optional", []).append(name)
         elif isinstance(value, Tokens):
             stored["tokens"][name] = vars(value)
+        elif name == "edits":
+            stored["edits"] = list(value)
+            tensors |= {f"{prefix}edits.{k}": u.clone() for k, u in enumerate(value.values())}
         elif name != "info":
             stored["values"][name] = value
     return stored
@@ -100,11 +106,15 @@ def _rebuild(
         )
     known = _frozen(stored["values"]) | {"info": Info(**_frozen(stored["info"]))}
     known |= {name: _tokens(**_frozen(columns)) for name, columns in stored["tokens"].items()}
+    edits = enumerate(stored.get("edits", ()))
+    known["edits"] = ByHook({name: get(f"{prefix}edits.{k}").clone() for k, name in edits})
     arguments = {}
     for field in fields(cls):
-        name = field.name.lstrip("_")
-        # A copy, so that the result does not change with the file.
-        arguments[field.name] = known[name] if name in known else get(prefix + name).clone()
+        if (name := field.name.lstrip("_")) in known:
+            arguments[field.name] = known[name]
+        elif field.default is MISSING or name in stored.get("optional", ()):
+            # A copy, so that the result does not change with the file.
+            arguments[field.name] = get(prefix + name).clone()
     result = cls(**arguments)
     result._check_axes()
     return result

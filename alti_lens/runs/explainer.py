@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from ..calls import questions
+from ..calls import aims, questions
 from ..calls.call import Call
 from ..calls.questions import Question
 from ..errors import AltiError, check_choice, check_count, warn
@@ -61,6 +61,8 @@ class Settings:
     max_new_tokens: int
     source_language: str | None
     chat_options: Mapping[str, Any] | None
+    at: str | None
+    metric: str | None  # "logprob", or "function": the probe tells one function from another
 
 
 @dataclass(frozen=True)
@@ -75,11 +77,16 @@ class _Job:
         return len(self.row.ids) + (len(self.target.ids) if self.target else 0)
 
 
-def method_for(host: Host, method: str | None, rows: Source) -> str:
+def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
     has_answer, has_target = (
         bool({"answer", "incorrect"} & rows.types.keys()),
         "target" in rows.types,
     )
+    if aims and check_choice("method", method or "alti-logit", _COLUMNS) != "alti-logit":
+        raise AltiError(
+            "direction=, metric= and at= are for alti-logit. Leave them or the method out."
+        )
+    method = "alti-logit" if aims else method
     if method is None and has_answer and has_target:
         raise AltiError("The input has both answers and targets. Choose with --method.")
     if method is None and has_target and host.kind != "encoder":
@@ -107,10 +114,13 @@ def warn_of_forms(host: Host, rows: Source) -> None:
 
 
 class Explainer:
-    def __init__(self, host: Host, settings: Settings, batch_tokens: int, format: int) -> None:
+    def __init__(
+        self, host: Host, settings: Settings, batch_tokens: int, format: int, aim: Any
+    ) -> None:
         check_count("max_new_tokens", settings.max_new_tokens)
         self.settings, self.format = settings, format
         self.call = Call(host, invariant=settings.invariant, batch_tokens=batch_tokens)
+        self.metric = aims.aim(self.call, *aim)
         self.columns = _COMMON | _COLUMNS[settings.method]
         self.columns |= _MATRICES[settings.method] if settings.matrices else {}
         self.columns["error"] = pa.string()
@@ -161,7 +171,7 @@ class Explainer:
     def _trial(self) -> dict[str, Any]:
         mask = getattr(self.call.vocabulary.tokenizer, "mask_token", None)
         text = mask if mask and self.call.host.kind == "encoder" else "a"
-        return {"text": text, FORMS: "{}"} | (
+        return {"text": text, "row": 0, FORMS: "{}"} | (
             {"target": "a"} if self.settings.method == "alti-plus" else {}
         )
 
@@ -182,16 +192,23 @@ class Explainer:
                     "top prediction."
                 )
             answer, incorrect = (
-                int(cells[role])
-                if forms.get(role) == "integer" and self.format > 1
-                else self._spaced(cells.get(role), context)
-                for role in ("answer", "incorrect")
+                self._answer(cells.get(r), forms.get(r), context) for r in ("answer", "incorrect")
+            )
+            metric = (
+                self.metric[cells["row"]] if isinstance(self.metric, list | tuple) else self.metric
             )
             row = row.without_reply()[0] if answer is None else replace(row, reply=0)
             return _Job(
                 index,
                 row,
-                questions.ask(self.call, row, answer, incorrect, language=settings.target_language),
+                questions.ask(
+                    self.call,
+                    row,
+                    answer,
+                    incorrect,
+                    metric=metric,
+                    language=settings.target_language,
+                ),
             )
         if settings.method == "alti-plus" and (row.reply or "target" in cells):
             if row.reply and cells.get("target"):
@@ -208,6 +225,14 @@ class Explainer:
                 ),
             )
         return _Job(index, row)
+
+    def _answer(self, cell: Any, form: str | None, context: str) -> Any:
+        if form == "set":
+            return {
+                self._spaced(item, context) if isinstance(item, str) else item
+                for item in json.loads(cell)
+            }
+        return int(cell) if form == "integer" and self.format > 1 else self._spaced(cell, context)
 
     def _spaced(self, cell: str | None, text: str) -> str | None:
         """Spreadsheets lose a leading space, so a word gets one unless the text ends in one."""

@@ -176,6 +176,13 @@ def checked(record: Record) -> tuple[dict[str, Any], dict[str, str]]:
         if role == "text" and value and inputs.is_chat(value):
             messages = [{k: v for k, v in message.items() if v is not None} for message in value]
             value, forms[role] = json.dumps(messages, ensure_ascii=False, default=str), "chat"
+        elif (
+            role in ("answer", "incorrect") and isinstance(value, set | frozenset | list) and value
+        ):
+            value, forms[role] = (
+                json.dumps(sorted(map(inputs.plain, value), key=str), default=str),
+                "set",
+            )
         elif type(value) is int:
             value, forms[role] = str(value), "integer"
         elif not value and isinstance(value, str | None):

@@ -37,6 +37,9 @@ def run(
     out: PathLike,
     *,
     method: str | None = None,
+    direction: Any = None,
+    metric: Any = None,
+    at: str | None = None,
     columns: Mapping[str, str] | None = None,
     matrices: bool = False,
     verbatim: bool = False,
@@ -64,6 +67,9 @@ def run(
             of strings or dicts.
         out: the folder.
         method: "alti", "alti-logit" or "alti-plus". By default what fits the model and columns.
+        direction: as in `alti_logit`.
+        metric: as in `alti_logit`.
+        at: as in `alti_logit`.
         columns: your names for text (or source), answer, incorrect and target.
         matrices: store the matrices too, not only the scores.
         verbatim: add no leading space to answers and targets.
@@ -119,10 +125,25 @@ def run(
         if before:
             folder.require_same(before, described)
         host = adapt(loaded(model))
-        method = method_for(host, method, rows)
+        method = method_for(host, method, rows, any(x is not None for x in (direction, metric, at)))
         options = prepend_bos, verbatim, matrices, invariant, target_language, max_new_tokens
-        settings = Settings(method, *options, source_language, chat_options)
-        explainer = Explainer(host, settings, batch_tokens, before["format"] if before else FORMAT)
+        kind = (
+            metric
+            if isinstance(metric, str)
+            else None
+            if metric is direction is None
+            else "function"
+        )
+        settings = Settings(method, *options, source_language, chat_options, at, kind)
+        if isinstance(metric, list | tuple) and len(metric) != rows.rows:
+            raise AltiError(f"There are {len(metric)} metrics for {rows.rows} rows. Give one each.")
+        explainer = Explainer(
+            host,
+            settings,
+            batch_tokens,
+            before["format"] if before else FORMAT,
+            (direction, metric, at, rows.rows),
+        )
         if method == "alti-logit" and explainer.format > 1:
             warn_of_forms(host, rows)
         folder.begin({**_identity(explainer, rows), "settings": asdict(settings), **described})
@@ -155,7 +176,12 @@ def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
         about["weights"] = weights.digest(
             host.model, host.inner, unused="" if has_classes else "pooler"
         )
-    return {"model": about, "probe": explainer.probe(first.to_pylist())}
+    return {"model": about, "probe": explainer.probe(_cells(first, 0))}
+
+
+def _cells(table: pa.Table, first: int) -> list[dict[str, Any]]:
+    roles = [name for name in (*records.ROLES, source.FORMS) if name in table.column_names]
+    return [row | {"row": k} for k, row in enumerate(table.select(roles).to_pylist(), first)]
 
 
 def _explained(
@@ -163,8 +189,8 @@ def _explained(
 ) -> pa.Table:
     given = rows.shard(index)
     roles = [role for role in records.ROLES if role in given.column_names]
-    results = explainer.explain(given.select([*roles, source.FORMS]).to_pylist(), advance)
     first = index * rows.shard_rows
+    results = explainer.explain(_cells(given, first), advance)
     columns = {"row": pa.array(range(first, first + len(given)), pa.int64())}
     columns |= {role: given[role] for role in roles}
     columns |= {name: results[name] for name in results.column_names}

@@ -225,3 +225,14 @@ def warn_of_padding(
             f"These ids look padded, but there is no {mask}, so the padding is explained as "
             f"text. Pass {mask}= (all ones, if it is text), or give a list of strings."
         )
+
+
+def labels(str_tokens: Any, rows: int) -> list[list[str]]:
+    """`str_tokens=`, for each row."""
+    table = [plain(line) for line in plain(str_tokens)]
+    table = table if table and isinstance(table[0], list | tuple) else [table] * rows
+    if len(table) != rows or isinstance(str_tokens, str):
+        raise AltiError(
+            f"str_tokens must be a label for each token, or such a list for each of {rows} rows."
+        )
+    return [list(map(str, line)) for line in table]

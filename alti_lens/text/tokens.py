@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -34,6 +34,16 @@ class Tokens:
 
     def take(self, positions: Sequence[int]) -> "Tokens":
         return Tokens(*(tuple(column[k] for k in positions) for column in self._columns))
+
+    def labelled(self, labels: Sequence[str]) -> "Tokens":
+        if len(labels) != len(self):
+            raise AltiError(
+                f"str_tokens has {len(labels)} labels for {len(self)} tokens. Give one for each, "
+                "the BOS too."
+            )
+        spaced = any(label.startswith(" ") for label in labels)
+        pieces = tuple(label if spaced else f" {label}" for label in labels)
+        return replace(self, strings=tuple(labels), pieces=pieces)
 
     @classmethod
     def of_names(cls, names: Sequence[str]) -> "Tokens":

@@ -1,5 +1,8 @@
 """`al.attribute`, against each method's definition on the plain Hugging Face model."""
 
+import re
+from itertools import product
+
 import pytest
 import tiny
 import torch
@@ -80,11 +83,78 @@ def test_without_biases_the_frozen_linear_split_sums_to_the_logit(family):
         close(found.scores.sum(), logits[0] - logits[2], 1e-4)
 
 
-@pytest.mark.skipif(transformers.__version__ < "5", reason="there, sdpa falls back to eager")
-def test_a_pattern_that_cannot_be_frozen_is_refused():
+@tiny.every(tiny.DECODERS, tiny.ENCODERS, tiny.TRANSLATORS)
+def test_frozen_linear_needs_no_bias_term_in_a_model_without_biases(make, family):
+    model = make(family)
+    decoder = [1 if "t5" in family else 2] if family in tiny.TRANSLATORS else None
+    exact = al.attribute(model, IDS, 5, pos=0 if decoder else 4, method="frozen-linear")
+    close(
+        exact.scores.sum() + exact.bias,
+        tiny.logits(model, IDS, decoder)[0 if decoder else 4, 5],
+        1e-4,
+    )
+    for name, weight in [*model.named_parameters(), *model.named_buffers()]:
+        if (
+            re.search(r"(bias|\.b|\._?b_\w+)$", name)
+            and weight.is_floating_point()
+            and weight.ndim < 3
+        ):
+            weight.data.zero_()
+    if family != "gpt_oss":  # Its experts add 1 to a branch.
+        close(
+            al.attribute(model, IDS, 5, pos=0 if decoder else 4, method="frozen-linear").bias,
+            0.0,
+            1e-4,
+        )
+
+
+def test_frozen_linear_is_the_model_run_with_its_gates_held():
     model = tiny.hugging_face("bert_classifier", attn_implementation="sdpa")
-    with pytest.raises(al.AltiError, match="eager"):
+    plain, held = tiny.hugging_face("bert_classifier"), {}
+
+    def hold(module, args, output):
+        if isinstance(module, torch.nn.LayerNorm):
+            sigma = held.setdefault(module, (args[0].var(-1, False, True) + module.eps).sqrt())
+            return (args[0] - args[0].mean(-1, True)) / sigma * module.weight + module.bias
+        if hasattr(module, "value"):
+            values = module.value(args[0]).view(1, 7, 4, 8).transpose(1, 2)
+            return (held.setdefault(module, output[1]) @ values).transpose(1, 2).flatten(2), None
+        return args[0] * held.setdefault(module, output / args[0])
+
+    for name, module in plain.bert.named_modules():
+        if not name.startswith("embeddings") and name.endswith(
+            ("LayerNorm", "self", "act_fn", "activation")
+        ):
+            module.register_forward_hook(hold)
+
+    def logit(kept):
+        with plain.bert.embeddings.register_forward_hook(lambda *a: a[2] * kept[:, None]):
+            return tiny.logits(plain, IDS, output_attentions=True)[1]
+
+    whole = logit(torch.ones(7))
+    result = al.attribute(model, IDS, 1, method="frozen-linear")
+    close(result.scores, torch.stack([whole - logit(1 - row) for row in torch.eye(7)]), 1e-4)
+    close(result.bias, logit(torch.zeros(7)), 1e-4)
+
+
+def test_a_step_that_cannot_be_held_linear_is_refused():
+    model = tiny.hugging_face("bert_classifier")
+    model.bert.encoder.layer[1].intermediate.intermediate_act_fn = torch.nn.Softsign()
+    model.bert.encoder.layer[1].intermediate.intermediate_act_fn.forward = torch.sin
+    with pytest.raises(al.AltiError, match="could not be held linear"):
         al.attribute(model, IDS, method="frozen-linear")
+
+
+def test_frozen_linear_finds_the_year_that_the_mlps_compare(gpt2):
+    firsts = []
+    for noun, year in product(("war", "trip"), (1732, 1817, 1164, 1585, 1349, 1623)):
+        later, earlier = (
+            {f"{k:02}" for k in ks} for ks in (range(year % 100 + 1, 100), range(2, year % 100 + 1))
+        )
+        text = f"The {noun} lasted from the year {year} to the year {year // 100}"
+        result = al.attribute(gpt2, text, later, earlier, method="frozen-linear")
+        firsts.append(result.top(1)[0].token == str(year)[2:])
+    assert sum(firsts) >= 0.75 * len(firsts)
 
 
 def test_attention_rollout_follows_its_definition():
@@ -116,7 +186,7 @@ def test_the_alti_methods_are_the_main_calls(make):
 
 
 @tiny.on_each_host
-@pytest.mark.parametrize("method", [m for m in METHODS if m not in ("random", "frozen-linear")])
+@pytest.mark.parametrize("method", [m for m in METHODS if m != "random"])
 def test_a_batch_equals_its_rows_and_leaves_the_model_alone(make, method):
     model, rows = make("gpt2"), [IDS, IDS[:3], IDS[2:]]
     with torch.inference_mode():

@@ -1,5 +1,7 @@
 """Heads, routes, and the comparison with TransformerLens's own analyses."""
 
+from dataclasses import replace
+
 import naive
 import networkx
 import pytest
@@ -118,7 +120,7 @@ def test_own_scores_join_the_table_and_its_statistics():
     [
         ((TOKENS, TOKENS[:5]), {}, "equal length"),
         ((TOKENS, TOKENS), {}, "equals the clean"),
-        (([TOKENS, TOKENS[:5]],), {}, "one template"),
+        (([TOKENS, TOKENS[:5]],), {"spans": [{"a": 1}, {"b": 1}]}, "same names"),
         ((TOKENS,), {"methods": ["activation_patching"]}, "corrupted="),
         ((TOKENS,), {"methods": ["lime"]}, "unknown"),
     ],
@@ -173,3 +175,83 @@ def test_compare_under_hooks_that_edit_in_place_and_in_inference_mode(make):
     same_numbers(compared(in_place), expected)
     with torch.inference_mode():
         same_numbers(compared(in_place), expected)
+
+
+@tiny.on_each_host
+def test_a_data_set_of_circuits_is_the_mean_of_its_rows(make):
+    model, cleans = make("gpt2"), [tiny.ids(n, n) for n in (5, 8, 6)]
+    spans = [{"IO": 1, "S": [2, 3]}, {"IO": 4, "S": [0, 1]}, {"IO": 0, "S": [3, 4]}]
+    corrupteds, positions = [ids.clone() for ids in cleans], [-1, 6, 5]
+    for ids, own in zip(corrupteds, spans, strict=True):
+        ids[own["S"]] = 3
+    pairs, how = torch.tensor([[5, 6], [7, 8], [9, 10]]), {"progress": False, "invariant": True}
+    whole = al.compare(model, cleans, corrupteds, pairs, pos=positions, spans=spans, **how)
+    rows = [
+        al.compare(model, a, b, *pair, pos=pos, **how)
+        for a, b, pair, pos in zip(cleans, corrupteds, pairs, positions, strict=True)
+    ]
+    close(whole.head_scores, torch.stack([row.head_scores for row in rows]).mean(0), 1e-4)
+    table = whole.table("tokens")
+    assert list(table.index) == ["IO", "S", "(rest)"]
+    close(
+        table.alti_logit["IO"],
+        sum(r.token_scores[1, s["IO"]] for r, s in zip(rows, spans, strict=True)) / 3,
+        1e-4,
+    )
+
+    def gap(ids, pos, pair):
+        return -tiny.logits(model, ids)[pos, pair].diff()[0]
+
+    gains = [
+        gap(a, *rest) - gap(b, *rest)
+        for a, b, *rest in zip(cleans, corrupteds, positions, pairs, strict=True)
+    ]
+    close(table.activation_patching["S"], sum(gains) / 3, 1e-4)
+    low, high = whole.intervals("tokens").activation_patching.loc["S"]
+    assert min(gains) - 1e-4 <= low < table.activation_patching["S"] < high <= max(gains) + 1e-4
+
+
+def test_an_encoders_circuit():
+    model, corrupted = (
+        tiny.hugging_face("bert_classifier"),
+        torch.cat([TOKENS[:3], TOKENS[:1], TOKENS[4:]]),
+    )
+    gain = (tiny.logits(model, TOKENS) - tiny.logits(model, corrupted))[1]
+    close(al.compare(model, TOKENS, corrupted, 1, progress=False).token_scores[4, 3], gain, 1e-4)
+
+
+def test_direct_logit_attribution_does_not_come_from_the_sources(monkeypatch):
+    from alti_lens.methods import logit
+
+    model, narrow = tiny.HOSTS[0]("gpt2"), logit.narrow
+    expected = al.compare(model, TOKENS).head_scores
+    close(expected[2], expected[1], 1e-5)
+
+    def without_values(step, columns):
+        step = narrow(step, columns)
+        return replace(
+            step,
+            attention=step.attention and replace(step.attention, value=0 * step.attention.value),
+        )
+
+    monkeypatch.setattr(logit, "narrow", without_values)
+    monkeypatch.setattr(logit, "_check_sum", lambda *_: None)
+    scores = al.compare(model, TOKENS).head_scores
+    assert not scores[1].any()
+    close(scores[2], expected[2])
+
+
+@tiny.on_each_host
+def test_patching_equals_transformer_lens_own(make):
+    from transformer_lens import patching
+
+    model, corrupted = make("gpt2"), TOKENS.flip(0)
+
+    def gap(logits):
+        return logits[0, -1, 5] - logits[0, -1, 6]
+
+    with torch.no_grad():
+        cache = model.run_with_cache(TOKENS[None])[1]
+        theirs = patching.get_act_patch_attn_head_out_all_pos(model, corrupted[None], cache, gap)
+        theirs -= gap(model(corrupted[None]))
+    close(al.compare(model, TOKENS, corrupted, 5, 6, progress=False).head_scores[4], theirs, 1e-4)

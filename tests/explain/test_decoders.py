@@ -154,7 +154,8 @@ def test_an_untested_family_is_checked_to_its_logits(monkeypatch):
     model = tiny.bridge("stablelm")
     close(total(al.alti_logit(model, TOKENS, 5)), tiny.logits(model, TOKENS)[-1, 5], 1e-4)
 
-    model.unembed.original_component.register_forward_hook(lambda _, __, logits: 0.9 * logits)
+    forward = model.original_model.forward
+    model.original_model.forward = lambda *args, **options: 0.9 * forward(*args, **options).logits
     with pytest.raises(al.AltiError, match="logits are not the unembedding's output"):
         al.alti_logit(model, TOKENS, 5)
 

@@ -82,32 +82,6 @@ def test_other_edits_are_followed(make, site):
     assert abs(why.logit - clean.logit) > 1e-3
 
 
-@tiny.on_each_host
-@pytest.mark.parametrize(
-    "site", ["blocks.1.hook_resid_pre", "blocks.1.hook_resid_post", "blocks.2.hook_resid_post"]
-)
-def test_an_edit_of_the_stream_is_refused_only_where_it_breaks_the_sum(make, site):
-    model = make("gpt2")
-
-    def replace(stream, hook):
-        stream[:, 3] = torch.arange(32.0)
-
-    with model.hooks([(site, replace)]):
-        close(al.alti(model, TOKENS).layers.sum(-1), torch.ones(3, 8))
-        close(total(al.alti_logit(model, TOKENS, 5)), tiny.logits(model, TOKENS)[-1, 5], 1e-4)
-        with pytest.raises(al.AltiError, match="residual stream was edited"):
-            al.alti_logit(model, TOKENS, 5, pos=3)
-
-
-@tiny.on_each_host
-@pytest.mark.parametrize("site", ["blocks.1.hook_attn_out", "ln_final.hook_normalized"])
-def test_an_edit_that_cannot_be_followed_is_refused_by_name(make, site):
-    model = make("gpt2")
-    names = r"hook on (blocks\.1\.(hook_attn_out|attn\.hook_out)|ln_final\.hook_normalized)"
-    with model.hooks([(site, double)]), pytest.raises(al.AltiError, match=names):
-        al.alti_logit(model, TOKENS, 5)
-
-
 @tiny.needs_bridge
 @pytest.mark.filterwarnings("ignore:A hook on")
 def test_a_pattern_edit_that_the_model_ignores_is_refused():

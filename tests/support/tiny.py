@@ -205,13 +205,14 @@ def cases(families):
     return found + [(hugging_face, f) for f in families]
 
 
-def every(families):
+def every(*groups):
     """Parametrise `make` and `family`."""
     marks = pytest.mark.filterwarnings("ignore:The bridge of TransformerLens 3 gives Cohere")
     return pytest.mark.parametrize(
         ("make", "family"),
         [
             pytest.param(*case, id=f"{case[0].__name__}-{case[1]}", marks=marks)
+            for families in groups
             for case in cases(families)
         ],
     )

@@ -1,6 +1,7 @@
 """What the rest of the package may ask of a model. Asking never changes it."""
 
 import functools
+import re
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -17,6 +18,7 @@ from ...text.positions import Feed
 from ...text.vocabulary import Conventions, Vocabulary
 from .. import families, weights
 from ..hooks import survey
+from ..places import Place
 from ..wiring import AttentionWiring, HeadWiring, Wiring
 
 _locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -115,6 +117,38 @@ class Host(ABC):
     def gain(self, norm: Any, weight: Tensor) -> Float[Tensor, " d_model"]:
         """What a norm with this weight multiplies by."""
         return weight
+
+    def usual_name(self, place: str) -> str:
+        """The name under which people know a place that holds a hook."""
+        return place
+
+    def place(self, at: str) -> Place:
+        """`blocks.N` are those of the stack that makes the logits."""
+        if at == "unembed.hook_in":
+            return Place(at)
+        stack = self.wiring.stacks[-1]
+        count, inside = (
+            len(self.find(stack.blocks)),
+            re.fullmatch(r"(?:decoder|decoder_blocks|blocks)\.(\d+)\.(.+)", str(at)),
+        )
+        if inside and int(inside[1]) >= count:
+            raise AltiError(
+                f"at={at!r} names a block that this model lacks. It has 0 to {count - 1}."
+            )
+        layer, name = (int(inside[1]), inside[2]) if inside else (None, str(at))
+        block = f"{stack.blocks}.{layer}." if inside else ""
+        # Each head's own input is a copy of the block's.
+        if inside and re.fullmatch(r"(attn\.)?hook_([qkv]_input|attn_in)", name):
+            return Place(at, block + stack.input, layer)
+        if (place := self._place(Place(at, layer=layer), block, name)) is None:
+            raise AltiError(
+                f"at={at!r} is no place in this model. Use TransformerLens's names, such as "
+                "'blocks.0.hook_resid_post' or 'blocks.0.mlp.hook_pre'."
+            )
+        return place
+
+    @abstractmethod
+    def _place(self, place: Place, block: str, name: str) -> Place | None: ...
 
     def _spare_tokenizer(self) -> Any:
         return None

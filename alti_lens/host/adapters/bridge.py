@@ -1,6 +1,8 @@
 """A TransformerBridge: a Hugging Face model whose modules TransformerLens has wrapped."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch import Tensor
 from ...errors import AltiError, warn
 from ...text.positions import Feed
 from .. import weights, wiring
+from ..places import Linear, Place
 from ..versions import version
 from ..wiring import Wiring
 from .lens import Lens
@@ -49,6 +52,30 @@ class Bridge(Lens, Plain):
     def gain(self, norm: Any, weight: Tensor) -> Tensor:
         offset = not weights.centres(norm) and getattr(self.model.cfg, "rmsnorm_uses_offset", False)
         return 1 + weight if getattr(norm, "uses_weight_offset", offset) else weight
+
+    def _place(self, place: Place, block: str, name: str) -> Place | None:
+        placed = super()._place(place, block, name)
+        if placed is None or not name.endswith("hook_normalized"):
+            return placed
+        norm = str(placed.site).rpartition(".")[0]
+        if any(hook.startswith(f"{norm}.") for hook in self.hooks):
+            return placed
+        # Unless it has a hook, the bridge computes this on the side, with no gradient.
+        return replace(
+            placed, site=f"{norm}.hook_in", normalise=partial(weights.normalised, self.find(norm))
+        )
+
+    def _linear(self, owner: str, point: str) -> Callable[[], Linear] | None:
+        reads_stream = owner.rpartition(".")[2] in ("q", "k", "v", "in", "gate")
+        return (
+            partial(weights.linear, self.find(owner))
+            if reads_stream and point == "hook_out"
+            else None
+        )
+
+    def usual_name(self, place: str) -> str:
+        point = self.survey.hooked[place]
+        return next((n for n, p in self.hook_points().items() if p is point and n != place), place)
 
     def _is_folded(self, norm: Any) -> bool:
         gain = weights.parameter(norm, "w", "weight")

@@ -1,5 +1,6 @@
 """HookedTransformer, HookedEncoder and HookedEncoderDecoder, of TransformerLens 2 and 3."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,9 @@ from ...text.positions import Feed
 from ...text.vocabulary import Conventions
 from .. import wiring
 from ..hooks import intercept
+from ..places import Linear
 from ..versions import version
+from ..weights import parameter, vector
 from ..wiring import Wiring
 from .lens import Lens
 
@@ -41,6 +44,25 @@ class Hooked(Lens):
     def _conventions(self) -> Conventions:
         segments, start = 1 + (self.kind == "encoder"), self.setting("decoder_start_token_id", 0)
         return replace(super()._conventions(), segments=segments, decoder_start=start)
+
+    def _linear(self, owner: str, point: str) -> Callable[[], Linear] | None:
+        module = self.find(owner)
+        if point in ("hook_q", "hook_k", "hook_v"):
+            # With grouped queries, the weights that are not repeated.
+            W, b = (
+                parameter(module, f"_{kind}_{point[-1].upper()}", f"{kind}_{point[-1].upper()}")
+                for kind in "Wb"
+            )
+            assert W is not None
+            return lambda: (
+                W.transpose(0, 1).flatten(1),
+                None if b is None else b.float().flatten(),
+            )
+        if point == "hook_pre" and hasattr(module, "W_gate"):
+            return lambda: (module.W_gate, None)
+        if point in ("hook_pre", "hook_pre_linear") and hasattr(module, "W_in"):
+            return lambda: (module.W_in, vector(module, "b_in") if point == "hook_pre" else None)
+        return None
 
     @property
     def causal(self) -> bool:

@@ -1,5 +1,8 @@
 """What TransformerLens's two kinds of model have in common."""
 
+import functools
+from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
+from ..places import Linear, Place
 from ..weights import linear, parameter, vector
 from ..wiring import AttentionWiring, Wiring
 from .base import Host
@@ -64,7 +68,29 @@ class Lens(Host):
     def _is_folded(self, norm: Any) -> bool:
         return type(norm).__name__.endswith("Pre")
 
+    def _place(self, place: Place, block: str, name: str) -> Place | None:
+        points = self.hook_points()
+        point = next(
+            (points[n] for n in (block + name, f"{block}self_{name}") if n in points), None
+        )
+        if point is None and not block:
+            point = points.get(f"decoder_{name}")
+        if point is None:
+            return None
+        site = next(n for n, p in points.items() if p is point and self.find(n) is point)
+        return replace(
+            place, site=site, linear=self._linear(*site.rsplit(".", 1)) if "." in site else None
+        )
+
+    @abstractmethod
+    def _linear(self, owner: str, point: str) -> Callable[[], Linear] | None:
+        """The layer whose output a hook point shows."""
+
     def hook_points(self) -> dict[str, Any]:
+        return self._points
+
+    @functools.cached_property
+    def _points(self) -> dict[str, Any]:
         return dict(self.model.hook_dict)
 
 

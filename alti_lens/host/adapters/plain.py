@@ -3,15 +3,18 @@
 import copy
 import weakref
 from dataclasses import replace
+from functools import partial
 from inspect import signature
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...text.vocabulary import is_usable
 from .. import weights, wiring
+from ..places import Place
 from ..versions import version
 from ..wiring import AttentionWiring, Wiring
 from .base import Host
@@ -66,6 +69,64 @@ class Plain(Host):
                 tokenizer = None
             _tokenizers[self.model] = tokenizer if is_usable(tokenizer) else None
         return _tokenizers.get(self.model)
+
+    def _place(self, place: Place, block: str, name: str) -> Place | None:
+        stack = self.wiring.stacks[-1]
+        if name.endswith("hook_normalized"):
+            norm = self._place(place, block, name.replace("hook_normalized", "hook_out"))
+            if norm is None:
+                return None
+            normalise = partial(weights.normalised, self.find(str(norm.site)))
+            return replace(norm, site=f"{norm.site}:in", normalise=normalise)
+        if not block:
+            is_final = name == "ln_final.hook_out" and stack.final_norm
+            return replace(place, site=stack.final_norm) if is_final else None
+        taken = {
+            stack.mlp,
+            stack.mlp_norm,
+            *(n for a in stack.attention for n in (a.norm, a.branch_norm)),
+        }
+
+        def first(role: str) -> str | None:
+            known = (block + n for n in wiring.ROLES.get(role, ()) if n not in taken)
+            return next((path for path in known if self.find(path) is not None), None)
+
+        mlp_input = first("ln2.hook_out") or first("mlp.hook_pre")
+        streams = {
+            "pre": block + stack.input,
+            "mid": mlp_input and f"{mlp_input}:in",
+            "post": block + stack.output,
+        }
+        if name.startswith("hook_resid_"):
+            site = streams.get(name.removeprefix("hook_resid_"))
+            return replace(place, site=site) if site else None
+        if (site := first(name)) is None:
+            return None
+        if name.startswith("ln"):
+            return replace(place, site=site)
+        linear = partial(weights.linear, self.find(site))
+        return replace(
+            place, site=site, linear=linear, part=self._part(site, name, linear()[0].shape[1])
+        )
+
+    def _part(self, site: str, name: str, width: int) -> slice | list[int] | None:
+        """Where a layer that makes several things at once keeps this one."""
+        if site.endswith("gate_up_proj"):
+            return slice(width // 2) if name == "mlp.hook_pre" else slice(width // 2, None)
+        if not site.endswith(("c_attn", "qkv_proj", "query_key_value")):
+            return None
+        if not self.family.tested or self.setting("new_decoder_architecture"):
+            raise AltiError(
+                f"This model makes {name} in one layer with others. Use hook_resid_pre."
+            )
+        which, columns = "qkv".index(name[-1]), torch.arange(width)
+        if site.endswith("query_key_value") and not self.setting("multi_query"):
+            return columns.view(self.n_heads, 3, -1)[:, which].flatten().tolist()
+        shared = (
+            1 if self.setting("multi_query") else self.setting("num_key_value_heads", self.n_heads)
+        )
+        d_head = width // (self.n_heads + 2 * shared)
+        return columns.split([n * d_head for n in (self.n_heads, shared, shared)])[which].tolist()
 
     def forward(self, feed: Feed, **options: Any) -> Tensor | None:
         if self.kind != "encoder":

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ...errors import AltiError
 from ...text.positions import Feed
-from ...trace import Attention, FrozenNorm, Step, StoredPattern, Stream
+from ...trace import Attention, BranchEdits, Edits, FrozenNorm, Step, StoredPattern, Stream
 from .. import weights
 from ..adapters import Host
 from ..wiring import AttentionWiring, StackWiring
-from . import checks, edits
+from . import checks
 from .norms import freeze, scale, scale_sites
 from .taps import Activations
 
@@ -49,77 +49,93 @@ class BlockReader:
         self.device, self.tolerance = host.device, 0.0
 
     def steps(self, *, whole: bool = True) -> list[Step]:
-        """The block's steps; only those of its attention, if it has not run `whole`."""
-        steps = []
-        stream = None
+        """The block's steps; if it has not run `whole`, those that have."""
+        self.device = self.need(self.stack.input).device if self.seen.live else self.device
+        self.tolerance = checks.tolerance(self.need(self.stack.input), self.host.weight)
+        self.start = self.stream(self.stack.input)
+        steps, stream = self.edited(self.start, stream=True)
         for wiring in self.stack.attention:
+            if not whole and self.seen.get(f"{self.block}.{wiring.out or wiring.z}") is None:
+                return steps
             attention, added = self.attention(wiring)
-            if stream is None:
-                stream = self.stream(self.stack.input)
-            steps.append(self.step(stream, added, wiring.norm, attention))
-            stream = steps[-1].output
-        assert stream is not None
-        if not whole:
+            more, stream = self.summed(
+                stream.to(self.device), added, wiring.norm, attention=attention
+            )
+            steps += more
+        if not whole and not (
+            self.stack.mlp and self.seen.get(f"{self.block}.{self.stack.mlp}") is not None
+        ):
             checks.require_finite(self.where, stream)
             return steps
 
-        local = None
+        local: Stream | None = None
+        edits: Edits = ()
         if self.stack.mlp:
-            local = self.stream(self.stack.mlp)
-            local = local if self.multiplier == 1 else local * self.multiplier
-        last = self.step(stream, local, self.stack.mlp_norm)
-        real = self.stream(self.stack.output, unedited=True)
+            scale = FrozenNorm(gain=None if self.multiplier == 1 else self.multiplier)
+            edits, local = self.follow(scale(self.stream(self.stack.mlp)), norm=scale)
+        more, end = self.summed(stream, local, self.stack.mlp_norm, local=local, edits=edits)
+        if not whole:
+            return steps + more
+        real = self.stream(self.stack.output, edited=True)
         # Terms that cancel leave their rounding errors behind, so they set the scale too.
-        terms = (
-            checks.size(real) if self.stack.mlp_norm else checks.size(real) + checks.size(stream)
-        )
-        allowed = self.tolerance * terms
-        if not checks.agrees(last.output, real, allowed, self.mask, self.where):
-            if self.host.family.mlp_holds_attention and local is not None:
-                last = self.step(stream, local - added, None)
-            if not checks.agrees(last.output, real, allowed, self.mask, self.where):
-                self.refuse(
-                    "the residual, attention and MLP do not add up to the block's output",
-                    "The block has a scale, norm, gate or further branch that is not wired",
-                )
-        return [*steps, replace(last, output=real)]
+        terms = checks.size(real) + (0 if self.stack.mlp_norm else checks.size(stream))
+        if not checks.agrees(end, real, self.tolerance * terms, self.mask, self.where):
+            self.refuse(
+                "the residual, attention and MLP do not add up to the block's output",
+                "The block has a scale, norm, gate or further branch that is not wired",
+            )
+        return [*steps, *more[:-1], replace(more[-1], output=real)]
 
-    def step(
-        self,
-        residual: Stream,
-        added: Stream | None,
-        norm_name: str | None,
-        attention: Attention | None = None,
-    ) -> Step:
+    def follow(self, u: Tensor, **how: Any) -> tuple[Edits, Tensor]:
+        return self.seen.changes.follow(u, self.tolerance, **how)
+
+    def edited(self, u: Stream, **how: Any) -> tuple[list[Step], Stream]:
+        """A step for each edit of the stream, and the stream after them."""
+        edits, end = self.follow(u, **how)
+        steps = []
+        for edit in edits:
+            steps.append(self.step(u, u := edit.push(u) + edit.offset, edits=(edit,)))
+        return steps, end
+
+    def summed(
+        self, residual: Stream, added: Stream | None, norm_name: str | None, **parts: Any
+    ) -> tuple[list[Step], Stream]:
+        """The step that adds a branch, with the edits round its norm; and the stream then."""
         total = residual if added is None else residual + added
-        norm = self.norm(norm_name, total)
-        local = None if attention else added
+        between, edited = self.edited(total) if norm_name else ([], total)
+        norm = self.norm(norm_name, edited)
+        if between:
+            first = self.step(residual, total, unedited_norm=self.norm(norm_name, total), **parts)
+            steps = [first, *between, self.step(edited, norm(edited), norm=norm)]
+        else:
+            steps = [
+                self.step(
+                    residual, norm(edited), norm=norm, total=total if norm_name else None, **parts
+                )
+            ]
+        after, stream = self.edited(steps[-1].output, stream=True, norm=norm)
+        return steps + after, stream
+
+    def step(self, residual: Stream, output: Stream, **parts: Any) -> Step:
         centred = self.invariant and self.norms_centre()
-        return Step(
-            self.stack.name, self.layer, residual, norm(total), attention, local, norm, centred
-        )
+        return Step(self.stack.name, self.layer, residual, output, centred=centred, **parts)
 
     def attention(self, wiring: AttentionWiring) -> tuple[Attention, Stream]:
         """The attention's factors, and what it adds to the stream."""
         pattern, value, z = self.heads(wiring)
         W_O, bias = weights.projection(self.module(wiring.weights), pattern.shape[1])
-        edit = None
-        if (real := self.seen.unedited(f"{self.block}.{wiring.z}")) is not None:
-            real = real.to(z).view_as(z)
-            self.check_heads(wiring, pattern, value, real)
-            if edit := edits.follow(real, z, self.tolerance):
-                pattern = pattern * edit.factor.transpose(1, 2)[..., None]
-        else:
-            if not self.seen.live and not (active := z.any(-1)).all():
-                # A cache does not show what was edited. Only a zeroed head is beyond doubt.
-                pattern = pattern * active.transpose(1, 2)[..., None]
-            self.check_heads(wiring, pattern, value, z)
+        if not self.seen.live and not (active := z.any(-1)).all():
+            # A cache does not show what was edited. Only a zeroed head is beyond doubt.
+            pattern = pattern * active.transpose(1, 2)[..., None]
+        self.check_heads(wiring, pattern, value, z)
 
-        out = self.output(wiring, z, W_O, bias)
+        of_heads, edited = self.follow(z)
+        of_results, out = self.output(wiring, edited, W_O, bias)
+        of_output, out = self.follow(out)
         norm = self.norm(wiring.branch_norm, out)
         if self.multiplier != 1:
-            gain = self.multiplier * (1 if norm.gain is None else norm.gain)
-            norm = replace(norm, gain=gain)
+            norm = replace(norm, gain=self.multiplier * (1 if norm.gain is None else norm.gain))
+        of_added, added = self.follow(norm(out), norm=norm)
 
         shift = self.host.value_bias(self.block, wiring) if self.invariant else None
         if shift is not None:
@@ -128,10 +144,9 @@ class BlockReader:
             value = value - shift
         causal = self.stack.name == "decoder" and not wiring.cross and self.host.causal
         causal = causal and self.seen.live and not self.host.hooks
-        stored = StoredPattern(pattern)
-        return Attention(stored, value, W_O, bias, norm, wiring.cross, edit, shift, causal), norm(
-            out
-        )
+        edits = BranchEdits(of_heads, of_results, of_output, of_added)
+        terms = StoredPattern(pattern), value, W_O, bias, norm
+        return Attention(*terms, wiring.cross, edits, shift, causal, z), added
 
     def heads(
         self, wiring: AttentionWiring
@@ -141,7 +156,8 @@ class BlockReader:
         Float[Tensor, "batch dest head d_head"],
     ]:
         self.module(wiring.weights)
-        pattern, value, z = (self.need(site) for site in (wiring.pattern, wiring.value, wiring.z))
+        pattern, value = (self.need(site, edited=True) for site in (wiring.pattern, wiring.value))
+        z = self.need(wiring.z)
         self.device = self.module(wiring.weights).W_O.device if not self.seen.live else z.device
         self.tolerance = checks.tolerance(z, value, self.host.weight)
         pattern, value, z = (u.to(self.device, torch.float32) for u in (pattern, value, z))
@@ -201,10 +217,17 @@ class BlockReader:
 
     def output(
         self, wiring: AttentionWiring, z: Tensor, W_O: Tensor, bias: Tensor | None
-    ) -> Stream:
+    ) -> tuple[Edits, Stream]:
+        """The edits of the heads' results, and the attention's output after them."""
+        size = z.shape[:3].numel() * W_O.shape[-1]
+        if any(change.before.numel() == size for change in self.seen.changes.waiting):
+            results = torch.einsum("bihe,hed->bihd", z, W_O.float())
+            edits, results = self.follow(results, norm=FrozenNorm(gain=1 / self.multiplier))
+            if edits:
+                return edits, results.sum(2) + (0 if bias is None else bias)
         z, weight = z.flatten(2), W_O.float().flatten(0, 1)
         if wiring.out is None or self.seen.get(f"{self.block}.{wiring.out}") is None:
-            return z @ weight if bias is None else z @ weight + bias
+            return (), z @ weight if bias is None else z @ weight + bias
         out = self.stream(wiring.out)
         rebuilt = (checks.probed(weight).T @ z.flatten(0, 1).T).T.reshape(*z.shape[:2], -1)
         real = checks.probed(out if bias is None else out - bias)
@@ -212,9 +235,9 @@ class BlockReader:
         if not checks.agrees(rebuilt, real, allowed, self.mask, self.where):
             self.refuse(
                 "the attention's output is not its heads' outputs times W_O",
-                "The output projection has an adapter or a further term (merge LoRA weights first)",
+                "The output projection has a further term, or is not linear",
             )
-        return out
+        return (), out
 
     def norm(self, name: str | None, u: Stream) -> FrozenNorm:
         if name is None:
@@ -227,9 +250,8 @@ class BlockReader:
         name = wiring.input_norm or wiring.norm
         return bool(name) and weights.centres(self.host.find(f"{self.block}.{name}"))
 
-    def stream(self, name: str, *, unedited: bool = False) -> Stream:
-        activation = self.seen.unedited(f"{self.block}.{name}") if unedited else None
-        activation = self.need(name) if activation is None else activation
+    def stream(self, name: str, *, edited: bool = False) -> Stream:
+        activation = self.need(name, edited)
         if activation.numel() != self.shape.numel() * activation.shape[-1]:
             self.refuse_shape(name, activation)
         return activation.to(self.device, torch.float32).reshape(*self.shape, -1)
@@ -242,9 +264,9 @@ class BlockReader:
             )
         return module
 
-    def need(self, name: str) -> Tensor:
+    def need(self, name: str, edited: bool = False) -> Tensor:
         site = f"{self.block}.{name}"
-        if (activation := self.seen.get(site)) is not None:
+        if (activation := (self.seen.get if edited else self.seen.unedited)(site)) is not None:
             return activation
         if not self.seen.live:
             raise AltiError(
@@ -282,8 +304,8 @@ class BlockReader:
             )
         elif hooks:
             cause = (
-                f"The edit by your hook on {' or '.join(hooks)} cannot be followed. Edit heads "
-                "at hook_z, MLPs at hook_mlp_out and the stream at hook_resid_pre"
+                f"The edit by your hook on {' or '.join(hooks)} cannot be followed. Make it at "
+                "hook_z, hook_attn_out, hook_mlp_out or hook_resid_post"
             )
         else:
             cause = f"{architecture}. See docs/models.md for the families that work"

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...trace import FrozenNorm, Stream, centre
+from ...trace import FrozenNorm, Stream
 from .. import weights
 from ..adapters import Host
 from .taps import Activations
@@ -17,12 +17,9 @@ def scale_sites(host: Host, *norms: str | None) -> list[str]:
 
 def scale(host: Host, seen: Activations, norm: str) -> Tensor | None:
     """The scale that a norm really used, or None if it is the usual function of its input."""
-    site = f"{norm}.hook_scale"
-    after, before = seen.get(site), seen.unedited(site)
-    if host.shows_scales:
-        return after
+    after, before = seen.get(f"{norm}.hook_scale"), seen.unedited(f"{norm}.hook_scale")
     # The bridge computes this on the side, wrongly for T5, and uses it only once it is edited.
-    return None if after is None or before is None or after.equal(before) else after
+    return after if host.shows_scales or (after is not None and not after.equal(before)) else None  # type: ignore[arg-type]
 
 
 def freeze(host: Host, norm: Any, u: Stream, sigma: Tensor | None) -> FrozenNorm:
@@ -31,10 +28,12 @@ def freeze(host: Host, norm: Any, u: Stream, sigma: Tensor | None) -> FrozenNorm
     if isinstance(inner, nn.Identity):
         return FrozenNorm()
     weight, centred = weights.vector(inner, "w", "weight"), weights.centres(norm)
-    if sigma is None:
-        eps = getattr(inner, "eps", getattr(inner, "variance_epsilon", 1e-5))
-        sigma = ((centre(u) if centred else u).square().mean(-1, keepdim=True) + eps).sqrt()
+    sigma = weights.norm_scale(norm, u) if sigma is None else sigma
     gain = None if weight is None else host.gain(norm, weight)
     return FrozenNorm(
         centred, gain, weights.vector(inner, "b", "bias"), sigma.to(u).reshape(*u.shape[:2], 1)
     )
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__

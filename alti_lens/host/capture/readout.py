@@ -1,5 +1,6 @@
 """The model's head at the explained positions, checked against the model where it can be seen."""
 
+from dataclasses import replace
 from typing import NoReturn
 
 from torch import Tensor
@@ -18,17 +19,11 @@ def input_site(host: Host) -> str:
     return host.head.unembed + host.unembed_input
 
 
-def read(
-    host: Host,
-    seen: Activations,
-    stream: Stream,
-    columns: Columns,
-    logits: Tensor | None,
-    tolerance: float,
+def rebuilt(
+    host: Host, seen: Activations | None, stream: Stream, columns: Columns, tolerance: float
 ) -> Readout:
-    """`stream` is the last stack's output; `logits` are the model's own, if it ran that far."""
-    head = host.head
-    features = pick(stream, columns)
+    """The head on `stream`, from its weights."""
+    head, features = host.head, pick(stream, columns)
     dense, norm = None, FrozenNorm()
     if head.dense:
         weight, bias = weights.linear(host.find(head.dense))
@@ -39,7 +34,7 @@ def read(
         dense = Dense(weight.float(), bias, _activate(host, head, safe) / safe)
         features = before * dense.gate
     if head.norm:
-        sigma = scale(host, seen, head.norm)
+        sigma = None if seen is None else scale(host, seen, head.norm)
         sigma = None if sigma is None else pick(sigma, columns)
         norm = freeze(host, host.find(head.norm), features, sigma)
         features = norm(features)
@@ -54,23 +49,46 @@ def read(
         factor = features.shape[-1] ** -0.5
         norm, features = FrozenNorm(gain=factor), features * factor
     features = features.to(W_U.device)
-    readout = Readout(dense, norm, features, W_U, b_U, *host.logit_scale_and_cap(), tolerance)
+    return Readout(dense, norm, features, tolerance, W_U, b_U, *host.logit_scale_and_cap())
+
+
+def read(
+    host: Host,
+    seen: Activations,
+    stream: Stream,
+    columns: Columns,
+    logits: Tensor | None,
+    tolerance: float,
+) -> Readout:
+    """`stream` is the last stack's output; `logits` are the model's own, if it ran that far."""
+    readout = rebuilt(host, seen, stream, columns, tolerance)
 
     def check(rebuilt: Tensor, real: Tensor, finding: str, narrowed: bool = False) -> None:
         real = real[:, None] if real.ndim == 2 else real if narrowed else pick(real, columns)
         real = real.to(rebuilt)
+        allowed = 2 * tolerance * checks.size(real)
         if real.shape != rebuilt.shape or not checks.agrees(
-            rebuilt, real, 2 * tolerance * checks.size(real), None, "the model's head"
+            rebuilt, real, allowed, None, "the model's head"
         ):
             _refuse(host, finding)
 
     if (real := seen.get(input_site(host))) is not None:
-        check(features, real, "the unembedding's input is not the normalised residual stream")
+        finding = "the unembedding's input is not the normalised residual stream"
+        check(readout.features, real, finding)
+    assert readout.W_U is not None
+    shape = (*stream.shape[:2], readout.W_U.shape[1])
+    if first := next((c for c in seen.changes.waiting if c.before.shape == shape), None):
+        edits, _ = seen.changes.follow(first.before.float(), tolerance)
+        readout = replace(readout, edits=tuple(edit.at(columns) for edit in edits))
     if logits is not None:
-        check(
-            readout.logits(), logits, "the logits are not the unembedding's output", seen.narrowed
-        )
+        finding = "the logits are not the unembedding's output"
+        check(readout.activation(), logits, finding, seen.narrowed)
     return readout
+
+
+def features_of(readout: Readout) -> Readout:
+    """The same head, up to the unembedding's input."""
+    return Readout(readout.dense, readout.norm, readout.features, readout.tolerance)
 
 
 def _activate(host: Host, head: HeadWiring, u: Tensor) -> Tensor:

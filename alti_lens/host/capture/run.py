@@ -7,17 +7,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ...errors import AltiError
 from ...text.positions import Feed
-from ...trace import Columns, Readout, Step, Stream, pick
+from ...trace import Columns, Readout, Step, Stream
 from ..adapters import Host
+from ..places import Place
 from ..wiring import StackWiring
-from . import blocks, checks, readout
+from . import blocks, checks, inside, readout
+from .blocks import BlockReader
 from .norms import freeze, scale, scale_sites
 from .taps import Cached, Taps
 
@@ -26,13 +28,13 @@ class _Done(Exception):
     """Ends a forward pass once nothing more is needed from it."""
 
 
-def _stop() -> None:
+def _stop() -> NoReturn:
     raise _Done
 
 
 @dataclass
 class Run:
-    """Gives every step to `consume`, and reads the head at `columns`, if there are any."""
+    """Gives every step to `consume`. With `columns`, it reads the head or a `place` at those."""
 
     host: Host
     feed: Feed
@@ -40,8 +42,24 @@ class Run:
     cache: Any = None
     invariant: bool = False
     columns: Columns | None = None
-    unbroken: bool = False  # refuse an edit of the stream between blocks, at `columns`
+    place: Place | None = None
     last_mlp: bool = False  # without it and `columns`, the run ends at the last attention
+
+    def __post_init__(self) -> None:
+        host = self.host
+        self.seen = Taps(host) if self.cache is None else Cached(host, self.cache)
+        self.order = [
+            (s, layer) for s in host.wiring.stacks for layer in range(len(host.find(s.blocks)))
+        ]
+        self.done = 0
+        self.reader: BlockReader | None = None
+        self.stream: Stream | None = None
+        self.readout: Readout | None = None
+        # The block that holds the place. Those above it do not run.
+        self.place_index = None
+        if self.place and self.place.layer is not None:
+            self.place_index = self.order.index((host.wiring.stacks[-1], self.place.layer))
+            del self.order[self.place_index + 1 :]
 
     @torch.no_grad()
     def __call__(self) -> Readout | None:
@@ -50,38 +68,28 @@ class Run:
         with self.host.running(), self.seen:
             return self.live(self.seen)
 
-    def __post_init__(self) -> None:
-        host = self.host
-        self.seen = Taps(host) if self.cache is None else Cached(host, self.cache)
-        self.order = [
-            (stack, layer)
-            for stack in host.wiring.stacks
-            for layer in range(len(host.find(stack.blocks)))
-        ]
-        self.done, self.tolerance = 0, 0.0
-        self.stream: Stream | None = None
-        self.watched: Stream | None = None
-
     def live(self, taps: Taps) -> Readout | None:
         host = self.host
         for index, (stack, layer) in enumerate(self.order):
             block = f"{stack.blocks}.{layer}"
             # The last MLP mixes nothing. Earlier blocks have vouched for the wiring by then.
-            skips_mlp = (
-                index == len(self.order) - 1 > 0
-                and self.columns is None
-                and not self.last_mlp
-                and host.family.tested
-                and not host.hooks
-                and len(stack.attention) == 1
-            )
+            may_end = index == len(self.order) - 1 > 0 and len(stack.attention) == 1
+            may_end = may_end and host.family.tested and not host.hooks
+            early = partial(self.try_to_end, block, stack)
             for site in blocks.sites(host, block, stack):
-                taps.add(site, partial(self.try_to_end, taps, block, stack) if skips_mlp else None)
-            taps.add(f"{block}.{stack.output}", partial(self.end_block, taps, index))
+                wanted = self.columns is not None or self.last_mlp
+                is_shared = host.family.mlp_holds_attention and site == f"{block}.{stack.mlp}"
+                taps.add(site, early if may_end and not wanted else None, copy=is_shared)
+            ends = None if index == self.place_index else partial(self.end_block, index)
+            taps.add(f"{block}.{stack.output}", ends)
+        for stack in host.wiring.stacks:
+            for site in scale_sites(host, stack.final_norm):
+                taps.add(site)
 
-        if self.columns is not None:
-            norms = host.wiring.stacks[-1].final_norm, host.head.norm
-            for site in scale_sites(host, *norms):
+        if self.place and self.place.site:
+            taps.add(self.place.site, self.reach)
+        elif self.columns is not None:
+            for site in scale_sites(host, host.head.norm):
                 taps.add(site)
             # Any other head may do more to its logits, so they are made and checked.
             taps.add(readout.input_site(host), _stop if host.has_stock_head else None)
@@ -91,86 +99,120 @@ class Run:
         logits = None
         with suppress(_Done):
             logits = host.forward(self.feed)
+        if self.place and self.place.site and self.readout is None:
+            raise AltiError(
+                f"{self.place.name} never ran. Switch that hook on, or choose another place."
+            )
         if self.done != len(self.order):
             self.refuse_order(self.done)
         with _full_precision(host):
-            return self.read_head(logits)
+            return self.readout or self.read_head(logits)
 
     def replay(self, cache: Cached) -> Readout | None:
         if not self.host.family.tested:
             raise AltiError(
-                f"{self.host.model_type} is not among the tested families, so its whole run has to "
-                "be checked, and a cache does not hold all of it. Leave cache= out."
+                f"{self.host.model_type} is not among the tested families, so its whole run has "
+                "to be checked, and a cache does not hold all of it. Leave cache= out."
             )
-        with _full_precision(self.host):
+        with _full_precision(self.host), suppress(_Done):
             self.check_tokens(cache)
-            for index in range(len(self.order)):
-                self.read_block(index)
+            for index in range(len(self.order) if self.place_index is None else self.place_index):
+                self.emit(self.read_block(index))
+            if self.place and self.place.site:
+                self.reach()
             return self.read_head(None)
+        return self.readout
 
-    def try_to_end(self, taps: Taps, block: str, stack: StackWiring) -> None:
+    def try_to_end(self, block: str, stack: StackWiring) -> None:
         wiring = stack.attention[0]
         needed = (wiring.pattern, wiring.out or wiring.z)
-        if all(taps.get(f"{block}.{site}") is not None for site in needed):
+        if all(self.seen.get(f"{block}.{site}") is not None for site in needed):
             with _full_precision(self.host):
-                self.read_block(len(self.order) - 1, whole=False)
-            raise _Done
+                self.emit(self.read_block(len(self.order) - 1, whole=False))
+            _stop()
 
-    def end_block(self, taps: Taps, index: int) -> None:
+    def end_block(self, index: int) -> None:
+        assert isinstance(self.seen, Taps)
         with _full_precision(self.host):
-            self.read_block(index)
-        taps.clear()
+            self.emit(self.read_block(index))
+        self.seen.clear()
         if self.done == len(self.order) and self.columns is None and self.host.family.tested:
-            raise _Done
+            _stop()
 
-    def read_block(self, index: int, *, whole: bool = True) -> None:
+    def reach(self) -> NoReturn:
+        """The run has come to the place. Of the steps so far, it needs those that lead there."""
+        assert self.place is not None
+        assert self.columns is not None
+        with _full_precision(self.host):
+            if self.place_index is None:
+                steps = self.end_of_stack()
+            else:
+                steps = self.read_block(self.place_index, whole=False)
+            assert self.reader is not None
+            start = self.stream if self.place_index is None else self.reader.start
+            steps, self.readout = inside.read(self.reader, self.place, start, steps, self.columns)
+            self.emit(steps)
+        _stop()
+
+    def read_block(self, index: int, *, whole: bool = True) -> list[Step]:
         if index != self.done:
             self.refuse_order(index)
         stack, layer = self.order[index]
-        reader = blocks.BlockReader(self.host, self.seen, self.feed, stack, layer, self.invariant)
+        if index and not layer and self.host.hooks:
+            self.emit(self.end_of_stack())
+        reader = BlockReader(self.host, self.seen, self.feed, stack, layer, self.invariant)
         steps = reader.steps(whole=whole)
-        watched = self.unbroken and stack is self.host.wiring.stacks[-1]
-        if watched and layer:
-            self.check_unbroken(steps[0].residual, f"{reader.block}.{stack.input}")
-        self.stream, self.tolerance = steps[-1].output, reader.tolerance
-        if watched:
-            assert self.columns is not None
-            # A copy, since the next block's hooks may edit the stream in place.
-            self.watched = pick(self.stream, self.columns)
-            if self.host.hooks:
-                self.check_unbroken(reader.stream(stack.output), f"{reader.block}.{stack.output}")
+        if layer:
+            self.check_unbroken(reader)
+        self.reader = reader
+        self.done += 1
+        return steps
+
+    def emit(self, steps: list[Step]) -> None:
         for step in steps:
             self.consume(step)
-        self.done += 1
+            self.stream = step.output
+
+    def end_of_stack(self) -> list[Step]:
+        """The final norm, with the edits before and after it."""
+        reader, stream = self.reader, self.stream
+        assert reader is not None
+        assert stream is not None
+        steps, stream = reader.edited(stream)
+        if name := reader.stack.final_norm:
+            norm = freeze(
+                self.host, self.host.find(name), stream, scale(self.host, self.seen, name)
+            )
+            steps.append(reader.step(stream, norm(stream), norm=norm))
+            steps += reader.edited(steps[-1].output, norm=norm)[0]
+        return steps
 
     def read_head(self, logits: Tensor | None) -> Readout | None:
         if self.columns is None:
             return None
-        stack, layer = self.order[-1]
-        stream = self.stream
-        assert stream is not None
-        if self.unbroken and self.host.hooks:
-            self.check_unbroken(stream, "the final norm's input")
-        if stack.final_norm:
-            sigma = scale(self.host, self.seen, stack.final_norm)
-            norm = freeze(self.host, self.host.find(stack.final_norm), stream, sigma)
-            self.consume(step := Step(stack.name, layer, stream, norm(stream), norm=norm))
-            stream = step.output
-        return readout.read(self.host, self.seen, stream, self.columns, logits, self.tolerance)
-
-    def check_unbroken(self, after: Stream, site: str) -> None:
-        assert self.watched is not None
-        assert self.columns is not None
-        after = pick(after, self.columns)
-        if torch.equal(self.watched.to(after.device), after):
-            return
-        checks.require_finite(site, after)
-        raise AltiError(
-            f"The residual stream was edited at {site} (hook_resid_pre or hook_resid_post), at "
-            "the explained position. What earlier layers wrote may no longer reach the logit, so "
-            "it cannot be split. Edit heads at hook_z or MLPs at hook_mlp_out, or use al.alti, "
-            "which follows this edit."
+        self.emit(self.end_of_stack())
+        assert self.reader is not None
+        assert self.stream is not None
+        head = readout.read(
+            self.host, self.seen, self.stream, self.columns, logits, self.reader.tolerance
         )
+        return readout.features_of(head) if self.place else head
+
+    def check_unbroken(self, reader: BlockReader) -> None:
+        assert self.stream is not None
+        before, site = self.stream.to(reader.start.device), f"{reader.block}.{reader.stack.input}"
+        if before is reader.start or before.data_ptr() == reader.start.data_ptr():
+            return
+        if not checks.agrees(
+            before, reader.start, reader.tolerance * checks.size(before), reader.mask, site
+        ):
+            remedy = (
+                "This architecture does something there that is not wired: see docs/models.md"
+                if self.seen.live
+                else "A cache does not show what an edit did. Leave cache= out, and call inside "
+                "`with model.hooks(...)`"
+            )
+            raise AltiError(f"The residual stream changes between two blocks, at {site}. {remedy}.")
 
     def check_tokens(self, cache: Cached) -> None:
         """A cache of another text of the same length would pass every other check."""

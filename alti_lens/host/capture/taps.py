@@ -1,73 +1,71 @@
 """Activations by site: tapped from a live run, or looked up in an ActivationCache."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from ...errors import AltiError
 from ...trace import Columns, pick
 from ..adapters import Host
-from ..hooks import intercept, is_hooked
+from ..hooks import intercept
+from .edits import Changes, watching
 
 
 class Taps:
-    """Torch hooks, so that TransformerLens's lists of the user's hooks are never touched."""
-
     live = True
     narrowed = False
 
     def __init__(self, host: Host) -> None:
-        self._host = host
-        self._handles: list[RemovableHandle] = []
-        self._after: dict[str, Tensor] = {}
-        self._before: dict[str, Tensor] = {}
+        self._host, self._hooks = host, ExitStack()
+        self.changes = Changes()
+        # Each site's tensor and its values, which a hook may later change in place.
+        self._seen: dict[str, tuple[Tensor, Tensor]] = {}
 
     def __enter__(self) -> "Taps":
+        if self._host.hooks:
+            self._hooks.enter_context(watching(self._host, self.changes.add))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._hooks.close()
         self.clear()
 
-    def add(self, site: str, then: Callable[[], None] | None = None) -> None:
+    def add(self, site: str, then: Callable[[], None] | None = None, copy: bool = False) -> None:
         path, _, part = site.partition(":")
         if (module := self._host.find(path)) is None:
             return
 
-        def before(activation: Tensor) -> None:
-            self._before[site] = activation.clone()  # Users' hooks often edit in place.
-
-        def after(activation: Tensor) -> None:
-            self._after[site] = activation
+        def keep(activation: Tensor) -> None:
+            self._seen[site] = (
+                activation,
+                activation.clone() if copy or self._host.hooks else activation,
+            )
             if then:
                 then()
 
-        if self._host.hooks and is_hooked(module):
-            self._handles.append(intercept(module, part, before, first=True))
-        self._handles.append(intercept(module, part, after))
+        self._hooks.enter_context(intercept(module, part, keep))
 
     def narrow(self, site: str, columns: Columns) -> None:
         """Let the model go on with only these columns. A tap on the site still sees all."""
         path, _, part = site.partition(":")
         module = self._host.find(path)
         module = module._modules.get("_original_component", module)
-        self._handles.append(intercept(module, part, lambda u: pick(u, columns)))
+        self._hooks.enter_context(intercept(module, part, lambda u: pick(u, columns)))
         self.narrowed = True
 
     def get(self, site: str) -> Tensor | None:
         """What the model went on with, after the user's hooks."""
-        return self._after.get(site)
+        return self._seen[site][1] if site in self._seen else None
 
     def unedited(self, site: str) -> Tensor | None:
-        """What the user's hooks were given, if any are known to have run at this site."""
-        return self._before.get(site)
+        """The same before any hook changed it, here or where it came from."""
+        return self.changes.origin(*self._seen[site]) if site in self._seen else None
 
     def clear(self) -> None:
-        self._after.clear()
-        self._before.clear()
+        self._seen.clear()
+        self.changes.waiting.clear()
 
 
 class Cached:
@@ -80,7 +78,7 @@ class Cached:
                 f"cache= needs an ActivationCache, not a {type(cache).__name__}. Get one with "
                 "`logits, cache = model.run_with_cache(input)`."
             )
-        self._host, self._entries = host, entries
+        self._host, self._entries, self.changes = host, entries, Changes()
         self._has_batch = getattr(cache, "has_batch_dim", True)
         # A filtered cache may hold a hook point only under one of its aliases.
         self._names: dict[int, list[str]] = {}
@@ -95,8 +93,8 @@ class Cached:
                 return entry if self._has_batch else entry[None]
         return None
 
-    def unedited(self, site: str) -> None:
-        return None
+    def unedited(self, site: str) -> Tensor | None:
+        return self.get(site)  # A cache does not show what was edited.
 
 
 Activations = Taps | Cached

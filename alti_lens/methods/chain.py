@@ -1,0 +1,96 @@
+"""Route rows of scores down through a stack, from where they were read to the input tokens.
+
+    by_layer[l] = direct[l].sum(0) @ R_(l-1)
+
+An edit of the stream passes a share of each position on, and keeps the rest as its own.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..kernels.reduction import Measure
+from ..trace import Stack, Step
+from .contributions import kept_share
+from .plus import through_cross
+
+Matrix = Float[Tensor, "batch dest src"]
+
+
+@dataclass(frozen=True)
+class Link:
+    """One step's matrix; or for an edit, by its name, the share of each position that goes on."""
+
+    weights: Tensor | None
+    below: int  # how many self-attention steps came before its output
+    cross: bool = False
+    edit: str | None = None
+
+
+@dataclass
+class Chain:
+    measure: Measure
+    is_output: bool = False  # whether the rows to route are over the stack's output
+    links: dict[Stack, list[Link]] = field(default_factory=lambda: defaultdict(list))
+
+    def add_matrix(self, step: Step, matrix: Matrix | None) -> None:
+        """None for a layer that nothing will be routed through."""
+        assert step.attention is not None
+        self.links[step.stack].append(Link(matrix, step.layer + 1, step.attention.cross))
+
+    def add_edit(self, step: Step) -> None:
+        links, share = self.links[step.stack], kept_share(step, self.measure)
+        links.append(Link(share, links[-1].below if links else 0, edit=step.edits[0].name))
+
+    def layers(self, stack: Stack, cross: bool = False) -> list[Matrix]:
+        """Each layer's matrix. Self-attention's has the edits round it folded in."""
+        matrices: list[Any] = []
+        before = None  # what edits let pass since the last matrix
+        for link in self.links[stack]:
+            assert link.weights is not None
+            if link.edit is not None:
+                before = link.weights if before is None else before * link.weights
+            elif link.cross == cross:
+                matrices.append(
+                    link.weights if before is None or cross else link.weights * before[:, None]
+                )
+                before = None
+        if before is not None and matrices and not cross:
+            matrices[-1] = before[..., None] * matrices[-1]
+        return matrices
+
+    @torch.autocast("cpu", enabled=False)
+    def route(
+        self, rows: Float[Tensor, "batch layer query src"], stack: Stack, sources: int = 0
+    ) -> tuple[Float[Tensor, "batch layer query src"], dict[str, Float[Tensor, "batch query"]]]:
+        """Row `l` is over the input of layer `l`'s attention, unless `is_output`.
+
+        The first `sources` columns are over an encoder's output. Each matrix is read once.
+        """
+        rows = rows.clone()
+        edits: dict[str, Tensor] = defaultdict(lambda: rows.new_zeros(rows[:, 0].shape[:2]))
+        source, own = rows[..., :sources], rows[..., sources:]
+        stages = [(link, own) for link in reversed(self.links[stack])]
+        stages += [(link, source) for link in reversed(self.links["encoder"]) if sources]
+        for link, side in stages:
+            first = 0 if side is source or self.is_output else link.below
+            if (above := side[:, first:]).numel() == 0:
+                continue
+            flat, weights = above.flatten(1, 2), link.weights
+            assert weights is not None
+            flat = flat.to(weights.device)
+            if link.edit is not None:
+                lost = (flat * (1 - weights[:, None])).view(above.shape).sum((1, 3))
+                edits[link.edit] += lost.to(rows.device)
+                flat = flat * weights[:, None]
+            elif link.cross:
+                flat, taken = through_cross(flat, weights)
+                source[:, first:] += taken.view(*above.shape[:3], -1).to(rows.device)
+            else:
+                flat = flat @ weights
+            above.copy_(flat.view(above.shape))
+        return rows, dict(edits)

@@ -1,0 +1,121 @@
+"""The parts `T_ij` of an attention step, scored against their whole.
+
+Where all that lies between a head and the stream is a scale for each destination, the kernels
+do it. Otherwise each part is made in full, which costs a product with `W_O` for every pair.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from einops import einsum, rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ..kernels.reduction import Measure, proximity, score
+from ..trace import ALL, Attention, Columns, Edits, Pattern, Step, Stream, centre, pick
+
+Scores = tuple[Float[Tensor, "batch dest src"], Stream | None]
+_ELEMENTS = 2**24
+
+
+def residual_and_whole(step: Step) -> tuple[Stream, Stream]:
+    """Both after the step's frozen norm."""
+    norm = step.unedited_norm or step.norm
+    terms = norm.linear(step.residual), norm(step.output) if step.unedited_norm else step.output
+    return (centre(terms[0]), centre(terms[1])) if step.centred else terms
+
+
+def proximities(
+    step: Step,
+    whole: Stream,
+    lengths: Int[Tensor, " batch"],
+    measure: Measure,
+    want_own: bool,
+    heads: slice = ALL,
+) -> Scores:
+    """The score of what these heads bring from each source; and if wanted, `T_ii` itself."""
+    attention, norm = step.attention, step.unedited_norm or step.norm
+    assert attention is not None
+    if any(edit.rest for edits in attention.edits for edit in edits):
+        return _in_full(step, whole, measure, want_own, heads)
+    # The frozen norms split into a map of columns, which folds into W_O, and a scale per row.
+    W_O = norm.columns(attention.norm.columns(attention.W_O[heads].float()))
+    scale = None
+    for sigma in (attention.norm.sigma, norm.sigma):
+        if sigma is not None:
+            scale = 1 / sigma if scale is None else scale / sigma
+    terms = (
+        edited_pattern(attention, heads),
+        attention.value[:, :, heads],
+        centre(W_O) if step.centred else W_O,
+    )
+    return proximity(*terms, whole, scale, lengths, measure, want_own, attention.causal)
+
+
+def edited_pattern(attention: Attention, heads: slice = ALL) -> Pattern:
+    """With the edits' factors in it."""
+    factors = [
+        edit.factor.reshape(*edit.factor.shape[:2], -1)
+        for edits in attention.edits
+        for edit in edits
+        if not edit.rest
+    ]
+    if not factors and heads == ALL:
+        return attention.pattern
+    factor = reduce(torch.mul, factors, attention.value.new_ones((), dtype=torch.float32))
+    batch, count, dests, _ = attention.pattern.shape
+    return _Scaled(attention.pattern, factor.expand(batch, dests, count), heads)
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    pattern: Pattern
+    factor: Float[Tensor, "batch dest head"]
+    heads: slice
+
+    @property
+    def shape(self) -> torch.Size:
+        batch, dests, heads = self.factor[..., self.heads].shape
+        return torch.Size((batch, heads, dests, self.pattern.shape[-1]))
+
+    def block(self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL) -> Tensor:
+        factor = rearrange(
+            self.factor[rows, dests, self.heads], "batch dest head -> batch head dest 1"
+        )
+        return self.pattern.block(rows, dests, sources)[:, self.heads] * factor
+
+    def at(self, columns: Columns) -> Tensor:
+        return (self.pattern.at(columns) * pick(self.factor, columns)[..., None])[:, :, self.heads]
+
+
+def _in_full(step: Step, whole: Stream, measure: Measure, want_own: bool, heads: slice) -> Scores:
+    attention, norm = step.attention, step.unedited_norm or step.norm
+    assert attention is not None
+    batch, count, dests, sources = attention.pattern.shape
+    raw, own = whole.new_empty(batch, dests, sources), torch.zeros_like(whole) if want_own else None
+    chosen, W_O, edits = whole.new_zeros(count, 1), attention.W_O.float(), attention.edits
+    chosen[heads] = 1
+    width = max(1, _ELEMENTS // (whole.numel() * (count if edits.results else 1)))
+    for start in range(0, sources, width):
+        some = slice(start, start + width)
+        terms = attention.pattern.block(sources=some).float(), attention.value[:, some] * chosen
+        z = einsum(
+            *terms, "batch head dest src, batch src head d_head -> src batch dest head d_head"
+        )
+        z = _pushed(edits.heads, z)
+        if edits.results:
+            results = einsum(z, W_O, "... head d_head, head d_head d_model -> ... head d_model")
+            output = _pushed(edits.results, results).sum(-2)
+        else:
+            output = z.flatten(-2) @ W_O.flatten(0, 1)
+        added = _pushed(edits.added, attention.norm.linear(_pushed(edits.output, output)))
+        parts = centre(norm.linear(added)) if step.centred else norm.linear(added)
+        raw[..., some] = rearrange(score(parts, whole, measure), "src batch dest -> batch dest src")
+        if own is not None:
+            own[:, some] = parts.diagonal(start, 0, 2).mT
+    return raw, own
+
+
+def _pushed(edits: Edits, u: Tensor) -> Tensor:
+    return reduce(lambda u, edit: edit.push(u), edits, u)
