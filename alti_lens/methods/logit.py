@@ -130,9 +130,9 @@ def _attention(parts: Parts, layer: int, attention: Attention, w: Stream) -> Non
         unit = rearrange(
             (w / size).to(attention.W_O), "batch query d_model -> d_model (batch query)"
         )
-        reads = (attention.W_O.flatten(0, 1) @ unit).float().T.reshape(*w.shape[:2], heads, -1) * size[
-            ..., None
-        ]
+        reads = (attention.W_O.flatten(0, 1) @ unit).float().T.reshape(
+            *w.shape[:2], heads, -1
+        ) * size[..., None]
     reads, edited = _through(parts, edits.heads, reads)
     _add(patched, edited)
     _add(parts.by_output[:, :, layer, :heads], along(reads, attention.z))
