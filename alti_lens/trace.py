@@ -36,7 +36,11 @@ def pick(
     u: Float[Tensor, "batch dest *any"], columns: Columns
 ) -> Float[Tensor, "batch query *any"]:
     rows = torch.arange(len(u), device=u.device)[:, None]
-    return u[rows, columns.to(u.device)]
+    return u[rows, columns.to(u.device, non_blocking=True)]
+
+
+def _like(gain: Tensor | float, u: Tensor) -> Tensor | float:
+    return gain.to(u.dtype) if isinstance(gain, Tensor) else gain
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class FrozenNorm:
     def columns(self, u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
         """The part of the map that is the same at every position."""
         u = centre(u) if self.centres else u
-        return u if self.gain is None else u * self.gain
+        return u if self.gain is None else u * _like(self.gain, u)
 
     def linear(self, u: Stream) -> Stream:
         u = self.columns(u)
@@ -78,8 +82,9 @@ class Pattern(Protocol):
     def shape(self) -> torch.Size: ...
 
     def block(
-        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL
-    ) -> Float[Tensor, "batch head dest src"]: ...
+        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
+    ) -> Float[Tensor, "batch head dest src"]:
+        """A `fleeting` block may be overwritten by the next."""
 
     def at(self, columns: Columns) -> Float[Tensor, "batch query head src"]: ...
 
@@ -92,11 +97,13 @@ class StoredPattern:
     def shape(self) -> torch.Size:
         return self.weights.shape
 
-    def block(self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL) -> Tensor:
+    def block(
+        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
+    ) -> Tensor:
         return self.weights[rows, :, dests, sources]
 
     def at(self, columns: Columns) -> Tensor:
-        return pick(self.weights.transpose(1, 2), columns)
+        return pick(self.weights.transpose(1, 2), columns).float()
 
 
 class Jacobian(Protocol):
@@ -145,8 +152,8 @@ class BranchEdits(NamedTuple):
 @dataclass(frozen=True)
 class Attention:
     pattern: Pattern
-    value: Float[Tensor, "batch src head d_head"]
-    # In the model's dtype: ALTI-Logit keeps every layer's, and float32 copies would add up.
+    # Both in the model's dtype. The heads of a group share their values.
+    value: Float[Tensor, "batch src group d_head"]
     W_O: Float[Tensor, "head d_head d_model"]
     bias: Float[Tensor, " d_model"] | None = None
     norm: FrozenNorm = FrozenNorm()
@@ -158,6 +165,11 @@ class Attention:
     causal: bool = False
     # The heads' outputs as the model computed them, before any edit.
     z: Float[Tensor, "batch dest head d_head"] | None = None
+
+    def values(self, sources: slice = ALL) -> Float[Tensor, "batch src head d_head"]:
+        value = self.value[:, sources].float()
+        groups, heads = value.shape[2], len(self.W_O)
+        return value if groups == heads else value.repeat_interleave(heads // groups, 2)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Print the cost of an explanation in plain forward passes:  python benchmarks/run.py [PART ...]
+"""Print the cost of an explanation in sdpa forward passes:  python benchmarks/run.py [PART ...]
 
 Every figure is the median, over rounds, of a ratio of two times from the same round, so the
 machine's drift cancels. The parts are speed, memory, startup, views and runs; by default all.
@@ -8,22 +8,40 @@ import argparse
 import os
 import platform
 import random
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
 import pandas
 import psutil
 import torch
+import transformers
 
 import alti_lens as al
 
 GPT2, BERT, T5 = "gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA = {
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+SHAPES = {
+    "1B": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "tie_word_embeddings": True,
+    },
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+}
 
 
 def ids(length, device="cpu"):
@@ -48,8 +66,8 @@ def ratios(forward, calls, device, budget):
     for _ in range(max(3, min(25, int(budget / once)))):
         order = random.sample(["forward", *calls], len(calls) + 1)
         rounds.append({name: seconds(calls.get(name, forward), device) for name in order})
-    found = {name: statistics.median(r[name] / r["forward"] for r in rounds) for name in calls}
-    return statistics.median(r["forward"] for r in rounds), found
+    costs = {name: statistics.median(r[name] / r["forward"] for r in rounds) for name in calls}
+    return statistics.median(r["forward"] for r in rounds), costs
 
 
 def on_torch_path(call):
@@ -63,96 +81,126 @@ def on_torch_path(call):
     return run
 
 
-def gradient_times_input(model, tokens):
-    kept = []
-    with model.hooks([("blocks.0.hook_resid_pre", lambda stream, hook: kept.append(stream))]):
-        logits = model(tokens[None])[0, -1]
-    return (torch.autograd.grad(logits[389] - logits[318], kept[0])[0] * kept[0]).sum(-1)
+def gradient_times_input(model, tokens, pos=-1):
+    """With no gradient for the weights, and a decoder's logits only where they are read."""
+    embedded = model.get_input_embeddings()(tokens[None]).detach().requires_grad_()
+    options = {"logits_to_keep": 1, "use_cache": False} if pos == -1 else {}
+    logits = model(inputs_embeds=embedded, **options).logits[0, pos]
+    return (torch.autograd.grad(logits[389] - logits[318], embedded)[0] * embedded).sum(-1)
 
 
-@torch.no_grad()
-def dense(model, tokens):
-    """The papers' form, which builds [head, dest, src, d_model]."""
-    cache = model.run_with_cache(tokens[None])[1]
-    for layer, block in enumerate(model.blocks):
-        x, y, pattern, value = (
-            cache[f"blocks.{layer}.{name}"][0]
-            for name in ("hook_resid_pre", "hook_resid_mid", "attn.hook_pattern", "attn.hook_v")
-        )
-        sent = value.transpose(0, 1) @ block.attn.W_O
-        parts = (pattern[..., None] * sent[:, None]).sum(0)
-        parts.diagonal().add_(x.T)
-        (y.abs().sum(-1)[:, None] - (y[:, None] - parts).abs().sum(-1)).clamp(min=0)
+def plain(name, device, cls=transformers.AutoModelForCausalLM):
+    """The model at its fastest: no wrapper, and sdpa attention."""
+    if name in SHAPES:
+        config = transformers.LlamaConfig(**SHAPES[name], **LLAMA)
+        with torch.device(device):
+            model = cls.from_config(
+                config, dtype=torch.float32 if device == "cpu" else torch.bfloat16
+            )
+    else:
+        model = cls.from_pretrained(name, dtype=torch.float32).to(device)
+    for weight in model.parameters():  # Mapped from a file, they can be misaligned and slow.
+        weight.data = weight.data.clone()
+    return model.eval().requires_grad_(False)
 
 
-def cases(device):
-    model = al.load(GPT2, device=device)
-    for length in (16, 32, 64, 128, 512, 1024):
-        t = ids(length, device)
-        calls = {
-            "alti": lambda t=t: al.alti(model, t),
-            "alti_logit": lambda t=t: al.alti_logit(model, t, 389, 318),
-            "alti, torch path": on_torch_path(lambda t=t: al.alti(model, t)),
-            "run_with_cache": torch.no_grad()(lambda t=t: model.run_with_cache(t[None])),
-            "gradient x input": lambda t=t: gradient_times_input(model, t),
-        }
-        if length <= 128:
-            calls["dense"] = lambda t=t: dense(model, t)
-        yield f"GPT-2, {length:,} tokens", lambda t=t: model(t[None]), calls
+def single(model, length, device, pos=-1, loaded=None):
+    t = ids(length, device)
+    options = {"use_cache": False} if pos == -1 else {}
+    calls = {
+        "alti": lambda: al.alti(model, t),
+        "alti_logit": lambda: al.alti_logit(model, t, 389, 318, pos=pos),
+    }
+    if length <= 1024:
+        calls["alti, torch path"] = on_torch_path(calls["alti"])
+    if length <= 1024 or device != "cpu":
+        calls["gradient x input"] = lambda: gradient_times_input(model, t, pos)
+    if loaded:
+        calls["alti_logit, from al.load"] = lambda: al.alti_logit(loaded(), t, 389, 318, pos=pos)
+    return lambda: model(t[None], **options), calls
 
-    # The forward passes get the same sorted batches, already padded.
-    prompts = [ids(6 + k % 12, device).roll(k) for k in range(256)]
-    waiting, batches = sorted(prompts, key=len, reverse=True), []
+
+def prompts(model, device):
+    """The forward passes get the same sorted batches, already padded."""
+    rows = [ids(6 + k % 12, device).roll(k) for k in range(256)]
+    waiting, batches = sorted(rows, key=len, reverse=True), []
     while waiting:
         count = 1024 // len(waiting[0])
         batches.append(torch.nn.utils.rnn.pad_sequence(waiting[:count], batch_first=True))
         waiting = waiting[count:]
     calls = {
-        "alti": lambda: al.alti(model, prompts, progress=False),
-        "alti_logit": lambda: al.alti_logit(model, prompts, 389, 318, progress=False),
+        "alti": lambda: al.alti(model, rows, progress=False),
+        "alti_logit": lambda: al.alti_logit(model, rows, 389, 318, progress=False),
     }
-    yield "GPT-2, 256 prompts of 6 to 17", lambda: [model(b).shape for b in batches], calls
+    return lambda: [model(batch, use_cache=False).logits.shape for batch in batches], calls
 
-    bert = al.load(BERT, device=device)
-    for length in (128, 512):
-        t = ids(length, device)
-        calls = {
-            "alti": lambda t=t: al.alti(bert, t),
-            "alti_logit": lambda t=t: al.alti_logit(bert, t, 2024, 2003, pos=3),
-        }
-        yield f"BERT-base, {length} tokens", lambda t=t: bert(t[None]), calls
 
-    t5, t = al.load(T5, device=device), ids(64, device)
-    calls = {"alti": lambda: al.alti_plus(t5, t, t)}
-    yield "T5-small, 64 + 64, `alti_plus`", lambda: t5(t[None], decoder_input_ids=t[None]), calls
+def translation(model, device):
+    t = ids(64, device)
+    calls = {"alti": lambda: al.alti_plus(model, t, t)}
+    return lambda: model(t[None], decoder_input_ids=t[None], use_cache=False), calls
+
+
+def cases(device):
+    """Each case's name, and a function that prepares it."""
+    model = lru_cache(maxsize=1)(lambda *arguments: plain(arguments[0], device, *arguments[1:]))
+    loaded = lru_cache(maxsize=1)(partial(al.load, device=device))
+    on_cpu = device == "cpu"
+    table = [
+        ("GPT-2", (GPT2,), (16, 32, 64, 128, 512, 1024), -1),
+        ("BERT-base", (BERT, transformers.AutoModelForMaskedLM), (128, 512), 3),
+        ("SmolLM2-135M", (SMOL,), (128, 1024, 4096), -1),
+        ("Llama 1B shape", ("1B",), (128,) if on_cpu else (1024, 4096), -1),
+        ("Llama 8B shape", ("8B",), () if on_cpu else (1024, 4096), -1),
+    ]
+    for title, made, lengths, pos in table:
+        for n in lengths:
+            other = partial(loaded, made[0]) if made[0] not in SHAPES else None
+            yield (
+                f"{title}, {n:,} tokens",
+                lambda made=made, n=n, pos=pos, other=other: single(
+                    model(*made), n, device, pos, other
+                ),
+            )
+    yield "GPT-2, 256 prompts of 6 to 17", lambda: prompts(model(GPT2), device)
+    seq2seq = transformers.AutoModelForSeq2SeqLM
+    yield "T5-small, 64 + 64, `alti_plus`", lambda: translation(model(T5, seq2seq), device)
 
 
 def speed(options):
     columns = [
         "alti",
         "alti_logit",
+        "alti_logit, from al.load",
         "alti, torch path",
-        "run_with_cache",
         "gradient x input",
-        "dense",
     ]
     header("case", "forward, ms", *columns)
-    for name, forward, calls in cases(options.device):
-        if options.only in name:
+    for name, prepare in cases(options.device):
+        if re.search(options.only, name):
+            forward, calls = prepare()
             calls = {k: v for k, v in calls.items() if k in columns[: 2 if options.quick else None]}
-            unit, found = ratios(forward, calls, options.device, 8 if options.quick else 30)
+            unit, costs = ratios(forward, calls, options.device, 8 if options.quick else 30)
             row(
                 name,
                 f"{unit * 1e3:,.0f}",
-                *(f"{found[c]:.2f}" if c in found else "" for c in columns),
+                *(f"{costs[c]:.2f}" if c in costs else "" for c in columns),
             )
+            del forward, calls
 
 
 def memory(options):
+    if options.device == "cuda":
+        model = plain("8B", "cuda")
+        torch.cuda.reset_peak_memory_stats()
+        al.alti_logit(model, ids(32768), 389, 318)
+        return print(
+            f"Llama 8B shape, 32,768 tokens: {torch.cuda.max_memory_reserved() / 1e9:.0f} GB"
+        )
     header("case", "call", "peak of the process, MB")
     for name, length, calls in (
         (GPT2, 1024, ("forward", "alti", "rollout", "alti_logit")),
-        (SMOL, 4096, ("alti_logit",)),
+        (SMOL, 4096, ("forward", "alti_logit", "alti_plus")),
     ):
         for call in calls:
             shown = 'alti, keep="rollout"' if call == "rollout" else call
@@ -169,8 +217,8 @@ def views(options):
     header("GPT-2, 1,024 tokens", "time to draw / time to explain", "HTML, MB")
     for name, call in (("alti", al.alti), ("alti_logit", al.alti_logit)):
         result = call(model, t)
-        _, found = ratios(lambda c=call: c(model, t), {"draw": result.to_html}, "cpu", 0)
-        row(name, f"{found['draw']:.2f}", f"{len(result.to_html().encode()) / 1e6:.2f}")
+        _, costs = ratios(lambda c=call: c(model, t), {"draw": result.to_html}, "cpu", 0)
+        row(name, f"{costs['draw']:.2f}", f"{len(result.to_html().encode()) / 1e6:.2f}")
 
 
 def runs(options):
@@ -217,7 +265,8 @@ def child(*arguments):
 
 
 def as_child(task, name=GPT2, length=16, call=None):
-    model, tokens = al.load(name, device="cpu"), ids(int(length))
+    model = al.load(name, device="cpu") if task == "run" else plain(name, "cpu")
+    tokens = ids(int(length))
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of loading. Linux only.
     if task == "run":
         timed_run(model, int(length), call)
@@ -234,7 +283,8 @@ def as_child(task, name=GPT2, length=16, call=None):
         print(f"{(sizes[1] - sizes[0]) / 1e6:.1f}")
     else:
         {
-            "forward": torch.no_grad()(lambda: model(tokens[None])),
+            "forward": torch.no_grad()(lambda: model(tokens[None], use_cache=False)),
+            "alti_plus": lambda: al.alti_plus(model, tokens[:-32], tokens[-32:]),
             "alti": lambda: al.alti(model, tokens),
             "rollout": lambda: al.alti(model, tokens, keep="rollout"),
             "alti_logit": lambda: al.alti_logit(model, tokens, 389, 318),
@@ -255,8 +305,10 @@ def main():
     parts = {"speed": speed, "memory": memory, "startup": startup, "views": views, "runs": runs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"], help="for speed")
-    parser.add_argument("--only", default="", help="only the speed cases with this in their name")
+    parser.add_argument(
+        "--device", default="cpu", choices=["cpu", "cuda", "mps"], help="for speed and memory"
+    )
+    parser.add_argument("--only", default="", help="only the speed cases whose name matches this")
     parser.add_argument("--quick", action="store_true", help="fewer rounds, and no other methods")
     parser.add_argument("--blimp", metavar="PATH", help="for runs (default: download it)")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
@@ -265,11 +317,10 @@ def main():
         return as_child(*options.child)
     if unknown := set(options.parts) - set(parts):
         parser.error(f"{unknown.pop()} is not one of {', '.join(parts)}")
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformer-lens"))
-    print(
-        f"{options.device}, {platform.machine()}, {torch.get_num_threads()} threads, "
-        f"float32, {libraries}"
+    libraries = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "transformers", "transformer-lens")
     )
+    print(f"{options.device}, {platform.machine()}, {torch.get_num_threads()} threads, {libraries}")
     for name in options.parts or parts:
         print()
         parts[name](options)

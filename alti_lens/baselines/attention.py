@@ -22,7 +22,7 @@ def patterns(
 
     def consume(step: Step) -> None:
         if step.attention and step.attention.cross == cross:
-            layers.append(edited_pattern(step.attention).block().mean(1).cpu())
+            layers.append(edited_pattern(step.attention).block().float().mean(1).cpu())
 
     for group, feed in call.batches(examples, Kept(call.host.n_layers, call.host.n_layers)):
         layers.clear()

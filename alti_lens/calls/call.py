@@ -28,7 +28,6 @@ from . import memory
 
 # One example: a row for each of the model's stacks.
 Example = dict[str, Row]
-BATCH_TOKENS = 1024
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -38,7 +37,7 @@ class Call:
     measure: Measure = "l1"
     invariant: bool = False
     cache: Any = None
-    batch_tokens: int = BATCH_TOKENS
+    batch_tokens: int | None = None
     progress: bool = False
     steps: int = 20  # of integrated gradients
     seed: int = 0
@@ -46,7 +45,8 @@ class Call:
 
     def __post_init__(self) -> None:
         self.measure = check_choice("measure", self.measure, ("l1", "l2_norm"))  # type: ignore[assignment]
-        check_count("batch_tokens", self.batch_tokens)
+        if self.batch_tokens is not None:
+            check_count("batch_tokens", self.batch_tokens)
         check_count("steps", self.steps)
         self.vocabulary = self.host.vocabulary
         self.encode = functools.partial(inputs.encode, self.vocabulary)
@@ -130,8 +130,9 @@ class Call:
 
     def group(self, lengths: Sequence[int]) -> list[list[int]]:
         groups: list[list[int]] = []
+        limit = self.batch_tokens or memory.batch_tokens(self.host)
         for k in sorted(range(len(lengths)), key=lambda k: -lengths[k]):
-            if not groups or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > self.batch_tokens:
+            if not groups or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > limit:
                 groups.append([])
             groups[-1].append(k)
         return groups

@@ -10,11 +10,13 @@ import torch
 
 from ..errors import AltiError
 from ..host.adapters import Host
+from ..host.capture.attention import needs_pattern
 
-# A layer's scores, masked scores and pattern are alive together in the model's own attention.
+# Where a hook needs a pattern, its scores and masked scores are alive beside it.
 _PATTERN_COPIES = 3
 # The explained rows of the patterns, their products, and those in one tensor.
 _VECTOR_COPIES = 3
+_TRIFLE = 2**27  # bytes that are not worth asking the system about
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,18 @@ class Kept:
     option: "tuple[str, Kept] | None" = None
     # How many `[src]` vectors it makes for each example, for the positions that it explains.
     vectors: Sequence[int] = ()
+    routed: int = 0  # for how many layers it holds the matrix or, if smaller, its inputs
 
 
 def check(
     host: Host, lengths: Sequence[int], groups: list[list[int]], kept: Kept, *, as_given: bool
 ) -> None:
     def estimate(kept: Kept, groups: list[list[int]]) -> tuple[int, int]:
-        pairs = max(len(group) * max(lengths[k] for k in group) ** 2 for group in groups)
-        running = 4 * pairs * (_PATTERN_COPIES * host.n_heads + kept.while_running)
+        shapes = [(len(group), max(lengths[k] for k in group)) for group in groups]
+        pairs = max(rows * length**2 for rows, length in shapes)
+        patterns = _PATTERN_COPIES * host.n_heads if needs_pattern(host) else 2
+        running = 4 * pairs * (patterns + kept.while_running)
+        running += kept.routed * max(routed_bytes(host, *shape) for shape in shapes)
         results = 4 * kept.in_result * sum(length**2 for length in lengths)
         if kept.vectors:
             widest = (len(g) * max(kept.vectors[k] for k in g) * lengths[g[0]] for g in groups)
@@ -43,7 +49,7 @@ def check(
         return running, results
 
     def fits(running: int, results: int) -> bool:
-        if running + results < 2**27:  # Not worth asking the system.
+        if running + results < _TRIFLE:
             return True
         if host.device.type != "cuda":
             return running + results <= available(host.device)
@@ -71,6 +77,25 @@ def check(
         f"Explaining {len(lengths)} row(s) of up to {max(lengths)} tokens needs about "
         f"{_gb(sum(needed))} of memory, and {_gb(available(host.device))} is free. {remedy}"
     )
+
+
+def routed_bytes(host: Host, rows: int, length: int) -> int:
+    """Of one layer's matrix; or of its queries, keys, values and two streams."""
+    inputs = host.weight.shape[1] * (8 + 3 * host.weight.element_size())
+    return rows * length * (4 * length if needs_pattern(host) else min(4 * length, inputs))
+
+
+def batch_tokens(host: Host) -> int:
+    """A CPU gains nothing from more than 1,024. A GPU gets what a backward pass could also hold."""
+    if host.device.type != "cuda":
+        return 1024
+    per_token = 32 * host.n_layers * host.weight.shape[1] * host.weight.element_size()
+    return max(1024, min(16384, available(host.device) // (2 * per_token)))
+
+
+def is_ample(device: torch.device, size: int) -> bool:
+    """Whether so many bytes can be held for the sake of speed."""
+    return size < _TRIFLE or size < available(device) // 4
 
 
 def available(device: torch.device) -> int:

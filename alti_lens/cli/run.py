@@ -29,7 +29,7 @@ def register(commands: Any) -> None:
     shared.add_method(parser)
     parser.add_argument("--shard-rows", type=shared.count, metavar="N", help="default: 512")
     parser.add_argument(
-        "--batch-tokens", type=shared.count, default=1024, metavar="N", help="default: 1024"
+        "--batch-tokens", type=shared.count, metavar="N", help="default: what suits the device"
     )
 
     group = parser.add_argument_group("reading")

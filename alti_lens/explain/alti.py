@@ -7,7 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..calls.call import BATCH_TOKENS, Call, collect, cut, in_order, own
+from ..calls import memory
+from ..calls.call import Call, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
@@ -35,7 +36,7 @@ def alti(
     invariant: bool = False,
     keep: Literal["layers", "rollout"] = "layers",
     str_tokens: Sequence[Any] | None = None,
-    batch_tokens: int = BATCH_TOKENS,
+    batch_tokens: int | None = None,
     progress: bool = True,
 ) -> AltiResult | Batch[AltiResult]:
     """How much each token draws on each other token, in every layer of a decoder or an encoder.
@@ -115,7 +116,10 @@ def _matrices(
 ) -> tuple[Float[Tensor, "batch layer dest src"], dict[str, Float[Tensor, "batch dest"]]]:
     """Every layer's matrix, or with a `count` of one their product; and each edit's share."""
     batch, size = feed[call.last].ids.shape
-    kept = torch.empty(batch, count, size, size, dtype=torch.float32, device="cpu")
+    # Each copy to the host would stop the device.
+    device = call.host.device
+    device = device if memory.is_ample(device, 4 * batch * count * size**2) else torch.device("cpu")
+    kept = torch.empty(batch, count, size, size, dtype=torch.float32, device=device)
     edits: dict[str, Tensor] = {}
     passed: Any = None  # what edits let pass since the last matrix
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..baselines import BASELINES, Method, trials
 from ..calls import aims, questions
-from ..calls.call import BATCH_TOKENS, Call, collect, in_order
+from ..calls.call import Call, collect, in_order
 from ..calls.questions import Goal, Question
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
@@ -47,7 +47,7 @@ def attribute(
     steps: int = 20,
     seed: int = 0,
     str_tokens: Sequence[Any] | None = None,
-    batch_tokens: int = BATCH_TOKENS,
+    batch_tokens: int | None = None,
     progress: bool = True,
 ) -> Attribution | Batch[Attribution]:
     """Score the input tokens, by any method.

@@ -9,7 +9,7 @@ import torch
 from ..baselines import BASELINES
 from ..baselines.patching import Circuit, Contrast
 from ..calls import aims, questions
-from ..calls.call import BATCH_TOKENS, Call, in_order
+from ..calls.call import Call, in_order
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
 from ..results import Comparison
@@ -42,7 +42,7 @@ def compare(
     attention_mask: Any = None,
     invariant: bool = False,
     str_tokens: Sequence[Any] | None = None,
-    batch_tokens: int = BATCH_TOKENS,
+    batch_tokens: int | None = None,
     progress: bool = True,
 ) -> Comparison:
     """Score a model's heads and input tokens by several methods, averaged over the prompts.

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..calls import aims, questions
-from ..calls.call import BATCH_TOKENS, Call, Example, collect, cut, in_order, own
+from ..calls.call import Call, Example, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..calls.questions import Goal, Question
 from ..host.adapters import adapt
@@ -48,7 +48,7 @@ def alti_logit(
     cache: Any = None,
     invariant: bool = False,
     str_tokens: Sequence[Any] | None = None,
-    batch_tokens: int = BATCH_TOKENS,
+    batch_tokens: int | None = None,
     progress: bool = True,
 ) -> LogitResult | Batch[Any]:
     """Split a logit, or the difference of two, among the input tokens, the MLPs and the biases.
@@ -133,7 +133,9 @@ def each(
     )
     examples = [_needed(call, question) for question in asked]
     vectors = [len(q.goals) * call.host.n_layers * (call.host.n_heads + 1) for q in asked]
-    for group, feed in call.batches(examples, Kept(call.host.n_layers, 0, vectors=vectors)):
+    held = call.host.n_layers
+    kept = Kept(held * with_layers, 0, vectors=vectors, routed=held * (not with_layers))
+    for group, feed in call.batches(examples, kept):
         yield from zip(
             group, _explain(call, feed, [asked[k] for k in group], with_layers), strict=True
         )
@@ -155,7 +157,7 @@ def _explain(
     layers = len(host.find(host.wiring.stacks[-1].blocks))
     top = call.attended - 1
     steps: list[Step] = []
-    chain = Chain(call.measure)
+    chain = Chain(call.measure, keeps="matrix" if with_layers else "smaller")
 
     def consume(step: Step) -> None:
         if step.stack == call.last:
@@ -165,7 +167,7 @@ def _explain(
         elif step.attention:
             # Nothing is routed through the top layer.
             routes = step.stack != call.last or step.layer < top or with_layers
-            chain.add_matrix(step, call.matrix(step, feed) if routes else None)
+            chain.add_attention(step, feed[step.stack].ends if routes else None)
 
     head = call.capture(feed, consume, columns=columns, place=place)
     assert head is not None

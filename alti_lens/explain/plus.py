@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from ..calls.call import BATCH_TOKENS, Call, Example, collect, cut, in_order, own
+from ..calls import memory
+from ..calls.call import Call, Example, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt
@@ -40,7 +41,7 @@ def alti_plus(
     cache: Any = None,
     invariant: bool = False,
     str_tokens: Sequence[Any] | None = None,
-    batch_tokens: int = BATCH_TOKENS,
+    batch_tokens: int | None = None,
     progress: bool = True,
 ) -> PlusResult | Batch[PlusResult]:
     """How much each token of a translation or an answer relies on the source.
@@ -104,7 +105,7 @@ def explain(call: Call, rows: list[Row], wanted: list[Target]) -> list[PlusResul
 
     results: dict[int, PlusResult] = {}
     layers = call.host.n_layers
-    kept = Kept(layers, layers // 2 if call.host.kind == "encoder-decoder" else 0)
+    kept = Kept(layers, layers // 2) if call.host.kind == "encoder-decoder" else Kept(3, 0)
     for group, feed in call.batches(examples, kept):
         pairs = [(rows[k], wanted[k]) for k in group]
         results |= dict(zip(group, _explain(call, feed, pairs), strict=True))
@@ -170,15 +171,20 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
     translates = call.host.kind == "encoder-decoder"
     spans = [(0 if translates else len(row.shown) - 1, len(target.ids)) for row, target in pairs]
     columns = feed["decoder"].columns([range(first, first + size) for first, size in spans])
+    must_check = call.as_given or not call.host.causal
     chain = Chain(call.measure, is_output=True)
+    if not translates:
+        held = memory.routed_bytes(call.host, *feed["decoder"].ids.shape) * call.host.n_layers
+        is_roomy = memory.is_ample(call.host.device, held)
+        chain.keeps = "product" if not is_roomy else "matrix" if must_check else "smaller"
 
     def consume(step: Step) -> None:
         if step.edits_stream:
             chain.add_edit(step)
         elif step.attention:
-            chain.add_matrix(step, matrix := call.matrix(step, feed))
+            matrix = chain.add_attention(step, feed[step.stack].ends)
             is_own = step.stack == "decoder" and not step.attention.cross
-            if is_own and (call.as_given or not call.host.causal):
+            if is_own and must_check and matrix is not None:
                 _check_causal(matrix, feed["decoder"].mask, step.layer)
 
     head = call.capture(feed, consume, columns=columns)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..calls import questions
-from ..calls.call import BATCH_TOKENS, Call, collect, cut, in_order, own
+from ..calls.call import Call, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..errors import AltiError
 from ..host.adapters import adapt
@@ -32,7 +32,7 @@ def routes(
     cache: Any = None,
     invariant: bool = False,
     str_tokens: Sequence[Any] | None = None,
-    batch_tokens: int = BATCH_TOKENS,
+    batch_tokens: int | None = None,
     progress: bool = True,
 ) -> RouteResult | Batch[RouteResult]:
     """Information Flow Routes: the graph of the paths that matter for one prediction.

@@ -13,6 +13,8 @@ class Family:
     """A setting is named as in the model's config. One that the config lacks has no effect."""
 
     wiring: str = "pre-norm"  # its row in the tables of wiring.py
+    plain: str | None = None  # its row for a plain model, where that is another
+    old_names: Mapping[str, str] = field(default_factory=dict)  # of modules, in transformers 4
     # Only a family whose whole forward pass the tests cover has its runs cut short. Any other
     # runs to its logits, so that what lies after the last attention is checked too.
     tested: bool = True
@@ -26,6 +28,7 @@ class Family:
     logit_cap: str = "final_logit_softcapping"
     # The first of these that is set says if the unembedding's input is divided by sqrt(d_model).
     scales_features_if: tuple[str, ...] = ()
+    norms_add_one: bool = False  # to their weights
     mlp_holds_attention: bool = False  # the attention's output is added to the MLP's, in place
 
     positions_follow_padding_id: bool = False
@@ -88,12 +91,15 @@ _BART = Family(
 
 # By `config.model_type`.
 FAMILIES = {
-    **dict.fromkeys(("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_oss", "phi", "phi3"), Family()),
-    **dict.fromkeys(("llama", "mistral", "mixtral", "qwen2", "qwen3", "granite"), Family()),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "olmo"), Family()),
-    "opt": Family("bare-mlp"),
-    "bloom": Family("bare-mlp", unbounded=True),
-    "falcon": Family(mlp_holds_attention=True),
+    **{name: Family(plain=name) for name in ("gpt2", "gpt_neo", "gpt_neox", "gptj", "phi")},
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "granite"), Family()),
+    **dict.fromkeys(("gpt_oss", "phi3", "olmo"), Family()),
+    "mixtral": Family(old_names={"mlp": "block_sparse_moe"}),
+    "gemma": Family(norms_add_one=True),
+    **dict.fromkeys(("gemma2", "gemma3_text"), Family(plain="sandwich", norms_add_one=True)),
+    "opt": Family("bare-mlp", "opt"),
+    "bloom": Family("bare-mlp", "bloom", unbounded=True),
+    "falcon": Family(plain="falcon", mlp_holds_attention=True),
     "cohere": Family(old_bridge_differs=True),
     "cohere2": Family(tested=False, old_bridge_differs=True),
     "olmo2": Family("branch-norm"),

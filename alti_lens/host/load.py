@@ -151,7 +151,10 @@ def _stays_plain(model: Any) -> bool:
         for ending, since in known.bridged_since.items()
     )
     alike = all(getattr(config, a) == getattr(config, b) for a, b in known.bridge_needs_equal)
-    return known.wiring in wiring.PLAIN and not (bridged and alike)
+    if (row := wiring.PLAIN.get(known.wiring)) and row.kind != "decoder":
+        return not (bridged and alike)
+    # TransformerLens 2 knows a decoder only by its name on the Hub.
+    return version("transformer-lens") < (3, 0) and os.path.isdir(config.name_or_path)
 
 
 def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: Any) -> Any:

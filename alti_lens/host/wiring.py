@@ -12,8 +12,10 @@ from ..trace import Kind, Stack
 
 @dataclass(frozen=True)
 class AttentionWiring:
-    pattern: str
-    value: str
+    module: str
+    # Where a host shows no pattern and values, its attention module is watched for them.
+    pattern: str | None
+    value: str | None
     z: str
     out: str | None  # Before any norm. Computed from `z` where it cannot be observed.
     weights: str  # A module with `W_O`, or the output projection itself.
@@ -66,7 +68,7 @@ def _encoder(attention: AttentionWiring, mlp: str, head: HeadWiring, **sites: st
 
 def _hooked(name: str, **fields: object) -> AttentionWiring:
     sites = (f"{name}.hook_pattern", f"{name}.hook_v", f"{name}.hook_z", f"hook_{name}_out")
-    return replace(AttentionWiring(*sites, weights=name), **fields)  # type: ignore[arg-type]
+    return replace(AttentionWiring(name, *sites, weights=name), **fields)  # type: ignore[arg-type]
 
 
 def _hooked_t5(name: Stack, *steps: AttentionWiring) -> StackWiring:
@@ -104,7 +106,7 @@ HOOKED = {
 
 def _bridged(name: str, **fields: object) -> AttentionWiring:
     sites = (f"{name}.hook_pattern", f"{name}.v.hook_out", f"{name}.o.hook_in")
-    wiring = AttentionWiring(*sites, out=f"{name}.o.hook_out", weights=name)
+    wiring = AttentionWiring(name, *sites, out=f"{name}.o.hook_out", weights=name)
     return replace(wiring, **fields)  # type: ignore[arg-type]
 
 
@@ -143,9 +145,23 @@ BRIDGE = {
 # Plain Hugging Face models. Blocks and final norms start at `model.base_model`, written `^`.
 
 
-def _plain(attention: str, value: str, out: str, **fields: object) -> AttentionWiring:
-    wiring = AttentionWiring(f"{attention}:last", value, f"{out}:in", out, weights=out)
+def _plain(attention: str, value: str | None, out: str, **fields: object) -> AttentionWiring:
+    wiring = AttentionWiring(attention, None, value, f"{out}:in", out, weights=out)
     return replace(wiring, **fields)  # type: ignore[arg-type]
+
+
+def _plain_decoder(
+    out: str = "self_attn.o_proj",
+    mlp: str = "mlp",
+    blocks: str = "layers",
+    final_norm: str = "norm",
+    input_norm: str | None = "input_layernorm",
+    branch_norm: str | None = None,
+) -> Wiring:
+    """The defaults are Llama's names."""
+    step = _plain(out.rpartition(".")[0], None, out, input_norm=input_norm, branch_norm=branch_norm)
+    stack = StackWiring("decoder", f"^.{blocks}", (step,), mlp, ":in", "", None, f"^.{final_norm}")
+    return Wiring("decoder", (stack,), HeadWiring("lm_head"))
 
 
 def _plain_encoder(
@@ -176,7 +192,29 @@ def _plain_t5(name: Stack, *steps: str) -> StackWiring:
     return StackWiring(name, f"{name}.block", attention, mlp, ":in", "", final_norm=norm)
 
 
+_GPT = {"blocks": "h", "final_norm": "ln_f"}
 PLAIN = {
+    "pre-norm": _plain_decoder(),
+    "sandwich": _plain_decoder(
+        mlp="post_feedforward_layernorm", branch_norm="post_attention_layernorm"
+    ),
+    "branch-norm": _plain_decoder(
+        mlp="post_feedforward_layernorm", input_norm=None, branch_norm="post_attention_layernorm"
+    ),
+    "gpt2": _plain_decoder("attn.c_proj", **_GPT, input_norm="ln_1"),
+    "gpt_neo": _plain_decoder("attn.attention.out_proj", **_GPT, input_norm="ln_1"),
+    "gptj": _plain_decoder("attn.out_proj", **_GPT, input_norm="ln_1"),
+    "bloom": _plain_decoder("self_attention.dense", "mlp.dense_4h_to_h", **_GPT),
+    "falcon": _plain_decoder("self_attention.dense", **_GPT),
+    "gpt_neox": _plain_decoder("attention.dense", final_norm="final_layer_norm"),
+    "phi": _plain_decoder("self_attn.dense", final_norm="final_layernorm"),
+    "opt": _plain_decoder(
+        "self_attn.out_proj",
+        "fc2",
+        "decoder.layers",
+        "decoder.final_layer_norm",
+        "self_attn_layer_norm",
+    ),
     "bert": _plain_encoder(
         "^.encoder.layer",
         _plain(

@@ -2,14 +2,14 @@
 
 import ctypes
 import functools
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..errors import check_choice, warn
+from ..errors import warn
 from .tile import Tile
 
 LANES = 16
@@ -18,42 +18,48 @@ LANES = 16
 class Kernel:
     """`tiled.reduce` as machine code, for one head count and one measure."""
 
-    def __init__(self, heads: int, squares: bool) -> None:
+    def __init__(self, heads: int, squares: bool, cpu: str | None = None) -> None:
+        """`cpu` is for tests: an older processor that this one can stand in for."""
         import llvmlite.binding as llvm
 
         from .llvm_ir import ARGUMENTS, build
 
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        features = "" if cpu else llvm.get_host_cpu_features().flatten()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
+            cpu=cpu or llvm.get_host_cpu_name(), features=features, jit=True
         )
-        module = llvm.parse_assembly(str(build(heads, LANES, squares)))
+        lanes = LANES if "+avx512f" in features.split(",") else LANES // 2
+        module = llvm.parse_assembly(str(build(heads, lanes, squares)))
         module.verify()
         # The engine owns the code, so it must live as long as the address.
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
         self._address = self._engine.get_function_address("reduce")
-        self._names = ARGUMENTS
+        self._names, self._heads = ARGUMENTS, heads
 
     def __call__(self, tile: Tile) -> None:
-        pattern, sent, signs, bounds, out, diagonal, own, lengths = vars(tile).values()
         # Machine code checks nothing, so everything that it assumes is made true here.
-        batch, heads, dests, sources = pattern.shape
-        width = sent.shape[-1]
-        pattern, sent = (u if u.stride(-1) == 1 else u.contiguous() for u in (pattern, sent))
-        signs, bounds = signs.contiguous(), bounds.contiguous()
-        lengths = lengths.to("cpu", torch.int64).clamp(0, dests)
-        tensors = {"pattern": pattern, "sent": sent, "signs": signs, "bounds": bounds, "out": out}
+        batch, heads, dests, sources = tile.pattern.shape
+        width, diagonal, own = tile.sent.shape[-1], tile.diagonal, tile.own
+        given = {"pattern": tile.pattern.mT, "sent": tile.sent, "whole": tile.whole}
+        tensors = {name: _in_rows(u) for name, u in given.items()} | {
+            "scale": tile.scale,
+            "out": tile.out,
+        }
         if diagonal is not None and own is not None:
-            tensors |= {"diagonal": diagonal, "own": own}
+            tensors |= {"diagonal": diagonal.float(), "own": own}
+        lengths = tile.lengths.to("cpu", torch.int64).clamp(0, dests)
         if not (
             all(u.dtype == torch.float32 and u.is_cpu for u in tensors.values())
-            and sent.shape == (batch, sources, heads, width)
-            and signs.shape == bounds.shape == (batch, dests, width)
-            and out.shape == (batch, dests, sources)
+            and heads == self._heads
+            and tile.sent.shape == (batch, sources, heads, width)
+            and tile.whole.shape == (batch, dests, width)
+            and tile.scale.shape == (batch, dests)
+            and tile.out.shape == (batch, dests, sources)
             and lengths.shape == (batch,)
-            and out.stride(-1) == 1
+            and (sources == 1 or tile.out.stride(-1) == 1)
             and (diagonal is None or diagonal.shape == (batch, sources, heads))
             and (own is None or (own.shape == (batch, sources, width) and own.stride(-1) == 1))
             and width % LANES == 0
@@ -63,20 +69,21 @@ class Kernel:
         values = dict.fromkeys(self._names, 0) | {name: u.data_ptr() for name, u in tensors.items()}
         for name, u in tensors.items():
             values |= {f"{name}_{axis}": stride for axis, stride in enumerate(u.stride())}
-        values |= dict(lengths=lengths.data_ptr(), batch=batch, sources=sources, width=width)
+        values |= dict(batch=batch, dests=dests, sources=sources, width=width)
+        values |= dict(lengths=lengths.data_ptr(), causal=tile.causal)
         arguments = (ctypes.c_int64 * len(self._names))(*(values[name] for name in self._names))
         _run(self._address, ctypes.addressof(arguments), torch.get_num_threads())
 
 
-def kernel(heads: int, squares: bool) -> Kernel | None:
-    """The kernel, or None where the torch path has to serve."""
-    choice = os.environ.get("ALTI_LENS_KERNEL") or "fused"
-    check_choice("ALTI_LENS_KERNEL", choice, ("fused", "torch"))
-    return _compiled(heads, squares) if choice == "fused" else None
+def _in_rows(u: Tensor) -> Tensor:
+    """In float32, with its last axis unbroken."""
+    fits = u.stride(-1) == 1 and u.dtype == torch.float32
+    return u if fits else torch.empty(u.shape, dtype=torch.float32, device="cpu").copy_(u)
 
 
 @functools.cache
-def _compiled(heads: int, squares: bool) -> Kernel | None:
+def kernel(heads: int, squares: bool) -> Kernel | None:
+    """None where the torch path has to serve."""
     try:
         return Kernel(heads, squares)
     except (ImportError, OSError, RuntimeError) as error:

@@ -8,7 +8,9 @@ tile at a time. Per coordinate, with `t = sign(y) * T`:
 The right side subtracts no two large numbers, so a small part of a large whole keeps its digits.
 """
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal
 
 import torch
@@ -16,9 +18,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..errors import check_choice
+from ..scratch import scratch
 from ..trace import Pattern, Stream
-from . import llvm, tiled
-from .tile import Tile
+from . import llvm, tiled, triton
+from .tile import Tile, sign
 
 Measure = Literal["l1", "l2_norm"]
 
@@ -32,13 +36,13 @@ def score(
     """One part for each whole, before clamping."""
     if measure == "l2_norm":
         return torch.linalg.vector_norm(part, dim=-1)
-    t = part * _sign(whole)
+    t = part * sign(whole)
     return torch.minimum(t, 2 * whole.abs() - t).sum(-1)
 
 
 def proximity(
     pattern: Pattern,
-    value: Float[Tensor, "batch src head d_head"],
+    value: Float[Tensor, "batch src group d_head"],
     W_O: Float[Tensor, "head d_head d_model"],
     whole: Stream,
     scale: Float[Tensor, "batch dest 1"] | None,
@@ -47,47 +51,56 @@ def proximity(
     want_own: bool,
     causal: bool = False,
 ) -> tuple[Float[Tensor, "batch dest src"], Stream | None]:
-    """`score` of each `T_ij = scale_i * sum_h pattern_hij * value_jh @ W_O[h]`; and `T_ii`."""
+    """`score` of each `T_ij = scale_i * sum_h pattern_hij * value_jh @ W_O[h]`; and `T_ii`.
+
+    Heads in one group share their values.
+    """
     batch, heads, dests, sources = pattern.shape
-    d_model = W_O.shape[-1]
-    kernel = llvm.kernel(heads, measure == "l2_norm") if whole.is_cpu else None
-    signs, bounds = _sign(whole), whole.abs().mul_(2)
-    if scale is not None:
-        signs *= scale
-    if kernel and (extra := -d_model % llvm.LANES):
-        W_O, signs, bounds = (pad(u, (0, extra)) for u in (W_O, signs, bounds))
+    d_model, on = W_O.shape[-1], "cpu" if whole.is_cpu else "other"
+    kernel = _kernel(heads, measure == "l2_norm", W_O.dtype, whole.device)
+    if whole.is_cpu and (extra := -d_model % llvm.LANES):
+        W_O, whole = pad(W_O, (0, extra)), pad(whole, (0, extra))
     width = W_O.shape[-1]
+    scales = whole.new_ones(()).expand(batch, dests) if scale is None else scale[..., 0]
 
     raw = whole.new_zeros(batch, dests, sources)
     own = whole.new_empty(batch, dests, width) if want_own else None
-    limit = max(1, _CHUNK["cpu" if whole.is_cpu else "other"] // (heads * width))
+    limit = max(1, _CHUNK[on] // (heads * max(width, dests)))
     for rows, columns in _chunks(batch, sources, limit):
-        chunk, first = value[rows, columns], columns.start if causal else 0
-        sent = torch.bmm(chunk.flatten(0, 1).transpose(0, 1), W_O).transpose(0, 1)
-        block = pattern.block(rows, slice(first, None), columns)
+        chunk, first = value[rows, columns].to(W_O), columns.start if causal else 0
+        shared = chunk.flatten(0, 1).transpose(0, 1)
+        if len(shared) != heads:
+            shared = shared.repeat_interleave(heads // len(shared), 0)
+        sent = torch.bmm(shared, W_O, out=scratch("sent", (*shared.shape[:2], width), W_O))
+        block = pattern.block(rows, slice(first, None), columns, fleeting=True)
         tile = Tile(
             block,
-            sent.unflatten(0, chunk.shape[:2]),
-            signs[rows, first:],
-            bounds[rows, first:],
+            sent.transpose(0, 1).unflatten(0, chunk.shape[:2]),
+            whole[rows, first:],
+            scales[rows, first:],
             raw[rows, first:, columns],
             None if own is None else block.diagonal(first - columns.start, -2, -1).mT,
             None if own is None else own[rows, columns],
             lengths[rows] - first,
+            causal,
         )
-        if kernel:
-            kernel(tile)
-        else:
-            tiled.reduce(tile, measure == "l2_norm")
+        kernel(tile)
 
     if own is not None:
-        own = own[..., :d_model] if scale is None else own[..., :d_model] * scale
+        own = own[..., :d_model] if scale is None else own[..., :d_model].mul_(scale)
     return raw.sqrt_() if measure == "l2_norm" else raw, own
 
 
-def _sign(whole: Float[Tensor, "*any"]) -> Float[Tensor, "*any"]:
-    # Never zero: at y = 0 either sign gives -|T|.
-    return torch.copysign(whole.new_ones(()), whole)
+def _kernel(
+    heads: int, squares: bool, dtype: torch.dtype, device: torch.device
+) -> Callable[[Tile], None]:
+    choice = os.environ.get("ALTI_LENS_KERNEL") or "fused"
+    choice, fused = check_choice("ALTI_LENS_KERNEL", choice, ("fused", "torch", "triton")), None
+    if choice == "triton" or (choice == "fused" and device.type == "cuda"):
+        fused = triton.kernel(heads, squares, dtype, device)
+    elif choice == "fused" and device.type == "cpu":
+        fused = llvm.kernel(heads, squares)
+    return fused or partial(tiled.reduce, squares=squares)
 
 
 def _chunks(batch: int, sources: int, limit: int) -> Iterator[tuple[slice, slice]]:

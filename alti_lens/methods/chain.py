@@ -6,16 +6,18 @@ An edit of the stream passes a share of each position on, and keeps the rest as 
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, cast
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..kernels.reduction import Measure
+from ..kernels.triangular import product
+from ..patterns import ComputedPattern
 from ..trace import Stack, Step
-from .contributions import kept_share
+from .contributions import contributions, kept_share
 from .plus import through_cross
 
 Matrix = Float[Tensor, "batch dest src"]
@@ -29,18 +31,34 @@ class Link:
     below: int  # how many self-attention steps came before its output
     cross: bool = False
     edit: str | None = None
+    # In the place of a matrix, the step and the rows' lengths from which it is made when needed.
+    inputs: tuple[Step, Int[Tensor, " batch"]] | None = None
 
 
 @dataclass
 class Chain:
     measure: Measure
     is_output: bool = False  # whether the rows to route are over the stack's output
+    # What a self-attention step may leave: its matrix, the smaller of that and its inputs, or
+    # (for rows over the output) only its product with those before it.
+    keeps: Literal["matrix", "smaller", "product"] = "matrix"
     links: dict[Stack, list[Link]] = field(default_factory=lambda: defaultdict(list))
 
-    def add_matrix(self, step: Step, matrix: Matrix | None) -> None:
-        """None for a layer that nothing will be routed through."""
-        assert step.attention is not None
-        self.links[step.stack].append(Link(matrix, step.layer + 1, step.attention.cross))
+    def add_attention(self, step: Step, lengths: Int[Tensor, " batch"] | None) -> Matrix | None:
+        """Without `lengths`, nothing is routed through it. Gives its matrix, if one is made."""
+        attention, links = step.attention, self.links[step.stack]
+        assert attention is not None
+        link, matrix = Link(None, step.layer + 1, attention.cross), None
+        if lengths is not None and self.keeps == "smaller" and _is_smaller_than_its_matrix(step):
+            step = replace(step, attention=replace(attention, z=None), total=None)
+            link = replace(link, inputs=(step, lengths))
+        elif lengths is not None:
+            whole = matrix = contributions(step, lengths, self.measure)
+            if self.keeps == "product" and links and links[-1].edit is None:
+                whole = product(matrix, cast(Tensor, links.pop().weights))
+            link = replace(link, weights=whole)
+        links.append(link)
+        return matrix
 
     def add_edit(self, step: Step) -> None:
         links, share = self.links[step.stack], kept_share(step, self.measure)
@@ -80,7 +98,8 @@ class Chain:
             first = 0 if side is source or self.is_output else link.below
             if (above := side[:, first:]).numel() == 0:
                 continue
-            flat, weights = above.flatten(1, 2), link.weights
+            flat = above.flatten(1, 2)
+            weights = contributions(*link.inputs, self.measure) if link.inputs else link.weights
             assert weights is not None
             flat = flat.to(weights.device)
             if link.edit is not None:
@@ -94,3 +113,11 @@ class Chain:
                 flat = flat @ weights
             above.copy_(flat.view(above.shape))
         return rows, dict(edits)
+
+
+def _is_smaller_than_its_matrix(step: Step) -> bool:
+    assert step.attention is not None
+    if not isinstance(pattern := step.attention.pattern, ComputedPattern):
+        return False
+    held = pattern.query, pattern.key, step.attention.value, step.residual, step.output
+    return sum(u.nbytes for u in held) < 4 * pattern.shape.numel() // pattern.shape[1]

@@ -138,11 +138,14 @@ def _attention(parts: Parts, layer: int, attention: Attention, w: Stream) -> Non
     _add(parts.by_output[:, :, layer, :heads], along(reads, attention.z))
 
     pattern = attention.pattern.block()
-    sent = einsum(
+    grouped = rearrange(
         reads,
-        attention.value.float(),
-        "batch query head d_head, batch src head d_head -> batch head query src",
+        "batch query (group each) d -> batch group (each query) d",
+        group=attention.value.shape[2],
     )
+    sent = (
+        grouped @ rearrange(attention.value.float(), "batch src group d -> batch group d src")
+    ).view(pattern.shape)
     columns = slice(sources) if attention.cross else slice(-sources, None)
     _add(parts.direct[:, :, layer, :heads, columns], (pattern * sent).transpose(1, 2))
     if attention.value_bias is not None:

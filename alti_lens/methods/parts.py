@@ -40,14 +40,14 @@ def proximities(
     if any(edit.rest for edits in attention.edits for edit in edits):
         return _in_full(step, whole, measure, want_own, heads)
     # The frozen norms split into a map of columns, which folds into W_O, and a scale per row.
-    W_O = norm.columns(attention.norm.columns(attention.W_O[heads].float()))
+    W_O = norm.columns(attention.norm.columns(attention.W_O[heads]))
     scale = None
     for sigma in (attention.norm.sigma, norm.sigma):
         if sigma is not None:
             scale = 1 / sigma if scale is None else scale / sigma
     terms = (
         edited_pattern(attention, heads),
-        attention.value[:, :, heads],
+        attention.value if heads == ALL else attention.values()[:, :, heads],
         centre(W_O) if step.centred else W_O,
     )
     return proximity(*terms, whole, scale, lengths, measure, want_own, attention.causal)
@@ -79,11 +79,13 @@ class _Scaled:
         batch, dests, heads = self.factor[..., self.heads].shape
         return torch.Size((batch, heads, dests, self.pattern.shape[-1]))
 
-    def block(self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL) -> Tensor:
+    def block(
+        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
+    ) -> Tensor:
         factor = rearrange(
             self.factor[rows, dests, self.heads], "batch dest head -> batch head dest 1"
         )
-        return self.pattern.block(rows, dests, sources)[:, self.heads] * factor
+        return self.pattern.block(rows, dests, sources, fleeting)[:, self.heads] * factor
 
     def at(self, columns: Columns) -> Tensor:
         return (self.pattern.at(columns) * pick(self.factor, columns)[..., None])[:, :, self.heads]
@@ -99,7 +101,7 @@ def _in_full(step: Step, whole: Stream, measure: Measure, want_own: bool, heads:
     width = max(1, _ELEMENTS // (whole.numel() * (count if edits.results else 1)))
     for start in range(0, sources, width):
         some = slice(start, start + width)
-        terms = attention.pattern.block(sources=some).float(), attention.value[:, some] * chosen
+        terms = attention.pattern.block(sources=some).float(), attention.values(some) * chosen
         z = einsum(
             *terms, "batch head dest src, batch src head d_head -> src batch dest head d_head"
         )

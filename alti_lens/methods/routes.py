@@ -1,6 +1,7 @@
 """Information Flow Routes (Ferrando and Voita, 2024): ALTI's proximity for every part of a step."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..kernels.reduction import score
-from ..trace import Step, centre
+from ..trace import Step, StoredPattern, centre
 from .parts import proximities, residual_and_whole
 
 # "embed" (in layer -1), "attn", "mlp" or "resid"; the layer; the position.
@@ -29,7 +30,12 @@ def attention_shares(
     """The share of each (head, source) part, and of the residual. Together they sum to 1."""
     assert step.attention is not None
     residual, whole = residual_and_whole(step)
-    each = (slice(head, head + 1) for head in range(step.attention.pattern.shape[1]))
+    # The result is as large as the pattern, so it is made once and not for each head.
+    stored = StoredPattern(step.attention.pattern.block())
+    step = replace(
+        step, attention=replace(step.attention, pattern=stored, value=step.attention.values())
+    )
+    each = (slice(head, head + 1) for head in range(stored.shape[1]))
     heads = [proximities(step, whole, lengths, "l1", False, head)[0] for head in each]
     parts, kept = torch.stack(heads, 1).clamp_min_(0), score(residual, whole, "l1").clamp_min_(0)
     others = reduce(parts, "batch head dest src -> batch dest", "sum")

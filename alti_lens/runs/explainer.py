@@ -115,7 +115,7 @@ def warn_of_forms(host: Host, rows: Source) -> None:
 
 class Explainer:
     def __init__(
-        self, host: Host, settings: Settings, batch_tokens: int, format: int, aim: Any
+        self, host: Host, settings: Settings, batch_tokens: int | None, format: int, aim: Any
     ) -> None:
         check_count("max_new_tokens", settings.max_new_tokens)
         self.settings, self.format = settings, format

@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from ..calls.call import BATCH_TOKENS
 from ..errors import AltiError, check_count
 from ..files import PathLike
 from ..host import weights
@@ -56,7 +55,7 @@ def run(
     header_row: int | None = None,
     csv: PathLike | None = None,
     shard_rows: int | None = None,
-    batch_tokens: int = BATCH_TOKENS,
+    batch_tokens: int | None = None,
     progress: bool = True,
 ) -> Summary:
     """Explain every row, into a folder that `pandas.read_parquet(out)` opens. Call again to resume.

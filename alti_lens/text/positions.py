@@ -70,6 +70,10 @@ class Padded:
         return [[k for k, real in enumerate(line) if real] for line in self.mask.tolist()]
 
     @functools.cached_property
+    def is_full(self) -> bool:
+        return all(len(columns) == self.mask.shape[1] for columns in self._columns)
+
+    @functools.cached_property
     def ends(self) -> Int[Tensor, " batch"]:
         """One past each row's last real column."""
         return torch.tensor([columns[-1] + 1 for columns in self._columns], device="cpu")

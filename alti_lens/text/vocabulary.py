@@ -34,7 +34,7 @@ class Conventions:
     d_vocab: int
     n_ctx: int | None
     segments: int
-    prepend_bos: bool
+    prepend_bos: bool | None  # None: where the tokenizer does so
     special_ids: Mapping[str, Any]  # for a model without a tokenizer
     decoder_start: int | None
     forced_first: int | None  # a first target token that the model has no choice in
@@ -122,6 +122,8 @@ class Vocabulary:
             raise AltiError("This model has no BOS token. Leave prepend_bos out.")
         if prepend_bos is None:
             prepend_bos = self.conventions.prepend_bos or bool(self._opening)
+            if self.conventions.prepend_bos is None:
+                prepend_bos = prepend_bos or self._encoded(text="a")["input_ids"][0] == bos
         return opening + ids if prepend_bos and ids[: len(opening)] != opening else ids
 
     def chat(self, messages: Chat) -> tuple[list[int], list[int]]:

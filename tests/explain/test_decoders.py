@@ -16,7 +16,7 @@ TOKENS = tiny.ids(9)
 @tiny.every(tiny.DECODERS)
 def test_matrices_agree_with_the_naive_equations(make, family):
     model = make(family)
-    steps, _ = naive.decoder_steps(model, family, TOKENS)
+    steps, _ = naive.decoder_steps(tiny.with_hook_points(model, family), family, TOKENS)
     for measure in ("l1", "l2_norm"):
         expected = [naive.matrix(step, measure) for step in steps]
         mix = al.alti(model, TOKENS, measure=measure)
@@ -37,6 +37,7 @@ def test_logit_parts_agree_with_the_naive_equations_and_sum_to_the_logit(make, f
     before_cap = logits if why.soft_cap is None else why.soft_cap * (logits / why.soft_cap).atanh()
     close(why.logit, before_cap[5] - before_cap[7], 1e-3 if why.soft_cap else 1e-4)
 
+    model = tiny.with_hook_points(model, family)
     steps, final = naive.decoder_steps(model, family, TOKENS)
     norm = naive.frozen(model.ln_final, final) if family != "no_norm" else lambda u: u
     scale = {"granite": 1 / 3, "cohere": 0.25}.get(family, 1)
@@ -62,8 +63,9 @@ def test_a_padded_batch_and_a_cache_equal_single_runs(make, family):
     for explain in (al.alti, al.alti_logit):
         for row, result in zip(rows, explain(model, rows), strict=True):
             same_numbers(result, explain(model, row), 5e-5)
-        cache = model.run_with_cache(TOKENS[None])[1]
-        same_numbers(explain(model, TOKENS, cache=cache), explain(model, TOKENS))
+        if make is not tiny.hugging_face:
+            cache = model.run_with_cache(TOKENS[None])[1]
+            same_numbers(explain(model, TOKENS, cache=cache), explain(model, TOKENS))
 
 
 @tiny.on_each_host

@@ -119,20 +119,6 @@ def test_train_mode_on_a_bridge():
         al.alti(tiny.bridge("gpt2").train(), TOKENS)
 
 
-@tiny.needs_bridge
-def test_attention_that_exposes_no_pattern():
-    model = tiny.bridge("opt")
-    model.original_model.config._attn_implementation = "sdpa"
-    for model in (model, tiny.hugging_face("bert", attn_implementation="sdpa")):  # noqa: B020
-        with pytest.raises(al.AltiError, match=r"no pattern.*eager"):
-            al.alti(model, TOKENS)
-
-
-def test_a_plain_decoder_is_sent_to_load():
-    with pytest.raises(al.AltiError, match=r"al\.load"):
-        al.alti(tiny.hugging_face("gpt2"), TOKENS)
-
-
 def test_a_request_that_cannot_fit_is_refused_with_the_option_that_would(monkeypatch):
     model = tiny.hugging_face("bert", max_position_embeddings=2000, num_hidden_layers=24)
     model.forward = None

@@ -1,10 +1,14 @@
 """The fused kernel, the torch path and the dense equation are one function."""
 
+import functools
+import platform
+
 import pytest
 import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from reductions import dense, problem, proximity
 from tiny import close, same_numbers
 
 import alti_lens as al
@@ -21,27 +25,9 @@ GPUS = [
 ]
 
 
-def problem(seed, batch, heads, dests, sources, d_model, window):
-    generator = torch.Generator().manual_seed(seed)
-    shapes = (batch, heads, dests, sources), (batch, sources, heads, 3), (heads, 3, d_model)
-    pattern, value, W_O, whole = (
-        torch.randn(shape, generator=generator) for shape in (*shapes, (batch, dests, d_model))
-    )
-    if window:
-        pattern = pattern.tril().triu(1 - window)
-    whole[..., 0] = 0
-    return pattern, value, W_O, 3 * whole, torch.rand(batch, dests, 1, generator=generator) + 0.5
-
-
-def proximity(pattern, *rest, **options):
-    return reduction.proximity(StoredPattern(pattern), *rest, **options)
-
-
-def dense(pattern, value, W_O, whole, scale, measure):
-    factors = (u.double() for u in (pattern, value, W_O))
-    T = torch.einsum("bhij,bjhe,hed->bijd", *factors) * scale[..., None]
-    y = whole.double()[:, :, None]
-    return T.norm(dim=-1) if measure == "l2_norm" else (y.abs() - (y - T).abs()).sum(-1)
+@functools.cache
+def with_avx2(heads, squares):
+    return llvm.Kernel(heads, squares, cpu="haswell")
 
 
 @given(
@@ -49,14 +35,14 @@ def dense(pattern, value, W_O, whole, scale, measure):
         st.integers(0, 99),
         st.integers(1, 3),
         st.sampled_from([1, 4, 5]),
-        st.integers(1, 27),
-        st.integers(1, 27),
-        st.sampled_from([1, 16, 37]),
+        st.integers(1, 45),
+        st.integers(1, 45),
+        st.sampled_from([1, 16, 37, 530]),
         st.sampled_from([0, 3, 99]),
     ),
     measure=st.sampled_from(["l1", "l2_norm"]),
     budget=st.sampled_from([200, 3000, 2**21]),
-    way=st.sampled_from(["fused", "fused without OpenMP", "torch"]),
+    way=st.sampled_from(["fused", "fused without OpenMP", "fused with AVX2", "torch"]),
 )
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_path_equals_the_dense_equation(threads, sizes, measure, budget, way):
@@ -69,20 +55,22 @@ def test_every_path_equals_the_dense_equation(threads, sizes, measure, budget, w
         patch.setitem(tiled._TILE, "cpu", budget)
         if "without" in way:
             patch.setattr(llvm, "_openmp", lambda: None)
+        if "AVX2" in way and platform.machine() == "x86_64":
+            patch.setattr(llvm, "kernel", with_avx2)
         raw, _ = proximity(*arguments, lengths, measure, False, causal)
-    close(raw, dense(*arguments, measure), 2e-4)
+    close(raw, dense(*arguments, measure), 2e-4 + 2e-6 * sizes[5])
 
 
 @given(st.integers(0, 99), st.integers(1, 40), st.sampled_from([0, 5, 99]))
 def test_the_fused_kernel_equals_the_torch_path(seed, size, window):
-    found = []
+    both = []
     for way in ("fused", "torch"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ALTI_LENS_KERNEL", way)
             patch.setitem(reduction._CHUNK, "cpu", 3000)
             arguments = *problem(seed, 2, 4, size, size, 45, window), torch.tensor([size, size])
-            found.append(proximity(*arguments, "l1", True, causal=window > 0))
-    for a, b in zip(*found, strict=True):
+            both.append(proximity(*arguments, "l1", True, causal=window > 0))
+    for a, b in zip(*both, strict=True):
         close(a, b, 1e-4)
 
 
@@ -99,7 +87,7 @@ def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
         raise OSError("no executable memory")
 
     monkeypatch.setattr(llvm, "Kernel", broken)
-    monkeypatch.setattr(llvm, "_compiled", llvm._compiled.__wrapped__)
+    monkeypatch.setattr(llvm, "kernel", llvm.kernel.__wrapped__)
     with pytest.warns(al.AltiWarning, match="no executable memory"):
         same_numbers(al.alti(model, tiny.ids(9)), expected)
 

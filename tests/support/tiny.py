@@ -142,6 +142,15 @@ def bridge(family, **overrides):
     return build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
 
 
+def with_hook_points(model, family):
+    """The model itself; for a plain decoder, a bridge with the same weights."""
+    if not isinstance(model, transformers.PreTrainedModel):
+        return model
+    if not HAS_BRIDGE or (family == "cohere" and TL < (4, 0)):
+        pytest.skip("needs a sound bridge")
+    return bridge(family)
+
+
 def ids(length, seed=0):
     return torch.randint(3, VOCAB, (length,), generator=torch.Generator().manual_seed(seed))
 
@@ -199,7 +208,8 @@ def cases(families):
     unbridged |= {"roberta", *(f for f in families if "t5" in f)} if TL < (4, 0) else set()
     found = [(bridge, f) for f in families if HAS_BRIDGE and f not in unbridged]
     if families is DECODERS:
-        return found + [(hooked, f) for f in HOOKED if HAS_HOOKED]
+        found += [(hooked, f) for f in HOOKED if HAS_HOOKED]
+        return found + [(hugging_face, f) for f in families]
     old = ["bert"] if TL < (3, 9) else ["bert", "t5"]
     found += [(hooked, f) for f in old if HAS_HOOKED and f in families]
     return found + [(hugging_face, f) for f in families]

@@ -49,7 +49,11 @@ class Host(ABC):
         """The module at a path, or None."""
         module = self.model
         for name in filter(None, path.split(".")):
-            module = module.base_model if name == "^" else module._modules.get(name)
+            inside = module._modules
+            if name == "^":
+                module = inside.get("model") or module.base_model
+            elif (module := inside.get(name)) is None:
+                module = inside.get(self.family.old_names.get(name))
             if module is None:
                 return None
             module = module._modules.get("_orig_mod", module)  # inside torch.compile's wrapper

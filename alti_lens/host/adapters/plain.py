@@ -1,7 +1,10 @@
 """A Hugging Face model as it is."""
 
 import copy
+import re
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from inspect import signature
@@ -12,13 +15,13 @@ from torch import Tensor
 
 from ...errors import AltiError
 from ...text.positions import Feed
-from ...text.vocabulary import is_usable
+from ...text.vocabulary import Conventions, is_usable
 from .. import weights, wiring
 from ..places import Place
-from ..versions import version
-from ..wiring import AttentionWiring, Wiring
+from ..wiring import AttentionWiring, HeadWiring, Wiring
 from .base import Host
 
+_ATTENTION = "_attn_implementation_internal"
 _tokenizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -42,8 +45,9 @@ class Plain(Host):
         return size
 
     def _wiring(self) -> Wiring:
-        row, name = wiring.PLAIN.get(self.family.wiring), type(self.model).__name__
-        if row is None or self.setting("is_decoder"):
+        row, name = wiring.PLAIN[self.family.plain or self.family.wiring], type(self.model).__name__
+        is_turned = row.kind != "decoder" and self.setting("is_decoder")
+        if is_turned or any(self.find(stack.blocks) is None for stack in row.stacks):
             raise AltiError(
                 f"A plain Hugging Face {name} is not wired. Load it through TransformerLens "
                 "instead: model = al.load(name_or_path)."
@@ -51,12 +55,41 @@ class Plain(Host):
         if row.kind == "encoder":
             tasks = (cls.__name__.partition("For")[2] for cls in type(self.model).__mro__)
             return replace(row, head=next(filter(None, map(self.family.heads.get, tasks)), None))
-        if self.find("lm_head") is None:
-            raise AltiError(
-                f"{name} predicts no tokens, so it has no target to explain. Load it with "
-                "AutoModelForSeq2SeqLM."
-            )
-        return row
+        unembed = self.model.get_output_embeddings()
+        if head := next((n for n, m in self.model.named_children() if m is unembed), None):
+            return replace(row, head=HeadWiring(head))
+        if row.kind == "decoder":
+            return replace(row, head=None)
+        raise AltiError(
+            f"{name} predicts no tokens, so it has no target to explain. Load it with "
+            "AutoModelForSeq2SeqLM."
+        )
+
+    def _conventions(self) -> Conventions:
+        conventions = super()._conventions()
+        # TransformerLens has a setting for it. A plain model gets what its tokenizer gives.
+        return (
+            conventions if self.model is not self.inner else replace(conventions, prepend_bos=None)
+        )
+
+    def gain(self, norm: Any, weight: Tensor) -> Tensor:
+        return 1 + weight if self.family.norms_add_one else weight
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Flash and flex attention cannot be watched, so torch's own stands in for them."""
+        with super().running():
+            settings = vars(self.config)
+            used = settings.get(_ATTENTION)
+            if not re.search("flash|flex", used or ""):
+                yield
+                return
+            fused = self.inner._supports_sdpa and not self.setting("attn_logit_softcapping")
+            try:
+                settings[_ATTENTION] = "sdpa" if fused else "eager"
+                yield
+            finally:
+                settings[_ATTENTION] = used
 
     def _spare_tokenizer(self) -> Any:
         """Found by the model's name, and kept beside it: the user's model stays as it is."""
@@ -131,11 +164,13 @@ class Plain(Host):
     def forward(self, feed: Feed, **options: Any) -> Tensor | None:
         if self.kind != "encoder":
             options["use_cache"] = False
-        # When asked for, every layer's pattern stays alive. Only old versions need asking.
-        options["output_attentions"] = version("transformers") < (5, 0)
         ids, given = self._arguments(feed)
-        if given["attention_mask"].all():
+        first = feed[self.wiring.stacks[0].name]
+        # Without a mask, attention takes its fastest path. Causal rows never see what follows.
+        looks_back = self.kind == "decoder" and self.causal and not self.hooks
+        if first.is_full or (looks_back and first.ends.equal(first.mask.sum(1))):
             del given["attention_mask"]
+        options["output_attentions"] = False
         output = self.model(ids, **given, **options)
         return output if isinstance(output, Tensor) else getattr(output, "logits", None)
 
@@ -176,8 +211,16 @@ class Plain(Host):
         return float(scale), self.setting(self.family.logit_cap) or None
 
     def value_bias(self, block: str, wiring: AttentionWiring) -> Tensor | None:
-        # Never processed, so only the bias itself.
-        return weights.vector(self.find(f"{block}.{wiring.value}"), "bias")
+        if wiring.value:
+            return weights.vector(self.find(f"{block}.{wiring.value}"), "bias")
+        place = self._place(Place("hook_v"), f"{block}.", "attn.hook_v")
+        if place is None or place.linear is None:
+            raise AltiError("This model's values cannot be found. Leave invariant= out.")
+        W_V, total = place.linear()
+        norm = self.find(f"{block}.{wiring.input_norm}") if wiring.input_norm else None
+        if (shift := weights.vector(norm, "bias")) is not None:
+            total = (shift.to(W_V) @ W_V).float() + (0 if total is None else total)
+        return total if total is None or place.part is None else total[place.part]
 
     def processing(self) -> tuple[str, ...]:
         return ()

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
 from ...text.positions import Feed
-from ...trace import Attention, BranchEdits, Edits, FrozenNorm, Step, StoredPattern, Stream
+from ...trace import Attention, BranchEdits, Edits, FrozenNorm, Step, Stream
 from .. import weights
 from ..adapters import Host
 from ..wiring import AttentionWiring, StackWiring
-from . import checks
+from . import checks, heads
+from .blame import Blame
 from .norms import freeze, scale, scale_sites
 from .taps import Activations
 
@@ -24,7 +25,7 @@ def sites(host: Host, block: str, stack: StackWiring) -> Iterator[str]:
     norms = [stack.mlp_norm]
     names = [stack.input, stack.mlp]
     for wiring in stack.attention:
-        names += [wiring.pattern, wiring.value, wiring.z, wiring.out]
+        names += [wiring.pattern, wiring.pattern and wiring.value, wiring.z, wiring.out]
         norms += [wiring.branch_norm, wiring.norm]
     yield from (f"{block}.{name}" for name in names if name)
     yield from scale_sites(host, *(f"{block}.{norm}" for norm in norms if norm))
@@ -38,13 +39,15 @@ class BlockReader:
     stack: StackWiring
     layer: int
     invariant: bool
+    ledger: checks.Ledger
 
     def __post_init__(self) -> None:
         host, feed, stack, layer = self.host, self.feed, self.stack, self.layer
         self.block = f"{stack.blocks}.{layer}"
         self.where = f"{stack.name + ' ' if len(feed) > 1 else ''}layer {layer}"
-        mask = feed[stack.name].mask
-        self.shape, self.mask = mask.shape, None if mask.all() else mask
+        self.blame = Blame(self.block, self.where, self.seen.live, host.hooks)
+        padded = feed[stack.name]
+        self.shape, self.mask = padded.mask.shape, None if padded.is_full else padded.mask
         self.multiplier = float(host.setting(host.family.branch_scale, 1))
         self.device, self.tolerance = host.device, 0.0
 
@@ -65,7 +68,7 @@ class BlockReader:
         if not whole and not (
             self.stack.mlp and self.seen.get(f"{self.block}.{self.stack.mlp}") is not None
         ):
-            checks.require_finite(self.where, stream)
+            self.ledger.expect(stream.sum(), self.where)
             return steps
 
         local: Stream | None = None
@@ -79,11 +82,11 @@ class BlockReader:
         real = self.stream(self.stack.output, edited=True)
         # Terms that cancel leave their rounding errors behind, so they set the scale too.
         terms = checks.size(real) + (0 if self.stack.mlp_norm else checks.size(stream))
-        if not checks.agrees(end, real, self.tolerance * terms, self.mask, self.where):
-            self.refuse(
-                "the residual, attention and MLP do not add up to the block's output",
-                "The block has a scale, norm, gate or further branch that is not wired",
-            )
+        self.expect(
+            checks.excess(end, real, self.tolerance * terms, self.mask),
+            "the residual, attention and MLP do not add up to the block's output",
+            "The block has a scale, norm, gate or further branch that is not wired",
+        )
         return [*steps, *more[:-1], replace(more[-1], output=real)]
 
     def follow(self, u: Tensor, **how: Any) -> tuple[Edits, Tensor]:
@@ -122,12 +125,9 @@ class BlockReader:
 
     def attention(self, wiring: AttentionWiring) -> tuple[Attention, Stream]:
         """The attention's factors, and what it adds to the stream."""
-        pattern, value, z = self.heads(wiring)
+        self.module(wiring.weights)
+        pattern, value, z = heads.read(self, wiring)
         W_O, bias = weights.projection(self.module(wiring.weights), pattern.shape[1])
-        if not self.seen.live and not (active := z.any(-1)).all():
-            # A cache does not show what was edited. Only a zeroed head is beyond doubt.
-            pattern = pattern * active.transpose(1, 2)[..., None]
-        self.check_heads(wiring, pattern, value, z)
 
         of_heads, edited = self.follow(z)
         of_results, out = self.output(wiring, edited, W_O, bias)
@@ -140,80 +140,13 @@ class BlockReader:
         shift = self.host.value_bias(self.block, wiring) if self.invariant else None
         if shift is not None:
             shift = shift.view(-1, value.shape[-1])
-            shift = shift.repeat_interleave(value.shape[2] // len(shift), 0)
-            value = value - shift
+            shift = shift.repeat_interleave(z.shape[2] // len(shift), 0)
+            value = value - shift[:: z.shape[2] // value.shape[2]]
         causal = self.stack.name == "decoder" and not wiring.cross and self.host.causal
         causal = causal and self.seen.live and not self.host.hooks
         edits = BranchEdits(of_heads, of_results, of_output, of_added)
-        terms = StoredPattern(pattern), value, W_O, bias, norm
+        terms = pattern, value, W_O, bias, norm
         return Attention(*terms, wiring.cross, edits, shift, causal, z), added
-
-    def heads(
-        self, wiring: AttentionWiring
-    ) -> tuple[
-        Float[Tensor, "batch head dest src"],
-        Float[Tensor, "batch src head d_head"],
-        Float[Tensor, "batch dest head d_head"],
-    ]:
-        self.module(wiring.weights)
-        pattern, value = (self.need(site, edited=True) for site in (wiring.pattern, wiring.value))
-        z = self.need(wiring.z)
-        self.device = self.module(wiring.weights).W_O.device if not self.seen.live else z.device
-        self.tolerance = checks.tolerance(z, value, self.host.weight)
-        pattern, value, z = (u.to(self.device, torch.float32) for u in (pattern, value, z))
-
-        batch, dests = self.shape
-        sources = self.feed["encoder"].mask if wiring.cross else self.feed[self.stack.name].mask
-        if pattern.ndim != 4 or pattern[:, 0].shape != (batch, dests, sources.shape[1]):
-            self.refuse_shape(wiring.pattern, pattern)
-        heads = pattern.shape[1]
-        d_head = z.numel() // (batch * dests * heads)
-        groups, rest = divmod(value.numel(), sources.numel() * d_head)
-        if rest or not groups or heads % groups:
-            self.refuse_shape(wiring.value, value)
-        value = value.reshape(*sources.shape, groups, d_head)
-        if clip := self.host.setting(self.host.family.value_clip):  # It comes after the hook.
-            value = value.clamp(-clip, clip)
-        if groups != heads:
-            value = value.repeat_interleave(heads // groups, 2)
-
-        if not sources.all():
-            self.check_padding(pattern, sources)
-        return pattern, value, z.reshape(batch, dests, heads, d_head)
-
-    def check_padding(self, pattern: Tensor, sources: Tensor) -> None:
-        onto_padding = self.feed[self.stack.name].mask[:, :, None] & ~sources[:, None]
-        if not ((pattern.amax(1) > 0) & onto_padding.to(self.device)).any():
-            return
-        remedy = (
-            "The model, or a hook on its pattern, ignores the mask: explain one row at a time"
-            if self.seen.live
-            else "Give run_with_cache the same attention_mask, or leave cache= out"
-        )
-        raise AltiError(f"In {self.where}, real tokens attend to the padding. {remedy}.")
-
-    def heads_agree(self, pattern: Tensor, value: Tensor, z: Tensor) -> bool:
-        rebuilt = checks.probed(value).permute(0, 2, 3, 1).contiguous() @ pattern.mT
-        allowed = self.tolerance * checks.size(z)
-        rebuilt, real = rebuilt.permute(0, 3, 1, 2), checks.probed(z)
-        return checks.agrees(rebuilt, real, allowed, self.mask, self.where)
-
-    def check_heads(
-        self, wiring: AttentionWiring, pattern: Tensor, value: Tensor, z: Tensor
-    ) -> None:
-        if self.heads_agree(pattern, value, z):
-            return
-        site = f"{self.block}.{wiring.pattern}"
-        before = self.seen.unedited(site)
-        if before is not None and self.heads_agree(before.to(pattern), value, z):
-            raise AltiError(
-                f"Your hook edits {site}, but this host ignores an edit there: the model ran "
-                "unchanged. Edit the head at hook_z instead."
-            )
-        self.refuse(
-            "the heads' outputs (hook_z) are not pattern times value",
-            "This attention gates, normalises or otherwise changes its values (Qwen3-Next does)",
-        )
 
     def output(
         self, wiring: AttentionWiring, z: Tensor, W_O: Tensor, bias: Tensor | None
@@ -225,18 +158,20 @@ class BlockReader:
             edits, results = self.follow(results, norm=FrozenNorm(gain=1 / self.multiplier))
             if edits:
                 return edits, results.sum(2) + (0 if bias is None else bias)
-        z, weight = z.flatten(2), W_O.float().flatten(0, 1)
+        z, weight = z.flatten(2), W_O.flatten(0, 1)
         if wiring.out is None or self.seen.get(f"{self.block}.{wiring.out}") is None:
-            return (), z @ weight if bias is None else z @ weight + bias
-        out = self.stream(wiring.out)
+            return (), (z.to(weight) @ weight).float() + (0 if bias is None else bias)
+        out, layer = self.stream(wiring.out), self.host.find(f"{self.block}.{wiring.weights}")
+        if wiring.out == wiring.weights and weights.is_readable(layer) and not self.host.hooks:
+            return (), out  # `z` is this very layer's input.
         rebuilt = (checks.probed(weight).T @ z.flatten(0, 1).T).T.reshape(*z.shape[:2], -1)
         real = checks.probed(out if bias is None else out - bias)
         allowed = self.tolerance * checks.size(out)
-        if not checks.agrees(rebuilt, real, allowed, self.mask, self.where):
-            self.refuse(
-                "the attention's output is not its heads' outputs times W_O",
-                "The output projection has a further term, or is not linear",
-            )
+        self.expect(
+            checks.excess(rebuilt, real, allowed, self.mask),
+            "the attention's output is not its heads' outputs times W_O",
+            "The output projection has a further term, or is not linear",
+        )
         return (), out
 
     def norm(self, name: str | None, u: Stream) -> FrozenNorm:
@@ -253,7 +188,7 @@ class BlockReader:
     def stream(self, name: str, *, edited: bool = False) -> Stream:
         activation = self.need(name, edited)
         if activation.numel() != self.shape.numel() * activation.shape[-1]:
-            self.refuse_shape(name, activation)
+            raise self.blame.shape(name, activation.shape, self.shape)
         return activation.to(self.device, torch.float32).reshape(*self.shape, -1)
 
     def module(self, name: str) -> Any:
@@ -266,47 +201,9 @@ class BlockReader:
 
     def need(self, name: str, edited: bool = False) -> Tensor:
         site = f"{self.block}.{name}"
-        if (activation := (self.seen.get if edited else self.seen.unedited)(site)) is not None:
-            return activation
-        if not self.seen.live:
-            raise AltiError(
-                f"The cache lacks {site}. Make it with model.run_with_cache(input), without a "
-                "names_filter and with eager attention, or leave cache= out."
-            )
-        if any(name == wiring.pattern for wiring in self.stack.attention):
-            raise AltiError(
-                f"In {self.where}, the attention exposes no pattern, as sdpa and flash attention "
-                "do not. Load the model with al.load(name), or with attn_implementation='eager'."
-            )
-        raise AltiError(
-            f"In {self.where}, {site} never ran, so the block cannot be split. This architecture "
-            "is not wired: see docs/models.md."
-        )
+        if (activation := (self.seen.get if edited else self.seen.unedited)(site)) is None:
+            raise self.blame.missing(name)
+        return activation
 
-    def refuse_shape(self, name: str, activation: Tensor) -> NoReturn:
-        remedy = (
-            "This architecture is not wired: see docs/models.md."
-            if self.seen.live
-            else "Give the very tokens that the cache was made from, and mind prepend_bos."
-        )
-        raise AltiError(
-            f"{self.block}.{name} has shape {tuple(activation.shape)}, which does not fit an "
-            f"input of {self.shape[0]} x {self.shape[1]} tokens. {remedy}"
-        )
-
-    def refuse(self, finding: str, architecture: str) -> NoReturn:
-        prefix = self.block.removeprefix("^")
-        hooks = [name for name in self.host.hooks if f"{prefix}." in f"{name}."]
-        if not self.seen.live:
-            cause = (
-                "The cache comes from another model, or from a run edited inside this block. For "
-                "an edited run, leave cache= out and call inside `with model.hooks(...)`"
-            )
-        elif hooks:
-            cause = (
-                f"The edit by your hook on {' or '.join(hooks)} cannot be followed. Make it at "
-                "hook_z, hook_attn_out, hook_mlp_out or hook_resid_post"
-            )
-        else:
-            cause = f"{architecture}. See docs/models.md for the families that work"
-        raise AltiError(f"In {self.where}, {finding}, so any attribution would be wrong. {cause}.")
+    def expect(self, excess: Tensor, finding: str, architecture: str) -> None:
+        self.ledger.expect(excess, self.where, partial(self.blame.mismatch, finding, architecture))

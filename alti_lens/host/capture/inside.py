@@ -65,7 +65,9 @@ def read(
         .gt(2 * reader.tolerance * checks.size(real))
         .any()
     ):
-        reader.refuse(f"{place.name} is not what its layer computes", "Choose another place")
+        raise reader.blame.mismatch(
+            f"{place.name} is not what its layer computes", "Choose another place"
+        )
     return way, head
 
 

@@ -67,8 +67,8 @@ def read(
         real = real[:, None] if real.ndim == 2 else real if narrowed else pick(real, columns)
         real = real.to(rebuilt)
         allowed = 2 * tolerance * checks.size(real)
-        if real.shape != rebuilt.shape or not checks.agrees(
-            rebuilt, real, allowed, None, "the model's head"
+        if real.shape != rebuilt.shape or not checks.holds(
+            checks.excess(rebuilt, real, allowed), "the model's head"
         ):
             _refuse(host, finding)
 

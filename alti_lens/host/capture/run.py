@@ -1,6 +1,6 @@
 """Run a model, or replay its cache, and hand on each block's steps as soon as it ends.
 
-So only one block's attention patterns are alive at a time.
+So only one block's activations are alive at a time.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from ...text.positions import Feed
 from ...trace import Columns, Readout, Step, Stream
 from ..adapters import Host
 from ..places import Place
-from ..wiring import StackWiring
-from . import blocks, checks, inside, readout
+from ..wiring import AttentionWiring, StackWiring
+from . import attention, blocks, checks, inside, readout
 from .blocks import BlockReader
 from .norms import freeze, scale, scale_sites
 from .taps import Cached, Taps
@@ -51,7 +51,7 @@ class Run:
         self.order = [
             (s, layer) for s in host.wiring.stacks for layer in range(len(host.find(s.blocks)))
         ]
-        self.done = 0
+        self.done, self.ledger = 0, checks.Ledger()
         self.reader: BlockReader | None = None
         self.stream: Stream | None = None
         self.readout: Readout | None = None
@@ -63,10 +63,17 @@ class Run:
 
     @torch.no_grad()
     def __call__(self) -> Readout | None:
-        if isinstance(self.seen, Cached):
-            return self.replay(self.seen)
-        with self.host.running(), self.seen:
-            return self.live(self.seen)
+        try:
+            if isinstance(self.seen, Cached):
+                head = self.replay(self.seen)
+            else:
+                with self.host.running(), self.seen:
+                    head = self.live(self.seen)
+        except AltiError:
+            self.ledger.settle()  # The first fault is the cause of the later ones.
+            raise
+        self.ledger.settle()
+        return head
 
     def live(self, taps: Taps) -> Readout | None:
         host = self.host
@@ -80,6 +87,8 @@ class Run:
                 wanted = self.columns is not None or self.last_mlp
                 is_shared = host.family.mlp_holds_attention and site == f"{block}.{stack.mlp}"
                 taps.add(site, early if may_end and not wanted else None, copy=is_shared)
+            for wiring in stack.attention:
+                self.watch(taps, block, stack, wiring)
             ends = None if index == self.place_index else partial(self.end_block, index)
             taps.add(f"{block}.{stack.output}", ends)
         for stack in host.wiring.stacks:
@@ -108,6 +117,14 @@ class Run:
         with _full_precision(host):
             return self.readout or self.read_head(logits)
 
+    def watch(self, taps: Taps, block: str, stack: StackWiring, wiring: AttentionWiring) -> None:
+        batch, dests = self.feed[stack.name].ids.shape
+        sources = self.feed["encoder"].ids.shape[1] if wiring.cross else dests
+        is_small = batch * self.host.n_heads * dests * sources < attention.SMALL
+        is_eager = self.host.setting("_attn_implementation", "eager") == "eager"
+        if not (wiring.pattern and is_eager and (is_small or attention.needs_pattern(self.host))):
+            taps.watch(f"{block}.{wiring.module}", f"{block}.{wiring.z}", (batch, dests, sources))
+
     def replay(self, cache: Cached) -> Readout | None:
         if not self.host.family.tested:
             raise AltiError(
@@ -125,8 +142,8 @@ class Run:
 
     def try_to_end(self, block: str, stack: StackWiring) -> None:
         wiring = stack.attention[0]
-        needed = (wiring.pattern, wiring.out or wiring.z)
-        if all(self.seen.get(f"{block}.{site}") is not None for site in needed):
+        has_pattern = self.seen.mixed or self.seen.get(f"{block}.{wiring.pattern}") is not None
+        if has_pattern and self.seen.get(f"{block}.{wiring.out or wiring.z}") is not None:
             with _full_precision(self.host):
                 self.emit(self.read_block(len(self.order) - 1, whole=False))
             _stop()
@@ -160,7 +177,9 @@ class Run:
         stack, layer = self.order[index]
         if index and not layer and self.host.hooks:
             self.emit(self.end_of_stack())
-        reader = BlockReader(self.host, self.seen, self.feed, stack, layer, self.invariant)
+        reader = BlockReader(
+            self.host, self.seen, self.feed, stack, layer, self.invariant, self.ledger
+        )
         steps = reader.steps(whole=whole)
         if layer:
             self.check_unbroken(reader)
@@ -200,19 +219,13 @@ class Run:
 
     def check_unbroken(self, reader: BlockReader) -> None:
         assert self.stream is not None
-        before, site = self.stream.to(reader.start.device), f"{reader.block}.{reader.stack.input}"
-        if before is reader.start or before.data_ptr() == reader.start.data_ptr():
-            return
-        if not checks.agrees(
-            before, reader.start, reader.tolerance * checks.size(before), reader.mask, site
-        ):
-            remedy = (
-                "This architecture does something there that is not wired: see docs/models.md"
-                if self.seen.live
-                else "A cache does not show what an edit did. Leave cache= out, and call inside "
-                "`with model.hooks(...)`"
+        before = self.stream.to(reader.start.device)
+        if not before.is_set_to(reader.start):
+            allowed = reader.tolerance * checks.size(before)
+            error = partial(reader.blame.broken, reader.stack.input)
+            self.ledger.expect(
+                checks.excess(before, reader.start, allowed, reader.mask), reader.where, error
             )
-            raise AltiError(f"The residual stream changes between two blocks, at {site}. {remedy}.")
 
     def check_tokens(self, cache: Cached) -> None:
         """A cache of another text of the same length would pass every other check."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from ...errors import AltiError
 from ...trace import Columns, pick
 from ..adapters import Host
 from ..hooks import intercept
+from .attention import Mixed, Watch
 from .edits import Changes, watching
 
 
@@ -22,6 +24,8 @@ class Taps:
         self.changes = Changes()
         # Each site's tensor and its values, which a hook may later change in place.
         self._seen: dict[str, tuple[Tensor, Tensor]] = {}
+        self.mixed: dict[str, Mixed] = {}  # by the attention's path
+        self._watch = Watch(host)
 
     def __enter__(self) -> "Taps":
         if self._host.hooks:
@@ -43,9 +47,17 @@ class Taps:
                 activation.clone() if copy or self._host.hooks else activation,
             )
             if then:
+                self._watch.paused = True
                 then()
+                self._watch.paused = False
 
         self._hooks.enter_context(intercept(module, part, keep))
+
+    def watch(self, path: str, z_site: str, shape: tuple[int, int, int]) -> None:
+        module, end = self._host.find(path), self._host.find(z_site.partition(":")[0])
+        if module is not None and end is not None:
+            report = partial(self.mixed.__setitem__, path)
+            self._hooks.enter_context(self._watch.on(module, end, shape, report))
 
     def narrow(self, site: str, columns: Columns) -> None:
         """Let the model go on with only these columns. A tap on the site still sees all."""
@@ -65,6 +77,7 @@ class Taps:
 
     def clear(self) -> None:
         self._seen.clear()
+        self.mixed.clear()
         self.changes.waiting.clear()
 
 
@@ -79,6 +92,7 @@ class Cached:
                 "`logits, cache = model.run_with_cache(input)`."
             )
         self._host, self._entries, self.changes = host, entries, Changes()
+        self.mixed: dict[str, Mixed] = {}
         self._has_batch = getattr(cache, "has_batch_dim", True)
         # A filtered cache may hold a hook point only under one of its aliases.
         self._names: dict[int, list[str]] = {}

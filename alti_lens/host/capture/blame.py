@@ -1,0 +1,79 @@
+"""What to tell the user when a block does not add up."""
+
+from dataclasses import dataclass
+
+from ...errors import AltiError
+
+
+@dataclass(frozen=True)
+class Blame:
+    """It holds no tensor, so it can wait for the end of the pass."""
+
+    block: str
+    where: str
+    live: bool
+    hooks: tuple[str, ...]
+
+    def mismatch(self, finding: str, architecture: str) -> AltiError:
+        prefix = self.block.removeprefix("^")
+        hooks = [name for name in self.hooks if f"{prefix}." in f".{name}."]
+        if not self.live:
+            cause = (
+                "The cache comes from another model, or from a run edited inside this block. For "
+                "an edited run, leave cache= out and call inside `with model.hooks(...)`"
+            )
+        elif hooks:
+            cause = (
+                f"The edit by your hook on {' or '.join(hooks)} cannot be followed. Make it at "
+                "hook_z, hook_attn_out, hook_mlp_out or hook_resid_post"
+            )
+        else:
+            cause = f"{architecture}. See docs/models.md for the families that work"
+        return AltiError(f"In {self.where}, {finding}, so any attribution would be wrong. {cause}.")
+
+    def missing(self, name: str) -> AltiError:
+        if self.live:
+            return AltiError(
+                f"In {self.where}, {self.block}.{name} never ran, so the block cannot be split. "
+                "This architecture is not wired: see docs/models.md."
+            )
+        return AltiError(
+            f"The cache lacks {self.block}.{name}. Make it with model.run_with_cache(input), "
+            "without a names_filter and with eager attention, or leave cache= out."
+        )
+
+    def no_pattern(self) -> AltiError:
+        return AltiError(
+            f"In {self.where}, the attention exposes no pattern: it uses neither a softmax nor "
+            "torch's sdpa. Load the model with attn_implementation='sdpa' or 'eager'."
+        )
+
+    def shape(self, name: str | None, shape: tuple[int, ...], tokens: tuple[int, ...]) -> AltiError:
+        remedy = (
+            "This architecture is not wired: see docs/models.md."
+            if self.live
+            else "Give the very tokens that the cache was made from, and mind prepend_bos."
+        )
+        return AltiError(
+            f"{self.block}.{name} has shape {tuple(shape)}, which does not fit an input of "
+            f"{tokens[0]} x {tokens[1]} tokens. {remedy}"
+        )
+
+    def padding(self) -> AltiError:
+        remedy = (
+            "The model, or a hook on its pattern, ignores the mask: explain one row at a time"
+            if self.live
+            else "Give run_with_cache the same attention_mask, or leave cache= out"
+        )
+        return AltiError(f"In {self.where}, real tokens attend to the padding. {remedy}.")
+
+    def broken(self, name: str) -> AltiError:
+        remedy = (
+            "This architecture does something there that is not wired: see docs/models.md"
+            if self.live
+            else "A cache does not show what an edit did. Leave cache= out, and call inside "
+            "`with model.hooks(...)`"
+        )
+        return AltiError(
+            f"The residual stream changes between two blocks, at {self.block}.{name}. {remedy}."
+        )

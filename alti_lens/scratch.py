@@ -1,0 +1,24 @@
+"""Buffers that each layer fills again. On a CPU, fresh memory costs a page fault every 4 kB."""
+
+import math
+import threading
+
+import torch
+from torch import Tensor
+
+_LARGEST = 2**26  # bytes that a thread keeps for each use
+_kept = threading.local()
+
+
+def scratch(
+    use: str, shape: tuple[int, ...], like: Tensor, dtype: torch.dtype | None = None
+) -> Tensor:
+    """It holds anything, and only until this thread's next call for the same `use`."""
+    dtype = dtype or like.dtype
+    size = math.prod(shape) * dtype.itemsize
+    if not like.is_cpu or size > _LARGEST:  # Other devices have an allocator that keeps its memory.
+        return like.new_empty(shape, dtype=dtype)
+    if (buffer := getattr(_kept, use, None)) is None or len(buffer) < size:
+        with torch.inference_mode(False):
+            setattr(_kept, use, buffer := torch.empty(size, dtype=torch.uint8, device="cpu"))
+    return buffer[:size].view(dtype).view(shape)

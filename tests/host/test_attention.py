@@ -1,0 +1,218 @@
+"""Patterns made on demand are those of eager attention, and are never whole."""
+
+import pytest
+import tiny
+import torch
+import transformers
+from tiny import close, same_numbers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import alti_lens as al
+from alti_lens.calls import memory
+from alti_lens.host.capture import attention, lazy
+from alti_lens.kernels import reduction
+
+ROWS = [tiny.ids(19), tiny.ids(7, 1)]
+
+
+@pytest.fixture
+def on_demand(monkeypatch):
+    """Call it to treat every input as a long one."""
+
+    def switch():
+        monkeypatch.setattr(attention, "SMALL", 0)
+        monkeypatch.setitem(reduction._CHUNK, "cpu", 700)
+
+    return switch
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        output = func(*args, **(kwargs or {}))
+        self.names.append(func.__name__)
+        for u in filter(torch.is_tensor, tree_leaves(output)):
+            self.largest = max(self.largest, u.untyped_storage().nbytes())
+        return output
+
+
+def explained(model, family, rows=ROWS):
+    if family in tiny.TRANSLATORS:
+        return al.alti_plus(model, rows, rows[::-1])
+    return [*al.alti(model, rows), *al.alti_logit(model, rows, 5, 7, pos=4)]
+
+
+def all_same(results, expected, atol=1e-4):
+    for result, other in zip(results, expected, strict=True):
+        same_numbers(result, other, atol)
+
+
+@tiny.every(tiny.DECODERS, tiny.ENCODERS, tiny.TRANSLATORS)
+def test_long_eager_attention_is_never_computed(make, family, on_demand, monkeypatch):
+    model = make(family)
+    expected = explained(model, family)
+    on_demand()
+    monkeypatch.setattr(lazy, "computed", None)
+    monkeypatch.setattr(attention, "computed", None)
+    all_same(explained(model, family), expected)
+
+
+@pytest.mark.parametrize("family", tiny.DECODERS | tiny.ENCODERS | tiny.TRANSLATORS)
+def test_sdpa_gives_the_numbers_of_eager_attention(family, on_demand):
+    uncapped = {"attn_logit_softcapping": None} if family == "gemma2" else {}
+    eager = tiny.hugging_face(family, **uncapped)
+    if not eager._supports_sdpa:
+        pytest.skip("this family has no sdpa")
+    expected = explained(eager, family)
+    model = tiny.hugging_face(family, attn_implementation="sdpa", **uncapped)
+    all_same(explained(model, family), expected)
+    on_demand()
+    all_same(explained(model, family), expected)
+    assert model.config._attn_implementation == "sdpa"
+
+
+@tiny.needs_bridge
+@pytest.mark.parametrize("family", ["opt", "gpt2", "llama", "bert"])
+def test_a_bridge_with_sdpa(family):
+    model = tiny.bridge(family)
+    expected = explained(model, family)
+    model.original_model.config._attn_implementation = "sdpa"
+    all_same(explained(model, family), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+def test_flash_attention_is_stood_in_for_and_put_back(family):
+    model = tiny.hugging_face(family)
+    expected = explained(model, family)
+    model.config._attn_implementation_internal = "flash_attention_2"
+    all_same(explained(model, family), expected)
+    with model.model.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        al.alti_logit(model, ROWS[0])
+    assert model.config._attn_implementation == "flash_attention_2"
+
+
+def with_attention(function):
+    transformers.AttentionInterface.register("custom", function)
+    model = tiny.hugging_face("llama", num_key_value_heads=4)
+    model.config._attn_implementation_internal = "custom"
+    return model
+
+
+def test_an_unusual_step_computes_the_pattern_after_all(on_demand):
+    def clipped(module, q, k, v, mask, **_):
+        scores = (q @ k.mT).clamp(max=0.5) + torch.full([q.shape[2]] * 2, -torch.inf).triu(1)
+        pattern = scores.softmax(-1)
+        pattern[:, 0] *= 0.5
+        return (pattern @ v).transpose(1, 2), None
+
+    model = with_attention(clipped)
+    expected = explained(model, "llama", ROWS[:1])
+    on_demand()
+    all_same(results := explained(model, "llama", ROWS[:1]), expected)
+    logits = tiny.logits(model, ROWS[0])[4]
+    close(tiny.total(results[1]), logits[5] - logits[7], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda q, k, v: (q @ k.mT).relu() @ v, "no pattern"),
+        (lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v) ** 3, "hook_z"),
+    ],
+)
+def test_other_attention_is_refused(function, message, on_demand):
+    model = with_attention(lambda _, q, k, v, *a, **b: (function(q, k, v).transpose(1, 2), None))
+    for _ in range(2):
+        with pytest.raises(al.AltiError, match=message):
+            al.alti(model, ROWS[0])
+        on_demand()
+
+
+@tiny.on_each_host
+def test_a_hook_gets_the_real_pattern_inside_and_outside_the_call(make, on_demand):
+    model, seen = make("llama"), []
+    on_demand()
+    model.add_hook("blocks.1.attn.hook_pattern", lambda pattern, hook: seen.append(pattern))
+    al.alti_logit(model, ROWS[0])
+    tiny.logits(model, ROWS[0])
+    assert [type(pattern) for pattern in seen] == [torch.Tensor] * 2
+    close(*seen)
+
+
+def test_a_pattern_that_a_hook_keeps_has_its_values(on_demand):
+    model, seen = tiny.hugging_face("llama"), []
+    model.model.layers[1].self_attn.register_forward_hook(lambda m, a, out: seen.append(out[1]))
+    tiny.logits(model, ROWS[0])
+    on_demand()
+    al.alti_logit(model, ROWS[0])
+    close(seen[1].clone(), seen[0])
+
+
+@pytest.mark.parametrize("kind", ["sdpa", "eager"])
+def test_no_tensor_is_as_large_as_a_pattern(kind):
+    size = {"max_position_embeddings": 1024, "num_attention_heads": 8}
+    model = tiny.hugging_face("llama", attn_implementation=kind, **size)
+    with Operations() as seen:
+        al.alti_logit(model, tiny.ids(1024))
+    assert seen.largest <= 4 * 8 * 1024**2 / 4
+
+
+def test_the_pass_never_waits_for_the_device():
+    counts = []
+    for layers in (2, 5):
+        model = tiny.hugging_face("llama", attn_implementation="sdpa", num_hidden_layers=layers)
+        with Operations() as seen:
+            al.alti_logit(model, ROWS, 5)
+        counts.append(
+            sum(name.startswith(("_local_scalar", "equal", "nonzero")) for name in seen.names)
+        )
+    assert counts[0] == counts[1]
+
+
+def test_a_long_input_holds_no_matrices(on_demand, monkeypatch):
+    from alti_lens.methods import chain
+
+    model = tiny.hugging_face("llama", max_position_embeddings=200)
+    tokens, held = tiny.ids(200), []
+
+    def both():
+        return al.alti_logit(model, tokens, 5), al.alti_plus(model, tokens[:190], tokens[190:])
+
+    def route(self, *arguments, inner=chain.Chain.route):
+        held.append(sum(link.weights is not None for link in self.links["decoder"]))
+        return inner(self, *arguments)
+
+    expected = both()
+    on_demand()
+    monkeypatch.setattr(chain.Chain, "route", route)
+    all_same(both(), expected)
+    monkeypatch.setattr(memory, "is_ample", lambda *_: False)
+    all_same(both(), expected)
+    assert held == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("long", [False, True])
+def test_bfloat16_is_near_float32(long, on_demand):
+    model = tiny.hugging_face("llama", attn_implementation="sdpa").bfloat16()
+    if long:
+        on_demand()
+    mix = al.alti(model, ROWS[0])
+    close(mix.layers, al.alti(model.float(), ROWS[0]).layers, 0.06)
+
+
+def test_a_plain_decoder_gets_the_bos_that_its_tokenizer_gives(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder("gpt2"))
+    assert al.alti(model, "The keys").str_tokens == ["The", " keys"]
+    model.tokenizer = transformers.AutoTokenizer.from_pretrained(folder("gpt2"), add_bos_token=True)
+    assert al.alti(model, "The keys").token_ids == model.tokenizer("The keys").input_ids
+
+
+@tiny.needs_bridge
+@pytest.mark.parametrize("family", ["gpt2", "pythia", "qwen2", "opt"])
+def test_the_invariant_form_is_the_same_without_a_bridge(family):
+    models = tiny.hugging_face(family), tiny.bridge(family)
+    same_numbers(*(al.alti_logit(model, ROWS[0], 5, invariant=True) for model in models))
