@@ -1,6 +1,7 @@
 """An attention pattern that is never whole: each block is made from the queries and keys."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,9 +9,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from .scratch import scratch
-from .trace import ALL, Columns
+from .trace import ALL, Columns, StoredPattern, pick
 
 _ELEMENTS = {"cpu": 2**21, "other": 2**28}
+_BITS = math.log2(math.e)  # On a CPU, `exp` is twenty times slower than `exp2` where it gives zero.
+_LOWEST = torch.finfo(torch.float32).min
 # Half-precision factors with a float32 product, which CUDA has from torch 2.8 on.
 _WIDE_PRODUCT = "out_dtype" in (torch.bmm.__doc__ or "")
 
@@ -27,7 +30,7 @@ class ComputedPattern:
     allowed: tuple[Bool[Tensor, "#batch #head #dest #src"], ...] = ()
     causal: bool = False
     sinks: Float[Tensor, "#batch head #dest 1"] | None = None  # a score that leads to no source
-    known_totals: Float[Tensor, "batch head dest"] | None = None
+    known_totals: Float[Tensor, "batch head dest"] | None = None  # each row's logsumexp
 
     @property
     def shape(self) -> torch.Size:
@@ -36,15 +39,24 @@ class ComputedPattern:
     def block(
         self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
     ) -> Tensor:
-        totals = self.totals[rows, :, None, dests]
-        return self._scores(rows, dests, sources, fleeting).sub_(totals).exp_().mT
+        totals = self._totals[rows, :, None, dests]  # First: it too uses the fleeting buffer.
+        return _power(self._scores(rows, dests, sources, fleeting).sub_(totals)).mT
+
+    def stored(self) -> StoredPattern:
+        """Whole, in fewer steps."""
+        if self.known_totals is not None:
+            return StoredPattern(self.block())
+        scores = self._scores(ALL, ALL, ALL, False)
+        _, total = _raised(scores, self.sinks)
+        return StoredPattern(scores.div_(total).mT)
 
     def at(self, columns: Columns) -> Tensor:
         columns = columns.to(self.query.device, non_blocking=True)
-        rows = torch.arange(len(columns), device=columns.device)[:, None]
 
         def chosen(u: Tensor) -> Tensor:
-            return u.expand(self.shape[0], -1, self.shape[2], -1)[rows, :, columns].transpose(1, 2)
+            return pick(
+                u.expand(self.shape[0], -1, self.shape[2], -1).transpose(1, 2), columns
+            ).transpose(1, 2)
 
         later = torch.arange(self.shape[3], device=columns.device) <= columns[:, None, :, None]
         few = ComputedPattern(
@@ -54,10 +66,7 @@ class ComputedPattern:
             self.cap,
             tuple((chosen(bias), factor) for bias, factor in self.biases),
             (*map(chosen, self.allowed), *[later] * self.causal),
-            sinks=None if self.sinks is None else chosen(self.sinks),
-            known_totals=None
-            if self.known_totals is None
-            else chosen(self.known_totals[..., None])[..., 0],
+            known_totals=chosen(self._totals[..., None])[..., 0] / _BITS,
         )
         return few.block().transpose(1, 2)
 
@@ -71,16 +80,18 @@ class ComputedPattern:
         return torch.cat(parts, 2)
 
     @functools.cached_property
-    def totals(self) -> Float[Tensor, "batch head dest"]:
-        """The logarithm of each row's softmax denominator."""
-        totals = self.known_totals
-        if totals is None:
-            totals = torch.cat(
-                [self._scores(ALL, *both, True).logsumexp(2) for both in self._bands()], 2
+    def _totals(self) -> Float[Tensor, "batch head dest"]:
+        """The logarithm of each row's softmax denominator, in bits."""
+        if self.known_totals is not None:
+            return (self.known_totals.float() * _BITS).clamp_min(_LOWEST).contiguous()
+        sinks = None if self.sinks is None else self.sinks.expand(-1, -1, self.shape[2], -1)
+        parts = [
+            _raised(
+                self._scores(ALL, band, seen, True), None if sinks is None else sinks[:, :, band]
             )
-            if self.sinks is not None:
-                totals = torch.logaddexp(totals, self.sinks[..., 0].float())
-        return totals.float().clamp_min(torch.finfo(torch.float32).min)  # A row may see nothing.
+            for band, seen in self._bands()
+        ]
+        return torch.cat([(top + total.log2())[:, :, 0] for top, total in parts], 2)
 
     def _bands(self) -> list[tuple[slice, slice]]:
         batch, heads, dests, sources = self.shape
@@ -93,35 +104,51 @@ class ComputedPattern:
     def _scores(
         self, rows: slice, dests: slice, sources: slice, fleeting: bool
     ) -> Float[Tensor, "batch head src dest"]:
-        """Transposed, as the kernels read them."""
+        """In bits, and transposed as the kernels read them."""
         query, key = self.query[rows, :, dests], self.key[rows, :, sources]
         shape = (*query.shape[:2], key.shape[2], query.shape[2])
         if key.shape[1] != query.shape[1]:
             key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+        scale = self.scale * (_BITS if self.cap is None else 1)
         query, key = query.flatten(0, 1).mT, key.flatten(0, 1)
         if query.is_cuda and query.element_size() == 2 and _WIDE_PRODUCT:
-            scores = torch.bmm(key, query, out_dtype=torch.float32).mul_(self.scale).view(shape)
+            scores = torch.bmm(key, query, out_dtype=torch.float32).mul_(scale).view(shape)
         else:
             scores = (
                 scratch("scores", shape, query, torch.float32)
                 if fleeting
                 else query.new_empty(shape, dtype=torch.float32)
             )
-            torch.bmm(key.float() * self.scale, query.float(), out=scores.flatten(0, 1))
+            flat = scores.flatten(0, 1)
+            torch.baddbmm(flat, key.float(), query.float(), beta=0, alpha=scale, out=flat)
         if self.cap is not None:
-            scores.tanh_().mul_(self.cap)
+            scores.tanh_().mul_(self.cap * _BITS)
 
         def part(u: Tensor) -> Tensor:
             return u.expand(self.shape[0], -1, *self.shape[2:])[rows, :, dests, sources].mT
 
         for bias, factor in self.biases:
-            scores.add_(part(bias), alpha=factor)
+            scores.add_(part(bias), alpha=factor * _BITS)
         for allowed in self.allowed:
             scores.masked_fill_(~part(allowed), -torch.inf)
         if self.causal:
             # Only the first destinations of a block can come before one of its sources.
             shift = (sources.start or 0) - (dests.start or 0)
             corner = scores[..., max(0, 1 - shift) :, : max(0, shape[2] + shift)]
-            later = torch.ones(corner.shape[2:], dtype=torch.bool, device=scores.device)
-            corner.masked_fill_(later.tril_(max(0, 1 - shift) + shift - 1), -torch.inf)
+            later = scores.new_full(corner.shape[2:], -torch.inf)
+            corner += later.tril_(max(0, 1 - shift) + shift - 1)
         return scores
+
+
+def _power(bits: Tensor) -> Tensor:
+    """In place. What would be subnormal, and so slow, is zero."""
+    return torch.threshold_(bits, -100, -torch.inf).exp2_()
+
+
+def _raised(
+    scores: Float[Tensor, "batch head src dest"], sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Turns scores into weights whose largest is 1. Gives that largest score, and their sum."""
+    top = scores.amax(2, keepdim=True).clamp_min_(_LOWEST)  # A row may see nothing.
+    total = _power(scores.sub_(top)).sum(2, keepdim=True).clamp_min_(1)
+    return top, total if sinks is None else total + (sinks.mT.float() * _BITS - top).exp2()

@@ -1,6 +1,8 @@
 """Buffers that each layer fills again. On a CPU, fresh memory costs a page fault every 4 kB."""
 
+import ctypes
 import math
+import platform
 import threading
 
 import torch
@@ -22,3 +24,9 @@ def scratch(
         with torch.inference_mode(False):
             setattr(_kept, use, buffer := torch.empty(size, dtype=torch.uint8, device="cpu"))
     return buffer[:size].view(dtype).view(shape)
+
+
+def return_free_memory() -> None:
+    """Tensors that outlive their layer leave holes in the heap, which glibc would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -35,8 +35,10 @@ def centre(u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
 def pick(
     u: Float[Tensor, "batch dest *any"], columns: Columns
 ) -> Float[Tensor, "batch query *any"]:
-    rows = torch.arange(len(u), device=u.device)[:, None]
-    return u[rows, columns.to(u.device, non_blocking=True)]
+    columns = columns.to(u.device, non_blocking=True)
+    if len(u) == 1:
+        return u.index_select(1, columns[0])
+    return u[torch.arange(len(u), device=u.device)[:, None], columns]
 
 
 def _like(gain: Tensor | float, u: Tensor) -> Tensor | float:

@@ -80,8 +80,8 @@ def check(
 
 
 def routed_bytes(host: Host, rows: int, length: int) -> int:
-    """Of one layer's matrix; or of its queries, keys, values and two streams."""
-    inputs = host.weight.shape[1] * (8 + 3 * host.weight.element_size())
+    """Of one layer's matrix; or of its queries, keys, values and output."""
+    inputs = host.weight.shape[1] * (4 + 3 * host.weight.element_size())
     return rows * length * (4 * length if needs_pattern(host) else min(4 * length, inputs))
 
 

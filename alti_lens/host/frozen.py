@@ -6,6 +6,7 @@ input, so gradient x input splits it exactly, up to what the constants add. That
 way back, so the split can be checked.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -36,6 +37,7 @@ _CONSTANT = {
 }
 _ELEMENTWISE = {"gelu", "silu", "mish", "elu", "tanh", "pow", "square", "clamp", "clip", "hardtanh"}
 _PRODUCTS = {"matmul", "bmm", "einsum"}
+_REWRITTEN = {*_CONSTANT, *_ELEMENTWISE, "mul", "imul"}
 _BIAS_ARGUMENT = {"linear": 2, "addmm": 0, "conv1d": 2}
 
 
@@ -90,6 +92,15 @@ class Frozen(TorchFunctionMode):
         kwargs = {k: u.detach() if isinstance(u, nn.Parameter) else u for k, u in kwargs.items()}
         if not (live := [u for u in (*args, *kwargs.values()) if _live(u)]):
             return func(*args, **kwargs)
+        in_place = re.fullmatch(r"[a-z].*_|__imul__", func.__name__)
+        if (in_place or kwargs.get("inplace")) and func.__name__.strip("_") in _REWRITTEN:
+            # The rules work on copies, and the model goes on with the tensor that it gave.
+            target, args[0] = args[0], args[0].clone()
+            live = [args[0] if u is target else u for u in live]
+            return target.copy_(self._rule(func, args, kwargs, live))
+        return self._rule(func, args, kwargs, live)
+
+    def _rule(self, func: Any, args: list[Any], kwargs: dict[str, Any], live: list[Tensor]) -> Any:
         name = func.__name__.strip("_")
         if name == "softmax" and self.patterns and args[0].ndim > 2:
             return func(*args, **kwargs)

@@ -40,6 +40,14 @@ def score(
     return torch.minimum(t, 2 * whole.abs() - t).sum(-1)
 
 
+def score_in_place(part: Stream, whole: Stream, measure: Measure) -> Float[Tensor, "batch dest"]:
+    """With no fresh memory, for a part that holds the residual and so is not small."""
+    if measure == "l2_norm":
+        return score(part, whole, measure)
+    distance = part.sub_(whole).abs_().sum(-1)
+    return torch.abs(whole, out=part).sum(-1) - distance
+
+
 def proximity(
     pattern: Pattern,
     value: Float[Tensor, "batch src group d_head"],
@@ -53,7 +61,7 @@ def proximity(
 ) -> tuple[Float[Tensor, "batch dest src"], Stream | None]:
     """`score` of each `T_ij = scale_i * sum_h pattern_hij * value_jh @ W_O[h]`; and `T_ii`.
 
-    Heads in one group share their values.
+    Heads in one group share their values. `T_ii` lasts until the next call.
     """
     batch, heads, dests, sources = pattern.shape
     d_model, on = W_O.shape[-1], "cpu" if whole.is_cpu else "other"
@@ -64,7 +72,7 @@ def proximity(
     scales = whole.new_ones(()).expand(batch, dests) if scale is None else scale[..., 0]
 
     raw = whole.new_zeros(batch, dests, sources)
-    own = whole.new_empty(batch, dests, width) if want_own else None
+    own = scratch("own", (batch, dests, width), whole) if want_own else None
     limit = max(1, _CHUNK[on] // (heads * max(width, dests)))
     for rows, columns in _chunks(batch, sources, limit):
         chunk, first = value[rows, columns].to(W_O), columns.start if causal else 0
@@ -107,7 +115,7 @@ def _chunks(batch: int, sources: int, limit: int) -> Iterator[tuple[slice, slice
     """Whole rows of the batch where they fit `limit` tokens, else equal runs of one row."""
     rows = max(1, limit // sources)
     pieces = -(-sources // limit)
-    columns = -(-sources // pieces)
+    columns = -(-sources // pieces) | 1  # Odd, so that the heads' rows share few cache sets.
     for row in range(0, batch, rows):
         for column in range(0, sources, columns):
             yield slice(row, row + rows), slice(column, column + columns)

@@ -6,7 +6,9 @@ An edit of the stream passes a share of each position on, and keeps the rest as 
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, cast
 
 import torch
@@ -16,8 +18,9 @@ from torch import Tensor
 from ..kernels.reduction import Measure
 from ..kernels.triangular import product
 from ..patterns import ComputedPattern
+from ..scratch import return_free_memory
 from ..trace import Stack, Step
-from .contributions import contributions, kept_share
+from .contributions import contributions, kept_share, own_score
 from .plus import through_cross
 
 Matrix = Float[Tensor, "batch dest src"]
@@ -31,8 +34,7 @@ class Link:
     below: int  # how many self-attention steps came before its output
     cross: bool = False
     edit: str | None = None
-    # In the place of a matrix, the step and the rows' lengths from which it is made when needed.
-    inputs: tuple[Step, Int[Tensor, " batch"]] | None = None
+    make: Callable[[], Matrix] | None = None  # in the place of a matrix that is not held
 
 
 @dataclass
@@ -50,8 +52,13 @@ class Chain:
         assert attention is not None
         link, matrix = Link(None, step.layer + 1, attention.cross), None
         if lengths is not None and self.keeps == "smaller" and _is_smaller_than_its_matrix(step):
-            step = replace(step, attention=replace(attention, z=None), total=None)
-            link = replace(link, inputs=(step, lengths))
+            terms = lengths, self.measure, own_score(step, self.measure)
+            lean = replace(
+                step, residual=torch.empty(0), attention=replace(attention, z=None), total=None
+            )
+            link = replace(link, make=partial(contributions, lean, *terms))
+            if step.layer % 4 == 0:
+                return_free_memory()
         elif lengths is not None:
             whole = matrix = contributions(step, lengths, self.measure)
             if self.keeps == "product" and links and links[-1].edit is None:
@@ -99,7 +106,7 @@ class Chain:
             if (above := side[:, first:]).numel() == 0:
                 continue
             flat = above.flatten(1, 2)
-            weights = contributions(*link.inputs, self.measure) if link.inputs else link.weights
+            weights = link.make() if link.make else link.weights
             assert weights is not None
             flat = flat.to(weights.device)
             if link.edit is not None:
@@ -117,7 +124,7 @@ class Chain:
 
 def _is_smaller_than_its_matrix(step: Step) -> bool:
     assert step.attention is not None
-    if not isinstance(pattern := step.attention.pattern, ComputedPattern):
+    if step.attention.cross or not isinstance(pattern := step.attention.pattern, ComputedPattern):
         return False
-    held = pattern.query, pattern.key, step.attention.value, step.residual, step.output
+    held = pattern.query, pattern.key, step.attention.value, step.output
     return sum(u.nbytes for u in held) < 4 * pattern.shape.numel() // pattern.shape[1]

@@ -7,33 +7,42 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..kernels.reduction import Measure, score
+from ..kernels.reduction import Measure, score, score_in_place
 from ..trace import Step, centre
-from .parts import proximities, residual_and_whole
+from .parts import own_parts, proximities, residual_part, whole_of
 
 
 def contributions(
-    step: Step, lengths: Int[Tensor, " batch"], measure: Measure
+    step: Step,
+    lengths: Int[Tensor, " batch"],
+    measure: Measure,
+    own: Float[Tensor, "batch dest"] | None = None,
 ) -> Float[Tensor, "batch dest src"]:
     """The step's matrix. Cross-attention has one more column, the last, for the residual.
 
-    Rows from `lengths` on are padding, and hold no meaning.
+    Rows from `lengths` on are padding, and hold no meaning. With `own_score(step)` as `own`, the
+    step's residual is not read.
     """
     assert step.attention is not None
-    residual, whole = residual_and_whole(step)
-    raw, own = proximities(step, whole, lengths, measure, want_own=not step.attention.cross)
+    whole, cross = whole_of(step), step.attention.cross
+    raw, part = proximities(step, whole, lengths, measure, want_own=own is None and not cross)
     if own is None:
-        raw = torch.cat([raw, score(residual, whole, measure)[..., None]], -1)
-        kept = raw[..., -1]
-    else:
-        kept = raw.diagonal(dim1=-2, dim2=-1)
-        kept.copy_(score(own.add_(residual), whole, measure))
+        part = residual_part(step).clone() if part is None else part.add_(residual_part(step))
+        own = score_in_place(part, whole, measure)
+    if cross:
+        raw = torch.cat([raw, own[..., None]], -1)
+    kept = raw[..., -1] if cross else raw.diagonal(dim1=-2, dim2=-1).copy_(own)
 
     total = raw.clamp_min_(0).sum(-1)
     # A row to which nothing contributes keeps its own token.
     empty = total == 0
     kept += empty
     return raw.div_((total + empty)[..., None])
+
+
+def own_score(step: Step, measure: Measure) -> Float[Tensor, "batch dest"]:
+    """Of a self-attention step's diagonal: the residual, and what a token sends to itself."""
+    return score_in_place(own_parts(step).add_(residual_part(step)), whole_of(step), measure)
 
 
 def kept_share(step: Step, measure: Measure) -> Float[Tensor, "batch dest"]:

@@ -7,6 +7,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
 
 from einops import einsum, rearrange, repeat
 from jaxtyping import Float
@@ -54,9 +55,7 @@ def narrow(step: Step, columns: Columns) -> Step:
         return None if u is None else pick(u, columns)
 
     if (attention := step.attention) is not None:
-        rows = rearrange(
-            attention.pattern.at(columns), "batch query head src -> batch head query src"
-        )
+        rows = attention.pattern.at(columns).transpose(1, 2)
         norm, edits = attention.norm.at(columns), BranchEdits(*map(at, attention.edits))
         attention = replace(
             attention, pattern=StoredPattern(rows), norm=norm, edits=edits, z=picked(attention.z)
@@ -92,7 +91,7 @@ def decompose(
         parts.edits[name] += part
     for step in reversed(steps):
         w = w.to(step.output.device)
-        _add(parts.bias, along(w, step.norm.bias))
+        _add_bias(parts, w, step.norm.bias)
         w = step.norm.pull(w)
         if step.attention:
             _attention(parts, step.layer, step.attention, w)
@@ -109,9 +108,9 @@ def decompose(
 def _attention(parts: Parts, layer: int, attention: Attention, w: Stream) -> None:
     edits, (_, heads, _, sources) = attention.edits, attention.pattern.shape
     w, _ = _through(parts, edits.added, w)
-    _add(parts.bias, along(w, attention.norm.bias))
+    _add_bias(parts, w, attention.norm.bias)
     w, _ = _through(parts, edits.output, attention.norm.pull(w))
-    _add(parts.bias, along(w, attention.bias))
+    _add_bias(parts, w, attention.bias)
 
     # Unit length, since half-precision weights are not copied and float16 has little range.
     size = w.norm(dim=-1, keepdim=True).clamp_min(1e-30)
@@ -134,7 +133,8 @@ def _attention(parts: Parts, layer: int, attention: Attention, w: Stream) -> Non
             *w.shape[:2], heads, -1
         ) * size[..., None]
     reads, edited = _through(parts, edits.heads, reads)
-    _add(patched, edited)
+    if edits.heads:
+        _add(patched, edited)
     _add(parts.by_output[:, :, layer, :heads], along(reads, attention.z))
 
     pattern = attention.pattern.block()
@@ -156,7 +156,7 @@ def _attention(parts: Parts, layer: int, attention: Attention, w: Stream) -> Non
 
 def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:
     """The direction before these edits, and what their offsets add."""
-    total = w.new_zeros(())
+    total: Any = 0
     for edit in reversed(edits):
         total = total + (part := along(w, edit.offset))
         whole = part.sum(-1) if part.ndim > 2 else part
@@ -164,6 +164,11 @@ def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:
         _add(parts.bias, whole)
         w = edit.pull(w)
     return w, total
+
+
+def _add_bias(parts: Parts, w: Stream, bias: Tensor | None) -> None:
+    if bias is not None:
+        _add(parts.bias, w @ bias)
 
 
 def _add(total: Tensor, part: Tensor) -> None:

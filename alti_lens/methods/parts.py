@@ -19,11 +19,15 @@ Scores = tuple[Float[Tensor, "batch dest src"], Stream | None]
 _ELEMENTS = 2**24
 
 
-def residual_and_whole(step: Step) -> tuple[Stream, Stream]:
-    """Both after the step's frozen norm."""
-    norm = step.unedited_norm or step.norm
-    terms = norm.linear(step.residual), norm(step.output) if step.unedited_norm else step.output
-    return (centre(terms[0]), centre(terms[1])) if step.centred else terms
+def residual_part(step: Step) -> Stream:
+    """After the step's frozen norm, like every part."""
+    residual = (step.unedited_norm or step.norm).linear(step.residual)
+    return centre(residual) if step.centred else residual
+
+
+def whole_of(step: Step) -> Stream:
+    whole = step.unedited_norm(step.output) if step.unedited_norm else step.output
+    return centre(whole) if step.centred else whole
 
 
 def proximities(
@@ -92,11 +96,11 @@ class _Scaled:
 
 
 def _in_full(step: Step, whole: Stream, measure: Measure, want_own: bool, heads: slice) -> Scores:
-    attention, norm = step.attention, step.unedited_norm or step.norm
+    attention = step.attention
     assert attention is not None
     batch, count, dests, sources = attention.pattern.shape
     raw, own = whole.new_empty(batch, dests, sources), torch.zeros_like(whole) if want_own else None
-    chosen, W_O, edits = whole.new_zeros(count, 1), attention.W_O.float(), attention.edits
+    chosen, edits = whole.new_zeros(count, 1), attention.edits
     chosen[heads] = 1
     width = max(1, _ELEMENTS // (whole.numel() * (count if edits.results else 1)))
     for start in range(0, sources, width):
@@ -105,18 +109,38 @@ def _in_full(step: Step, whole: Stream, measure: Measure, want_own: bool, heads:
         z = einsum(
             *terms, "batch head dest src, batch src head d_head -> src batch dest head d_head"
         )
-        z = _pushed(edits.heads, z)
-        if edits.results:
-            results = einsum(z, W_O, "... head d_head, head d_head d_model -> ... head d_model")
-            output = _pushed(edits.results, results).sum(-2)
-        else:
-            output = z.flatten(-2) @ W_O.flatten(0, 1)
-        added = _pushed(edits.added, attention.norm.linear(_pushed(edits.output, output)))
-        parts = centre(norm.linear(added)) if step.centred else norm.linear(added)
+        parts = _in_stream(step, z)
         raw[..., some] = rearrange(score(parts, whole, measure), "src batch dest -> batch dest src")
         if own is not None:
             own[:, some] = parts.diagonal(start, 0, 2).mT
     return raw, own
+
+
+def own_parts(step: Step) -> Stream:
+    """`T_ii` alone."""
+    attention = step.attention
+    assert attention is not None
+    corners = (slice(k, k + 128) for k in range(0, attention.pattern.shape[2], 128))
+    blocks = (attention.pattern.block(ALL, corner, corner) for corner in corners)
+    weights = torch.cat([block.diagonal(0, -2, -1) for block in blocks], -1)
+    return _in_stream(step, weights.mT[..., None] * attention.values())
+
+
+def _in_stream(
+    step: Step, z: Float[Tensor, "*any dest head d_head"]
+) -> Float[Tensor, "*any dest d_model"]:
+    """What a part of the heads' outputs is in the step's output."""
+    attention, norm = step.attention, step.unedited_norm or step.norm
+    assert attention is not None
+    edits, W_O = attention.edits, attention.W_O
+    z = _pushed(edits.heads, z).to(W_O)
+    if edits.results:
+        results = einsum(z, W_O, "... head d_head, head d_head d_model -> ... head d_model")
+        output = _pushed(edits.results, results.float()).sum(-2)
+    else:
+        output = (z.flatten(-2) @ W_O.flatten(0, 1)).float()
+    added = _pushed(edits.added, attention.norm.linear(_pushed(edits.output, output)))
+    return centre(norm.linear(added)) if step.centred else norm.linear(added)
 
 
 def _pushed(edits: Edits, u: Tensor) -> Tensor:

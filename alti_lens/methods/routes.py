@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kernels.reduction import score
 from ..trace import Step, StoredPattern, centre
-from .parts import proximities, residual_and_whole
+from .parts import proximities, residual_part, whole_of
 
 # "embed" (in layer -1), "attn", "mlp" or "resid"; the layer; the position.
 Node = tuple[str, int, int]
@@ -29,7 +29,7 @@ def attention_shares(
 ) -> tuple[Float[Tensor, "batch head dest src"], Float[Tensor, "batch dest"]]:
     """The share of each (head, source) part, and of the residual. Together they sum to 1."""
     assert step.attention is not None
-    residual, whole = residual_and_whole(step)
+    residual, whole = residual_part(step), whole_of(step)
     # The result is as large as the pattern, so it is made once and not for each head.
     stored = StoredPattern(step.attention.pattern.block())
     step = replace(
@@ -47,7 +47,7 @@ def attention_shares(
 def mlp_share(step: Step) -> Float[Tensor, "batch dest"]:
     """The MLP's share of its step. The residual has the rest."""
     assert step.local is not None
-    residual, whole = residual_and_whole(step)
+    residual, whole = residual_part(step), whole_of(step)
     # What an edit added is like a bias: it is in the whole, and is no part.
     offset = torch.zeros_like(step.local)
     for edit in step.edits:

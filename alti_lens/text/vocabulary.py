@@ -89,6 +89,16 @@ class Vocabulary:
         side = {"text_target" if as_target else "text": text}
         return list(self._encoded(**side, add_special_tokens=False)["input_ids"])
 
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """The characters of each id that `bare` gives."""
+        if not self.tokenizer.is_fast:
+            raise AltiError(
+                "This tokenizer cannot say which characters a token covers. Set model.tokenizer to "
+                "a fast one."
+            )
+        encoded = self._encoded(text=text, add_special_tokens=False, return_offsets_mapping=True)
+        return list(encoded["offset_mapping"])
+
     def _encoded(self, **arguments: Any) -> Any:
         for text in arguments.values():
             if isinstance(text, str) and len(text) > _PIECE:
@@ -138,10 +148,10 @@ class Vocabulary:
         if not all({"role", "content"} <= message.keys() for message in messages):
             raise AltiError("Each chat message needs a 'role' and a 'content'.")
         if messages[-1]["role"] != "assistant":
-            return self._templated(messages, True), ""
+            return self.templated(messages, True), ""
         if not isinstance(said := messages[-1]["content"], str):
             raise AltiError("The content of the assistant's last message must be a string.")
-        prompt, whole = self._templated(messages[:-1], True), self._templated(messages, False)
+        prompt, whole = self.templated(messages[:-1], True), self.templated(messages, False)
         if not said.strip():
             return prompt, ""
         # Templates may trim a message, or put something of their own before it.
@@ -152,7 +162,7 @@ class Vocabulary:
         prompt = prompt.rstrip(" ")  # A space belongs to the word after it.
         return prompt, whole[len(prompt) : start + len(said.strip())]
 
-    def _templated(self, messages: Chat, opens_reply: bool) -> str:
+    def templated(self, messages: Chat, opens_reply: bool) -> str:
         options = {**self.chat_options, "tokenize": False, "add_generation_prompt": opens_reply}
         try:
             return str(self.tokenizer.apply_chat_template(list(messages), **options))

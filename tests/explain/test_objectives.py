@@ -43,10 +43,8 @@ def test_the_logit_difference_by_a_metric_or_a_direction_gives_the_same_scores(m
             al.alti_logit(model, TOKENS, direction=torch.eye(61)[5] - torch.eye(61)[6]), why
         )
     if family in ("gpt2", "llama", "pythia"):
-        close(
-            al.alti_logit(model, TOKENS, direction=model.W_U[:, 5] - model.W_U[:, 6]).scores,
-            why.scores,
-        )
+        W_U = model.get_output_embeddings().weight.T if make is tiny.hugging_face else model.W_U
+        close(al.alti_logit(model, TOKENS, direction=W_U[:, 5] - W_U[:, 6]).scores, why.scores)
 
 
 @tiny.on_each_host

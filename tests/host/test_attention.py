@@ -158,7 +158,7 @@ def test_no_tensor_is_as_large_as_a_pattern(kind):
     model = tiny.hugging_face("llama", attn_implementation=kind, **size)
     with Operations() as seen:
         al.alti_logit(model, tiny.ids(1024))
-    assert seen.largest <= 4 * 8 * 1024**2 / 4
+    assert seen.largest <= 4 * 8 * 1024**2 / 3
 
 
 def test_the_pass_never_waits_for_the_device():

@@ -28,6 +28,7 @@ SMALL = 2**20
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
 _BIASED = {torch.baddbmm, Tensor.baddbmm}
 _SOFTMAX = {torch.softmax, Tensor.softmax, nn.functional.softmax}
+_CPU_GROUPS = torch.__version__ >= "2.9"  # whether its fused attention lets heads share keys
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
@@ -149,7 +150,7 @@ class Watch(TorchFunctionMode):
             mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
             is_bias = mask.is_floating_point()
             form = replace(form, biases=((mask, 1),)) if is_bias else replace(form, allowed=(mask,))
-        if query.is_cpu and form.shape.numel() >= SMALL:
+        if query.is_cpu:
             return self._attend(form, value)
         assert self.report is not None
         self.report(Mixed(form, value.transpose(1, 2)))
@@ -161,7 +162,9 @@ class Watch(TorchFunctionMode):
         masks = [*(u if factor == 1 else factor * u for u, factor in form.biases), *form.allowed]
         if form.cap is None and len(masks) + form.causal < 2:
             query, mask = form.query.to(value), next(iter(masks), None)
-            key, shared = (_per_head(u.to(value), form.shape[1]) for u in (form.key, value))
+            key, shared = form.key.to(value), value
+            if not (_CPU_GROUPS and query.is_cpu and key.shape[1::2] == value.shape[1::2]):
+                key, shared = (_per_head(u, form.shape[1]) for u in (key, value))
             if mask is not None and (mask.is_floating_point() or query.is_cpu):
                 mask = (mask if mask.is_floating_point() else mask.float().log()).to(value)
             options: Any = {"is_causal": form.causal, "attn_mask": mask, "scale": form.scale}
@@ -182,7 +185,10 @@ class Watch(TorchFunctionMode):
 
     def _simplified(self, form: ComputedPattern) -> ComputedPattern:
         """Without masks that are merely causal. Only a CPU is stopped to look."""
-        if not form.query.is_cpu or form.shape[2] != form.shape[3]:
+        if (
+            not (form.query.is_cpu and (form.biases or form.allowed))
+            or form.shape[2] != form.shape[3]
+        ):
             return form
         biases = tuple(both for both in form.biases if not self._is_causal(both[0]))
         allowed = tuple(mask for mask in form.allowed if not self._is_causal(mask))

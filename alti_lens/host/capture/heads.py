@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
+from ...patterns import ComputedPattern
 from ...trace import Pattern, StoredPattern, pick
 from ..wiring import AttentionWiring
 from . import attention, checks
@@ -26,8 +27,8 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> tuple[Pattern, Value
     sources = reader.feed["encoder" if wiring.cross else reader.stack.name]
     if mixed := reader.seen.mixed.get(f"{reader.block}.{wiring.module}"):
         pattern, value = mixed.pattern, mixed.value
-        if pattern.shape.numel() < attention.SMALL:
-            pattern = StoredPattern(pattern.block())
+        if isinstance(pattern, ComputedPattern) and pattern.shape.numel() < attention.SMALL:
+            pattern = pattern.stored()
     else:
         pattern, value = _shown(reader, wiring, sources.mask.shape[1], z.numel() // (batch * dests))
     if z.numel() != batch * dests * pattern.shape[1] * value.shape[-1]:
@@ -97,6 +98,7 @@ def _checked_rows(
 
 def _excess(rows: Tensor, value: Value, z: Heads, tolerance: float, mask: Tensor | None) -> Tensor:
     probed = checks.probed(value.float()).permute(0, 2, 3, 1)
-    probed = probed.repeat_interleave(rows.shape[1] // value.shape[2], 1).to(rows)
-    rebuilt = (probed @ rows.mT).permute(0, 3, 1, 2)
+    if (share := rows.shape[1] // value.shape[2]) > 1:
+        probed = probed.repeat_interleave(share, 1)
+    rebuilt = (probed.to(rows) @ rows.mT).permute(0, 3, 1, 2)
     return checks.excess(rebuilt, checks.probed(z), tolerance * checks.size(z), mask)

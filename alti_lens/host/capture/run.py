@@ -23,6 +23,8 @@ from .blocks import BlockReader
 from .norms import freeze, scale, scale_sites
 from .taps import Cached, Taps
 
+_SHORT = 128  # tokens
+
 
 class _Done(Exception):
     """Ends a forward pass once nothing more is needed from it."""
@@ -51,7 +53,9 @@ class Run:
         self.order = [
             (s, layer) for s in host.wiring.stacks for layer in range(len(host.find(s.blocks)))
         ]
-        self.done, self.ledger = 0, checks.Ledger()
+        self.ran, self.done, self.ledger = 0, 0, checks.Ledger()  # blocks run, and blocks read
+        tokens = sum(padded.ids.numel() for padded in self.feed.values())
+        self.is_short = tokens <= _SHORT and host.family.tested and not host.hooks
         self.reader: BlockReader | None = None
         self.stream: Stream | None = None
         self.readout: Readout | None = None
@@ -113,7 +117,7 @@ class Run:
                 f"{self.place.name} never ran. Switch that hook on, or choose another place."
             )
         if self.done != len(self.order):
-            self.refuse_order(self.done)
+            self.refuse_order(self.ran)
         with _full_precision(host):
             return self.readout or self.read_head(logits)
 
@@ -142,24 +146,38 @@ class Run:
 
     def try_to_end(self, block: str, stack: StackWiring) -> None:
         wiring = stack.attention[0]
-        has_pattern = self.seen.mixed or self.seen.get(f"{block}.{wiring.pattern}") is not None
+        has_pattern = (
+            f"{block}.{wiring.module}" in self.seen.mixed
+            or self.seen.get(f"{block}.{wiring.pattern}") is not None
+        )
         if has_pattern and self.seen.get(f"{block}.{wiring.out or wiring.z}") is not None:
+            self.catch_up()
             with _full_precision(self.host):
                 self.emit(self.read_block(len(self.order) - 1, whole=False))
             _stop()
 
     def end_block(self, index: int) -> None:
         assert isinstance(self.seen, Taps)
-        with _full_precision(self.host):
-            self.emit(self.read_block(index))
-        self.seen.clear()
-        if self.done == len(self.order) and self.columns is None and self.host.family.tested:
+        if index != self.ran:
+            self.refuse_order(self.ran)
+        self.ran += 1
+        # Reading a few tokens is mostly Python, which is much quicker while it is in the cache.
+        if self.ran == len(self.order) or not self.is_short:
+            self.catch_up()
+            self.seen.clear()
+        if self.ran == len(self.order) and self.columns is None and self.host.family.tested:
             _stop()
+
+    def catch_up(self) -> None:
+        with _full_precision(self.host):
+            while self.done < self.ran:
+                self.emit(self.read_block(self.done))
 
     def reach(self) -> NoReturn:
         """The run has come to the place. Of the steps so far, it needs those that lead there."""
         assert self.place is not None
         assert self.columns is not None
+        self.catch_up()
         with _full_precision(self.host):
             if self.place_index is None:
                 steps = self.end_of_stack()
