@@ -49,13 +49,11 @@ def check(
         return running, results
 
     def fits(running: int, results: int) -> bool:
-        if running + results < _TRIFLE:
-            return True
         if host.device.type != "cuda":
             return running + results <= available(host.device)
         return running <= available(host.device) and results <= available(torch.device("cpu"))
 
-    if fits(*(needed := estimate(kept, groups))):
+    if sum(needed := estimate(kept, groups)) < _TRIFLE or fits(*needed):
         return
     alone = [[k] for k in range(len(lengths))]
     smaller = "A smaller batch" if as_given else "batch_tokens=1"
