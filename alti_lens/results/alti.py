@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
 from ..methods.rollout import rollout
-from ..views import text
+from ..views import scenes, text
 from ..views.panels import Heatmap, Multiples, Panel, Strip
 from .base import Shares, axes
 from .grouping import Grouping, Spans, after_first, without_first
@@ -130,7 +129,7 @@ class AltiResult(Shares):
     def _view_tokens(self) -> list[Panel]:
         names = text.labels(self._tokens)
         title = "ALTI" if self.pos is None else f"ALTI: what '{names[self.pos]}' draws on"
-        scale = self._scale(self.scores)
+        scale = self._scale(self.scores, own=self.pos)
         return [
             Strip(title, self._tokens, self.scores, scale),
             *self._edits_strip("Your edits' shares", scale),
@@ -143,14 +142,35 @@ class AltiResult(Shares):
             "Rolled out over all layers",
         )
         return [
-            Heatmap(title, values, names, names, self._scale(values), ("destination", "source"))
+            Heatmap(
+                title,
+                values,
+                names,
+                names,
+                self._scale(values, square=True),
+                ("destination", "source"),
+            )
         ]
 
     def _view_layers(self) -> list[Panel]:
         if self.layers is None:
             return []
-        # The diagonal, and often the first layer, are so large that all else would be white.
-        peaks = torch.stack([(m - m.diagonal().diag()).abs().max() for m in self.layers])
-        title = "Each layer, on the same axes; larger values than the bar's share its last colour"
-        labels, names = [f"layer {k}" for k in range(len(peaks))], text.labels(self._tokens)
-        return [Multiples(title, labels, self.layers, names, names, self._scale(peaks.median()))]
+        # The first layer is often so large that all others would be white.
+        scales = sorted((self._scale(m, square=True) for m in self.layers), key=lambda s: s.high)
+        scale = replace(scales[len(scales) // 2], clipped=True)
+        labels, names = [f"layer {k}" for k in range(len(scales))], text.labels(self._tokens)
+        return [Multiples("Each layer, on the same axes", labels, self.layers, names, names, scale)]
+
+    def _scene(self, room: int) -> scenes.Scene:
+        layers = [] if self.layers is None else list(self.layers)
+        for_whole = max(room // 3, room // (len(layers) + 1))
+        return {
+            "kind": "flow",
+            "text": scenes.passage(self._tokens),
+            "whole": scenes.packed(self.rollout(), for_whole),
+            "layers": [scenes.packed(m, (room - for_whole) // len(layers)) for m in layers],
+            "windows": not self.info.derived,
+            "bos": self.info.bos and not self.info.derived,
+            "signed": self._is_difference,
+            "pos": len(self._tokens) - 1 if self.pos is None else self.pos,
+        }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor
 
-from ..views import text
+from ..views import scenes, text
 from ..views.panels import Panel, Strip
 from .base import Scored, axes
 from .grouping import Grouping, Spans, after_first
@@ -79,3 +79,6 @@ class Attribution(Scored):
             Strip(title, self._tokens, self.scores, scale),
             *self._edits_strip("Your edits, among the biases", scale),
         ]
+
+    def _scene(self, room: int) -> scenes.Scene:
+        return scenes.strips([panel for panel in self._view_tokens() if isinstance(panel, Strip)])

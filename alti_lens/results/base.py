@@ -79,21 +79,32 @@ class Result(Shown):
         return f"{type(self).__name__}({self.info.model!r}, {len(self._tokens)} tokens, {shapes})"
 
     def _picture(self, view: str | None, brief: bool = False) -> Picture:
-        info = self.info
         names = (
             self._VIEWS[: brief or None]
             if view is None
             else [check_choice("view", view, self._VIEWS)]
         )
+        panels = [panel for name in names for panel in getattr(self, f"_view_{name}")()]
+        return Picture(panels, self._caption())
+
+    def _caption(self) -> str:
+        info = self.info
         notes = [info.model, info.dtype, *info.derived]
         notes += ["L2 norm"] * (info.measure != "l1") + ["invariant"] * info.invariant
         notes += ["processed weights"] * bool(info.weight_processing)
         notes += [f"{len(info.hooks)} hook(s)"] * bool(info.hooks)
-        panels = [panel for name in names for panel in getattr(self, f"_view_{name}")()]
-        return Picture(panels, text.visible(" · ".join(notes)))
+        return text.visible(" · ".join(notes))
 
-    def _scale(self, values: Tensor, signed: bool = False) -> Scale:
-        return Scale.of(values, signed or "difference" in self.info.derived)
+    def _scale(
+        self, values: Tensor, signed: bool = False, own: int | None = None, square: bool = False
+    ) -> Scale:
+        """For values whose last axis starts with the tokens. `own` is the explained one."""
+        aside = self._tokens.sinks + ([] if own is None else [own])
+        return Scale.beside(values, signed or self._is_difference, aside, square)
+
+    @property
+    def _is_difference(self) -> bool:
+        return "difference" in self.info.derived
 
     def _axis_tokens(self, axis: str) -> Tokens | None:
         return self._tokens if axis in ("src", "dest") else None
@@ -124,7 +135,7 @@ class Result(Shown):
             )
 
     def _require_shares(self, what: str) -> None:
-        if "difference" in self.info.derived:
+        if self._is_difference:
             raise AltiError(f"A difference has no shares. Apply {what} first, then subtract.")
 
 
@@ -148,25 +159,28 @@ class Scored(Result):
             else []
         )
 
-    def top(self: Any, k: int = 5) -> list[Ranked]:
+    def top(self: Any, k: int = 5, field: str = "scores") -> list[Ranked]:
         """The tokens with the highest scores.
 
         Args:
             k: how many.
+            field: what to rank by: "scores", or ALTI-Logit's "unrouted".
 
         Returns:
             The `position`, `token` and `score` of each.
 
         Raises:
-            AltiError: if `k` is below 1.
+            AltiError: if `k` is below 1, or for another field.
 
         >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
         >>> why.top(1)[0].token
         ' keys'
         """
         check_count("k", k)
-        order = self.scores.argsort(descending=True, stable=True)[:k].tolist()
-        return [Ranked(j, self._tokens.strings[j], float(self.scores[j])) for j in order]
+        fields = (name for name, axes in self._AXES.items() if axes == ["src"])
+        scores = getattr(self, check_choice("field", field, fields))
+        order = scores.argsort(descending=True, stable=True)[:k].tolist()
+        return [Ranked(j, self._tokens.strings[j], float(scores[j])) for j in order]
 
 
 class Shares(Scored):

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError, check_choice, check_count
-from ..views import text
+from ..views import scenes, text
 from ..views.colours import Scale
 from ..views.panels import Heatmap, Panel
 from .base import Result, axes
@@ -220,3 +220,16 @@ class Comparison(Result):
                 Heatmap(name, grid, methods, methods, Scale(-1, 1), ("", ""), numbers=True)
             )
         return panels
+
+    def _scene(self, room: int) -> scenes.Scene:
+        def unit(labels: list[str], scores: Tensor) -> dict[str, Any]:
+            given = zip(map(text.visible, self.methods), scores, strict=True)
+            rows = [(name, scenes.numbers(u)) for name, u in given if not u.isnan().all()]
+            return {"labels": labels, "scores": rows}
+
+        return {
+            "kind": "compare",
+            "layers": self.head_scores.shape[1],
+            "heads": unit(head_labels(*self.head_scores.shape[1:]), self.head_scores),
+            "tokens": unit(text.numbered_labels(self._tokens), self.token_scores),
+        }

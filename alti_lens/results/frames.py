@@ -20,7 +20,8 @@ def tidy(result: Any, field: str | None = None) -> pandas.DataFrame:
         sides = {s: tidy(result, s).rename(columns=_AS_SOURCE) for s in ("source", "prefix")}
         return _joined(sides, "side")
     field = check_choice("field", field or result._TABLE, result._AXES)
-    values = result.rollout() if field == "rollout" else getattr(result, field)
+    values = result.rollout() if field == "rollout" else getattr(result, field, None)
+    values = vars(result).get(f"_{field}") if values is None else values
     if values is None:
         raise AltiError(f"This result has no {field}.")
 
@@ -29,7 +30,7 @@ def tidy(result: Any, field: str | None = None) -> pandas.DataFrame:
     for axis, index in zip(result._AXES[field], indices, strict=True):
         columns[axis] = numpy.array(result.methods, object)[index] if axis == "method" else index
         if (tokens := result._axis_tokens(axis)) is not None:
-            name = "token" if axis == "src" else f"{axis}_token"
+            name = _NAMES.get(axis, f"{axis}_token")
             columns[name] = numpy.array(tokens.strings, object)[index]
     if "head" in columns:
         pairs = zip(columns["layer"], columns["head"], strict=True)
@@ -37,6 +38,7 @@ def tidy(result: Any, field: str | None = None) -> pandas.DataFrame:
     return pandas.DataFrame(columns | {"score": values.flatten().numpy()})
 
 
+_NAMES = {"src": "token", "source": "source_text", "statement": "statement_text"}
 _AS_SOURCE = {"prefix": "src", "prefix_token": "token"}
 
 

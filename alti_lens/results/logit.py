@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..text.tokens import Tokens
-from ..views import text
+from ..views import scenes, text
 from ..views.colours import Scale
 from ..views.panels import Heatmap, Panel, Strip, head_map, numbered
 from .base import Scored, axes
@@ -203,7 +203,7 @@ class LogitResult(Scored):
             f"{self.scores.sum():.2f}, MLPs {self.mlp.sum():+.2f}, {edits}"
             f"biases {self.bias - edited:+.2f}"
         )
-        return [Strip(title, self._tokens, self.scores, Scale.of(self.scores, True))]
+        return [Strip(title, self._tokens, self.scores, self._scale(self.scores, True))]
 
     def _view_terms(self) -> list[Panel]:
         """The parts that reach no token."""
@@ -223,7 +223,7 @@ class LogitResult(Scored):
     def _view_layers(self) -> list[Panel]:
         title, values = "Each layer's attention, routed to the input", self.by_layer
         labels, axes = (numbered(len(values)), text.labels(self._tokens)), ("layer", "input token")
-        return [Heatmap(title, values, *labels, Scale.of(values, True), axes, self.n_source)]
+        return [Heatmap(title, values, *labels, self._scale(values, True), axes, self.n_source)]
 
     def _view_heads(self) -> list[Panel]:
         if not self.n_source:
@@ -233,3 +233,28 @@ class LogitResult(Scored):
             head_map("Cross-attention heads", cross, True),
             head_map("Self-attention heads", own, True),
         ]
+
+    def _scene(self, room: int) -> scenes.Scene:
+        direct, heads = self.direct, self.direct.sum(-1) + self.patched
+        layers, count = self.patched.shape
+        names = [f"H{head}" for head in range(count)]
+        if self.n_source:  # Cross-attention's heads stand beside those of self-attention.
+            is_source = torch.arange(len(self._tokens)) < self.n_source
+            direct = torch.cat([direct * ~is_source, direct * is_source], 1)
+            heads, names = direct.sum(-1), names + [f" cross {name}" for name in names]
+        edits = {text.visible(name): part for name, part in self.edits.items()}
+        terms = {"tokens": self.scores.sum()}
+        terms |= {f"MLP{layer}": part for layer, part in enumerate(self.mlp)} | edits
+        terms |= {"biases": self.bias - sum(edits.values()), "= the logit": self.logit}
+        return {
+            "kind": "logit",
+            "title": self._view_tokens()[0].title,
+            "text": scenes.passage(self._tokens),
+            "scores": scenes.numbers(self.scores),
+            "routed": scenes.packed(self.by_layer, room // 5),
+            "direct": scenes.packed(direct.flatten(0, 1), 4 * room // 5),
+            "labels": [f"L{layer}{name}" for layer in range(layers) for name in names],
+            "heads": scenes.numbers(heads),
+            "terms": [(name, float(part)) for name, part in terms.items()],
+            "advice": self._advice(),
+        }

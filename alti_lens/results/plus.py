@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import AltiError
 from ..methods.plus import coverage, metrics, pooled
 from ..text.tokens import Span, Tokens
-from ..views import text
+from ..views import scenes, text
 from ..views.colours import Scale
 from ..views.panels import Heatmap, Panel, Strip
 from .base import Shares, axes
@@ -295,7 +295,7 @@ class PlusResult(Shares):
 
     def _view_tokens(self) -> list[Panel]:
         scores, share = self.scores, self.share()
-        scale = self._scale(share) if "difference" in self.info.derived else Scale(0, 1)
+        scale = Scale.of(share, True) if self._is_difference else Scale(0, 1)
         mean = f"mean {share[self.n_forced :].mean():.2f}"
         return [
             Strip("ALTI+: each source token's share", self._tokens, scores, self._scale(scores)),
@@ -311,6 +311,20 @@ class PlusResult(Shares):
         columns, axes = text.labels(self._tokens + self._history), ("target", "source | prefix")
         scale, divider = self._scale(values), len(self._tokens)
         return [Heatmap("Source and prefix", values, rows, columns, scale, axes, divider)]
+
+    def _scene(self, room: int) -> scenes.Scene:
+        return {
+            "kind": "answer",
+            "title": f"ALTI+: the source's mean share is {self.scores.sum():.2f}",
+            "source": scenes.passage(self._tokens),
+            "answer": scenes.passage(self._target) | {"sinks": []},
+            "matrix": scenes.packed(self.source, room),
+            "along": scenes.numbers(self.share()),
+            "scored": list(range(self.n_forced, len(self._target))),
+            "adds": False,
+            "signed": self._is_difference,
+            "statements": [],
+        }
 
 
 NO_LAYERS: dict[str, Any] = dict.fromkeys(("encoder_self", "decoder_self", "cross"))

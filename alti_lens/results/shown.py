@@ -8,18 +8,22 @@ from typing import Any
 
 from ..files import PathLike
 from ..views import html, svg
+from ..views import interactive as explorer
 from ..views.panels import Picture
+from ..views.scenes import ROOM, Scene
 from . import storage
 
 
 class Shown(ABC):
     """Pictures, tables and files."""
 
-    def to_html(self, view: str | None = None) -> str:
+    def to_html(self, view: str | None = None, *, interactive: bool = False) -> str:
         """The picture as self-contained HTML.
 
         Args:
             view: one part of the picture, such as "heads". By default all.
+            interactive: add a script with which to explore the result, as a notebook does. The
+                picture then shows only where scripts do not run.
 
         Returns:
             A string that a notebook displays.
@@ -31,7 +35,10 @@ class Shown(ABC):
         >>> why.to_html("heads")[:4]
         '<div'
         """
-        return html.draw(self._picture(view))
+        picture = self._picture(view)
+        if not interactive:
+            return html.draw(picture)
+        return explorer.draw(self._scene(ROOM) | {"caption": self._caption()}, html.draw(picture))
 
     def to_svg(self, view: str | None = None) -> str:
         """The picture as SVG.
@@ -51,11 +58,21 @@ class Shown(ABC):
         """
         return svg.draw(self._picture(view))
 
-    def plot(self, view: str | None = None) -> Any:
+    def plot(
+        self,
+        view: str | None = None,
+        *,
+        ax: Any = None,
+        vmax: float | None = None,
+        cmap: Any = None,
+    ) -> Any:
         """The picture for print.
 
         Args:
-            view: one part of the picture, such as "heads". By default all.
+            view: one part of the picture, such as "heads". By default all; with `ax`, the first.
+            ax: the matplotlib axes to draw in, so that figures can share a page.
+            vmax: the top of the scale, so that they can share that. A signed one starts at `-vmax`.
+            cmap: a matplotlib colour map, or its name.
 
         Returns:
             A matplotlib figure.
@@ -68,7 +85,7 @@ class Shown(ABC):
         """
         from ..views import figure
 
-        return figure.draw(self._picture(view))
+        return figure.draw(self._picture(view, brief=ax is not None), ax, vmax, cmap)
 
     def to_frame(self, field: str | None = None) -> Any:
         """A tidy table: a row for each number, and a column for each of its axes.
@@ -108,8 +125,15 @@ class Shown(ABC):
         storage.save(self, path)
 
     def _repr_html_(self) -> str:
-        return str(self.to_html())
+        return str(self.to_html(interactive=True))
 
     @abstractmethod
     def _picture(self, view: str | None, brief: bool = False) -> Picture:
         """`brief` keeps to the first view."""
+
+    @abstractmethod
+    def _scene(self, room: int) -> Scene:
+        """`room` is the bytes that its matrices may take."""
+
+    @abstractmethod
+    def _caption(self) -> str: ...

@@ -3,81 +3,125 @@
 import csv
 import heapq
 import json
+from dataclasses import replace
 from html import escape
 from typing import Any
 
 import torch
 
 from .. import files
+from ..results.grouping import Grouping
 from ..text.tokens import Tokens
 from ..text.vocabulary import Vocabulary
-from ..views import html, text
+from ..views import html, interactive, scenes, text
 from ..views.colours import Scale
 from ..views.panels import Strip
+from .explainer import MATRIX_COLUMNS
 from .folder import Folder
 
-_SHOWN = 10
-# The column that ranks rows, and what its highest and lowest values are called.
+_SHOWN, _LISTED = 10, 100
+_QUOTED = 100  # characters of a text in a line of the table
+# The column that ranks rows, whether its high values are the worst, and what that is called.
 _RANKING = {
-    "alti": ("top_share", "Most reliant on one token", "Most evenly spread"),
-    "alti-logit": ("logit", "Highest logits", "Lowest logits"),
-    "alti-plus": ("hallucination", "Likeliest hallucinations", "Most reliant on the source"),
+    "alti": ("top_share", True, "most reliant on one token"),
+    "alti-logit": ("logit", False, "lowest logits"),
+    "alti-plus": ("hallucination", True, "likeliest hallucinations"),
+    "cite": ("least_support", False, "least supported answers"),
 }
+Cells = dict[str, Any]
 
 
 def summarise(folder: Folder, shards: int, method: str, vocabulary: Vocabulary) -> dict[str, Any]:
-    column, *titles = _RANKING[method]
+    column, high_is_bad, called = _RANKING[method]
     rows, failed, total = 0, 0, 0.0
-    extremes: list[list[tuple[float, int, dict[str, Any]]]] = [[], []]
-    errors: list[dict[str, Any]] = []
+    extremes: list[list[tuple[float, int, Cells]]] = [[], []]
+    errors: list[Cells] = []
     for table in map(folder.read, range(shards)):
+        table = table.select([name for name in table.column_names if name not in MATRIX_COLUMNS])
         values = [(v, k) for k, v in enumerate(table[column].to_pylist()) if v is not None]
         for kept, sign in zip(extremes, (1, -1), strict=True):
-            best = heapq.nlargest(_SHOWN, ((sign * v, -k) for v, k in values))
-            kept += [(v, k - rows, table.slice(-k, 1).to_pylist()[0]) for v, k in best]
-            kept[:] = heapq.nlargest(_SHOWN, kept, key=lambda entry: entry[:2])
+            count = _LISTED if (sign > 0) == high_is_bad else _SHOWN
+            ends = heapq.nlargest(count, ((sign * v, -k) for v, k in values))
+            kept += [(v, k - rows, table.slice(-k, 1).to_pylist()[0]) for v, k in ends]
+            kept[:] = heapq.nlargest(count, kept, key=lambda entry: entry[:2])
         bad = table.select(["row", "error"]).drop_null()
         errors += bad.slice(0, _SHOWN - len(errors)).to_pylist()
         rows, failed = rows + len(table), failed + len(bad)
         total += sum(v for v, _ in values)
 
+    highest, lowest = ([row for *_, row in kept] for kept in extremes)
     summary = {
         "rows": rows,
         "failed": failed,
         "ranked_by": column,
         "mean": total / (rows - failed) if rows > failed else None,
-        "highest_rows": [row["row"] for *_, row in extremes[0]],
-        "lowest_rows": [row["row"] for *_, row in extremes[1]],
+        "highest_rows": [row["row"] for row in highest[:_SHOWN]],
+        "lowest_rows": [row["row"] for row in lowest[:_SHOWN]],
         "first_errors": errors,
     }
-    body = [f"<h1>{rows:,} rows, {failed:,} failed</h1>"]
-    for title, kept in zip(titles, extremes, strict=True):
-        body += [f"<h2>{title}</h2>", *(_row(row, column, vocabulary) for *_, row in kept)]
-    if errors:
-        body.append("<h2>First failures</h2>")
-        body += [f"<p>Row {e['row']}: {escape(text.visible(e['error']))}</p>" for e in errors]
-    files.write(folder.path / "_report.html", html.page(html.card("".join(body))))
+    worst, best = (highest, lowest) if high_is_bad else (lowest, highest)
+    listed = list({row["row"]: row for row in worst + best[::-1]}.values())
+    title = f"{rows:,} rows, {failed:,} failed. The {called} come first."
+    if len(listed) < rows - failed:
+        title += f" This page keeps the worst {_LISTED} and the best {_SHOWN}."
+    files.write(folder.path / "_report.html", _page(title, listed, column, errors, vocabulary))
     files.write(folder.path / "_summary.json", json.dumps(summary, indent=2) + "\n")
     return summary
 
 
-def _row(row: dict[str, Any], column: str, vocabulary: Vocabulary) -> str:
-    def strip(tokens: Tokens, values: list[float], scale: Scale | None = None) -> str:
-        scores = torch.tensor(values)
-        return html.strip(Strip("", tokens, scores, scale or Scale.of(scores, column == "logit")))
+def _page(
+    title: str, rows: list[Cells], column: str, errors: list[Cells], vocabulary: Vocabulary
+) -> str:
+    lines, still = [], [f"<h3>{title}</h3>"]
+    for k, row in enumerate(rows):
+        strips = _strips(row, column, vocabulary)
+        given = strips[0].tokens
+        said = row.get("target_text", row.get("answer_token", row.get("answer_text")))
+        quotes = [given.text(j for j in range(len(given)) if not given.special[j]), said or ""]
+        cells = [row["row"], row[column], *(text.clipped(q, _QUOTED) for q in quotes)]
+        lines.append({"cells": cells, "scene": scenes.strips(strips, words=True)})
+        if k < _SHOWN:
+            heading = escape(f"Row {row['row']}: {column} {row[column]:.3f} {cells[-1]}")
+            still += [f"<b>{heading}</b>", *(html.strip(_by_word(strip)) for strip in strips)]
+    columns = ["row", column, "input", "output"]
+    scene = {"kind": "report", "title": title, "columns": columns, "rows": lines}
+    failures = (f"<p>Row {e['row']} failed: {escape(text.visible(e['error']))}</p>" for e in errors)
+    return html.page(interactive.draw(scene, html.card("".join(still))) + "".join(failures))
 
-    answer = text.visible(f" for '{row['answer_token']}'") if column == "logit" else ""
-    parts = [f"<b>Row {row['row']}: {column} {row[column]:.3f}{escape(answer)}</b>"]
-    parts.append(strip(vocabulary.tokens(row["token_ids"]), row["scores"]))
-    if column == "hallucination":
+
+def _strips(row: Cells, column: str, vocabulary: Vocabulary) -> list[Strip]:
+    def strip(title: str, tokens: Tokens, values: Any) -> Strip:
+        scores = torch.as_tensor(values)
+        return Strip(
+            title, tokens, scores, Scale.beside(scores, bool(scores.min() < 0), tokens.sinks)
+        )
+
+    if "sources" in row:
+        return [
+            strip("Sources", Tokens.of_names(row["sources"]), torch.tensor(row["scores"]).sum(0)),
+            strip("Each statement's support", Tokens.of_names(row["statements"]), row["support"]),
+        ]
+    strips = [strip("Scores", vocabulary.tokens(row["token_ids"]), row["scores"])]
+    if "token_hallucination" in row:
         said = row["target_tokens"]  # Format 1 has no ids for them.
         target = (
             vocabulary.tokens(row["target_ids"])
             if "target_ids" in row
             else Tokens((-1,) * len(said), said, said, *[(False,) * len(said)] * 2)
         )
-        parts.append(strip(target, row["token_hallucination"], Scale(0, 1)))
-    return f'<div style="margin-bottom:10px">{"".join(parts)}</div>'
+        scores = torch.tensor(row["token_hallucination"])
+        strips.append(
+            Strip("The share that is not the source's", target, scores, Scale(0, 1), True)
+        )
+    return strips
+
+
+def _by_word(strip: Strip) -> Strip:
+    groups = Grouping.by(strip.tokens, None)
+    values = (
+        groups.average(strip.values[:, None])[:, 0] if strip.is_rate else groups.add(strip.values)
+    )
+    return replace(strip, tokens=groups.tokens, values=values)
 
 
 def export_csv(folder: Folder, shards: int, path: files.PathLike) -> None:

@@ -54,6 +54,11 @@ class Tokens:
         """The position of each named span."""
         return {self.strings[k]: k for k in range(len(self)) if self.named[k]}
 
+    @property
+    def sinks(self) -> list[int]:
+        """Where attention may rest whatever the text says."""
+        return [k for k in range(len(self)) if self.special[k] or (k == 0 and not self.named[k])]
+
     def merged(self, groups: Groups, names: Mapping[int, str]) -> "Tokens":
         """One token for each group. `names` are by a group's first position."""
         rows = []

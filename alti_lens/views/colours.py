@@ -1,5 +1,6 @@
 """Two scales that stay apart for colour-blind readers. The colours are ColorBrewer's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,15 +26,33 @@ _PALETTES = {True: _ramp(_SIGNED), False: _ramp(_UNSIGNED)}
 class Scale:
     low: float
     high: float
+    clipped: bool = False  # whether some values lie beyond it
+    own_palette: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, values: Tensor, signed: bool) -> "Scale":
         top = float(values.nan_to_num(0).abs().max()) or 1.0
         return cls(-top if signed else 0.0, top)
 
+    @classmethod
+    def beside(
+        cls, values: Tensor, signed: bool, aside: Sequence[int], square: bool = False
+    ) -> "Scale":
+        """One that the columns `aside`, and a `square` matrix's diagonal, cannot wash out."""
+        whole, rest = cls.of(values, signed), values.nan_to_num(0).abs()
+        rest[..., list(aside)] = 0
+        if square:
+            rest.diagonal(dim1=-2, dim2=-1).zero_()
+        if not (rest := rest[rest > 0]).numel():
+            return whole
+        # A matrix has other outliers too: a causal one's first rows have few sources to share.
+        rank = len(rest) - len(rest) // 25 * (values.ndim > 1)
+        top = 1.25 * float(rest.kthvalue(rank).values)
+        return whole if top >= whole.high else cls(-top if signed else 0.0, top, True)
+
     @property
-    def palette(self) -> list[str]:
-        return _PALETTES[self.low < 0]
+    def palette(self) -> Sequence[str]:
+        return self.own_palette or _PALETTES[self.low < 0]
 
     def levels(self, values: Tensor) -> Tensor:
         share = (values.nan_to_num(0) - self.low) / (self.high - self.low)

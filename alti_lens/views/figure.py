@@ -1,15 +1,22 @@
 """Panels as a matplotlib figure, for PDF and PNG. It leaves pyplot and its settings alone."""
 
 import io
+import math
+import textwrap
+from dataclasses import replace
+from numbers import Real
 from typing import Any
+
+import numpy
 
 from ..errors import AltiError
 from . import svg
-from .colours import EDGES, Scale, ink
+from .colours import EDGES, LEVELS, Scale, ink
 from .panels import Graph, Heatmap, Multiples, Panel, Picture, Strip
 
 try:
-    from matplotlib import cm, colors, font_manager, patches
+    from matplotlib import cm, colormaps, colors, font_manager, patches
+    from matplotlib.axes import Axes
     from matplotlib.collections import LineCollection
     from matplotlib.figure import Figure
 except ImportError as error:
@@ -30,16 +37,53 @@ class NotebookFigure(Figure):
         return buffer.getvalue()
 
 
-def draw(picture: Picture) -> Figure:
-    if not (panels := picture.panels):
+def draw(picture: Picture, ax: Any = None, vmax: float | None = None, cmap: Any = None) -> Figure:
+    if not picture.panels:
         raise AltiError('This result has no layers. Call al.alti without keep="rollout".')
+    panels = [_restyled(panel, vmax, cmap) for panel in picture.panels]
     heights = [_height(panel) for panel in panels]
-    figure = NotebookFigure(figsize=(_WIDTH, sum(heights)), layout="constrained")
-    parts = figure.subfigures(len(panels), 1, height_ratios=heights, squeeze=False)[:, 0]
-    for part, panel in zip(parts, panels, strict=True):
-        part.suptitle(panel.title, x=0.01, ha="left", **style(9), weight="bold")
-        _DRAW[type(panel)](part, panel)
+    if ax is None:
+        figure: Figure = NotebookFigure(figsize=(_WIDTH, sum(heights)), layout="constrained")
+        parts = figure.subfigures(len(panels), 1, height_ratios=heights, squeeze=False)[:, 0]
+        places = [part.subplots() for part in parts]
+    elif isinstance(ax, Axes):
+        figure, places = ax.figure.figure, [ax] if len(panels) == 1 else _grid(ax, len(panels), 1)
+    else:
+        raise AltiError(f"ax= must be one matplotlib Axes, not a {type(ax).__name__}. Index it.")
+    for axes, panel in zip(places, panels, strict=True):
+        room = 11 * axes.get_position().width * figure.get_figwidth() if ax else 84
+        title = textwrap.fill(panel.title, max(20, int(room)))
+        axes.set_title(title, loc="left", **style(9), weight="bold")
+        _DRAW[type(panel)](axes, panel)
     return figure
+
+
+def _restyled(panel: Panel, vmax: float | None, cmap: Any) -> Panel:
+    if vmax is not None and not (isinstance(vmax, Real) and 0 < float(vmax) < math.inf):
+        raise AltiError(f"vmax={vmax!r} must be a number above 0.")
+    if isinstance(panel, Graph):
+        return panel
+    scale = panel.scale
+    if vmax is not None:
+        scale = Scale(
+            -vmax if scale.low < 0 else 0.0, vmax, bool(panel.values.abs().gt(vmax).any())
+        )
+    if cmap is not None:
+        try:
+            shades = colormaps.get_cmap(cmap)(numpy.linspace(0, 1, LEVELS))
+        except (TypeError, ValueError):
+            raise AltiError(
+                f"cmap={cmap!r} is no colour map of matplotlib. Try 'viridis'."
+            ) from None
+        scale = replace(scale, own_palette=tuple(map(colors.to_hex, shades)))
+    return replace(panel, scale=scale)
+
+
+def _grid(axes: Any, rows: int, columns: int) -> list[Any]:
+    """Smaller axes in the place of these."""
+    axes.axis("off")
+    corners = ((j / columns, 1 - (i + 1) / rows) for i in range(rows) for j in range(columns))
+    return [axes.inset_axes((*corner, 0.92 / columns, 0.78 / rows)) for corner in corners]
 
 
 def style(size: float, family: str = "DejaVu Sans") -> dict[str, Any]:
@@ -60,7 +104,7 @@ def _height(panel: Panel) -> float:
 
 def _mappable(scale: Scale) -> Any:
     return cm.ScalarMappable(
-        colors.Normalize(scale.low, scale.high), colors.ListedColormap(scale.palette)
+        colors.Normalize(scale.low, scale.high), colors.ListedColormap(list(scale.palette))
     )
 
 
@@ -76,8 +120,10 @@ def _image(axes: Any, values: Any, scale: Scale, pixels: int, aspect: str) -> No
     )
 
 
-def _bar(part: Any, axes: Any, scale: Scale) -> None:
-    part.colorbar(_mappable(scale), ax=axes, fraction=0.03, pad=0.02).ax.tick_params(labelsize=7)
+def _bar(axes: Any, scale: Scale, **place: Any) -> None:
+    extend = "neither" if not scale.clipped else "both" if scale.low < 0 else "max"
+    place = place or {"ax": axes, "fraction": 0.03, "pad": 0.02}
+    axes.figure.colorbar(_mappable(scale), extend=extend, **place).ax.tick_params(labelsize=7)
 
 
 def _label(axes: Any, rows: list[str], columns: list[str], names: tuple[str, str]) -> None:
@@ -88,11 +134,12 @@ def _label(axes: Any, rows: list[str], columns: list[str], names: tuple[str, str
     axes.set_xlabel(names[1], **style(8))
 
 
-def _strip(part: Any, strip: Strip) -> None:
-    placed = svg.flow(strip, _CHARACTERS)
+def _strip(axes: Any, strip: Strip) -> None:
+    inches = axes.get_position().width * axes.figure.figure.get_figwidth()
+    characters = _CHARACTERS if isinstance(axes.figure.figure, NotebookFigure) else 12 * inches
+    placed = svg.flow(strip, characters)
     lines = placed[-1][1] + 1
-    axes = part.subplots()
-    axes.set(xlim=(0, _CHARACTERS), ylim=(lines + 1.1, 0))
+    axes.set(xlim=(0, characters), ylim=(lines + 1.1, 0))
     axes.axis("off")
     font = style(9, "DejaVu Sans Mono")
     for (x, line, width, label), colour in zip(
@@ -103,12 +150,10 @@ def _strip(part: Any, strip: Strip) -> None:
             x + width / 2, line + 0.46, label, ha="center", va="center", color=ink(colour), **font
         )
     place = axes.inset_axes((2, lines + 0.3, 24, 0.35), transform=axes.transData)
-    part.colorbar(_mappable(strip.scale), cax=place, orientation="horizontal")
-    place.tick_params(labelsize=7)
+    _bar(axes, strip.scale, cax=place, orientation="horizontal")
 
 
-def _heatmap(part: Any, heatmap: Heatmap) -> None:
-    axes = part.subplots()
+def _heatmap(axes: Any, heatmap: Heatmap) -> None:
     _image(axes, heatmap.values, heatmap.scale, 512, "auto")
     _label(axes, heatmap.rows, heatmap.columns, heatmap.axes)
     if heatmap.divider:
@@ -116,27 +161,28 @@ def _heatmap(part: Any, heatmap: Heatmap) -> None:
     for i, line in enumerate(heatmap.values if heatmap.numbers else ()):
         for j, colour in enumerate(heatmap.scale.colours(line)):
             axes.text(j, i, f"{line[j]:.2f}", ha="center", va="center", color=ink(colour), size=8)
-    _bar(part, axes, heatmap.scale)
+    _bar(axes, heatmap.scale)
 
 
-def _multiples(part: Any, multiples: Multiples) -> None:
-    grid = part.subplots(-(-len(multiples.names) // _ACROSS), _ACROSS, squeeze=False)
-    for axes, name, values in zip(grid.flat, multiples.names, multiples.values, strict=False):
-        _image(axes, values, multiples.scale, 128, "equal")
-        axes.set(xticks=[], yticks=[])
-        axes.set_title(name, **style(8))
-    for axes in grid.flat[len(multiples.names) :]:
-        axes.axis("off")
-    _bar(part, grid, multiples.scale)
+def _multiples(axes: Any, multiples: Multiples) -> None:
+    grid = _grid(axes, -(-len(multiples.names) // _ACROSS), _ACROSS)
+    for small, name, values in zip(grid, multiples.names, multiples.values, strict=False):
+        _image(small, values, multiples.scale, 128, "equal")
+        small.set(xticks=[], yticks=[])
+        small.set_title(name, **style(8))
+    for small in grid[len(multiples.names) :]:
+        small.remove()
+    _bar(axes, multiples.scale)
 
 
-def _graph(part: Any, graph: Graph) -> None:
-    axes, edges = part.subplots(), svg.strongest(graph)
+def _graph(axes: Any, graph: Graph) -> None:
     for kind, colour in reversed(EDGES.items()):
-        chosen = [edge for edge in edges if edge.kind == kind]
+        chosen = [edge for edge, _ in graph.edges if edge.kind == kind]
         lines = [[(x, y - 0.5) for x, y in map(graph.place, edge[:2])] for edge in chosen]
         widths = [0.75 * svg.thickness(kind, edge.weight) for edge in chosen] or [1]
         axes.add_collection(LineCollection(lines, colors=colour, linewidths=widths, label=kind))
+    for x, y, name in graph.names(len(graph.columns) / 14):
+        axes.text(x, y - 0.5, name, ha="center", **style(6))
     axes.set(xlim=(-0.5, len(graph.columns) - 0.5), ylim=(-0.6, graph.layers - 0.4))
     _label(axes, [str(k) for k in range(graph.layers)], graph.columns, ("layer", "token"))
     axes.legend(fontsize=8, frameon=False, loc="upper left")

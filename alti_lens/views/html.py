@@ -40,7 +40,10 @@ def card(body: str) -> Html:
 
 
 def page(body: str, title: str = "alti-lens") -> str:
-    return f'<!doctype html>\n<meta charset="utf-8">\n<title>{escape(title)}</title>\n{body}\n'
+    return (
+        '<!doctype html>\n<meta charset="utf-8">\n<meta name="color-scheme" content="light dark">\n'
+        f'<link rel="icon" href="data:,">\n<title>{escape(title)}</title>\n{body}\n'
+    )
 
 
 def strip(panel: Strip) -> str:

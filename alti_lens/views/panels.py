@@ -18,6 +18,7 @@ class Strip:
     tokens: Tokens
     values: Float[Tensor, " src"]
     scale: Scale
+    is_rate: bool = False  # whether a word has its tokens' mean, and not their sum
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,19 @@ class Multiples:
 @dataclass(frozen=True)
 class Graph:
     title: str
-    edges: list[Edge]
+    # In the order of drawing, each with its heads' names. Their positions count `columns`.
+    edges: list[tuple[Edge, str]]
     columns: list[str]
     layers: int
+
+    def names(self, width: float) -> list[tuple[float, float, str]]:
+        """Where the heavier edges' leading heads can stand, `width` columns apart."""
+        placed: list[tuple[float, float, str]] = []
+        for edge, heads in reversed(self.edges):
+            x, y = (edge.start[2] + edge.end[2]) / 2, edge.end[1] + 0.3
+            if heads and all(y != b or abs(x - a) > width for a, b, _ in placed):
+                placed.append((x, y, heads.split()[0]))
+        return placed
 
     @staticmethod
     def place(node: tuple[str, int, int]) -> tuple[float, float]:

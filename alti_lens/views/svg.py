@@ -9,7 +9,6 @@ import struct
 import zlib
 from dataclasses import dataclass
 from html import escape
-from typing import Any
 
 import torch
 from rich.cells import cell_len
@@ -61,7 +60,7 @@ def panel(shown: Panel) -> Drawing:
 
 
 def colour_bar(scale: Scale) -> Drawing:
-    low, high = f"{scale.low:.3g}", f"{scale.high:.3g}"
+    low, high = f"{scale.low:.3g}", f"{scale.high:.3g}" + " or beyond" * scale.clipped
     left = _width(low) + 6
     steps = "".join(
         f'<rect x="{left + 5 * k:.1f}" y="3" width="5.5" height="10" fill="{colour}"/>'
@@ -259,36 +258,32 @@ def _multiples(multiples: Multiples) -> Drawing:
 
 
 def _graph(graph: Graph) -> Drawing:
-    across, up = min(40, 720 / len(graph.columns)), 34
+    across, up = max(14, min(64, 720 / len(graph.columns))), 34
     size = across * len(graph.columns), up * graph.layers + 8
 
-    def point(node: tuple[str, int, int]) -> str:
-        x, y = graph.place(node)
-        return f"{(x + 0.5) * across:.1f} {size[1] - 4 - y * up:.1f}"
+    def point(x: float, y: float) -> tuple[float, float]:
+        return (x + 0.5) * across, size[1] - 4 - y * up
 
     body = []
-    for edge in strongest(graph):
+    for edge, heads in graph.edges:
+        (a, b), (c, d) = (point(*graph.place(node)) for node in edge[:2])
         hover = (
-            f"layer {edge.end[1]} {edge.kind}: {graph.columns[edge.start[2]]} to "
+            f"{heads or f'layer {edge.end[1]} {edge.kind}'}: {graph.columns[edge.start[2]]} to "
             f"{graph.columns[edge.end[2]]}: {edge.weight:.3g}"
         )
         body.append(
-            f'<path d="M{point(edge.start)}L{point(edge.end)}" stroke="{EDGES[edge.kind]}" '
+            f'<path d="M{a:.1f} {b:.1f}L{c:.1f} {d:.1f}" stroke="{EDGES[edge.kind]}" '
             f'stroke-width="{thickness(edge.kind, edge.weight):.1f}" stroke-linecap="round">'
             f"<title>{escape(hover)}</title></path>"
         )
+    style = 'font-size="9" text-anchor="middle" pointer-events="none"'
+    body += [_text(*point(x, y), name, style) for x, y, name in graph.names(44 / across)]
     layers = [str(layer) for layer in reversed(range(graph.layers))]
     drawing = _framed("".join(body), size, layers, graph.columns, ("layer", "token"))
     key = "".join(
         _text(90 * k, 12, kind, f'fill="{c}"') for k, (kind, c) in enumerate(EDGES.items())
     )
     return _column([drawing, Drawing(key, 270, _LINE)], 6)
-
-
-def strongest(graph: Graph) -> list[Any]:
-    """The edges to draw, attention on top. A huge graph shows only its heaviest."""
-    edges = sorted(graph.edges, key=lambda edge: (edge.kind != "attention", -edge.weight))
-    return edges[:_CELLS][::-1]
 
 
 def thickness(kind: str, weight: float) -> float:

@@ -20,6 +20,12 @@ def visible(text: str) -> str:
     return "".join(map(one, text))
 
 
+def clipped(text: str, limit: int) -> str:
+    """On one line, and cut after a whole word where there is one."""
+    line = visible(" ".join(text.split()))
+    return line if len(line) <= limit else (line[:limit].rpartition(" ")[0] or line[:limit]) + "…"
+
+
 def running(tokens: Tokens) -> list[str]:
     """For running text. The later bytes of a split character are empty."""
     return [visible(piece) for piece in tokens.pieces]
@@ -33,6 +39,10 @@ def labels(tokens: Tokens, limit: int = 24) -> list[str]:
         text = text.lstrip(" ") or "␣" * len(text)
         shown.append(text if len(text) <= limit else text[: limit - 1] + "…")
     return shown
+
+
+def numbered_labels(tokens: Tokens) -> list[str]:
+    return [f"{label} ({k})" for k, label in enumerate(labels(tokens, 18))]
 
 
 def is_right_to_left(tokens: Tokens) -> bool:

@@ -1,8 +1,6 @@
 """Every result draws itself, and no token is anything but text."""
 
 import io
-import os
-import shutil
 import warnings
 from xml.etree import ElementTree
 
@@ -13,42 +11,6 @@ from rich.console import Console
 
 import alti_lens as al
 from alti_lens.views import colours, html, svg, terminal
-
-HOSTILE = "<script>window.hit=1</script> & </svg> $x$ \\frac{ [red] \x1b[2J\u202e\n\t 東京 🙂"
-
-
-@pytest.fixture(scope="module")
-def results(gpt2):
-    """With whole hostile strings as single tokens too, by way of a span's name."""
-    name = {"<script>window.hit=1</script></svg>$x$ & $\\frac{$": [1, 2]}
-    mix = al.alti(gpt2, HOSTILE)
-    return {
-        "alti": mix,
-        "span": mix.merge(name),
-        "difference": mix - al.alti(gpt2, mix.token_ids[:1] + mix.token_ids[:0:-1]),
-        "logit": al.alti_logit(gpt2, HOSTILE, "<", "$").merge(name),
-        "plus": al.alti_plus(gpt2, "a <b>", HOSTILE),
-        "batch": al.alti_logit(gpt2, ["</div>", HOSTILE]),
-        "routes": al.routes(gpt2, "<img src=x> $a$"),
-        "comparison": al.compare(gpt2, "<i> $a$").add(
-            "<script>$\\frac{$", heads=torch.rand(12, 12)
-        ),
-    }
-
-
-@pytest.fixture(scope="module")
-def page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not os.environ.get("ALTI_LENS_REQUIRE_BROWSER"):
-        pytest.importorskip("playwright")
-        if not chromium:
-            pytest.skip("needs Chromium on the PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        yield browser.new_page(offline=True)
-        browser.close()
 
 
 def test_svg_is_well_formed_and_holds_only_drawing(results):
@@ -61,7 +23,7 @@ def test_svg_is_well_formed_and_holds_only_drawing(results):
 
 def test_in_a_browser_tokens_stay_text_and_nothing_is_cut_off(results, page):
     for result in results.values():
-        page.set_content(html.page(result._repr_html_()))
+        page.set_content(html.page(result.to_html()))
         assert page.evaluate("window.hit") is None
         assert page.locator("script, img, b, i").count() == 0
         assert page.locator("body > div.mathjax_ignore").count() == 1
@@ -141,3 +103,43 @@ def test_a_view_of_1024_tokens_is_small_and_keeps_its_peaks():
     values = torch.zeros(1024, 1024)
     values[501, 3], values[7, 900] = 1, -2
     assert svg.shrunk(values, 100, 100).unique().tolist() == [-2, 0, 1]
+
+
+def test_a_sink_and_the_diagonal_do_not_set_the_scale(gpt2):
+    mix = al.alti(gpt2, "The keys to the cabinet are on the table. " * 30)
+    for view in ("tokens", "rollout"):
+        (panel,) = mix._picture(view).panels
+        values = panel.values[-1] if view == "rollout" else panel.values
+        assert values.max() > 3 * panel.scale.high
+        assert (panel.scale.levels(values) > 10).float().mean() > 0.5
+        assert "beyond" in mix.to_svg(view)
+
+
+def test_figures_share_a_page_and_a_scale(results):
+    from matplotlib.figure import Figure
+
+    figure = Figure()
+    left, right, *rest = figure.subplots(4, 4).flat
+    assert results["alti"].plot("rollout", ax=left, vmax=0.25, cmap="viridis") is figure
+    results["logit"].plot("heads", ax=right, vmax=2)
+    assert [axes.images[0].get_clim() for axes in (left, right)] == [(0, 0.25), (-2, 2)]
+    assert left.images[0].cmap(1.0) == pytest.approx((0.993, 0.906, 0.144, 1), abs=0.01)
+    for axes, result in zip(rest, results.values(), strict=False):
+        result.plot(ax=axes)
+        assert axes.get_title("left") or axes.child_axes
+    for wrong in ({"vmax": 0}, {"cmap": "plaid"}, {"ax": [left]}):
+        with pytest.raises(al.AltiError, match=next(iter(wrong))):
+            results["alti"].plot(**wrong)
+
+
+def test_a_long_still_graph_labels_the_columns_that_it_draws():
+    routes = al.routes(
+        tiny.hugging_face("gpt2", max_position_embeddings=300), tiny.ids(300), threshold=0.02
+    )
+    (graph,) = routes._picture("graph").panels
+    sources = {edge.weight: edge.start[2] for edge in routes.edges() if edge.kind == "attention"}
+    drawn = [(edge, heads) for edge, heads in graph.edges if edge.kind == "attention"]
+    assert len({edge.start[2] for edge, _ in drawn}) > 1
+    for edge, heads in drawn:
+        assert graph.columns[edge.start[2]].endswith(f"({sources[edge.weight]})")
+        assert heads.startswith(f"L{edge.end[1]}H")
