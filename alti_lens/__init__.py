@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from . import evals
     from .explain.alti import alti
     from .explain.attribute import attribute
+    from .explain.cite import cite
     from .explain.compare import compare
     from .explain.logit import alti_logit
     from .explain.plus import alti_plus
     from .explain.routes import routes
     from .host.load import load
     from .host.names import names_filter
-    from .results import AltiResult, Attribution, Batch, Comparison, read
+    from .results import AltiResult, Attribution, Batch, Citations, Comparison, read
     from .results.calibration import calibrate
     from .results.logit import LogitResult
     from .results.plus import PlusResult
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 # Imported at first use, so that `alti-lens --help` does not wait for torch.
 _HOMES = {
-    **{verb: f"explain.{verb}" for verb in ("alti", "attribute", "compare", "routes")},
+    **{verb: f"explain.{verb}" for verb in ("alti", "attribute", "cite", "compare", "routes")},
     "alti_logit": "explain.logit",
     "alti_plus": "explain.plus",
     "load": "host.load",
@@ -39,7 +40,7 @@ _HOMES = {
     "calibrate": "results.calibration",
     "run": "runs.runner",
     **dict.fromkeys(("AltiResult", "LogitResult", "PlusResult", "RouteResult"), "results"),
-    **dict.fromkeys(("Attribution", "Batch", "Comparison", "read"), "results"),
+    **dict.fromkeys(("Attribution", "Batch", "Citations", "Comparison", "read"), "results"),
 }
 __all__ = ["AltiError", "AltiWarning", "__version__", "evals", *_HOMES]
 

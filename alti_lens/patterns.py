@@ -51,6 +51,9 @@ class ComputedPattern:
         return StoredPattern(scores.div_(total).mT)
 
     def at(self, columns: Columns) -> Tensor:
+        return self.rows(columns).block().transpose(1, 2)
+
+    def rows(self, columns: Columns) -> "ComputedPattern":
         columns = columns.to(self.query.device, non_blocking=True)
 
         def chosen(u: Tensor) -> Tensor:
@@ -59,7 +62,7 @@ class ComputedPattern:
             ).transpose(1, 2)
 
         later = torch.arange(self.shape[3], device=columns.device) <= columns[:, None, :, None]
-        few = ComputedPattern(
+        return ComputedPattern(
             chosen(self.query),
             self.key,
             self.scale,
@@ -68,7 +71,6 @@ class ComputedPattern:
             (*map(chosen, self.allowed), *[later] * self.causal),
             known_totals=chosen(self._totals[..., None])[..., 0] / _BITS,
         )
-        return few.block().transpose(1, 2)
 
     def times(
         self, value: Float[Tensor, "batch group src d_head"]

@@ -167,6 +167,8 @@ class Attention:
     causal: bool = False
     # The heads' outputs as the model computed them, before any edit.
     z: Float[Tensor, "batch dest head d_head"] | None = None
+    # In a run that keeps its graph, the tensor `pattern @ value`, to take gradients at.
+    mixed: Float[Tensor, "*batch_and_head dest d_head"] | None = None
 
     def values(self, sources: slice = ALL) -> Float[Tensor, "batch src head d_head"]:
         value = self.value[:, sources].float()

@@ -53,11 +53,12 @@ def folder(tmp_path_factory):
     names |= {"llama": "HuggingFaceTB/SmolLM2-135M-Instruct", "roberta": "FacebookAI/roberta-base"}
 
     @functools.cache
-    def folder(family):
+    def folder(family, **overrides):
         tokenizer = transformers.AutoTokenizer.from_pretrained(names[family.partition("_")[0]])
         ids = {f"{k}_token_id": getattr(tokenizer, f"{k}_token_id") for k in ("pad", "bos", "eos")}
         path = tmp_path_factory.mktemp(family)
-        tiny.hugging_face(family, vocab_size=len(tokenizer), **ids).save_pretrained(path)
+        model = tiny.hugging_face(family, vocab_size=len(tokenizer), **ids, **overrides)
+        model.save_pretrained(path)
         tokenizer.save_pretrained(path)
         return str(path)
 

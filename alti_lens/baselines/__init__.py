@@ -36,6 +36,7 @@ BASELINES = {
     "integrated-gradients": Method(partial(gradients.integrated, signed=False)),
     "integrated-gradients-signed": Method(partial(gradients.integrated, signed=True)),
     "frozen-linear": Method(frozen.frozen_linear, translates=True),
+    "attnlrp": Method(frozen.attnlrp, translates=True),
     "erasure": Method(partial(erasure.erasure, zero=False)),
     "erasure-zero": Method(partial(erasure.erasure, zero=True)),
     "random": Method(_random, needs_answer=False),

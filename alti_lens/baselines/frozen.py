@@ -1,8 +1,9 @@
 """The objective by input token, through the whole model held linear at the real run."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,14 @@ from torch import Tensor
 from ..calls.call import Call, in_order
 from ..calls.questions import Question
 from ..errors import AltiError
+from ..host import outputs
+from ..host.adapters import Host
 from ..host.capture.checks import tolerance
 from ..host.frozen import Frozen
 from ..host.hooks import intercept
 from ..results.edits import ByHook
 from ..text.positions import Feed
+from ..text.tokens import Groups
 from . import trials
 
 
@@ -39,22 +43,51 @@ def frozen_linear(call: Call, asked: Sequence[Question]) -> list[Any]:
     return in_order(results)
 
 
+def attnlrp(call: Call, asked: Sequence[Question]) -> list[Tensor]:
+    """Achtibat et al. (2024): as above, but relevance also passes through the patterns."""
+    results: dict[int, Tensor] = {}
+    for group, feed, chosen in trials.batches(call, asked, "differentiating"):
+        scores, *_ = backward(call, feed, chosen, Frozen(patterns=True))
+        real = torch.cat([padded.mask for padded in feed.values()], 1)
+        results |= {k: scores[b, real[b]] for b, k in enumerate(group)}
+    return in_order(results)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def attnlrp_of_answer(call: Call, feed: Feed, answer: list[int], groups: Groups) -> list[Tensor]:
+    """Of the summed log-probability of each group of the answer's tokens."""
+    with _from_inputs(call.host, Frozen(patterns=True)) as streams:
+        values = outputs.logprobs(call.host, feed, answer)[0]
+    slopes = (torch.autograd.grad(values[g].sum(), streams, retain_graph=True)[0] for g in groups)
+    return [(slope.float() * streams[0].detach()).sum(-1)[0].cpu() for slope in slopes]
+
+
+@contextmanager
+def _from_inputs(host: Host, mode: Frozen) -> Iterator[list[Tensor]]:
+    """Round a forward pass. The list gets each stack's input, where the graph starts."""
+    streams: list[Tensor] = []
+
+    def start(index: int, stream: Tensor) -> Tensor | None:
+        if len(streams) > index:  # The same block, used as a later layer.
+            return None
+        streams.append(stream.detach().requires_grad_())
+        return streams[-1].clone()
+
+    with host.running(), mode.on(host), ExitStack() as hooks:
+        for k, stack in enumerate(host.wiring.stacks):
+            path, _, part = f"{stack.blocks}.0.{stack.input}".partition(":")
+            hooks.enter_context(intercept(host.find(path), part, partial(start, k), first=True))
+        yield streams
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
 def backward(
     call: Call, feed: Feed, asked: Sequence[Question], mode: Frozen
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradient x input at the stacks' inputs, the objective, and what its slope leaves of it."""
-    host, streams = call.host, []
-
-    def start(stream: Tensor) -> Tensor:
-        streams.append(stream.detach().requires_grad_())
-        return streams[-1].clone()
-
-    with host.running(), mode.on(host), ExitStack() as hooks:
-        for stack in host.wiring.stacks:
-            path, _, part = f"{stack.blocks}.0.{stack.input}".partition(":")
-            hooks.enter_context(intercept(host.find(path), part, start, first=True))
+    with _from_inputs(call.host, mode) as streams:
         activation = trials.read(call, feed, asked)
     values = trials.objective(activation, asked)
     slope, *slopes = torch.autograd.grad(

@@ -77,6 +77,21 @@ def check(
     )
 
 
+def check_backward(host: Host, length: int, option: str) -> None:
+    needed = length * _per_token(host)
+    needed += 8 * host.n_layers * host.n_heads * length**2 * needs_pattern(host)
+    if needed > _TRIFLE and needed > available(host.device):
+        raise AltiError(
+            f"A backward pass over {length} tokens needs about {_gb(needed)} of memory, and "
+            f"{_gb(available(host.device))} is free. {option} needs none."
+        )
+
+
+def _per_token(host: Host) -> int:
+    """The bytes that a backward pass keeps."""
+    return 32 * host.n_layers * host.weight.shape[1] * host.weight.element_size()
+
+
 def routed_bytes(host: Host, rows: int, length: int) -> int:
     """Of one layer's matrix; or of its queries, keys, values and output."""
     inputs = host.weight.shape[1] * (4 + 3 * host.weight.element_size())
@@ -87,8 +102,7 @@ def batch_tokens(host: Host) -> int:
     """A CPU gains nothing from more than 1,024. A GPU gets what a backward pass could also hold."""
     if host.device.type != "cuda":
         return 1024
-    per_token = 32 * host.n_layers * host.weight.shape[1] * host.weight.element_size()
-    return max(1024, min(16384, available(host.device) // (2 * per_token)))
+    return max(1024, min(16384, available(host.device) // (2 * _per_token(host))))
 
 
 def is_ample(device: torch.device, size: int) -> bool:

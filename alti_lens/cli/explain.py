@@ -4,14 +4,10 @@ import argparse
 import json
 import math
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from .. import files
 from ..errors import AltiError
 from . import options as shared
-
-_ENDINGS = (".svg", ".html", ".png", ".pdf", ".safetensors")
 
 
 def register(commands: Any) -> None:
@@ -34,8 +30,7 @@ def register(commands: Any) -> None:
     shared.add_method(parser)
     parser.add_argument("--threshold", type=float, help="flag a hallucination score from here up")
     parser.add_argument("--words", action="store_true", help="merge tokens into words")
-    parser.add_argument("--json", action="store_true", help="print JSON, not a picture")
-    parser.add_argument("--out", type=Path, metavar="FILE", help=f"write {', '.join(_ENDINGS)}")
+    shared.add_output(parser)
     shared.add_model(parser)
     parser.set_defaults(run=run)
 
@@ -44,16 +39,13 @@ def run(options: argparse.Namespace) -> None:
     text = shared.text(options.text)
     if not text:
         raise AltiError("The text is empty. Give a prompt to explain.")
-    if options.out and options.out.suffix.lower() not in _ENDINGS:
-        raise AltiError(f"--out must end in one of {', '.join(_ENDINGS)}.")
-    if options.out:
-        shared.require_folder(options.out)
+    shared.check_output(options.out)
 
     method, result = _explain(shared.load(options), text, options)
     verdict = result.hallucination(options.threshold) if method == "alti-plus" else None
     shown = result.merge() if options.words else result
     if options.out:
-        _write(shown, options.out)
+        shared.write(shown, options.out)
     if options.json:
         print(json.dumps(_as_json(method, shown, result, verdict)))
         return
@@ -127,15 +119,3 @@ def _as_json(method: str, shown: Any, result: Any, verdict: Any) -> dict[str, An
         fields["hallucination"] = vars(verdict) | {"token_scores": (1 - shown.share()).tolist()}
     fields = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in fields.items()}
     return {"method": method, **fields, "info": asdict(shown.info)}
-
-
-def _write(result: Any, path: Path) -> None:
-    from ..views import html
-
-    ending = path.suffix.lower()
-    if ending == ".safetensors":
-        result.save(path)
-    elif ending in (".svg", ".html"):
-        files.write(path, result.to_svg() if ending == ".svg" else html.page(result.to_html()))
-    else:
-        shared.write_plot(result, path)

@@ -10,7 +10,9 @@ from typing import Any
 from .. import files
 from ..errors import AltiError, warn
 
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 METHODS = ("alti", "alti-logit", "alti-plus")
+_ENDINGS = (".svg", ".html", ".png", ".pdf", ".safetensors")
 
 
 def add_model(parser: argparse.ArgumentParser, default: str = "gpt2") -> None:
@@ -25,10 +27,10 @@ def add_model(parser: argparse.ArgumentParser, default: str = "gpt2") -> None:
     )
 
 
-def add_method(parser: argparse.ArgumentParser) -> None:
+def add_method(parser: argparse.ArgumentParser, *more: str) -> None:
     parser.add_argument(
         "--method",
-        choices=METHODS,
+        choices=(*METHODS, *more),
         type=lambda name: name.replace("_", "-"),
         help="default: the one that fits the model",
     )
@@ -39,14 +41,27 @@ def add_method(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--source-language", metavar="TAG", help="such as deu_Latn for NLLB")
     parser.add_argument("--target-language", metavar="TAG", help="such as eng_Latn")
-    add_chat_options(parser)
-    without = "without a target (default: 128)"
-    parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help=without)
+    add_generation(parser)
 
 
-def add_chat_options(parser: argparse.ArgumentParser) -> None:
+def add_generation(parser: argparse.ArgumentParser) -> None:
     example = """the chat template's, such as '{"enable_thinking": false}'"""
     parser.add_argument("--chat-options", type=json.loads, metavar="JSON", help=example)
+    own = "of the model's own output (default: 128)"
+    parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help=own)
+
+
+def add_sources(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sources",
+        choices=("sentences", "paragraphs", "passages", "messages"),
+        help="what is cited (default: sentences); a passage is a whole file or cell",
+    )
+
+
+def add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, not a picture")
+    parser.add_argument("--out", type=Path, metavar="FILE", help=f"write {', '.join(_ENDINGS)}")
 
 
 def count(text: str) -> int:
@@ -66,6 +81,27 @@ def load(options: argparse.Namespace) -> Any:
 def require_folder(output: Path) -> None:
     if not output.expanduser().parent.is_dir():
         raise AltiError(f"The folder {output.parent} does not exist. Make it first.")
+
+
+def check_output(path: Path | None) -> None:
+    if path and path.suffix.lower() not in _ENDINGS:
+        raise AltiError(f"--out must end in one of {', '.join(_ENDINGS)}.")
+    if path:
+        require_folder(path)
+
+
+def write(result: Any, path: Path) -> None:
+    from ..views import html
+
+    ending = path.suffix.lower()
+    if ending == ".safetensors":
+        result.save(path)
+    elif ending == ".svg":
+        files.write(path, result.to_svg())
+    elif ending == ".html":
+        files.write(path, html.page(result.to_html(interactive=True)))
+    else:
+        write_plot(result, path)
 
 
 def write_plot(result: Any, path: Path) -> None:

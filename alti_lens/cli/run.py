@@ -7,7 +7,7 @@ from typing import Any
 
 from . import options as shared
 
-_ROLES = ("text", "answer", "incorrect", "source", "target")
+_ROLES = ("text", "answer", "incorrect", "source", "target", "question", "context")
 
 
 def register(commands: Any) -> None:
@@ -16,6 +16,7 @@ def register(commands: Any) -> None:
         help="attribute a data set",
         description="Attribute every row of a file, into Parquet. The columns are text with "
         "optional answer and incorrect, or source and target; a chat is messages. "
+        "For --method cite they are question, context and answer, or messages. "
         "The same command resumes a run. "
         "For many workers: torchrun --nproc-per-node N -m alti_lens run ...",
     )
@@ -26,7 +27,8 @@ def register(commands: Any) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the table")
     parser.add_argument("--csv", metavar="FILE", help="also export the finished table")
     parser.add_argument("--matrices", action="store_true", help="store matrices, not only scores")
-    shared.add_method(parser)
+    shared.add_method(parser, "cite")
+    shared.add_sources(parser)
     parser.add_argument("--shard-rows", type=shared.count, metavar="N", help="default: 512")
     parser.add_argument(
         "--batch-tokens", type=shared.count, metavar="N", help="default: what suits the device"
@@ -43,8 +45,8 @@ def register(commands: Any) -> None:
     )
     group.add_argument("--sheet", help="the sheet of an xlsx file")
     group.add_argument("--header-row", type=shared.count, metavar="N", help="the header's line")
-    shared.add_model(parser)
-    parser.set_defaults(run=run)
+    shared.add_model(parser, "gpt2, or for cite a small chat model")
+    parser.set_defaults(run=run, model=None)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -56,9 +58,10 @@ def run(options: argparse.Namespace) -> None:
     local_rank = Worker.from_environment().local_rank
     if options.device is None and local_rank is not None and torch.cuda.is_available():
         options.device = f"cuda:{local_rank % torch.cuda.device_count()}"
+    options.model = options.model or (shared.CHAT_MODEL if options.method == "cite" else "gpt2")
     columns = {role: getattr(options, f"{role}_column") for role in _ROLES}
     passed = "method matrices verbatim target_language max_new_tokens format encoding quotes sheet"
-    passed += " header_row csv shard_rows batch_tokens source_language chat_options"
+    passed += " header_row csv shard_rows batch_tokens source_language chat_options sources"
     summary = runner.run(
         lambda: shared.load(options),
         (options.file, options.targets) if options.targets else options.file,

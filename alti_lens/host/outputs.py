@@ -94,3 +94,17 @@ def _lens(
         stream = freeze(host, host.find(name), stream, None)(stream)
     columns = stream.new_zeros(len(stream), 1).long()
     return readout.rebuilt(host, None, stream, columns, 0).activation()[:, 0]
+
+
+def logprobs(host: Host, feed: Feed, answer: list[int]) -> Float[Tensor, "batch target"]:
+    """Of an answer whose tokens, but for the last, end each of a decoder's rows."""
+    padded = feed["decoder"]
+    at = padded.columns([range(-len(answer), 0)] * len(padded.ids))
+    with host.running(), ExitStack() as hooks:
+        if not host.hooks:
+            unembed = host.find(host.head.unembed)
+            hooks.enter_context(intercept(unembed, "in", lambda features: pick(features, at)))
+        logits = host.forward(feed)
+    assert logits is not None
+    logits = pick(logits, at) if host.hooks else logits
+    return logits.float().log_softmax(-1)[:, range(len(answer)), answer]

@@ -6,6 +6,7 @@
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,12 +15,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
+from ..patterns import ComputedPattern
 from ..trace import (
     Attention,
     BranchEdits,
     Columns,
     Edits,
     Objective,
+    Pattern,
     Step,
     StoredPattern,
     Stream,
@@ -28,6 +31,8 @@ from ..trace import (
 from .objectives import Scalars, along
 
 ByHead = Float[Tensor, "batch query layer head"]
+ByEdge = Float[Tensor, "batch head query src"]
+Visit = Callable[[ByEdge, ByEdge], None]  # is given a pattern, and the part that each edge brings
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Parts:
     by_output: ByHead
 
 
-def narrow(step: Step, columns: Columns) -> Step:
+def narrow(step: Step, columns: Columns, lazily: bool = False) -> Step:
     """A step with only the explained columns as destinations: all that has to be kept."""
 
     def at(edits: Edits) -> Edits:
@@ -55,11 +60,12 @@ def narrow(step: Step, columns: Columns) -> Step:
         return None if u is None else pick(u, columns)
 
     if (attention := step.attention) is not None:
-        rows = attention.pattern.at(columns).transpose(1, 2)
+        if lazily and isinstance(attention.pattern, ComputedPattern):
+            rows: Pattern = attention.pattern.rows(columns)
+        else:
+            rows = StoredPattern(attention.pattern.at(columns).transpose(1, 2))
         norm, edits = attention.norm.at(columns), BranchEdits(*map(at, attention.edits))
-        attention = replace(
-            attention, pattern=StoredPattern(rows), norm=norm, edits=edits, z=picked(attention.z)
-        )
+        attention = replace(attention, pattern=rows, norm=norm, edits=edits, z=picked(attention.z))
     streams = pick(step.residual, columns), pick(step.output, columns)
     return Step(
         step.stack,
@@ -73,12 +79,20 @@ def narrow(step: Step, columns: Columns) -> Step:
 
 
 def decompose(
-    steps: list[Step], objective: Objective, layers: int, heads: int, widths: list[int]
+    steps: list[Step],
+    objective: Objective,
+    layers: int,
+    heads: int,
+    widths: list[int],
+    visit: Visit | None = None,
 ) -> Parts:
-    """Walk the narrowed steps backwards. `widths` are those of the stacks' inputs."""
+    """Walk the narrowed steps backwards. `widths` are those of the stacks' inputs.
+
+    With `visit`, each layer's parts go there, and `direct` has only their sums.
+    """
     w, zeros, shape = objective.direction, objective.value.new_zeros, objective.value.shape
     parts = Parts(
-        direct=zeros(*shape, layers, heads, sum(widths)),
+        direct=zeros(*shape, layers, heads, 1 if visit else sum(widths)),
         patched=zeros(*shape, layers, heads),
         mlp=zeros(*shape, layers),
         embed=zeros(shape),
@@ -94,7 +108,7 @@ def decompose(
         _add_bias(parts, w, step.norm.bias)
         w = step.norm.pull(w)
         if step.attention:
-            _attention(parts, step.layer, step.attention, w)
+            _attention(parts, step.layer, step.attention, w, visit)
         elif step.local is not None:
             _, edited = _through(parts, step.edits, w)
             _add(parts.mlp[..., step.layer], along(w, step.local) - edited)
@@ -105,7 +119,9 @@ def decompose(
     return parts
 
 
-def _attention(parts: Parts, layer: int, attention: Attention, w: Stream) -> None:
+def _attention(
+    parts: Parts, layer: int, attention: Attention, w: Stream, visit: Visit | None
+) -> None:
     edits, (_, heads, _, sources) = attention.edits, attention.pattern.shape
     w, _ = _through(parts, edits.added, w)
     _add_bias(parts, w, attention.norm.bias)
@@ -138,20 +154,26 @@ def _attention(parts: Parts, layer: int, attention: Attention, w: Stream) -> Non
     _add(parts.by_output[:, :, layer, :heads], along(reads, attention.z))
 
     pattern = attention.pattern.block()
-    grouped = rearrange(
-        reads,
-        "batch query (group each) d -> batch group (each query) d",
-        group=attention.value.shape[2],
-    )
-    sent = (
-        grouped @ rearrange(attention.value.float(), "batch src group d -> batch group d src")
-    ).view(pattern.shape)
+    edges = pattern * sent(reads, attention.value)
+    if visit:
+        visit(pattern, edges)
+        edges = edges.sum(-1, keepdim=True)
     columns = slice(sources) if attention.cross else slice(-sources, None)
-    _add(parts.direct[:, :, layer, :heads, columns], (pattern * sent).transpose(1, 2))
+    _add(parts.direct[:, :, layer, :heads, columns], edges.transpose(1, 2))
     if attention.value_bias is not None:
         moved = pattern.sum(-1).transpose(1, 2) * along(reads, attention.value_bias)
         _add(parts.bias, moved.sum(-1))
         _add(parts.by_output[:, :, layer, :heads], -moved)
+
+
+def sent(
+    reads: Float[Tensor, "batch query head d_head"], value: Float[Tensor, "batch src group d_head"]
+) -> ByEdge:
+    """Each source's value, along what each head's output is read by."""
+    axes = "batch query (group each) d -> batch group (each query) d"
+    grouped = rearrange(reads, axes, group=value.shape[2])
+    along_reads = grouped @ rearrange(value.float(), "batch src group d -> batch group d src")
+    return along_reads.view(len(reads), reads.shape[2], reads.shape[1], -1)
 
 
 def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:

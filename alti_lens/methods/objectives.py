@@ -50,6 +50,18 @@ def of_metrics(readout: Readout, metrics: list[list[Metric]]) -> Objective:
     return _through_layer(readout, slopes, values)
 
 
+def of_logprobs(readout: Readout, ids: Int[Tensor, "batch query"]) -> tuple[Objective, Tensor]:
+    """Each query's token, all at once. Also gives the gradient at the unembedding's input."""
+    logits = readout.activation()
+    values, ids = logits.log_softmax(-1), ids.to(logits.device)[..., None]
+    chosen = values.gather(-1, ids)[..., 0]
+    slopes = values.exp_().neg_().scatter_add_(-1, ids, values.new_ones(ids.shape))
+    if readout.cap is not None:
+        slopes *= 1 - (logits / readout.cap) ** 2
+    w, parts = _at_features(readout, slopes)
+    return _through_head(readout, w, chosen - along(w, readout.features), chosen, parts), w
+
+
 def linearised(
     activation: Float[Tensor, "batch query width"], metrics: list[list[Metric]]
 ) -> tuple[Scalars, Float[Tensor, "batch query width"]]:
@@ -89,6 +101,12 @@ def _value_and_slope(metric: Metric, activation: Tensor) -> tuple[Tensor, Tensor
 def _through_layer(
     readout: Readout, slope: Float[Tensor, "batch query width"], value: Scalars
 ) -> Objective:
+    w, parts = _at_features(readout, slope)
+    return _through_head(readout, w, value - along(w, readout.features), value, parts)
+
+
+def _at_features(readout: Readout, slope: Tensor) -> tuple[Tensor, tuple]:
+    """The direction before the unembedding, and what the edits after it bring."""
     w, parts = readout.scale * slope, []
     for edit in reversed(readout.edits):
         parts.append((edit.name, along(w, edit.offset)))
@@ -101,7 +119,7 @@ def _through_layer(
             if few
             else (w.to(readout.W_U) @ readout.W_U.T).float()
         )
-    return _through_head(readout, w, value - along(w, readout.features), value, tuple(parts))
+    return w, tuple(parts)
 
 
 def _through_head(

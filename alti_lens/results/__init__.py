@@ -7,12 +7,22 @@ from . import storage
 from .alti import AltiResult
 from .attribute import Attribution
 from .batch import Batch
+from .cite import Citations
 from .compare import Comparison
 from .logit import LogitResult
 from .plus import PlusResult
 from .routes import RouteResult
 
-_KINDS = (AltiResult, Attribution, Batch, Comparison, LogitResult, PlusResult, RouteResult)
+_KINDS = (
+    AltiResult,
+    Attribution,
+    Batch,
+    Citations,
+    Comparison,
+    LogitResult,
+    PlusResult,
+    RouteResult,
+)
 
 
 def read(path: PathLike) -> Any:

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..views.panels import Picture
-from .base import Result
+from ..views.scenes import Scene
+from .base import Result, Scored, Shares
 from .combining import aligned, combine, warn_of_unlike
+from .grouping import Spans
 from .shown import Shown
 
 T = TypeVar("T")
-_SHOWN = 8
+_SHOWN, _STEPPED = 8, 100
 
 
 class Batch(Shown, Sequence[T]):
@@ -129,6 +131,50 @@ class Batch(Shown, Sequence[T]):
             raise AltiError("This batch holds batches. Take the mean of each, or name a field.")
         return combine(results, lambda values: sum(values[1:], values[0]) / len(values), "mean")
 
+    def sum(self) -> T:
+        """The sum of the results, such as those for the tokens of a `target`.
+
+        Returns:
+            One result. ALTI-Logit's parts still add up to its `logit`.
+
+        Raises:
+            AltiError: if the results differ in kind or length, or are shares.
+
+        >>> parts = al.alti_logit(al.load("gpt2"), "I live in", target=" New York")
+        >>> parts.sum().answer
+        ' New York'
+        """
+        self._require_results()
+        results: Any = self
+        if not all(
+            isinstance(result, Scored) and not isinstance(result, Shares) for result in self
+        ):
+            raise AltiError("Only results of alti_logit and attribute add up. Use mean().")
+        total = combine(results, lambda values: sum(values[1:], values[0]), "sum")
+        if hasattr(total, "answer") and len({result._tokens for result in results}) == 1:
+            total = replace(total, answer="".join(result.answer for result in results))
+        return total
+
+    def merge(self, spans: Spans | None = None) -> "Batch[T]":
+        """Each result by word, or by named spans.
+
+        Args:
+            spans: names, each with its text or positions. By default, words.
+
+        Returns:
+            A batch of the merged results; for a batch of one, that result.
+
+        Raises:
+            AltiError: if a span is not in a text, occurs twice or overlaps another.
+
+        >>> parts = al.alti_logit(al.load("gpt2"), "I live in", target=" New York")
+        >>> parts.merge({"who": "I live"})[1].str_tokens[1]
+        'who'
+        """
+        results: Any = self
+        merged = [result.merge(spans) for result in results]
+        return merged[0] if len(merged) == 1 else Batch(merged)
+
     def _require_results(self) -> None:
         if not self:
             raise AltiError("The batch is empty.")
@@ -146,6 +192,17 @@ class Batch(Shown, Sequence[T]):
         ]
         shown = f"the first {_SHOWN} of " if len(self) > _SHOWN else ""
         return Picture(panels, f"{pictures[0].caption} · {shown}{len(self)} results")
+
+    def _scene(self, room: int) -> Scene:
+        results: Any = self[:_STEPPED]
+        if len(self) == 1:
+            return results[0]._scene(room)
+        scenes = [result._scene(room // len(results)) for result in results]
+        return {"kind": "batch", "scenes": scenes, "count": len(self)}
+
+    def _caption(self) -> str:
+        results: Any = self[:_STEPPED]
+        return " | ".join(dict.fromkeys(result._caption() for result in results))
 
 
 def _field(result: Any, name: str, pad: float | None) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from ..errors import AltiError
 from .base import Result
+from .cite import Citations
 from .combining import warn_of_unlike
 from .plus import PlusResult
 
@@ -23,13 +24,18 @@ class Calibration:
 
 
 def calibrate(
-    results: Iterable[PlusResult | float], labels: Iterable[Any], *, recall: float | None = None
+    results: Iterable[PlusResult | Citations | float],
+    labels: Iterable[Any],
+    *,
+    recall: float | None = None,
 ) -> Calibration:
     """A threshold for `result.hallucination(threshold)`, for this model and kind of text.
 
     Args:
-        results: from `alti_plus`, or their hallucination scores.
-        labels: 1 or True for each hallucination, else 0 or False.
+        results: from `alti_plus`, or their hallucination scores. Or from `cite`: the threshold is
+            then one of `support`, and a statement is unsupported from there down.
+        labels: 1 or True for each hallucination, else 0 or False. For citations, one for each
+            statement; or one for each answer, which counts as its least supported statement.
         recall: take the highest threshold that finds this part of the hallucinations. By default,
             take the one with the widest gap between recall and false alarms.
 
@@ -44,16 +50,25 @@ def calibrate(
     """
     results = [r[0] if isinstance(r, Sequence) and len(r) == 1 else r for r in results]
     if other := next(
-        (r for r in results if isinstance(r, Result) and not isinstance(r, PlusResult)), None
+        (r for r in results if isinstance(r, Result) and not isinstance(r, PlusResult | Citations)),
+        None,
     ):
         raise AltiError(
-            f"A {type(other).__name__} has no hallucination score. Give results of alti_plus, or "
-            "numbers."
+            f"A {type(other).__name__} has no hallucination score. Give results of alti_plus or "
+            "cite, or numbers."
         )
     if scored := [r for r in results if isinstance(r, Result)]:
         warn_of_unlike(scored, "threshold")
-    given = [r.hallucination().score if isinstance(r, PlusResult) else float(r) for r in results]
-    labels = list(labels)
+    labels = [x for line in labels for x in (line if isinstance(line, list | tuple) else [line])]
+    cited = [r for r in results if isinstance(r, Citations)]
+    if cited and len(cited) < len(results):
+        raise AltiError("Citations have a score of their own. Calibrate them apart from the rest.")
+    if cited:
+        each = (r.support.min()[None] if len(labels) == len(cited) else r.support for r in cited)
+        given = (-torch.cat(list(each))).tolist()
+    else:
+        plain: list[Any] = results
+        given = [r.hallucination().score if isinstance(r, PlusResult) else float(r) for r in plain]
     if len(labels) != len(given):
         raise AltiError(f"There are {len(given)} results and {len(labels)} labels. Give one each.")
     if not all(label in (0, 1) for label in labels) or len({bool(x) for x in labels}) < 2:
@@ -70,4 +85,5 @@ def calibrate(
     hits = torch.tensor([bool(x) for x in labels])[order].double().cumsum(0)[flagged - 1]
     recalls, alarms = hits / hits[-1], (flagged - hits) / (len(labels) - hits[-1])
     best = (recalls - alarms if recall is None else (recalls >= recall).int()).argmax()
+    thresholds = -thresholds if cited else thresholds
     return Calibration(*(float(u[best]) for u in (thresholds, recalls, hits / flagged, alarms)))

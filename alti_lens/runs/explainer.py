@@ -9,13 +9,13 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from ..calls import aims, questions
+from ..calls import aims, citing, questions
 from ..calls.call import Call
 from ..calls.questions import Question
 from ..errors import AltiError, check_choice, check_count, warn
-from ..explain import alti, choose, logit, plus
+from ..explain import alti, choose, cite, logit, plus
 from ..host.adapters import Host
-from ..text import inputs, targets
+from ..text import inputs, sources, targets
 from ..text.positions import Row
 from ..text.targets import Target
 from .source import FORMS, Source
@@ -38,12 +38,21 @@ _COLUMNS = {
         **dict.fromkeys(("hallucination", "logprob"), _NUMBER),
         "token_hallucination": _NUMBERS,
     },
+    "cite": {
+        "answer_text": pa.string(),
+        **dict.fromkeys(("sources", "statements", "top_sources"), _TEXTS),
+        "scores": _MATRIX,
+        "support": _NUMBERS,
+        "least_support": _NUMBER,
+    },
 }
 _MATRICES = {
     "alti": {"rollout": _MATRIX, "layers": pa.list_(_MATRIX)},
     "alti-logit": {"by_layer": _MATRIX, "direct": pa.list_(_MATRIX)},
     "alti-plus": {"source_shares": _MATRIX, "prefix_shares": _MATRIX},
+    "cite": {"by_token": _MATRIX},
 }
+MATRIX_COLUMNS = {name for columns in _MATRICES.values() for name in columns}
 # Forward passes between two updates of the progress bar.
 _PASSES = 2
 
@@ -63,6 +72,7 @@ class Settings:
     chat_options: Mapping[str, Any] | None
     at: str | None
     metric: str | None  # "logprob", or "function": the probe tells one function from another
+    sources: str | None
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class _Job:
     row: Row
     question: Question | None = None
     target: Target | None = None
+    case: citing.Answered | None = None
 
     @property
     def length(self) -> int:
@@ -129,6 +140,9 @@ class Explainer:
         self.call.vocabulary.choose(settings.source_language, settings.chat_options)
         if settings.method == "alti-plus":
             plus.require_generator(self.call)
+        if settings.method == "cite":
+            citing.require_decoder(self.call)
+            check_choice("sources", settings.sources or "passages", (*sources.UNITS, "passages"))
         self.info = self.call.about(self._job(0, self._trial()).row.ids)["info"]
 
     def probe(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -136,9 +150,8 @@ class Explainer:
         numbers: list[float] = []
         for row in rows:
             cells = self.explain([row], lambda _: None).to_pylist()[0]
-            numbers += (cells["scores"] or [])[-32:] + [
-                cells.get(k) or 0 for k in ("logit", "logprob")
-            ]
+            numbers += torch.tensor(cells["scores"] or []).flatten()[-32:].tolist()
+            numbers += [cells.get(k) or 0 for k in ("logit", "logprob")]
         if not any(numbers):
             # What is wrong with the model or the settings must stop the run, not fail every row.
             self._explain([self._job(0, self._trial())])
@@ -171,14 +184,16 @@ class Explainer:
     def _trial(self) -> dict[str, Any]:
         mask = getattr(self.call.vocabulary.tokenizer, "mask_token", None)
         text = mask if mask and self.call.host.kind == "encoder" else "a"
-        return {"text": text, "row": 0, FORMS: "{}"} | (
-            {"target": "a"} if self.settings.method == "alti-plus" else {}
-        )
+        more = {"alti-plus": {"target": "a"}, "cite": {"answer": "a"}}
+        return {"text": text, "row": 0, FORMS: "{}"} | more.get(self.settings.method, {})
 
     def _job(self, index: int, cells: dict[str, Any]) -> _Job:
         settings, vocabulary, forms = self.settings, self.call.vocabulary, json.loads(cells[FORMS])
         text = cells["text"] if (cells["text"] or "").strip() else ""
         is_chat = forms.get("text") == "chat"
+        if settings.method == "cite":
+            case = self._case(json.loads(text) if is_chat else text, cells, forms)
+            return _Job(index, case.row, case=case)
         row = inputs.one(
             vocabulary,
             json.loads(text) if is_chat else text,
@@ -226,6 +241,27 @@ class Explainer:
             )
         return _Job(index, row)
 
+    def _case(self, text: Any, cells: dict[str, Any], forms: dict[str, str]) -> citing.Answered:
+        settings, answer = self.settings, cells.get("answer")
+        limit, unit, bos = settings.max_new_tokens, settings.sources, settings.prepend_bos
+        if forms.get("answer") in ("set", "blank"):
+            raise AltiError(
+                "The answer must be one text. Give it, or remove the column for the model's own."
+            )
+        if not isinstance(text, str) and (cells.get("context") or cells.get("system")):
+            raise AltiError("The row has messages, and a context or system prompt too. Give one.")
+        if not text or "context" not in cells or not isinstance(text, str):
+            answer = self._spaced(answer, text if isinstance(text, str) else " ")
+            unit = "messages" if unit == "passages" else unit or "sentences"
+            return citing.prepare(self.call, text, answer, unit, limit, bos)
+        given = cells["context"] or ""
+        passages = json.loads(given) if forms.get("context") == "passages" else [given]
+        if not (passages := [passage for passage in passages if passage.strip()]):
+            raise AltiError("The context is blank, so there is nothing to cite. Fill it in.")
+        return citing.retrieval(
+            self.call, text, passages, cells.get("system"), answer, limit, unit, bos
+        )
+
     def _answer(self, cell: Any, form: str | None, context: str) -> Any:
         if form == "set":
             return {
@@ -264,6 +300,8 @@ class Explainer:
 
     def _explain(self, jobs: list[_Job]) -> list[Any]:
         settings, rows = self.settings, [job.row for job in jobs]
+        if settings.method == "cite":
+            return [cite.explain(self.call, job.case, cite.BEST) for job in jobs if job.case]
         if settings.method == "alti":
             return alti.explain(self.call, rows, every_layer=True)
         if settings.method == "alti-logit":
@@ -281,6 +319,13 @@ class Explainer:
             own |= {"rollout": result.rollout()} if self.settings.matrices else {}
         elif self.settings.method == "alti-logit":
             own = {"answer_token": result.answer, "incorrect_token": result.incorrect}
+        elif self.settings.method == "cite":
+            own = {
+                "answer_text": result.answer,
+                "top_sources": [result.sources[k] for k in result.scores.argmax(1)],
+                "least_support": result.support.min(),
+                "by_token": result._by_token,
+            }
         else:
             verdict = result.hallucination()
             own = {

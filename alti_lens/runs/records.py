@@ -6,7 +6,8 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,7 @@ from ..tables.layout import ROW_LIMIT
 from ..text import inputs
 
 ROLES = ("text", "answer", "incorrect", "target")
+CITING_ROLES = ("text", "context", "system", "answer")
 _DEEPEST = 32
 _OTHER_NAMES_FOR_TEXT = {
     "prompt",
@@ -36,17 +38,17 @@ _ODDITIES: dict[str, Any] = {
 }
 
 
-def layout(columns: Mapping[str, str], **reading: Any) -> Layout:
-    """`columns` names the user's column for some of our roles. A source is the same as a text."""
-    columns = {"text" if role in ("source", "messages") else role: n for role, n in columns.items()}
-    if unknown := set(columns) - set(ROLES):
-        raise AltiError(
-            f"columns= has no role {unknown.pop()!r}. Use {', '.join(ROLES)} or source."
-        )
-    known = dict.fromkeys(
-        [columns["text"]] if "text" in columns else ["text", "source", "messages"], "text"
+def layout(columns: Mapping[str, str], roles: Sequence[str], **reading: Any) -> Layout:
+    """`columns` names the user's column for some of our roles. The text has several names."""
+    texts = (
+        ("question", "messages", "text") if "context" in roles else ("text", "source", "messages")
     )
-    known |= {role: role for role in ROLES[1:] if role not in (*columns, *columns.values())}
+    columns = {"text" if role in texts else role: name for role, name in columns.items()}
+    if unknown := set(columns) - set(roles):
+        usable = ", ".join((*texts, *roles[1:]))
+        raise AltiError(f"This method has no column for {unknown.pop()!r}. Its roles are {usable}.")
+    known = dict.fromkeys([columns["text"]] if "text" in columns else texts, "text")
+    known |= {role: role for role in roles[1:] if role not in (*columns, *columns.values())}
     known |= {name: role for role, name in columns.items()}
     return Layout(known, tuple(columns), **reading)
 
@@ -163,7 +165,7 @@ def _present(value: Any) -> Any:
     return None if missing or (isinstance(value, float) and math.isnan(value)) else value
 
 
-def checked(record: Record) -> tuple[dict[str, Any], dict[str, str]]:
+def checked(record: Record, roles: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
     """The row with text in each role, and the form of each role's cell where that was not text."""
     values, forms = dict(record.values), {}
     for name, value in values.items():
@@ -171,11 +173,13 @@ def checked(record: Record) -> tuple[dict[str, Any], dict[str, str]]:
             raise AltiError(
                 f"{record.where}: {name} is nested more than {_DEEPEST} deep. Flatten it."
             )
-    for role in values.keys() & ROLES:
+    for role in values.keys() & roles:
         value = inputs.plain(values[role])
         if role == "text" and value and inputs.is_chat(value):
             messages = [{k: v for k, v in message.items() if v is not None} for message in value]
             value, forms[role] = json.dumps(messages, ensure_ascii=False, default=str), "chat"
+        elif role == "context" and _passages(value):
+            value, forms[role] = json.dumps(_passages(value), ensure_ascii=False), "passages"
         elif (
             role in ("answer", "incorrect") and isinstance(value, set | frozenset | list) and value
         ):
@@ -201,6 +205,15 @@ def checked(record: Record) -> tuple[dict[str, Any], dict[str, str]]:
             raise AltiError(f"{record.where}: the {role} is not valid Unicode. Mend or remove it.")
         values[role] = value or None
     return values, forms
+
+
+def _passages(cell: Any) -> list[str] | None:
+    """A list of texts, which a CSV holds as JSON."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    is_list = isinstance(cell, list | tuple) and all(isinstance(item, str) for item in cell)
+    return list(cell) if is_list else None
 
 
 def _depth(value: Any) -> int:

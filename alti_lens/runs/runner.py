@@ -40,6 +40,7 @@ def run(
     metric: Any = None,
     at: str | None = None,
     columns: Mapping[str, str] | None = None,
+    sources: str | None = None,
     matrices: bool = False,
     verbatim: bool = False,
     prepend_bos: bool | None = None,
@@ -65,11 +66,14 @@ def run(
         data: a file; a pair of `Path`s of parallel files; a DataFrame, a Dataset, or any iterable
             of strings or dicts.
         out: the folder.
-        method: "alti", "alti-logit" or "alti-plus". By default what fits the model and columns.
+        method: "alti", "alti-logit", "alti-plus" or "cite". By default what fits the model and
+            columns, which is never "cite".
         direction: as in `alti_logit`.
         metric: as in `alti_logit`.
         at: as in `alti_logit`.
-        columns: your names for text (or source), answer, incorrect and target.
+        columns: your names for text (or source), answer, incorrect and target; or for "cite",
+            question, context, system and answer.
+        sources: what "cite" cites: "sentences" by default, "paragraphs", "passages" or "messages".
         matrices: store the matrices too, not only the scores.
         verbatim: add no leading space to answers and targets.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
@@ -107,8 +111,12 @@ def run(
         raise AltiError("Several workers cannot share standard input. Give them a file.")
     if csv is not None:
         _check_export(Path(csv).expanduser().resolve(), folder, data)
+    roles = records.CITING_ROLES if method == "cite" else records.ROLES
+    if sources is not None and method != "cite":
+        raise AltiError("The sources are for the method cite. Choose it, or leave them out.")
     layout = records.layout(
         columns or {},
+        roles,
         format=format,
         encoding=encoding,
         quotes=quotes,
@@ -116,13 +124,15 @@ def run(
         header_row=header_row,
     )
 
-    with closing(source.Source(data, layout, shard_rows)) as rows, folder.claim(worker):
+    with closing(source.Source(data, layout, roles, shard_rows)) as rows, folder.claim(worker):
         described = {
             "input": {"fingerprint": rows.fingerprint, "rows": rows.rows},
             "shard_rows": shard_rows,
         }
         if before:
             folder.require_same(before, described)
+        if method == "cite" and "context" not in rows.types and layout.took("question"):
+            raise layout.missing("context", list(rows.types), "The input")
         host = adapt(loaded(model))
         method = method_for(host, method, rows, any(x is not None for x in (direction, metric, at)))
         options = prepend_bos, verbatim, matrices, invariant, target_language, max_new_tokens
@@ -133,7 +143,7 @@ def run(
             if metric is direction is None
             else "function"
         )
-        settings = Settings(method, *options, source_language, chat_options, at, kind)
+        settings = Settings(method, *options, source_language, chat_options, at, kind, sources)
         if isinstance(metric, list | tuple) and len(metric) != rows.rows:
             raise AltiError(f"There are {len(metric)} metrics for {rows.rows} rows. Give one each.")
         explainer = Explainer(
@@ -175,11 +185,11 @@ def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
         about["weights"] = weights.digest(
             host.model, host.inner, unused="" if has_classes else "pooler"
         )
-    return {"model": about, "probe": explainer.probe(_cells(first, 0))}
+    return {"model": about, "probe": explainer.probe(_cells(rows, first, 0))}
 
 
-def _cells(table: pa.Table, first: int) -> list[dict[str, Any]]:
-    roles = [name for name in (*records.ROLES, source.FORMS) if name in table.column_names]
+def _cells(rows: source.Source, table: pa.Table, first: int) -> list[dict[str, Any]]:
+    roles = [name for name in (*rows.roles, source.FORMS) if name in table.column_names]
     return [row | {"row": k} for k, row in enumerate(table.select(roles).to_pylist(), first)]
 
 
@@ -187,9 +197,9 @@ def _explained(
     explainer: Explainer, rows: source.Source, index: int, advance: Callable[[int], Any]
 ) -> pa.Table:
     given = rows.shard(index)
-    roles = [role for role in records.ROLES if role in given.column_names]
+    roles = [role for role in rows.roles if role in given.column_names]
     first = index * rows.shard_rows
-    results = explainer.explain(_cells(given, first), advance)
+    results = explainer.explain(_cells(rows, given, first), advance)
     columns = {"row": pa.array(range(first, first + len(given)), pa.int64())}
     columns |= {role: given[role] for role in roles}
     columns |= {name: results[name] for name in results.column_names}

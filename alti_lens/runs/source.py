@@ -3,6 +3,7 @@
 import hashlib
 import json
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any
@@ -21,7 +22,8 @@ FORMS = "\0forms"
 class Source:
     """The rows, in shards that can be read in any order."""
 
-    def __init__(self, data: Any, layout: Layout, shard_rows: int) -> None:
+    def __init__(self, data: Any, layout: Layout, roles: Sequence[str], shard_rows: int) -> None:
+        self.roles = roles
         self.shard_rows, self.rows = shard_rows, 0
         self.types: dict[str, pa.DataType] = {}
         self.forms: set[tuple[str, str]] = set()
@@ -30,7 +32,7 @@ class Source:
         digest = hashlib.sha256()
         try:
             self._file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            stream = map(records.checked, records.read(data, layout))
+            stream = (records.checked(record, roles) for record in records.read(data, layout))
             while chunk := list(islice(stream, shard_rows)):
                 for values, forms in chunk:
                     digest.update(json.dumps(values, default=str).encode())

@@ -57,7 +57,7 @@ def test_the_table_holds_the_single_calls_numbers_and_each_failure(small, tmp_pa
     assert duckdb.read_parquet(str(out / "*.parquet")).count("error").fetchall() == [(3,)]
     with (tmp_path / "out.csv").open(encoding="utf-8-sig") as file:
         assert next(csv.DictReader(file))["note"] == "'=1+1"
-    assert "<script" not in (out / "_report.html").read_text("utf-8")
+    assert (out / "_report.html").read_text("utf-8").count("<script") == 2  # its own
     assert (
         json.loads((out / "_summary.json").read_text())["highest_rows"][0] == table.logit.idxmax()
     )
@@ -109,7 +109,9 @@ def test_a_folder_of_format_1_opens_and_is_recognised():
     path = Path(__file__).parents[1] / "formats/run-1"
     assert (
         folders.Folder(path).manifest()["input"]["fingerprint"]
-        == source.Source(["a", "b c"], records.layout({}), 512).fingerprint
+        == source.Source(
+            ["a", "b c"], records.layout({}, records.ROLES), records.ROLES, 512
+        ).fingerprint
     )
     assert pandas.read_parquet(path).text.tolist() == ["a", "b c"]
 

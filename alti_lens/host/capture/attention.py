@@ -36,6 +36,7 @@ _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 class Mixed:
     pattern: Pattern
     value: Float[Tensor, "batch src group d_head"]
+    output: Tensor  # their product, as the model goes on with it
 
 
 def needs_pattern(host: Host) -> bool:
@@ -49,7 +50,7 @@ class Watch(TorchFunctionMode):
     def __init__(self, host: Host) -> None:
         super().__init__()
         self.may_defer, self.paused = not needs_pattern(host), False
-        self.shape, self.has_softmax = (0, 0, 0), False
+        self.shape, self.has_softmax, self.is_hooked = (0, 0, 0), False, bool(host.hooks)
         self.report: Callable[[Mixed], None] | None = None
         self._mask: tuple[Tensor, bool] | None = None  # the last one, and whether it is causal
 
@@ -84,7 +85,8 @@ class Watch(TorchFunctionMode):
         if self.paused:
             pass
         elif func is scaled_dot_product_attention:
-            result = self._sdpa(**dict(zip(_SDPA, args, strict=False)), **kwargs)
+            given = dict(zip(_SDPA, args, strict=False)) | kwargs
+            result = self._sdpa(partial(func, *args, **kwargs), **given)
         elif func in _SOFTMAX:
             self.has_softmax = True
         elif func in _PRODUCTS and len(args) == 2 and self.has_softmax:
@@ -122,17 +124,23 @@ class Watch(TorchFunctionMode):
         batch, dests, sources = self.shape
         if not (self._fits(weights, dests, sources) and self._fits(value, sources, -1)):
             return None
-        assert self.report is not None
         values = by_head(value, batch)
-        if stage(weights) != "weights":
-            weights = computed(weights)
-            self.report(Mixed(StoredPattern(by_head(weights, batch)), values.transpose(1, 2)))
-            return weights @ value
-        assert isinstance(weights, Lazy)
-        return self._attend(weights.state.form, values).reshape(*weights.shape[:-1], -1)
+        if isinstance(weights, Lazy) and stage(weights) == "weights":
+            form = self._simplified(weights.state.form)
+            # Only torch's own attention has a backward pass.
+            if not value.requires_grad or (_is_fusable(form) and form.sinks is None):
+                return self._attend(form, values).reshape(*weights.shape[:-1], -1)
+        weights = computed(weights)
+        return self._reported(StoredPattern(by_head(weights, batch)), values, weights @ value)
+
+    def _reported(self, pattern: Pattern, value: Tensor, z: Tensor) -> Tensor:
+        assert self.report is not None
+        self.report(Mixed(pattern, value.transpose(1, 2), z))
+        return z.clone() if self.is_hooked else z  # A hook may edit it in place.
 
     def _sdpa(
         self,
+        usual: Callable[[], Tensor],
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -151,16 +159,14 @@ class Watch(TorchFunctionMode):
             is_bias = mask.is_floating_point()
             form = replace(form, biases=((mask, 1),)) if is_bias else replace(form, allowed=(mask,))
         if query.is_cpu:
-            return self._attend(form, value)
-        assert self.report is not None
-        self.report(Mixed(form, value.transpose(1, 2)))
-        return None
+            return self._attend(self._simplified(form), value)
+        return self._reported(form, value, usual())
 
     def _attend(self, form: ComputedPattern, value: Tensor) -> Tensor:
         """By torch's fused attention where that can, which on a CPU also gives the rows' totals."""
-        form, z = self._simplified(form), None
+        z = None
         masks = [*(u if factor == 1 else factor * u for u, factor in form.biases), *form.allowed]
-        if form.cap is None and len(masks) + form.causal < 2:
+        if _is_fusable(form):
             query, mask = form.query.to(value), next(iter(masks), None)
             key, shared = form.key.to(value), value
             if not (_CPU_GROUPS and query.is_cpu and key.shape[1::2] == value.shape[1::2]):
@@ -179,9 +185,7 @@ class Watch(TorchFunctionMode):
                 form = replace(form, known_totals=totals)
             elif form.sinks is None:
                 z = scaled_dot_product_attention(query, key, shared, **options)
-        assert self.report is not None
-        self.report(Mixed(form, value.transpose(1, 2)))
-        return form.times(value) if z is None else z
+        return self._reported(form, value, form.times(value) if z is None else z)
 
     def _simplified(self, form: ComputedPattern) -> ComputedPattern:
         """Without masks that are merely causal. Only a CPU is stopped to look."""
@@ -211,3 +215,7 @@ class Watch(TorchFunctionMode):
 
 def _per_head(u: Tensor, heads: int) -> Tensor:
     return u if u.shape[1] == heads else u.repeat_interleave(heads // u.shape[1], 1)
+
+
+def _is_fusable(form: ComputedPattern) -> bool:
+    return form.cap is None and len(form.biases + form.allowed) + form.causal < 2

@@ -146,7 +146,9 @@ class BlockReader:
         causal = causal and self.seen.live and not self.host.hooks
         edits = BranchEdits(of_heads, of_results, of_output, of_added)
         terms = pattern, value, W_O, bias, norm
-        return Attention(*terms, wiring.cross, edits, shift, causal, z), added
+        mixed = self.seen.mixed.get(f"{self.block}.{wiring.module}")
+        live = mixed.output if mixed and mixed.output.requires_grad else None
+        return Attention(*terms, wiring.cross, edits, shift, causal, z, live), added
 
     def output(
         self, wiring: AttentionWiring, z: Tensor, W_O: Tensor, bias: Tensor | None

@@ -3,8 +3,8 @@
 So only one block's activations are alive at a time.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -46,6 +46,8 @@ class Run:
     columns: Columns | None = None
     place: Place | None = None
     last_mlp: bool = False  # without it and `columns`, the run ends at the last attention
+    # From this layer up, gradients can then be taken from `features` to an attention's `mixed`.
+    graph_from: int | None = None
 
     def __post_init__(self) -> None:
         host = self.host
@@ -59,19 +61,19 @@ class Run:
         self.reader: BlockReader | None = None
         self.stream: Stream | None = None
         self.readout: Readout | None = None
+        self.features: Tensor | None = None  # the unembedding's input, at every column
         # The block that holds the place. Those above it do not run.
         self.place_index = None
         if self.place and self.place.layer is not None:
             self.place_index = self.order.index((host.wiring.stacks[-1], self.place.layer))
             del self.order[self.place_index + 1 :]
 
-    @torch.no_grad()
     def __call__(self) -> Readout | None:
         try:
             if isinstance(self.seen, Cached):
                 head = self.replay(self.seen)
             else:
-                with self.host.running(), self.seen:
+                with self.host.running(), self.seen, torch.no_grad():
                     head = self.live(self.seen)
         except AltiError:
             self.ledger.settle()  # The first fault is the cause of the later ones.
@@ -83,6 +85,8 @@ class Run:
         host = self.host
         for index, (stack, layer) in enumerate(self.order):
             block = f"{stack.blocks}.{layer}"
+            if index == self.graph_from:
+                taps.start_graph(f"{block}.{stack.input}")
             # The last MLP mixes nothing. Earlier blocks have vouched for the wiring by then.
             may_end = index == len(self.order) - 1 > 0 and len(stack.attention) == 1
             may_end = may_end and host.family.tested and not host.hooks
@@ -118,6 +122,8 @@ class Run:
             )
         if self.done != len(self.order):
             self.refuse_order(self.ran)
+        if self.graph_from is not None:
+            self.features = taps.original(readout.input_site(host))
         with _full_precision(host):
             return self.readout or self.read_head(logits)
 
@@ -126,7 +132,8 @@ class Run:
         sources = self.feed["encoder"].ids.shape[1] if wiring.cross else dests
         is_small = batch * self.host.n_heads * dests * sources < attention.SMALL
         is_eager = self.host.setting("_attn_implementation", "eager") == "eager"
-        if not (wiring.pattern and is_eager and (is_small or attention.needs_pattern(self.host))):
+        is_shown = wiring.pattern and is_eager and (is_small or attention.needs_pattern(self.host))
+        if self.graph_from is not None or not is_shown:
             taps.watch(f"{block}.{wiring.module}", f"{block}.{wiring.z}", (batch, dests, sources))
 
     def replay(self, cache: Cached) -> Readout | None:
@@ -270,6 +277,8 @@ class Run:
         )
 
 
-def _full_precision(host: Host) -> torch.autocast:
-    """The user's autocast is for the model, not for the maths."""
-    return torch.autocast(host.device.type, enabled=False)
+@contextmanager
+def _full_precision(host: Host) -> Iterator[None]:
+    """The user's autocast, and any graph, are for the model and not for the maths."""
+    with torch.autocast(host.device.type, enabled=False), torch.no_grad():
+        yield

@@ -1,0 +1,192 @@
+"""`al.cite`: which part of the context each statement of an answer rests on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..baselines import frozen
+from ..calls import citing, memory, questions
+from ..calls.call import Call, collect, own
+from ..calls.citing import Answered
+from ..calls.questions import Goal, Question
+from ..errors import AltiError, check_choice, check_count
+from ..host import outputs
+from ..host.adapters import adapt
+from ..host.capture.run import Run
+from ..methods import citations, logit, objectives
+from ..results import Batch, Citations
+from ..text import inputs
+from ..trace import Attention, Step, pick
+from . import attribute
+from . import logit as by_logit
+
+BEST, FORWARD = "removal", "removal-direct"
+METHODS = (BEST, FORWARD, *attribute.METHODS)
+# The part of the layers that the backward pass leaves out, from below. They cost as much as the
+# others, and add little to the ranking.
+_WITHOUT_GRADIENT = 0.4
+# For each token of the answer, a score for each source; and its log-probability.
+Scored = tuple[Float[Tensor, "target source"], Float[Tensor, " target"]]
+
+
+def cite(
+    model: Any,
+    input: inputs.Input,
+    answer: str | Sequence[str] | None = None,
+    sources: str | Sequence[str] | Mapping[str, str] = "sentences",
+    method: str | None = None,
+    *,
+    max_new_tokens: int = 128,
+    prepend_bos: bool | None = None,
+    chat_options: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Citations | Batch[Citations]:
+    """Score each part of the context for each sentence of a decoder's answer.
+
+    Args:
+        model: a TransformerLens or Hugging Face decoder, such as `al.load` gives.
+        input: a chat, or a prompt as text. A list of those is a batch.
+        answer: the text to force. By default the chat's last assistant message, if it ends with
+            one, and otherwise the model's own greedy answer.
+        sources: "sentences", "paragraphs" or "messages", among which is the question. Or your
+            passages, as a list or a dict by name, as they stand in the prompt and in its order.
+        method: by default "removal", the best. "removal-direct" needs no backward pass. Or a
+            method of `attribute`.
+        max_new_tokens: the longest answer that the model may generate.
+        prepend_bos: for a prompt as text; by default what the model does.
+        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        `Citations`, or a `Batch` of them.
+
+    Raises:
+        AltiError: for a model that is no decoder, a passage that is not in the prompt, or an answer
+            that is empty.
+
+    >>> story = "Ann lives in Oslo. Bob has a dog. Q: Where does Ann live? A:"
+    >>> al.cite(al.load("gpt2"), story, " Oslo").top(1)[0].source
+    'Ann lives in Oslo.'
+    """
+    check_count("max_new_tokens", max_new_tokens)
+    method = choose(method)
+    call = Call(adapt(model), progress=progress)
+    citing.require_decoder(call)
+    call.vocabulary.choose(None, chat_options)
+    items, single = inputs.split(call.vocabulary, input)
+    lines, results = questions.per_row(items, single, answer=answer), []
+    for (k,) in call.track([[k] for k in range(len(items))], "citing"):
+        case = citing.prepare(
+            call, items[k], lines[k]["answer"], sources, max_new_tokens, prepend_bos
+        )
+        results.append(explain(call, case, method))
+    return collect(results, single)
+
+
+def choose(method: str | None) -> str:
+    return BEST if method in (None, "best") else check_choice("method", method, METHODS)
+
+
+def explain(call: Call, case: Answered, method: str) -> Citations:
+    by_token, logprob = scored(call, case, method)
+    groups = case.sentences.groups[case.reasoning :]
+    target = call.vocabulary.tokens(case.answer)
+    scores = torch.stack([by_token[rows].sum(0) for rows in groups])
+    return Citations(
+        scores=scores,
+        support=scores.amax(1) / torch.tensor([max(1, len(rows)) for rows in groups]),
+        logprob=torch.stack([logprob[rows].mean().nan_to_num(0) for rows in groups]),
+        method=method,
+        _by_token=by_token,
+        _sources=tuple(case.sources.texts),
+        _names=case.names,
+        _statements=tuple(case.sentences.texts[case.reasoning :]),
+        _said=tuple(row for rows in groups for row in rows),
+        _target=target,
+        **call.about(case.prompt),
+    )
+
+
+def scored(call: Call, case: Answered, method: str) -> Scored:
+    count, sentences = len(case.sources.groups), case.sentences.groups
+    owners = torch.full((len(case.row.ids) + 1,), count + len(sentences))
+    later = ([len(case.prompt) + row for row in rows] for rows in sentences)
+    for k, group in enumerate([*case.sources.groups, *later]):
+        owners[group] = k
+    members = torch.eye(count + len(sentences) + 1)[owners := owners[:-1]]
+    if method in (BEST, FORWARD):
+        scores, logprob = _removal(call, case, owners, members, backward=method == BEST)
+    else:
+        scores = _by_position(call, case, method) @ members
+        with torch.no_grad():
+            logprob = outputs.logprobs(call.host, case.feed, case.answer)[0]
+    if not scores.isfinite().all():
+        raise AltiError("The scores hold NaN or infinity. Load the model in float32 or bfloat16.")
+    return citations.traced(own(scores), sentences, count), own(logprob)
+
+
+@torch.inference_mode(False)
+def _removal(call: Call, case: Answered, owners: Tensor, members: Tensor, backward: bool) -> Scored:
+    host, first, length = call.host, len(case.prompt) - 1, len(owners)
+    if backward:
+        memory.check_backward(host, length, f'method="{FORWARD}"')
+    columns, members = torch.arange(first, length)[None], members.to(host.device)
+    steps: list[Step] = []
+    watched: list[Attention] = []
+
+    def consume(step: Step) -> None:
+        steps.append(logit.narrow(step, columns, lazily=True))
+        if backward and step.attention and step.attention.mixed is not None:
+            watched.append(step.attention)
+
+    lowest = int(_WITHOUT_GRADIENT * host.n_layers) if backward else None
+    run = Run(host, case.feed, consume, columns=columns, graph_from=lowest)
+    head = run()
+    assert head is not None
+    scores = members.new_zeros(len(case.answer), members.shape[1])
+
+    def visit(pattern: Tensor, edges: Tensor) -> None:
+        part = (
+            citations.brought(edges, members)
+            if backward
+            else citations.removed(pattern, edges, members)
+        )
+        scores.add_(part.to(scores))
+
+    with torch.no_grad(), torch.autocast(host.device.type, enabled=False):
+        objective, slope = objectives.of_logprobs(head, torch.tensor([case.answer]))
+        logit.decompose(steps, objective, host.n_layers, host.n_heads, [length], visit)
+        if not watched:
+            return scores, objective.value[0]
+        assert run.features is not None
+        with torch.enable_grad():
+            total = (pick(run.features, columns) * slope.to(run.features)).sum()
+        shared, mixed = members.new_zeros(length), [attention.mixed for attention in watched]
+        slopes = torch.autograd.grad(total, mixed, materialize_grads=True)  # type: ignore[arg-type]
+        for attention, at_heads in zip(watched, slopes, strict=True):
+            at_heads = at_heads.float().reshape(1, -1, *at_heads.shape[-2:]).transpose(1, 2)
+            scores += citations.by_gradient(attention, at_heads, members, first).to(scores)
+            shared += citations.within_prompt(attention, at_heads, owners, first).to(shared)
+    return citations.with_shared(scores, shared @ members), objective.value[0]
+
+
+def _by_position(call: Call, case: Answered, method: str) -> Float[Tensor, "target src"]:
+    """A method of `attribute`, for each token of the answer."""
+    scores = torch.zeros(len(case.answer), len(case.row.ids))
+    if method == "attnlrp":
+        groups = [rows for rows in case.sentences.groups if rows]
+        for rows, part in zip(
+            groups, frozen.attnlrp_of_answer(call, case.feed, case.answer, groups), strict=True
+        ):
+            scores[rows] = part / len(rows)
+        return scores
+    goals = [Goal(pos, id) for pos, id in enumerate(case.answer, len(case.prompt) - 1)]
+    if method in ("alti-logit", "logit"):  # One pass serves every token.
+        (whys,) = by_logit.explain(call, [Question(case.row, goals, many=True)])
+        return whys.stack("scores" if method == "alti-logit" else "unrouted")
+    return torch.stack(
+        attribute.score(call, [Question(case.row, [goal]) for goal in goals], method)
+    )
