@@ -14,6 +14,7 @@ _EVALUATIONS = {
     "faithfulness": (_CLASSIFIER, "delete or keep the top tokens, on SST-2 or BLiMP"),
     "hallucinations": (_TRANSLATOR, "find hallucinated translations"),
     "alignment": (_TRANSLATOR, "align the words of translations"),
+    "citations": (shared.CHAT_MODEL, "find the sentences that an answer needs, on SQuAD's format"),
     "sanity": ("gpt2", "check that attributions change with the weights"),
     "npi": ("google-bert/bert-base-cased", 'six tests of knowing where "any" and "ever" fit'),
 }
@@ -44,6 +45,9 @@ def register(commands: Any) -> None:
             _add_npi(parser)
         else:
             parser.add_argument("--rows", help="even, odd, or a slice such as ::3")
+        if name == "citations":
+            kinds = "plain, decoy, two, own, long or support (default: all)"
+            parser.add_argument("--cases", **_MANY, help=kinds)
         if name == "evidence":
             parser.add_argument(
                 "--bos",

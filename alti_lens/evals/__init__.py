@@ -2,10 +2,20 @@
 
 from . import npi
 from .alignment import alignment
+from .citations import citations
 from .evidence import evidence
 from .faithfulness import faithfulness
 from .hallucinations import hallucinations
 from .sanity import sanity
 from .scoreboard import Table
 
-__all__ = ["Table", "alignment", "evidence", "faithfulness", "hallucinations", "npi", "sanity"]
+__all__ = [
+    "Table",
+    "alignment",
+    "citations",
+    "evidence",
+    "faithfulness",
+    "hallucinations",
+    "npi",
+    "sanity",
+]

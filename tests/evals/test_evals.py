@@ -252,3 +252,37 @@ def test_flan_t5_finds_hallucinations_and_aligns_words(pretrained, shared):
     assert alti["any"] > 0.78 > logprob["any"]
     table = evals.alignment(model, data, methods=["alti", "best"], limit=40)
     assert table.rows[-1]["score"] < 0.33 < table.summary[0]["score"] < 0.55
+
+
+def test_citations_are_held_against_deletions(folder, tmp_path):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder("llama"))
+    model.config.max_position_embeddings = 256
+    paragraphs = [
+        {
+            "context": f"{name} lives in {city}. It rains. A dog barks.",
+            "qas": [{"question": f"Where is {name}?", "answers": [{"text": city}]}],
+        }
+        for name, city in (("Ann", "Oslo"), ("Bob", "Rome"), ("Cy", "Lima"))
+    ]
+    (path := tmp_path / "squad.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
+
+    def deletion(model, prompt, answer, groups):
+        def logprob(gone):
+            ids = [id for k, id in enumerate(prompt) if k not in gone] + answer[:-1]
+            logits = model(torch.tensor([ids])).logits[0, -len(answer) :]
+            return logits.log_softmax(-1)[range(len(answer)), answer].sum()
+
+        return torch.stack([logprob([]) - logprob(group) for group in groups])
+
+    def backwards(*given):
+        return -deletion(*given)
+
+    methods = [deletion, backwards, "best", "contextcite", "attention", "overlap", "attnlrp"]
+    table = al.evals.citations(model, path, methods=methods, cases=["decoy"], progress=False)
+    assert (table.rows[0]["share"], table.rows[0]["rank"]) == pytest.approx((1, 1))
+    assert table.rows[1]["rank"] == pytest.approx(-1)
+    assert all(-1 < row["rank"] < 1 for row in table.rows[2:])
+    table = al.evals.citations(model, path, methods="best", cases="support", progress=False)
+    assert [row["method"] for row in table.rows] == ["removal", "log-probability"]

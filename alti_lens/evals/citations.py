@@ -1,0 +1,253 @@
+"""Does a method find the sentences whose deletion costs the answer most?"""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from ..calls import citing
+from ..calls.call import Call
+from ..calls.citing import Answered
+from ..errors import AltiError, AltiWarning, check_choice
+from ..explain import cite
+from ..host import outputs
+from ..text.positions import Row
+from ..trace import Step
+from . import citation_cases, datasets, samples, statistics
+from .scoreboard import Scores, Table, chosen, score_row
+
+_DEFAULT = (
+    cite.BEST,
+    cite.FORWARD,
+    "attnlrp",
+    "contextcite",
+    "attention",
+    "overlap",
+    "leave-one-out",
+)
+_ABLATIONS, _PENALTY = 32, 0.01  # ContextCite's (Cohen-Wang et al. 2024)
+_CASES, _LONG_CASES, _OWN_TOKENS = 40, 3, 32
+_SUPPORT = "support"
+
+
+def citations(
+    model: Any,
+    data: datasets.Data = None,
+    *,
+    methods: Any = None,
+    cases: str | Iterable[str] | None = None,
+    rows: datasets.Rows = None,
+    limit: int | None = None,
+    progress: bool = True,
+) -> Table:
+    """Each method's ranking of a context's sentences, held against deleting them one by one.
+
+    Args:
+        model: a decoder, or a function that loads one once the data has been checked.
+        data: a JSON file in SQuAD's format, such as XQuAD's, or its folder.
+        methods: those of `al.cite`; leave-one-out, contextcite, attention or overlap. Or your
+            `function(model, prompt_ids, answer_ids, groups)`, which scores each group of positions.
+        cases: plain, decoy, two, own or long; or support, for the ROC AUC of the support score. By
+            default all.
+        rows: "even", "odd" or a slice of the questions.
+        limit: this many cases of each kind. By default 40; of long ones, never more than 3.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `Table`.
+
+    Raises:
+        AltiError: for data that is missing or cannot be read, or a model of another kind.
+
+    >>> import json, pathlib
+    >>> asked = [{"question": "Who?", "answers": [{"text": "Ann"}]}]
+    >>> parts = [{"context": f"Ann has {k} cats. Bob has none.", "qas": asked} for k in range(3)]
+    >>> _ = pathlib.Path("mine.json").write_text(json.dumps({"data": [{"paragraphs": parts}]}))
+    >>> al.evals.citations(al.load("gpt2"), "mine.json", methods="best", cases="plain").rows[0]["n"]
+    3
+    """
+    methods = chosen(methods, {*_DEFAULT, *cite.METHODS}, _DEFAULT, cite.BEST)
+    known = (*citation_cases.KINDS, _SUPPORT)
+    given = [cases] if isinstance(cases, str) else cases or known
+    kinds = [check_choice("cases", kind, known) for kind in given]
+    if data is None:
+        raise AltiError(
+            "Give questions in SQuAD's format as the data, such as xquad.en.json from "
+            "github.com/google-deepmind/xquad."
+        )
+    paths = datasets.locate(data, ["xquad"], ["json"])
+    items = [item for path in paths for item in citation_cases.read(path)]
+    if not (
+        indices := datasets.choose(range(len(items)), rows, _CASES if limit is None else limit)
+    ):
+        raise AltiError("There is no question to evaluate. Check the file and --rows.")
+    call = samples.begin(model)
+    citing.require_decoder(call)
+
+    def made(kind: str, skipped: Counter[str]) -> Iterable[Answered]:
+        some = indices[: _LONG_CASES if kind == "long" else None]
+        with samples.bar(len(some), kind, progress) as bar:
+            for index in some:
+                case = citation_cases.make(items, index, kind)
+                asked = case.question, case.paragraphs, None, case.answer
+                try:
+                    with warnings.catch_warnings():
+                        warnings.simplefilter("ignore", AltiWarning)  # Answers are cut on purpose.
+                        ready = citing.retrieval(call, *asked, _OWN_TOKENS)
+                except AltiError:
+                    skipped["the case is longer than the context, or has no answer"] += 1
+                else:
+                    yield ready
+                bar.update()
+
+    table = [
+        row for kind in kinds if kind != _SUPPORT for row in _ranking(call, kind, made, methods)
+    ]
+    notes = [
+        "Share: the log-probability lost by deleting the top sentence, over that of the best "
+        "deletions. Rank: the mean rank correlation with all single deletions."
+    ]
+    if _SUPPORT in kinds:
+        table += _support(call, made, [name for name in methods if name in cite.METHODS])
+        notes.append(
+            "AUC: telling answers whose paragraph is present from those where it is swapped."
+        )
+    measures = ("share", "rank") * (kinds != [_SUPPORT]) + ("auc",) * (_SUPPORT in kinds)
+    endings = ("", "_low", "_high", "_published")
+    blank = {name + ending: None for name in measures for ending in endings}
+    table = [row | blank | row for row in table]
+    return Table("Citations", call.host.name, measures, table, [], notes)
+
+
+def _ranking(call: Call, kind: str, made: Callable, methods: dict[str, Any]) -> list[Scores]:
+    skipped: Counter[str] = Counter()
+    best: list[float] = []
+    lost, ranks = ({name: list[float]() for name in methods} for _ in range(2))
+    for case in made(kind, skipped):
+        count = len(case.sources.groups)
+        whole, *rest = _with_only(call, case, ~torch.eye(count + 1, dtype=torch.bool)[:, 1:])
+        truth = whole - torch.stack(rest)
+        best.append(float(truth.max()))
+        for name, method in methods.items():
+            scores = truth if method == "leave-one-out" else _scores(call, case, method)
+            lost[name].append(float(truth[scores == scores.max()].mean()))  # Ties share.
+            ranks[name].append(
+                statistics.correlation(*(statistics.ranks(u.numpy()) for u in (scores, truth)))
+            )
+    return [
+        score_row(
+            name,
+            kind,
+            {
+                "share": statistics.bootstrap(
+                    lambda a, b: a.sum() / b.sum(), lost[name], best, seed=kind
+                ),
+                "rank": statistics.mean(ranks[name], kind),
+            },
+            len(best),
+            skipped,
+        )
+        for name in methods
+    ]
+
+
+def _support(call: Call, made: Callable, methods: list[str]) -> list[Scores]:
+    skipped: Counter[str] = Counter()
+    columns: dict[str, list[float]] = {name: [] for name in (*methods, "log-probability")}
+    labels = []
+    for kind in ("plain", "swapped"):
+        for case in made(kind, skipped):
+            labels.append(kind == "plain")
+            for name in methods:
+                columns[name].append(float(cite.explain(call, case, name).support.min()))
+            every = torch.ones(1, len(case.sources.groups), dtype=torch.bool)
+            columns["log-probability"].append(
+                float(_with_only(call, case, every)) / len(case.answer)
+            )
+    auc = partial(statistics.bootstrap, statistics.roc_auc, seed=_SUPPORT)
+    return [
+        score_row(
+            name, _SUPPORT, {"auc": auc(column, numpy.array(labels, bool))}, len(labels), skipped
+        )
+        for name, column in columns.items()
+    ]
+
+
+@torch.no_grad()
+def _with_only(
+    call: Call, case: Answered, kept: Bool[Tensor, "trial source"]
+) -> Float[Tensor, " trial"]:
+    """The answer's log-probability, once the other sources' tokens are deleted."""
+    trials, totals = [], torch.zeros(len(kept))
+    for line in kept.tolist():
+        gone = {
+            k
+            for stays, group in zip(line, case.sources.groups, strict=True)
+            if not stays
+            for k in group
+        }
+        trials.append({"decoder": Row([id for k, id in enumerate(case.row.ids) if k not in gone])})
+    for group, feed in call.trials(trials, "deleting"):
+        totals[group] = outputs.logprobs(call.host, feed, case.answer).sum(1).cpu()
+    return totals
+
+
+def _scores(call: Call, case: Answered, method: Any) -> Float[Tensor, " source"]:
+    if callable(method):
+        scores = torch.as_tensor(
+            method(call.host.model, case.prompt, case.answer, case.sources.groups)
+        )
+        if scores.shape != (len(case.sources.groups),) or not scores.isfinite().all():
+            raise AltiError("A method must give one finite score for each group of positions.")
+        return scores.detach().float().cpu()
+    own = {"contextcite": _contextcite, "attention": _attention, "overlap": _overlap}
+    return (
+        own[method](call, case) if method in own else cite.explain(call, case, method).scores.sum(0)
+    )
+
+
+def _contextcite(call: Call, case: Answered) -> Tensor:
+    """A lasso from random halves of the context to the answer's log-odds."""
+    draws = torch.rand(
+        _ABLATIONS, len(case.sources.groups), generator=torch.Generator().manual_seed(0)
+    )
+    logprob = _with_only(call, case, draws < 0.5).double().clamp_max(-1e-9)
+    y = (logprob - (-logprob.expm1()).log()) / len(case.answer)
+    X = (draws < 0.5).double()
+    spread = X.std(0, correction=0).clamp_min(1e-9)
+    X, y = (X - X.mean(0)) / spread, y - y.mean()
+    weights, step = X.new_zeros(X.shape[1]), len(X) / float(torch.linalg.matrix_norm(X, 2)) ** 2
+    for _ in range(3000):
+        moved = weights + step * X.T @ (y - X @ weights) / len(X)
+        weights = torch.nn.functional.softshrink(moved, step * _PENALTY)
+    return (weights / spread).float()
+
+
+def _attention(call: Call, case: Answered) -> Tensor:
+    """From the positions that predict the answer, over all layers and heads."""
+    columns, total = (
+        torch.arange(len(case.prompt) - 1, len(case.row.ids))[None],
+        torch.zeros(len(case.row.ids)),
+    )
+
+    def consume(step: Step) -> None:
+        if step.attention:
+            total.add_(step.attention.pattern.at(columns).sum((0, 1, 2)).cpu())
+
+    call.capture(case.feed, consume)
+    return torch.stack([total[group].sum() for group in case.sources.groups])
+
+
+def _overlap(call: Call, case: Answered) -> Tensor:
+    def words(text: str) -> set[str]:
+        return set(re.findall(r"\w+", text.casefold()))
+
+    said = words(" ".join(case.sentences.texts))
+    return torch.tensor([float(len(said & words(text))) for text in case.sources.texts])
