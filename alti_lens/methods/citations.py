@@ -22,7 +22,8 @@ _BAND = {"cpu": 2**19, "other": 2**27}  # elements of a pattern that are made at
 
 
 def brought(edges: ByEdge, members: Float[Tensor, "src group"]) -> ByGroup:
-    return edges[0].sum(0) @ members.to(edges)
+    """Beside the gradient, which vanishes where the model is sure, half of the direct effect."""
+    return edges[0].sum(0) @ members.to(edges) / 2
 
 
 def removed(pattern: ByEdge, edges: ByEdge, members: Float[Tensor, "src group"]) -> ByGroup:

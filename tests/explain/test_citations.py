@@ -68,7 +68,7 @@ def naive(model, prompt, answer, groups, backward):
             if not backward:
                 scores[k] += (direct[first:] * removed).sum()
                 continue
-            scores[k] += (direct * sent).sum()
+            scores[k] += (direct * sent).sum() / 2
             if layer >= 1:
                 others = [i for i in range(first) if i not in group]
                 scores[k] += (gradient[first:] * removed).sum() + (gradient * moved)[others].sum()
