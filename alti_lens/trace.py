@@ -14,6 +14,7 @@ Axes, here and everywhere:
     d_model  the residual stream's width      d_head   a head's width
 """
 
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
@@ -123,10 +124,15 @@ class Edit:
     `J` is `factor` times the identity, plus `rest`. It never mixes positions.
     """
 
-    name: str
-    factor: Float[Tensor, "batch dest *head 1"]
+    name: str  # Empty for what the model does itself: a gate, or a quantised layer's rounding.
+    factor: Float[Tensor, "batch dest *head #width"]
     offset: Float[Tensor, "batch dest *head width"]  # It comes from no token.
     rest: Jacobian | None = None
+
+    @property
+    def is_scale(self) -> bool:
+        """Whether `J` treats all coordinates alike."""
+        return self.rest is None and self.factor.shape[-1] == 1
 
     def push(self, u: Tensor) -> Tensor:
         return self.factor * u if self.rest is None else self.factor * u + self.rest.push(u)
@@ -169,6 +175,20 @@ class Attention:
     z: Float[Tensor, "batch dest head d_head"] | None = None
     # In a run that keeps its graph, the tensor `pattern @ value`, to take gradients at.
     mixed: Float[Tensor, "*batch_and_head dest d_head"] | None = None
+    # After a short convolution: what each source sends by way of the next token, and the next.
+    delayed: tuple[Float[Tensor, "batch src head d_head"], ...] = ()
+    as_one: bool = False  # whether results count its heads as one
+
+    def routes(self) -> list["Attention"]:
+        """Attentions without a convolution, whose sum this is."""
+        if not self.delayed:
+            return [self]
+        weights = torch.nn.functional.pad(self.pattern.block(), (0, len(self.delayed)))
+        patterns = weights.unfold(-1, self.pattern.shape[-1], 1).unbind(-2)
+        return [
+            replace(self, pattern=StoredPattern(pattern), value=value, delayed=())
+            for pattern, value in zip(patterns, (self.value, *self.delayed), strict=True)
+        ]
 
     def values(self, sources: slice = ALL) -> Float[Tensor, "batch src head d_head"]:
         value = self.value[:, sources].float()
@@ -235,6 +255,11 @@ class Readout:
         for edit in self.edits:
             values = edit.push(values) + edit.offset
         return values if self.scale == 1 else values * self.scale
+
+    @functools.cached_property
+    def logits(self) -> Float[Tensor, "batch query d_vocab"]:
+        """The activation, for those who do not change it."""
+        return self.activation()
 
     def activation(self) -> Float[Tensor, "batch query d_vocab"]:
         values = self.uncapped()

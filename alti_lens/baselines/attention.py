@@ -17,6 +17,7 @@ from ..trace import Step
 def patterns(
     call: Call, examples: Sequence[Example], *, cross: bool = False
 ) -> list[Float[Tensor, "layer dest src"]]:
+    call.host.require_attention("an attention pattern", "alti")
     by_example: dict[int, Tensor] = {}
     layers: list[Tensor] = []
 

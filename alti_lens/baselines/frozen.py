@@ -66,6 +66,7 @@ def attnlrp_of_answer(call: Call, feed: Feed, answer: list[int], groups: Groups)
 @contextmanager
 def _from_inputs(host: Host, mode: Frozen) -> Iterator[list[Tensor]]:
     """Round a forward pass. The list gets each stack's input, where the graph starts."""
+    host.require_attention("a model held linear", "alti-logit or integrated-gradients-signed")
     streams: list[Tensor] = []
 
     def start(index: int, stream: Tensor) -> Tensor | None:
@@ -76,7 +77,7 @@ def _from_inputs(host: Host, mode: Frozen) -> Iterator[list[Tensor]]:
 
     with host.running(), mode.on(host), ExitStack() as hooks:
         for k, stack in enumerate(host.wiring.stacks):
-            path, _, part = f"{stack.blocks}.0.{stack.input}".partition(":")
+            path, _, part = f"{host.layers(stack)[0].block}.{stack.input}".partition(":")
             hooks.enter_context(intercept(host.find(path), part, partial(start, k), first=True))
         yield streams
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..calls.call import Call, in_order
 from ..calls.memory import Kept
 from ..calls.questions import Question
+from ..errors import AltiError
 from ..results.grouping import Grouping
 from ..text.positions import Feed, Padded, Row
 from .trials import values
@@ -103,8 +104,13 @@ def _pairs(
 
 def _activations(call: Call, feed: Feed, asked: list[Question]) -> tuple[Tensor, Activations]:
     """Of the layers that run: none above the place that is read."""
-    stack, kept = call.host.wiring.stacks[0], {}
-    sites = [f"{stack.blocks}.{k}.{stack.attention[0].z}" for k in range(call.host.n_layers)]
+    layers, kept = call.host.layers(), {}
+    if not call.host.wiring.is_even:
+        raise AltiError(
+            "Patching goes head by head, and this model's layers do not each have the same "
+            'heads of their own. Leave it out: methods=["alti", "alti_logit"].'
+        )
+    sites = [f"{layer.block}.{layer.attention[0].z}" for layer in layers]
 
     def keep(site: str, activation: Tensor) -> Tensor:
         kept[site] = (
@@ -112,5 +118,7 @@ def _activations(call: Call, feed: Feed, asked: list[Question]) -> tuple[Tensor,
         )
         return kept[site].clone()
 
-    changes = {site: partial(keep, site) for site in (f"{stack.blocks}.0.{stack.input}", *sites)}
+    changes = {
+        site: partial(keep, site) for site in (f"{layers[0].block}.{layers[0].input}", *sites)
+    }
     return values(call, feed, asked, changes=changes).sum(), kept

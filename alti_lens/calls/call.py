@@ -82,14 +82,19 @@ class Call:
     def attended(self) -> int:
         """How many layers' attention lies below what is read."""
         if self.place is None or self.place.layer is None:
-            return len(self.host.find(self.host.wiring.stacks[-1].blocks))
+            return len(self.host.layers())
         return self.place.layer + (not self.place.precedes_attention)
 
     def prediction(self, ids: list[int]) -> int:
         """Where the model predicts: a decoder's last token, an encoder's first mask or [CLS]."""
+        mask_id, head = self.vocabulary.special_id("mask"), self.host.wiring.head
+        if head and head.predicts == "sentence class" and head.pooling == "last":
+            pad = self.host.setting("pad_token_id")
+            return max((k for k, id in enumerate(ids) if id != pad), default=0)
+        if head and head.predicts != "token" and head.pooling != "mean":
+            return 0 if head.pooling == "first" else len(ids) - 1
         if self.host.kind != "encoder":
             return len(ids) - 1
-        mask_id, head = self.vocabulary.special_id("mask"), self.host.wiring.head
         fills_masks = head is None or head.predicts == "token"
         return ids.index(mask_id) if fills_masks and mask_id is not None and mask_id in ids else 0
 

@@ -13,6 +13,7 @@ from ..methods.objectives import Metric
 from ..text import inputs, targets
 from ..text.inputs import plain
 from ..text.positions import Row, position
+from . import tasks
 from .call import Call, Example
 
 # One id; or several, which stand for their mean logit.
@@ -54,6 +55,9 @@ class Question:
     goals: Sequence[Goal]
     source: Row | None = None  # an encoder-decoder's other input
     many: bool = False  # whether the user gets a batch over the goals, even of one
+    # Where runs of the goals add up to what the model predicts.
+    wholes: tuple[tasks.Prediction, ...] = ()
+    second: "Question | None" = None  # the other half of a similarity
 
     @property
     def goal(self) -> Goal:
@@ -118,6 +122,13 @@ def ask(
 
     if callable(metric) and not (answer_tokens is None and incorrect_tokens is None):
         raise AltiError("metric= and direction= say what is explained. Give them without answers.")
+    head = host.wiring.head
+    if head and head.predicts != "token" and not _is_inside(call):
+        if target is not None or prefix is not None:
+            raise AltiError("This model generates no target. Give a class as the answer, or none.")
+        if whole := _of_task(call, row, answer_tokens, incorrect_tokens, pos, metric):
+            return whole
+        row = replace(row, reply=0)
     # A chat's last reply is the target, unless the question is about what follows it.
     if (
         row.reply
@@ -138,6 +149,8 @@ def ask(
         inputs.check(vocabulary, ids, "The input with its target")
         last = Row(ids) if translates else replace(row, ids=ids)
         answer_tokens, pos = None if callable(metric) else forced.ids, range(-len(forced.ids), 0)
+    elif translates and head and head.predicts == "sentence class":
+        last = Row([*targets.opening(vocabulary, None)[:1], *row.ids[:-1]])
     elif translates:
         last = Row(targets.with_prefix(vocabulary, prefix, language, "The prefix"))
     else:
@@ -149,6 +162,50 @@ def ask(
     lines = zip(positions, answers, contrasts, strict=True)
     goals = [answered(call, Goal(*line, metric)) for line in lines]
     return Question(last, goals, row if translates else None, many)
+
+
+def _is_inside(call: Call) -> bool:
+    return call.place is not None and call.place.site is not None and not call.place.lens
+
+
+def _predictions(call: Call, row: Row, answer: str | None) -> list[tasks.Prediction]:
+    if call.host.head.predicts == "span":
+        return [tasks.span(call, row, answer)]
+    return tasks.entities(call, row, _classes(call))
+
+
+def _of_task(
+    call: Call, row: Row, answer: Any, incorrect: Any, pos: Any, metric: Any
+) -> Question | None:
+    """What the head predicts, where that is not one logit at a known position."""
+    predicts, is_blank = call.host.head.predicts, answer is None and incorrect is None
+    if call.place and call.place.lens and (call.host.pools(call.place) or predicts == "vector"):
+        raise AltiError("This model's head reads a pooled text, not one place. Give direction=.")
+    if predicts == "vector" and not (callable(metric) and not row.halves):
+        if not is_blank or metric or pos != -1:
+            raise AltiError(
+                "An embedder has no answers or positions. Give a pair of texts for their "
+                "similarity, or one text and perhaps direction=."
+            )
+        rows = row.halves or (row,)
+        first, *second = (
+            Question(half, [Goal(call.prediction(half.shown), metric=own)])
+            for half, own in zip(rows, tasks.of_vectors(call, rows), strict=True)
+        )
+        return replace(first, second=next(iter(second), None))
+    if predicts not in ("span", "token class") or pos != -1:
+        return None
+    is_quoted = predicts == "span" and isinstance(answer, str) and incorrect is None
+    if callable(metric) or not (is_blank or is_quoted):
+        raise AltiError(
+            f"This model has the classes {_classes(call)} at every token. Say which token with "
+            "pos=, or give no answer to explain what it predicts."
+        )
+    if metric and predicts == "span":
+        raise AltiError("A span's probability is over positions, not classes. Leave metric= out.")
+    wholes = _predictions(call, row, answer)
+    goals = [Goal(*pick, None, metric) for whole in wholes for pick in whole.picks]
+    return Question(row, goals, many=predicts != "span", wholes=tuple(wholes))
 
 
 def answered(call: Call, goal: Goal, top: int | None = None) -> Goal:
@@ -184,21 +241,25 @@ def describe(call: Call, goal: Goal) -> dict[str, Any]:
 
 
 def _classes(call: Call) -> list[str]:
-    if call.host.head.predicts == "token":
+    if call.host.head.predicts in ("token", "vector"):
         return []
     names = call.host.config.id2label
+    if call.host.head.predicts == "span":
+        return tasks.SPAN
+    if list(names.values()) == ["LABEL_0"]:
+        return ["score"]
     return [str(names[k]) for k in sorted(names)]
 
 
 def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
-    is_inside = call.place is not None and call.place.site is not None and not call.place.lens
+    is_inside = _is_inside(call)
     if is_inside and pos == -1:
         return [call.prediction(ids)], False
     predicts = "token" if is_inside else call.host.head.predicts
-    if predicts == "sentence class":
-        if pos not in (0, -1):
-            raise AltiError("A classifier reads only its first token. Leave pos out.")
-        return [0], False
+    if predicts in ("sentence class", "vector"):
+        if pos not in (read := call.prediction(ids), -1):
+            raise AltiError("This model predicts for the whole text. Leave pos out.")
+        return [read], False
     if call.host.kind == "encoder" and pos == -1:
         mask_id = call.vocabulary.special_id("mask")
         masks = [k for k, id in enumerate(ids) if id == mask_id]
@@ -217,8 +278,13 @@ def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
 
 
 def place(call: Call, row: Row, pos: Any) -> int:
-    """For a method that needs no head: -1 is wherever the model predicts."""
-    return call.prediction(row.shown) if pos == -1 else position(pos, len(row.shown))
+    """For a method that needs no head: -1 is wherever the model predicts, or first does."""
+    if pos != -1:
+        return position(pos, len(row.shown))
+    predicts = call.host.wiring.head and call.host.wiring.head.predicts
+    if predicts in ("span", "token class") and not _is_inside(call) and not call.as_given:
+        return _predictions(call, row, None)[0].picks[0][0]
+    return call.prediction(row.shown)
 
 
 def _tokens(call: Call, what: str, value: Any, row: Row, positions: list[int]) -> Sequence[Answer]:
@@ -271,6 +337,7 @@ def _token(call: Call, what: str, value: Any, row: Row, pos: int) -> Any:
     if not isinstance(value, str):
         raise AltiError(f"The {what} must be a string or an id, not {value!r}.")
     if classes:
+        value = "score" if classes == ["score"] and value == "LABEL_0" else value
         value = value if value in classes else value.strip()
         if value not in classes:
             raise AltiError(f"The {what} {value!r} is not a class. Use one of {classes}.")

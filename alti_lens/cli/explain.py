@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -14,8 +15,8 @@ def register(commands: Any) -> None:
     parser = commands.add_parser(
         "explain",
         help="attribute one text",
-        description="Attribute one text: by ALTI-Logit for a decoder or an --answer, by ALTI+ for "
-        "a translation model or a --target, and by ALTI for an encoder.",
+        description="Attribute one text: by ALTI-Logit for a decoder, a task head or an --answer, "
+        "by ALTI+ for a translation model or a --target, and by ALTI for an encoder.",
     )
     parser.add_argument("text", metavar="TEXT", help="the prompt or source; - reads standard input")
     parser.add_argument(
@@ -25,7 +26,10 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--target", help="a translation or answer to force (default: the model's own)"
     )
-    parser.add_argument("--pair", help="an encoder's second sentence")
+    parser.add_argument(
+        "--pair", help="the second text of a pair: a passage, a context to answer from"
+    )
+    parser.add_argument("--pos", type=int, metavar="N", help="the position to explain, from 0")
     parser.add_argument("--chat", action="store_true", help="send TEXT through the chat template")
     shared.add_method(parser)
     parser.add_argument("--threshold", type=float, help="flag a hallucination score from here up")
@@ -46,17 +50,20 @@ def run(options: argparse.Namespace) -> None:
     shown = result.merge() if options.words else result
     if options.out:
         shared.write(shown, options.out)
+    each = shown if isinstance(shown, Sequence) else [shown]  # a result for each entity
     if options.json:
-        print(json.dumps(_as_json(method, shown, result, verdict)))
+        objects = [_as_json(method, one, result, verdict) for one in each]
+        print(json.dumps(objects if each is shown else objects[0]))
         return
 
     from rich.console import Console
 
     from ..views import terminal
 
-    terminal.show(shown._picture("tokens"), Console())
-    if method == "alti-logit" and result._advice():
-        print(result._advice())
+    for one in each:
+        terminal.show(one._picture("tokens"), Console())
+    if method == "alti-logit" and each[0]._advice():
+        print(each[0]._advice())
     if verdict:
         flag = {None: "", True: ", flagged", False: ", not flagged"}[verdict.flagged]
         print(
@@ -72,9 +79,12 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
     from ..explain.plus import alti_plus
     from ..host.adapters import adapt
 
-    kind = adapt(model).kind
-    has_answer = options.answer is not None or options.incorrect is not None
-    method = options.method or choose(kind, has_answer, options.target is not None or options.chat)
+    host = adapt(model)
+    kind, has_pair = host.kind, options.pair is not None
+    has_answer = any(x is not None for x in (options.answer, options.incorrect, options.pos))
+    method = options.method or choose(
+        host, has_answer, options.target is not None or options.chat, has_pair
+    )
     usable = {
         "answer": method == "alti-logit",
         "incorrect": method == "alti-logit",
@@ -83,7 +93,8 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
         "target_language": kind == "encoder-decoder",
         "source_language": kind == "encoder-decoder",
         "chat_options": options.chat,
-        "pair": kind == "encoder" and not options.chat,
+        "pair": host.vocabulary.conventions.reads_pairs and not options.chat,
+        "pos": method == "alti-logit",
     }
     for name, fits in usable.items():
         if not fits and getattr(options, name) is not None:
@@ -99,7 +110,14 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
         return method, alti(model, text, **common)
     common |= {side: getattr(options, side) for side in ("source_language", "target_language")}
     if method == "alti-logit":
-        return method, alti_logit(model, text, options.answer, options.incorrect, **common)
+        return method, alti_logit(
+            model,
+            text,
+            options.answer,
+            options.incorrect,
+            pos=-1 if options.pos is None else options.pos,
+            **common,
+        )
     return method, alti_plus(
         model, text, options.target, max_new_tokens=options.max_new_tokens, **common
     )
@@ -108,7 +126,7 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
 def _as_json(method: str, shown: Any, result: Any, verdict: Any) -> dict[str, Any]:
     names = {
         "alti": "pos",
-        "alti-logit": "answer incorrect pos logit embed bias mlp by_layer soft_cap",
+        "alti-logit": "answer incorrect pos logit probability embed bias mlp by_layer soft_cap",
         "alti-plus": "target_text target_tokens n_forced source prefix logprob",
     }[method]
     fields = {

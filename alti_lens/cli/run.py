@@ -7,7 +7,7 @@ from typing import Any
 
 from . import options as shared
 
-_ROLES = ("text", "answer", "incorrect", "source", "target", "question", "context")
+_ROLES = ("text", "pair", "answer", "incorrect", "source", "target", "question", "context")
 
 
 def register(commands: Any) -> None:

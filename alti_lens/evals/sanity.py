@@ -57,7 +57,7 @@ def sanity(
     ranked = [~numpy.array(call.vocabulary.tokens(question.row.ids).special) for question in asked]
     skipped = sum((subset.skipped for subset in subsets), Counter())
     name = subsets[0].name if len(subsets) == 1 else f"{len(subsets)} files"
-    blocks = list(call.host.find(call.host.wiring.stacks[0].blocks))
+    blocks = [call.host.find(layer.block) for layer in call.host.layers(call.host.wiring.stacks[0])]
     stages = {"top layer": blocks[-1:], "top half": blocks[len(blocks) // 2 :], "all": blocks}
 
     def attributions(method: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..calls import memory
+from ..calls import memory, questions
 from ..calls.call import Call, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..errors import AltiError, check_choice
@@ -88,13 +88,14 @@ def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResu
     for group, feed in call.batches([{call.last: row} for row in rows], kept):
         batch, edits = _matrices(call, feed, layers if every_layer else 1)
         for b, k in enumerate(group):
-            real, pos = feed[call.last].real(b), call.prediction(rows[k].shown)
+            real, pos = feed[call.last].real(b), questions.place(call, rows[k], -1)
             matrices = cut(batch[b], real, real)
+            read = slice(None) if call.host.pools(None) else slice(pos, pos + 1)
             results[k] = AltiResult(
                 layers=matrices if every_layer else None,
-                scores=own(route(matrices[-1, pos], matrices[:-1])),
-                pos=pos,
-                edits=ByHook({name: own(u[b, real][pos]) for name, u in edits.items()}),
+                scores=own(route(matrices[-1, read].mean(0), matrices[:-1])),
+                pos=None if call.host.pools(None) else pos,
+                edits=ByHook({name: own(u[b, real][read].mean()) for name, u in edits.items()}),
                 _rollout=None if every_layer else matrices[0],
                 **call.about(rows[k].shown),
             )

@@ -16,7 +16,7 @@ from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..methods.support import support
-from ..results import Attribution, Batch
+from ..results import Attribution, Batch, sums
 from ..text import inputs
 from . import alti, logit
 from .logit import Answer
@@ -110,16 +110,22 @@ def attribute(
     lines = questions.per_row(rows, single, **given, target=target, prefix=prefix)
     asked = [_ask(call, method, line | {"language": target_language}) for line in lines]
 
-    each = [
-        replace(question, goals=[goal], many=False) for question in asked for goal in question.goals
-    ]
+    halves = [[question, *filter(None, [question.second])] for question in asked]
+    each = [Question(q.row, [goal], q.source) for line in halves for q in line for goal in q.goals]
     if callable(method) or METHODS[method].needs_answer:
         each = trials.with_answers(call, each)
     fields = iter(_fields(call, each, method))
     results: list[Any] = []
-    for question in asked:
-        about = call.about((question.source.shown if question.source else []) + question.row.shown)
-        own = [Attribution(**next(fields), method=name(method), **about) for _ in question.goals]
+    for question, line in zip(asked, halves, strict=True):
+        own = []
+        for half in line:
+            about = call.about((half.source.shown if half.source else []) + half.row.shown)
+            own += [Attribution(**next(fields), method=name(method), **about) for _ in half.goals]
+        if question.second:
+            own = [sums.added(own, side_by_side=True)]
+        elif question.wholes:
+            parts = iter(own)
+            own = [sums.added([next(parts) for _ in whole.picks]) for whole in question.wholes]
         results.append(Batch(own) if question.many else own[0])
     return collect(results, single, str_tokens)
 
@@ -130,6 +136,8 @@ def _ask(call: Call, method: Chosen, line: dict[str, Any]) -> Question:
         raise AltiError("Your own method is given one answer's id. Leave out sets and metrics.")
     if callable(method) or METHODS[method].needs_answer or line["target"] is not None or row.reply:
         return questions.ask(call, **line)
+    if call.host.pools(call.place) and line["pos"] != -1:
+        raise AltiError("This model predicts for the whole text. Leave pos out.")
     return Question(row, [Goal(questions.place(call, row, line["pos"]))])
 
 
@@ -158,6 +166,8 @@ def _fields(call: Call, asked: Sequence[Question], method: Chosen) -> list[dict[
 
 def _rollout(measure: Measure, call: Call, asked: Sequence[Question]) -> list[Tensor]:
     rows = alti.rolled_out(replace(call, measure=measure), [question.row for question in asked])
+    if call.host.pools(call.place):
+        return [matrix.mean(0) for matrix in rows]
     return [matrix[q.goal.pos].clone() for matrix, q in zip(rows, asked, strict=True)]
 
 
@@ -168,7 +178,8 @@ def _logit(field: str, call: Call, asked: Sequence[Question]) -> list[Tensor]:
 def _support(call: Call, asked: Sequence[Question]) -> list[Tensor]:
     scores = {}
     for k, one in logit.each(call, asked, with_layers=True):
-        why = one.result
+        if (why := one.result).pos is None:
+            raise AltiError("This model pools its positions, so use alti-logit.")
         scores[k] = support(why.direct.sum(1), why.mlp, why.embed, one.layers, why.pos)
     return in_order(scores)
 

@@ -131,6 +131,7 @@ def scored(call: Call, case: Answered, method: str) -> Scored:
 @torch.inference_mode(False)
 def _removal(call: Call, case: Answered, owners: Tensor, members: Tensor, backward: bool) -> Scored:
     host, first, length = call.host, len(case.prompt) - 1, len(owners)
+    host.require_attention("taking a source out of a softmax", 'method="logit"')
     if backward:
         memory.check_backward(host, length, f'method="{FORWARD}"')
     columns, members = torch.arange(first, length)[None], members.to(host.device)

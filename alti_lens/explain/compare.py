@@ -97,8 +97,8 @@ def compare(
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
     given["metric"] = aims.aim(call, direction, metric, at, len(rows))
     asked = [questions.ask(call, **line) for line in questions.per_row(rows, False, **given)]
-    if any(question.many for question in asked):
-        raise AltiError("pos must be one position for each prompt.")
+    if any(question.many or question.wholes or question.second for question in asked):
+        raise AltiError("Each prompt must be one text, with one position to explain. Give pos=.")
     if len({question.goal.incorrect is None for question in asked}) > 1:
         raise AltiError("Give an incorrect answer for every prompt, or for none.")
     groups = _groups(call, rows, spans, str_tokens)
@@ -176,9 +176,10 @@ def _circuits(
             for graph, rollout in zip(
                 routes.explain(call, rows, places, 0), alti.rolled_out(call, rows), strict=True
             ):
-                heads = graph.attention[:, :, graph.pos].sum(-1)
+                read = slice(None) if call.host.pools(call.place) else [graph.pos]
+                heads = graph.attention[:, :, read].sum(-1).mean(-1)
                 heads[call.attended :] = 0
-                pairs.append((heads, rollout[graph.pos]))
+                pairs.append((heads, rollout[read].mean(0)))
     return [
         (heads, c.groups.add(tokens)) for (heads, tokens), c in zip(pairs, contrasts, strict=True)
     ]

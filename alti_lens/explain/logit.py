@@ -17,7 +17,7 @@ from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..methods import logit, objectives
 from ..methods.chain import Chain
-from ..results import Batch, LogitResult
+from ..results import Batch, LogitResult, sums
 from ..results.edits import ByHook
 from ..text import inputs, targets
 from ..text.positions import Feed
@@ -122,7 +122,13 @@ class Explained:
 
 
 def explain(call: Call, asked: Sequence[Question]) -> list[Any]:
-    return in_order({k: one.result for k, one in each(call, asked)})
+    seconds = [question.second for question in asked if question.second]
+    results = in_order({k: one.result for k, one in each(call, [*asked, *seconds])})
+    others = iter(results[len(asked) :])
+    return [
+        sums.added([why, next(others)], side_by_side=True, pos=None) if question.second else why
+        for question, why in zip(asked, results, strict=False)
+    ]
 
 
 def each(
@@ -132,7 +138,9 @@ def each(
         single_logit=any(q.goal.incorrect is None and not q.goal.metric for q in asked)
     )
     examples = [_needed(call, question) for question in asked]
-    vectors = [len(q.goals) * call.host.n_layers * (call.host.n_heads + 1) for q in asked]
+    vectors = [
+        len(_positions(call, q)) * call.host.n_layers * (call.host.n_heads + 1) for q in asked
+    ]
     held = call.host.n_layers
     kept = Kept(held * with_layers, 0, vectors=vectors, routed=held * (not with_layers))
     for group, feed in call.batches(examples, kept):
@@ -144,7 +152,7 @@ def each(
 def _needed(call: Call, question: Question) -> Example:
     """A causal stack need not run past the last explained position."""
     row = question.row
-    if call.host.causal and not (call.as_given or row.hidden):
+    if call.host.causal and not (call.as_given or row.hidden or call.host.pools(call.place)):
         row = replace(row, ids=row.ids[: max(goal.pos for goal in question.goals) + 1])
     return replace(question, row=row).example(call)
 
@@ -153,8 +161,8 @@ def _explain(
     call: Call, feed: Feed, asked: list[Question], with_layers: bool
 ) -> Iterator[Explained]:
     host, place = call.host, call.place
-    columns = feed[call.last].columns([[goal.pos for goal in q.goals] for q in asked])
-    layers = len(host.find(host.wiring.stacks[-1].blocks))
+    columns = feed[call.last].columns([_positions(call, q) for q in asked])
+    layers, pools = len(host.layers()), host.pools(place)
     top = call.attended - 1
     steps: list[Step] = []
     chain = Chain(call.measure, keeps="matrix" if with_layers else "smaller")
@@ -174,7 +182,16 @@ def _explain(
     widths = [padded.ids.shape[1] for padded in feed.values()]
     with torch.no_grad(), torch.autocast(host.device.type, enabled=False):
         goals = _answered(call, head, asked)
-        parts = logit.decompose(steps, _objective(call, head, goals), layers, host.n_heads, widths)
+        chances, objective = _chances(call, head, asked, goals), _objective(call, head, goals)
+        if pools:
+            counts = feed[call.last].mask.sum(1, keepdim=True)
+            weights = (torch.arange(columns.shape[1], device="cpu") < counts) / counts
+            objective = objectives.spread(objective, steps[-1].output, weights)
+            goals = [
+                [replace(line[0], pos=pos) for pos in _positions(call, question)]
+                for line, question in zip(goals, asked, strict=True)
+            ]
+        parts = logit.decompose(steps, objective, layers, host.n_heads, widths)
         routed = parts.direct.sum(-2).transpose(1, 2)
         routed[:, : top + 1], taken = chain.route(routed[:, : top + 1], call.last, sum(widths[:-1]))
         for name, part in taken.items():
@@ -203,19 +220,66 @@ def _explain(
             scores, pos = by_layer.sum(0), len(source) + goal.pos
             scores[pos] += fields["embed"]
             fields |= questions.describe(call, goal) | about
+            fields["probability"] = chances and chances[b][0 if pools else q]
             whys.append(
                 LogitResult(scores=scores, by_layer=by_layer, direct=direct, pos=pos, **fields)
             )
+        summed = len(whys) if pools or (question.wholes and not question.many) else 1
+        whys = [sums.added(whys, pos=None)] if pools else _wholes(question, whys)
         shown = feed[call.last].real(b)
         matrices = [cut(u[b], shown, shown) for u in chain.layers(call.last)] if with_layers else []
-        by_output = own(parts.by_output[b, 0] + parts.patched[b, 0])
+        by_output = own((parts.by_output[b, :summed] + parts.patched[b, :summed]).sum(0))
         yield Explained(Batch(whys) if question.many else whys[0], by_output, matrices)
+
+
+def _positions(call: Call, question: Question) -> Sequence[int]:
+    if call.host.pools(call.place):
+        return range(len(question.row.shown))
+    return [goal.pos for goal in question.goals]
+
+
+def _wholes(question: Question, whys: list[LogitResult]) -> list[LogitResult]:
+    each = iter(whys)
+    wholes = [
+        sums.added(
+            [next(each) for _ in whole.picks],
+            answer=whole.label,
+            answer_id=None,
+            probability=torch.tensor(whole.probability),
+        )
+        for whole in question.wholes
+    ]
+    return wholes or whys
+
+
+def _chances(call: Call, head: Readout, asked: list[Question], goals: list[Sequence[Goal]]) -> Any:
+    """Each answer's probability, where the logits are few or are made in any case."""
+    if call.place or call.host.head.predicts in ("span", "vector"):
+        return None
+    classifies = call.host.head.predicts != "token"
+    if not (classifies or any(question.goal.is_open for question in asked)):
+        return None
+    logits, problem = head.logits, call.host.setting("problem_type")
+    if logits.shape[-1] == 1 or problem == "regression":
+        return None
+    chances = (
+        logits.sigmoid() if problem == "multi_label_classification" else logits.softmax(-1)
+    ).cpu()
+    return [
+        [
+            chances[b, q, goal.answer].clone()
+            if isinstance(goal.answer, int) and (classifies or question.goal.is_open)
+            else None
+            for q, goal in enumerate(line)
+        ]
+        for b, (question, line) in enumerate(zip(asked, goals, strict=True))
+    ]
 
 
 def _answered(call: Call, head: Readout, asked: list[Question]) -> list[Sequence[Goal]]:
     if not any(question.goal.is_open for question in asked):
         return [question.goals for question in asked]
-    tops = zip(asked, head.activation().argmax(-1).tolist(), strict=True)
+    tops = zip(asked, head.logits.argmax(-1).tolist(), strict=True)
     return [[*map(partial(questions.answered, call), q.goals, line)] for q, line in tops]
 
 

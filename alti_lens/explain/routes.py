@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..calls import questions
 from ..calls.call import Call, collect, cut, in_order, own
 from ..calls.memory import Kept
-from ..errors import AltiError
+from ..errors import AltiError, warn
 from ..host.adapters import adapt
 from ..methods.contributions import kept_share
 from ..methods.routes import attention_shares, mlp_share
@@ -69,6 +70,8 @@ def routes(
     call = Call(adapt(model), "l1", invariant, cache, batch_tokens, progress)
     if call.host.kind == "encoder-decoder":
         raise AltiError("Routes are for decoders and encoders. Here, use al.alti_plus.")
+    if call.host.pools(None) and pos == -1:
+        warn("This model pools all positions, and a graph leads to one. Choose that with pos=.")
     call.vocabulary.choose(None, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     places = [questions.place(call, **line) for line in questions.per_row(rows, single, pos=pos)]
@@ -108,6 +111,7 @@ def _shares(call: Call, feed: Feed) -> list[Tensor]:
             passed = share if passed is None else passed * share
         elif step.attention:
             attention, residual = attention_shares(step, feed[call.last].ends)
+            attention = pad(attention, (0, 0, 0, 0, 0, call.host.n_heads - attention.shape[1]))
             if passed is not None:
                 attention, residual = attention * passed[:, None, None], residual * passed
             layers.append([attention, residual, torch.zeros_like(residual)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from .wiring import HeadWiring
 
@@ -31,7 +32,10 @@ class Family:
     norms_add_one: bool = False  # to their weights
     mlp_holds_attention: bool = False  # the attention's output is added to the MLP's, in place
 
-    positions_follow_padding_id: bool = False
+    # Pairs of a setting and what it usually equals: a value, or another setting. Where one does
+    # not, the wiring is discovered.
+    usual: tuple[tuple[str, Any], ...] = ()
+
     unbounded: bool = False  # its positions are relative, so its context has no limit
     starts_from_last_label: bool = False
     target_opens_with_bos: bool = False
@@ -73,7 +77,6 @@ _ROBERTA = _encoder(
     HeadWiring("lm_head.decoder", "lm_head.dense", "gelu", "lm_head.layer_norm"),
     HeadWiring("classifier.out_proj", "classifier.dense", "tanh"),
 )
-_ROBERTA = replace(_ROBERTA, positions_follow_padding_id=True)
 _T5 = Family(
     "t5",
     unbounded=True,
@@ -97,7 +100,11 @@ FAMILIES = {
     "mixtral": Family(old_names={"mlp": "block_sparse_moe"}),
     "gemma": Family(norms_add_one=True),
     **dict.fromkeys(("gemma2", "gemma3_text"), Family(plain="sandwich", norms_add_one=True)),
-    "opt": Family("bare-mlp", "opt"),
+    "opt": Family(
+        "bare-mlp",
+        "opt",
+        usual=(("do_layer_norm_before", True), ("word_embed_proj_dim", "hidden_size")),
+    ),
     "bloom": Family("bare-mlp", "bloom", unbounded=True),
     "falcon": Family(plain="falcon", mlp_holds_attention=True),
     "cohere": Family(old_bridge_differs=True),

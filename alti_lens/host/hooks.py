@@ -49,6 +49,7 @@ def intercept(module: nn.Module, part: str, change: Change, first: bool = False)
 class Survey:
     hooked: dict[str, nn.Module] = field(default_factory=dict)  # by the user, under their names
     compiled: bool = False
+    modules: int = 0  # a hash of which there are
 
 
 def survey(*roots: nn.Module | None) -> Survey:
@@ -75,6 +76,7 @@ def survey(*roots: nn.Module | None) -> Survey:
             result.compiled = True
         if module._modules:
             pending += [(child, f"{path}.{name}") for name, child in module._modules.items()]
+    result.modules = hash(frozenset(seen))
     return result
 
 

@@ -41,9 +41,8 @@ def names_filter(model: Any, *, at: str | None = None) -> Callable[[str], bool]:
     ]
     for stack in host.wiring.stacks:
         sites += scale_sites(host, stack.final_norm)
-        for layer in range(len(host.find(stack.blocks))):
-            block = f"{stack.blocks}.{layer}"
-            sites += [*blocks.sites(host, block, stack), f"{block}.{stack.output}"]
+        for layer in host.layers(stack):
+            sites += [*blocks.sites(host, layer), f"{layer.block}.{layer.output}"]
     if at is not None:
         sites.append(host.place(at).site or readout.input_site(host))
     wanted = {id(host.find(site)) for site in sites if ":" not in site}

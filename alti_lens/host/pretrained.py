@@ -4,7 +4,7 @@ from typing import Any
 
 from ..errors import AltiError
 from . import families
-from .load import choose_device, loading, pretrained
+from .loading import choose_device, loading, pretrained
 
 
 def load(

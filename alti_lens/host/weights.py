@@ -31,6 +31,18 @@ def is_stock(module: nn.Module) -> bool:
     return home in ("torch", "transformers", "transformer_lens") and "forward" not in vars(module)
 
 
+def is_linear(module: nn.Module) -> bool:
+    """With whatever adapter or quantisation."""
+    inner = module._modules.get("original_module", module)  # inside PEFT's wrapper of a head
+    return type(module).__name__ == "Conv1D" or (
+        hasattr(inner, "in_features") and hasattr(inner, "weight")
+    )
+
+
+def is_quantised(module: nn.Module) -> bool:
+    return any(not u.is_floating_point() or u.element_size() < 2 for u in module.parameters())
+
+
 def is_readable(module: Any) -> bool:
     """Whether a linear layer is no more than its weights, and those are at hand."""
     inner = getattr(module, "original_component", module)
@@ -73,7 +85,7 @@ def _measured(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
 
 def projection(module: Any, heads: int) -> tuple[Float[Tensor, "head d_head d_model"], Bias]:
     """Of an attention module that has a `W_O`, or of its output projection."""
-    if not type(module).__module__.startswith("transformer_lens"):
+    if is_linear(module) or not type(module).__module__.startswith("transformer_lens"):
         weight, bias = linear(module)
         return weight.unflatten(0, (heads, -1)), bias
     if (out := module._modules.get("o")) is not None and not is_readable(out):

@@ -5,9 +5,11 @@ A site is a module's path, and means that module's output; `path:in` means its i
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from ..trace import Kind, Stack
+
+Predicts = Literal["token", "sentence class", "token class", "span", "vector"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,11 @@ class AttentionWiring:
     branch_norm: str | None = None
     norm: str | None = None
     cross: bool = False
+    scale: float | None = None  # of the branch. None: the family's setting.
+    residual_scale: float = 1
+    gated: bool = False  # whether the heads' outputs are scaled by a gate before `z`
+    mixer: str | None = None  # its kind, if it is no attention
+    inside: tuple[tuple[str, str], ...] = ()  # a mixer's sites, by the names that it is read with
 
 
 @dataclass(frozen=True)
@@ -35,15 +42,27 @@ class StackWiring:
     output: str = "hook_out"
     mlp_norm: str | None = None
     final_norm: str | None = None
+    mlp_scale: float | None = None  # None: the family's setting
+    residual_scale: float = 1  # before the MLP is added
+    has_rest: bool = False  # whether, with no one MLP, all that is not attention counts as that
+    is_parallel: bool = False  # whether its two attentions read the same stream
+    block: str = ""  # the path, where this is one layer's wiring
+    layers: tuple["StackWiring", ...] = ()  # where they were found one by one
 
 
 @dataclass(frozen=True)
 class HeadWiring:
     unembed: str
-    dense: str | None = None
+    dense: Any = None  # a path; or an embedder's layer, which is no part of the model
     activation: str | None = None  # None: the one that the config names.
     norm: str | None = None
-    predicts: Literal["token", "sentence class", "token class"] = "token"
+    predicts: Predicts = "token"
+    pooling: Literal["first", "last", "mean"] = "first"  # where it predicts for a whole text
+    # As they were observed. Otherwise the family's settings give them.
+    feature_scale: float | None = None
+    logit_scale: float | None = None
+    logit_cap: float | None = None
+    bias: Any = None  # a tensor that is added to the unembedding's output
 
 
 @dataclass(frozen=True)
@@ -51,14 +70,31 @@ class Wiring:
     kind: Kind
     stacks: tuple[StackWiring, ...]
     head: HeadWiring | None
+    heads: int = 0  # the most in any layer, where they were counted
+    is_even: bool = True  # whether each layer has that many, in a block of its own
+
+    @property
+    def is_discovered(self) -> bool:
+        return bool(self.stacks[0].layers)
 
 
-def _decoder(attention: AttentionWiring, mlp: str, **sites: str) -> Wiring:
+def is_ordinary(wiring: Wiring) -> bool:
+    """Whether a discovered model is a decoder of pre-norm blocks, each attention and one MLP."""
+    steps = [(layer, step) for layer in wiring.stacks[0].layers for step in layer.attention]
+    return (
+        wiring.kind == "decoder"
+        and len(steps) == len(wiring.stacks[0].layers)
+        and not any(step.gated or step.mixer or step.norm for _, step in steps)
+        and all(layer.mlp_scale == step.scale == step.residual_scale == 1 for layer, step in steps)
+    )
+
+
+def _decoder(attention: AttentionWiring, mlp: str, **sites: Any) -> Wiring:
     stack = StackWiring("decoder", "blocks", (attention,), mlp, final_norm="ln_final", **sites)
     return Wiring("decoder", (stack,), HeadWiring("unembed"))
 
 
-def _encoder(attention: AttentionWiring, mlp: str, head: HeadWiring, **sites: str) -> Wiring:
+def _encoder(attention: AttentionWiring, mlp: str, head: HeadWiring, **sites: Any) -> Wiring:
     stack = StackWiring("encoder", "blocks", (attention,), mlp, mlp_norm="ln2", **sites)
     return Wiring("encoder", (stack,), head)
 
@@ -75,7 +111,7 @@ def _hooked_t5(name: Stack, *steps: AttentionWiring) -> StackWiring:
     return StackWiring(name, name, steps, "hook_mlp_out", final_norm=f"{name}_final_ln", **_RESID)
 
 
-_RESID = {"input": "hook_resid_pre", "output": "hook_resid_post"}
+_RESID: dict[str, Any] = {"input": "hook_resid_pre", "output": "hook_resid_post"}
 _HOOKED_SELF = _hooked("attn", input_norm="ln1")
 HOOKED = {
     "pre-norm": _decoder(_HOOKED_SELF, "hook_mlp_out", **_RESID),

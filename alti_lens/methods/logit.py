@@ -130,12 +130,17 @@ def _attention(
 
     # Unit length, since half-precision weights are not copied and float16 has little range.
     size = w.norm(dim=-1, keepdim=True).clamp_min(1e-30)
-    patched = parts.patched[:, :, layer, :heads]
+    shown = slice(1 if attention.as_one else heads)
+    patched = parts.patched[:, :, layer, shown]
+
+    def by_head(u: Tensor) -> Tensor:
+        return u.sum(2, keepdim=True) if attention.as_one else u
+
     if edits.results:
         w, edited = _through(
             parts, edits.results, repeat(w, "batch query d -> batch query head d", head=heads)
         )
-        _add(patched, edited)
+        _add(patched, by_head(edited))
         reads = einsum(
             attention.W_O.float(),
             w,
@@ -150,16 +155,18 @@ def _attention(
         ) * size[..., None]
     reads, edited = _through(parts, edits.heads, reads)
     if edits.heads:
-        _add(patched, edited)
-    _add(parts.by_output[:, :, layer, :heads], along(reads, attention.z))
+        _add(patched, by_head(edited))
+    _add(parts.by_output[:, :, layer, shown], by_head(along(reads, attention.z)))
 
     pattern = attention.pattern.block()
     edges = pattern * sent(reads, attention.value)
+    for route in attention.routes()[1:]:
+        edges += route.pattern.block() * sent(reads, route.value)
     if visit:
         visit(pattern, edges)
         edges = edges.sum(-1, keepdim=True)
     columns = slice(sources) if attention.cross else slice(-sources, None)
-    _add(parts.direct[:, :, layer, :heads, columns], edges.transpose(1, 2))
+    _add(parts.direct[:, :, layer, shown, columns], by_head(edges.transpose(1, 2)))
     if attention.value_bias is not None:
         moved = pattern.sum(-1).transpose(1, 2) * along(reads, attention.value_bias)
         _add(parts.bias, moved.sum(-1))
@@ -182,7 +189,8 @@ def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:
     for edit in reversed(edits):
         total = total + (part := along(w, edit.offset))
         whole = part.sum(-1) if part.ndim > 2 else part
-        _add(parts.edits[edit.name], whole)
+        if edit.name:
+            _add(parts.edits[edit.name], whole)
         _add(parts.bias, whole)
         w = edit.pull(w)
     return w, total

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..tape import Tape
-from ..trace import Objective, Readout
+from ..trace import Objective, Readout, Stream
 
 Metric = Callable[[Float[Tensor, " width"]], Float[Tensor, ""]]
 Scalars = Float[Tensor, "batch query"]
@@ -60,6 +60,14 @@ def of_logprobs(readout: Readout, ids: Int[Tensor, "batch query"]) -> tuple[Obje
         slopes *= 1 - (logits / readout.cap) ** 2
     w, parts = _at_features(readout, slopes)
     return _through_head(readout, w, chosen - along(w, readout.features), chosen, parts), w
+
+
+def spread(objective: Objective, streams: Stream, weights: Scalars) -> Objective:
+    """An objective of a weighted mean of these streams, as one for each. They sum to it."""
+    weights = weights.to(objective.value)
+    direction, remainder = objective.direction * weights[..., None], objective.remainder * weights
+    value = along(direction, streams.to(direction)) + remainder
+    return Objective(direction, remainder, value, objective.rounding.expand_as(value))
 
 
 def linearised(

@@ -41,7 +41,7 @@ def proximities(
     """The score of what these heads bring from each source; and if wanted, `T_ii` itself."""
     attention, norm = step.attention, step.unedited_norm or step.norm
     assert attention is not None
-    if any(edit.rest for edits in attention.edits for edit in edits):
+    if attention.delayed or not all(edit.is_scale for edits in attention.edits for edit in edits):
         return _in_full(step, whole, measure, want_own, heads)
     # The frozen norms split into a map of columns, which folds into W_O, and a scale per row.
     W_O = norm.columns(attention.norm.columns(attention.W_O[heads]))
@@ -63,7 +63,7 @@ def edited_pattern(attention: Attention, heads: slice = ALL) -> Pattern:
         edit.factor.reshape(*edit.factor.shape[:2], -1)
         for edits in attention.edits
         for edit in edits
-        if not edit.rest
+        if edit.is_scale
     ]
     if not factors and heads == ALL:
         return attention.pattern
@@ -102,14 +102,14 @@ def _in_full(step: Step, whole: Stream, measure: Measure, want_own: bool, heads:
     raw, own = whole.new_empty(batch, dests, sources), torch.zeros_like(whole) if want_own else None
     chosen, edits = whole.new_zeros(count, 1), attention.edits
     chosen[heads] = 1
-    width = max(1, _ELEMENTS // (whole.numel() * (count if edits.results else 1)))
+    widest = max(attention.W_O.shape[:2].numel(), whole.shape[-1] * (count if edits.results else 1))
+    width = max(1, _ELEMENTS // (batch * dests * widest))
+    axes = "batch head dest src, batch src head d_head -> src batch dest head d_head"
+    routes = attention.routes()
     for start in range(0, sources, width):
         some = slice(start, start + width)
-        terms = attention.pattern.block(sources=some).float(), attention.values(some) * chosen
-        z = einsum(
-            *terms, "batch head dest src, batch src head d_head -> src batch dest head d_head"
-        )
-        parts = _in_stream(step, z)
+        terms = ((r.pattern.block(sources=some).float(), r.values(some) * chosen) for r in routes)
+        parts = _in_stream(step, reduce(Tensor.add_, (einsum(*both, axes) for both in terms)))
         raw[..., some] = rearrange(score(parts, whole, measure), "src batch dest -> batch dest src")
         if own is not None:
             own[:, some] = parts.diagonal(start, 0, 2).mT

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..kernels.reduction import score
-from ..trace import Step, StoredPattern, centre
+from ..trace import ALL, Step, StoredPattern, centre
 from .parts import proximities, residual_part, whole_of
 
 # "embed" (in layer -1), "attn", "mlp" or "resid"; the layer; the position.
@@ -36,7 +36,8 @@ def attention_shares(
         step, attention=replace(step.attention, pattern=stored, value=step.attention.values())
     )
     each = (slice(head, head + 1) for head in range(stored.shape[1]))
-    heads = [proximities(step, whole, lengths, "l1", False, head)[0] for head in each]
+    chosen = [ALL] if step.attention.as_one else each  # type: ignore[union-attr]
+    heads = [proximities(step, whole, lengths, "l1", False, head)[0] for head in chosen]
     parts, kept = torch.stack(heads, 1).clamp_min_(0), score(residual, whole, "l1").clamp_min_(0)
     others = reduce(parts, "batch head dest src -> batch dest", "sum")
     kept += (others + kept) == 0

@@ -85,6 +85,8 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
                     "merge each into the same named spans first."
                 )
             changes[field.name] = operation(values)
+        elif field.name == "probability":
+            changes[field.name] = None
         elif field.name == "edits":
             changes[field.name] = edits.combined(values, operation)
         elif isinstance(values[0], Tokens):

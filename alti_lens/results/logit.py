@@ -45,6 +45,7 @@ class LogitResult(Scored):
     soft_cap: float | None
     at: str | None = None  # where the objective was read, if not at the logits
     metric: str | None = None  # "logprob", or "function" for a direction or your own
+    probability: Scalar | None = None  # of a class, or of what the model itself predicted
 
     _ALIGNED = ("n_source",)
     _KIND = "alti_logit"
@@ -195,6 +196,8 @@ class LogitResult(Scored):
         question = f"'{self.answer}'" + (f" over '{self.incorrect}'" if self.incorrect else "")
         question = f"the log-probability of {question}" if self.metric == "logprob" else question
         question = self.answer if self.metric == "function" else question
+        if self.probability is not None and not self._is_difference:
+            question += f" (p = {self.probability:.3g})"
         place, cap = f" at {self.at}" * bool(self.at), " before the soft cap" * bool(self.soft_cap)
         edited = sum(self.edits.values())
         edits = f"edits {edited:+.2f}, " * bool(self.edits)

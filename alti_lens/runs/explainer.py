@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..calls.questions import Question
 from ..errors import AltiError, check_choice, check_count, warn
 from ..explain import alti, choose, cite, logit, plus
 from ..host.adapters import Host
+from ..results import Batch, sums
 from ..text import inputs, sources, targets
 from ..text.positions import Row
 from ..text.targets import Target
@@ -28,7 +29,7 @@ _COLUMNS = {
     "alti-logit": {
         "answer_token": pa.string(),
         "incorrect_token": pa.string(),
-        **dict.fromkeys(("logit", "bias"), _NUMBER),
+        **dict.fromkeys(("logit", "bias", "probability"), _NUMBER),
         "mlp": _NUMBERS,
     },
     "alti-plus": {
@@ -53,6 +54,8 @@ _MATRICES = {
     "cite": {"by_token": _MATRIX},
 }
 MATRIX_COLUMNS = {name for columns in _MATRICES.values() for name in columns}
+_SECOND_TEXTS = ("pair", "text_pair", "text2", "hypothesis", "passage", "context")
+_NEW_IN_2 = ("target_ids", "probability")
 # Forward passes between two updates of the progress bar.
 _PASSES = 2
 
@@ -88,6 +91,19 @@ class _Job:
         return len(self.row.ids) + (len(self.target.ids) if self.target else 0)
 
 
+def roles_for(host: Host, rows: Source) -> Sequence[str]:
+    """A column `pair` is the second text for a task head. For any other model it may be an id."""
+    if "pair" in rows.roles and not host.vocabulary.conventions.reads_pairs:
+        raise AltiError(f"{host.name} reads one text, not a pair. Join the two in one column.")
+    name = next((name for name in rows.types if name.casefold() in _SECOND_TEXTS), None)
+    if not name or "pair" in rows.roles or not host.wiring.head or host.head.predicts == "token":
+        return rows.roles
+    if name == "pair" and rows.types[name] == pa.string():
+        return (*rows.roles, "pair")
+    warn(f"The column {name!r} is only carried along. For a pair, give --pair-column {name}.")
+    return rows.roles
+
+
 def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
     has_answer, has_target = (
         bool({"answer", "incorrect"} & rows.types.keys()),
@@ -108,7 +124,9 @@ def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
                 "alti-plus if they are text."
             )
     generates = (has_target or ("text", "chat") in rows.forms) and host.kind != "encoder"
-    return check_choice("method", method or choose(host.kind, has_answer, generates), _COLUMNS)
+    return check_choice(
+        "method", method or choose(host, has_answer, generates, "pair" in rows.roles), _COLUMNS
+    )
 
 
 def warn_of_forms(host: Host, rows: Source) -> None:
@@ -136,7 +154,7 @@ class Explainer:
         self.columns |= _MATRICES[settings.method] if settings.matrices else {}
         self.columns["error"] = pa.string()
         if format == 1:  # Every shard of a run has the same columns.
-            self.columns.pop("target_ids", None)
+            self.columns = {k: v for k, v in self.columns.items() if k not in _NEW_IN_2}
         self.call.vocabulary.choose(settings.source_language, settings.chat_options)
         if settings.method == "alti-plus":
             plus.require_generator(self.call)
@@ -183,7 +201,9 @@ class Explainer:
 
     def _trial(self) -> dict[str, Any]:
         mask = getattr(self.call.vocabulary.tokenizer, "mask_token", None)
-        text = mask if mask and self.call.host.kind == "encoder" else "a"
+        head = self.call.host.wiring.head
+        fills_masks = self.call.host.kind == "encoder" and (not head or head.predicts == "token")
+        text = mask if mask and fills_masks else "a"
         more = {"alti-plus": {"target": "a"}, "cite": {"answer": "a"}}
         return {"text": text, "row": 0, FORMS: "{}"} | more.get(self.settings.method, {})
 
@@ -194,11 +214,9 @@ class Explainer:
         if settings.method == "cite":
             case = self._case(json.loads(text) if is_chat else text, cells, forms)
             return _Job(index, case.row, case=case)
-        row = inputs.one(
-            vocabulary,
-            json.loads(text) if is_chat else text,
-            None if is_chat else settings.prepend_bos,
-        )
+        given = json.loads(text) if is_chat else text
+        given = (given, cells["pair"] or "") if "pair" in cells else given
+        row = inputs.one(vocabulary, given, None if is_chat else settings.prepend_bos)
         context = vocabulary.tokens(row.ids[-1:]).pieces[0] if is_chat else text
         if settings.method == "alti-logit":
             if forms.get("answer") == "blank" and self.format > 1:
@@ -275,7 +293,7 @@ class Explainer:
         if cell is None or self.settings.verbatim or not cell.strip():
             return cell
         cell = cell.rstrip()
-        if self.call.host.kind != "decoder":
+        if self.call.vocabulary.conventions.reads_pairs or self.call.host.kind != "decoder":
             return cell.strip()
         word = cell.lstrip()
         if word[0].isalnum() and unicodedata.east_asian_width(word[0]) != "W":
@@ -305,7 +323,8 @@ class Explainer:
         if settings.method == "alti":
             return alti.explain(self.call, rows, every_layer=True)
         if settings.method == "alti-logit":
-            return logit.explain(self.call, [job.question for job in jobs if job.question])
+            whys = logit.explain(self.call, [job.question for job in jobs if job.question])
+            return [sums.of_entities(why) if isinstance(why, Batch) else why for why in whys]
         wanted = [job.target for job in jobs if job.target]
         limit, language = settings.max_new_tokens, settings.target_language
         return plus.explain(

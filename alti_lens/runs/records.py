@@ -20,6 +20,7 @@ from ..tables.layout import ROW_LIMIT
 from ..text import inputs
 
 ROLES = ("text", "answer", "incorrect", "target")
+PAIR_ROLES = (*ROLES, "pair")
 CITING_ROLES = ("text", "context", "system", "answer")
 _DEEPEST = 32
 _OTHER_NAMES_FOR_TEXT = {

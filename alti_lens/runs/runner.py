@@ -1,6 +1,6 @@
 """`al.run`: a data set to a folder of Parquet shards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from ..files import PathLike
 from ..host import weights
 from ..host.adapters import adapt, loaded
 from . import records, report, source
-from .explainer import Explainer, Settings, method_for, warn_of_forms
+from .explainer import Explainer, Settings, method_for, roles_for, warn_of_forms
 from .folder import FORMAT, Folder
 from .workers import Worker
 
@@ -71,7 +71,7 @@ def run(
         direction: as in `alti_logit`.
         metric: as in `alti_logit`.
         at: as in `alti_logit`.
-        columns: your names for text (or source), answer, incorrect and target; or for "cite",
+        columns: your names for text (or source), pair, answer, incorrect and target; or for "cite",
             question, context, system and answer.
         sources: what "cite" cites: "sentences" by default, "paragraphs", "passages" or "messages".
         matrices: store the matrices too, not only the scores.
@@ -111,7 +111,8 @@ def run(
         raise AltiError("Several workers cannot share standard input. Give them a file.")
     if csv is not None:
         _check_export(Path(csv).expanduser().resolve(), folder, data)
-    roles = records.CITING_ROLES if method == "cite" else records.ROLES
+    roles: Sequence[str] = records.PAIR_ROLES if "pair" in (columns or {}) else records.ROLES
+    roles = records.CITING_ROLES if method == "cite" else roles
     if sources is not None and method != "cite":
         raise AltiError("The sources are for the method cite. Choose it, or leave them out.")
     layout = records.layout(
@@ -134,6 +135,10 @@ def run(
         if method == "cite" and "context" not in rows.types and layout.took("question"):
             raise layout.missing("context", list(rows.types), "The input")
         host = adapt(loaded(model))
+        if before and before["format"] == 1 and host.kind == "encoder":
+            method = method or before["settings"]["method"]  # Task heads had another default.
+        else:
+            rows.roles = roles_for(host, rows)
         method = method_for(host, method, rows, any(x is not None for x in (direction, metric, at)))
         options = prepend_bos, verbatim, matrices, invariant, target_language, max_new_tokens
         kind = (

@@ -28,7 +28,7 @@ def split(vocabulary: Vocabulary, input: Any, what: str = "input") -> tuple[list
     input = plain(input)
     if isinstance(input, str) or (input and (is_ids(input) or is_chat(input))):
         return [input], True
-    if vocabulary.kind == "encoder" and _is_pair(input):
+    if vocabulary.conventions.reads_pairs and _is_pair(input):
         return [input], True
     if isinstance(input, Mapping):
         raise AltiError(
@@ -116,19 +116,20 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
     if is_chat(item):
         prompt, reply = vocabulary.chat(item)
         return Row(prompt + reply, reply=len(reply))
-    if not isinstance(item, str) and not (kind == "encoder" and _is_pair(item)):
+    if not isinstance(item, str) and not (vocabulary.conventions.reads_pairs and _is_pair(item)):
         raise _wrong_type(item, name)
     texts = [item] if isinstance(item, str) else item
     for text in texts:
         check_text(text if kind == "decoder" else text.strip(), name)
-    if kind == "decoder":
+    if kind == "decoder" and isinstance(item, str):
         return Row(vocabulary.prompt(item, prepend_bos))
     ids, types = vocabulary.sentence(texts[0], texts[1] if len(texts) > 1 else None)
     mask = getattr(vocabulary.tokenizer, "mask_token", None)
     before_masks = tuple(part for text in texts if mask for part in text.split(mask)[:-1])
-    return Row(
-        ids, types if vocabulary.conventions.segments > 1 else None, before_masks=before_masks
-    )
+    apart = texts if vocabulary.conventions.embeds and len(texts) > 1 else ()
+    halves = tuple(one(vocabulary, text) for text in apart)
+    types = types if vocabulary.conventions.segments > 1 else None
+    return Row(ids, types, before_masks=before_masks, halves=halves)
 
 
 def _is_pair(item: Any) -> bool:

@@ -29,6 +29,8 @@ class Row:
     reply: int = 0
     # For an encoder, the text before each of its masks: ids lose the space there.
     before_masks: tuple[str, ...] = ()
+    # For an embedder, each text of a pair as a row of its own.
+    halves: tuple["Row", ...] = ()
 
     @property
     def shown(self) -> list[int]:

@@ -40,6 +40,8 @@ class Conventions:
     forced_first: int | None  # a first target token that the model has no choice in
     starts_from_last_label: bool
     target_opens_with_bos: bool
+    reads_pairs: bool = False  # whether a tuple of two texts is one input
+    embeds: bool = False  # whether each of those is then embedded by itself
 
 
 class Vocabulary:

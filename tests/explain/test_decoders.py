@@ -163,12 +163,6 @@ def test_an_untested_family_is_checked_to_its_logits(monkeypatch):
 
 
 @tiny.needs_bridge
-def test_gated_attention_is_refused_with_its_layer():
-    with pytest.raises(al.AltiError, match=r"layer 0.*not pattern times value.*gates"):
-        al.alti(tiny.bridge("qwen3_next"), TOKENS)
-
-
-@tiny.needs_bridge
 def test_a_scale_that_is_not_wired_is_refused_with_its_layer():
     model = tiny.bridge("granite")
     model.blocks[1].original_component.residual_multiplier *= 1.01

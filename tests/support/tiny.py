@@ -96,21 +96,7 @@ TRANSLATORS = {
     "m2m100": ("M2M100ForConditionalGeneration", _BART),
     "mbart": ("MBartForConditionalGeneration", _BART),
 }
-UNSUPPORTED = {
-    "qwen3_next": (
-        "Qwen3NextForCausalLM",
-        dict(
-            _GQA,
-            head_dim=8,
-            layer_types=["full_attention"] * LAYERS,
-            num_experts=4,
-            num_experts_per_tok=2,
-            moe_intermediate_size=16,
-            shared_expert_intermediate_size=16,
-        ),
-    ),
-}
-FAMILIES = DECODERS | ENCODERS | CLASSIFIERS | TRANSLATORS | UNSUPPORTED
+FAMILIES = DECODERS | ENCODERS | CLASSIFIERS | TRANSLATORS
 
 
 def randomise(model, seed=0):

@@ -5,8 +5,9 @@ import re
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ...text.vocabulary import Conventions, Vocabulary
 from .. import families, weights
 from ..hooks import survey
 from ..places import Place
-from ..wiring import AttentionWiring, HeadWiring, Wiring
+from ..wiring import AttentionWiring, HeadWiring, StackWiring, Wiring
 
 _locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -38,12 +39,16 @@ class Host(ABC):
 
     def __init__(self, model: Any, inner: Any, config: Any, model_type: str) -> None:
         self.model, self.config, self.model_type = model, config, model_type
+        self.holder = model  # What the user gave, which may carry the tokenizer.
         self.inner = inner  # The Hugging Face model, where there is one.
         self.family = families.family(model_type)
-        self.wiring = self._wiring()
-        self.kind = self.wiring.kind
         self.survey = survey(inner, model)
         self.hooks = tuple(sorted(self.survey.hooked))
+        self.wiring = self._wiring()
+        self.kind = self.wiring.kind
+        if self.wiring.is_discovered:
+            self.family = replace(self.family, tested=False)
+        self._layers: dict[str, Sequence[StackWiring]] = {}
 
     def find(self, path: str) -> Any:
         """The module at a path, or None."""
@@ -52,6 +57,8 @@ class Host(ABC):
             inside = module._modules
             if name == "^":
                 module = inside.get("model") or module.base_model
+            elif name == "~":
+                module = self.inner
             elif (module := inside.get(name)) is None:
                 module = inside.get(self.family.old_names.get(name))
             if module is None:
@@ -59,8 +66,29 @@ class Host(ABC):
             module = module._modules.get("_orig_mod", module)  # inside torch.compile's wrapper
         return module
 
+    def layers(self, stack: StackWiring | None = None) -> Sequence[StackWiring]:
+        """Each layer's own wiring; by default of the stack that makes the logits."""
+        stack = stack or self.wiring.stacks[-1]
+        if stack.name not in self._layers:
+            self._layers[stack.name] = stack.layers or [
+                replace(stack, block=f"{stack.blocks}.{k}")
+                for k in range(len(self.find(stack.blocks)))
+            ]
+        return self._layers[stack.name]
+
+    def require_attention(self, what: str, remedy: str) -> None:
+        """For methods that are defined only where every layer is attention."""
+        layers = (layer for stack in self.wiring.stacks for layer in stack.layers)
+        if any(step.mixer for layer in layers for step in layer.attention):
+            raise AltiError(
+                f"{self.name} has layers that mix tokens without attention, and {what} is not "
+                f"defined for those. Use {remedy}."
+            )
+
     def setting(self, name: str, default: Any = None) -> Any:
         value = getattr(self.config, name, None)
+        if value is None and "text_config" in vars(self.config):  # a multimodal checkpoint
+            value = getattr(self.config.text_config, name, None)
         return default if value is None else value
 
     @contextmanager
@@ -79,6 +107,7 @@ class Host(ABC):
         return (
             self.family.tested
             and not self.hooks
+            and self.head.predicts != "vector"
             and all(map(weights.is_stock, wholes))
             and weights.is_readable(self.find(self.head.unembed))
         )
@@ -86,17 +115,25 @@ class Host(ABC):
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(
-            getattr(self.model, "tokenizer", None) or self._spare_tokenizer(), self._conventions()
+            getattr(self.holder, "tokenizer", None) or self._spare_tokenizer(), self._conventions()
         )
 
     @property
     def head(self) -> HeadWiring:
         if self.wiring.head is None:
             raise AltiError(
-                f"{type(self.inner).__name__} has no masked-word or classification head that is "
-                "wired, so it has no logit to explain. al.alti(model, ...) needs no head."
+                f"{type(self.inner).__name__} has no head that can be read, and is no "
+                "sentence-transformers model with a known pooling, so it has no logit to explain. "
+                "al.alti(model, ...) needs no head."
             )
         return self.wiring.head
+
+    def pools(self, place: Place | None) -> bool:
+        """Whether what is read there is a mean over all positions."""
+        is_head = self.wiring.head is not None and (
+            place is None or place.site is None or place.lens
+        )
+        return is_head and self.head.pooling == "mean"
 
     @functools.cached_property
     def weight(self) -> Float[Tensor, "d_vocab d_model"]:
@@ -110,7 +147,7 @@ class Host(ABC):
 
     @property
     def n_layers(self) -> int:
-        return sum(len(self.find(stack.blocks)) for stack in self.wiring.stacks)
+        return sum(len(self.layers(stack)) for stack in self.wiring.stacks)
 
     @property
     def causal(self) -> bool:
@@ -130,9 +167,9 @@ class Host(ABC):
         """`blocks.N` are those of the stack that makes the logits."""
         if at == "unembed.hook_in":
             return Place(at)
-        stack = self.wiring.stacks[-1]
+        layers = self.layers()
         count, inside = (
-            len(self.find(stack.blocks)),
+            len(layers),
             re.fullmatch(r"(?:decoder|decoder_blocks|blocks)\.(\d+)\.(.+)", str(at)),
         )
         if inside and int(inside[1]) >= count:
@@ -140,10 +177,12 @@ class Host(ABC):
                 f"at={at!r} names a block that this model lacks. It has 0 to {count - 1}."
             )
         layer, name = (int(inside[1]), inside[2]) if inside else (None, str(at))
-        block = f"{stack.blocks}.{layer}." if inside else ""
+        block = "" if layer is None else f"{layers[layer].block}."
+        if inside and len({one.block for one in layers}) < count:
+            raise AltiError(f"This model's layers share one block, so {at!r} is no one place.")
         # Each head's own input is a copy of the block's.
         if inside and re.fullmatch(r"(attn\.)?hook_([qkv]_input|attn_in)", name):
-            return Place(at, block + stack.input, layer)
+            return Place(at, block + layers[0].input, layer)
         if (place := self._place(Place(at, layer=layer), block, name)) is None:
             raise AltiError(
                 f"at={at!r} is no place in this model. Use TransformerLens's names, such as "
@@ -159,16 +198,19 @@ class Host(ABC):
 
     def _conventions(self) -> Conventions:
         generation = getattr(self.inner, "generation_config", None)
+        predicts = self.wiring.head.predicts if self.wiring.head else "token"
         start = getattr(generation, "decoder_start_token_id", None)
         return Conventions(
             kind=self.kind,
             d_vocab=len(self.weight),
             n_ctx=self.n_ctx,
-            segments=int(self.setting("type_vocab_size", 1)),
+            segments=int(self.setting("type_vocab_size") or 1),
             prepend_bos=getattr(getattr(self.model, "cfg", None), "default_prepend_bos", False),
             special_ids={k: self.setting(f"{k}_token_id") for k in ("bos", "eos", "pad")},
             decoder_start=self.setting("decoder_start_token_id", start),
             forced_first=getattr(generation, "forced_bos_token_id", None),
+            reads_pairs=self.kind == "encoder" or predicts != "token",
+            embeds=predicts == "vector",
             starts_from_last_label=self.family.starts_from_last_label,
             target_opens_with_bos=self.family.target_opens_with_bos,
         )

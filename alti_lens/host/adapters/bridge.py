@@ -12,17 +12,16 @@ from ...text.positions import Feed
 from .. import weights, wiring
 from ..places import Linear, Place
 from ..versions import version
-from ..wiring import Wiring
+from ..wiring import AttentionWiring, StackWiring, Wiring
 from .lens import Lens
 from .plain import Plain
 
 
 class Bridge(Lens, Plain):
-    unembed_input = ".hook_in"
-
     def __init__(self, model: Any) -> None:
         super().__init__(model, vars(model)["original_model"])
         self._read_cfg()
+        self.unembed_input = ":in" if self.wiring.is_discovered else ".hook_in"
         self._is_old = version("transformer-lens") < (4, 0)
         if self._is_old and self.family.old_bridge_fails and version("transformers") >= (5, 0):
             raise AltiError(
@@ -38,9 +37,36 @@ class Bridge(Lens, Plain):
             )
 
     def _wiring(self) -> Wiring:
+        if not self.family.tested or self._is_unusual():
+            discovered = self._discovered()
+            # The table's sites are hook points, which a cache holds and weight processing needs.
+            if not (wiring.is_ordinary(discovered) and self._is_as_in_table(discovered)):
+                return discovered
         row = self._wiring_from(wiring.BRIDGE)
         fills_masks = type(self.inner).__name__.endswith(("MaskedLM", "PreTraining"))
         return row if row.kind != "encoder" or fills_masks else replace(row, head=None)
+
+    def _is_as_in_table(self, discovered: Wiring) -> bool:
+        if self.find("blocks") is None or discovered.head is None or discovered.head.dense:
+            return False
+        (usual,) = self._wiring_from(wiring.BRIDGE).stacks
+
+        def parts(layer: StackWiring, block: str) -> list[Any]:
+            names = layer.mlp, layer.attention[0].out, layer.attention[0].branch_norm
+            return [
+                name and self.find(f"{block}.{name.removesuffix('.hook_out')}") for name in names
+            ]
+
+        layers = enumerate(discovered.stacks[0].layers)
+        return all(parts(layer, layer.block) == parts(usual, f"blocks.{k}") for k, layer in layers)
+
+    def processing(self) -> tuple[str, ...]:
+        if not self.wiring.is_discovered:
+            return super().processing()
+        return ("compatibility mode",) * bool(getattr(self.model, "_weights_processed", False))
+
+    def value_bias(self, block: str, wiring: AttentionWiring) -> Tensor | None:
+        return (Plain if self.wiring.is_discovered else Lens).value_bias(self, block, wiring)
 
     def _spare_tokenizer(self) -> None:
         return None

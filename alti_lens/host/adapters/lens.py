@@ -20,7 +20,7 @@ class Lens(Host):
     def _read_cfg(self) -> None:
         cfg = self.model.cfg
         self.name = str(cfg.model_name or self.setting("name_or_path") or type(self.model).__name__)
-        self.n_heads = int(cfg.n_heads)
+        self.n_heads = self.wiring.heads or int(cfg.n_heads)
 
     def _wiring_from(self, table: dict[str, Wiring]) -> Wiring:
         row = table.get("sandwich" if self.find("blocks.0.ln1_post") else self.family.wiring)

@@ -4,7 +4,7 @@ import copy
 import re
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from inspect import signature
@@ -16,7 +16,10 @@ from torch import Tensor
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...text.vocabulary import Conventions, is_usable
-from .. import weights, wiring
+from .. import embedder, weights, wiring
+from ..discovery import probe
+from ..hooks import intercept
+from ..loading import not_text
 from ..places import Place
 from ..wiring import AttentionWiring, HeadWiring, Wiring
 from .base import Host
@@ -25,19 +28,25 @@ _ATTENTION = "_attn_implementation_internal"
 _tokenizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
+class _Scored(Exception):
+    """Ends a forward pass at a decoder's classifier."""
+
+
 class Plain(Host):
     def __init__(self, model: Any, inner: Any = None) -> None:
         inner = inner or model
         super().__init__(model, inner, inner.config, inner.config.model_type)
         self.name = str(self.config.name_or_path or type(model).__name__)
-        self.n_heads = int(self.setting("num_attention_heads", 0))
+        self.n_heads = self.wiring.heads or int(self.setting("num_attention_heads", 0))
         self.n_ctx = None if self.family.unbounded else self._context()
         self.embedding = self.find("embed") or inner.get_input_embeddings()
 
     def _context(self) -> int | None:
         size = self.setting("max_position_embeddings", self.setting("n_positions"))
-        if size and self.family.positions_follow_padding_id:
-            return int(size - self.config.pad_token_id - 1)
+        size = self.setting("max_seq_len") if size is None else size
+        table = self.find("^.embeddings.position_embeddings")
+        if size and getattr(table, "padding_idx", None) is not None:  # They start after that id.
+            return int(size - table.padding_idx - 1)
         rope = self.setting("rope_parameters", self.setting("rope_scaling", {}))
         if size and rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic", "linear"):
             trained = rope.get("original_max_position_embeddings") or size
@@ -45,25 +54,70 @@ class Plain(Host):
         return size
 
     def _wiring(self) -> Wiring:
-        row, name = wiring.PLAIN[self.family.plain or self.family.wiring], type(self.model).__name__
-        is_turned = row.kind != "decoder" and self.setting("is_decoder")
-        if is_turned or any(self.find(stack.blocks) is None for stack in row.stacks):
+        model = self.model
+        if model.main_input_name != "input_ids":
+            raise not_text(type(model))
+        row = self._known()
+        if row is None or (row.head is None and model is not model.base_model):
+            try:
+                row = self._discovered()
+            except AltiError:
+                if row is None:
+                    raise
+        if row.kind == "encoder-decoder" and row.head is None:
             raise AltiError(
-                f"A plain Hugging Face {name} is not wired. Load it through TransformerLens "
-                "instead: model = al.load(name_or_path)."
+                f"{type(model).__name__} predicts no tokens that can be read, so it has no target "
+                "to explain. Load it with AutoModelForSeq2SeqLM."
             )
+        return row if row.head else replace(row, head=embedder.head(model))
+
+    def _known(self) -> Wiring | None:
+        """The family's row, if this model is a usual one of it."""
+        row = wiring.PLAIN[self.family.plain or self.family.wiring]
+        is_turned = row.kind != "decoder" and self.setting("is_decoder")
+        is_odd = is_turned or not self.family.tested or self._is_unusual()
+        if is_odd or any(self.find(stack.blocks) is None for stack in row.stacks):
+            return None
         if row.kind == "encoder":
             tasks = (cls.__name__.partition("For")[2] for cls in type(self.model).__mro__)
             return replace(row, head=next(filter(None, map(self.family.heads.get, tasks)), None))
         unembed = self.model.get_output_embeddings()
-        if head := next((n for n, m in self.model.named_children() if m is unembed), None):
-            return replace(row, head=HeadWiring(head))
-        if row.kind == "decoder":
-            return replace(row, head=None)
-        raise AltiError(
-            f"{name} predicts no tokens, so it has no target to explain. Load it with "
-            "AutoModelForSeq2SeqLM."
-        )
+        head = next((n for n, m in self.model.named_children() if m is unembed), None)
+        return replace(row, head=head and HeadWiring(head))
+
+    def _is_unusual(self) -> bool:
+        return any(self.setting(a) != self.setting(str(b), b) for a, b in self.family.usual)
+
+    def _discovered(self) -> Wiring:
+        def forward(ids: Tensor, decoder: Tensor | None = None) -> Tensor | None:
+            given = {} if decoder is None else {"decoder_input_ids": decoder}
+            return self._logits(self.inner, None, ids, **given, **self._uncached())
+
+        with self.running():
+            return probe.discover(self.model, self.inner, self.survey, forward)
+
+    def _uncached(self) -> dict[str, Any]:
+        has_cache = self.setting("use_cache") is not None or self.setting("is_encoder_decoder")
+        return {"use_cache": False} if has_cache else {}
+
+    def _logits(
+        self, model: Any, head: HeadWiring | None, ids: Tensor, **given: Any
+    ) -> Tensor | None:
+        """A span's two are the last axis. A decoder classifier's are for every position."""
+        score, scores = self.inner._modules.get("score"), []
+
+        def stop(made: Tensor) -> None:
+            scores.append(made)
+            raise _Scored  # What follows needs a padding token, which many have not.
+
+        with nullcontext() if score is None else intercept(score, "", stop), suppress(_Scored):
+            output = model(ids, **given)
+            if getattr(output, "start_logits", None) is not None:
+                return torch.stack([output.start_logits, output.end_logits], -1)
+            if head and head.predicts == "vector":
+                return embedder.pooled(head, output[0], given.get("attention_mask"))
+            return output if isinstance(output, Tensor) else getattr(output, "logits", None)
+        return scores[0]
 
     def _conventions(self) -> Conventions:
         conventions = super()._conventions()
@@ -79,7 +133,7 @@ class Plain(Host):
     def running(self) -> Iterator[None]:
         """Flash and flex attention cannot be watched, so torch's own stands in for them."""
         with super().running():
-            settings = vars(self.config)
+            settings = vars(vars(self.config).get("text_config") or self.config)
             used = settings.get(_ATTENTION)
             if not re.search("flash|flex", used or ""):
                 yield
@@ -104,7 +158,7 @@ class Plain(Host):
         return _tokenizers.get(self.model)
 
     def _place(self, place: Place, block: str, name: str) -> Place | None:
-        stack = self.wiring.stacks[-1]
+        stack = self.layers()[place.layer or 0]
         if name.endswith("hook_normalized"):
             norm = self._place(place, block, name.replace("hook_normalized", "hook_out"))
             if norm is None:
@@ -163,7 +217,7 @@ class Plain(Host):
 
     def forward(self, feed: Feed, **options: Any) -> Tensor | None:
         if self.kind != "encoder":
-            options["use_cache"] = False
+            options |= self._uncached()
         ids, given = self._arguments(feed)
         first = feed[self.wiring.stacks[0].name]
         # Without a mask, attention takes its fastest path. Causal rows never see what follows.
@@ -171,8 +225,7 @@ class Plain(Host):
         if first.is_full or (looks_back and first.ends.equal(first.mask.sum(1))):
             del given["attention_mask"]
         options["output_attentions"] = False
-        output = self.model(ids, **given, **options)
-        return output if isinstance(output, Tensor) else getattr(output, "logits", None)
+        return self._logits(self.model, self.wiring.head, ids, **given, **options)
 
     def _arguments(self, feed: Feed) -> tuple[Tensor, dict[str, Tensor]]:
         first = feed[self.wiring.stacks[0].name]
@@ -206,11 +259,17 @@ class Plain(Host):
         return twin.generate(ids, **given)
 
     def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        if self.head.logit_scale is not None:
+            return self.head.logit_scale, self.head.logit_cap
         # From the module: compatibility mode folds Cohere's scale, and resets it only there.
         scale = getattr(self.inner, "logit_scale", 1) / self.setting(self.family.logit_divisor, 1)
         return float(scale), self.setting(self.family.logit_cap) or None
 
     def value_bias(self, block: str, wiring: AttentionWiring) -> Tensor | None:
+        if self.wiring.is_discovered and (
+            wiring.gated or wiring.mixer or self.model is not self.inner
+        ):
+            raise AltiError("This model's values have no bias to move. Leave invariant= out.")
         if wiring.value:
             return weights.vector(self.find(f"{block}.{wiring.value}"), "bias")
         place = self._place(Place("hook_v"), f"{block}.", "attn.hook_v")

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...errors import AltiError
 from ...text.positions import Feed
-from ...trace import Attention, BranchEdits, Edits, FrozenNorm, Step, Stream
-from .. import weights
+from ...trace import Attention, BranchEdits, Edit, Edits, FrozenNorm, Step, Stream
+from .. import norms, weights
 from ..adapters import Host
 from ..wiring import AttentionWiring, StackWiring
 from . import checks, heads
@@ -20,15 +20,16 @@ from .norms import freeze, scale, scale_sites
 from .taps import Activations
 
 
-def sites(host: Host, block: str, stack: StackWiring) -> Iterator[str]:
+def sites(host: Host, stack: StackWiring) -> Iterator[str]:
     """All that a BlockReader may ask for, but the block's output."""
-    norms = [stack.mlp_norm]
-    names = [stack.input, stack.mlp]
+    block, scaled = stack.block, [stack.mlp_norm]
+    names = [stack.input, stack.mlp, stack.has_rest and stack.mlp_norm and f"{stack.mlp_norm}:in"]
     for wiring in stack.attention:
         names += [wiring.pattern, wiring.pattern and wiring.value, wiring.z, wiring.out]
-        norms += [wiring.branch_norm, wiring.norm]
+        names += [site for _, site in wiring.inside]
+        scaled += [wiring.branch_norm, wiring.norm]
     yield from (f"{block}.{name}" for name in names if name)
-    yield from scale_sites(host, *(f"{block}.{norm}" for norm in norms if norm))
+    yield from scale_sites(host, *(f"{block}.{norm}" for norm in scaled if norm))
 
 
 @dataclass
@@ -43,7 +44,7 @@ class BlockReader:
 
     def __post_init__(self) -> None:
         host, feed, stack, layer = self.host, self.feed, self.stack, self.layer
-        self.block = f"{stack.blocks}.{layer}"
+        self.block = stack.block
         self.where = f"{stack.name + ' ' if len(feed) > 1 else ''}layer {layer}"
         self.blame = Blame(self.block, self.where, self.seen.live, host.hooks)
         padded = feed[stack.name]
@@ -57,13 +58,14 @@ class BlockReader:
         self.tolerance = checks.tolerance(self.need(self.stack.input), self.host.weight)
         self.start = self.stream(self.stack.input)
         steps, stream = self.edited(self.start, stream=True)
-        for wiring in self.stack.attention:
+        if not self.stack.attention:
+            steps.append(self.step(stream, stream, attention=heads.idle(stream)))
+        for wiring in self.stack.attention[: 1 if self.stack.is_parallel else None]:
             if not whole and self.seen.get(f"{self.block}.{wiring.out or wiring.z}") is None:
                 return steps
-            attention, added = self.attention(wiring)
-            more, stream = self.summed(
-                stream.to(self.device), added, wiring.norm, attention=attention
-            )
+            attention, added = self.parallel() if self.stack.is_parallel else self.attention(wiring)
+            stream = self.scaled(steps, stream.to(self.device), wiring.residual_scale)
+            more, stream = self.summed(stream, added, wiring.norm, attention=attention)
             steps += more
         if not whole and not (
             self.stack.mlp and self.seen.get(f"{self.block}.{self.stack.mlp}") is not None
@@ -73,8 +75,13 @@ class BlockReader:
 
         local: Stream | None = None
         edits: Edits = ()
-        if self.stack.mlp:
-            scale = FrozenNorm(gain=None if self.multiplier == 1 else self.multiplier)
+        stream = self.scaled(steps, stream, self.stack.residual_scale)
+        if self.stack.has_rest:
+            norm = self.stack.mlp_norm
+            local = self.stream(f"{norm}:in" if norm else self.stack.output) - stream
+        elif self.stack.mlp:
+            factor = self.stack.mlp_scale or self.multiplier
+            scale = FrozenNorm(gain=None if factor == 1 else factor)
             edits, local = self.follow(scale(self.stream(self.stack.mlp)), norm=scale)
         more, end = self.summed(stream, local, self.stack.mlp_norm, local=local, edits=edits)
         if not whole:
@@ -91,6 +98,11 @@ class BlockReader:
 
     def follow(self, u: Tensor, **how: Any) -> tuple[Edits, Tensor]:
         return self.seen.changes.follow(u, self.tolerance, **how)
+
+    def scaled(self, steps: list[Step], stream: Stream, factor: float) -> Stream:
+        if factor != 1:
+            steps.append(self.step(stream, factor * stream, norm=FrozenNorm(gain=factor)))
+        return stream if factor == 1 else steps[-1].output
 
     def edited(self, u: Stream, **how: Any) -> tuple[list[Step], Stream]:
         """A step for each edit of the stream, and the stream after them."""
@@ -126,15 +138,18 @@ class BlockReader:
     def attention(self, wiring: AttentionWiring) -> tuple[Attention, Stream]:
         """The attention's factors, and what it adds to the stream."""
         self.module(wiring.weights)
-        pattern, value, z = heads.read(self, wiring)
+        mixed = heads.read(self, wiring)
+        pattern, value, z = mixed.pattern, mixed.value, mixed.z
         W_O, bias = weights.projection(self.module(wiring.weights), pattern.shape[1])
 
-        of_heads, edited = self.follow(z)
-        of_results, out = self.output(wiring, edited, W_O, bias)
+        of_heads, edited = self.follow(
+            mixed.gate[0].push(z) + mixed.gate[0].offset if mixed.gate else z
+        )
+        of_results, rounding, out = self.output(wiring, edited, W_O, bias)
         of_output, out = self.follow(out)
         norm = self.norm(wiring.branch_norm, out)
-        if self.multiplier != 1:
-            norm = replace(norm, gain=self.multiplier * (1 if norm.gain is None else norm.gain))
+        if (factor := wiring.scale or self.multiplier) != 1:
+            norm = replace(norm, gain=factor * (1 if norm.gain is None else norm.gain))
         of_added, added = self.follow(norm(out), norm=norm)
 
         shift = self.host.value_bias(self.block, wiring) if self.invariant else None
@@ -144,37 +159,53 @@ class BlockReader:
             value = value - shift[:: z.shape[2] // value.shape[2]]
         causal = self.stack.name == "decoder" and not wiring.cross and self.host.causal
         causal = causal and self.seen.live and not self.host.hooks
-        edits = BranchEdits(of_heads, of_results, of_output, of_added)
+        edits = BranchEdits(mixed.gate + of_heads, of_results, rounding + of_output, of_added)
         terms = pattern, value, W_O, bias, norm
-        mixed = self.seen.mixed.get(f"{self.block}.{wiring.module}")
-        live = mixed.output if mixed and mixed.output.requires_grad else None
-        return Attention(*terms, wiring.cross, edits, shift, causal, z, live), added
+        watched = self.seen.mixed.get(f"{self.block}.{wiring.module}")
+        live = watched.output if watched and watched.output.requires_grad else None
+        more = mixed.delayed, wiring.mixer == "mamba"
+        return Attention(*terms, wiring.cross, edits, shift, causal, z, live, *more), added
+
+    def parallel(self) -> tuple[Attention, Stream]:
+        (first, one), (second, other) = map(self.attention, self.stack.attention)
+        gates = sum(bool(wiring.gated or wiring.mixer) for wiring in self.stack.attention)
+        if sum(map(len, (*first.edits, *second.edits))) > gates:
+            raise AltiError(
+                f"In {self.where}, attention and a mixer run side by side, and there neither edits "
+                "nor quantised layers can be followed. Edit the stream, and load full weights."
+            )
+        return heads.side_by_side(first, second), one + other
 
     def output(
         self, wiring: AttentionWiring, z: Tensor, W_O: Tensor, bias: Tensor | None
-    ) -> tuple[Edits, Stream]:
-        """The edits of the heads' results, and the attention's output after them."""
+    ) -> tuple[Edits, Edits, Stream]:
+        """The edits of the heads' results, a quantised layer's rounding, and the output."""
         size = z.shape[:3].numel() * W_O.shape[-1]
         if any(change.before.numel() == size for change in self.seen.changes.waiting):
             results = torch.einsum("bihe,hed->bihd", z, W_O.float())
             edits, results = self.follow(results, norm=FrozenNorm(gain=1 / self.multiplier))
             if edits:
-                return edits, results.sum(2) + (0 if bias is None else bias)
+                return edits, (), results.sum(2) + (0 if bias is None else bias)
         z, weight = z.flatten(2), W_O.flatten(0, 1)
         if wiring.out is None or self.seen.get(f"{self.block}.{wiring.out}") is None:
-            return (), (z.to(weight) @ weight).float() + (0 if bias is None else bias)
+            return (), (), (z.to(weight) @ weight).float() + (0 if bias is None else bias)
         out, layer = self.stream(wiring.out), self.host.find(f"{self.block}.{wiring.weights}")
         if wiring.out == wiring.weights and weights.is_readable(layer) and not self.host.hooks:
-            return (), out  # `z` is this very layer's input.
+            return (), (), out  # `z` is this very layer's input.
         rebuilt = (checks.probed(weight).T @ z.flatten(0, 1).T).T.reshape(*z.shape[:2], -1)
         real = checks.probed(out if bias is None else out - bias)
-        allowed = self.tolerance * checks.size(out)
+        is_rounded = weights.is_quantised(layer)
+        allowed = (checks.QUANTISED if is_rounded else self.tolerance) * checks.size(out)
         self.expect(
             checks.excess(rebuilt, real, allowed, self.mask),
             "the attention's output is not its heads' outputs times W_O",
             "The output projection has a further term, or is not linear",
         )
-        return (), out
+        if not is_rounded:
+            return (), (), out
+        # An 8-bit layer also rounds its input. What that adds comes from no token.
+        offset = out - z @ weight.float() - (0 if bias is None else bias)
+        return (), (Edit("", torch.ones_like(out[..., :1]), offset),), out
 
     def norm(self, name: str | None, u: Stream) -> FrozenNorm:
         if name is None:
@@ -183,6 +214,9 @@ class BlockReader:
         return freeze(self.host, self.module(name), u, sigma)
 
     def norms_centre(self) -> bool:
+        if self.host.wiring.is_discovered:
+            inside = filter(norms.is_norm, self.host.find(self.block).modules())
+            return any(map(norms.centres, inside))
         wiring = self.stack.attention[0]
         name = wiring.input_norm or wiring.norm
         return bool(name) and weights.centres(self.host.find(f"{self.block}.{name}"))
@@ -197,7 +231,7 @@ class BlockReader:
         if (module := self.host.find(f"{self.block}.{name}")) is None:
             raise AltiError(
                 f"{self.where.capitalize()} has no `{name}`, so it is not an attention block that "
-                "ALTI can split. State-space and linear-attention layers are not supported."
+                "ALTI can split. See docs/models.md."
             )
         return module
 

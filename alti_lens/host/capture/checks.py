@@ -12,6 +12,7 @@ from torch.linalg import vector_norm
 from ...errors import AltiError
 
 _PROBES = 4
+QUANTISED = 0.1  # how far a layer that rounds its input to 8 bits may be from linear
 
 
 def tolerance(*observed: Tensor) -> float:

@@ -59,7 +59,7 @@ def watching(host: Host, report: Any, given: Any = None) -> Iterator[None]:
     blocks = {
         id(m)
         for s in host.wiring.stacks
-        for b in host.find(s.blocks)
+        for b in (host.find(layer.block) for layer in host.layers(s))
         for m in (b, b._modules.get("hook_in"))
     }
     pending: list[tuple[Tape, Tensor]] = []

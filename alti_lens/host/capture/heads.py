@@ -1,17 +1,20 @@
 """An attention's pattern and values, checked against the heads' real outputs."""
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...errors import AltiError
 from ...patterns import ComputedPattern
-from ...trace import Pattern, StoredPattern, pick
+from ...trace import Attention, BranchEdits, Edit, Edits, Pattern, StoredPattern, Stream, pick
+from .. import mixers
 from ..wiring import AttentionWiring
 from . import attention, checks
+from .lazy import by_head
 
 if TYPE_CHECKING:
     from .blocks import BlockReader
@@ -21,7 +24,53 @@ Heads = Float[Tensor, "batch dest head d_head"]
 _CHECKED_ROWS = 16  # of a pattern that is made on demand
 
 
-def read(reader: "BlockReader", wiring: AttentionWiring) -> tuple[Pattern, Value, Heads]:
+class Factors(NamedTuple):
+    pattern: Pattern
+    value: Value
+    z: Heads  # before the gate
+    gate: Edits = ()
+    delayed: tuple[Value, ...] = ()
+
+
+def idle(stream: Stream) -> Attention:
+    """For a layer that mixes nothing."""
+    (batch, dests, d_model), zeros = stream.shape, stream.new_zeros
+    pattern, value = StoredPattern(zeros(batch, 1, dests, dests)), zeros(batch, dests, 1, 1)
+    return Attention(pattern, value, zeros(1, 1, d_model), z=value)
+
+
+def side_by_side(first: Attention, second: Attention) -> Attention:
+    """Two that read one stream, as one with the heads of both. Only gates may edit them."""
+    both = first, second
+    width, delays = max(a.W_O.shape[1] for a in both), max(len(a.delayed) for a in both)
+
+    def joined(parts: list[Any]) -> Tensor:
+        return torch.cat([pad(u, (0, width - u.shape[-1])) for u in parts], -2)
+
+    def delayed(a: Attention, k: int) -> Tensor:
+        return a.delayed[k] if k < len(a.delayed) else 0 * a.values()
+
+    zs: list[Any] = [attention.z for attention in both]
+    gates = [
+        (a.edits.heads or _gate(torch.ones_like(z), z, z))[0] for a, z in zip(both, zs, strict=True)
+    ]
+    biases = [a.norm(a.bias) for a in both if a.bias is not None]
+    return Attention(
+        StoredPattern(torch.cat([a.pattern.block().float() for a in both], 1)),
+        joined([a.values() for a in both]),
+        joined([a.norm(a.W_O).permute(2, 0, 1) for a in both]).permute(1, 2, 0),
+        torch.stack(biases).sum(0) if biases else None,
+        edits=BranchEdits(
+            (Edit("", joined([g.factor for g in gates]), joined([g.offset for g in gates])),)
+        ),
+        z=joined(zs),
+        delayed=tuple(joined([delayed(a, k) for a in both]) for k in range(delays)),
+    )
+
+
+def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
+    if wiring.mixer:
+        return _of_mixer(reader, wiring)
     z, (batch, dests) = reader.need(wiring.z), reader.shape
     reader.device = z.device if reader.seen.live else reader.module(wiring.weights).W_O.device
     sources = reader.feed["encoder" if wiring.cross else reader.stack.name]
@@ -35,6 +84,10 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> tuple[Pattern, Value
         raise reader.blame.shape(wiring.z, z.shape, reader.shape)
     reader.tolerance = checks.tolerance(z, value, reader.host.weight)
     z = z.to(reader.device, torch.float32).reshape(batch, dests, pattern.shape[1], -1)
+    gate: Edits = ()
+    if wiring.gated and mixed:
+        gated, z = z, by_head(mixed.output, batch).transpose(1, 2).to(z)
+        gate = _gate(_ratio(gated, z), z, gated)
     if not reader.seen.live and not (active := z.any(-1)).all():
         # A cache does not show what was edited. Only a zeroed head is beyond doubt.
         pattern = StoredPattern(pattern.block() * active.transpose(1, 2)[..., None])
@@ -56,10 +109,53 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> tuple[Pattern, Value
     error = partial(
         reader.blame.mismatch,
         "the heads' outputs (hook_z) are not pattern times value",
-        "This attention gates, normalises or otherwise changes its values (Qwen3-Next does)",
+        "This attention gates, normalises or otherwise changes its values",
     )
     reader.ledger.expect(excess, reader.where, error)
-    return pattern, value, z
+    return Factors(pattern, value, z, gate)
+
+
+def _ratio(gated: Heads, z: Heads) -> Heads:
+    return (gated / z).nan_to_num(0, 0, 0)
+
+
+def _gate(factor: Heads, z: Heads, gated: Heads) -> Edits:
+    """What the model's rounding leaves is no token's."""
+    return (Edit("", factor, gated - factor * z),)
+
+
+def _of_mixer(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
+    def seen(site: str, edited: bool = True) -> Tensor:
+        site = dict(wiring.inside).get(site, site)
+        return reader.need(site, edited).to(reader.device, torch.float32).reshape(*reader.shape, -1)
+
+    module = reader.module(wiring.module)
+    mixture = mixers.read(module, seen)
+    count = mixture.pattern.shape[1]
+    value, *delayed = mixture.values.unflatten(-1, (count, -1))
+    whole = torch.zeros_like(value)
+    for delay, sent in enumerate((value, *delayed)):
+        whole[:, delay:] += sent[:, : max(0, whole.shape[1] - delay)]
+    z = (mixture.pattern @ whole.transpose(1, 2)).transpose(1, 2)
+    gated = seen(wiring.z, edited=False).view_as(z)
+    if mixture.gate is None:
+        real = seen(mixers.norm_site(module)).view_as(z)
+        factor, rebuilt = _ratio(gated, real), z
+    else:
+        factor, real = mixture.gate.reshape(z.shape), gated
+        rebuilt = factor * z
+    error = partial(
+        reader.blame.mismatch,
+        "the mixer's output is not its pattern times its values",
+        "This is a variant of that mixer whose equations are not known",
+    )
+    # A row's terms may cancel, so the other rows set the scale too.
+    allowed = reader.tolerance * (checks.size(real) + checks.size(real).mean(1, keepdim=True))
+    excess = checks.excess(rebuilt, real, allowed, reader.mask)
+    reader.ledger.expect(excess, reader.where, error)
+    return Factors(
+        StoredPattern(mixture.pattern), value, z, _gate(factor, z, gated), tuple(delayed)
+    )
 
 
 def _shown(

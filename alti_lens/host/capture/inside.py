@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from ...errors import AltiError
 from ...trace import Columns, Edits, FrozenNorm, Readout, Step, Stream, pick
+from ..norms import is_norm
 from ..places import Place
 from . import checks, readout
 from .blocks import BlockReader
-from .norms import freeze, is_norm
+from .norms import freeze
 
 
 def read(

@@ -1,11 +1,12 @@
 """Norms, held at the scale of the real run."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...trace import FrozenNorm, Stream
-from .. import weights
+from .. import norms, weights
 from ..adapters import Host
 from .taps import Activations
 
@@ -27,13 +28,12 @@ def freeze(host: Host, norm: Any, u: Stream, sigma: Tensor | None) -> FrozenNorm
     inner = getattr(norm, "original_component", norm)
     if isinstance(inner, nn.Identity):
         return FrozenNorm()
+    if host.wiring.is_discovered or any(weight.is_meta for weight in inner.parameters()):
+        frozen = norms.measured(inner, u, host.weight.dtype)
+        return frozen if sigma is None else replace(frozen, sigma=sigma.to(u).view_as(u[..., :1]))
     weight, centred = weights.vector(inner, "w", "weight"), weights.centres(norm)
     sigma = weights.norm_scale(norm, u) if sigma is None else sigma
     gain = None if weight is None else host.gain(norm, weight)
     return FrozenNorm(
         centred, gain, weights.vector(inner, "b", "bias"), sigma.to(u).reshape(*u.shape[:2], 1)
     )
-
-
-def is_norm(module: nn.Module) -> bool:
-    return "Norm" in type(module).__name__

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import NoReturn
 
+import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from ...errors import AltiError
@@ -14,19 +16,31 @@ from . import checks
 from .norms import freeze, scale
 from .taps import Activations
 
+_FEW = 16
+Mask = Bool[Tensor, "batch dest"] | None
+
 
 def input_site(host: Host) -> str:
     return host.head.unembed + host.unembed_input
 
 
 def rebuilt(
-    host: Host, seen: Activations | None, stream: Stream, columns: Columns, tolerance: float
+    host: Host,
+    seen: Activations | None,
+    stream: Stream,
+    columns: Columns,
+    tolerance: float,
+    mask: Mask = None,
 ) -> Readout:
-    """The head on `stream`, from its weights."""
+    """The head on `stream`, from its weights. One that pools has a single query."""
     head, features = host.head, pick(stream, columns)
+    if head.pooling == "mean":
+        shown = torch.ones_like(stream[..., :1]) if mask is None else mask.to(stream)[..., None]
+        features = (stream * shown).sum(1, keepdim=True) / shown.sum(1, keepdim=True)
     dense, norm = None, FrozenNorm()
-    if head.dense:
-        weight, bias = weights.linear(host.find(head.dense))
+    if head.dense is not None:
+        layer = host.find(head.dense) if isinstance(head.dense, str) else head.dense
+        weight, bias = weights.linear(layer)
         bias = weight.new_zeros(weight.shape[1]).float() if bias is None else bias
         before = features.to(weight.device) @ weight.float() + bias
         # Every activation here is zero at zero; the nudge gives the ratio's limit there.
@@ -39,14 +53,18 @@ def rebuilt(
         norm = freeze(host, host.find(head.norm), features, sigma)
         features = norm(features)
 
+    if head.predicts == "vector":
+        return Readout(dense, norm, features, tolerance)
     W_U, b_U = weights.linear(host.find(head.unembed))
     if W_U.shape[0] != features.shape[-1]:
         _refuse(host, "the unembedding does not read the residual stream directly")
-    if (extra := weights.parameter(host.inner, "final_logits_bias")) is not None:
+    extra = weights.parameter(host.inner, "final_logits_bias") if head.bias is None else head.bias
+    if extra is not None:
         b_U = extra.float().flatten() + (0 if b_U is None else b_U)
     conditions = (host.setting(name) for name in host.family.scales_features_if)
-    if next((condition for condition in conditions if condition is not None), False):
-        factor = features.shape[-1] ** -0.5
+    is_scaled = next((condition for condition in conditions if condition is not None), False)
+    factor = head.feature_scale or (features.shape[-1] ** -0.5 if is_scaled else 1)
+    if factor != 1 and dense is None:
         norm, features = FrozenNorm(gain=factor), features * factor
     features = features.to(W_U.device)
     return Readout(dense, norm, features, tolerance, W_U, b_U, *host.logit_scale_and_cap())
@@ -57,16 +75,18 @@ def read(
     seen: Activations,
     stream: Stream,
     columns: Columns,
+    mask: Mask,
     logits: Tensor | None,
     tolerance: float,
 ) -> Readout:
     """`stream` is the last stack's output; `logits` are the model's own, if it ran that far."""
-    readout = rebuilt(host, seen, stream, columns, tolerance)
+    readout = rebuilt(host, seen, stream, columns, tolerance, mask)
 
     def check(rebuilt: Tensor, real: Tensor, finding: str, narrowed: bool = False) -> None:
         real = real[:, None] if real.ndim == 2 else real if narrowed else pick(real, columns)
         real = real.to(rebuilt)
-        allowed = 2 * tolerance * checks.size(real)
+        # A few logits may all be near zero, where their rounding errors are not.
+        allowed = 2 * tolerance * (checks.size(real) + (real.shape[-1] < _FEW))
         if real.shape != rebuilt.shape or not checks.holds(
             checks.excess(rebuilt, real, allowed), "the model's head"
         ):
@@ -75,8 +95,7 @@ def read(
     if (real := seen.get(input_site(host))) is not None:
         finding = "the unembedding's input is not the normalised residual stream"
         check(readout.features, real, finding)
-    assert readout.W_U is not None
-    shape = (*stream.shape[:2], readout.W_U.shape[1])
+    shape = readout.W_U is not None and (*stream.shape[:2], readout.W_U.shape[1])
     if first := next((c for c in seen.changes.waiting if c.before.shape == shape), None):
         edits, _ = seen.changes.follow(first.before.float(), tolerance)
         readout = replace(readout, edits=tuple(edit.at(columns) for edit in edits))

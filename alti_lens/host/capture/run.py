@@ -52,9 +52,7 @@ class Run:
     def __post_init__(self) -> None:
         host = self.host
         self.seen = Taps(host) if self.cache is None else Cached(host, self.cache)
-        self.order = [
-            (s, layer) for s in host.wiring.stacks for layer in range(len(host.find(s.blocks)))
-        ]
+        self.order = [(one, k) for s in host.wiring.stacks for k, one in enumerate(host.layers(s))]
         self.ran, self.done, self.ledger = 0, 0, checks.Ledger()  # blocks run, and blocks read
         tokens = sum(padded.ids.numel() for padded in self.feed.values())
         self.is_short = tokens <= _SHORT and host.family.tested and not host.hooks
@@ -65,7 +63,7 @@ class Run:
         # The block that holds the place. Those above it do not run.
         self.place_index = None
         if self.place and self.place.layer is not None:
-            self.place_index = self.order.index((host.wiring.stacks[-1], self.place.layer))
+            self.place_index = len(self.order) - len(host.layers()) + self.place.layer
             del self.order[self.place_index + 1 :]
 
     def __call__(self) -> Readout | None:
@@ -83,21 +81,26 @@ class Run:
 
     def live(self, taps: Taps) -> Readout | None:
         host = self.host
-        for index, (stack, layer) in enumerate(self.order):
-            block = f"{stack.blocks}.{layer}"
+        tapped = set()
+        for index, (stack, _) in enumerate(self.order):
+            if (block := stack.block) in tapped:  # ALBERT's layers are all one block.
+                continue
+            tapped.add(block)
             if index == self.graph_from:
                 taps.start_graph(f"{block}.{stack.input}")
             # The last MLP mixes nothing. Earlier blocks have vouched for the wiring by then.
             may_end = index == len(self.order) - 1 > 0 and len(stack.attention) == 1
             may_end = may_end and host.family.tested and not host.hooks
             early = partial(self.try_to_end, block, stack)
-            for site in blocks.sites(host, block, stack):
+            for site in blocks.sites(host, stack):
                 wanted = self.columns is not None or self.last_mlp
                 is_shared = host.family.mlp_holds_attention and site == f"{block}.{stack.mlp}"
+                is_shared |= host.wiring.is_discovered  # Any of them may be changed in place.
                 taps.add(site, early if may_end and not wanted else None, copy=is_shared)
             for wiring in stack.attention:
-                self.watch(taps, block, stack, wiring)
-            ends = None if index == self.place_index else partial(self.end_block, index)
+                if not wiring.mixer:
+                    self.watch(taps, block, stack, wiring)
+            ends = None if index == self.place_index else partial(self.end_block, block)
             taps.add(f"{block}.{stack.output}", ends)
         for stack in host.wiring.stacks:
             for site in scale_sites(host, stack.final_norm):
@@ -105,7 +108,7 @@ class Run:
 
         if self.place and self.place.site:
             taps.add(self.place.site, self.reach)
-        elif self.columns is not None:
+        elif self.columns is not None and host.head.unembed:
             for site in scale_sites(host, host.head.norm):
                 taps.add(site)
             # Any other head may do more to its logits, so they are made and checked.
@@ -163,10 +166,10 @@ class Run:
                 self.emit(self.read_block(len(self.order) - 1, whole=False))
             _stop()
 
-    def end_block(self, index: int) -> None:
+    def end_block(self, block: str) -> None:
         assert isinstance(self.seen, Taps)
-        if index != self.ran:
-            self.refuse_order(self.ran)
+        if self.ran == len(self.order) or block != self.order[self.ran][0].block:
+            self.refuse_order(min(self.ran, len(self.order) - 1))
         self.ran += 1
         # Reading a few tokens is mostly Python, which is much quicker while it is in the cache.
         if self.ran == len(self.order) or not self.is_short:
@@ -237,9 +240,8 @@ class Run:
         self.emit(self.end_of_stack())
         assert self.reader is not None
         assert self.stream is not None
-        head = readout.read(
-            self.host, self.seen, self.stream, self.columns, logits, self.reader.tolerance
-        )
+        terms = self.columns, self.reader.mask, logits, self.reader.tolerance
+        head = readout.read(self.host, self.seen, self.stream, *terms)
         return readout.features_of(head) if self.place else head
 
     def check_unbroken(self, reader: BlockReader) -> None:
