@@ -97,12 +97,9 @@ def run(options: argparse.Namespace) -> None:
     given = {k: v for k, v in vars(options).items() if k not in _OWN and v is not None}
     if options.name != "npi":
         table = getattr(evals, options.name)(lambda: shared.load(options), **given)
-    elif options.dtype in (None, "float32"):
-        table = evals.npi.study(
-            options.model, device=options.device, revision=options.revision, **given
-        )
     else:
-        raise AltiError("The NPI study runs in float32. Leave --dtype out.")
+        loading = {name: getattr(options, name) for name in ("device", "dtype", "revision")}
+        table = evals.npi.study(options.model, **loading, **given)
     print(table.to_json() if options.json else table, flush=True)
     if options.plot:
         shared.write_plot(table, options.plot)

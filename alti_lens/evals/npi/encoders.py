@@ -34,8 +34,11 @@ def digest(*parts: Any) -> str:
 
 
 class Encoder:
-    def __init__(self, name: str, model: Any, tokenizer: Any, work: Path, progress: bool) -> None:
-        self.name, self.model, self.tokenizer = name, model, tokenizer
+    def __init__(
+        self, name: str, model: Any, tokenizer: Any, work: Path, progress: bool, half: bool = False
+    ) -> None:
+        """With `half`, products are made in bfloat16. The weights and their sums stay float32."""
+        self.name, self.model, self.tokenizer, self.half = name, model, tokenizer, half
         self.work, self.progress = work, progress
         # What the weights are: it names cached features and checkpoints.
         self.identity = digest(name, fingerprint(model), len(tokenizer))
@@ -46,6 +49,10 @@ class Encoder:
             files.write(claim, whole)
         elif claim.read_text() != whole:
             self.identity = digest(self.identity, whole)
+        self.identity = digest(self.identity, "bfloat16") if half else self.identity
+
+    def precision(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, torch.bfloat16, self.half)
 
     def states(self, *texts: Sequence[Any], **options: Any) -> tuple[Tensor, Any]:
         batch = self.tokenizer(
@@ -61,21 +68,23 @@ class Encoder:
                 f"A sentence has {length} tokens, more than {self.name} reads. Remove it."
             )
         given = {name: value.to(self.model.device) for name, value in batch.items()}
-        return self.model(**given).last_hidden_state, batch
+        with self.precision():
+            return self.model(**given).last_hidden_state.float(), batch
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> Array:
         path = self.work / "features" / f"{digest(self.identity, list(texts))}.safetensors"
         with suppress(OSError, KeyError, safetensors.SafetensorError):
             return safetensors.numpy.load_file(path)["features"]
-        lengths = [len(ids) for ids in self.tokenizer(list(texts), verbose=False)["input_ids"]]
-        by_text: dict[int, Tensor] = {}
-        with samples.bar(len(texts), "encoding", self.progress) as bar:
-            for group in samples.chunks(sorted(range(len(texts)), key=lengths.__getitem__), 64):
-                vectors = self.states([texts[k] for k in group])[0][:, 0].cpu().clone()
-                by_text |= dict(zip(group, vectors, strict=True))
+        distinct, by_text = list(dict.fromkeys(texts)), dict[str, Tensor]()
+        encoded = self.tokenizer(distinct, verbose=False)["input_ids"]
+        lengths = dict(zip(distinct, map(len, encoded), strict=True))
+        # Within one autocast, each weight is cast only once.
+        with samples.bar(len(distinct), "encoding", self.progress) as bar, self.precision():
+            for group in samples.chunks(sorted(distinct, key=lengths.__getitem__), 64):
+                by_text |= dict(zip(group, self.states(group)[0][:, 0].cpu().clone(), strict=True))
                 bar.update(len(group))
-        features = torch.stack([by_text[k] for k in range(len(texts))]).numpy()
+        features = torch.stack([by_text[text] for text in texts]).numpy()
         make_folder(path.parent)
         files.write(path, safetensors.numpy.save({"features": features}))
         return features

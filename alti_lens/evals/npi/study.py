@@ -11,7 +11,8 @@ from typing import Any
 from ...errors import AltiError, check_choice, check_count
 from ...files import PathLike
 from ...host import pretrained
-from ...host.load import bars, load
+from ...host.load import load
+from ...host.loading import bars
 from .. import datasets, samples, scoreboard
 from ..scoreboard import Table
 from . import attribution, classifiers, cloze, grammar, pretasks, tuning
@@ -45,6 +46,7 @@ def study(
     intermediate: PathLike | None = None,
     work: PathLike | None = None,
     device: Any = None,
+    dtype: str | None = None,
     revision: str | None = None,
     progress: bool = True,
 ) -> Table:
@@ -69,6 +71,8 @@ def study(
         intermediate: a file of sentence pairs or of tags, to fine-tune on first.
         work: the folder for cached features and checkpoints.
         device: as in `al.load`.
+        dtype: "bfloat16" makes the classifiers' encoder several times quicker on a GPU or a recent
+            CPU, by mixed precision. Cloze and attribution stay in float32.
         revision: as in `al.load`.
         progress: show a bar for work that takes a while.
 
@@ -87,6 +91,7 @@ def study(
         check_count(name, 1 if value is None else value)
     if not 0 < learning_rate < 1:
         raise AltiError(f"learning_rate={learning_rate} must lie between 0 and 1.")
+    half = check_choice("dtype", dtype or "float32", ("float32", "bfloat16")) == "bfloat16"
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
     is_bag, is_tuned = bag_of_words or glove is not None, finetune or intermediate is not None
     if is_bag and is_tuned:
@@ -119,7 +124,7 @@ def study(
                     inner, tokenizer, _ = pretrained.load(model, head=False, **loading)
                 folder = Path(work).expanduser() if work else datasets.cache() / "npi-work"
                 parts = model, inner, tokenizer
-                encoder = StaticBag(*parts) if is_bag else Encoder(*parts, folder, progress)
+                encoder = StaticBag(*parts) if is_bag else Encoder(*parts, folder, progress, half)
             if task and isinstance(encoder, Encoder):
                 _, score = stack.enter_context(tuning.tuned(encoder, task[0], recipe))
                 notes.append(f"First trained on {task[1]}; dev score {score:.3f}.")
@@ -128,6 +133,7 @@ def study(
                 encoder, lambda *key: splits[key], trained, sets, environments, recipes, progress
             )
         name = encoder.name
+        notes += ["The encoder ran in mixed bfloat16."] * (half and not is_bag)
         notes.append(
             f"Fine-tuned, {seeds} seed(s)." if finetune else "Classifiers are on frozen features."
         )
