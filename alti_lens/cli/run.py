@@ -1,6 +1,7 @@
 """`alti-lens run`: a data set."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,11 @@ def register(commands: Any) -> None:
     )
     group.add_argument("--sheet", help="the sheet of an xlsx file")
     group.add_argument("--header-row", type=shared.count, metavar="N", help="the header's line")
+    add = parser.add_argument_group("screening translations").add_argument
+    add("--prefix", metavar="TEXT", help="an instruction to put before each source")
+    add("--embedder", metavar="MODEL", help="such as sentence-transformers/LaBSE")
+    add("--threshold", type=float, metavar="X", help="flag the rows from this score up")
+    add("--label-column", metavar="NAME", help="1 for a hallucination, else 0: chooses a threshold")
     shared.add_model(parser, "gpt2, or for cite a small chat model")
     parser.set_defaults(run=run, model=None)
 
@@ -59,9 +65,10 @@ def run(options: argparse.Namespace) -> None:
     if options.device is None and local_rank is not None and torch.cuda.is_available():
         options.device = f"cuda:{local_rank % torch.cuda.device_count()}"
     options.model = options.model or (shared.CHAT_MODEL if options.method == "cite" else "gpt2")
-    columns = {role: getattr(options, f"{role}_column") for role in _ROLES}
+    columns = {role: getattr(options, f"{role}_column") for role in (*_ROLES, "label")}
     passed = "method matrices verbatim target_language max_new_tokens format encoding quotes sheet"
     passed += " header_row csv shard_rows batch_tokens source_language chat_options sources"
+    passed += " prefix embedder threshold"
     summary = runner.run(
         lambda: shared.load(options),
         (options.file, options.targets) if options.targets else options.file,
@@ -76,8 +83,21 @@ def run(options: argparse.Namespace) -> None:
             file=sys.stderr,
         )
     else:
+        _print_worst(json.loads((summary.out / "_summary.json").read_text("utf-8")))
         why = " (see the column `error`)" if summary.failed else ""
         print(
             f"{summary.rows:,} row(s) in {summary.out}, {summary.failed:,} failed{why}. "
             f"The extreme rows are in {summary.out / '_report.html'}"
         )
+
+
+def _print_worst(summary: dict[str, Any]) -> None:
+    for row in summary.get("worst", ()):
+        print(f"Row {row['row']}: {summary['ranked_by']} {row['score']:.3f}")
+        print(f"  source: {row['source']}\n  target: {row['target']}")
+        print(f"  unused: {' '.join(row['unused'])}\n" if row["unused"] else "")
+    if "threshold" in summary:
+        print(f"{summary['flagged']:,} row(s) flagged, from {summary['threshold']:.4f} up.")
+    rates = [f"{k} {summary[k]:.2f}" for k in ("recall", "precision") if summary.get(k) is not None]
+    if rates:
+        print(f"On the {summary['labelled']:,} labelled rows: {', '.join(rates)}.")

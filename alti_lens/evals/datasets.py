@@ -102,13 +102,6 @@ def text(record: tables.Record, column: str) -> str:
     return "" if value is None else str(value)
 
 
-def flag(record: tables.Record, column: str) -> bool:
-    value = str(record.values.get(column)).strip().lower()
-    if value not in ("0", "1", "0.0", "1.0", "true", "false"):
-        raise AltiError(f"{record.where}: {column} is {value[:30]!r}. Write 1 or 0.")
-    return value in ("1", "1.0", "true")
-
-
 def is_public(*paths: Path) -> bool:
     """By content: a user's own file may have a public file's name."""
     known = {checksum for origin in ORIGINS.values() for checksum in origin["sha256"].values()}

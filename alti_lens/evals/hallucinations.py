@@ -1,7 +1,6 @@
 """Does a low share from the source find hallucinated translations? (Dale et al. 2023)"""
 
 from collections import Counter
-from itertools import pairwise
 from typing import Any
 
 import numpy
@@ -9,6 +8,7 @@ import torch
 
 from ..errors import AltiError, warn
 from ..host.embedder import Embedder
+from ..methods import screening
 from ..methods.plus import metrics
 from ..results import PlusResult
 from ..tables import Layout, Record
@@ -50,8 +50,8 @@ def hallucinations(
         model: a model, or a function that loads one once the data has been checked.
         data: a file or folder with the columns source, target and label (1 for a hallucination). By
             default the corpus of Guerreiro et al.
-        methods: the names of `metrics()`, log-probability, embedding, coverage or combined. Or your
-            `function(result)`, higher for a hallucination.
+        methods: the names of `metrics()`, log-probability, embedding, coverage, suspicion or
+            combined. Or your `function(result)`, higher for a hallucination.
         rows: "even", "odd" or a slice of each file's rows.
         limit: at most this many rows of each file.
         template: the model's input, with {} for the source. By default German to English.
@@ -73,7 +73,7 @@ def hallucinations(
     2
     """
     asked = methods is not None
-    methods = chosen(methods, (*_DEFAULT, *_ALIASES, "coverage", BEST), _DEFAULT, BEST)
+    methods = chosen(methods, (*_DEFAULT, *_ALIASES, "coverage", "suspicion", BEST), _DEFAULT, BEST)
     methods = {name: m if callable(m) else _ALIASES.get(m, m) for name, m in methods.items()}
     layout = Layout(_COLUMNS, ("target",))
     paths = datasets.locate(data, ["hallucinations"])
@@ -136,13 +136,13 @@ def hallucinations(
 
 def _labels(record: Record) -> list[bool]:
     if all(kind in record.values for kind in _KINDS):
-        flags = [datasets.flag(record, kind) for kind in _KINDS]
+        flags = [record.flag(kind) for kind in _KINDS]
         return [any(flags), flags[-1]]
     if "label" not in record.values:
         raise AltiError(
             f"{record.where}: there is no column 'label'. Add one: 1 for a hallucination, else 0."
         )
-    return [datasets.flag(record, "label")]
+    return [record.flag("label")]
 
 
 def _suspicion(
@@ -165,6 +165,5 @@ def _suspicion(
     coverage = result.coverage([k for word in pair.words for k in word])
     if method == "coverage":
         return -coverage
-    # The exponent was chosen on the even rows. Embeddings miss a translation that repeats itself.
-    bigrams = list(pairwise(result.target_ids)) or [(0, 0)]
-    return -max(similarity, 0) * coverage**0.15 * len(set(bigrams)) / len(bigrams)
+    repetition = screening.repetition(result.target_ids)
+    return screening.suspicion(coverage, repetition, similarity if method == BEST else None)

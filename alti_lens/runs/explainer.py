@@ -19,6 +19,7 @@ from ..results import Batch, sums
 from ..text import inputs, sources, targets
 from ..text.positions import Row
 from ..text.targets import Target
+from .screening import Screen
 from .source import FORMS, Source
 
 _NUMBER, _NUMBERS, _TEXTS = pa.float32(), pa.list_(pa.float32()), pa.list_(pa.string())
@@ -38,6 +39,7 @@ _COLUMNS = {
         "target_ids": pa.list_(pa.int32()),
         **dict.fromkeys(("hallucination", "logprob"), _NUMBER),
         "token_hallucination": _NUMBERS,
+        "flagged": pa.bool_(),
     },
     "cite": {
         "answer_text": pa.string(),
@@ -47,6 +49,7 @@ _COLUMNS = {
         "least_support": _NUMBER,
     },
 }
+METHODS = tuple(_COLUMNS)
 _MATRICES = {
     "alti": {"rollout": _MATRIX, "layers": pa.list_(_MATRIX)},
     "alti-logit": {"by_layer": _MATRIX, "direct": pa.list_(_MATRIX)},
@@ -55,7 +58,7 @@ _MATRICES = {
 }
 MATRIX_COLUMNS = {name for columns in _MATRICES.values() for name in columns}
 _SECOND_TEXTS = ("pair", "text_pair", "text2", "hypothesis", "passage", "context")
-_NEW_IN_2 = ("target_ids", "probability")
+_NEW_IN_2 = ("target_ids", "probability", "flagged")
 # Forward passes between two updates of the progress bar.
 _PASSES = 2
 
@@ -76,6 +79,8 @@ class Settings:
     at: str | None
     metric: str | None  # "logprob", or "function": the probe tells one function from another
     sources: str | None
+    prefix: str | None
+    embedder: str | None
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,7 @@ class _Job:
     question: Question | None = None
     target: Target | None = None
     case: citing.Answered | None = None
+    text: str = ""
 
     @property
     def length(self) -> int:
@@ -151,13 +157,16 @@ class Explainer:
         self.call = Call(host, invariant=settings.invariant, batch_tokens=batch_tokens)
         self.metric = aims.aim(self.call, *aim)
         self.columns = _COMMON | _COLUMNS[settings.method]
+        if settings.method == "alti-plus":
+            plus.require_generator(self.call)
+            self.screen = Screen(self.call, settings.prefix, settings.embedder)
+            self.screen.columns = self.screen.columns if format > 1 else {}
+            self.columns |= self.screen.columns
         self.columns |= _MATRICES[settings.method] if settings.matrices else {}
         self.columns["error"] = pa.string()
         if format == 1:  # Every shard of a run has the same columns.
             self.columns = {k: v for k, v in self.columns.items() if k not in _NEW_IN_2}
         self.call.vocabulary.choose(settings.source_language, settings.chat_options)
-        if settings.method == "alti-plus":
-            plus.require_generator(self.call)
         if settings.method == "cite":
             citing.require_decoder(self.call)
             check_choice("sources", settings.sources or "passages", (*sources.UNITS, "passages"))
@@ -214,6 +223,10 @@ class Explainer:
         if settings.method == "cite":
             case = self._case(json.loads(text) if is_chat else text, cells, forms)
             return _Job(index, case.row, case=case)
+        if settings.prefix:
+            if is_chat:
+                raise AltiError("A chat takes no prefix. Put the instruction in its messages.")
+            text = self.screen.prompt(text)
         given = json.loads(text) if is_chat else text
         given = (given, cells["pair"] or "") if "pair" in cells else given
         row = inputs.one(vocabulary, given, None if is_chat else settings.prepend_bos)
@@ -250,14 +263,9 @@ class Explainer:
                 )
             row, reply = row.without_reply()
             target = reply or self._spaced(cells["target"], context) or ""
-            return _Job(
-                index,
-                row,
-                target=targets.given(
-                    vocabulary, row, target, settings.target_language, "The target"
-                ),
-            )
-        return _Job(index, row)
+            forced = targets.given(vocabulary, row, target, settings.target_language, "The target")
+            return _Job(index, row, target=forced, text=text)
+        return _Job(index, row, text=text)
 
     def _case(self, text: Any, cells: dict[str, Any], forms: dict[str, str]) -> citing.Answered:
         settings, answer = self.settings, cells.get("answer")
@@ -302,8 +310,16 @@ class Explainer:
 
     def _fill(self, jobs: list[_Job], cells: dict[int, dict[str, Any]]) -> None:
         try:
-            for job, result in zip(jobs, self._explain(jobs), strict=True):
-                cells[job.index] = self._cells(result)
+            results, names = self._explain(jobs), self.columns.keys() - {"error", "flagged"}
+            made = (
+                self.screen.cells(results, [job.text for job in jobs])
+                if self.settings.method == "alti-plus"
+                else map(self._cells, results)
+            )
+            for job, result, own in zip(jobs, results, made, strict=True):
+                cells[job.index] = {
+                    n: inputs.plain(own[n] if n in own else getattr(result, n)) for n in names
+                }
             return
         except (AltiError, MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and not _is_out_of_memory(error):
@@ -332,30 +348,19 @@ class Explainer:
         )
 
     def _cells(self, result: Any) -> dict[str, Any]:
+        """Those that are not a field of the result."""
         if self.settings.method == "alti":
             special = torch.tensor(result._tokens.special)
             own = {"top_share": result.scores.masked_fill(special, 0).max()}
-            own |= {"rollout": result.rollout()} if self.settings.matrices else {}
-        elif self.settings.method == "alti-logit":
-            own = {"answer_token": result.answer, "incorrect_token": result.incorrect}
-        elif self.settings.method == "cite":
-            own = {
-                "answer_text": result.answer,
-                "top_sources": [result.sources[k] for k in result.scores.argmax(1)],
-                "least_support": result.support.min(),
-                "by_token": result._by_token,
-            }
-        else:
-            verdict = result.hallucination()
-            own = {
-                "hallucination": verdict.score,
-                "token_hallucination": verdict.token_scores,
-                "logprob": verdict.logprob,
-                "source_shares": result.source,
-                "prefix_shares": result.prefix,
-            }
-        names = self.columns.keys() - {"error"}
-        return {n: inputs.plain(own[n] if n in own else getattr(result, n)) for n in names}
+            return own | ({"rollout": result.rollout()} if self.settings.matrices else {})
+        if self.settings.method == "alti-logit":
+            return {"answer_token": result.answer, "incorrect_token": result.incorrect}
+        return {
+            "answer_text": result.answer,
+            "top_sources": [result.sources[k] for k in result.scores.argmax(1)],
+            "least_support": result.support.min(),
+            "by_token": result._by_token,
+        }
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:

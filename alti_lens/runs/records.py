@@ -16,7 +16,7 @@ from typing import Any
 from .. import tables
 from ..errors import AltiError, warn
 from ..tables import Layout, Record, lines
-from ..tables.layout import ROW_LIMIT
+from ..tables.layout import ROW_LIMIT, is_blank
 from ..text import inputs
 
 ROLES = ("text", "answer", "incorrect", "target")
@@ -176,7 +176,9 @@ def checked(record: Record, roles: Sequence[str]) -> tuple[dict[str, Any], dict[
             )
     for role in values.keys() & roles:
         value = inputs.plain(values[role])
-        if role == "text" and value and inputs.is_chat(value):
+        if role == "label":
+            value = None if is_blank(value) else str(int(record.flag(role)))
+        elif role == "text" and value and inputs.is_chat(value):
             messages = [{k: v for k, v in message.items() if v is not None} for message in value]
             value, forms[role] = json.dumps(messages, ensure_ascii=False, default=str), "chat"
         elif role == "context" and _passages(value):

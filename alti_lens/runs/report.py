@@ -18,9 +18,11 @@ from ..views.colours import Scale
 from ..views.panels import Strip
 from .explainer import MATRIX_COLUMNS
 from .folder import Folder
+from .screening import ranked_by
 
-_SHOWN, _LISTED = 10, 100
+_PRINTED, _SHOWN, _LISTED = 5, 10, 100
 _QUOTED = 100  # characters of a text in a line of the table
+_UNUSED = 0.8  # the omission score from which a word is named
 # The column that ranks rows, whether its high values are the worst, and what that is called.
 _RANKING = {
     "alti": ("top_share", True, "most reliant on one token"),
@@ -31,13 +33,18 @@ _RANKING = {
 Cells = dict[str, Any]
 
 
-def summarise(folder: Folder, shards: int, method: str, vocabulary: Vocabulary) -> dict[str, Any]:
+def summarise(
+    folder: Folder, shards: int, method: str, vocabulary: Vocabulary, flags: dict[str, Any]
+) -> dict[str, Any]:
     column, high_is_bad, called = _RANKING[method]
+    if method == "alti-plus":
+        column = ranked_by(folder)
     rows, failed, total = 0, 0, 0.0
     extremes: list[list[tuple[float, int, Cells]]] = [[], []]
     errors: list[Cells] = []
     for table in map(folder.read, range(shards)):
-        table = table.select([name for name in table.column_names if name not in MATRIX_COLUMNS])
+        ours = table.column_names[: table.column_names.index("error") + 1]  # The user's follow.
+        table = table.select([name for name in ours if name not in MATRIX_COLUMNS])
         values = [(v, k) for k, v in enumerate(table[column].to_pylist()) if v is not None]
         for kept, sign in zip(extremes, (1, -1), strict=True):
             count = _LISTED if (sign > 0) == high_is_bad else _SHOWN
@@ -58,7 +65,10 @@ def summarise(folder: Folder, shards: int, method: str, vocabulary: Vocabulary) 
         "highest_rows": [row["row"] for row in highest[:_SHOWN]],
         "lowest_rows": [row["row"] for row in lowest[:_SHOWN]],
         "first_errors": errors,
+        **flags,
     }
+    if method == "alti-plus":
+        summary["worst"] = [_in_words(row, column) for row in highest[:_PRINTED]]
     worst, best = (highest, lowest) if high_is_bad else (lowest, highest)
     listed = list({row["row"]: row for row in worst + best[::-1]}.values())
     title = f"{rows:,} rows, {failed:,} failed. The {called} come first."
@@ -67,6 +77,17 @@ def summarise(folder: Folder, shards: int, method: str, vocabulary: Vocabulary) 
     files.write(folder.path / "_report.html", _page(title, listed, column, errors, vocabulary))
     files.write(folder.path / "_summary.json", json.dumps(summary, indent=2) + "\n")
     return summary
+
+
+def _in_words(row: Cells, column: str) -> Cells:
+    words = zip(row.get("source_words", ()), row.get("word_omission", ()), strict=True)
+    return {
+        "row": row["row"],
+        "score": row[column],
+        "source": text.clipped(row["text"], 2 * _QUOTED),
+        "target": text.clipped(row["target_text"], 2 * _QUOTED),
+        "unused": [text.visible(word) for word, score in words if score >= _UNUSED],
+    }
 
 
 def _page(
@@ -113,6 +134,10 @@ def _strips(row: Cells, column: str, vocabulary: Vocabulary) -> list[Strip]:
         strips.append(
             Strip("The share that is not the source's", target, scores, Scale(0, 1), True)
         )
+    if "word_omission" in row:
+        words = Tokens.of_names(row["source_words"])
+        scores = torch.tensor(row["word_omission"])
+        strips.append(Strip("Source words that go unused", words, scores, Scale(0, 1), True))
     return strips
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from ..errors import AltiError, check_count
+from ..errors import AltiError, check_choice, check_count
 from ..files import PathLike
 from ..host import weights
 from ..host.adapters import adapt, loaded
-from . import records, report, source
-from .explainer import Explainer, Settings, method_for, roles_for, warn_of_forms
+from . import records, report, screening, source
+from .explainer import METHODS, Explainer, Settings, method_for, roles_for, warn_of_forms
 from .folder import FORMAT, Folder
 from .workers import Worker
 
@@ -41,6 +41,9 @@ def run(
     at: str | None = None,
     columns: Mapping[str, str] | None = None,
     sources: str | None = None,
+    prefix: str | None = None,
+    embedder: str | None = None,
+    threshold: float | None = None,
     matrices: bool = False,
     verbatim: bool = False,
     prepend_bos: bool | None = None,
@@ -72,8 +75,13 @@ def run(
         metric: as in `alti_logit`.
         at: as in `alti_logit`.
         columns: your names for text (or source), pair, answer, incorrect and target; or for "cite",
-            question, context, system and answer.
+            question, context, system and answer. With "label", that column's 1 for a
+            hallucination and 0 otherwise choose the threshold. Rows may be left unlabelled.
         sources: what "cite" cites: "sentences" by default, "paragraphs", "passages" or "messages".
+        prefix: an instruction to put before each source. It is no part of the source's share.
+        embedder: a cross-lingual sentence-transformers model, whose similarity joins `suspicion`.
+        threshold: the column `flagged` is true from this `suspicion` up; for a decoder-only
+            model, from this `hallucination` up. It may change when a run is called again.
         matrices: store the matrices too, not only the scores.
         verbatim: add no leading space to answers and targets.
         prepend_bos: for a decoder's text; by default what the model does. The papers use False.
@@ -113,6 +121,16 @@ def run(
         _check_export(Path(csv).expanduser().resolve(), folder, data)
     roles: Sequence[str] = records.PAIR_ROLES if "pair" in (columns or {}) else records.ROLES
     roles = records.CITING_ROLES if method == "cite" else roles
+    roles = (*roles, "label") if "label" in (columns or {}) else roles
+    screens = "label" in roles or any(x is not None for x in (prefix, embedder, threshold))
+    if screens and check_choice("method", method or "alti-plus", METHODS) != "alti-plus":
+        raise AltiError(
+            "A prefix, embedder, threshold or label is for the method alti-plus. Leave it or "
+            "the method out."
+        )
+    if screens and before and before["format"] == 1:
+        raise AltiError(f"{folder.path} has no columns for screening. Use another folder.")
+    method = "alti-plus" if screens else method
     if sources is not None and method != "cite":
         raise AltiError("The sources are for the method cite. Choose it, or leave them out.")
     layout = records.layout(
@@ -134,6 +152,7 @@ def run(
             folder.require_same(before, described)
         if method == "cite" and "context" not in rows.types and layout.took("question"):
             raise layout.missing("context", list(rows.types), "The input")
+        screening.check(threshold, rows)
         host = adapt(loaded(model))
         if before and before["format"] == 1 and host.kind == "encoder":
             method = method or before["settings"]["method"]  # Task heads had another default.
@@ -148,7 +167,9 @@ def run(
             if metric is direction is None
             else "function"
         )
-        settings = Settings(method, *options, source_language, chat_options, at, kind, sources)
+        settings = Settings(
+            method, *options, source_language, chat_options, at, kind, sources, prefix, embedder
+        )
         if isinstance(metric, list | tuple) and len(metric) != rows.rows:
             raise AltiError(f"There are {len(metric)} metrics for {rows.rows} rows. Give one each.")
         explainer = Explainer(
@@ -173,7 +194,10 @@ def run(
             if not all(map(folder.has, range(len(rows)))):
                 return Summary(folder.path, rows.rows, None)
             folder.remove_drafts()
-            failed = report.summarise(folder, len(rows), method, host.vocabulary)["failed"]
+            flags = {}
+            if "flagged" in explainer.columns:
+                flags = screening.flag(folder, len(rows), threshold, "label" in roles)
+            failed = report.summarise(folder, len(rows), method, host.vocabulary, flags)["failed"]
             if csv is not None:
                 report.export_csv(folder, len(rows), csv)
     return Summary(folder.path, rows.rows, failed)

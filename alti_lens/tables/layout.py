@@ -18,6 +18,12 @@ class Record:
     where: str  # such as "prompts.csv, line 3"
     values: dict[str, Any]
 
+    def flag(self, column: str) -> bool:
+        value = str(self.values.get(column)).strip().lower()
+        if value not in ("0", "1", "0.0", "1.0", "true", "false"):
+            raise AltiError(f"{self.where}: {column} is {value[:30]!r}. Write 1 or 0.")
+        return value in ("1", "1.0", "true")
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -69,7 +69,7 @@ class Corpus:
         for split in ("train", "dev"):
             name = f"in_domain_{split}.tsv"
             path = Path(folder, name).expanduser() if folder else download("cola", name, "--cola")
-            rows = [Sentence(_text(r, "sentence"), datasets.flag(r, "label")) for r in _rows(path)]
+            rows = [Sentence(_text(r, "sentence"), r.flag("label")) for r in _rows(path)]
             # Evenly spread, since the file goes source by source.
             size = min(self.limits[split] or len(rows), len(rows))
             splits.append([rows[k * len(rows) // size] for k in range(size)])
@@ -92,7 +92,7 @@ class Corpus:
                     "(each 0 or 1) and paradigm, as in licensor=1-scope=0-npi_present=1-paradigm=7."
                 )
             licensor, scope, npi = (value == "1" for value in features)
-            text, acceptable = _text(record, "sentence"), datasets.flag(record, "label")
+            text, acceptable = _text(record, "sentence"), record.flag("label")
             paradigm = f"{about.get('npi', '')}{about['paradigm']}"
             yield Sentence(text, acceptable, environment, split, paradigm, licensor, scope, npi)
 
@@ -125,7 +125,7 @@ def _text(record: Record, column: str) -> str:
 def _pairs(path: Path) -> Iterator[MinimalPair]:
     for record in _rows(path, ("environment", "first", "second", "label", "case")):
         texts = _text(record, "first"), _text(record, "second")
-        second_is_good, case = datasets.flag(record, "label"), _text(record, "case")
+        second_is_good, case = record.flag("label"), _text(record, "case")
         contrasts = [c for c in CONTRASTS if re.search(rf"{c}(_present)?=(0-1|1-0)", case)]
         name = re.match(r"env=(.+?)_licensor=", case)
         try:

@@ -1,0 +1,131 @@
+"""A run's columns for screening translations, and the flags that a threshold gives."""
+
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from ..calls.call import Call
+from ..errors import AltiError
+from ..host.embedder import Embedder
+from ..methods import screening
+from ..results import PlusResult
+from ..results.calibration import calibrate
+from .folder import Folder
+from .source import Source
+
+_NUMBER = pa.float32()
+_COLUMNS = {
+    **dict.fromkeys(("suspicion", "coverage", "repetition", "omission_score"), _NUMBER),
+    "source_words": pa.list_(pa.string()),
+    "word_omission": pa.list_(_NUMBER),
+}
+
+
+class Screen:
+    def __init__(self, call: Call, prefix: str | None, embedder: str | None) -> None:
+        has_cross = call.host.kind == "encoder-decoder"
+        if embedder and not has_cross:
+            raise AltiError(
+                "The combined score needs cross-attention. Leave out the embedder, or use a "
+                "model such as google/flan-t5-small."
+            )
+        prefix = (prefix or "").lstrip()
+        self.prefix = prefix + " " * bool(prefix[-1:].strip())
+        self.embed = Embedder(embedder, call.host.device, progress=False) if embedder else None
+        self.columns = _COLUMNS if has_cross else {}
+        self.columns = self.columns | ({"similarity": _NUMBER} if embedder else {})
+
+    def prompt(self, source: str) -> str:
+        """Never with the instruction twice."""
+        if not self.prefix:
+            return source
+        if not (source := source.lstrip().removeprefix(self.prefix.rstrip()).lstrip()):
+            raise AltiError("The source is empty. Fill it in.")
+        return self.prefix + source
+
+    def cells(self, results: list[PlusResult], prompts: list[str]) -> list[dict[str, Any]]:
+        similarities = [None] * len(results)
+        if self.embed:
+            sources = self.embed([prompt.removeprefix(self.prefix) for prompt in prompts])
+            similarities = (sources * self.embed([r.target_text for r in results])).sum(1).tolist()
+        return [self._cells(*pair) for pair in zip(results, similarities, strict=True)]
+
+    def _cells(self, result: PlusResult, similarity: float | None) -> dict[str, Any]:
+        words, count = result._tokens.spoken_words(), len(self.prefix.split())
+        source = result.source.clone()
+        source[:, [k for word in words[:count] for k in word]] = 0
+        verdict, words = replace(result, source=source).hallucination(), words[count:]
+        cells = {
+            "hallucination": verdict.score,
+            "token_hallucination": verdict.token_scores,
+            "logprob": verdict.logprob,
+            "source_shares": result.source,
+            "prefix_shares": result.prefix,
+        }
+        if not self.columns:
+            return cells
+        if not words:
+            raise AltiError("The source has no word that the model can read. Mend or remove it.")
+        coverage = result.coverage([k for word in words for k in word])
+        repetition = screening.repetition(result.target_ids)
+        omitted = screening.omissions(result._cross("omission")[:, result.n_forced :], words)
+        return cells | {
+            "suspicion": screening.suspicion(coverage, repetition, similarity),
+            "coverage": coverage,
+            "repetition": repetition,
+            "similarity": similarity,
+            "omission_score": omitted.mean(),
+            "source_words": [result._tokens.text(word).strip() for word in words],
+            "word_omission": omitted,
+        }
+
+
+def check(threshold: float | None, rows: Source) -> None:
+    if threshold is not None and not (isinstance(threshold, int | float) and 0 <= threshold <= 1):
+        raise AltiError(f"The threshold {threshold!r} is not a number from 0 to 1.")
+    if "label" in rows.roles and threshold is None:
+        labels = {x for k in range(len(rows)) for x in rows.shard(k)["label"].to_pylist()}
+        if not labels >= {"0", "1"}:
+            raise AltiError(
+                "To choose a threshold, some labels must be 1, for a hallucination, and some 0. "
+                "Label more rows, or give --threshold."
+            )
+
+
+def ranked_by(folder: Folder) -> str:
+    """A user's own column may have the name, but stands after `error`."""
+    names = folder.read(0).column_names
+    return "suspicion" if "suspicion" in names[: names.index("error")] else "hallucination"
+
+
+def flag(folder: Folder, shards: int, threshold: float | None, has_labels: bool) -> dict[str, Any]:
+    """Fill `flagged` in every shard. It is made anew each time, so the threshold may change."""
+    names = folder.read(0).column_names
+    column = ranked_by(folder)
+    labelled = [
+        (row[column], row["label"] == "1")
+        for k in range(shards * has_labels)
+        for row in folder.read(k).select([column, "label"]).drop_null().to_pylist()
+    ]
+    if threshold is None and has_labels:
+        threshold = calibrate(*([pair[k] for pair in labelled] for k in (0, 1))).threshold
+    flagged = 0
+    for index, table in enumerate(map(folder.read, range(shards))):
+        scores = table[column].to_pylist()
+        flags = [None if None in (score, threshold) else score >= threshold for score in scores]
+        flagged += flags.count(True)
+        if flags != table["flagged"].to_pylist():
+            values = pa.array(flags, pa.bool_())
+            folder.write(index, table.set_column(names.index("flagged"), "flagged", values))
+    if threshold is None:
+        return {}
+    caught = [label for score, label in labelled if score >= threshold]
+    wanted = sum(label for _, label in labelled)
+    return {
+        "threshold": threshold,
+        "flagged": flagged,
+        "labelled": len(labelled),
+        "recall": sum(caught) / wanted if wanted else None,
+        "precision": sum(caught) / len(caught) if caught else None,
+    }
