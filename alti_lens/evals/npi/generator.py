@@ -19,10 +19,13 @@ _REPLACEMENTS = {
     "any": ("the", "these", "those"),
     "ever": ("actually", "personally", "previously", "recently"),
 }
-# These take both "that" and "whether", and license nothing themselves.
+# These license nothing themselves.
 _TELLS = ("told", "informed", "shown")
 _STATES = ["confirmed", "determined", "discovered", "established", "explained"]
 _STATES += ["revealed", "verified"]
+# For questions, verbs after which "whether" is about as likely as "that".
+_CONSULTS = ("discussed with",)
+_WEIGHS = ("assessed", "considered", "discussed", "tested")
 _MARKS = {"licensor_span": ("<", ">"), "npi_span": ("(", ")"), "scope_span": ("[", "]")}
 
 
@@ -98,16 +101,16 @@ class _Draft:
             return f"{verb.form} {place} {self.noun(kind, True)}"
         return f"{place} {verb.form} the {self.noun(kind, plural or self.coin())}"
 
-    def embed(self, clause: str) -> str:
+    def embed(
+        self, clause: str, tells: Sequence[str] = _TELLS, states: Sequence[str] = _STATES
+    ) -> str:
         """Under a matrix clause with the outer place, either before or after it."""
         noun, has = self.subject()
         if self.coin():
-            return f"the {noun} who {self.choice(_STATES)} {clause} {has} {self.predicate('$B')}."
+            return f"the {noun} who {self.choice(states)} {clause} {has} {self.predicate('$B')}."
         if self.npi == "any":
-            return (
-                f"the {noun} {has} {self.choice(_TELLS)} $B {self.noun('person', True)} {clause}."
-            )
-        return f"the {noun} {has} $B {self.choice(_STATES)} {clause}."
+            return f"the {noun} {has} {self.choice(tells)} $B {self.noun('person', True)} {clause}."
+        return f"the {noun} {has} $B {self.choice(states)} {clause}."
 
 
 def _template(d: _Draft, name: str) -> tuple[str, str, str]:
@@ -131,18 +134,23 @@ def _template(d: _Draft, name: str) -> tuple[str, str, str]:
             clause = f"<$L> [the {noun} {has} {inner}]"
             main = f"the {' '.join(d.subject())} {d.predicate('$B')}"
             whole = f"{clause}, {main}." if d.coin() else f"{main} {clause}."
-            return whole, "if", d.choice(("although", "because", "while"))
+            return whole, "if", d.choice(("although", "though", "whereas"))
         case "determiner_negation_biclausal":
             return d.embed(f"that <$L> [{noun} {has} {inner}]"), "no", some
         case "only":
             return d.embed(f"that <$L> the {noun} [{has} {inner}]"), "only", "even"
         case "quantifiers":
             every = "all" if plural else d.choice(("every", "each"))
+            some = d.choice(("certain", "various", "numerous")) if plural else some
             return f"<$L> [{noun} who {has} {inner}] {has} {d.predicate('$B')}.", every, some
         case "questions":
-            return d.embed(f"<$L> [the {noun} {has} {inner}]"), "whether", "that"
+            return (
+                d.embed(f"<$L> [the {noun} {has} {inner}]", _CONSULTS, _WEIGHS),
+                "whether",
+                "that",
+            )
         case "sentential_negation_biclausal":
-            indeed = d.choice(("indeed", "certainly", "evidently", "apparently"))
+            indeed = d.choice(("also", "already", "indeed"))
             return d.embed(f"that the {noun} {has} <$L> [{inner}]"), "not", indeed
         case "simplequestions":
             return "$L", f"<{has}> [the {noun} {inner}]?", f"[the {noun} <{has}> {inner}]."
