@@ -3,7 +3,6 @@
 from typing import Any
 
 from ..errors import AltiError
-from . import families
 from .loading import choose_device, loading, pretrained
 
 
@@ -27,7 +26,7 @@ def load(
 
 
 def describe(name: str, revision: str | None) -> tuple[str, Any]:
-    """Its kind ("causal", "masked", or "unwired" for another masked family) and tokenizer."""
+    """Its kind ("causal" or "masked") and its tokenizer."""
     from transformers import AutoConfig, AutoTokenizer
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -37,4 +36,4 @@ def describe(name: str, revision: str | None) -> tuple[str, Any]:
     # Some causal models, such as Gemma, have a mask token too.
     if family not in MODEL_FOR_MASKED_LM_MAPPING_NAMES or tokenizer.mask_token_id is None:
         return "causal", tokenizer
-    return "masked" if families.family(family).heads else "unwired", tokenizer
+    return "masked", tokenizer

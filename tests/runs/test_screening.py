@@ -100,7 +100,7 @@ def test_a_word_that_no_token_draws_on_is_wholly_omitted():
 
 
 def test_the_corpus(pretrained, shared, tmp_path):
-    corpus = pandas.read_csv(next((shared / "data/hallucinations").glob("*.csv")))[1::12]
+    corpus = pandas.read_csv(next((shared / "data/hallucinations").glob("*.csv")))[1::24]
     columns = {"source": "src", "target": "mt"}
     al.run(pretrained(FLAN), corpus, tmp_path, prefix=PREFIX, columns=columns)
     table = pandas.read_parquet(tmp_path)

@@ -185,10 +185,6 @@ def _methods(
             "causal": "reads an encoder's first token. Use an encoder, such as bert-base-cased",
         }.get(kind, "")
         unfit |= dict.fromkeys(classifiers.METHODS if why else (), why)
-        if kind == "unwired":
-            unfit["attribution"] = (
-                "is wired for BERT, RoBERTa, XLM-R and DistilBERT. Use one of those"
-            )
     wanted = list(given or [m for m in METHODS if m not in unfit] or METHODS[:1])
     for method in wanted:
         if method in unfit:
