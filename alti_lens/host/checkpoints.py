@@ -90,8 +90,9 @@ def _model(name: str, options: dict[str, Any], hub: dict[str, Any], cls: Any = N
         if not _has_only_pickles(name, hub):
             raise
         raise AltiError(
-            f"{name} has only .bin weights. Those are pickles, which can run code, so they are not "
-            "read. If you trust them, load the model with transformers and pass that."
+            f"{name} has only .bin weights, and no safetensors. Those are pickles, which can run "
+            "code, so they are not read. If you trust them, load the model with transformers and "
+            "pass that."
         ) from error
 
 

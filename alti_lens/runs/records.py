@@ -39,7 +39,7 @@ _ODDITIES: dict[str, Any] = {
 }
 
 
-def layout(columns: Mapping[str, str], roles: Sequence[str], **reading: Any) -> Layout:
+def layout(columns: Mapping[str, str], roles: Sequence[str] = ROLES, **reading: Any) -> Layout:
     """`columns` names the user's column for some of our roles. The text has several names."""
     texts = (
         ("question", "messages", "text") if "context" in roles else ("text", "source", "messages")

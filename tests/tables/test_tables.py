@@ -33,7 +33,7 @@ ROWS = [{"text": text, "answer": "are", "id": f"0{k}"} for k, text in enumerate(
 
 def read(data, columns=None, **options):
     layout = records.layout(columns or {}, **options)
-    found = source.Source(data, layout, 3)
+    found = source.Source(data, layout, records.ROLES, 3)
     try:
         return [
             row
