@@ -48,7 +48,9 @@ def _greedy(host: Host, sources: Sequence[Row], prompts: list[Row], limit: int) 
             with host.running():
                 logits = host.forward(feed | {"decoder": Padded.of(rows)})
             assert logits is not None
-            so_far = torch.cat([so_far, logits[:, -1:].argmax(-1).cpu()], 1)
+            last = logits[:, -1:].cpu().clone()
+            last[..., host.vocabulary.conventions.never_chosen] = -torch.inf
+            so_far = torch.cat([so_far, last.argmax(-1)], 1)
             if torch.isin(so_far[:, known:], torch.tensor(ends)).any(1).all():
                 break
 

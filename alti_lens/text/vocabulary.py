@@ -43,6 +43,12 @@ class Conventions:
     reads_pairs: bool = False  # whether a tuple of two texts is one input
     embeds: bool = False  # whether each of those is then embedded by itself
 
+    @property
+    def never_chosen(self) -> list[int]:
+        """BART's forced BOS. Left to itself, the model repeats it and then starts mid-text."""
+        is_forced = self.target_opens_with_bos and self.forced_first is not None
+        return [self.forced_first] if is_forced else []  # type: ignore[list-item]
+
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, conventions: Conventions) -> None:

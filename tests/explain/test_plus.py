@@ -111,6 +111,18 @@ def test_a_forced_tag_is_labelled_and_left_out_of_the_score():
     assert al.alti_plus(model, SOURCE, out.target_ids) == out
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+def test_barts_forced_bos_is_not_said_again(hooked):
+    model = tiny.hugging_face("bart")
+    model.generation_config.forced_bos_token_id = 0
+    model.final_logits_bias[0, 0] = 100
+    if hooked:
+        model.model.encoder.layers[0].register_forward_hook(lambda *_: None)
+    first, *rest = al.alti_plus(model, SOURCE, max_new_tokens=3).target_ids
+    logits = tiny.logits(model, SOURCE, [model.config.decoder_start_token_id, first, *rest[:-1]])
+    assert (first, rest) == (0, (logits[1:, 1:].argmax(-1) + 1).tolist())
+
+
 def test_stacks_of_unequal_depth():
     model = tiny.hugging_face("marian", decoder_layers=1)
     R, _ = naive.plus_rollouts(naive.translator_steps(model, SOURCE, decoder_input("marian")))

@@ -232,7 +232,7 @@ def test_a_bridge_gives_the_plain_models_numbers(name):
             *(tiny.logits(m, TOKENS, use_cache=False) for m in (bridge, build("decoder", name))),
             atol=1e-4,
         )
-    except (ValueError, NotImplementedError):
+    except (ValueError, NotImplementedError, AttributeError):
         same = False
     if not same:
         pytest.skip("this TransformerLens has no sound bridge for it")

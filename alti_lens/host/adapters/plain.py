@@ -1,6 +1,7 @@
 """A Hugging Face model as it is."""
 
 import copy
+import inspect
 import re
 import weakref
 from collections.abc import Iterator
@@ -98,7 +99,9 @@ class Plain(Host):
 
     def _uncached(self) -> dict[str, Any]:
         has_cache = self.setting("use_cache") is not None or self.setting("is_encoder_decoder")
-        return {"use_cache": False} if has_cache else {}
+        # In transformers 4, an encoder's task head may not take it.
+        takes = {"use_cache", "kwargs"} & {*inspect.signature(type(self.inner).forward).parameters}
+        return {"use_cache": False} if has_cache and takes else {}
 
     def _logits(
         self, model: Any, head: HeadWiring | None, ids: Tensor, **given: Any
@@ -253,6 +256,7 @@ class Plain(Host):
             max_new_tokens=limit,
             eos_token_id=ends or None,
             pad_token_id=ends[0] if ends else 0,
+            suppress_tokens=self.vocabulary.conventions.never_chosen or None,
             decoder_start_token_id=int(feed["decoder"].ids[0, 0]),
             **options,
         )
