@@ -132,3 +132,17 @@ def test_load_refuses_what_it_cannot_load(tmp_path):
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(al.AltiError, match="safetensors"):
         al.load(tmp_path)
+
+
+def test_scores_too_large_for_float32_still_add_up_under_sdpa():
+    import transformers
+
+    def loaded(how):
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            "EleutherAI/pythia-70m", dtype=torch.float32, attn_implementation=how
+        )
+
+    text = " ".join(f"Room {k} has {k * 7 % 13} keys." for k in range(30))
+    why, eager = (al.alti_logit(loaded(how), text) for how in ("sdpa", "eager"))
+    close(total(why), eager.logit, 1e-2)
+    close(why.scores, eager.scores, 3e-2)

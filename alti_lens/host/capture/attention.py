@@ -25,6 +25,7 @@ from .lazy import Lazy, State, by_head, computed, stage
 
 # A pattern of fewer elements is quicker to make once and keep.
 SMALL = 2**20
+_COARSE = 1e-4  # the rounding of weights from which the keys are centred
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
 _BIASED = {torch.baddbmm, Tensor.baddbmm}
 _SOFTMAX = {torch.softmax, Tensor.softmax, nn.functional.softmax}
@@ -37,6 +38,7 @@ class Mixed:
     pattern: Pattern
     value: Float[Tensor, "batch src group d_head"]
     output: Tensor  # their product, as the model goes on with it
+    rounding: Float[Tensor, "batch dest"] | None = None  # of the weights behind that product
 
 
 def needs_pattern(host: Host) -> bool:
@@ -133,9 +135,11 @@ class Watch(TorchFunctionMode):
         weights = computed(weights)
         return self._reported(StoredPattern(by_head(weights, batch)), values, weights @ value)
 
-    def _reported(self, pattern: Pattern, value: Tensor, z: Tensor) -> Tensor:
+    def _reported(
+        self, pattern: Pattern, value: Tensor, z: Tensor, rounding: Tensor | None = None
+    ) -> Tensor:
         assert self.report is not None
-        self.report(Mixed(pattern, value.transpose(1, 2), z))
+        self.report(Mixed(pattern, value.transpose(1, 2), z, rounding))
         return z.clone() if self.is_hooked else z  # A hook may edit it in place.
 
     def _sdpa(
@@ -160,11 +164,13 @@ class Watch(TorchFunctionMode):
             form = replace(form, biases=((mask, 1),)) if is_bias else replace(form, allowed=(mask,))
         if query.is_cpu:
             return self._attend(self._simplified(form), value)
-        return self._reported(form, value, usual())
+        return self._reported(form.centred(), value, usual(), form.rounding())
 
     def _attend(self, form: ComputedPattern, value: Tensor) -> Tensor:
         """By torch's fused attention where that can, which on a CPU also gives the rows' totals."""
-        z = None
+        z, rounding = None, form.rounding()
+        if not rounding.is_cpu or rounding.max() > _COARSE:
+            rounding = (form := form.centred()).rounding()
         masks = [*(u if factor == 1 else factor * u for u, factor in form.biases), *form.allowed]
         if _is_fusable(form):
             query, mask = form.query.to(value), next(iter(masks), None)
@@ -185,7 +191,7 @@ class Watch(TorchFunctionMode):
                 form = replace(form, known_totals=totals)
             elif form.sinks is None:
                 z = scaled_dot_product_attention(query, key, shared, **options)
-        return self._reported(form, value, form.times(value) if z is None else z)
+        return self._reported(form, value, form.times(value) if z is None else z, rounding)
 
     def _simplified(self, form: ComputedPattern) -> ComputedPattern:
         """Without masks that are merely causal. Only a CPU is stopped to look."""

@@ -10,7 +10,17 @@ from torch.nn.functional import pad
 
 from ...errors import AltiError
 from ...patterns import ComputedPattern
-from ...trace import Attention, BranchEdits, Edit, Edits, Pattern, StoredPattern, Stream, pick
+from ...trace import (
+    Attention,
+    BranchEdits,
+    Columns,
+    Edit,
+    Edits,
+    Pattern,
+    StoredPattern,
+    Stream,
+    pick,
+)
 from .. import mixers
 from ..wiring import AttentionWiring
 from . import attention, checks
@@ -22,6 +32,7 @@ if TYPE_CHECKING:
 Value = Float[Tensor, "batch src group d_head"]
 Heads = Float[Tensor, "batch dest head d_head"]
 _CHECKED_ROWS = 16  # of a pattern that is made on demand
+_ROUNDING = 0.05  # the most that large scores may excuse
 
 
 class Factors(NamedTuple):
@@ -92,13 +103,22 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         # A cache does not show what was edited. Only a zeroed head is beyond doubt.
         pattern = StoredPattern(pattern.block() * active.transpose(1, 2)[..., None])
 
-    rows, real, mask = _checked_rows(reader, pattern, z)
+    columns, real, mask = _checked_columns(reader, pattern), z, reader.mask
+    if columns is None:
+        rows = pattern.block()
+    else:
+        rows, real = pattern.at(columns).transpose(1, 2), pick(z, columns)
+        mask = None if mask is None else pick(mask, columns)
     if not sources.is_full:
         padding = ~sources.mask.to(reader.device, non_blocking=True)
         onto = (rows.amax(1) * padding[:, None]).amax(-1)
         onto = onto if mask is None else onto * mask.to(onto.device, non_blocking=True)
         reader.ledger.expect(onto.max().float(), reader.where, reader.blame.padding)
-    excess = _excess(rows, value, real, reader.tolerance, mask)
+    allowed: Any = reader.tolerance
+    if mixed and mixed.rounding is not None:
+        rounding = mixed.rounding.to(reader.device)
+        allowed += (rounding if columns is None else pick(rounding, columns)).clamp_max(_ROUNDING)
+    excess = _excess(rows, value, real, allowed, mask)
     if wiring.pattern and reader.host.hooks and not checks.holds(excess, reader.where):
         before = reader.seen.unedited(site := f"{reader.block}.{wiring.pattern}")
         if before is not None and _excess(before, value, z, reader.tolerance, reader.mask) <= 0:
@@ -180,19 +200,15 @@ def _shown(
     return StoredPattern(pattern.to(reader.device)), value
 
 
-def _checked_rows(
-    reader: "BlockReader", pattern: Pattern, z: Heads
-) -> tuple[Float[Tensor, "batch head dest src"], Heads, Tensor | None]:
-    """All rows of a stored pattern. Otherwise a spread of them, from the first to the last."""
+def _checked_columns(reader: "BlockReader", pattern: Pattern) -> Columns | None:
+    """None for all rows of a stored pattern. Otherwise a spread, from the first to the last."""
     if isinstance(pattern, StoredPattern):
-        return pattern.weights, z, reader.mask
+        return None
     last = reader.feed[reader.stack.name].ends[:, None] - 1
-    columns = last * torch.arange(_CHECKED_ROWS, device="cpu") // (_CHECKED_ROWS - 1)
-    mask = None if reader.mask is None else pick(reader.mask, columns)
-    return pattern.at(columns).transpose(1, 2), pick(z, columns), mask
+    return last * torch.arange(_CHECKED_ROWS, device="cpu") // (_CHECKED_ROWS - 1)
 
 
-def _excess(rows: Tensor, value: Value, z: Heads, tolerance: float, mask: Tensor | None) -> Tensor:
+def _excess(rows: Tensor, value: Value, z: Heads, tolerance: Any, mask: Tensor | None) -> Tensor:
     probed = checks.probed(value.float()).permute(0, 2, 3, 1)
     if (share := rows.shape[1] // value.shape[2]) > 1:
         probed = probed.repeat_interleave(share, 1)
