@@ -25,7 +25,6 @@ from .lazy import Lazy, State, by_head, computed, stage
 
 # A pattern of fewer elements is quicker to make once and keep.
 SMALL = 2**20
-_COARSE = 1e-4  # the rounding of weights from which the keys are centred
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
 _BIASED = {torch.baddbmm, Tensor.baddbmm}
 _SOFTMAX = {torch.softmax, Tensor.softmax, nn.functional.softmax}
@@ -168,9 +167,7 @@ class Watch(TorchFunctionMode):
 
     def _attend(self, form: ComputedPattern, value: Tensor) -> Tensor:
         """By torch's fused attention where that can, which on a CPU also gives the rows' totals."""
-        z, rounding = None, form.rounding()
-        if not rounding.is_cpu or rounding.max() > _COARSE:
-            rounding = (form := form.centred()).rounding()
+        z, form = None, form.centred()
         masks = [*(u if factor == 1 else factor * u for u, factor in form.biases), *form.allowed]
         if _is_fusable(form):
             query, mask = form.query.to(value), next(iter(masks), None)
@@ -191,7 +188,7 @@ class Watch(TorchFunctionMode):
                 form = replace(form, known_totals=totals)
             elif form.sinks is None:
                 z = scaled_dot_product_attention(query, key, shared, **options)
-        return self._reported(form, value, form.times(value) if z is None else z, rounding)
+        return self._reported(form, value, form.times(value) if z is None else z, form.rounding())
 
     def _simplified(self, form: ComputedPattern) -> ComputedPattern:
         """Without masks that are merely causal. Only a CPU is stopped to look."""
