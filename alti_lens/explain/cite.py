@@ -125,7 +125,7 @@ def scored(call: Call, case: Answered, method: str) -> Scored:
             logprob = outputs.logprobs(call.host, case.feed, case.answer)[0]
     if not scores.isfinite().all():
         raise AltiError("The scores hold NaN or infinity. Load the model in float32 or bfloat16.")
-    return citations.traced(own(scores), sentences, count), own(logprob)
+    return citations.traced(own(scores), sentences, count, case.reasoning), own(logprob)
 
 
 @torch.inference_mode(False)

@@ -73,15 +73,19 @@ def with_shared(own: ByGroup, shared: Float[Tensor, " group"]) -> ByGroup:
 
 
 def traced(
-    scores: ByGroup, sentences: list[list[int]], sources: int
+    scores: ByGroup, sentences: list[list[int]], sources: int, reasoning: int
 ) -> Float[Tensor, "target source"]:
-    """What a sentence takes from an earlier one goes on to that one's sources."""
+    """What a sentence takes from one of the first `reasoning` goes on to that one's sources.
+
+    Not so from an earlier statement, or a made-up sequel to a true one would seem supported.
+    """
     cited, shares = scores[:, :sources].clone(), scores.new_zeros(len(sentences), sources)
     for k, rows in enumerate(sentences):
         earlier = scores[rows, sources : sources + k]
         cited[rows] += (earlier * (earlier.sum(0) > 0)) @ shares[:k]
-        drawn = scores[rows].sum(0).clamp_min(0)
-        whole = drawn[: sources + k].sum() + drawn[-1]
-        own = drawn[:sources] + drawn[sources : sources + k] @ shares[:k]
-        shares[k] = own / whole.clamp_min(torch.finfo(whole.dtype).tiny)
+        if k < reasoning:
+            drawn = scores[rows].sum(0).clamp_min(0)
+            whole = drawn[: sources + k].sum() + drawn[-1]
+            own = drawn[:sources] + drawn[sources : sources + k] @ shares[:k]
+            shares[k] = own / whole.clamp_min(torch.finfo(whole.dtype).tiny)
     return cited

@@ -148,7 +148,8 @@ def test_reasoning_is_no_statement_and_passes_its_sources_on(llama):
     assert cited.statements == ["In Bergen."]
     # The columns: two sources, two sentences of the answer, and the rest.
     scores = torch.tensor([[3.0, 1, 0, 0, 0], [0, 0.5, 8, 0, 0]])
-    close(citations.traced(scores, [[0], [1]], 2), [[3, 1], [6, 2.5]])
+    close(citations.traced(scores, [[0], [1]], 2, 1), [[3, 1], [6, 2.5]])
+    close(citations.traced(scores, [[0], [1]], 2, 0), scores[:, :2])  # No statement lends support.
     with pytest.raises(al.AltiError, match="inside its reasoning"):
         al.cite(llama, CHAT, "<think>It says")
 
