@@ -1,7 +1,8 @@
 """Print the cost of an explanation in sdpa forward passes:  python benchmarks/run.py [PART ...]
 
 Every figure is the median, over rounds, of a ratio of two times from the same round, so the
-machine's drift cancels. The parts are speed, memory, startup, views and runs; by default all.
+machine's drift cancels. The parts are speed, cite, mixers, memory, startup, views and runs; by
+default all.
 """
 
 import argparse
@@ -41,6 +42,11 @@ SHAPES = {
         "tie_word_embeddings": True,
     },
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+}
+_CALLED = {
+    "rollout": 'alti, keep="rollout"',
+    "answer": "forward, with logits only at an answer",
+    "cite": 'cite, method="removal-direct"',
 }
 
 
@@ -189,6 +195,42 @@ def speed(options):
             del forward, calls
 
 
+def retrieval(model, context, answer):
+    """A forward pass with logits only at the answer, and `cite`, on about these many tokens."""
+    sentence = "The room {} holds some old maps and a brass lamp.".format
+    prompt, said = (" ".join(map(sentence, range(100, 100 + n // 15))) for n in (context, answer))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokens = tokenizer(f"{prompt} {said}", return_tensors="pt").input_ids.to(model.device)
+    kept = tokens.shape[1] - len(tokenizer(prompt).input_ids) + 1
+    calls = {
+        method: partial(al.cite, model, prompt, f" {said}", method=method, progress=False)
+        for method in ("removal-direct", "removal")
+    }
+    return lambda: model(tokens, logits_to_keep=kept, use_cache=False), calls
+
+
+def cite(options):
+    model = plain(SMOL, options.device)
+    header("SmolLM2-135M, context + answer", "forward, ms", "removal-direct", "removal")
+    for lengths in ((330, 15), (330, 120), (1020, 30)):
+        unit, costs = ratios(*retrieval(model, *lengths), options.device, 25)
+        figures = (f"{cost:.2f}" for cost in costs.values())
+        row("{:,} + {}".format(*lengths), f"{unit * 1e3:,.0f}", *figures)
+
+
+def mixers(options):
+    """A block of Qwen3.5-0.8B's shape: three delta nets and a gated attention."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 4}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+    config = transformers.Qwen3_5TextConfig(vocab_size=20000, **sizes, **heads)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(options.device).eval()
+    header("Qwen3.5-0.8B shape, 4 layers", "forward, ms", "alti_logit")
+    for length in (16, 64, 128):
+        forward, calls = single(model, length, options.device)
+        unit, costs = ratios(forward, {"it": calls["alti_logit"]}, options.device, 5)
+        row(f"{length} tokens", f"{unit * 1e3:,.0f}", f"{costs['it']:.1f}")
+
+
 def memory(options):
     if options.device == "cuda":
         model = plain("8B", "cuda")
@@ -200,10 +242,10 @@ def memory(options):
     header("case", "call", "peak of the process, MB")
     for name, length, calls in (
         (GPT2, 1024, ("forward", "alti", "rollout", "alti_logit")),
-        (SMOL, 4096, ("forward", "alti_logit", "alti_plus")),
+        (SMOL, 4096, ("forward", "alti_logit", "alti_plus", "answer", "cite")),
     ):
         for call in calls:
-            shown = 'alti, keep="rollout"' if call == "rollout" else call
+            shown = _CALLED.get(call, call)
             row(f"{name}, {length:,} tokens", shown, child("peak", name, length, call))
     print(f"\nGPT-2, growth from call 100 to call 1,100 at 16 tokens: {child('growth')} MB")
 
@@ -216,9 +258,9 @@ def views(options):
     model, t = al.load(GPT2, device="cpu"), ids(1024)
     header("GPT-2, 1,024 tokens", "time to draw / time to explain", "HTML, MB")
     for name, call in (("alti", al.alti), ("alti_logit", al.alti_logit)):
-        result = call(model, t)
-        _, costs = ratios(lambda c=call: c(model, t), {"draw": result.to_html}, "cpu", 0)
-        row(name, f"{costs['draw']:.2f}", f"{len(result.to_html().encode()) / 1e6:.2f}")
+        draw = partial(call(model, t).to_html, interactive=True)
+        _, costs = ratios(lambda c=call: c(model, t), {"draw": draw}, "cpu", 0)
+        row(name, f"{costs['draw']:.2f}", f"{len(draw().encode()) / 1e6:.2f}")
 
 
 def runs(options):
@@ -281,6 +323,10 @@ def as_child(task, name=GPT2, length=16, call=None):
                 al.alti(model, tokens), al.alti_logit(model, tokens, 389)
             sizes.append(psutil.Process().memory_info().rss)
         print(f"{(sizes[1] - sizes[0]) / 1e6:.1f}")
+    elif call in ("answer", "cite"):
+        forward, calls = retrieval(model, int(length) - 30, 30)
+        (torch.no_grad()(forward) if call == "answer" else calls["removal-direct"])()
+        print(peak())
     else:
         {
             "forward": torch.no_grad()(lambda: model(tokens[None], use_cache=False)),
@@ -302,7 +348,7 @@ def row(*cells):
 
 
 def main():
-    parts = {"speed": speed, "memory": memory, "startup": startup, "views": views, "runs": runs}
+    parts = {part.__name__: part for part in (speed, cite, mixers, memory, startup, views, runs)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument(
