@@ -27,6 +27,8 @@ ATTENTION = {
     "lfm2": ("decoder", "model.layers", "self_attn.out_proj", None, None),
     "gemma4_text": ("decoder", "model.layers", *SANDWICH),
     "gemma3": ("decoder", "model.language_model.layers", *SANDWICH),
+    "qwen2_5_vl": ("decoder", "model.language_model.layers", *LLAMA[1:]),
+    "qwen3_vl": ("decoder", "model.language_model.layers", *LLAMA[1:]),
     "mpt": ("decoder", "transformer.blocks", "attn.out_proj", None, None),
     "opt": ("decoder", "model.decoder.layers", "self_attn.out_proj", None, "self_attn_layer_norm"),
     "modernbert": ("encoder", "model.layers", "attn.Wo", None, None),
@@ -43,6 +45,8 @@ ATTENTION = {
     ),
 }
 OPTIONS = {
+    "qwen2_5_vl": {"cls": "Qwen2_5_VLForConditionalGeneration"},
+    "qwen3_vl": {"cls": "Qwen3VLForConditionalGeneration"},
     "opt": POST_NORM_OPT,
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
     "albert": {"num_hidden_layers": 1},
@@ -60,10 +64,10 @@ MIXERS = {
 }
 
 
-def build(kind, name, cls=None, **overrides):
+def build(kind, name, **overrides):
     if name not in transformers.CONFIG_MAPPING or tiny.TL < (3, 0):
         pytest.skip("needs a newer transformers")
-    return architectures.build(kind, name, cls, **OPTIONS.get(name, {}) | overrides)
+    return architectures.build(kind, name, **OPTIONS.get(name, {}) | overrides)
 
 
 class OneSource(TorchFunctionMode):

@@ -48,7 +48,10 @@ _SIZES = {
     64: "max_position_embeddings n_positions max_seq_len mamba_d_ssm",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 SPECIAL = {
+    "qwen2_5_vl_text": {"rope_parameters": _MROPE},
+    "qwen3_vl_text": {"rope_parameters": _MROPE},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "mamba2": {"num_heads": 8},
     "bamba": {"attn_layer_indices": [1]},
