@@ -113,7 +113,7 @@ def citations(
     notes = [
         "Share: the log-probability lost by deleting the top sentence, over that of the best "
         "deletions. Rank: the mean rank correlation with all single deletions."
-    ]
+    ] * bool(table)
     if _SUPPORT in kinds:
         table += _support(call, made, [name for name in methods if name in cite.METHODS])
         notes.append(
