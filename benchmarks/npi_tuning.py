@@ -17,6 +17,11 @@ from alti_lens.evals.npi.encoders import Encoder
 from alti_lens.host import pretrained
 
 
+def encoded(encoder, examples):
+    texts, labels = zip(*examples, strict=True)
+    return encoder(texts), numpy.array(labels)
+
+
 def report(title, model, direction, sentences):
     call = samples.begin(model)
     rows, marks = zip(*(attribution._encode(call, s) for s in sentences), strict=True)
@@ -42,22 +47,20 @@ def main():
     model, model.tokenizer, _ = pretrained.load(options.model, head=False)
     work = datasets.cache() / "npi-work"
     encoder = Encoder(options.model, model, model.tokenizer, work, progress=False, half=True)
-    train, dev, test = (corpus.split(options.environment, s) for s in ("train", "dev", "test"))
+    train, dev = (
+        [(s.text, int(s.acceptable)) for s in corpus.split(options.environment, split)]
+        for split in ("train", "dev")
+    )
+    test = corpus.split(options.environment, "test")
     test = [s for s in test if s.npi and s.licensor_span and s.npi_span][:200]
 
     print("| classifier | ALTI-Logit: licensor | NPI | ALTI: licensor | NPI |")
     print("|---|---|---|---|---|")
-    judge = classifiers.fit(
-        *(
-            u
-            for split in (train, dev)
-            for u in (encoder([s.text for s in split]), numpy.array([s.acceptable for s in split]))
-        )
-    )
+    judge = classifiers.fit(*encoded(encoder, train), *encoded(encoder, dev))
     width = model.config.hidden_size
     odds = torch.tensor(judge(numpy.eye(width + 1, width))).float()
     report("frozen", model, odds[:-1] - odds[-1], test)
-    task = tuning.Examples(*([(s.text, int(s.acceptable)) for s in part] for part in (train, dev)))
+    task = tuning.Examples(train, dev)
     for seed in range(3):
         with tuning.tuned(encoder, task, tuning.Recipe(1, 2e-5, seed)) as (head, _):
             report(f"fine-tuned, seed {seed}", model, head.weight.detach().diff(dim=0)[0], test)
