@@ -1,8 +1,9 @@
 """Two checks on the NPI study's licensor pairs:  python benchmarks/npi.py [--model M] [--data DIR]
 
 "Control" is how often a masked model prefers the licensor to its stand-in without the NPI, which
-is .5 if nothing else tells the two apart. "Gain" is how often the NPI raises that preference.
-"AUC" is how well the licensor's ALTI-Logit share tells the pairs that cloze gets right.
+is .5 if nothing else tells the two apart, and "odds" is the mean logarithm of that preference.
+"Gain" is how often the NPI raises it. "AUC" is how well the licensor's ALTI-Logit share tells the
+pairs that cloze gets right.
 """
 
 import argparse
@@ -48,14 +49,15 @@ def main():
     parser.add_argument("--data", help="the authors' set (default: generated sentences)")
     options = parser.parse_args()
     model, corpus = al.load(options.model), Corpus(options.data, None, None)
-    print("| environment | pairs | control | cloze | gain | AUC |\n|---|---|---|---|---|---|")
+    print("| environment | pairs | odds | control | cloze | gain | AUC |\n" + "|---" * 7 + "|")
     for name in grammar.ENVIRONMENTS:
         if name == "simplequestions":  # No word is its licensor.
             continue
         without, margin, share = measured(model, corpus.split(name, "test"))
         if len(share):
             auc = statistics.bootstrap(statistics.roc_auc, share, margin > 0)
-            rates = (f"{(u > 0).mean():.2f}" for u in (without, margin, margin - without))
+            wins = ((u > 0).mean() for u in (without, margin, margin - without))
+            rates = (f"{figure:.2f}" for figure in (without.mean(), *wins))
             interval = "[{:.2f}, {:.2f}]".format(*auc.interval)
             print("|", " | ".join([name, str(len(share)), *rates, f"{auc.value:.2f} {interval} |"]))
 

@@ -2,7 +2,8 @@
 
 In a template, `<...>` is the licensor's place and `[...]` its scope. `$L` is the licensor or its
 stand-in, `$A` the NPI's place in scope, and `$B` its place outside. Clauses are in the perfect,
-with no modal, which keeps out the free-choice reading of "any".
+with no modal, which keeps out the free-choice reading of "any". Without the NPI, a licensor should
+be about as likely as its stand-in; benchmarks/npi.py checks that.
 """
 
 import random
@@ -19,13 +20,15 @@ _REPLACEMENTS = {
     "any": ("the", "these", "those"),
     "ever": ("actually", "personally", "previously", "recently"),
 }
+# "Rarely recently" would be odd, and the other adverbs call for "not" by themselves.
+_FOR_EVER = {"adverbs": ("actually", "personally"), "sentential_negation_biclausal": ("recently",)}
 # These license nothing themselves.
 _TELLS = ("told", "informed", "shown")
 _STATES = ["confirmed", "determined", "discovered", "established", "explained"]
 _STATES += ["revealed", "verified"]
 # For questions, verbs after which "whether" is about as likely as "that".
 _CONSULTS = ("discussed with",)
-_WEIGHS = ("assessed", "considered", "discussed", "tested")
+_WEIGHS = ("assessed", "discussed", "evaluated", "tested")
 _MARKS = {"licensor_span": ("<", ">"), "npi_span": ("(", ")"), "scope_span": ("[", "]")}
 
 
@@ -150,8 +153,8 @@ def _template(d: _Draft, name: str) -> tuple[str, str, str]:
                 "that",
             )
         case "sentential_negation_biclausal":
-            indeed = d.choice(("also", "already", "indeed"))
-            return d.embed(f"that the {noun} {has} <$L> [{inner}]"), "not", indeed
+            also = "already" if d.npi == "any" else "also"
+            return d.embed(f"that the {noun} {has} <$L> [{inner}]"), "not", also
         case "simplequestions":
             return "$L", f"<{has}> [the {noun} {inner}]?", f"[the {noun} <{has}> {inner}]."
     kind = d.choice(d.word("verb").classes)
@@ -163,15 +166,15 @@ def _template(d: _Draft, name: str) -> tuple[str, str, str]:
     else:
         second = " ".join(d.subject())
         whole = f"the {noun} {has} $B {outer} the <$L> [{thing} that the {second} $A {relative}]."
-    return whole, str(adjective.other), adjective.form
+    # The comparative, since the plain adjective is far more common than either.
+    return whole, str(adjective.other), str(adjective.other).removesuffix("st") + "r"
 
 
 def _paradigm(draft: _Draft, name: str, split: str, index: str) -> list[Sentence]:
     template, *licensors = _template(draft, name)
-    # "Rarely recently" would be odd.
-    replacements = _REPLACEMENTS[draft.npi][
-        : 2 if (name, draft.npi) == ("adverbs", "ever") else None
-    ]
+    replacements = _REPLACEMENTS[draft.npi]
+    if draft.npi == "ever":
+        replacements = _FOR_EVER.get(name, replacements)
     # The empty place holds "the", so with "the" here the two scopes would be one sentence.
     if draft.npi == "any" and name != "simplequestions":
         replacements = replacements[1:]
