@@ -173,8 +173,6 @@ class Attention:
     causal: bool = False
     # The heads' outputs as the model computed them, before any edit.
     z: Float[Tensor, "batch dest head d_head"] | None = None
-    # In a run that keeps its graph, the tensor `pattern @ value`, to take gradients at.
-    mixed: Float[Tensor, "*batch_and_head dest d_head"] | None = None
     # After a short convolution: what each source sends by way of the next token, and the next.
     delayed: tuple[Float[Tensor, "batch src head d_head"], ...] = ()
     as_one: bool = False  # whether results count its heads as one

@@ -77,16 +77,6 @@ def check(
     )
 
 
-def check_backward(host: Host, length: int, option: str) -> None:
-    needed = length * _per_token(host)
-    needed += 8 * host.n_layers * host.n_heads * length**2 * needs_pattern(host)
-    if needed > _TRIFLE and needed > available(host.device):
-        raise AltiError(
-            f"A backward pass over {length} tokens needs about {_gb(needed)} of memory, and "
-            f"{_gb(available(host.device))} is free. {option} needs none."
-        )
-
-
 def _per_token(host: Host) -> int:
     """The bytes that a backward pass keeps."""
     return 32 * host.n_layers * host.weight.shape[1] * host.weight.element_size()

@@ -25,7 +25,7 @@ from .scoreboard import Scores, Table, chosen, score_row
 
 _DEFAULT = (
     cite.BEST,
-    cite.FORWARD,
+    cite.DIRECT,
     "attnlrp",
     "contextcite",
     "attention",

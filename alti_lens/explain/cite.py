@@ -8,26 +8,22 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..baselines import frozen
-from ..calls import citing, memory, questions
+from ..calls import citing, questions
 from ..calls.call import Call, collect, own
 from ..calls.citing import Answered
 from ..calls.questions import Goal, Question
 from ..errors import AltiError, check_choice, check_count
-from ..host import outputs
+from ..host import hiding, outputs
 from ..host.adapters import adapt
-from ..host.capture.run import Run
 from ..methods import citations, logit, objectives
 from ..results import Batch, Citations
 from ..text import inputs
-from ..trace import Attention, Step, pick
+from ..trace import Readout, Step
 from . import attribute
 from . import logit as by_logit
 
-BEST, FORWARD = "removal", "removal-direct"
-METHODS = (BEST, FORWARD, *attribute.METHODS)
-# The part of the layers that the backward pass leaves out, from below. They cost as much as the
-# others, and add little to the ranking.
-_WITHOUT_GRADIENT = 0.4
+BEST, DIRECT = "removal", "removal-direct"
+METHODS = (BEST, DIRECT, *attribute.METHODS)
 # For each token of the answer, a score for each source; and its log-probability.
 Scored = tuple[Float[Tensor, "target source"], Float[Tensor, " target"]]
 
@@ -53,8 +49,8 @@ def cite(
             one, and otherwise the model's own greedy answer.
         sources: "sentences", "paragraphs" or "messages", among which is the question. Or your
             passages, as a list or a dict by name, as they stand in the prompt and in its order.
-        method: by default "removal", the best. "removal-direct" needs no backward pass. Or a
-            method of `attribute`.
+        method: by default "removal", the best, in about two passes. "removal-direct" is an
+            estimate from one. Or a method of `attribute`.
         max_new_tokens: the longest answer that the model may generate.
         prepend_bos: for a prompt as text; by default what the model does.
         chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
@@ -117,8 +113,13 @@ def scored(call: Call, case: Answered, method: str) -> Scored:
     for k, group in enumerate([*case.sources.groups, *later]):
         owners[group] = k
     members = torch.eye(count + len(sentences) + 1)[owners := owners[:-1]]
-    if method in (BEST, FORWARD):
-        scores, logprob = _removal(call, case, owners, members, backward=method == BEST)
+    if method in (BEST, DIRECT):
+        cache = hiding.new_cache(call.host) if method == BEST else None
+        scores, logprob, head = _estimated(call, case, members, cache)
+        if method == BEST:
+            trials = citations.plan(scores, sentences, count, case.reasoning, len(owners))
+            left = _without(call, case, citations.unseen(trials, owners), cache, head)
+            scores = citations.measured(scores, trials, logprob - left.cpu())
     else:
         scores = _by_position(call, case, method) @ members
         with torch.no_grad():
@@ -128,50 +129,40 @@ def scored(call: Call, case: Answered, method: str) -> Scored:
     return citations.traced(own(scores), sentences, count, case.reasoning), own(logprob)
 
 
-@torch.inference_mode(False)
-def _removal(call: Call, case: Answered, owners: Tensor, members: Tensor, backward: bool) -> Scored:
-    host, first, length = call.host, len(case.prompt) - 1, len(owners)
+@torch.no_grad()
+def _estimated(
+    call: Call, case: Answered, members: Float[Tensor, "src group"], cache: Any
+) -> tuple[citations.ByGroup, Float[Tensor, " target"], Readout]:
+    host, length, members = call.host, len(members), members.to(call.host.device)
     host.require_attention("taking a source out of a softmax", 'method="logit"')
-    if backward:
-        memory.check_backward(host, length, f'method="{FORWARD}"')
-    columns, members = torch.arange(first, length)[None], members.to(host.device)
+    columns = torch.arange(len(case.prompt) - 1, length)[None]
     steps: list[Step] = []
-    watched: list[Attention] = []
+    scores = members.new_zeros(len(case.answer), members.shape[1])
 
     def consume(step: Step) -> None:
         steps.append(logit.narrow(step, columns, lazily=True))
-        if backward and step.attention and step.attention.mixed is not None:
-            watched.append(step.attention)
-
-    lowest = int(_WITHOUT_GRADIENT * host.n_layers) if backward else None
-    run = Run(host, case.feed, consume, columns=columns, graph_from=lowest)
-    head = run()
-    assert head is not None
-    scores = members.new_zeros(len(case.answer), members.shape[1])
 
     def visit(pattern: Tensor, edges: Tensor) -> None:
-        part = (
-            citations.brought(edges, members)
-            if backward
-            else citations.removed(pattern, edges, members)
-        )
-        scores.add_(part.to(scores))
+        scores.add_(citations.removed(pattern, edges, members).to(scores))
 
-    with torch.no_grad(), torch.autocast(host.device.type, enabled=False):
-        objective, slope = objectives.of_logprobs(head, torch.tensor([case.answer]))
+    head = call.capture(case.feed, consume, columns=columns, keys_and_values=cache)
+    assert head is not None
+    with torch.autocast(host.device.type, enabled=False):
+        objective = objectives.of_logprobs(head, torch.tensor([case.answer]))
         logit.decompose(steps, objective, host.n_layers, host.n_heads, [length], visit)
-        if not watched:
-            return scores, objective.value[0]
-        assert run.features is not None
-        with torch.enable_grad():
-            total = (pick(run.features, columns) * slope.to(run.features)).sum()
-        shared, mixed = members.new_zeros(length), [attention.mixed for attention in watched]
-        slopes = torch.autograd.grad(total, mixed, materialize_grads=True)  # type: ignore[arg-type]
-        for attention, at_heads in zip(watched, slopes, strict=True):
-            at_heads = at_heads.float().reshape(1, -1, *at_heads.shape[-2:]).transpose(1, 2)
-            scores += citations.by_gradient(attention, at_heads, members, first).to(scores)
-            shared += citations.within_prompt(attention, at_heads, owners, first).to(shared)
-    return citations.with_shared(scores, shared @ members), objective.value[0]
+    return scores.cpu(), objective.value[0].cpu(), head
+
+
+@torch.no_grad()
+def _without(
+    call: Call, case: Answered, unseen: hiding.Unseen, cache: Any, head: Readout
+) -> hiding.Logprobs:
+    if cache is not None:
+        ids = torch.tensor(case.row.ids)
+        if (left := hiding.continued(call.host, cache, ids, unseen, case.answer, head)) is not None:
+            return left
+    passes = call.trials([{"decoder": case.row}] * len(unseen), "hiding")
+    return torch.cat([hiding.whole(call.host, feed, unseen[g], case.answer) for g, feed in passes])
 
 
 def _by_position(call: Call, case: Answered, method: str) -> Float[Tensor, "target src"]:

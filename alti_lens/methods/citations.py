@@ -4,26 +4,26 @@ A head that gives a source the weight `A` has its output moved, once the source 
 
     (sum over j in the source of A_j v_j  -  A z) / (1 - A)
 
-That is read along the gradient at the head, or along the head's direct way to the logits.
+Read along the head's direct way to the logits, that is an estimate. It also chooses the sources
+whose loss is worth measuring, by trials in which they are hidden.
 """
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ..trace import ALL, Attention
-from .logit import ByEdge, sent
+from .logit import ByEdge
 
 # Of each position: a source, a sentence of the answer, or last of all neither.
 Owners = Int[Tensor, " src"]
 ByGroup = Float[Tensor, "target group"]
+# The group that each trial hides from the position that predicts each token; or -1.
+Trials = Int[Tensor, "trial target"]
 _SLACK = 0.05  # keeps the divisor from zero where a head sees nothing else
-_BAND = {"cpu": 2**19, "other": 2**27}  # elements of a pattern that are made at once
-
-
-def brought(edges: ByEdge, members: Float[Tensor, "src group"]) -> ByGroup:
-    """Beside the gradient, which vanishes where the model is sure, half of the direct effect."""
-    return edges[0].sum(0) @ members.to(edges) / 2
+# So many of the prompt's last tokens run again too: the question has read the source first.
+_QUESTION = 24
+# The trials together run as many tokens as one pass does, or as a short one could.
+_FEWEST_TOKENS, _MOST_TRIALS = 256, 32
 
 
 def removed(pattern: ByEdge, edges: ByEdge, members: Float[Tensor, "src group"]) -> ByGroup:
@@ -32,44 +32,41 @@ def removed(pattern: ByEdge, edges: ByEdge, members: Float[Tensor, "src group"])
     return (parts / (1 + _SLACK - weights)).sum(0)
 
 
-def within_prompt(
-    attention: Attention, slope: Float[Tensor, "1 dest head d_head"], owners: Owners, stop: int
-) -> Float[Tensor, " src"]:
-    """The same to first order, for the positions before `stop` that read another group."""
-    total, owners = slope.new_zeros(len(owners)), owners.to(slope.device)
-    height = max(32, _BAND["cpu" if slope.is_cpu else "other"] // (slope.shape[2] * max(1, stop)))
-    for top in range(0, stop, height):
-        band = slice(top, min(stop, top + height))
-        seen = slice(band.stop) if attention.causal else ALL
-        weights = attention.pattern.block(ALL, band, seen, True)[0]
-        # Transposed, as the pattern is.
-        edges = _sent_back(slope[:, band], attention.value[:, seen]).mul_(weights.mT)
-        edges.addcmul_(weights.mT, edges.sum(1, keepdim=True), value=-1)
-        total[seen] += (edges.sum(0) * (owners[seen, None] != owners[band])).sum(1)
-    return total
+def plan(
+    estimates: ByGroup, sentences: list[list[int]], sources: int, reasoning: int, length: int
+) -> Trials:
+    """Each sentence gets the sources, and the reasoning before it, that move its tokens most."""
+    groups, last = sources + reasoning, _rerun(len(estimates), length)
+    count = min(groups, _MOST_TRIALS, max(length, _FEWEST_TOKENS) // last)
+    trials = torch.full((count, len(estimates)), -1)
+    for k, rows in reversed([*enumerate(sentences)]):
+        moved = estimates[rows, : min(groups, sources + k)].abs().sum(0)
+        # In order, so that where all fit, one trial hides the same source from every sentence.
+        chosen = moved.topk(min(count, len(moved))).indices.sort().values
+        padded = torch.nn.functional.pad(chosen, (0, count - len(chosen)), value=-1)
+        trials[:, : max(rows, default=-1) + 1] = padded[:, None]
+    return trials
 
 
-def _sent_back(slope: Tensor, value: Tensor) -> Float[Tensor, "head src dest"]:
-    values = value[0].float().transpose(0, 1)
-    return values.repeat_interleave(slope.shape[2] // len(values), 0) @ slope[0].permute(1, 2, 0)
+def unseen(trials: Trials, owners: Owners) -> Bool[Tensor, "trial last src"]:
+    """The prompt's last tokens go with the answer's first."""
+    count, length = trials.shape[1], len(owners)
+    dests = torch.arange(length - _rerun(count, length), length)
+    hidden = trials[:, (dests - (length - count)).clamp_min(0), None] == owners
+    hidden[:, range(len(dests)), dests] = False
+    # Idle heads rest on the first position. Were its token deleted, the next would take its part.
+    hidden[..., 0] = False
+    return hidden
 
 
-def by_gradient(
-    attention: Attention,
-    slope: Float[Tensor, "1 dest head d_head"],
-    members: Float[Tensor, "src group"],
-    first: int,
-) -> ByGroup:
-    """For the positions from `first` on, which predict the answer."""
-    pattern = attention.pattern.block(ALL, slice(first, None))
-    return removed(pattern, pattern * sent(slope[:, first:], attention.value), members)
+def measured(estimates: ByGroup, trials: Trials, lost: Float[Tensor, "trial target"]) -> ByGroup:
+    scores, ran = estimates.clone(), trials >= 0
+    scores[ran.nonzero()[:, 1], trials[ran]] = lost[ran]
+    return scores
 
 
-def with_shared(own: ByGroup, shared: Float[Tensor, " group"]) -> ByGroup:
-    """One backward pass cannot tell which tokens the prompt's own reading served. So each gets
-    a part of that by the size of its own score."""
-    sizes = own.abs() + 1e-12
-    return own + shared * sizes / sizes.sum(0)
+def _rerun(targets: int, length: int) -> int:
+    return min(length, _QUESTION + targets - 1)
 
 
 def traced(

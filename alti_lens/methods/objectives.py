@@ -50,16 +50,15 @@ def of_metrics(readout: Readout, metrics: list[list[Metric]]) -> Objective:
     return _through_layer(readout, slopes, values)
 
 
-def of_logprobs(readout: Readout, ids: Int[Tensor, "batch query"]) -> tuple[Objective, Tensor]:
-    """Each query's token, all at once. Also gives the gradient at the unembedding's input."""
-    logits = readout.activation()
+def of_logprobs(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
+    """Each query's token, all at once."""
+    logits = readout.logits
     values, ids = logits.log_softmax(-1), ids.to(logits.device)[..., None]
     chosen = values.gather(-1, ids)[..., 0]
     slopes = values.exp_().neg_().scatter_add_(-1, ids, values.new_ones(ids.shape))
     if readout.cap is not None:
         slopes *= 1 - (logits / readout.cap) ** 2
-    w, parts = _at_features(readout, slopes)
-    return _through_head(readout, w, chosen - along(w, readout.features), chosen, parts), w
+    return _through_layer(readout, slopes, chosen)
 
 
 def spread(objective: Objective, streams: Stream, weights: Scalars) -> Objective:

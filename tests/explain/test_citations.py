@@ -1,4 +1,4 @@
-"""`al.cite`, against autograd on the model's own patterns, and against deleting sentences."""
+"""`al.cite`, against the model's own patterns, and against passes with a mask made by hand."""
 
 import json
 
@@ -13,6 +13,11 @@ from tiny import close
 
 import alti_lens as al
 from alti_lens import cli
+from alti_lens.calls.call import Call
+from alti_lens.calls.citing import Answered
+from alti_lens.explain import cite
+from alti_lens.host import hiding
+from alti_lens.host.adapters import adapt
 from alti_lens.methods import citations
 from alti_lens.text import sources
 
@@ -36,7 +41,7 @@ def plain(path, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(path, **options).float().eval()
 
 
-def naive(model, prompt, answer, groups, backward):
+def estimated(model, prompt, answer, groups):
     """From the eager model's own patterns and values, one head and one source at a time."""
     layers, seen, first = model.model.layers, {}, len(prompt) - 1
     modules = [m for b in layers for m in (b.self_attn.v_proj, b.self_attn.o_proj)]
@@ -53,26 +58,34 @@ def naive(model, prompt, answer, groups, backward):
     read = (slope * normed / stream)[0]  # An RMSNorm at its real scale is this gain.
 
     scores = torch.zeros(len(groups))
-    for layer, (block, A) in enumerate(zip(layers, output.attentions, strict=True)):
+    for block, A in zip(layers, output.attentions, strict=True):
         A, attention = A[0], block.self_attn
         v = seen[attention.v_proj][1][0].view(-1, 2, 8).repeat_interleave(2, 1)
-        z = seen[attention.o_proj][0]
-        (gradient,) = torch.autograd.grad(total, z, retain_graph=True)
-        z, gradient = z[0].view(-1, 4, 8), gradient[0].view(-1, 4, 8)
+        z = seen[attention.o_proj][0][0].view(-1, 4, 8)
         direct = (read @ attention.o_proj.weight).view(-1, 4, 8)
         for k, group in enumerate(groups):
             weight = A[:, :, group].sum(-1).T[..., None]
             sent = torch.einsum("hij,jhe->ihe", A[:, :, group], v[group])
-            moved = sent - weight * z
-            removed = (moved / (1.05 - weight))[first:]
-            if not backward:
-                scores[k] += (direct[first:] * removed).sum()
-                continue
-            scores[k] += (direct * sent).sum() / 2
-            if layer >= 1:
-                others = [i for i in range(first) if i not in group]
-                scores[k] += (gradient[first:] * removed).sum() + (gradient * moved)[others].sum()
+            scores[k] += (direct * (sent - weight * z) / (1.05 - weight))[first:].sum()
     return scores.detach()
+
+
+@torch.no_grad()
+def lost(model, prompt, answer, hidden):
+    """By token. `hidden(row)` are the positions that a row of the pattern does not see."""
+    ids = torch.tensor([prompt + answer[:-1]])
+    mask = torch.full((ids.shape[1],) * 2, -torch.inf).triu(1)
+    for row in range(max(0, len(prompt) - 24), len(mask)):
+        mask[row, [k for k in hidden(row) if k not in (0, row)]] = -torch.inf
+    before, after = (
+        model(ids, attention_mask=given).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        for given in (None, mask[None, None])
+    )
+    return (before - after)[range(len(answer)), answer]
+
+
+def measured(model, prompt, answer, groups):
+    return torch.stack([lost(model, prompt, answer, lambda _, g=g: g).sum() for g in groups])
 
 
 @pytest.mark.parametrize("method", ["removal", "removal-direct"])
@@ -82,13 +95,60 @@ def test_the_scores_are_the_equations(saved, llama, method):
         cited = al.cite(model, STORY, " So Bob is short.", method=method, prepend_bos=False)
         groups = [cited._tokens.find(sentence) for sentence in cited.sources]
         answer = list(cited._target.ids)
-        expected = naive(eager, cited.token_ids, answer, groups, method == "removal")
+        expected = (measured if method == "removal" else estimated)(
+            eager, cited.token_ids, answer, groups
+        )
         assert cited.sources == ["Ann is tall.", "Bob is short.", "Cy is here."]
         close(cited.scores[0], expected, 1e-4)
         logits = tiny.logits(eager, cited.token_ids + answer[:-1])[-len(answer) :]
         close(cited.logprob[0], logits.log_softmax(-1)[range(len(answer)), answer].mean(), 1e-4)
     assert torch.is_grad_enabled()
     assert all(weight.grad is None for weight in eager.parameters())
+
+
+def test_where_few_trials_fit_each_statement_gets_its_own(saved, monkeypatch):
+    model, story = plain(saved), " ".join(f"Box {k} holds {k * k} pears." for k in range(9))
+    monkeypatch.setattr(citations, "_MOST_TRIALS", 2)
+    cited, direct = (
+        al.cite(model, story, " Take one. Leave the rest.", method=method)
+        for method in ("removal", "removal-direct")
+    )
+    groups = [cited._tokens.find(sentence) for sentence in cited.sources]
+    expected, statements = direct._by_token.clone(), (slice(3), slice(3, None))
+    chosen = [sorted(expected[rows].abs().sum(0).topk(2).indices.tolist()) for rows in statements]
+    assert chosen[0] != chosen[1]
+    for pair in zip(*chosen, strict=True):
+        second = len(cited.token_ids) + 2  # the position that predicts "Leave"
+        hidden = [groups[pair[row >= second]] for row in range(second + 9)]
+        by_token = lost(model, cited.token_ids, list(cited._target.ids), hidden.__getitem__)
+        for rows, source in zip(statements, pair, strict=True):
+            expected[rows, source] = by_token[rows]
+    close(cited._by_token, expected, 1e-4)
+
+
+@tiny.every(tiny.DECODERS)
+def test_trials_side_by_side_are_whole_passes(make, family, monkeypatch):
+    model, ids, passes, whole = make(family), tiny.ids(40).tolist(), [], hiding.whole
+    parts = sources.Parts(["a", "b", "c"], [[0, 1, 2], [*range(5, 20)], [32, 33, 34]])
+    case = Answered(ids[:36], ids[36:], parts, sources.Parts(["d"], [[0, 1, 2, 3]]), 0)
+    monkeypatch.setattr(hiding, "_PACKED", 60)
+    monkeypatch.setattr(hiding, "whole", lambda *given: passes.append(1) or whole(*given))
+    quick, _ = cite.scored(Call(adapt(model)), case, "removal")
+    if make is tiny.hugging_face and tiny.TL >= (4, 0):
+        assert bool(passes) == (family in ("bloom", "gpt_neo"))
+    monkeypatch.setattr(hiding, "new_cache", lambda _: None)
+    close(
+        quick, cite.scored(Call(adapt(model)), case, "removal")[0], 2e-4 * (1 + quick.abs().max())
+    )
+    assert passes
+    assert quick[:, 2].abs().sum() > 1e-3
+
+
+def test_a_model_that_ignores_the_mask_gets_whole_passes(saved, monkeypatch):
+    model = plain(saved)
+    expected = al.cite(model, STORY, " Bob.").scores
+    monkeypatch.setattr(hiding, "_as_the_model_takes", lambda *_: None)
+    close(al.cite(model, STORY, " Bob.").scores, expected, 1e-4)
 
 
 def test_it_explains_the_run_under_a_hook(saved):

@@ -220,7 +220,7 @@ class Plain(Host):
 
     def forward(self, feed: Feed, **options: Any) -> Tensor | None:
         if self.kind != "encoder":
-            options |= self._uncached()
+            options = self._uncached() | options
         ids, given = self._arguments(feed)
         first = feed[self.wiring.stacks[0].name]
         # Without a mask, attention takes its fastest path. Causal rows never see what follows.

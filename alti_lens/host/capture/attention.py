@@ -27,9 +27,9 @@ from .lazy import Lazy, State, by_head, computed, stage
 SMALL = 2**20
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
 _BIASED = {torch.baddbmm, Tensor.baddbmm}
-_SOFTMAX = {torch.softmax, Tensor.softmax, nn.functional.softmax}
+SOFTMAX = {torch.softmax, Tensor.softmax, nn.functional.softmax}
 _CPU_GROUPS = torch.__version__ >= "2.9"  # whether its fused attention lets heads share keys
-_SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ class Watch(TorchFunctionMode):
         if self.paused:
             pass
         elif func is scaled_dot_product_attention:
-            given = dict(zip(_SDPA, args, strict=False)) | kwargs
+            given = dict(zip(SDPA_ARGUMENTS, args, strict=False)) | kwargs
             result = self._sdpa(partial(func, *args, **kwargs), **given)
-        elif func in _SOFTMAX:
+        elif func in SOFTMAX:
             self.has_softmax = True
         elif func in _PRODUCTS and len(args) == 2 and self.has_softmax:
             result = self._mix(*args)
@@ -128,9 +128,7 @@ class Watch(TorchFunctionMode):
         values = by_head(value, batch)
         if isinstance(weights, Lazy) and stage(weights) == "weights":
             form = self._simplified(weights.state.form)
-            # Only torch's own attention has a backward pass.
-            if not value.requires_grad or (_is_fusable(form) and form.sinks is None):
-                return self._attend(form, values).reshape(*weights.shape[:-1], -1)
+            return self._attend(form, values).reshape(*weights.shape[:-1], -1)
         weights = computed(weights)
         return self._reported(StoredPattern(by_head(weights, batch)), values, weights @ value)
 

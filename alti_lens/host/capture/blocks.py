@@ -161,10 +161,8 @@ class BlockReader:
         causal = causal and self.seen.live and not self.host.hooks
         edits = BranchEdits(mixed.gate + of_heads, of_results, rounding + of_output, of_added)
         terms = pattern, value, W_O, bias, norm
-        watched = self.seen.mixed.get(f"{self.block}.{wiring.module}")
-        live = watched.output if watched and watched.output.requires_grad else None
         more = mixed.delayed, wiring.mixer == "mamba"
-        return Attention(*terms, wiring.cross, edits, shift, causal, z, live, *more), added
+        return Attention(*terms, wiring.cross, edits, shift, causal, z, *more), added
 
     def parallel(self) -> tuple[Attention, Stream]:
         (first, one), (second, other) = map(self.attention, self.stack.attention)

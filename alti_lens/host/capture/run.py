@@ -46,8 +46,7 @@ class Run:
     columns: Columns | None = None
     place: Place | None = None
     last_mlp: bool = False  # without it and `columns`, the run ends at the last attention
-    # From this layer up, gradients can then be taken from `features` to an attention's `mixed`.
-    graph_from: int | None = None
+    keys_and_values: Any = None  # a cache of transformers', for the run to fill
 
     def __post_init__(self) -> None:
         host = self.host
@@ -59,7 +58,6 @@ class Run:
         self.reader: BlockReader | None = None
         self.stream: Stream | None = None
         self.readout: Readout | None = None
-        self.features: Tensor | None = None  # the unembedding's input, at every column
         # The block that holds the place. Those above it do not run.
         self.place_index = None
         if self.place and self.place.layer is not None:
@@ -86,8 +84,6 @@ class Run:
             if (block := stack.block) in tapped:  # ALBERT's layers are all one block.
                 continue
             tapped.add(block)
-            if index == self.graph_from:
-                taps.start_graph(f"{block}.{stack.input}")
             # The last MLP mixes nothing. Earlier blocks have vouched for the wiring by then.
             may_end = index == len(self.order) - 1 > 0 and len(stack.attention) == 1
             may_end = may_end and host.family.tested and not host.hooks
@@ -116,17 +112,15 @@ class Run:
             if host.head.predicts == "token" and not (host.has_stock_head or host.hooks):
                 taps.narrow(f"{host.head.unembed}:in", self.columns)
 
-        logits = None
+        logits, cached = None, {"past_key_values": self.keys_and_values, "use_cache": True}
         with suppress(_Done):
-            logits = host.forward(self.feed)
+            logits = host.forward(self.feed, **({} if self.keys_and_values is None else cached))
         if self.place and self.place.site and self.readout is None:
             raise AltiError(
                 f"{self.place.name} never ran. Switch that hook on, or choose another place."
             )
         if self.done != len(self.order):
             self.refuse_order(self.ran)
-        if self.graph_from is not None:
-            self.features = taps.original(readout.input_site(host))
         with _full_precision(host):
             return self.readout or self.read_head(logits)
 
@@ -136,7 +130,7 @@ class Run:
         is_small = batch * self.host.n_heads * dests * sources < attention.SMALL
         is_eager = self.host.setting("_attn_implementation", "eager") == "eager"
         is_shown = wiring.pattern and is_eager and (is_small or attention.needs_pattern(self.host))
-        if self.graph_from is not None or not is_shown:
+        if not is_shown:
             taps.watch(f"{block}.{wiring.module}", f"{block}.{wiring.z}", (batch, dests, sources))
 
     def replay(self, cache: Cached) -> Readout | None:

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...errors import AltiError
@@ -67,20 +66,6 @@ class Taps:
         module = module._modules.get("_original_component", module)
         self._hooks.enter_context(intercept(module, part, lambda u: pick(u, columns)))
         self.narrowed = True
-
-    def start_graph(self, site: str) -> None:
-        """For a pass inside `no_grad`, whose end then switches gradients off again."""
-
-        def start(stream: Tensor) -> Tensor:
-            torch.set_grad_enabled(True)
-            return stream.detach().requires_grad_().clone()  # Some add to it in place.
-
-        path, _, part = site.partition(":")
-        self._hooks.enter_context(intercept(self._host.find(path), part, start, first=True))
-
-    def original(self, site: str) -> Tensor:
-        """The model's own tensor, and no copy."""
-        return self._seen[site][0]
 
     def get(self, site: str) -> Tensor | None:
         """What the model went on with, after the user's hooks."""

@@ -1,0 +1,165 @@
+"""An answer's log-probabilities, when a decoder's last positions cannot see some earlier ones.
+
+Those earlier ones do not change, so only the last are run again, for all trials side by side, on
+the first pass's keys and values. A model that cannot do that gets a whole pass for each trial.
+"""
+
+from collections.abc import Callable
+from inspect import signature
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+from ..errors import AltiError
+from ..text.positions import Feed
+from ..trace import Readout, centre
+from . import outputs
+from .adapters import Host
+from .capture import checks
+from .capture.attention import SDPA_ARGUMENTS, SOFTMAX
+from .hooks import intercept
+
+Unseen = Bool[Tensor, "trial last src"]
+Logprobs = Float[Tensor, "trial target"]
+_PACKED = 512  # tokens in one pass; each also scores the other trials' keys, for nothing
+_CONTROL = 2  # positions that run again with nothing hidden
+_PLAINLY_CACHED = {"full_attention", "sliding_attention", "chunked_attention"}
+_OF_SCORES = {*SOFTMAX, torch.logsumexp, Tensor.logsumexp}  # Some weigh their sinks by the latter.
+
+
+def new_cache(host: Host) -> Any:
+    """For the first pass to fill, or None. Hooks must meet whole passes."""
+    from transformers import DynamicCache
+
+    if host.inner is None or host.hooks or {*host.setting("layer_types", ())} - _PLAINLY_CACHED:
+        return None
+    takes = signature(host.inner.forward).parameters
+    return DynamicCache() if {"past_key_values", "position_ids"} <= {*takes} else None
+
+
+def continued(
+    host: Host,
+    cache: Any,
+    ids: Int[Tensor, " src"],
+    unseen: Unseen,
+    answer: list[int],
+    head: Readout,
+) -> Logprobs | None:
+    """None unless, with nothing hidden, the model gives `head`'s last logits again."""
+    (_, last, length), count, parts = unseen.shape, len(answer), []
+    control = min(_CONTROL, count)
+    expected = centre(head.logits[:, -control:])
+    for some in unseen.split(max(1, _PACKED // last)):
+        runs = [*some, some.new_zeros(control, length)]
+        read = torch.cat([torch.arange(len(run)) >= len(run) - count for run in runs])
+        try:
+            logits = _side_by_side(host, cache, ids, runs, read).float()
+        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
+            return None  # Each model that makes its own masks refuses ours in another way.
+        again = centre(logits[None, -control:]).to(expected)
+        if not checks.excess(again, expected, 2 * head.tolerance * checks.size(expected)) <= 0:
+            return None
+        logits = logits[:-control].unflatten(0, (len(some), count))
+        parts.append(logits.log_softmax(-1)[:, range(count), answer])
+    return torch.cat(parts)
+
+
+def _side_by_side(
+    host: Host,
+    cache: Any,
+    ids: Int[Tensor, " src"],
+    runs: list[Bool[Tensor, "last src"]],
+    read: Bool[Tensor, " packed"],
+) -> Float[Tensor, "read d_vocab"]:
+    """One row holds all runs. Each sees the cache up to its first position, and then itself."""
+    length, device = len(ids), host.device
+    positions = torch.cat([torch.arange(length - len(run), length) for run in runs])
+    cached = torch.cat([pad(~run[:, : length - len(run)], (0, len(run))) for run in runs])
+    own = torch.block_diag(*(~run[:, length - len(run) :] for run in runs)).tril()
+    distance = positions[:, None] - torch.cat([torch.arange(length), positions])
+    mask = _as_the_model_takes(host, torch.cat([cached, own], 1), distance)
+    kept = read.nonzero()[:, 0].to(device)
+    with (
+        host.running(),
+        intercept(host.find(host.head.unembed), "in", lambda u: u[:, kept.to(u.device)]),
+    ):
+        logits = host.inner(
+            ids[positions][None].to(device),
+            attention_mask=mask,
+            position_ids=positions[None].to(device),
+            past_key_values=cache,
+            use_cache=True,
+        ).logits
+    cache.crop(-len(positions))
+    return logits[0]
+
+
+def _as_the_model_takes(
+    host: Host, seen: Bool[Tensor, "dest src"], distance: Int[Tensor, "dest src"]
+) -> Tensor | dict[str, Tensor]:
+    def added(allowed: Tensor) -> Tensor:
+        zeros = torch.zeros(1, 1, *allowed.shape, dtype=host.weight.dtype, device=host.device)
+        return zeros.masked_fill_(~allowed.to(host.device), torch.finfo(zeros.dtype).min)
+
+    window = host.setting("sliding_window")
+    if not window or distance.max() < window:
+        return added(seen)
+    near = added(seen & (distance < window))
+    if host.setting("layer_types") is None:
+        return near
+    return {"full_attention": added(seen), "sliding_attention": near}
+
+
+def whole(host: Host, feed: Feed, unseen: Unseen, answer: list[int]) -> Logprobs:
+    """`feed` has a row for each trial."""
+    _, last, length = unseen.shape
+    with _Hiding(pad(unseen, (0, 0, length - last, 0))) as mode:
+        logprobs = outputs.logprobs(host, feed, answer)
+    if mode.count < sum(len(layer.attention) for layer in host.layers()):
+        raise AltiError(
+            f"{host.name} has attention without torch's softmax, so no source can be hidden from "
+            'it. Use method="removal-direct".'
+        )
+    return logprobs
+
+
+class _Hiding(TorchFunctionMode):
+    def __init__(self, unseen: Bool[Tensor, "batch dest src"]) -> None:
+        super().__init__()
+        self.unseen, self.count = unseen[:, None], 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, length = kwargs or {}, self.unseen.shape[-1]
+        if func is scaled_dot_product_attention:
+            self.count += 1
+            return self._sdpa(func, **dict(zip(SDPA_ARGUMENTS, args, strict=False)), **kwargs)
+        # A sink is one more column.
+        shapes = (length, length), (length, length + 1)
+        if func in _OF_SCORES and args and args[0].ndim > 2 and args[0].shape[-2:] in shapes:
+            self.count += func in SOFTMAX
+            scores = args[0].reshape(len(self.unseen), -1, *args[0].shape[-2:])
+            args = self._hidden(scores).reshape(args[0].shape), *args[1:]
+        return func(*args, **kwargs)
+
+    def _sdpa(
+        self,
+        func: Callable[..., Tensor],
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+        **given: Any,
+    ) -> Tensor:
+        bias = given["query"].new_zeros(self.unseen.shape)
+        if is_causal:
+            attn_mask = torch.ones_like(bias[0], dtype=torch.bool).tril()
+        if attn_mask is not None:
+            is_bias = attn_mask.is_floating_point()
+            bias = bias + attn_mask if is_bias else bias.where(attn_mask, -torch.inf)
+        return func(**given, attn_mask=self._hidden(bias))
+
+    def _hidden(self, scores: Float[Tensor, "batch head dest src"]) -> Tensor:
+        unseen = pad(self.unseen, (0, scores.shape[-1] - self.unseen.shape[-1]))
+        return scores.masked_fill(unseen.to(scores.device), -torch.inf)
