@@ -124,7 +124,7 @@ class Host(ABC):
             raise AltiError(
                 f"{type(self.inner).__name__} has no head that can be read, and is no "
                 "sentence-transformers model with a known pooling, so it has no logit to explain. "
-                "al.alti(model, ...) needs no head."
+                "al.alti(model, ...) needs no head, and nor does direction= with at=."
             )
         return self.wiring.head
 
