@@ -27,9 +27,11 @@ _FEWEST_TOKENS, _MOST_TRIALS = 256, 32
 
 
 def removed(pattern: ByEdge, edges: ByEdge, members: Float[Tensor, "src group"]) -> ByGroup:
-    weights, parts = (u[0].float() @ members.to(edges) for u in (pattern, edges))
-    parts -= weights * parts.sum(-1, keepdim=True)
-    return (parts / (1 + _SLACK - weights)).sum(0)
+    # Transposed, as both lie in memory.
+    groups = members.to(edges).T.expand(edges.shape[1], -1, -1)
+    weights, parts = (groups.bmm(u[0].float().mT) for u in (pattern, edges))
+    parts -= weights * parts.sum(1, keepdim=True)
+    return (parts / (1 + _SLACK - weights)).sum(0).T
 
 
 def plan(

@@ -159,7 +159,7 @@ def _attention(
     _add(parts.by_output[:, :, layer, shown], by_head(along(reads, attention.z)))
 
     pattern = attention.pattern.block()
-    edges = pattern * sent(reads, attention.value)
+    edges = sent(reads, attention.value).mul_(pattern)
     for route in attention.routes()[1:]:
         edges += route.pattern.block() * sent(reads, route.value)
     if visit:
@@ -176,11 +176,11 @@ def _attention(
 def sent(
     reads: Float[Tensor, "batch query head d_head"], value: Float[Tensor, "batch src group d_head"]
 ) -> ByEdge:
-    """Each source's value, along what each head's output is read by."""
-    axes = "batch query (group each) d -> batch group (each query) d"
-    grouped = rearrange(reads, axes, group=value.shape[2])
-    along_reads = grouped @ rearrange(value.float(), "batch src group d -> batch group d src")
-    return along_reads.view(len(reads), reads.shape[2], reads.shape[1], -1)
+    """Each source's value, along what each head's output is read by. Laid out as a pattern is."""
+    values = value.float().transpose(1, 2)
+    if (share := reads.shape[2] // value.shape[2]) > 1:
+        values = values.repeat_interleave(share, 1)
+    return (values @ reads.permute(0, 2, 3, 1)).mT
 
 
 def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:

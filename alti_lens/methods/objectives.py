@@ -53,12 +53,14 @@ def of_metrics(readout: Readout, metrics: list[list[Metric]]) -> Objective:
 def of_logprobs(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
     """Each query's token, all at once."""
     logits = readout.logits
-    values, ids = logits.log_softmax(-1), ids.to(logits.device)[..., None]
-    chosen = values.gather(-1, ids)[..., 0]
-    slopes = values.exp_().neg_().scatter_add_(-1, ids, values.new_ones(ids.shape))
+    # Spelt out, since torch's softmax would first transpose the logits.
+    shifted, ids = logits - logits.amax(-1, keepdim=True), ids.to(logits.device)[..., None]
+    own = shifted.gather(-1, ids)
+    total = shifted.exp_().sum(-1, keepdim=True)
+    slopes = shifted.div_(-total).scatter_add_(-1, ids, torch.ones_like(own))
     if readout.cap is not None:
         slopes *= 1 - (logits / readout.cap) ** 2
-    return _through_layer(readout, slopes, chosen)
+    return _through_layer(readout, slopes, (own - total.log())[..., 0])
 
 
 def spread(objective: Objective, streams: Stream, weights: Scalars) -> Objective:
@@ -114,18 +116,16 @@ def _through_layer(
 
 def _at_features(readout: Readout, slope: Tensor) -> tuple[Tensor, tuple]:
     """The direction before the unembedding, and what the edits after it bring."""
-    w, parts = readout.scale * slope, []
+    w, parts = slope if readout.scale == 1 else readout.scale * slope, []
     for edit in reversed(readout.edits):
         parts.append((edit.name, along(w, edit.offset)))
         w = edit.pull(w)
     if readout.W_U is not None:
-        used = w.flatten(0, 1).any(0).nonzero()[:, 0]  # Most metrics read few of the logits.
-        few = len(used) < w.shape[-1] // 8
-        w = (
-            w[..., used] @ readout.W_U.T[used].float()
-            if few
-            else (w.to(readout.W_U) @ readout.W_U.T).float()
-        )
+        if w.count_nonzero() < w.shape[-1] // 8:  # Most metrics read few of the logits.
+            used = w.flatten(0, 1).any(0).nonzero()[:, 0]
+            w = w[..., used] @ readout.W_U.T[used].float()
+        else:
+            w = (w.to(readout.W_U) @ readout.W_U.T).float()
     return w, tuple(parts)
 
 
