@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from .scratch import scratch
 from .trace import ALL, Columns, StoredPattern, pick
@@ -74,15 +75,15 @@ class ComputedPattern:
 
     def rounding(self) -> Float[Tensor, "batch dest"]:
         """How far float32 may move a row's weights. Pythia's scores reach 100,000."""
-        query, key = (u.detach().norm(dim=-1).float() for u in (self.query, self.key))
-        key = key.amax(-1, keepdim=True).repeat_interleave(self.shape[1] // key.shape[1], 1)
-        return (query * key).amax(1) * (abs(self.scale) * torch.finfo(torch.float32).eps)
+        query, key = (vector_norm(u, dim=-1).float() for u in (self.query, self.key))
+        sizes = query.unflatten(1, (key.shape[1], -1)) * key.amax(-1)[..., None, None]
+        return sizes.amax((1, 2)) * (abs(self.scale) * torch.finfo(torch.float32).eps)
 
     def centred(self) -> "ComputedPattern":
         """The same pattern from smaller scores: a softmax ignores what all keys share."""
         if self.cap is not None or self.sinks is not None or self.key.element_size() < 4:
             return self
-        return replace(self, key=self.key - self.key.detach().mean(2, keepdim=True))
+        return replace(self, key=self.key - self.key.mean(2, keepdim=True))
 
     def times(
         self, value: Float[Tensor, "batch group src d_head"]

@@ -37,8 +37,8 @@ def pick(
     u: Float[Tensor, "batch dest *any"], columns: Columns
 ) -> Float[Tensor, "batch query *any"]:
     columns = columns.to(u.device, non_blocking=True)
-    if len(u) == 1:
-        return u.index_select(1, columns[0])
+    if len(u) == 1:  # `index_select` is the quickest, but first copies what is not contiguous.
+        return u.index_select(1, columns[0]) if u.is_contiguous() else u[:, columns[0]]
     return u[torch.arange(len(u), device=u.device)[:, None], columns]
 
 

@@ -42,6 +42,7 @@ class Host(ABC):
         self.holder = model  # What the user gave, which may carry the tokenizer.
         self.inner = inner  # The Hugging Face model, where there is one.
         self.family = families.family(model_type)
+        self._found: dict[str, Any] = {}
         self.survey = survey(inner, model)
         self.hooks = tuple(sorted(self.survey.hooked))
         self.wiring = self._wiring()
@@ -52,6 +53,11 @@ class Host(ABC):
 
     def find(self, path: str) -> Any:
         """The module at a path, or None."""
+        if path not in self._found:
+            self._found[path] = self._walk(path)
+        return self._found[path]
+
+    def _walk(self, path: str) -> Any:
         module = self.model
         for name in filter(None, path.split(".")):
             inside = module._modules

@@ -116,7 +116,7 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         reader.ledger.expect(onto.max().float(), reader.where, reader.blame.padding)
     allowed: Any = reader.tolerance
     if mixed and mixed.rounding is not None:
-        rounding = mixed.rounding.to(reader.device)
+        rounding = mixed.rounding().to(reader.device)
         allowed += (rounding if columns is None else pick(rounding, columns)).clamp_max(_ROUNDING)
     excess = _excess(rows, value, real, allowed, mask)
     if wiring.pattern and reader.host.hooks and not checks.holds(excess, reader.where):
