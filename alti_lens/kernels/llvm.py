@@ -15,14 +15,10 @@ from .tile import Tile
 LANES = 16
 
 
-class Kernel:
-    """`tiled.reduce` as machine code, for one head count and one measure."""
-
-    def __init__(self, heads: int, squares: bool, cpu: str | None = None) -> None:
+class _Compiled:
+    def __init__(self, write: Callable[[int], Any], cpu: str | None) -> None:
         """`cpu` is for tests: an older processor that this one can stand in for."""
         import llvmlite.binding as llvm
-
-        from .llvm_ir import ARGUMENTS, build
 
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -30,14 +26,31 @@ class Kernel:
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=cpu or llvm.get_host_cpu_name(), features=features, jit=True
         )
-        lanes = LANES if "+avx512f" in features.split(",") else LANES // 2
-        module = llvm.parse_assembly(str(build(heads, lanes, squares)))
+        writer = write(LANES if "+avx512f" in features.split(",") else LANES // 2)
+        module = llvm.parse_assembly(str(writer.module))
         module.verify()
         # The engine owns the code, so it must live as long as the address.
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
-        self._address = self._engine.get_function_address("reduce")
-        self._names, self._heads = ARGUMENTS, heads
+        self._address, self._names = self._engine.get_function_address("run"), writer.arguments
+
+    def __call__(self, tensors: dict[str, Tensor], **values: int) -> None:
+        for name, u in tensors.items():
+            values[name] = u.data_ptr()
+            values |= {f"{name}_{axis}": stride for axis, stride in enumerate(u.stride())}
+        given = [0, *(values.get(name, 0) for name in self._names)]
+        arguments = (ctypes.c_int64 * len(given))(*given)
+        _run(self._address, ctypes.addressof(arguments), torch.get_num_threads())
+
+
+class Kernel:
+    """`tiled.reduce` as machine code, for one head count and one measure."""
+
+    def __init__(self, heads: int, squares: bool, cpu: str | None = None) -> None:
+        from .llvm_reduce import Reduce
+
+        self._code = _Compiled(lambda lanes: Reduce(lanes, heads, squares), cpu)
+        self._heads = heads
 
     def __call__(self, tile: Tile) -> None:
         # Machine code checks nothing, so everything that it assumes is made true here.
@@ -66,13 +79,8 @@ class Kernel:
         ):
             raise ValueError("The fused kernel got tensors that do not fit together.")
 
-        values = dict.fromkeys(self._names, 0) | {name: u.data_ptr() for name, u in tensors.items()}
-        for name, u in tensors.items():
-            values |= {f"{name}_{axis}": stride for axis, stride in enumerate(u.stride())}
-        values |= dict(batch=batch, dests=dests, sources=sources, width=width)
-        values |= dict(lengths=lengths.data_ptr(), causal=tile.causal)
-        arguments = (ctypes.c_int64 * len(self._names))(*(values[name] for name in self._names))
-        _run(self._address, ctypes.addressof(arguments), torch.get_num_threads())
+        sizes = {"batch": batch, "dests": dests, "sources": sources, "width": width}
+        self._code(tensors | {"lengths": lengths}, causal=tile.causal, **sizes)
 
 
 def _in_rows(u: Tensor) -> Tensor:
