@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import warn
@@ -47,10 +48,33 @@ class Kernel:
     """`tiled.reduce` as machine code, for one head count and one measure."""
 
     def __init__(self, heads: int, squares: bool, cpu: str | None = None) -> None:
+        from .llvm_project import DEEPEST, Project
         from .llvm_reduce import Reduce
 
         self._code = _Compiled(lambda lanes: Reduce(lanes, heads, squares), cpu)
-        self._heads = heads
+        self._projection, self._deepest, self._heads = _Compiled(Project, cpu), DEEPEST, heads
+
+    def project(
+        self,
+        value: Float[Tensor, "token group d_head"],
+        W_O: Float[Tensor, "head d_head d_model"],
+        sent: Float[Tensor, "head token d_model"],
+    ) -> bool:
+        """Fill `sent`, unless the tensors are not as the machine code assumes. Say whether."""
+        (tokens, groups, _), (heads, depth, width) = value.shape, W_O.shape
+        tensors = {"value": value, "weight": W_O, "sent": sent}
+        fits = (
+            all(u.dtype == torch.float32 and u.is_cpu for u in tensors.values())
+            and (value.shape[2], sent.shape) == (depth, (heads, tokens, width))
+            and value.stride(2) == sent.stride(2) == 1
+            and (W_O.stride(2) == 1 or (W_O.stride(1) == 1 and depth % LANES == 0))
+            and heads % groups == width % LANES == 0
+            and depth <= self._deepest
+        )
+        if fits:
+            sizes = {"tokens": tokens, "heads": heads, "depth": depth, "width": width}
+            self._projection(tensors, share=heads // groups, **sizes)
+        return fits
 
     def __call__(self, tile: Tile) -> None:
         # Machine code checks nothing, so everything that it assumes is made true here.

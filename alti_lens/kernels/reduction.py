@@ -76,10 +76,7 @@ def proximity(
     limit = max(1, _CHUNK[on] // (heads * max(width, dests)))
     for rows, columns in _chunks(batch, sources, limit):
         chunk, first = value[rows, columns].to(W_O), columns.start if causal else 0
-        shared = chunk.flatten(0, 1).transpose(0, 1)
-        if len(shared) != heads:
-            shared = shared.repeat_interleave(heads // len(shared), 0)
-        sent = torch.bmm(shared, W_O, out=scratch("sent", (*shared.shape[:2], width), W_O))
+        sent = _sent(chunk.flatten(0, 1), W_O, kernel)
         block = pattern.block(rows, slice(first, None), columns, fleeting=True)
         tile = Tile(
             block,
@@ -97,6 +94,20 @@ def proximity(
     if own is not None:
         own = own[..., :d_model] if scale is None else own[..., :d_model].mul_(scale)
     return raw.sqrt_() if measure == "l2_norm" else raw, own
+
+
+def _sent(
+    value: Float[Tensor, "token group d_head"],
+    W_O: Float[Tensor, "head d_head d_model"],
+    kernel: Callable[[Tile], None],
+) -> Float[Tensor, "head token d_model"]:
+    heads, shared = len(W_O), value.transpose(0, 1)
+    sent = scratch("sent", (heads, len(value), W_O.shape[-1]), W_O)
+    if isinstance(kernel, llvm.Kernel) and kernel.project(value, W_O, sent):
+        return sent
+    if len(shared) != heads:
+        shared = shared.repeat_interleave(heads // len(shared), 0)
+    return torch.bmm(shared, W_O, out=sent)
 
 
 def _kernel(

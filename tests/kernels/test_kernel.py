@@ -74,6 +74,27 @@ def test_the_fused_kernel_equals_the_torch_path(seed, size, window):
         close(a, b, 1e-4)
 
 
+@given(
+    tokens=st.integers(1, 11),
+    share=st.sampled_from([1, 2, 4]),
+    depth=st.sampled_from([3, 16, 80, 256, 272]),
+    width=st.sampled_from([16, 48, 144]),
+)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("make", [llvm.kernel, with_avx2][: 1 + (platform.machine() == "x86_64")])
+def test_the_projection_is_a_product_or_declines(make, transposed, tokens, share, depth, width):
+    value, W_O = (
+        torch.randn(tokens, 4 // share, 2 * depth)[..., depth:],
+        torch.randn(4, depth, width),
+    )
+    W_O = W_O.permute(2, 0, 1).contiguous().permute(1, 2, 0) if transposed else W_O
+    room = torch.zeros(4, tokens + 1, width + 16)
+    took = make(4, False).project(value, W_O, room[:, :tokens, :width])
+    assert took == (depth <= 256 and not (transposed and depth == 3))
+    expected = took * value.repeat_interleave(share, 1).transpose(0, 1) @ W_O
+    close(room, torch.nn.functional.pad(expected, (0, 16, 0, 1)), 2e-4)
+
+
 def test_the_fused_kernel_is_the_default_and_is_compiled_once():
     assert llvm.kernel(4, False) is not None
     assert llvm.kernel(4, False) is llvm.kernel(4, False)
@@ -86,7 +107,7 @@ def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
     def broken(*_):
         raise OSError("no executable memory")
 
-    monkeypatch.setattr(llvm, "Kernel", broken)
+    monkeypatch.setattr(llvm, "_Compiled", broken)
     monkeypatch.setattr(llvm, "kernel", llvm.kernel.__wrapped__)
     with pytest.warns(al.AltiWarning, match="no executable memory"):
         same_numbers(al.alti(model, tiny.ids(9)), expected)
