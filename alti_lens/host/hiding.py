@@ -64,7 +64,8 @@ def continued(
         if not checks.excess(again, expected, 2 * head.tolerance * checks.size(expected)) <= 0:
             return None
         logits = logits[:-control].unflatten(0, (len(some), count))
-        parts.append(logits.log_softmax(-1)[:, range(count), answer])
+        own = logits.sub_(logits.amax(-1, keepdim=True))[:, range(count), answer]
+        parts.append(own - logits.exp_().sum(-1).log())  # In place: fresh memory is slow.
     return torch.cat(parts)
 
 
