@@ -35,6 +35,8 @@ def new_cache(host: Host) -> Any:
     """For the first pass to fill, or None. Hooks must meet whole passes."""
     from transformers import DynamicCache
 
+    if torch.is_autocast_enabled(host.device.type):  # A cache would widen the values' type.
+        return None
     if host.inner is None or host.hooks or {*host.setting("layer_types", ())} - _PLAINLY_CACHED:
         return None
     takes = signature(host.inner.forward).parameters
@@ -53,17 +55,19 @@ def continued(
     (_, last, length), count, parts = unseen.shape, len(answer), []
     control = min(_CONTROL, count)
     expected = centre(head.logits[:, -control:])
-    for some in unseen.split(max(1, _PACKED // last)):
+    for some in unseen.chunk(-(-len(unseen) * last // _PACKED)):
         runs = [*some, some.new_zeros(control, length)]
         read = torch.cat([torch.arange(len(run)) >= len(run) - count for run in runs])
         try:
-            logits = _side_by_side(host, cache, ids, runs, read).float()
+            logits = _side_by_side(host, cache, ids, runs, read)
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
             return None  # Each model that makes its own masks refuses ours in another way.
-        again = centre(logits[None, -control:]).to(expected)
-        if not checks.excess(again, expected, 2 * head.tolerance * checks.size(expected)) <= 0:
+        again = centre(logits[None, -control:].to(expected))
+        # Two passes round differently in every layer, so one step's tolerance is too little.
+        allowed = 5 * checks.tolerance(logits, host.weight) * checks.size(expected)
+        if not checks.excess(again, expected, allowed) <= 0:
             return None
-        logits = logits[:-control].unflatten(0, (len(some), count))
+        logits = logits[:-control].float().unflatten(0, (len(some), count))
         own = logits.sub_(logits.amax(-1, keepdim=True))[:, range(count), answer]
         parts.append(own - logits.exp_().sum(-1).log())  # In place: fresh memory is slow.
     return torch.cat(parts)

@@ -144,6 +144,15 @@ def test_trials_side_by_side_are_whole_passes(make, family, monkeypatch):
     assert quick[:, 2].abs().sum() > 1e-3
 
 
+def test_half_precision_is_near_and_its_weights_need_no_whole_passes(saved, monkeypatch):
+    model = plain(saved)
+    expected = al.cite(model, STORY, " Bob.").scores
+    with torch.autocast("cpu", torch.bfloat16):
+        close(al.cite(model, STORY, " Bob.").scores, expected, 0.1)
+    monkeypatch.delattr(hiding, "whole")
+    close(al.cite(model.bfloat16(), STORY, " Bob.").scores, expected, 0.1)
+
+
 def test_a_model_that_ignores_the_mask_gets_whole_passes(saved, monkeypatch):
     model = plain(saved)
     expected = al.cite(model, STORY, " Bob.").scores
