@@ -22,8 +22,9 @@ Trials = Int[Tensor, "trial target"]
 _SLACK = 0.05  # keeps the divisor from zero where a head sees nothing else
 # So many of the prompt's last tokens run again too: the question has read the source first.
 _QUESTION = 24
-# The trials together run as many tokens as one pass does, or as a short one could.
-_FEWEST_TOKENS, _MOST_TRIALS = 256, 32
+# The trials' tokens: so many, and this part of the first pass's. Each attends to the whole context,
+# so together they cost about one more pass.
+_TOKENS, _PART, _MOST_TRIALS = 128, 0.55, 32
 
 
 def removed(pattern: ByEdge, edges: ByEdge, members: Float[Tensor, "src group"]) -> ByGroup:
@@ -39,7 +40,7 @@ def plan(
 ) -> Trials:
     """Each sentence gets the sources, and the reasoning before it, that move its tokens most."""
     groups, last = sources + reasoning, _rerun(len(estimates), length)
-    count = min(groups, _MOST_TRIALS, max(length, _FEWEST_TOKENS) // last)
+    count = min(groups, _MOST_TRIALS, max(1, int(_TOKENS + _PART * length) // last))
     trials = torch.full((count, len(estimates)), -1)
     for k, rows in reversed([*enumerate(sentences)]):
         moved = estimates[rows, : min(groups, sources + k)].abs().sum(0)
