@@ -145,7 +145,7 @@ def _estimated(
     def visit(pattern: Tensor, edges: Tensor) -> None:
         scores.add_(citations.removed(pattern, edges, members).to(scores))
 
-    head = call.capture(case.feed, consume, columns=columns, keys_and_values=cache)
+    head = call.capture(case.feed, consume, columns=columns, options=cache)
     assert head is not None
     with torch.autocast(host.device.type, enabled=False):
         objective = objectives.of_logprobs(head, torch.tensor([case.answer]))

@@ -23,6 +23,7 @@ from .capture import checks
 from .capture.attention import SDPA_ARGUMENTS, SOFTMAX
 from .hooks import intercept
 
+Cached = dict[str, Any]  # the cache first
 Unseen = Bool[Tensor, "trial last src"]
 Logprobs = Float[Tensor, "trial target"]
 _PACKED = 512  # tokens in one pass; each also scores the other trials' keys, for nothing
@@ -31,8 +32,8 @@ _PLAINLY_CACHED = {"full_attention", "sliding_attention", "chunked_attention"}
 _OF_SCORES = {*SOFTMAX, torch.logsumexp, Tensor.logsumexp}  # Some weigh their sinks by the latter.
 
 
-def new_cache(host: Host) -> Any:
-    """For the first pass to fill, or None. Hooks must meet whole passes."""
+def new_cache(host: Host) -> Cached | None:
+    """Arguments with which the first pass fills a cache. Hooks must meet whole passes."""
     from transformers import DynamicCache
 
     if torch.is_autocast_enabled(host.device.type):  # A cache would widen the values' type.
@@ -40,12 +41,13 @@ def new_cache(host: Host) -> Any:
     if host.inner is None or host.hooks or {*host.setting("layer_types", ())} - _PLAINLY_CACHED:
         return None
     takes = signature(host.inner.forward).parameters
-    return DynamicCache() if {"past_key_values", "position_ids"} <= {*takes} else None
+    name = "cache" if "cache" in takes else "past_key_values"  # Renamed in transformers 5.24.
+    return {name: DynamicCache(), "use_cache": True} if {name, "position_ids"} <= {*takes} else None
 
 
 def continued(
     host: Host,
-    cache: Any,
+    cache: Cached,
     ids: Int[Tensor, " src"],
     unseen: Unseen,
     answer: list[int],
@@ -75,7 +77,7 @@ def continued(
 
 def _side_by_side(
     host: Host,
-    cache: Any,
+    cache: Cached,
     ids: Int[Tensor, " src"],
     runs: list[Bool[Tensor, "last src"]],
     read: Bool[Tensor, " packed"],
@@ -96,10 +98,9 @@ def _side_by_side(
             ids[positions][None].to(device),
             attention_mask=mask,
             position_ids=positions[None].to(device),
-            past_key_values=cache,
-            use_cache=True,
+            **cache,
         ).logits
-    cache.crop(-len(positions))
+    next(iter(cache.values())).crop(-len(positions))
     return logits[0]
 
 

@@ -134,7 +134,7 @@ def test_trials_side_by_side_are_whole_passes(make, family, monkeypatch):
     monkeypatch.setattr(hiding, "_PACKED", 60)
     monkeypatch.setattr(hiding, "whole", lambda *given: passes.append(1) or whole(*given))
     quick, _ = cite.scored(Call(adapt(model)), case, "removal")
-    if make is tiny.hugging_face and tiny.TL >= (4, 0):
+    if make is tiny.hugging_face and transformers.__version__ >= "5":
         assert bool(passes) == (family in ("bloom", "gpt_neo"))
     monkeypatch.setattr(hiding, "new_cache", lambda _: None)
     close(

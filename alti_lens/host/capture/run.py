@@ -46,7 +46,7 @@ class Run:
     columns: Columns | None = None
     place: Place | None = None
     last_mlp: bool = False  # without it and `columns`, the run ends at the last attention
-    keys_and_values: Any = None  # a cache of transformers', for the run to fill
+    options: dict[str, Any] | None = None  # for the model's forward pass
 
     def __post_init__(self) -> None:
         host = self.host
@@ -112,9 +112,9 @@ class Run:
             if host.head.predicts == "token" and not (host.has_stock_head or host.hooks):
                 taps.narrow(f"{host.head.unembed}:in", self.columns)
 
-        logits, cached = None, {"past_key_values": self.keys_and_values, "use_cache": True}
+        logits = None
         with suppress(_Done):
-            logits = host.forward(self.feed, **({} if self.keys_and_values is None else cached))
+            logits = host.forward(self.feed, **self.options or {})
         if self.place and self.place.site and self.readout is None:
             raise AltiError(
                 f"{self.place.name} never ran. Switch that hook on, or choose another place."
