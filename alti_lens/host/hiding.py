@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import AltiError
 from ..text.positions import Feed
-from ..trace import Readout, centre
+from ..trace import Readout, centre, pick
 from . import outputs
 from .adapters import Host
 from .capture import checks
@@ -89,10 +89,10 @@ def _side_by_side(
     own = torch.block_diag(*(~run[:, length - len(run) :] for run in runs)).tril()
     distance = positions[:, None] - torch.cat([torch.arange(length), positions])
     mask = _as_the_model_takes(host, torch.cat([cached, own], 1), distance)
-    kept = read.nonzero()[:, 0].to(device)
+    kept = read.nonzero().T
     with (
         host.running(),
-        intercept(host.find(host.head.unembed), "in", lambda u: u[:, kept.to(u.device)]),
+        intercept(host.find(host.head.unembed), "in", lambda u: pick(u, kept)),
     ):
         logits = host.inner(
             ids[positions][None].to(device),

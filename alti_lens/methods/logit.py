@@ -159,9 +159,9 @@ def _attention(
     _add(parts.by_output[:, :, layer, shown], by_head(along(reads, attention.z)))
 
     pattern = attention.pattern.block()
-    edges = sent(reads, attention.value).mul_(pattern)
+    edges = _sent(reads, attention).mul_(pattern)
     for route in attention.routes()[1:]:
-        edges += route.pattern.block() * sent(reads, route.value)
+        edges += route.pattern.block() * _sent(reads, route)
     if visit:
         visit(pattern, edges)
         edges = edges.sum(-1, keepdim=True)
@@ -173,14 +173,9 @@ def _attention(
         _add(parts.by_output[:, :, layer, :heads], -moved)
 
 
-def sent(
-    reads: Float[Tensor, "batch query head d_head"], value: Float[Tensor, "batch src group d_head"]
-) -> ByEdge:
+def _sent(reads: Float[Tensor, "batch query head d_head"], attention: Attention) -> ByEdge:
     """Each source's value, along what each head's output is read by. Laid out as a pattern is."""
-    values = value.float().transpose(1, 2)
-    if (share := reads.shape[2] // value.shape[2]) > 1:
-        values = values.repeat_interleave(share, 1)
-    return (values @ reads.permute(0, 2, 3, 1)).mT
+    return (attention.values().transpose(1, 2) @ reads.permute(0, 2, 3, 1)).mT
 
 
 def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:
