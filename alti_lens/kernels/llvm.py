@@ -44,6 +44,10 @@ class _Compiled:
         _run(self._address, ctypes.addressof(arguments), torch.get_num_threads())
 
 
+# For code that is the same for every head count and measure.
+_shared = functools.cache(_Compiled)
+
+
 class Kernel:
     """`tiled.reduce` as machine code, for one head count and one measure."""
 
@@ -52,7 +56,7 @@ class Kernel:
         from .llvm_reduce import Reduce
 
         self._code = _Compiled(lambda lanes: Reduce(lanes, heads, squares), cpu)
-        self._projection, self._deepest, self._heads = _Compiled(Project, cpu), DEEPEST, heads
+        self._projection, self._deepest, self._heads = _shared(Project, cpu), DEEPEST, heads
 
     def project(
         self,
