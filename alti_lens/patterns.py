@@ -40,7 +40,7 @@ class ComputedPattern:
     def block(
         self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
     ) -> Tensor:
-        totals = self._totals[rows, :, None, dests]  # First: it too uses the fleeting buffer.
+        totals = self.totals[rows, :, None, dests]  # First: it too uses the fleeting buffer.
         return _power(self._scores(rows, dests, sources, fleeting).sub_(totals)).mT
 
     def stored(self) -> StoredPattern:
@@ -70,7 +70,7 @@ class ComputedPattern:
             self.cap,
             tuple((chosen(bias), factor) for bias, factor in self.biases),
             (*map(chosen, self.allowed), *[later] * self.causal),
-            known_totals=chosen(self._totals[..., None])[..., 0] / _BITS,
+            known_totals=chosen(self.totals[..., None])[..., 0] / _BITS,
         )
 
     def rounding(self) -> Float[Tensor, "batch dest"]:
@@ -95,7 +95,7 @@ class ComputedPattern:
         return torch.cat(parts, 2)
 
     @functools.cached_property
-    def _totals(self) -> Float[Tensor, "batch head dest"]:
+    def totals(self) -> Float[Tensor, "batch head dest"]:
         """The logarithm of each row's softmax denominator, in bits."""
         if self.known_totals is not None:
             return (self.known_totals.float() * _BITS).clamp_min(_LOWEST).contiguous()

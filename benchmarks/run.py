@@ -315,7 +315,7 @@ def as_child(task, name=GPT2, length=16, call=None):
     elif task == "compile":
         from alti_lens.kernels import llvm
 
-        print(f"{seconds(lambda: llvm.kernel(12, False), 'cpu'):.2f}")
+        print(f"{seconds(lambda: llvm.kernel(12, False, False), 'cpu'):.2f}")
     elif task == "growth":
         sizes = []
         for count in (50, 500):

@@ -1,65 +1,80 @@
-"""`value @ W_O` for each head, in LLVM's vector instructions.
+"""`value @ W_O` for each head, for a run of sources and a block of coordinates.
 
 Each product is only `d_head` deep, so BLAS spends longer on arranging its factors than on them.
-Here a job copies one head's panel of a few vectors' width, and runs all tokens past it.
+Here one head's panel of a few vectors' width is copied, and all sources run past it.
 """
 
 from itertools import product
+from typing import ClassVar
 
-from .llvm_writer import INT, Value, Writer
+from .llvm_writer import BLOCK, INT, LINE, Value, Writer
 
-DEEPEST = 256  # d_head: the panel lies on the stack
-_TOKENS = 4
+_SOURCES = 4
 
 
 class Project(Writer):
-    arguments = (
-        *("tokens", "heads", "share", "depth", "width"),
-        *("value", "value_0", "value_1"),  # as [token, group, d_head]
-        *("weight", "weight_0", "weight_1", "weight_2"),
-        *("sent", "sent_0", "sent_1"),  # as [head, token, d_model]
-    )
+    """Leaves `sent`, as [src, head, BLOCK], in this thread's row of `room`."""
 
-    def __init__(self, lanes: int) -> None:
+    numbers: tuple[str, ...] = ("share", "depth")
+    # `value` is [batch, src, group, d_head].
+    tensors: ClassVar = {"room": 1, "value": 3, "weight": 3}
+
+    def __init__(self, lanes: int, heads: int, bfloat16: bool) -> None:
         super().__init__(lanes)
-        b, self.vectors = self.b, lanes // 4  # The sums fill half of the registers.
-        self.panel, size = b.alloca(self.vector, DEEPEST * self.vectors), lanes * self.vectors
-        panels = self.count(self.args["width"], size)
-        with self.jobs(b.mul(panels, self.args["heads"])) as job:
-            head, left = b.udiv(job, panels), b.mul(b.urem(job, panels), INT(size))
-            # A panel that overhangs repeats its last vector, and so does a last run of tokens.
-            last = b.sub(self.args["width"], INT(lanes))
-            columns = [self.minimum(b.add(left, INT(k)), last) for k in range(0, size, lanes)]
-            self.copy_panel(head, columns)
-            with self.loop(self.args["tokens"], _TOKENS) as (first,):
-                last = b.sub(self.args["tokens"], INT(1))
-                tokens = [self.minimum(b.add(first, INT(k)), last) for k in range(_TOKENS)]
-                self.multiply(head, tokens, columns)
+        self.heads, self.bfloat16 = heads, bfloat16
+        self.vectors = lanes // 4  # The sums fill half of the registers.
+        self.panel = self.address("room", self.thread())
+        self.sent = self.b.gep(self.panel, [self.b.mul(self.args["depth"], INT(BLOCK))])
+
+    def project(self, row: Value, first: Value, count: Value, start: Value, size: Value) -> None:
+        b, span = self.b, self.lanes * self.vectors
+        with self.loop(INT(self.heads)) as (head,), self.loop(size, span) as (left,):
+            # A panel that overhangs repeats its last vector, and so does a last run of sources.
+            last = b.sub(size, INT(self.lanes))
+            columns = [self.minimum(b.add(left, INT(k)), last) for k in range(0, span, self.lanes)]
+            self.copy_panel(head, [b.add(start, column) for column in columns])
+            values = self.address("value", row, first, b.udiv(head, self.args["share"]))
+            with self.loop(count, _SOURCES) as (top,):
+                last = b.sub(count, INT(1))
+                sources = [self.minimum(b.add(top, INT(k)), last) for k in range(_SOURCES)]
+                line = b.urem(b.mul(top, INT(LINE // _SOURCES)), INT(BLOCK))
+                ahead = b.gep(self.weight(b.add(head, INT(1)), INT(0), start), [line])
+                sums = self.multiply(values, sources, ahead)
+                for (j, column), total in zip(product(sources, columns), sums, strict=True):
+                    self.store(
+                        total,
+                        self.at(self.sent, (j, self.heads * BLOCK), (head, BLOCK), (column, 1)),
+                    )
 
     def copy_panel(self, head: Value, columns: list[Value]) -> None:
         b = self.b
         with b.if_else(b.icmp_signed("==", self.args["weight_2"], INT(1))) as (rows, transposed):
             with rows, self.loop(self.args["depth"]) as (e,):
                 for v, column in enumerate(columns):
-                    b.store(self.load(self.address("weight", head, e, column)), self.slot(e, v))
+                    self.store(self.widened(self.weight(head, e, column)), self.slot(e, v))
             with transposed, self.loop(self.args["depth"], self.lanes) as (e,):
                 for v, column in enumerate(columns):
                     starts = (b.add(column, INT(k)) for k in range(self.lanes))
-                    square = [self.load(self.address("weight", head, e, d)) for d in starts]
+                    square = [self.widened(self.weight(head, e, d)) for d in starts]
                     for k, row in enumerate(self.transposed(square)):
-                        b.store(row, self.slot(b.add(e, INT(k)), v))
+                        self.store(row, self.slot(b.add(e, INT(k)), v))
 
-    def multiply(self, head: Value, tokens: list[Value], columns: list[Value]) -> None:
+    def multiply(self, values: Value, sources: list[Value], ahead: Value) -> list[Value]:
+        """Meanwhile, fetch a line of each row of the next head's panel."""
         b = self.b
-        starts = [self.address("value", j, b.udiv(head, self.args["share"])) for j in tokens]
-        zeros = [self.vector(None)] * (len(tokens) * len(columns))
+        starts = [b.gep(values, [b.mul(j, self.args["value_1"])]) for j in sources]
+        stride = b.sub(b.add(self.args["weight_1"], self.args["weight_2"]), INT(1))  # One is 1.
+        zeros = [self.vector(None)] * (len(sources) * self.vectors)
         with self.loop(self.args["depth"], carried=zeros) as (e, *sums):
-            weights = [b.load(self.slot(e, v)) for v in range(len(columns))]
-            values = [self.splat(b.load(b.gep(start, [e]))) for start in starts]
-            terms = zip(product(values, weights), sums, strict=True)
-            self.carry([b.call(self.fma, [*factors, total]) for factors, total in terms])
-        for (j, column), total in zip(product(tokens, columns), self.left, strict=True):
-            self.store(total, b.gep(self.address("sent", head, j), [column]))
+            self.fetch(b.gep(ahead, [b.mul(e, stride)]), level=2)
+            weights = [self.load(self.slot(e, v)) for v in range(self.vectors)]
+            factors = [self.splat(b.load(b.gep(start, [e]))) for start in starts]
+            terms = zip(product(factors, weights), sums, strict=True)
+            self.carry([b.call(self.fma, [*pair, total]) for pair, total in terms])
+        return self.left
+
+    def weight(self, *indices: Value) -> Value:
+        return self.address("weight", *indices, bfloat16=self.bfloat16)
 
     def slot(self, e: Value, vector: int) -> Value:
-        return self.b.gep(self.panel, [self.b.add(self.b.mul(e, INT(self.vectors)), INT(vector))])
+        return self.at(self.panel, (e, self.vectors * self.lanes), (INT(vector), self.lanes))

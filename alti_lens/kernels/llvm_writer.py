@@ -1,22 +1,30 @@
 """What the CPU kernels share: a function of one array of integers, whose threads take jobs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 from llvmlite import ir
 
-INT, I32, BIT, FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(1), ir.FloatType()
+INT, I32, I16, FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(16), ir.FloatType()
+VECTORS = 2  # of destinations, in a tile
+LINE = 16  # numbers in a line of the cache
+BLOCK = 64  # coordinates
+DEEPEST = 256  # d_key: a tile's queries lie on the stack
+# In bits. Smaller weights are far below float32's resolution of a row, and would make subnormal
+# products, which processors compute slowly. They count as zero.
+LEAST = -80
 _BYTES = ir.IntType(8).as_pointer()
 Value = Any
 
 
 class Writer:
-    # What the array holds, after the jobs' counter. `name_k` is the stride of a tensor's axis k.
-    arguments: Sequence[str]
+    # What the array holds, after two counters: numbers, and tensors with so many strides each.
+    numbers: tuple[str, ...]
+    tensors: ClassVar[dict[str, int]]
 
     def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+        self.lanes, self.tile = lanes, VECTORS * lanes
         self.vector, self.integers = ir.VectorType(FLOAT, lanes), ir.VectorType(I32, lanes)
         self.module = ir.Module()
         self.fma = self.declare(f"fmuladd.v{lanes}f32", self.vector, *[self.vector] * 3)
@@ -25,9 +33,16 @@ class Writer:
         function = ir.Function(self.module, signature, "run")
         self.b = b = ir.IRBuilder(function.append_basic_block())
         (self.counter,) = function.args
-        self.args = {
-            name: b.load(b.gep(self.counter, [INT(k)])) for k, name in enumerate(self.arguments, 1)
-        }
+        self.args, self.places, self.size = {}, {}, 2
+        for name, axes in (dict.fromkeys(self.numbers, 0) | self.tensors).items():
+            self.places[name] = self.size, axes
+            for item in (name, *(f"{name}_{axis}" for axis in range(axes))):
+                self.args[item] = b.load(b.gep(self.counter, [INT(self.size)]))
+                self.size += 1
+
+    def thread(self) -> Value:
+        """A number that no other thread has."""
+        return self.b.atomic_rmw("add", self.b.gep(self.counter, [INT(1)]), INT(1), "monotonic")
 
     @contextmanager
     def jobs(self, count: Value) -> Iterator[Value]:
@@ -70,11 +85,31 @@ class Writer:
     def declare(self, name: str, result: Any, *arguments: Any) -> Value:
         return ir.Function(self.module, ir.FunctionType(result, arguments), f"llvm.{name}")
 
-    def address(self, tensor: str, *indices: Value) -> Value:
-        pointer = self.b.inttoptr(self.args[tensor], FLOAT.as_pointer())
+    def address(self, tensor: str, *indices: Value, bfloat16: bool = False) -> Value:
+        pointer = self.b.inttoptr(self.args[tensor], (I16 if bfloat16 else FLOAT).as_pointer())
         for axis, index in enumerate(indices):
             pointer = self.b.gep(pointer, [self.b.mul(index, self.args[f"{tensor}_{axis}"])])
         return pointer
+
+    def at(self, pointer: Value, *steps: tuple[Value, int]) -> Value:
+        """Each step is an index and its stride."""
+        for index, stride in steps:
+            pointer = self.b.gep(pointer, [self.b.mul(index, INT(stride))])
+        return pointer
+
+    def dests(self, top: Value, v: Value) -> list[Value]:
+        """Those in a tile's vector. A tile that overhangs repeats the last."""
+        b = self.b
+        first, last = b.add(top, b.mul(v, INT(self.lanes))), b.sub(self.args["dests"], INT(1))
+        return [self.minimum(b.add(first, INT(k)), last) for k in range(self.lanes)]
+
+    def widened(self, pointer: Value) -> Value:
+        """A vector of float32, from that or from bfloat16, which is its upper half."""
+        if pointer.type.pointee == FLOAT:
+            return self.load(pointer)
+        b, halves = self.b, ir.VectorType(I16, self.lanes).as_pointer()
+        bits = b.zext(b.load(b.bitcast(pointer, halves), align=2), self.integers)
+        return b.bitcast(b.shl(bits, self.integers([16] * self.lanes)), self.vector)
 
     def load(self, pointer: Value) -> Value:
         return self.b.load(self.b.bitcast(pointer, self.vector.as_pointer()), align=4)
@@ -82,8 +117,11 @@ class Writer:
     def store(self, vector: Value, pointer: Value) -> None:
         self.b.store(vector, self.b.bitcast(pointer, self.vector.as_pointer()), align=4)
 
-    def fetch(self, pointer: Value) -> None:
-        self.b.call(self.prefetch, [self.b.bitcast(pointer, _BYTES), I32(0), I32(2), I32(1)])
+    def fetch(self, pointer: Value, level: int = 1) -> None:
+        """Into that level of the cache. Any address will do."""
+        self.b.call(
+            self.prefetch, [self.b.bitcast(pointer, _BYTES), I32(0), I32(4 - level), I32(1)]
+        )
 
     def bits(self, vector: Value) -> Value:
         return self.b.bitcast(vector, self.integers)

@@ -12,7 +12,6 @@ _TILE = {"cpu": 2**19, "other": 2**26}
 
 
 def reduce(tile: Tile, squares: bool) -> None:
-    tile.fill_own()
     pattern, sent = tile.pattern, tile.sent
     signs, bounds = sign(tile.whole) * tile.scale[..., None], 2 * tile.whole.abs()
     batch, _, dests, sources = pattern.shape

@@ -17,7 +17,6 @@ _DESTS, _SOURCES, _WIDTH = 64, 64, 64
 def reduce(tile: Tile, squares: bool) -> None:
     from . import triton_code
 
-    tile.fill_own()
     batch, heads, dests, sources = tile.pattern.shape
     sent = (tile.sent if tile.sent.element_size() <= 4 else tile.sent.float()).contiguous()
     pattern = sent.new_empty(batch, sources, heads, dests).copy_(tile.pattern.permute(0, 3, 1, 2))
@@ -48,7 +47,7 @@ def kernel(
 
     pattern, sent = random(1, heads, size, 5).tril().to(dtype), random(1, 5, heads, width).to(dtype)
     whole, scale, out = random(1, size, width), random(1, size).abs(), 0 * random(1, size, 5)
-    tile = Tile(pattern, sent, whole, scale, out, None, None, torch.tensor([size]), True)
+    tile = Tile(pattern, sent, whole, scale, out, True)
     expected = replace(tile, pattern=pattern.float(), sent=sent.float(), out=out.clone())
     tiled.reduce(expected, squares)
     try:

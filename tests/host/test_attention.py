@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import alti_lens as al
 from alti_lens.calls import memory
 from alti_lens.host.capture import attention, lazy
-from alti_lens.kernels import reduction
+from alti_lens.kernels import tile
 
 ROWS = [tiny.ids(19), tiny.ids(7, 1)]
 
@@ -22,7 +22,7 @@ def on_demand(monkeypatch):
 
     def switch():
         monkeypatch.setattr(attention, "SMALL", 0)
-        monkeypatch.setitem(reduction._CHUNK, "cpu", 700)
+        monkeypatch.setitem(tile.CHUNK, "cpu", 700)
 
     return switch
 

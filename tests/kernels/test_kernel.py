@@ -12,7 +12,7 @@ from reductions import dense, problem, proximity
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.kernels import llvm, reduction, tiled
+from alti_lens.kernels import llvm, llvm_kernel, tile, tiled
 from alti_lens.methods.contributions import contributions
 from alti_lens.trace import Attention, Step, StoredPattern
 
@@ -26,8 +26,8 @@ GPUS = [
 
 
 @functools.cache
-def with_avx2(heads, squares):
-    return llvm.Kernel(heads, squares, cpu="haswell")
+def with_avx2(*kind):
+    return llvm_kernel.Kernel(*kind, cpu="haswell")
 
 
 @given(
@@ -51,7 +51,7 @@ def test_every_path_equals_the_dense_equation(threads, sizes, measure, budget, w
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ALTI_LENS_KERNEL", way.split()[0])
         patch.setattr(torch, "get_num_threads", lambda: threads)
-        patch.setitem(reduction._CHUNK, "cpu", budget)
+        patch.setitem(tile.CHUNK, "cpu", budget)
         patch.setitem(tiled._TILE, "cpu", budget)
         if "without" in way:
             patch.setattr(llvm, "_openmp", lambda: None)
@@ -67,7 +67,7 @@ def test_the_fused_kernel_equals_the_torch_path(seed, size, window):
     for way in ("fused", "torch"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ALTI_LENS_KERNEL", way)
-            patch.setitem(reduction._CHUNK, "cpu", 3000)
+            patch.setitem(tile.CHUNK, "cpu", 3000)
             arguments = *problem(seed, 2, 4, size, size, 45, window), torch.tensor([size, size])
             both.append(proximity(*arguments, "l1", True, causal=window > 0))
     for a, b in zip(*both, strict=True):
@@ -96,8 +96,8 @@ def test_the_projection_is_a_product_or_declines(make, transposed, tokens, share
 
 
 def test_the_fused_kernel_is_the_default_and_is_compiled_once():
-    assert llvm.kernel(4, False) is not None
-    assert llvm.kernel(4, False) is llvm.kernel(4, False)
+    assert llvm.kernel(4, False, False) is not None
+    assert llvm.kernel(4, False, False) is llvm.kernel(4, False, False)
 
 
 def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
@@ -107,7 +107,7 @@ def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
     def broken(*_):
         raise OSError("no executable memory")
 
-    monkeypatch.setattr(llvm, "_Compiled", broken)
+    monkeypatch.setattr(llvm_kernel, "Compiled", broken)
     monkeypatch.setattr(llvm, "kernel", llvm.kernel.__wrapped__)
     with pytest.warns(al.AltiWarning, match="no executable memory"):
         same_numbers(al.alti(model, tiny.ids(9)), expected)

@@ -10,7 +10,7 @@ from reductions import dense, problem, proximity
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.kernels import reduction, triton
+from alti_lens.kernels import tile, triton
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -35,7 +35,7 @@ def _with_triton(monkeypatch):
     ],
 )
 def test_it_equals_the_dense_equation(sizes, measure, monkeypatch):
-    monkeypatch.setitem(reduction._CHUNK, "cpu", 2**12 if sizes[0] == 3 else 2**21)
+    monkeypatch.setitem(tile.CHUNK, "cpu", 2**12 if sizes[0] == 3 else 2**21)
     arguments, lengths = problem(*sizes), torch.full((sizes[1],), sizes[3])
     raw, _ = proximity(*(u.to(DEVICE) for u in arguments), lengths, measure, False, sizes[6] > 0)
     close(raw.cpu(), dense(*arguments, measure), 5e-4)

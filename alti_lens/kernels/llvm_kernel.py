@@ -1,0 +1,149 @@
+"""The fused CPU kernel's side in torch: its buffers, and everything that its code assumes."""
+
+import functools
+import math
+import struct
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..patterns import ComputedPattern
+from ..scratch import scratch
+from ..trace import Pattern
+from .llvm import Compiled
+from .llvm_reduce import Reduce
+from .llvm_weigh import Weigh
+from .llvm_writer import BLOCK, DEEPEST, LEAST, LINE
+from .tile import CHUNK, Work
+
+_SENT = 2**17  # elements of `value @ W_O` in a job: half of a second-level cache
+_FEWEST = 32  # sources, for which it pays to read W_O and the wholes
+Packed = Float[Tensor, "batch tile src head dest"]
+
+_shared = functools.cache(Compiled)  # for code that is the same for every model
+
+
+class Kernel:
+    """For one head count, one measure, and weights in bfloat16 or float32."""
+
+    def __init__(self, heads: int, squares: bool, bfloat16: bool, cpu: str | None = None) -> None:
+        self._reduce = Compiled(lambda lanes: Reduce(lanes, heads, squares, bfloat16), cpu)
+        self._weigh, self._heads = _shared(Weigh, cpu), heads
+        self._dtype = torch.bfloat16 if bfloat16 else torch.float32
+
+    def __call__(self, work: Work) -> None:
+        batch, heads, dests, sources = work.pattern.shape
+        (groups, depth), d_model = work.value.shape[2:], work.whole.shape[-1]
+        # Machine code checks nothing.
+        if not (
+            heads == self._heads
+            and heads % groups == 0
+            and work.value.shape[:2] == (batch, sources)
+            and work.W_O.shape == (heads, depth, d_model)
+            and work.whole.shape == (batch, dests, d_model)
+            and work.scale.shape == (batch, dests)
+            and work.lengths.shape == (batch,)
+            and (work.own is None or (work.own.shape == work.whole.shape and dests == sources))
+        ):
+            raise ValueError("The fused kernel got tensors that do not fit together.")
+
+        W_O, whole, own = work.W_O.to("cpu", self._dtype), _in_rows(work.whole), work.own
+        if extra := -d_model % LINE:
+            W_O, whole = pad(W_O, (0, extra)), pad(whole, (0, extra))
+        if own is not None and (extra or not own.is_contiguous() or own.dtype != whole.dtype):
+            own = torch.empty_like(whole)
+        if W_O.stride(2) != 1 and (W_O.stride(1) != 1 or depth % LINE):
+            W_O = W_O.contiguous()
+        value, scale, width = _in_rows(work.value), _in_rows(work.scale), d_model + extra
+        lengths = work.lengths.to("cpu", torch.int64).clamp(0, dests)
+
+        threads, longest = torch.get_num_threads(), max(1, _SENT // (heads * BLOCK))
+        parts = min(threads, -(-width // BLOCK))
+        room = scratch("room", (threads, (depth + longest * heads) * BLOCK), whole)
+        limit = max(_FEWEST, CHUNK["cpu"] // (heads * max(dests, self._reduce.tile)))
+        for rows, first, columns in work.chunks(limit):
+            packed = self._packed(work.pattern, rows, first, columns, work.causal)
+            count, tiles, taken, _, tile = packed.shape
+            runs = max(-(-taken // longest), -(-threads // (parts * count)))
+            out = scratch("out", (parts, count, taken, tiles * tile), whole).zero_()
+            self._reduce(
+                threads,
+                pattern=packed,
+                value=value[rows, columns],
+                weight=W_O,
+                whole=whole[rows, first:],
+                scale=scale[rows, first:],
+                lengths=lengths[rows] - first,
+                own=0 if own is None else own[rows, columns],
+                out=out,
+                room=room,
+                batch=count,
+                dests=dests - first,
+                sources=taken,
+                width=width,
+                depth=depth,
+                share=heads // groups,
+                run=-(-taken // runs),
+                parts=parts,
+                causal=work.causal,
+                shift=columns.start - first,
+            )
+            work.out[rows, first:, columns] = out.sum(0)[..., : dests - first].mT
+        if work.own is not None and own is not None and own is not work.own:
+            work.own.copy_(own[..., :d_model])
+
+    def _packed(
+        self, pattern: Pattern, rows: slice, first: int, columns: slice, causal: bool
+    ) -> Packed:
+        """So that the kernel reads it from end to end. What overhangs is zero."""
+        (batch, heads, dests, sources), tile = pattern.shape, self._reduce.tile
+        batch, dests, sources = len(range(batch)[rows]), dests - first, len(range(sources)[columns])
+        shape = batch, -(-dests // tile), sources, heads, tile
+        packed = scratch("packed", shape, _FLOAT)
+        if isinstance(pattern, ComputedPattern) and _is_plain(pattern):
+            _, groups, _, depth = pattern.key.shape
+            self._weigh(
+                torch.get_num_threads(),
+                pattern=packed,
+                query=_in_rows(pattern.query[rows, :, first:]),
+                key=_in_rows(pattern.key[rows, :, columns]),
+                totals=_in_rows(pattern.totals[rows, :, first:]),
+                scale=struct.unpack("i", struct.pack("f", pattern.scale * math.log2(math.e)))[0],
+                batch=batch,
+                heads=heads,
+                dests=dests,
+                sources=sources,
+                depth=depth,
+                share=heads // groups,
+                causal=causal,
+                shift=columns.start - first if pattern.causal else -sources,
+            )
+            return packed
+        block, full = pattern.block(rows, slice(first, None), columns, fleeting=True), dests // tile
+        by_tile = packed.permute(0, 3, 1, 4, 2)
+        by_tile[:, :, :full] = block[:, :, : full * tile].unflatten(2, (full, tile))
+        if left := dests % tile:
+            by_tile[:, :, full, :left], by_tile[:, :, full, left:] = block[:, :, -left:], 0
+        return torch.hardshrink(packed, 2.0**LEAST, out=packed)
+
+
+_FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def _is_plain(pattern: ComputedPattern) -> bool:
+    (batch, heads, _, depth), key = pattern.query.shape, pattern.key.shape
+    return (
+        pattern.cap is None
+        and not (pattern.biases or pattern.allowed)
+        and (key[0], heads % key[1], key[3]) == (batch, 0, depth)
+        and depth % LINE == 0
+        and depth <= DEEPEST
+    )
+
+
+def _in_rows(u: Tensor) -> Tensor:
+    """In float32 on the CPU, with its last axis unbroken."""
+    fits = u.stride(-1) == 1 and u.dtype == torch.float32 and u.is_cpu
+    return u if fits else _FLOAT.new_empty(u.shape).copy_(u)
