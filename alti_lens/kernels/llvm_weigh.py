@@ -4,11 +4,12 @@ Scores never reach memory: `2 ** (scale * q @ k.T - total)` is made in registers
 """
 
 import math
+from itertools import product
 from typing import ClassVar
 
 from llvmlite import ir
 
-from .llvm_writer import DEEPEST, I32, INT, LEAST, VECTORS, Value, Writer
+from .llvm_writer import DEEPEST, I32, INT, LEAST, LINE, VECTORS, Value, Writer
 
 _ROUNDER = (
     1.5 * 2**23 + 127
@@ -46,9 +47,11 @@ class Weigh(Writer):
         last, group = b.sub(stop, INT(1)), b.udiv(head, args["share"])
         with self.loop(stop, self.lanes // 2) as (first,):
             sources = [self.minimum(b.add(first, INT(k)), last) for k in range(self.lanes // 2)]
+            starts = [self.at(self.address("pattern", row, tile, j), (head, self.tile)) for j in sources]
+            for start, line in product(starts, range(0, self.tile, LINE)):
+                self.fetch(b.gep(start, [INT(line)]))  # A store would wait for it.
             scores = iter(self.scores([self.address("key", row, group, j) for j in sources]))
-            for j in sources:
-                start = self.at(self.address("pattern", row, tile, j), (head, self.tile))
+            for j, start in zip(sources, starts, strict=True):
                 for v in range(VECTORS):
                     total = b.load(b.gep(self.totals, [INT(v)]))
                     weight = self.power(b.call(self.fma, [next(scores), self.scale, total]))
