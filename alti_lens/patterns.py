@@ -37,6 +37,11 @@ class ComputedPattern:
     def shape(self) -> torch.Size:
         return torch.Size((*self.query.shape[:3], self.key.shape[2]))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its scores are no more than the products, perhaps under a causal mask."""
+        return self.cap is None and not (self.biases or self.allowed)
+
     def block(
         self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
     ) -> Tensor:
@@ -52,7 +57,18 @@ class ComputedPattern:
         return StoredPattern(scores.div_(total).mT)
 
     def at(self, columns: Columns) -> Tensor:
-        return self.rows(columns).block().transpose(1, 2)
+        if not (self.is_plain and self.query.dtype == self.key.dtype == torch.float32):
+            return self.rows(columns).block().transpose(1, 2)
+        # The same in half the steps, which are most of what a few rows cost.
+        (batch, groups, sources, depth), count = self.key.shape, columns.shape[1]
+        query = pick(self.query.transpose(1, 2), columns).transpose(1, 2)
+        scores = query.reshape(batch, groups, -1, depth) @ self.key.mT
+        scores = scores.view(batch, -1, count, sources).transpose(1, 2).mul_(self.scale * _BITS)
+        scores -= pick(self.totals.mT, columns)[..., None]
+        if self.causal:
+            columns = columns.to(scores.device, non_blocking=True).view(batch, count, 1, 1)
+            scores.masked_fill_(torch.arange(sources, device=scores.device) > columns, -torch.inf)
+        return _power(scores)
 
     def rows(self, columns: Columns) -> "ComputedPattern":
         columns = columns.to(self.query.device, non_blocking=True)

@@ -20,10 +20,14 @@ def scratch(
     size = math.prod(shape) * dtype.itemsize
     if not like.is_cpu or size > _LARGEST:  # Other devices have an allocator that keeps its memory.
         return like.new_empty(shape, dtype=dtype)
-    if (buffer := getattr(_kept, use, None)) is None or len(buffer) < size:
+    buffer, last = getattr(_kept, use, (None, None))
+    if last is None or last.shape != shape or last.dtype != dtype:
         with torch.inference_mode(False):
-            setattr(_kept, use, buffer := torch.empty(size, dtype=torch.uint8, device="cpu"))
-    return buffer[:size].view(dtype).view(shape)
+            if buffer is None or len(buffer) < size:
+                buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+            last = buffer[:size].view(dtype).view(shape)
+        setattr(_kept, use, (buffer, last))
+    return last
 
 
 def return_free_memory() -> None:

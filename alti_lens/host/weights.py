@@ -145,4 +145,5 @@ def normalised(norm: Any, u: Tensor) -> Tensor:
 def norm_scale(norm: Any, u: Tensor) -> Tensor:
     inner = getattr(norm, "original_component", norm)
     eps = getattr(inner, "eps", None) or getattr(inner, "variance_epsilon", 1e-5)
-    return ((centre(u) if centres(norm) else u).square().mean(-1, keepdim=True) + eps).sqrt()
+    length = torch.linalg.vector_norm(centre(u) if centres(norm) else u, dim=-1, keepdim=True)
+    return (length.square() / u.shape[-1] + eps).sqrt()

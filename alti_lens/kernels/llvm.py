@@ -5,6 +5,7 @@ import functools
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from operator import mul
 from typing import Any
 
 import torch
@@ -34,14 +35,18 @@ class Compiled:
         self._address, self.tile = self._engine.get_function_address("run"), writer.tile
         self._places, self._size = writer.places, writer.size
 
-    def __call__(self, threads: int, **arguments: Tensor | int) -> None:
+    def __call__(self, threads: int, **arguments: int | Tensor | tuple[Any, ...]) -> None:
+        """A tuple is a tensor and the indices at which it starts. That is quicker than slicing."""
         given = [0] * self._size
         for name, value in arguments.items():
             place, axes = self._places[name]
             if isinstance(value, int):
                 given[place] = value
-            else:
-                given[place : place + axes + 1] = value.data_ptr(), *value.stride()[:axes]
+                continue
+            u, *indices = value if isinstance(value, tuple) else (value,)
+            strides = u.stride()
+            start = u.data_ptr() + sum(map(mul, indices, strides)) * u.element_size()
+            given[place : place + axes + 1] = start, *strides[:axes]
         numbers = array("q", given)
         _run(self._address, numbers.buffer_info()[0], threads)
 

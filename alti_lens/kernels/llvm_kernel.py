@@ -3,6 +3,7 @@
 import functools
 import math
 import struct
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -57,29 +58,31 @@ class Kernel:
         if W_O.stride(2) != 1 and (W_O.stride(1) != 1 or depth % LINE):
             W_O = W_O.contiguous()
         value, scale, width = _in_rows(work.value), _in_rows(work.scale), d_model + extra
-        lengths = work.lengths.to("cpu", torch.int64).clamp(0, dests)
+        lengths = work.lengths.to("cpu", torch.int64).contiguous()
 
+        pattern = _Plain.of(work.pattern) or work.pattern
         threads, longest = torch.get_num_threads(), max(1, _SENT // (heads * BLOCK))
         parts = min(threads, -(-width // BLOCK))
         room = scratch("room", (threads, (depth + longest * heads) * BLOCK), whole)
         limit = max(_FEWEST, CHUNK["cpu"] // (heads * max(dests, self._reduce.tile)))
         for rows, first, columns in work.chunks(limit):
-            packed = self._packed(work.pattern, rows, first, columns, work.causal)
+            packed = self._packed(pattern, rows, first, columns, work.causal)
             count, tiles, taken, _, tile = packed.shape
             runs = max(-(-taken // longest), -(-threads // (parts * count)))
             out = scratch("out", (parts, count, taken, tiles * tile), whole).zero_()
             self._reduce(
                 threads,
                 pattern=packed,
-                value=value[rows, columns],
+                value=(value, rows.start, columns.start),
                 weight=W_O,
-                whole=whole[rows, first:],
-                scale=scale[rows, first:],
-                lengths=lengths[rows] - first,
-                own=0 if own is None else own[rows, columns],
+                whole=(whole, rows.start, first),
+                scale=(scale, rows.start, first),
+                lengths=(lengths, rows.start),
+                own=0 if own is None else (own, rows.start, columns.start),
                 out=out,
                 room=room,
                 batch=count,
+                skipped=first,
                 dests=dests - first,
                 sources=taken,
                 width=width,
@@ -95,22 +98,22 @@ class Kernel:
             work.own.copy_(own[..., :d_model])
 
     def _packed(
-        self, pattern: Pattern, rows: slice, first: int, columns: slice, causal: bool
+        self, pattern: "Pattern | _Plain", rows: slice, first: int, columns: slice, causal: bool
     ) -> Packed:
         """So that the kernel reads it from end to end. What overhangs is zero."""
         (batch, heads, dests, sources), tile = pattern.shape, self._reduce.tile
         batch, dests, sources = len(range(batch)[rows]), dests - first, len(range(sources)[columns])
         shape = batch, -(-dests // tile), sources, heads, tile
         packed = scratch("packed", shape, _FLOAT)
-        if isinstance(pattern, ComputedPattern) and _is_plain(pattern):
+        if isinstance(pattern, _Plain):
             _, groups, _, depth = pattern.key.shape
             self._weigh(
                 torch.get_num_threads(),
                 pattern=packed,
-                query=_in_rows(pattern.query[rows, :, first:]),
-                key=_in_rows(pattern.key[rows, :, columns]),
-                totals=_in_rows(pattern.totals[rows, :, first:]),
-                scale=struct.unpack("i", struct.pack("f", pattern.scale * math.log2(math.e)))[0],
+                query=(pattern.query, rows.start, 0, first),
+                key=(pattern.key, rows.start, 0, columns.start),
+                totals=(pattern.totals, rows.start, 0, first),
+                scale=struct.unpack("i", struct.pack("f", pattern.scale))[0],
                 batch=batch,
                 heads=heads,
                 dests=dests,
@@ -132,15 +135,30 @@ class Kernel:
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
-def _is_plain(pattern: ComputedPattern) -> bool:
-    (batch, heads, _, depth), key = pattern.query.shape, pattern.key.shape
-    return (
-        pattern.cap is None
-        and not (pattern.biases or pattern.allowed)
-        and (key[0], heads % key[1], key[3]) == (batch, 0, depth)
-        and depth % LINE == 0
-        and depth <= DEEPEST
-    )
+class _Plain(NamedTuple):
+    """A pattern that machine code can make. Its scale and totals are in bits."""
+
+    shape: torch.Size
+    query: Float[Tensor, "batch head dest d_key"]
+    key: Float[Tensor, "batch group src d_key"]
+    totals: Float[Tensor, "batch head dest"]
+    scale: float
+    causal: bool
+
+    @classmethod
+    def of(cls, pattern: Pattern) -> "_Plain | None":
+        if not (isinstance(pattern, ComputedPattern) and pattern.is_plain):
+            return None
+        (batch, heads, _, depth), key = pattern.query.shape, pattern.key.shape
+        if (key[0], heads % key[1], key[3], depth % LINE) != (
+            batch,
+            0,
+            depth,
+            0,
+        ) or depth > DEEPEST:
+            return None
+        q, k, totals = map(_in_rows, (pattern.query, pattern.key, pattern.totals))
+        return cls(pattern.shape, q, k, totals, pattern.scale * math.log2(math.e), pattern.causal)
 
 
 def _in_rows(u: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class Reduce(Project):
     numbers = (
         *Project.numbers,
         *("batch", "dests", "sources", "width", "run", "parts", "causal"),
+        "skipped",  # destinations before these, which `lengths` counts too
         "shift",  # Source j is destination j + shift.
     )
     # `pattern` is [batch, tile, src, head, dest], and `out` [part, batch, src, dest].
@@ -52,6 +53,7 @@ class Reduce(Project):
         b, args = self.b, self.args
         count = self.minimum(args["run"], b.sub(args["sources"], first))
         length = b.load(b.gep(b.inttoptr(args["lengths"], INT.as_pointer()), [row]))
+        length = self.minimum(b.sub(length, args["skipped"]), args["dests"])
         is_causal = b.icmp_unsigned("!=", args["causal"], INT(0))
         highest = b.select(is_causal, b.and_(first, INT(-self.tile)), INT(0))
         left, right = (

@@ -47,7 +47,9 @@ class Weigh(Writer):
         last, group = b.sub(stop, INT(1)), b.udiv(head, args["share"])
         with self.loop(stop, self.lanes // 2) as (first,):
             sources = [self.minimum(b.add(first, INT(k)), last) for k in range(self.lanes // 2)]
-            starts = [self.at(self.address("pattern", row, tile, j), (head, self.tile)) for j in sources]
+            starts = [
+                self.at(self.address("pattern", row, tile, j), (head, self.tile)) for j in sources
+            ]
             for start, line in product(starts, range(0, self.tile, LINE)):
                 self.fetch(b.gep(start, [INT(line)]))  # A store would wait for it.
             scores = iter(self.scores([self.address("key", row, group, j) for j in sources]))

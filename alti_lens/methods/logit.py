@@ -65,7 +65,10 @@ def narrow(step: Step, columns: Columns, lazily: bool = False) -> Step:
         else:
             rows = StoredPattern(attention.pattern.at(columns).transpose(1, 2))
         norm, edits = attention.norm.at(columns), BranchEdits(*map(at, attention.edits))
-        attention = replace(attention, pattern=rows, norm=norm, edits=edits, z=picked(attention.z))
+        value, z = attention.value, picked(attention.z)
+        if value.untyped_storage().nbytes() > value.nbytes:  # It would keep queries and keys alive.
+            value = value.clone()
+        attention = replace(attention, pattern=rows, value=value, norm=norm, edits=edits, z=z)
     streams = pick(step.residual, columns), pick(step.output, columns)
     return Step(
         step.stack,

@@ -1,6 +1,6 @@
 """An attention's pattern and values, checked against the heads' real outputs."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -88,7 +88,8 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
     if mixed := reader.seen.mixed.get(f"{reader.block}.{wiring.module}"):
         pattern, value = mixed.pattern, mixed.value
         if isinstance(pattern, ComputedPattern) and pattern.shape.numel() < attention.SMALL:
-            pattern = pattern.stored()
+            is_quick = pattern.is_plain and pattern.known_totals is not None
+            pattern = pattern if is_quick else pattern.stored()
     else:
         pattern, value = _shown(reader, wiring, sources.mask.shape[1], z.numel() // (batch * dests))
     if z.numel() != batch * dests * pattern.shape[1] * value.shape[-1]:
@@ -204,13 +205,24 @@ def _checked_columns(reader: "BlockReader", pattern: Pattern) -> Columns | None:
     """None for all rows of a stored pattern. Otherwise a spread, from the first to the last."""
     if isinstance(pattern, StoredPattern):
         return None
-    last = reader.feed[reader.stack.name].ends[:, None] - 1
-    return last * torch.arange(_CHECKED_ROWS, device="cpu") // (_CHECKED_ROWS - 1)
+    return _spread(*reader.feed[reader.stack.name].ends.tolist())
+
+
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def _spread(*ends: int) -> Columns:
+    spread = [[(end - 1) * k // (_CHECKED_ROWS - 1) for k in range(_CHECKED_ROWS)] for end in ends]
+    return torch.tensor(spread, device="cpu")
 
 
 def _excess(rows: Tensor, value: Value, z: Heads, tolerance: Any, mask: Tensor | None) -> Tensor:
+    batch, heads, dests, sources = rows.shape
+    if dests <= _CHECKED_ROWS and rows.dtype == value.dtype == z.dtype:  # Probes would cost more.
+        rebuilt = rows.reshape(batch, value.shape[2], -1, sources) @ value.transpose(1, 2)
+        rebuilt = rebuilt.view(batch, heads, dests, -1).transpose(1, 2)
+        return checks.excess(rebuilt, z, tolerance * checks.size(z), mask)
     probed = checks.probed(value.float()).permute(0, 2, 3, 1)
-    if (share := rows.shape[1] // value.shape[2]) > 1:
+    if (share := heads // value.shape[2]) > 1:
         probed = probed.repeat_interleave(share, 1)
     rebuilt = (probed.to(rows) @ rows.mT).permute(0, 3, 1, 2)
     return checks.excess(rebuilt, checks.probed(z), tolerance * checks.size(z), mask)
