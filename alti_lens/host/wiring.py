@@ -46,6 +46,8 @@ class StackWiring:
     residual_scale: float = 1  # before the MLP is added
     has_rest: bool = False  # whether, with no one MLP, all that is not attention counts as that
     is_parallel: bool = False  # whether its two attentions read the same stream
+    # Modules that run one after another, each position by itself, and make up most of the MLP.
+    mlp_modules: tuple[str, ...] = ()
     block: str = ""  # the path, where this is one layer's wiring
     layers: tuple["StackWiring", ...] = ()  # where they were found one by one
 
@@ -197,13 +199,17 @@ def _plain_decoder(
     """The defaults are Llama's names."""
     step = _plain(out.rpartition(".")[0], None, out, input_norm=input_norm, branch_norm=branch_norm)
     stack = StackWiring("decoder", f"^.{blocks}", (step,), mlp, ":in", "", None, f"^.{final_norm}")
+    if mlp == "mlp" or branch_norm:  # OPT has no such module, and BLOOM's adds the residual.
+        stack = replace(stack, mlp_modules=("mlp",))
     return Wiring("decoder", (stack,), HeadWiring("lm_head"))
 
 
 def _plain_encoder(
-    blocks: str, attention: AttentionWiring, mlp: str, mlp_norm: str, output: str = ""
+    blocks: str, attention: AttentionWiring, mlp: tuple[str, ...], mlp_norm: str, output: str = ""
 ) -> Wiring:
-    stack = StackWiring("encoder", blocks, (attention,), mlp, ":in", output, mlp_norm)
+    stack = StackWiring(
+        "encoder", blocks, (attention,), mlp[-1], ":in", output, mlp_norm, mlp_modules=mlp
+    )
     return Wiring("encoder", (stack,), None)
 
 
@@ -259,13 +265,13 @@ PLAIN = {
             "attention.output.dense",
             norm="attention.output.LayerNorm",
         ),
-        "output.dense",
+        ("intermediate", "output.dense"),
         "output.LayerNorm",
     ),
     "distilbert": _plain_encoder(
         "^.transformer.layer",
         _plain("attention", "attention.v_lin", "attention.out_lin", norm="sa_layer_norm"),
-        "ffn",
+        ("ffn",),
         "output_layer_norm",
         output=":last",
     ),

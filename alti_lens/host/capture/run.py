@@ -15,6 +15,7 @@ from torch import Tensor
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...trace import Columns, Readout, Step, Stream
+from .. import weights
 from ..adapters import Host
 from ..places import Place
 from ..wiring import AttentionWiring, StackWiring
@@ -111,6 +112,7 @@ class Run:
             taps.add(readout.input_site(host), _stop if host.has_stock_head else None)
             if host.head.predicts == "token" and not (host.has_stock_head or host.hooks):
                 taps.narrow(f"{host.head.unembed}:in", self.columns)
+            self.spare_last_mlp(taps, self.columns)
 
         logits = None
         with suppress(_Done):
@@ -123,6 +125,17 @@ class Run:
             self.refuse_order(self.ran)
         with _full_precision(host):
             return self.readout or self.read_head(logits)
+
+    def spare_last_mlp(self, taps: Taps, columns: Columns) -> None:
+        """A stock head reads nothing of it but the explained columns."""
+        host, (stack, _) = self.host, self.order[-1]
+        shape = self.feed[stack.name].ids.shape
+        is_local = host.has_stock_head and host.head.predicts == "token"
+        modules = [host.find(f"{stack.block}.{name}") for name in stack.mlp_modules]
+        if is_local and modules and None not in modules and 2 * columns.shape[1] < shape[1]:
+            inside = (part for module in modules for part in module.modules())
+            if all(weights.is_stock(part) for part in inside):
+                taps.thin(modules, columns, shape)
 
     def watch(self, taps: Taps, block: str, stack: StackWiring, wiring: AttentionWiring) -> None:
         batch, dests = self.feed[stack.name].ids.shape

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...errors import AltiError
@@ -66,6 +67,24 @@ class Taps:
         module = module._modules.get("_original_component", module)
         self._hooks.enter_context(intercept(module, part, lambda u: pick(u, columns)))
         self.narrowed = True
+
+    def thin(self, modules: list[Any], columns: Columns, shape: torch.Size) -> None:
+        """Run these modules, one after another, at those columns alone. The rest get zeros."""
+        is_thinned = False
+
+        def picked(u: Tensor) -> Tensor | None:
+            nonlocal is_thinned
+            is_thinned = u.shape[:-1] == shape  # Not where the model splits it into chunks.
+            return pick(u, columns) if is_thinned else None
+
+        def spread(u: Tensor) -> Tensor | None:
+            if not is_thinned:
+                return None
+            index = columns.to(u.device, non_blocking=True)[..., None].expand_as(u)
+            return u.new_zeros(*shape, u.shape[-1]).scatter_(1, index, u)
+
+        self._hooks.enter_context(intercept(modules[0], "in", picked))
+        self._hooks.enter_context(intercept(modules[-1], "", spread, first=True))
 
     def get(self, site: str) -> Tensor | None:
         """What the model went on with, after the user's hooks."""
