@@ -27,7 +27,7 @@ def scratch(
                 buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
             last = buffer[:size].view(dtype).view(shape)
         setattr(_kept, use, (buffer, last))
-    return last
+    return last.detach()
 
 
 def return_free_memory() -> None:

@@ -68,7 +68,10 @@ class Kernel:
         for rows, first, columns in work.chunks(limit):
             packed = self._packed(pattern, rows, first, columns, work.causal)
             count, tiles, taken, _, tile = packed.shape
-            runs = max(-(-taken // longest), -(-threads // (parts * count)))
+            # Jobs of equal size: enough of them for the threads, and none longer than the room.
+            jobs = -(-threads // parts)
+            band = max(1, min(longest // taken, count // jobs))
+            runs = max(-(-taken // longest), -(-jobs // count))
             out = scratch("out", (parts, count, taken, tiles * tile), whole).zero_()
             self._reduce(
                 threads,
@@ -88,6 +91,7 @@ class Kernel:
                 width=width,
                 depth=depth,
                 share=heads // groups,
+                band=band,
                 run=-(-taken // runs),
                 parts=parts,
                 causal=work.causal,
@@ -157,6 +161,7 @@ class _Plain(NamedTuple):
             0,
         ) or depth > DEEPEST:
             return None
+        assert pattern.totals.shape == pattern.shape[:3]
         q, k, totals = map(_in_rows, (pattern.query, pattern.key, pattern.totals))
         return cls(pattern.shape, q, k, totals, pattern.scale * math.log2(math.e), pattern.causal)
 

@@ -1,19 +1,19 @@
-"""`value @ W_O` for each head, for a run of sources and a block of coordinates.
+"""`value @ W_O` for each head, for a run of tokens and a block of coordinates.
 
 Each product is only `d_head` deep, so BLAS spends longer on arranging its factors than on them.
-Here one head's panel of a few vectors' width is copied, and all sources run past it.
+Here one head's panel of a few vectors' width is copied, and all tokens run past it.
 """
 
 from itertools import product
 from typing import ClassVar
 
-from .llvm_writer import BLOCK, INT, LINE, Value, Writer
+from .llvm_writer import BLOCK, INT, LINE, Span, Value, Writer
 
-_SOURCES = 4
+_TOKENS = 4
 
 
 class Project(Writer):
-    """Leaves `sent`, as [src, head, BLOCK], in this thread's row of `room`."""
+    """Leaves `sent`, as [token, head, BLOCK], in this thread's row of `room`."""
 
     numbers: tuple[str, ...] = ("share", "depth")
     # `value` is [batch, src, group, d_head].
@@ -26,25 +26,33 @@ class Project(Writer):
         self.panel = self.address("room", self.thread())
         self.sent = self.b.gep(self.panel, [self.b.mul(self.args["depth"], INT(BLOCK))])
 
-    def project(self, row: Value, first: Value, count: Value, start: Value, size: Value) -> None:
-        b, span = self.b, self.lanes * self.vectors
-        with self.loop(INT(self.heads)) as (head,), self.loop(size, span) as (left,):
-            # A panel that overhangs repeats its last vector, and so does a last run of sources.
-            last = b.sub(size, INT(self.lanes))
-            columns = [self.minimum(b.add(left, INT(k)), last) for k in range(0, span, self.lanes)]
-            self.copy_panel(head, [b.add(start, column) for column in columns])
-            values = self.address("value", row, first, b.udiv(head, self.args["share"]))
-            with self.loop(count, _SOURCES) as (top,):
-                last = b.sub(count, INT(1))
-                sources = [self.minimum(b.add(top, INT(k)), last) for k in range(_SOURCES)]
-                line = b.urem(b.mul(top, INT(LINE // _SOURCES)), INT(BLOCK))
-                ahead = b.gep(self.weight(b.add(head, INT(1)), INT(0), start), [line])
-                sums = self.multiply(values, sources, ahead)
-                for (j, column), total in zip(product(sources, columns), sums, strict=True):
-                    self.store(
-                        total,
-                        self.at(self.sent, (j, self.heads * BLOCK), (head, BLOCK), (column, 1)),
-                    )
+    def project(self, rows: Span, sources: Span, block: Span) -> None:
+        b, width = self.b, self.lanes * self.vectors
+        tokens = b.mul(rows.size, sources.size)
+        with self.loop(INT(self.heads)) as (head,), self.loop(block.size, width) as (left,):
+            # A panel that overhangs repeats its last vector, and so does a last run of tokens.
+            last = b.sub(block.size, INT(self.lanes))
+            columns = [self.minimum(b.add(left, INT(k)), last) for k in range(0, width, self.lanes)]
+            self.copy_panel(head, [b.add(block.start, column) for column in columns])
+            group = b.udiv(head, self.args["share"])
+            values = self.address("value", rows.start, sources.start, group)
+            following = self.weight(b.add(head, INT(1)), INT(0), block.start)
+            with self.loop(tokens, _TOKENS) as (top,):
+                last = b.sub(tokens, INT(1))
+                some = [self.minimum(b.add(top, INT(k)), last) for k in range(_TOKENS)]
+                line = b.urem(b.mul(top, INT(LINE // _TOKENS)), INT(BLOCK))
+                starts = [self.value_of(values, k, sources.size) for k in some]
+                sums = self.multiply(starts, b.gep(following, [line]))
+                for (k, column), total in zip(product(some, columns), sums, strict=True):
+                    self.store(total, self.at(self.sent_by(k), (head, BLOCK), (column, 1)))
+
+    def value_of(self, values: Value, token: Value, sources: Value) -> Value:
+        b = self.b
+        row = b.gep(values, [b.mul(b.udiv(token, sources), self.args["value_0"])])
+        return b.gep(row, [b.mul(b.urem(token, sources), self.args["value_1"])])
+
+    def sent_by(self, token: Value) -> Value:
+        return self.at(self.sent, (token, self.heads * BLOCK))
 
     def copy_panel(self, head: Value, columns: list[Value]) -> None:
         b = self.b
@@ -59,12 +67,11 @@ class Project(Writer):
                     for k, row in enumerate(self.transposed(square)):
                         self.store(row, self.slot(b.add(e, INT(k)), v))
 
-    def multiply(self, values: Value, sources: list[Value], ahead: Value) -> list[Value]:
+    def multiply(self, starts: list[Value], ahead: Value) -> list[Value]:
         """Meanwhile, fetch a line of each row of the next head's panel."""
         b = self.b
-        starts = [b.gep(values, [b.mul(j, self.args["value_1"])]) for j in sources]
         stride = b.sub(b.add(self.args["weight_1"], self.args["weight_2"]), INT(1))  # One is 1.
-        zeros = [self.vector(None)] * (len(sources) * self.vectors)
+        zeros = [self.vector(None)] * (len(starts) * self.vectors)
         with self.loop(self.args["depth"], carried=zeros) as (e, *sums):
             self.fetch(b.gep(ahead, [b.mul(e, stride)]), level=2)
             weights = [self.load(self.slot(e, v)) for v in range(self.vectors)]

@@ -1,9 +1,9 @@
 """The fused CPU kernel, written in LLVM's vector instructions:
 
-    for each job (a row of the batch, a run of sources, a part of the coordinates):
+    for each job (a few rows of the batch, a run of sources, a part of the coordinates):
         for each block of coordinates:
             sent_jhd = value_jh @ W_O[h]                               in the second-level cache
-            for each tile of destinations:
+            for each row, for each tile of destinations:
                 lay its signs and bounds out, a destination in each lane   in the first-level one
                 for each source j that the tile attends to, for each few coordinates d:
                     t_id    = signs_id * sum_h pattern_hij * sent_jhd      in registers
@@ -18,13 +18,16 @@ from typing import ClassVar
 from llvmlite import ir
 
 from .llvm_project import Project
-from .llvm_writer import BLOCK, I32, INT, LINE, VECTORS, Value
+from .llvm_writer import BLOCK, I32, INT, LINE, VECTORS, Span, Value
+
+_UNROLLED = 16  # heads, at most
 
 
 class Reduce(Project):
     numbers = (
         *Project.numbers,
-        *("batch", "dests", "sources", "width", "run", "parts", "causal"),
+        *("batch", "dests", "sources", "width", "causal"),
+        *("band", "run", "parts"),  # a job's rows and sources, and how many share the coordinates
         "skipped",  # destinations before these, which `lengths` counts too
         "shift",  # Source j is destination j + shift.
     )
@@ -44,45 +47,47 @@ class Reduce(Project):
         self.depth = lanes // 2  # Coordinates at once. Their sums fill half of the registers.
         self.laid_out = b.alloca(self.vector, BLOCK * 2 * VECTORS)
 
-        runs = b.udiv(b.add(args["sources"], b.sub(args["run"], INT(1))), args["run"])
-        with self.jobs(b.mul(b.mul(runs, args["parts"]), args["batch"])) as job:
+        runs, bands = (
+            self.count(args["sources"], args["run"]),
+            self.count(args["batch"], args["band"]),
+        )
+        with self.jobs(b.mul(b.mul(runs, bands), args["parts"])) as job:
             run, part = b.udiv(job, args["parts"]), b.urem(job, args["parts"])
-            self.job(b.udiv(run, runs), b.mul(b.urem(run, runs), args["run"]), part)
+            rows = self.span(b.mul(b.udiv(run, runs), args["band"]), args["band"], args["batch"])
+            sources = self.span(b.mul(b.urem(run, runs), args["run"]), args["run"], args["sources"])
+            left, right = (
+                b.and_(b.udiv(b.mul(args["width"], edge), args["parts"]), INT(-LINE))
+                for edge in (part, b.add(part, INT(1)))
+            )
+            with self.loop(right, BLOCK, left) as (start,):
+                block = self.span(start, INT(BLOCK), right)
+                self.project(rows, sources, block)
+                with self.loop(rows.size) as (k,):
+                    self.row(part, b.add(rows.start, k), sources, block, b.mul(k, sources.size))
 
-    def job(self, row: Value, first: Value, part: Value) -> None:
-        b, args = self.b, self.args
-        count = self.minimum(args["run"], b.sub(args["sources"], first))
+    def row(self, part: Value, row: Value, sources: Span, block: Span, token: Value) -> None:
+        """`token` is its first source's place in `sent`."""
+        b, args, tile = self.b, self.args, INT(self.tile)
+        with b.if_then(b.icmp_unsigned("!=", args["own"], INT(0))), self.loop(sources.size) as (k,):
+            self.own(row, b.add(sources.start, k), self.sent_by(b.add(token, k)), block)
         length = b.load(b.gep(b.inttoptr(args["lengths"], INT.as_pointer()), [row]))
         length = self.minimum(b.sub(length, args["skipped"]), args["dests"])
         is_causal = b.icmp_unsigned("!=", args["causal"], INT(0))
-        highest = b.select(is_causal, b.and_(first, INT(-self.tile)), INT(0))
-        left, right = (
-            b.and_(b.udiv(b.mul(args["width"], edge), args["parts"]), INT(-LINE))
-            for edge in (part, b.add(part, INT(1)))
-        )
-        with self.loop(right, BLOCK, left) as (start,):
-            size = self.minimum(b.sub(right, start), INT(BLOCK))
-            self.project(row, first, count, start, size)
-            with b.if_then(b.icmp_unsigned("!=", args["own"], INT(0))), self.loop(count) as (k,):
-                self.own(row, b.add(first, k), self.sent_by(k), start, size)
-            with self.loop(length, self.tile, highest) as (top,):
-                self.lay_out(row, top, start, size)
-                seen = self.minimum(count, b.sub(b.add(top, INT(self.tile)), first))
-                with self.loop(b.select(is_causal, seen, count)) as (k,):
-                    following = b.add(top, b.add(INT(self.tile), b.urem(k, INT(self.tile))))
-                    for d in range(0, BLOCK, LINE):
-                        place = self.address("whole", row, following)
-                        self.fetch(b.gep(place, [b.add(start, INT(d))]), level=2)
-                    j = b.add(first, k)
-                    weights = self.address("pattern", row, b.udiv(top, INT(self.tile)), j)
-                    out = b.gep(self.address("out", part, row, j), [top])
-                    self.source(weights, self.sent_by(k), size, out)
+        highest = b.select(is_causal, b.and_(sources.start, INT(-self.tile)), INT(0))
+        with self.loop(length, self.tile, highest) as (top,):
+            self.lay_out(row, top, block)
+            seen = self.span(sources.start, sources.size, b.add(top, tile)).size
+            with self.loop(b.select(is_causal, seen, sources.size)) as (k,):
+                following = self.address("whole", row, b.add(top, b.add(tile, b.urem(k, tile))))
+                for d in range(0, BLOCK, LINE):
+                    self.fetch(b.gep(following, [b.add(block.start, INT(d))]), level=2)
+                j = b.add(sources.start, k)
+                weights = self.address("pattern", row, b.udiv(top, tile), j)
+                out = b.gep(self.address("out", part, row, j), [top])
+                self.source(weights, self.sent_by(b.add(token, k)), block.size, out)
 
-    def sent_by(self, k: Value) -> Value:
-        return self.at(self.sent, (k, self.heads * BLOCK))
-
-    def own(self, row: Value, src: Value, sent: Value, start: Value, size: Value) -> None:
-        b, tile = self.b, INT(self.tile)
+    def own(self, row: Value, src: Value, sent: Value, block: Span) -> None:
+        b, tile, (start, size) = self.b, INT(self.tile), block
         dest = b.add(src, self.args["shift"])
         weights = b.gep(self.address("pattern", row, b.udiv(dest, tile), src), [b.urem(dest, tile)])
         with self.loop(size, self.lanes) as (d,):
@@ -92,9 +97,9 @@ class Reduce(Project):
                 self.carry([b.call(self.fma, [weight, value, total])])
             self.store(self.left[0], b.gep(self.address("own", row, src), [b.add(start, d)]))
 
-    def lay_out(self, row: Value, top: Value, start: Value, size: Value) -> None:
+    def lay_out(self, row: Value, top: Value, block: Span) -> None:
         """As [coordinate, vector, (signs, bounds)]."""
-        b = self.b
+        b, (start, size) = self.b, block
         with self.loop(INT(VECTORS)) as (v,):
             dests = self.dests(top, v)
             scale = self.vector(ir.Undefined)
@@ -151,7 +156,7 @@ class Reduce(Project):
     def parts(self, weights: Value, sent: Value, vectors: list[Value]) -> list[list[Value]]:
         """`T_ij` at a few coordinates, by coordinate and vector."""
         b, count = self.b, len(vectors)
-        unrolled = max(k for k in (1, 2, 3, 4) if self.heads % k == 0)
+        unrolled = max(k for k in range(1, _UNROLLED + 1) if self.heads % k == 0)
         zeros = [self.vector(None)] * (self.depth * count)
         with self.loop(INT(self.heads), unrolled, carried=zeros) as (first, *sums):
             for head in (b.add(first, INT(k)) for k in range(unrolled)):

@@ -34,7 +34,7 @@ class Weigh(Writer):
             b.alloca(self.vector, VECTORS),
         )
         self.scale = self.splat(b.bitcast(b.trunc(args["scale"], I32), ir.FloatType()))
-        tiles = self.count(args["dests"], self.tile)
+        tiles = self.count(args["dests"], INT(self.tile))
         with self.jobs(b.mul(b.mul(tiles, args["heads"]), args["batch"])) as job:
             head, tile = b.udiv(job, tiles), b.urem(job, tiles)
             self.job(b.udiv(head, args["heads"]), b.urem(head, args["heads"]), tile)

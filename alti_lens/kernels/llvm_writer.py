@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from llvmlite import ir
 
@@ -16,6 +16,11 @@ DEEPEST = 256  # d_key: a tile's queries lie on the stack
 LEAST = -80
 _BYTES = ir.IntType(8).as_pointer()
 Value = Any
+
+
+class Span(NamedTuple):
+    start: Value
+    size: Value
 
 
 class Writer:
@@ -146,8 +151,11 @@ class Writer:
     def shuffle(self, x: Value, y: Value, lanes: list[int]) -> Value:
         return self.b.shuffle_vector(x, y, self.integers(lanes))
 
-    def count(self, total: Value, size: int) -> Value:
-        return self.b.udiv(self.b.add(total, INT(size - 1)), INT(size))
+    def count(self, total: Value, size: Value) -> Value:
+        return self.b.udiv(self.b.add(total, self.b.sub(size, INT(1))), size)
+
+    def span(self, start: Value, size: Value, stop: Value) -> Span:
+        return Span(start, self.minimum(size, self.b.sub(stop, start)))
 
     def minimum(self, x: Value, y: Value) -> Value:
         return self.b.select(self.b.icmp_signed("<", x, y), x, y)

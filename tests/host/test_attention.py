@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 import alti_lens as al
 from alti_lens.calls import memory
-from alti_lens.host.capture import attention, lazy
-from alti_lens.kernels import tile
+from alti_lens.host.capture import attention, lazy, taps
+from alti_lens.kernels import llvm_kernel, tile
+from alti_lens.trace import pick
 
 ROWS = [tiny.ids(19), tiny.ids(7, 1)]
 
@@ -23,6 +24,7 @@ def on_demand(monkeypatch):
     def switch():
         monkeypatch.setattr(attention, "SMALL", 0)
         monkeypatch.setitem(tile.CHUNK, "cpu", 700)
+        monkeypatch.setattr(llvm_kernel, "_FEWEST", 1)
 
     return switch
 
@@ -216,3 +218,24 @@ def test_a_plain_decoder_gets_the_bos_that_its_tokenizer_gives(folder):
 def test_the_invariant_form_is_the_same_without_a_bridge(family):
     models = tiny.hugging_face(family), tiny.bridge(family)
     same_numbers(*(al.alti_logit(model, ROWS[0], 5, invariant=True) for model in models))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "mixtral", "falcon", "bert"])
+def test_the_last_mlp_runs_only_where_it_is_read(family, monkeypatch):
+    model, rows, thinned = tiny.hugging_face(family), [tiny.ids(19), tiny.ids(7, 1)], []
+    monkeypatch.setattr(taps, "pick", lambda *given: thinned.append(given) or pick(*given))
+    whys = al.alti_logit(model, rows, 5, pos=4)
+    assert len(thinned) == 1
+    for why, row in zip(whys, rows, strict=True):
+        close(tiny.total(why), tiny.logits(model, row)[4, 5], 1e-4)
+
+
+def test_a_last_mlp_of_the_users_own_runs_whole():
+    class Mixing(torch.nn.Module):
+        def forward(self, u):
+            return u.cumsum(1)
+
+    model = tiny.hugging_face("llama")
+    model.model.layers[-1].mlp.act_fn = Mixing()
+    logits = tiny.logits(model, ROWS[0])[-1]
+    close(al.alti_logit(model, ROWS[0], 5).logit, logits[5], 1e-4)

@@ -1,20 +1,24 @@
 """The fused kernel, the torch path and the dense equation are one function."""
 
 import functools
+import math
 import platform
+from contextlib import contextmanager
 
 import pytest
 import tiny
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reductions import dense, problem, proximity
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.kernels import llvm, llvm_kernel, tile, tiled
+from alti_lens.kernels import llvm, llvm_kernel, reduction, tile, tiled
 from alti_lens.methods.contributions import contributions
-from alti_lens.trace import Attention, Step, StoredPattern
+from alti_lens.patterns import ComputedPattern
+from alti_lens.scratch import scratch
+from alti_lens.trace import Attention, Step, StoredPattern, pick
 
 GPUS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
@@ -30,6 +34,29 @@ def with_avx2(*kind):
     return llvm_kernel.Kernel(*kind, cpu="haswell")
 
 
+WAYS = st.sampled_from(["fused", "fused without OpenMP", "fused with AVX2", "torch"])
+BUDGETS = st.sampled_from([200, 3000, 2**21])
+
+
+@contextmanager
+def computing(way, threads, budget):
+    """With small chunks and jobs, and with NaN in every buffer that is handed out."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ALTI_LENS_KERNEL", way.split()[0])
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        patch.setitem(tile.CHUNK, "cpu", budget)
+        patch.setitem(tiled._TILE, "cpu", budget)
+        patch.setattr(llvm_kernel, "_FEWEST", 1)
+        patch.setattr(llvm_kernel, "_SENT", budget)
+        for module in (llvm_kernel, reduction):
+            patch.setattr(module, "scratch", lambda *given: scratch(*given).fill_(torch.nan))
+        if "without" in way:
+            patch.setattr(llvm, "_openmp", lambda: None)
+        if "AVX2" in way and platform.machine() == "x86_64":
+            patch.setattr(llvm, "kernel", with_avx2)
+        yield
+
+
 @given(
     sizes=st.tuples(
         st.integers(0, 99),
@@ -41,58 +68,73 @@ def with_avx2(*kind):
         st.sampled_from([0, 3, 99]),
     ),
     measure=st.sampled_from(["l1", "l2_norm"]),
-    budget=st.sampled_from([200, 3000, 2**21]),
-    way=st.sampled_from(["fused", "fused without OpenMP", "fused with AVX2", "torch"]),
+    budget=BUDGETS,
+    way=WAYS,
 )
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_path_equals_the_dense_equation(threads, sizes, measure, budget, way):
     arguments = problem(*sizes)
     lengths, causal = torch.full((sizes[1],), sizes[3]), sizes[6] > 0 and sizes[3] >= sizes[4]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ALTI_LENS_KERNEL", way.split()[0])
-        patch.setattr(torch, "get_num_threads", lambda: threads)
-        patch.setitem(tile.CHUNK, "cpu", budget)
-        patch.setitem(tiled._TILE, "cpu", budget)
-        if "without" in way:
-            patch.setattr(llvm, "_openmp", lambda: None)
-        if "AVX2" in way and platform.machine() == "x86_64":
-            patch.setattr(llvm, "kernel", with_avx2)
+    with computing(way, threads, budget):
         raw, _ = proximity(*arguments, lengths, measure, False, causal)
     close(raw, dense(*arguments, measure), 2e-4 + 2e-6 * sizes[5])
 
 
-@given(st.integers(0, 99), st.integers(1, 40), st.sampled_from([0, 5, 99]))
-def test_the_fused_kernel_equals_the_torch_path(seed, size, window):
-    both = []
-    for way in ("fused", "torch"):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("ALTI_LENS_KERNEL", way)
-            patch.setitem(tile.CHUNK, "cpu", 3000)
-            arguments = *problem(seed, 2, 4, size, size, 45, window), torch.tensor([size, size])
-            both.append(proximity(*arguments, "l1", True, causal=window > 0))
-    for a, b in zip(*both, strict=True):
-        close(a, b, 1e-4)
-
-
+@settings(max_examples=150)
 @given(
-    tokens=st.integers(1, 11),
-    share=st.sampled_from([1, 2, 4]),
-    depth=st.sampled_from([3, 16, 80, 256, 272]),
-    width=st.sampled_from([16, 48, 144]),
+    lengths=st.lists(st.integers(1, 75), min_size=1, max_size=5),
+    groups=st.sampled_from([1, 2, 4]),
+    depth=st.sampled_from([3, 16, 80, 272]),
+    width=st.sampled_from([16, 45, 144]),
+    mask=st.sampled_from(["none", "causal", "causal, but not known to be"]),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    setting=st.tuples(WAYS, st.sampled_from([1, 2, 7]), BUDGETS),
 )
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("make", [llvm.kernel, with_avx2][: 1 + (platform.machine() == "x86_64")])
-def test_the_projection_is_a_product_or_declines(make, transposed, tokens, share, depth, width):
-    value, W_O = (
-        torch.randn(tokens, 4 // share, 2 * depth)[..., depth:],
-        torch.randn(4, depth, width),
+def test_queries_keys_and_weights_in_any_layout(
+    lengths, groups, depth, width, mask, flags, setting
+):
+    (batch, n), (has_sinks, is_transposed, is_half) = (len(lengths), max(lengths)), flags
+    torch.manual_seed(n)
+    fused = torch.randn(batch, n, 4 + 2 * groups, depth)
+    q, k, value = fused.split([4, groups, groups], 2)
+    q, k = q.transpose(1, 2), k.transpose(1, 2)
+    W_O = (torch.randn(4, depth, width) / depth**0.5).bfloat16()
+    W_O = W_O.permute(2, 0, 1).contiguous().permute(1, 2, 0) if is_transposed else W_O
+    W_O = W_O if is_half and setting[0] != "torch" else W_O.float()
+    whole, scale = torch.randn(batch, n, width), torch.rand(batch, n, 1) + 0.5
+    sinks, sharp = torch.randn(1, 4, 1, 1), 4 / depth**0.5
+
+    scores = sharp * q.double() @ k.double().repeat_interleave(4 // groups, 1).mT
+    weights = scores.exp() if mask == "none" else scores.exp().tril()
+    weights /= weights.sum(-1, keepdim=True) + has_sinks * sinks.exp()
+    values = value.repeat_interleave(4 // groups, 2)
+    expected = dense(weights, values, W_O, whole, scale, "l1")
+    own = torch.einsum("bhii,bihe,hed->bid", weights.float(), values, W_O.float()) * scale
+
+    pattern = ComputedPattern(
+        q, k, sharp, causal=mask != "none", sinks=sinks if has_sinks else None
     )
-    W_O = W_O.permute(2, 0, 1).contiguous().permute(1, 2, 0) if transposed else W_O
-    room = torch.zeros(4, tokens + 1, width + 16)
-    took = make(4, False).project(value, W_O, room[:, :tokens, :width])
-    assert took == (depth <= 256 and not (transposed and depth == 3))
-    expected = took * value.repeat_interleave(share, 1).transpose(0, 1) @ W_O
-    close(room, torch.nn.functional.pad(expected, (0, 16, 0, 1)), 2e-4)
+    terms = pattern, value, W_O, whole, scale, torch.tensor(lengths), "l1", True, mask == "causal"
+    with computing(*setting):
+        raw, made = reduction.proximity(*terms)
+    assert raw.isfinite().all()
+    close(made, own, 2e-4)
+    for row, length in enumerate(lengths):
+        close(raw[row, :length], expected[row, :length], 2e-4 + 2e-5 * width)
+    columns = torch.randint(n, (batch, 3))
+    close(pattern.at(columns), pick(weights.transpose(1, 2), columns), 2e-5)
+
+
+def test_weights_keep_their_digits_down_to_where_they_count_as_zero():
+    """One source, whose weight is its score's power: 0, -0.37, ... bits."""
+    bits = -0.37 * torch.arange(400.0)
+    q, k = torch.zeros(1, 1, 400, 16), torch.zeros(1, 1, 1, 16)
+    q[..., 0], k[..., 0] = bits, 1
+    pattern = ComputedPattern(q, k, math.log(2), known_totals=torch.zeros(1, 1, 400))
+    ones = torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1), torch.ones(1, 400, 1)
+    raw, _ = reduction.proximity(pattern, *ones, None, torch.tensor([400]), "l1", False)
+    expected = bits.double().exp2() * (bits >= -80)
+    torch.testing.assert_close(raw.flatten().double(), expected, rtol=3e-7, atol=0)
 
 
 def test_the_fused_kernel_is_the_default_and_is_compiled_once():

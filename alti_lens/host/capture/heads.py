@@ -89,7 +89,7 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         pattern, value = mixed.pattern, mixed.value
         if isinstance(pattern, ComputedPattern) and pattern.shape.numel() < attention.SMALL:
             is_quick = pattern.is_plain and pattern.known_totals is not None
-            pattern = pattern if is_quick else pattern.stored()
+            pattern = pattern if is_quick and dests > 2 * _CHECKED_ROWS else pattern.stored()
     else:
         pattern, value = _shown(reader, wiring, sources.mask.shape[1], z.numel() // (batch * dests))
     if z.numel() != batch * dests * pattern.shape[1] * value.shape[-1]:
