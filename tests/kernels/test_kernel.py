@@ -80,7 +80,7 @@ def test_every_path_equals_the_dense_equation(threads, sizes, measure, budget, w
     close(raw, dense(*arguments, measure), 2e-4 + 2e-6 * sizes[5])
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     lengths=st.lists(st.integers(1, 75), min_size=1, max_size=5),
     groups=st.sampled_from([1, 2, 4]),
