@@ -161,7 +161,8 @@ class ComputedPattern:
         for bias, factor in self.biases:
             scores.add_(part(bias), alpha=factor * _BITS)
         for allowed in self.allowed:
-            scores.masked_fill_(~part(allowed), -torch.inf)
+            # Heads share a mask, so adding it is quicker than filling by it.
+            scores += torch.where(part(allowed), 0.0, -torch.inf).contiguous()
         if self.causal:
             # Only the first destinations of a block can come before one of its sources.
             shift = (sources.start or 0) - (dests.start or 0)
