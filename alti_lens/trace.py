@@ -27,6 +27,7 @@ Columns = Int[Tensor, "batch query"]
 Stack = Literal["encoder", "decoder"]
 Kind = Literal["decoder", "encoder", "encoder-decoder"]
 ALL = slice(None)
+_FEW = 64  # rows of logits
 
 
 def centre(u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
@@ -247,7 +248,8 @@ class Readout:
         if self.W_U is not None:
             # With the vocabulary as rows, BLAS does not have to repack the large matrix.
             flat = values.to(self.W_U).flatten(0, 1)
-            values = (self.W_U.T @ flat.T).T.float().unflatten(0, values.shape[:2])
+            flat = (self.W_U.T @ flat.T).T.contiguous() if len(flat) < _FEW else flat @ self.W_U
+            values = flat.float().unflatten(0, values.shape[:2])
         if self.b_U is not None:
             values = values + self.b_U
         for edit in self.edits:

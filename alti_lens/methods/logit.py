@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from einops import einsum, rearrange, repeat
+from einops import einsum, repeat
 from jaxtyping import Float
 from torch import Tensor
 
@@ -150,12 +150,8 @@ def _attention(
             "head d_head d_model, batch query head d_model -> batch query head d_head",
         )
     else:
-        unit = rearrange(
-            (w / size).to(attention.W_O), "batch query d_model -> d_model (batch query)"
-        )
-        reads = (attention.W_O.flatten(0, 1) @ unit).float().T.reshape(
-            *w.shape[:2], heads, -1
-        ) * size[..., None]
+        reads = (w / size).to(attention.W_O) @ attention.W_O.flatten(0, 1).T
+        reads = (reads.float() * size).unflatten(-1, (heads, -1))
     reads, edited = _through(parts, edits.heads, reads)
     if edits.heads:
         _add(patched, by_head(edited))

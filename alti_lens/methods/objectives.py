@@ -53,14 +53,12 @@ def of_metrics(readout: Readout, metrics: list[list[Metric]]) -> Objective:
 def of_logprobs(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
     """Each query's token, all at once."""
     logits = readout.logits
-    # Spelt out, since torch's softmax would first transpose the logits.
-    shifted, ids = logits - logits.amax(-1, keepdim=True), ids.to(logits.device)[..., None]
-    own = shifted.gather(-1, ids)
-    total = shifted.exp_().sum(-1, keepdim=True)
-    slopes = shifted.div_(-total).scatter_add_(-1, ids, torch.ones_like(own))
+    logprobs, ids = logits.log_softmax(-1), ids.to(logits.device)[..., None]
+    own = logprobs.gather(-1, ids)
+    slopes = logprobs.exp_().neg_().scatter_add_(-1, ids, torch.ones_like(own))
     if readout.cap is not None:
         slopes *= 1 - (logits / readout.cap) ** 2
-    return _through_layer(readout, slopes, (own - total.log())[..., 0])
+    return _through_layer(readout, slopes, own[..., 0])
 
 
 def spread(objective: Objective, streams: Stream, weights: Scalars) -> Objective:
