@@ -21,6 +21,7 @@ from .tile import CHUNK, Work
 
 _SENT = 2**17  # elements of `value @ W_O` in a job: half of a second-level cache
 _FEWEST = 32  # sources, for which it pays to read W_O and the wholes
+_FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")  # what every buffer is like
 Packed = Float[Tensor, "batch tile src head dest"]
 
 _shared = functools.cache(Compiled)  # for code that is the same for every model
@@ -35,9 +36,15 @@ class Kernel:
         self._dtype = torch.bfloat16 if bfloat16 else torch.float32
 
     def __call__(self, work: Work) -> None:
+        arranged = self._arranged(work)
+        self._run(arranged)
+        if work.own is not None and arranged.own is not None and arranged.own is not work.own:
+            work.own.copy_(arranged.own[..., : work.own.shape[-1]])
+
+    def _arranged(self, work: Work) -> Work:
+        """Machine code checks nothing, so everything that it assumes is made true here."""
         batch, heads, dests, sources = work.pattern.shape
         (groups, depth), d_model = work.value.shape[2:], work.whole.shape[-1]
-        # Machine code checks nothing.
         if not (
             heads == self._heads
             and heads % groups == 0
@@ -53,17 +60,20 @@ class Kernel:
         W_O, whole, own = work.W_O.to("cpu", self._dtype), _in_rows(work.whole), work.own
         if extra := -d_model % LINE:
             W_O, whole = pad(W_O, (0, extra)), pad(whole, (0, extra))
-        if own is not None and (extra or not own.is_contiguous() or own.dtype != whole.dtype):
-            own = torch.empty_like(whole)
+        if own is not None and (extra or _in_rows(own) is not own):
+            own = whole.new_empty(whole.shape)
         if W_O.stride(2) != 1 and (W_O.stride(1) != 1 or depth % LINE):
             W_O = W_O.contiguous()
-        value, scale, width = _in_rows(work.value), _in_rows(work.scale), d_model + extra
+        value, scale = _in_rows(work.value), _in_rows(work.scale)
         lengths = work.lengths.to("cpu", torch.int64).contiguous()
+        return Work(work.pattern, value, W_O, whole, scale, work.out, own, lengths, work.causal)
 
+    def _run(self, work: Work) -> None:
+        (heads, depth, width), dests = work.W_O.shape, work.whole.shape[1]
         pattern = _Plain.of(work.pattern) or work.pattern
         threads, longest = torch.get_num_threads(), max(1, _SENT // (heads * BLOCK))
         parts = min(threads, -(-width // BLOCK))
-        room = scratch("room", (threads, (depth + longest * heads) * BLOCK), whole)
+        room = scratch("room", (threads, (depth + longest * heads) * BLOCK), _FLOAT)
         limit = max(_FEWEST, CHUNK["cpu"] // (heads * max(dests, self._reduce.tile)))
         for rows, first, columns in work.chunks(limit):
             packed = self._packed(pattern, rows, first, columns, work.causal)
@@ -72,16 +82,16 @@ class Kernel:
             jobs = -(-threads // parts)
             band = max(1, min(longest // taken, count // jobs))
             runs = max(-(-taken // longest), -(-jobs // count))
-            out = scratch("out", (parts, count, taken, tiles * tile), whole).zero_()
+            out = scratch("out", (parts, count, taken, tiles * tile), _FLOAT).zero_()
             self._reduce(
                 threads,
                 pattern=packed,
-                value=(value, rows.start, columns.start),
-                weight=W_O,
-                whole=(whole, rows.start, first),
-                scale=(scale, rows.start, first),
-                lengths=(lengths, rows.start),
-                own=0 if own is None else (own, rows.start, columns.start),
+                value=(work.value, rows.start, columns.start),
+                weight=work.W_O,
+                whole=(work.whole, rows.start, first),
+                scale=(work.scale, rows.start, first),
+                lengths=(work.lengths, rows.start),
+                own=0 if work.own is None else (work.own, rows.start, columns.start),
                 out=out,
                 room=room,
                 batch=count,
@@ -90,7 +100,7 @@ class Kernel:
                 sources=taken,
                 width=width,
                 depth=depth,
-                share=heads // groups,
+                share=heads // work.value.shape[2],
                 band=band,
                 run=-(-taken // runs),
                 parts=parts,
@@ -98,8 +108,6 @@ class Kernel:
                 shift=columns.start - first,
             )
             work.out[rows, first:, columns] = out.sum(0)[..., : dests - first].mT
-        if work.own is not None and own is not None and own is not work.own:
-            work.own.copy_(own[..., :d_model])
 
     def _packed(
         self, pattern: "Pattern | _Plain", rows: slice, first: int, columns: slice, causal: bool
@@ -134,9 +142,6 @@ class Kernel:
         if left := dests % tile:
             by_tile[:, :, full, :left], by_tile[:, :, full, left:] = block[:, :, -left:], 0
         return torch.hardshrink(packed, 2.0**LEAST, out=packed)
-
-
-_FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class _Plain(NamedTuple):
