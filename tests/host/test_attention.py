@@ -1,5 +1,7 @@
 """Patterns made on demand are those of eager attention, and are never whole."""
 
+import threading
+
 import pytest
 import tiny
 import torch
@@ -9,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import alti_lens as al
+from alti_lens import scratch
 from alti_lens.calls import memory
 from alti_lens.host.capture import attention, lazy, taps
 from alti_lens.kernels import llvm_kernel, tile
@@ -155,7 +158,8 @@ def test_a_pattern_that_a_hook_keeps_has_its_values(on_demand):
 
 
 @pytest.mark.parametrize("kind", ["sdpa", "eager"])
-def test_no_tensor_is_as_large_as_a_pattern(kind):
+def test_no_tensor_is_as_large_as_a_pattern(kind, monkeypatch):
+    monkeypatch.setattr(scratch, "_kept", threading.local())  # Not what other tests left.
     size = {"max_position_embeddings": 1024, "num_attention_heads": 8}
     model = tiny.hugging_face("llama", attn_implementation=kind, **size)
     with Operations() as seen:
