@@ -75,9 +75,7 @@ class Project(Writer):
         with self.loop(self.args["depth"], carried=zeros) as (e, *sums):
             self.fetch(b.gep(ahead, [b.mul(e, stride)]), level=2)
             weights = [self.load(self.slot(e, v)) for v in range(self.vectors)]
-            factors = [self.splat(b.load(b.gep(start, [e]))) for start in starts]
-            terms = zip(product(factors, weights), sums, strict=True)
-            self.carry([b.call(self.fma, [*pair, total]) for pair, total in terms])
+            self.carry(self.add_products(sums, (b.gep(start, [e]) for start in starts), weights))
         return self.left
 
     def weight(self, *indices: Value) -> Value:

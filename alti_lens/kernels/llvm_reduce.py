@@ -18,7 +18,7 @@ from typing import ClassVar
 from llvmlite import ir
 
 from .llvm_project import Project
-from .llvm_writer import BLOCK, I32, INT, LINE, VECTORS, Span, Value
+from .llvm_writer import BLOCK, INT, LINE, VECTORS, Span, Value
 
 _UNROLLED = 16  # heads, at most
 
@@ -102,9 +102,7 @@ class Reduce(Project):
         b, (start, size) = self.b, block
         with self.loop(INT(VECTORS)) as (v,):
             dests = self.dests(top, v)
-            scale = self.vector(ir.Undefined)
-            for k, i in enumerate(dests):
-                scale = b.insert_element(scale, b.load(self.address("scale", row, i)), I32(k))
+            scale = self.gathered(self.address("scale", row, i) for i in dests)
             starts = [b.gep(self.address("whole", row, i), [start]) for i in dests]
             with self.loop(size, self.lanes) as (d,):
                 for k, y in enumerate(self.transposed([self.load(b.gep(p, [d])) for p in starts])):
@@ -163,10 +161,8 @@ class Reduce(Project):
                 rows = [
                     self.load(self.at(weights, (head, self.tile), (v, self.lanes))) for v in vectors
                 ]
-                for k in range(self.depth):
-                    value = self.splat(b.load(self.at(sent, (head, BLOCK), (INT(k), 1))))
-                    for index, weight in enumerate(rows, k * count):
-                        sums[index] = b.call(self.fma, [weight, value, sums[index]])
+                values = (self.at(sent, (head, BLOCK), (INT(k), 1)) for k in range(self.depth))
+                sums = self.add_products(sums, values, rows)
             self.carry(sums)
         return [self.left[k : k + count] for k in range(0, len(zeros), count)]
 

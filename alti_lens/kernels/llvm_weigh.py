@@ -7,13 +7,10 @@ import math
 from itertools import product
 from typing import ClassVar
 
-from llvmlite import ir
+from .llvm_writer import DEEPEST, FLOAT, I32, INT, LEAST, LINE, VECTORS, Value, Writer
 
-from .llvm_writer import DEEPEST, I32, INT, LEAST, LINE, VECTORS, Value, Writer
-
-_ROUNDER = (
-    1.5 * 2**23 + 127
-)  # Adding it leaves the nearest whole number's exponent in the low bits.
+# Adding it leaves the nearest whole number's exponent in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
 _SERIES = [math.log(2) ** k / math.factorial(k) for k in range(7, -1, -1)]
 
 
@@ -33,7 +30,7 @@ class Weigh(Writer):
             b.alloca(self.vector, DEEPEST * VECTORS),
             b.alloca(self.vector, VECTORS),
         )
-        self.scale = self.splat(b.bitcast(b.trunc(args["scale"], I32), ir.FloatType()))
+        self.scale = self.splat(b.bitcast(b.trunc(args["scale"], I32), FLOAT))
         tiles = self.count(args["dests"], INT(self.tile))
         with self.jobs(b.mul(b.mul(tiles, args["heads"]), args["batch"])) as job:
             head, tile = b.udiv(job, tiles), b.urem(job, tiles)
@@ -64,11 +61,8 @@ class Weigh(Writer):
         """With a destination in each lane."""
         b = self.b
         with self.loop(INT(VECTORS)) as (v,):
-            dests, totals = self.dests(top, v), self.vector(ir.Undefined)
-            for k, i in enumerate(dests):
-                totals = b.insert_element(
-                    totals, b.load(self.address("totals", row, head, i)), I32(k)
-                )
+            dests = self.dests(top, v)
+            totals = self.gathered(self.address("totals", row, head, i) for i in dests)
             b.store(b.fneg(totals), b.gep(self.totals, [v]))
             starts = [self.address("query", row, head, i) for i in dests]
             with self.loop(self.args["depth"], self.lanes) as (e,):
@@ -81,11 +75,7 @@ class Weigh(Writer):
             queries = [
                 b.load(self.at(self.queries, (e, VECTORS), (INT(v), 1))) for v in range(VECTORS)
             ]
-            for k, start in enumerate(keys):
-                key = self.splat(b.load(b.gep(start, [e])))
-                for index, query in enumerate(queries, k * VECTORS):
-                    sums[index] = b.call(self.fma, [query, key, sums[index]])
-            self.carry(sums)
+            self.carry(self.add_products(sums, (b.gep(key, [e]) for key in keys), queries))
         return self.left
 
     def sees(self, top: Value, v: int, j: Value) -> Value:

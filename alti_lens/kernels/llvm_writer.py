@@ -1,6 +1,6 @@
 """What the CPU kernels share: a function of one array of integers, whose threads take jobs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
@@ -107,6 +107,21 @@ class Writer:
         b = self.b
         first, last = b.add(top, b.mul(v, INT(self.lanes))), b.sub(self.args["dests"], INT(1))
         return [self.minimum(b.add(first, INT(k)), last) for k in range(self.lanes)]
+
+    def gathered(self, pointers: Iterable[Value]) -> Value:
+        """A vector with each one's number in its lane."""
+        vector = self.vector(ir.Undefined)
+        for k, pointer in enumerate(pointers):
+            vector = self.b.insert_element(vector, self.b.load(pointer), I32(k))
+        return vector
+
+    def add_products(
+        self, sums: list[Value], pointers: Iterable[Value], vectors: list[Value]
+    ) -> list[Value]:
+        """One step of a matrix product: each pointer's number times each vector, in that order."""
+        numbers = (self.splat(self.b.load(pointer)) for pointer in pointers)
+        pairs = ((vector, number) for number in numbers for vector in vectors)
+        return [self.b.call(self.fma, [*pair, old]) for pair, old in zip(pairs, sums, strict=True)]
 
     def widened(self, pointer: Value) -> Value:
         """A vector of float32, from that or from bfloat16, which is its upper half."""
