@@ -13,7 +13,7 @@ from .scratch import scratch
 from .trace import ALL, Columns, StoredPattern, pick
 
 _ELEMENTS = {"cpu": 2**21, "other": 2**28}
-_BITS = math.log2(math.e)  # On a CPU, `exp` is twenty times slower than `exp2` where it gives zero.
+BITS = math.log2(math.e)  # On a CPU, `exp` is twenty times slower than `exp2` where it gives zero.
 _LOWEST = torch.finfo(torch.float32).min
 # Half-precision factors with a float32 product, which CUDA has from torch 2.8 on.
 _WIDE_PRODUCT = "out_dtype" in (torch.bmm.__doc__ or "")
@@ -63,7 +63,7 @@ class ComputedPattern:
         (batch, groups, sources, depth), count = self.key.shape, columns.shape[1]
         query = pick(self.query.transpose(1, 2), columns).transpose(1, 2)
         scores = query.reshape(batch, groups, -1, depth) @ self.key.mT
-        scores = scores.view(batch, -1, count, sources).transpose(1, 2).mul_(self.scale * _BITS)
+        scores = scores.view(batch, -1, count, sources).transpose(1, 2).mul_(self.scale * BITS)
         scores -= pick(self.totals.mT, columns)[..., None]
         if self.causal:
             columns = columns.to(scores.device, non_blocking=True).view(batch, count, 1, 1)
@@ -86,7 +86,7 @@ class ComputedPattern:
             self.cap,
             tuple((chosen(bias), factor) for bias, factor in self.biases),
             (*map(chosen, self.allowed), *[later] * self.causal),
-            known_totals=chosen(self.totals[..., None])[..., 0] / _BITS,
+            known_totals=chosen(self.totals[..., None])[..., 0] / BITS,
         )
 
     def rounding(self) -> Float[Tensor, "batch dest"]:
@@ -114,7 +114,7 @@ class ComputedPattern:
     def totals(self) -> Float[Tensor, "batch head dest"]:
         """The logarithm of each row's softmax denominator, in bits."""
         if self.known_totals is not None:
-            return (self.known_totals.float() * _BITS).clamp_min(_LOWEST).contiguous()
+            return (self.known_totals.float() * BITS).clamp_min(_LOWEST).contiguous()
         sinks = None if self.sinks is None else self.sinks.expand(-1, -1, self.shape[2], -1)
         parts = [
             _raised(
@@ -140,7 +140,7 @@ class ComputedPattern:
         shape = (*query.shape[:2], key.shape[2], query.shape[2])
         if key.shape[1] != query.shape[1]:
             key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
-        scale = self.scale * (_BITS if self.cap is None else 1)
+        scale = self.scale * (BITS if self.cap is None else 1)
         query, key = query.flatten(0, 1).mT, key.flatten(0, 1)
         if query.is_cuda and query.element_size() == 2 and _WIDE_PRODUCT:
             scores = torch.bmm(key, query, out_dtype=torch.float32).mul_(scale).view(shape)
@@ -153,13 +153,13 @@ class ComputedPattern:
             flat = scores.flatten(0, 1)
             torch.baddbmm(flat, key.float(), query.float(), beta=0, alpha=scale, out=flat)
         if self.cap is not None:
-            scores.tanh_().mul_(self.cap * _BITS)
+            scores.tanh_().mul_(self.cap * BITS)
 
         def part(u: Tensor) -> Tensor:
             return u.expand(self.shape[0], -1, *self.shape[2:])[rows, :, dests, sources].mT
 
         for bias, factor in self.biases:
-            scores.add_(part(bias), alpha=factor * _BITS)
+            scores.add_(part(bias), alpha=factor * BITS)
         for allowed in self.allowed:
             # Heads share a mask, so adding it is quicker than filling by it.
             scores += torch.where(part(allowed), 0.0, -torch.inf).contiguous()
@@ -183,4 +183,4 @@ def _raised(
     """Turns scores into weights whose largest is 1. Gives that largest score, and their sum."""
     top = scores.amax(2, keepdim=True).clamp_min_(_LOWEST)  # A row may see nothing.
     total = _power(scores.sub_(top)).sum(2, keepdim=True).clamp_min_(1)
-    return top, total if sinks is None else total + (sinks.mT.float() * _BITS - top).exp2()
+    return top, total if sinks is None else total + (sinks.mT.float() * BITS - top).exp2()

@@ -1,7 +1,6 @@
 """The fused CPU kernel's side in torch: its buffers, and everything that its code assumes."""
 
 import functools
-import math
 import struct
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..patterns import ComputedPattern
+from ..patterns import BITS, ComputedPattern
 from ..scratch import scratch
 from ..trace import Pattern
 from .llvm import Compiled
@@ -159,16 +158,12 @@ class _Plain(NamedTuple):
         if not (isinstance(pattern, ComputedPattern) and pattern.is_plain):
             return None
         (batch, heads, _, depth), key = pattern.query.shape, pattern.key.shape
-        if (key[0], heads % key[1], key[3], depth % LINE) != (
-            batch,
-            0,
-            depth,
-            0,
-        ) or depth > DEEPEST:
+        fits = key[0] == batch and key[3] == depth and heads % key[1] == 0
+        if not fits or depth % LINE or depth > DEEPEST:
             return None
         assert pattern.totals.shape == pattern.shape[:3]
         q, k, totals = map(_in_rows, (pattern.query, pattern.key, pattern.totals))
-        return cls(pattern.shape, q, k, totals, pattern.scale * math.log2(math.e), pattern.causal)
+        return cls(pattern.shape, q, k, totals, pattern.scale * BITS, pattern.causal)
 
 
 def _in_rows(u: Tensor) -> Tensor:
