@@ -1,6 +1,6 @@
 """An attention's pattern and values, checked against the heads' real outputs."""
 
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -88,6 +88,7 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
     if mixed := reader.seen.mixed.get(f"{reader.block}.{wiring.module}"):
         pattern, value = mixed.pattern, mixed.value
         if isinstance(pattern, ComputedPattern) and pattern.shape.numel() < attention.SMALL:
+            # The CPU kernel makes such a pattern faster than torch stores it, unless it is tiny.
             is_quick = pattern.is_plain and pattern.known_totals is not None
             pattern = pattern if is_quick and dests > 2 * _CHECKED_ROWS else pattern.stored()
     else:
@@ -205,14 +206,8 @@ def _checked_columns(reader: "BlockReader", pattern: Pattern) -> Columns | None:
     """None for all rows of a stored pattern. Otherwise a spread, from the first to the last."""
     if isinstance(pattern, StoredPattern):
         return None
-    return _spread(*reader.feed[reader.stack.name].ends.tolist())
-
-
-@lru_cache(maxsize=8)
-@torch.inference_mode(False)
-def _spread(*ends: int) -> Columns:
-    spread = [[(end - 1) * k // (_CHECKED_ROWS - 1) for k in range(_CHECKED_ROWS)] for end in ends]
-    return torch.tensor(spread, device="cpu")
+    last = reader.feed[reader.stack.name].ends[:, None] - 1
+    return last * torch.arange(_CHECKED_ROWS, device="cpu") // (_CHECKED_ROWS - 1)
 
 
 def _excess(rows: Tensor, value: Value, z: Heads, tolerance: Any, mask: Tensor | None) -> Tensor:
