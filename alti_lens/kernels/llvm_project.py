@@ -9,8 +9,6 @@ from typing import ClassVar
 
 from .llvm_writer import BLOCK, INT, LINE, Span, Value, Writer
 
-_TOKENS = 4
-
 
 class Project(Writer):
     """Leaves `sent`, as [token, head, BLOCK], in this thread's row of `room`."""
@@ -22,7 +20,8 @@ class Project(Writer):
     def __init__(self, lanes: int, heads: int, bfloat16: bool) -> None:
         super().__init__(lanes)
         self.heads, self.bfloat16 = heads, bfloat16
-        self.vectors = lanes // 4  # The sums fill half of the registers.
+        # At once. Eight sums would be too few to keep AVX2's multipliers busy.
+        self.vectors, self.tokens = (4, 4) if lanes == 16 else (2, 6)
         self.panel = self.address("room", self.thread())
         self.sent = self.b.gep(self.panel, [self.b.mul(self.args["depth"], INT(BLOCK))])
 
@@ -37,10 +36,10 @@ class Project(Writer):
             group = b.udiv(head, self.args["share"])
             values = self.address("value", rows.start, sources.start, group)
             following = self.weight(b.add(head, INT(1)), INT(0), block.start)
-            with self.loop(tokens, _TOKENS) as (top,):
+            with self.loop(tokens, self.tokens) as (top,):
                 last = b.sub(tokens, INT(1))
-                some = [self.minimum(b.add(top, INT(k)), last) for k in range(_TOKENS)]
-                line = b.urem(b.mul(top, INT(LINE // _TOKENS)), INT(BLOCK))
+                some = [self.minimum(b.add(top, INT(k)), last) for k in range(self.tokens)]
+                line = b.urem(b.mul(b.udiv(top, INT(self.tokens)), INT(LINE)), INT(BLOCK))
                 starts = [self.value_of(values, k, sources.size) for k in some]
                 sums = self.multiply(starts, b.gep(following, [line]))
                 for (k, column), total in zip(product(some, columns), sums, strict=True):
