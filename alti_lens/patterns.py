@@ -61,14 +61,20 @@ class ComputedPattern:
             return self.rows(columns).block().transpose(1, 2)
         # The same in half the steps, which are most of what a few rows cost.
         (batch, groups, sources, depth), count = self.key.shape, columns.shape[1]
-        query = pick(self.query.transpose(1, 2), columns).transpose(1, 2)
-        scores = query.reshape(batch, groups, -1, depth) @ self.key.mT
-        scores = scores.view(batch, -1, count, sources).transpose(1, 2).mul_(self.scale * BITS)
-        scores -= pick(self.totals.mT, columns)[..., None]
+        columns = columns.to(self.query.device, non_blocking=True).view(batch, 1, count)
+        index = columns.expand(-1, self.query.shape[1], -1)
+        query = self.query.gather(2, index[..., None].expand(-1, -1, -1, depth))
+        scores = torch.baddbmm(
+            self.totals.gather(2, index).view(batch * groups, -1, 1),
+            query.view(batch * groups, -1, depth),
+            self.key.flatten(0, 1).mT,
+            beta=-1,
+            alpha=self.scale * BITS,
+        ).view(batch, -1, count, sources)
         if self.causal:
-            columns = columns.to(scores.device, non_blocking=True).view(batch, count, 1, 1)
-            scores.masked_fill_(torch.arange(sources, device=scores.device) > columns, -torch.inf)
-        return _power(scores)
+            later = torch.arange(sources, device=scores.device) > columns[..., None]
+            scores += torch.where(later, -torch.inf, 0.0)
+        return _power(scores).transpose(1, 2)
 
     def rows(self, columns: Columns) -> "ComputedPattern":
         columns = columns.to(self.query.device, non_blocking=True)
