@@ -1,19 +1,17 @@
 """The fused GPU kernel. For each source it is a product of `[dest, head]` with `[head, d_model]`,
 on tensor cores, which is reduced in registers while a tile of `y` stays resident."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 
 @triton.jit
 def reduce(
-    pattern: Any,  # [batch, src, head, dest]
-    sent: Any,  # [batch, src, head, width]
-    whole: Any,  # [batch, dest, width]
-    scale: Any,  # [batch, dest]
-    out: Any,  # [batch, src, dest], in float32
+    pattern: tl.tensor,  # [batch, src, head, dest]
+    sent: tl.tensor,  # [batch, src, head, width]
+    whole: tl.tensor,  # [batch, dest, width]
+    scale: tl.tensor,  # [batch, dest]
+    out: tl.tensor,  # [batch, src, dest], in float32
     heads: int,
     dests: int,
     sources: int,

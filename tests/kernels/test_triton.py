@@ -1,6 +1,9 @@
 """The GPU kernel, in Triton's interpreter where there is no GPU."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy
 import pytest
@@ -68,3 +71,18 @@ def test_a_wrong_kernel_gives_way_with_a_warning(monkeypatch):
     with pytest.warns(al.AltiWarning, match="differs from the torch path"):
         raw, _ = proximity(*(u.to(DEVICE) for u in arguments), torch.tensor([9]), "l1", False)
     close(raw.cpu(), dense(*arguments, "l1"), 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "product"),
+    [(90, "bfloat16", "wgmma.mma_async"), (80, "float32", "mma.sync")],
+)
+def test_it_compiles_to_tensor_core_code(capability, dtype, product, tmp_path):
+    script = Path(tiny.__file__).with_name("gpu_code.py")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, script, str(capability), dtype]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    kernels = done.stdout.split(".entry")[1:]
+    assert kernels
+    assert all(product in code for code in kernels)
