@@ -15,14 +15,14 @@ _DESTS, _SOURCES, _WIDTH = 64, 64, 64
 
 
 def reduce(tile: Tile, squares: bool) -> None:
-    from . import triton_code
+    from . import triton_reduce
 
     batch, heads, dests, sources = tile.pattern.shape
     sent = (tile.sent if tile.sent.element_size() <= 4 else tile.sent.float()).contiguous()
     pattern = sent.new_empty(batch, sources, heads, dests).copy_(tile.pattern.permute(0, 3, 1, 2))
     out = tile.out.new_zeros(batch, sources, dests)
     with torch.cuda.device(sent.device) if sent.is_cuda else nullcontext():
-        triton_code.reduce[-(-dests // _DESTS), -(-sources // _SOURCES), batch](
+        triton_reduce.reduce[-(-dests // _DESTS), -(-sources // _SOURCES), batch](
             *(pattern, sent, tile.whole.contiguous(), tile.scale.contiguous(), out),
             *(heads, dests, sources, sent.shape[-1], tile.causal, squares),
             # Three products of TF32 halves keep float32's accuracy on tensor cores.
