@@ -57,7 +57,8 @@ class ComputedPattern:
         return StoredPattern(scores.div_(total).mT)
 
     def at(self, columns: Columns) -> Tensor:
-        if not (self.is_plain and self.query.dtype == self.key.dtype == torch.float32):
+        is_float32 = self.query.dtype == self.key.dtype == torch.float32
+        if not (self.is_plain and is_float32 and self.known_totals is not None):
             return self.rows(columns).block().transpose(1, 2)
         # The same in half the steps, which are most of what a few rows cost.
         (batch, groups, sources, depth), count = self.key.shape, columns.shape[1]
@@ -85,6 +86,7 @@ class ComputedPattern:
             ).transpose(1, 2)
 
         later = torch.arange(self.shape[3], device=columns.device) <= columns[:, None, :, None]
+        known = self.known_totals
         return ComputedPattern(
             chosen(self.query),
             self.key,
@@ -92,7 +94,9 @@ class ComputedPattern:
             self.cap,
             tuple((chosen(bias), factor) for bias, factor in self.biases),
             (*map(chosen, self.allowed), *[later] * self.causal),
-            known_totals=chosen(self.totals[..., None])[..., 0] / BITS,
+            sinks=None if self.sinks is None else chosen(self.sinks),
+            # A few rows find their own totals, which spares a sweep over all the others.
+            known_totals=None if known is None else chosen(known[..., None])[..., 0],
         )
 
     def rounding(self) -> Float[Tensor, "batch dest"]:
