@@ -77,10 +77,6 @@ def _kernel(
     choice, fused = check_choice("ALTI_LENS_KERNEL", choice, ("fused", "torch", "triton")), None
     if choice == "triton" or (choice == "fused" and device.type == "cuda"):
         fused = triton.kernel(heads, squares, dtype, device)
-    elif (
-        choice == "fused"
-        and device.type == "cpu"
-        and (compiled := llvm.kernel(heads, squares, dtype == torch.bfloat16))
-    ):
-        return compiled
-    return partial(by_tiles, fused or partial(tiled.reduce, squares=squares))
+    elif choice == "fused" and device.type == "cpu":
+        fused = llvm.kernel(heads, squares, dtype == torch.bfloat16)
+    return fused or partial(by_tiles, partial(tiled.reduce, squares=squares))

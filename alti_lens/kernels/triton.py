@@ -1,4 +1,4 @@
-"""Run the fused GPU kernel, once it has agreed with the torch path on this device."""
+"""Run the fused GPU kernels, once they have agreed with the torch path on this device."""
 
 import functools
 from collections.abc import Callable
@@ -8,52 +8,75 @@ from dataclasses import replace
 import torch
 
 from ..errors import warn
+from ..patterns import ComputedPattern
 from . import tiled
-from .tile import Tile
+from .tile import Tile, Work, by_tiles
+from .triton_pattern import PackedPattern, height
 
-_DESTS, _SOURCES, _WIDTH = 64, 64, 64
+_SOURCES = 16
 
 
-def reduce(tile: Tile, squares: bool) -> None:
+def reduce(work: Work, squares: bool) -> None:
+    W_O = work.W_O if work.W_O.element_size() <= 4 else work.W_O.float()
+    work = replace(work, pattern=PackedPattern(work.pattern, W_O.dtype, W_O.device), W_O=W_O)
+    with torch.cuda.device(W_O.device) if W_O.is_cuda else nullcontext():
+        by_tiles(functools.partial(_reduce_packed, squares=squares), work)
+
+
+def _reduce_packed(tile: Tile, squares: bool) -> None:
     from . import triton_reduce
 
     batch, heads, dests, sources = tile.pattern.shape
-    sent = (tile.sent if tile.sent.element_size() <= 4 else tile.sent.float()).contiguous()
-    pattern = sent.new_empty(batch, sources, heads, dests).copy_(tile.pattern.permute(0, 3, 1, 2))
+    sent = tile.sent.permute(2, 0, 1, 3).contiguous()
     out = tile.out.new_zeros(batch, sources, dests)
-    with torch.cuda.device(sent.device) if sent.is_cuda else nullcontext():
-        triton_reduce.reduce[-(-dests // _DESTS), -(-sources // _SOURCES), batch](
-            *(pattern, sent, tile.whole.contiguous(), tile.scale.contiguous(), out),
-            *(heads, dests, sources, sent.shape[-1], tile.causal, squares),
-            # Three products of TF32 halves keep float32's accuracy on tensor cores.
-            precision="tf32x3" if sent.dtype == torch.float32 else "tf32",
-            HEADS=max(16, 1 << (heads - 1).bit_length()),
-            DESTS=_DESTS,
-            SOURCES=_SOURCES,
-            WIDTH=_WIDTH,
-        )
+    # The largest square whose `y` and parts stay in registers.
+    side = 128 if sent.element_size() == 2 else 64
+    triton_reduce.reduce[-(-dests // side), -(-sources // _SOURCES), batch](
+        *(tile.pattern, sent, tile.whole.contiguous(), tile.scale.contiguous(), out),
+        *(dests, height(dests), sources, heads, sent.shape[-1], tile.causal, squares),
+        HEADS=max(16, 1 << (heads - 1).bit_length()),
+        DESTS=side,
+        SOURCES=_SOURCES,
+        WIDTH=side,
+        num_warps=side // 16,
+        num_stages=3 if heads <= 32 else 2,
+    )
     tile.out.add_(out.mT)
+
+
+def sample(heads: int, dtype: torch.dtype, device: torch.device) -> Work:
+    """A small problem that ends inside a tile on every axis."""
+    generator, dests, sources, width = torch.Generator().manual_seed(0), 131, _SOURCES + 3, 144
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+    query, key = random(1, heads, dests, 80).to(dtype), random(1, 1, sources, 80).to(dtype)
+    return Work(
+        ComputedPattern(query, key, 0.2, causal=True),
+        random(1, sources, 1, 8).to(dtype),
+        random(heads, 8, width).to(dtype),
+        random(1, dests, width),
+        random(1, dests).abs(),
+        0 * random(1, dests, sources),
+        None,
+        torch.tensor([dests], device="cpu"),
+        True,
+    )
 
 
 @functools.cache
 def kernel(
     heads: int, squares: bool, dtype: torch.dtype, device: torch.device
-) -> Callable[[Tile], None] | None:
+) -> Callable[[Work], None] | None:
     """None where the torch path has to serve."""
-    generator, size, width = torch.Generator().manual_seed(0), _DESTS + 3, _WIDTH + 8
-
-    def random(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
-
-    pattern, sent = random(1, heads, size, 5).tril().to(dtype), random(1, 5, heads, width).to(dtype)
-    whole, scale, out = random(1, size, width), random(1, size).abs(), 0 * random(1, size, 5)
-    tile = Tile(pattern, sent, whole, scale, out, True)
-    expected = replace(tile, pattern=pattern.float(), sent=sent.float(), out=out.clone())
-    tiled.reduce(expected, squares)
+    work, expected = sample(heads, dtype, device), sample(heads, dtype, device)
+    by_tiles(functools.partial(tiled.reduce, squares=squares), expected)
     try:
-        reduce(tile, squares)
-        error = float((tile.out - expected.out).norm() / expected.out.norm())
-        if error < 1e-3:  # The torch path itself may use TF32.
+        reduce(work, squares)
+        error = float((work.out - expected.out).norm() / expected.out.norm())
+        # The torch path itself may use TF32, and rounds each part to a half-precision dtype.
+        if error < max(1e-3, torch.finfo(dtype).eps):
             return functools.partial(reduce, squares=squares)
         reason = f"it differs from the torch path by {error:.2g}"
     except Exception as error:  # Triton's compiler and its drivers raise errors of their own.

@@ -5,20 +5,20 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["dests", "sources"])  # Or a new length would compile it again.
 def reduce(
-    pattern: tl.tensor,  # [batch, src, head, dest]
-    sent: tl.tensor,  # [batch, src, head, width]
+    pattern: tl.tensor,  # [batch, src, head, height], with zeros after the last destination
+    sent: tl.tensor,  # [head, batch, src, width]
     whole: tl.tensor,  # [batch, dest, width]
     scale: tl.tensor,  # [batch, dest]
     out: tl.tensor,  # [batch, src, dest], in float32
-    heads: int,
     dests: int,
+    height: int,
     sources: int,
-    width: int,
+    heads: tl.constexpr,
+    width: tl.constexpr,
     causal: tl.constexpr,
     squares: tl.constexpr,
-    precision: tl.constexpr,
     HEADS: tl.constexpr,
     DESTS: tl.constexpr,
     SOURCES: tl.constexpr,
@@ -29,9 +29,13 @@ def reduce(
     stop = tl.minimum(first + SOURCES, sources)
     if causal:
         stop = tl.minimum(stop, top + DESTS)
+    # Within a row, offsets fit 32 bits.
+    pattern += row * sources * heads * height
+    sent += row * sources * width
+    out += row * sources * dests
     i, h = top + tl.arange(0, DESTS), tl.arange(0, HEADS)
     has_i, has_h = i < dests, h < heads
-    scales = tl.load(scale + row * dests + i, has_i, 0.0)
+    scales = tl.load(scale + row * dests + i, has_i, 0.0)[:, None]
 
     for start in range(0, width * (first < stop), WIDTH):
         d = start + tl.arange(0, WIDTH)
@@ -41,20 +45,27 @@ def reduce(
             has_i[:, None] & has_d[None, :],
             0.0,
         )
-        signs, bounds = tl.where(y < 0, -scales[:, None], scales[:, None]), 2 * tl.abs(y)
         for j in range(first, stop):
-            at = row * sources + j
             weights = tl.load(
-                pattern + (at * heads + h[None, :]) * dests + i[:, None],
-                has_i[:, None] & has_h[None, :],
+                pattern + (j * heads + h[None, :]) * height + i[:, None],
+                (i[:, None] < height) & has_h[None, :],
                 0.0,
             )
             values = tl.load(
-                sent + (at * heads + h[:, None]) * width + d[None, :],
+                sent + (h[:, None] * tl.num_programs(2) * sources + j) * width + d[None, :],
                 has_h[:, None] & has_d[None, :],
                 0.0,
             )
-            t = tl.dot(weights, values, input_precision=precision) * signs
-            terms = t * t if squares else tl.minimum(t, bounds - t)
+            if values.dtype == tl.float32:
+                # Three products of TF32 halves keep float32's accuracy on tensor cores.
+                t = tl.dot(weights, values, input_precision="tf32x3")
+                t *= tl.where(y < 0, -scales, scales)
+                terms = tl.minimum(t, 2 * tl.abs(y) - t)
+            else:
+                # Shorter, and what it cancels is far below the factors' own rounding.
+                t = tl.dot(weights, values) * scales
+                terms = tl.abs(y) - tl.abs(y - t)
+            if squares:
+                terms = t * t
             # Only this program adds to these places, and in order, so the sum is repeatable.
-            tl.atomic_add(out + at * dests + i, tl.sum(terms, 1), has_i, sem="relaxed")
+            tl.atomic_add(out + j * dests + i, tl.sum(terms, 1), has_i, sem="relaxed")

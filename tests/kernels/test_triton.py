@@ -13,7 +13,8 @@ from reductions import dense, problem, proximity
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.kernels import tile, triton
+from alti_lens.kernels import reduction, tile, triton
+from alti_lens.patterns import ComputedPattern
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -53,6 +54,58 @@ def test_half_precision_factors_get_float32_sums():
     assert (raw.cpu() - expected).norm() < 2e-4 * expected.norm()
 
 
+@pytest.mark.parametrize(
+    ("kinds", "dtype", "groups", "depth"),
+    [
+        ("", torch.float32, 4, 5),
+        ("causal", torch.float32, 2, 40),
+        ("causal", torch.float16, 1, 80),
+        ("window", torch.float32, 1, 16),
+        ("causal bias", torch.float32, 2, 16),
+        ("bias window", torch.float32, 2, 16),
+        ("causal cap", torch.float32, 2, 16),
+        ("causal sinks", torch.float32, 2, 16),
+    ],
+)
+def test_patterns_are_made_from_queries_and_keys(kinds, dtype, groups, depth, monkeypatch):
+    monkeypatch.setitem(tile.CHUNK, "cpu", 2**12)
+    torch.manual_seed(depth)
+    n, kinds = 37, kinds.split()
+    _, value, W_O, whole, scale = problem(0, 2, 4, n, n, 16, 0)
+    value, W_O = value.to(dtype), W_O.to(dtype)
+    q, k = torch.randn(2, n, 4 + groups, depth).to(dtype).transpose(1, 2).split([4, groups], 1)
+    bias, sinks, sharp = torch.randn(1, 4, 1, n), torch.randn(1, 4, 1, 1), 2 / depth**0.5
+    window = torch.ones(2, 1, n, n, dtype=torch.bool).tril().triu(-3)
+    window[1, :, :, :6] = False  # So the first rows see nothing.
+
+    scores = sharp * q.double() @ k.double().repeat_interleave(4 // groups, 1).mT
+    scores = 3 * scores.tanh() if "cap" in kinds else scores
+    weights = (scores + 0.5 * bias * ("bias" in kinds)).exp()
+    weights = weights.tril() if "causal" in kinds else weights
+    weights = weights * window if "window" in kinds else weights
+    totals = weights.sum(-1, keepdim=True) + ("sinks" in kinds) * sinks.exp()
+    weights = (weights / totals).nan_to_num()
+
+    q, k, bias, sinks, window, *rest = (
+        u.to(DEVICE) for u in (q, k, bias, sinks, window, value, W_O, whole, scale)
+    )
+    pattern = ComputedPattern(
+        *(q, k, sharp, 3.0 if "cap" in kinds else None),
+        *(((bias, 0.5),) * ("bias" in kinds), (window,) * ("window" in kinds)),
+        *("causal" in kinds, sinks if "sinks" in kinds else None),
+    )
+    lengths = torch.tensor([n, n])
+    raw, own = reduction.proximity(pattern, *rest, lengths, "l1", True, "causal" in kinds)
+    expected_own = torch.einsum("bhii,bihe,hed->bid", weights, value.double(), W_O.double()) * scale
+    for made, expected in (
+        (raw, dense(weights, value, W_O, whole, scale, "l1")),
+        (own, expected_own),
+    ):
+        assert (made.cpu() - expected).norm() < 10 * torch.finfo(dtype).eps * expected.norm()
+    if kinds in ([], ["causal"], ["window"], ["causal", "bias"]):
+        assert "totals" not in vars(pattern)  # Torch made no score.
+
+
 def test_a_whole_call_uses_it(monkeypatch):
     model, rows, calls = tiny.hugging_face("llama").to(DEVICE), [tiny.ids(9), tiny.ids(4)], []
     monkeypatch.setattr(triton, "kernel", triton.kernel.__wrapped__)
@@ -66,7 +119,7 @@ def test_a_whole_call_uses_it(monkeypatch):
 
 def test_a_wrong_kernel_gives_way_with_a_warning(monkeypatch):
     monkeypatch.setattr(triton, "kernel", triton.kernel.__wrapped__)
-    monkeypatch.setattr(triton, "reduce", lambda tile, squares: tile.out.add_(1))
+    monkeypatch.setattr(triton, "reduce", lambda work, squares: work.out.add_(1))
     arguments = problem(0, 1, 4, 9, 9, 16, 0)
     with pytest.warns(al.AltiWarning, match="differs from the torch path"):
         raw, _ = proximity(*(u.to(DEVICE) for u in arguments), torch.tensor([9]), "l1", False)
@@ -83,6 +136,7 @@ def test_it_compiles_to_tensor_core_code(capability, dtype, product, tmp_path):
     command = [sys.executable, script, str(capability), dtype]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    kernels = done.stdout.split(".entry")[1:]
-    assert kernels
-    assert all(product in code for code in kernels)
+    kernels = [(code.split("(")[0].strip(), code) for code in done.stdout.split(".entry")[1:]]
+    assert {name for name, _ in kernels} == {"reduce", "weigh"}
+    for name, code in kernels:  # Float32 scores are exact products.
+        assert (product in code) == (name == "reduce" or dtype != "float32")

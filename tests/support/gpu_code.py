@@ -5,6 +5,7 @@ is a script: `python gpu_code.py 90 bfloat16` prints the PTX for an H100.
 """
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -12,10 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from alti_lens.kernels import triton as kernels
-from alti_lens.kernels.tile import Tile
 
 
-def compiled(capability, dtype, heads=32, size=128):
+def compiled(capability, dtype, heads=32):
     made, run = [], triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -25,11 +25,10 @@ def compiled(capability, dtype, heads=32, size=128):
         )
     )
     triton.JITFunction.run = lambda *a, **k: made.append(run(*a, **k | {"warmup": True}))
-    for length, squares in (size, False), (1, True):  # Triton makes a constant of a 1.
-        pattern = torch.zeros(1, heads, length, length, dtype=dtype)
-        sent = torch.zeros(1, length, heads, size, dtype=dtype)
-        whole, scale = torch.zeros(1, length, size), torch.zeros(1, length)
-        kernels.reduce(Tile(pattern, sent, whole, scale, pattern[:, 0].float(), True), squares)
+    work = kernels.sample(heads, dtype, torch.device("cpu"))
+    mask = torch.ones(work.out.shape, dtype=torch.bool)
+    for more in {}, {"allowed": (mask,)}, {"biases": ((mask.to(dtype), 1),), "causal": False}:
+        kernels.reduce(replace(work, pattern=replace(work.pattern, **more)), "biases" in more)
     return made
 
 
