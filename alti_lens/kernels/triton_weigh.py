@@ -60,7 +60,7 @@ def weigh(
         j = first + tl.arange(0, SOURCES)[None, :]
         has_j, far_j = j < sources, j.to(tl.int64)
         scores = tl.zeros([DESTS, SOURCES], tl.float32)
-        for start in tl.static_range(0, depth, DEPTH):
+        for start in range(0, depth, DEPTH):  # Unrolled, a deep head would fill shared memory.
             d = start + tl.arange(0, DEPTH)
             q = tl.load(
                 query + far_i * query_dest + d[None, :], has_i[:, None] & (d[None, :] < depth), 0.0

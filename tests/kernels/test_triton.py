@@ -1,5 +1,6 @@
 """The GPU kernel, in Triton's interpreter where there is no GPU."""
 
+import json
 import os
 import subprocess
 import sys
@@ -127,16 +128,17 @@ def test_a_wrong_kernel_gives_way_with_a_warning(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "product"),
-    [(90, "bfloat16", "wgmma.mma_async"), (80, "float32", "mma.sync")],
+    ("capability", "dtype", "depth", "product"),
+    [(90, "bfloat16", 256, "wgmma.mma_async"), (80, "float32", 512, "mma.sync")],
 )
-def test_it_compiles_to_tensor_core_code(capability, dtype, product, tmp_path):
+def test_it_compiles_to_tensor_core_code(capability, dtype, depth, product, tmp_path):
     script = Path(tiny.__file__).with_name("gpu_code.py")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, script, str(capability), dtype]
+    command = [sys.executable, script, str(capability), dtype, str(depth)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    kernels = [(code.split("(")[0].strip(), code) for code in done.stdout.split(".entry")[1:]]
-    assert {name for name, _ in kernels} == {"reduce", "weigh"}
-    for name, code in kernels:  # Float32 scores are exact products.
-        assert (product in code) == (name == "reduce" or dtype != "float32")
+    kernels = json.loads(done.stdout)
+    assert {name for name, *_ in kernels} == {"reduce", "weigh"}
+    for name, code, shared_bytes in kernels:
+        assert (product in code) == (name == "reduce" or dtype != "float32")  # Exact scores.
+        assert shared_bytes <= 99 * 1024  # what a consumer card gives a block
