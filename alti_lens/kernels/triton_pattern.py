@@ -78,11 +78,11 @@ def _weigh(
 
     query, key = pattern.query[rows, :, dests], pattern.key[rows, :, sources]
     (batch, heads, count, depth), (_, groups, run, _) = query.shape, key.shape
-    mask, factor = next(iter(pattern.biases), (next(iter(pattern.allowed), None), 0.0))
+    masks = [*pattern.biases, *((allowed, 0.0) for allowed in pattern.allowed)]
+    mask, factor = masks[0] if masks else (None, 0.0)
     if mask is not None:
         mask = mask.to(query.device).expand(pattern.shape)[rows, :, dests, sources]
-    is_half = query.element_size() == 2
-    tall = 128 if is_half else 32
+    tall, wide, deep, warps = (128, 64, 64, 8) if query.element_size() == 2 else (32, 32, 32, 4)
     triton_weigh.weigh[-(-count // tall), heads, batch](
         *(query, key, totals[rows, :, dests], mask, out),
         *(*query.stride()[:3], *key.stride()[:3], *totals.stride()[:2]),
@@ -91,8 +91,8 @@ def _weigh(
         *(count, height(count), run, (sources.start or 0) - (dests.start or 0)),
         *(heads // groups, depth, pattern.causal),
         DESTS=tall,
-        SOURCES=tall // 2 if is_half else tall,
-        DEPTH=64 if is_half else 32,
-        num_warps=8 if is_half else 4,
+        SOURCES=wide,
+        DEPTH=deep,
+        num_warps=warps,
         num_stages=2,
     )
