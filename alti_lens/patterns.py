@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .scratch import scratch
+from .scratch import moved, scratch
 from .trace import ALL, Columns, StoredPattern, pick
 
 _ELEMENTS = {"cpu": 2**21, "other": 2**28}
@@ -62,7 +62,7 @@ class ComputedPattern:
             return self.rows(columns).block().transpose(1, 2)
         # The same in half the steps, which are most of what a few rows cost.
         (batch, groups, sources, depth), count = self.key.shape, columns.shape[1]
-        columns = columns.to(self.query.device, non_blocking=True).view(batch, 1, count)
+        columns = moved(columns, self.query.device).view(batch, 1, count)
         index = columns.expand(-1, self.query.shape[1], -1)
         query = self.query.gather(2, index[..., None].expand(-1, -1, -1, depth))
         scores = torch.baddbmm(
@@ -78,7 +78,7 @@ class ComputedPattern:
         return _power(scores).transpose(1, 2)
 
     def rows(self, columns: Columns) -> "ComputedPattern":
-        columns = columns.to(self.query.device, non_blocking=True)
+        columns = moved(columns, self.query.device)
 
         def chosen(u: Tensor) -> Tensor:
             return pick(

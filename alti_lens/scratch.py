@@ -1,9 +1,13 @@
-"""Buffers that each layer fills again. On a CPU, fresh memory costs a page fault every 4 kB."""
+"""What each layer would otherwise make again.
+
+On a CPU, fresh memory costs a page fault every 4 kB. On a GPU, each operation costs a launch.
+"""
 
 import ctypes
 import math
 import platform
 import threading
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -28,6 +32,22 @@ def scratch(
             last = buffer[:size].view(dtype).view(shape)
         setattr(_kept, use, (buffer, last))
     return last.detach()
+
+
+def derived(u: Tensor, use: Hashable, make: Callable[[], Tensor]) -> Tensor:
+    """Made once, and kept on `u`, which must be a tensor of ours that never changes."""
+    kept = vars(u).setdefault("derived", {})
+    if use not in kept:
+        with torch.inference_mode(False):
+            kept[use] = make()
+    return kept[use]
+
+
+def moved(u: Tensor, device: torch.device) -> Tensor:
+    """A mask or an index of ours, which goes to each device once and without a wait."""
+    if u.device == device:
+        return u
+    return derived(u, device, lambda: u.to(device, non_blocking=u.is_cpu))
 
 
 def return_free_memory() -> None:

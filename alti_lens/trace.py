@@ -22,6 +22,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from .scratch import derived, moved
+
 Stream = Float[Tensor, "batch dest d_model"]
 Columns = Int[Tensor, "batch query"]
 Stack = Literal["encoder", "decoder"]
@@ -37,10 +39,13 @@ def centre(u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
 def pick(
     u: Float[Tensor, "batch dest *any"], columns: Columns
 ) -> Float[Tensor, "batch query *any"]:
-    columns = columns.to(u.device, non_blocking=True)
+    columns = moved(columns, u.device)
     if len(u) == 1:  # `index_select` is the quickest, but first copies what is not contiguous.
         return u.index_select(1, columns[0]) if u.is_contiguous() else u[:, columns[0]]
-    return u[torch.arange(len(u), device=u.device)[:, None], columns]
+    rows = derived(
+        columns, ("rows", len(u)), lambda: torch.arange(len(u), device=u.device)[:, None]
+    )
+    return u[rows, columns]
 
 
 def _like(gain: Tensor | float, u: Tensor) -> Tensor | float:

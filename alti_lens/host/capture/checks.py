@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ...errors import AltiError
+from ...scratch import moved
 
 _PROBES = 4
 QUANTISED = 0.1  # how far a layer that rounds its input to 8 bits may be from linear
@@ -64,7 +65,7 @@ def excess(
 ) -> Float[Tensor, ""]:
     """How far the worst real position is beyond `allowed`. NaN, in the padding too, spreads."""
     beyond = size(rebuilt - real) - allowed
-    return (beyond if mask is None else beyond * mask.to(beyond.device, non_blocking=True)).max()
+    return (beyond if mask is None else beyond * moved(mask, beyond.device)).max()
 
 
 def holds(excess: Float[Tensor, ""], where: str) -> bool:

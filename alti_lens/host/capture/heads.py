@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from ...errors import AltiError
 from ...patterns import ComputedPattern
+from ...scratch import derived, moved
 from ...trace import (
     Attention,
     BranchEdits,
@@ -110,11 +111,11 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         rows = pattern.block()
     else:
         rows, real = pattern.at(columns).transpose(1, 2), pick(z, columns)
-        mask = None if mask is None else pick(mask, columns)
+        mask = None if mask is None else pick(moved(mask, reader.device), columns)
     if not sources.is_full:
-        padding = ~sources.mask.to(reader.device, non_blocking=True)
+        padding = ~moved(sources.mask, reader.device)
         onto = (rows.amax(1) * padding[:, None]).amax(-1)
-        onto = onto if mask is None else onto * mask.to(onto.device, non_blocking=True)
+        onto = onto if mask is None else onto * moved(mask, onto.device)
         reader.ledger.expect(onto.max().float(), reader.where, reader.blame.padding)
     allowed: Any = reader.tolerance
     if mixed and mixed.rounding is not None:
@@ -206,8 +207,13 @@ def _checked_columns(reader: "BlockReader", pattern: Pattern) -> Columns | None:
     """None for all rows of a stored pattern. Otherwise a spread, from the first to the last."""
     if isinstance(pattern, StoredPattern):
         return None
-    last = reader.feed[reader.stack.name].ends[:, None] - 1
-    return last * torch.arange(_CHECKED_ROWS, device="cpu") // (_CHECKED_ROWS - 1)
+    ends = reader.feed[reader.stack.name].ends
+
+    def spread() -> Columns:
+        steps = torch.arange(_CHECKED_ROWS, device="cpu")
+        return (ends[:, None] - 1) * steps // (_CHECKED_ROWS - 1)
+
+    return derived(ends, "checked", spread)
 
 
 def _excess(rows: Tensor, value: Value, z: Heads, tolerance: Any, mask: Tensor | None) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import AltiError
+from ...scratch import moved
 from ...trace import Columns, pick
 from ..adapters import Host
 from ..hooks import intercept
@@ -80,7 +81,7 @@ class Taps:
         def spread(u: Tensor) -> Tensor | None:
             if not is_thinned:
                 return None
-            index = columns.to(u.device, non_blocking=True)[..., None].expand_as(u)
+            index = moved(columns, u.device)[..., None].expand_as(u)
             return u.new_zeros(*shape, u.shape[-1]).scatter_(1, index, u)
 
         self._hooks.enter_context(intercept(modules[0], "in", picked))
