@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .scratch import moved, scratch
-from .trace import ALL, Columns, StoredPattern, pick
+from .scratch import derived, moved, scratch
+from .trace import ALL, Columns, pick
 
 _ELEMENTS = {"cpu": 2**21, "other": 2**28}
 BITS = math.log2(math.e)  # On a CPU, `exp` is twenty times slower than `exp2` where it gives zero.
@@ -45,37 +45,30 @@ class ComputedPattern:
     def block(
         self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
     ) -> Tensor:
+        if rows == dests == sources == ALL and self.known_totals is None:  # In one sweep.
+            scores = self._scores(ALL, ALL, ALL, fleeting)
+            return scores.div_(_raised(scores, self.sinks)[1]).mT
         totals = self.totals[rows, :, None, dests]  # First: it too uses the fleeting buffer.
         return _power(self._scores(rows, dests, sources, fleeting).sub_(totals)).mT
 
-    def stored(self) -> StoredPattern:
-        """Whole, in fewer steps."""
-        if self.known_totals is not None:
-            return StoredPattern(self.block())
-        scores = self._scores(ALL, ALL, ALL, False)
-        _, total = _raised(scores, self.sinks)
-        return StoredPattern(scores.div_(total).mT)
-
     def at(self, columns: Columns) -> Tensor:
-        is_float32 = self.query.dtype == self.key.dtype == torch.float32
-        if not (self.is_plain and is_float32 and self.known_totals is not None):
+        if not self.is_plain or self.sinks is not None:
             return self.rows(columns).block().transpose(1, 2)
-        # The same in half the steps, which are most of what a few rows cost.
-        (batch, groups, sources, depth), count = self.key.shape, columns.shape[1]
-        columns = moved(columns, self.query.device).view(batch, 1, count)
-        index = columns.expand(-1, self.query.shape[1], -1)
-        query = self.query.gather(2, index[..., None].expand(-1, -1, -1, depth))
-        scores = torch.baddbmm(
-            self.totals.gather(2, index).view(batch * groups, -1, 1),
-            query.view(batch * groups, -1, depth),
-            self.key.flatten(0, 1).mT,
-            beta=-1,
-            alpha=self.scale * BITS,
-        ).view(batch, -1, count, sources)
+        # The same in a few steps, which are most of what a few rows cost.
+        (batch, heads, _, depth), (_, groups, sources, _) = self.query.shape, self.key.shape
+        columns = moved(columns, self.query.device)
+        index = columns.view(batch, 1, -1, 1).expand(-1, heads, -1, depth)
+        query = self.query.gather(2, index).view(batch * groups, -1, depth)
+        products = _products(query, self.key.flatten(0, 1).mT).view(batch, heads, -1, sources)
+        scale = self.scale * (1 if self.known_totals is None else BITS)
         if self.causal:
-            later = torch.arange(sources, device=scores.device) > columns[..., None]
-            scores += torch.where(later, -torch.inf, 0.0)
-        return _power(scores).transpose(1, 2)
+            later = derived(columns, ("later", sources), lambda: _later(columns, sources))
+            scores = torch.add(later, products, alpha=scale, out=products)
+        else:
+            scores = products.mul_(scale)
+        if self.known_totals is None:
+            return scores.softmax(-1).transpose(1, 2)
+        return _power(scores.sub_(self.totals[..., None].gather(2, index[..., :1]))).transpose(1, 2)
 
     def rows(self, columns: Columns) -> "ComputedPattern":
         columns = moved(columns, self.query.device)
@@ -152,8 +145,8 @@ class ComputedPattern:
             key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
         scale = self.scale * (BITS if self.cap is None else 1)
         query, key = query.flatten(0, 1).mT, key.flatten(0, 1)
-        if query.is_cuda and query.element_size() == 2 and _WIDE_PRODUCT:
-            scores = torch.bmm(key, query, out_dtype=torch.float32).mul_(scale).view(shape)
+        if not query.is_cpu:
+            scores = _products(key, query).mul_(scale).view(shape)
         else:
             scores = (
                 scratch("scores", shape, query, torch.float32)
@@ -180,6 +173,19 @@ class ComputedPattern:
             later = scores.new_full(corner.shape[2:], -torch.inf)
             corner += later.tril_(max(0, 1 - shift) + shift - 1)
         return scores
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    """In float32."""
+    if left.is_cuda and left.element_size() == 2 and left.dtype == right.dtype and _WIDE_PRODUCT:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return torch.bmm(left.float(), right.float())
+
+
+def _later(columns: Columns, sources: int) -> Float[Tensor, "batch 1 query src"]:
+    """The causal mask, as a bias."""
+    is_later = torch.arange(sources, device=columns.device) > columns[:, None, :, None]
+    return torch.zeros_like(is_later, dtype=torch.float32).masked_fill_(is_later, -torch.inf)
 
 
 def _power(bits: Tensor) -> Tensor:

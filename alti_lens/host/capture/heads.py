@@ -91,7 +91,8 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         if isinstance(pattern, ComputedPattern) and pattern.shape.numel() < attention.SMALL:
             # The CPU kernel makes such a pattern faster than torch stores it, unless it is tiny.
             is_quick = pattern.is_plain and pattern.known_totals is not None
-            pattern = pattern if is_quick and dests > 2 * _CHECKED_ROWS else pattern.stored()
+            if not (is_quick and dests > 2 * _CHECKED_ROWS):
+                pattern = StoredPattern(pattern.block())
     else:
         pattern, value = _shown(reader, wiring, sources.mask.shape[1], z.numel() // (batch * dests))
     if z.numel() != batch * dests * pattern.shape[1] * value.shape[-1]:
