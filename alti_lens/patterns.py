@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +13,8 @@ from torch.linalg import vector_norm
 from .scratch import derived, moved, scratch
 from .trace import ALL, Columns, pick
 
+# Made only if asked for. It keeps no queries or keys alive.
+Rounding = Callable[[], Float[Tensor, "batch dest"]]
 _ELEMENTS = {"cpu": 2**21, "other": 2**28}
 BITS = math.log2(math.e)  # On a CPU, `exp` is twenty times slower than `exp2` where it gives zero.
 _LOWEST = torch.finfo(torch.float32).min
@@ -92,11 +95,16 @@ class ComputedPattern:
             known_totals=None if known is None else chosen(known[..., None])[..., 0],
         )
 
-    def rounding(self) -> Float[Tensor, "batch dest"]:
+    def rounding(self) -> Rounding:
         """How far float32 may move a row's weights. Pythia's scores reach 100,000."""
-        query, key = (vector_norm(u, dim=-1).float() for u in (self.query, self.key))
-        sizes = query.unflatten(1, (key.shape[1], -1)) * key.amax(-1)[..., None, None]
-        return sizes.amax((1, 2)) * (abs(self.scale) * torch.finfo(torch.float32).eps)
+        query, key = (vector_norm(u, dim=-1) for u in (self.query, self.key))
+        step = abs(self.scale) * torch.finfo(torch.float32).eps
+
+        def of_rows() -> Tensor:
+            sizes = query.float().unflatten(1, (key.shape[1], -1)) * key.amax(-1)[..., None, None]
+            return sizes.amax((1, 2)) * step
+
+        return of_rows
 
     def centred(self) -> "ComputedPattern":
         """The same pattern from smaller scores: a softmax ignores what all keys share."""

@@ -66,8 +66,8 @@ def continued(
             return None  # Each model that makes its own masks refuses ours in another way.
         again = centre(logits[None, -control:].to(expected))
         # Two passes round differently in every layer, so one step's tolerance is too little.
-        allowed = 5 * checks.tolerance(logits, host.weight) * checks.size(expected)
-        if not checks.excess(again, expected, allowed) <= 0:
+        tolerance = 5 * checks.tolerance(logits, host.weight)
+        if not checks.excess(again, expected, tolerance, checks.size(expected)).max() <= 0:
             return None
         logits = logits[:-control].float().unflatten(0, (len(some), count))
         own = logits.sub_(logits.amax(-1, keepdim=True))[:, range(count), answer]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ...patterns import ComputedPattern
+from ...patterns import ComputedPattern, Rounding
 from ...trace import Pattern, StoredPattern
 from ..adapters import Host
 from ..hooks import intercept
@@ -38,7 +38,7 @@ class Mixed:
     value: Float[Tensor, "batch src group d_head"]
     output: Tensor  # their product, as the model goes on with it
     # How far off the weights behind that product may be.
-    rounding: Callable[[], Float[Tensor, "batch dest"]] | None = None
+    rounding: Rounding | None = None
 
 
 def needs_pattern(host: Host) -> bool:
@@ -134,11 +134,7 @@ class Watch(TorchFunctionMode):
         return self._reported(StoredPattern(by_head(weights, batch)), values, weights @ value)
 
     def _reported(
-        self,
-        pattern: Pattern,
-        value: Tensor,
-        z: Tensor,
-        rounding: Callable[[], Tensor] | None = None,
+        self, pattern: Pattern, value: Tensor, z: Tensor, rounding: Rounding | None = None
     ) -> Tensor:
         assert self.report is not None
         self.report(Mixed(pattern, value.transpose(1, 2), z, rounding))
@@ -166,7 +162,7 @@ class Watch(TorchFunctionMode):
             form = replace(form, biases=((mask, 1),)) if is_bias else replace(form, allowed=(mask,))
         if query.is_cpu:
             return self._attend(self._simplified(form), value)
-        return self._reported(form.centred(), value, usual(), form.rounding)
+        return self._reported(form.centred(), value, usual(), form.rounding())
 
     def _attend(self, form: ComputedPattern, value: Tensor) -> Tensor:
         """By torch's fused attention where that can, which on a CPU also gives the rows' totals."""
@@ -191,7 +187,7 @@ class Watch(TorchFunctionMode):
                 form = replace(form, known_totals=totals)
             elif form.sinks is None:
                 z = scaled_dot_product_attention(query, key, shared, **options)
-        return self._reported(form, value, form.times(value) if z is None else z, form.rounding)
+        return self._reported(form, value, form.times(value) if z is None else z, form.rounding())
 
     def _simplified(self, form: ComputedPattern) -> ComputedPattern:
         """Without masks that are merely causal. Only a CPU is stopped to look."""

@@ -70,7 +70,7 @@ class BlockReader:
         if not whole and not (
             self.stack.mlp and self.seen.get(f"{self.block}.{self.stack.mlp}") is not None
         ):
-            self.ledger.expect(stream.sum(), self.where)
+            self.ledger.expect_finite(stream, self.where)
             return steps
 
         local: Stream | None = None
@@ -90,7 +90,7 @@ class BlockReader:
         # Terms that cancel leave their rounding errors behind, so they set the scale too.
         terms = checks.size(real) + (0 if self.stack.mlp_norm else checks.size(stream))
         self.expect(
-            checks.excess(end, real, self.tolerance * terms, self.mask),
+            checks.excess(end, real, self.tolerance, terms, self.mask),
             "the residual, attention and MLP do not add up to the block's output",
             "The block has a scale, norm, gate or further branch that is not wired",
         )
@@ -193,9 +193,9 @@ class BlockReader:
         rebuilt = (checks.probed(weight).T @ z.flatten(0, 1).T).T.reshape(*z.shape[:2], -1)
         real = checks.probed(out if bias is None else out - bias)
         is_rounded = weights.is_quantised(layer)
-        allowed = (checks.QUANTISED if is_rounded else self.tolerance) * checks.size(out)
+        tolerance = checks.QUANTISED if is_rounded else self.tolerance
         self.expect(
-            checks.excess(rebuilt, real, allowed, self.mask),
+            checks.excess(rebuilt, real, tolerance, checks.size(out), self.mask),
             "the attention's output is not its heads' outputs times W_O",
             "The output projection has a further term, or is not linear",
         )

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
@@ -12,6 +13,7 @@ from torch.linalg import vector_norm
 from ...errors import AltiError
 from ...scratch import moved
 
+Sizes = Float[Tensor, "batch dest"]
 _PROBES = 4
 QUANTISED = 0.1  # how far a layer that rounds its input to 8 bits may be from linear
 
@@ -53,24 +55,25 @@ def _probes(width: int, device: torch.device, dtype: torch.dtype) -> Float[Tenso
         return (probes / _PROBES**0.5).bfloat16().to(device, dtype)  # The same in every dtype.
 
 
-def size(u: Float[Tensor, "batch dest *any"]) -> Float[Tensor, "batch dest"]:
+def size(u: Float[Tensor, "batch dest *any"]) -> Sizes:
     return vector_norm(u, dim=tuple(range(2, u.ndim)))
 
 
 def excess(
     rebuilt: Float[Tensor, "batch dest *any"],
     real: Float[Tensor, "batch dest *any"],
-    allowed: Float[Tensor, "batch dest"],
+    tolerance: float,
+    scale: Sizes,
     mask: Bool[Tensor, "batch dest"] | None = None,
-) -> Float[Tensor, ""]:
-    """How far the worst real position is beyond `allowed`. NaN, in the padding too, spreads."""
-    beyond = size(rebuilt - real) - allowed
-    return (beyond if mask is None else beyond * moved(mask, beyond.device)).max()
+) -> Sizes:
+    """How far each real position is beyond `tolerance * scale`. NaN in the padding shows too."""
+    beyond = torch.sub(size(rebuilt - real), scale, alpha=tolerance)
+    return beyond if mask is None else beyond * moved(mask, beyond.device)
 
 
-def holds(excess: Float[Tensor, ""], where: str) -> bool:
+def holds(excess: Sizes, where: str) -> bool:
     """At once. Refuses NaN and infinity."""
-    if not math.isfinite(value := excess.item()):
+    if not math.isfinite(value := excess.max().item()):
         raise _not_finite(where)
     return value <= 0
 
@@ -83,25 +86,39 @@ def _not_finite(where: str) -> AltiError:
     )
 
 
+class _Entry(NamedTuple):
+    excess: Sizes
+    where: str
+    error: Callable[[], AltiError] | None
+    excused: Callable[[], Sizes] | None
+
+
 class Ledger:
     """Checks that stay on the device until the pass has ended, so that it never waits for one."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[Tensor, str, Callable[[], AltiError] | None]] = []
+        self._entries: list[_Entry] = []
 
     def expect(
-        self, excess: Float[Tensor, ""], where: str, error: Callable[[], AltiError] | None = None
+        self,
+        excess: Sizes,
+        where: str,
+        error: Callable[[], AltiError],
+        excused: Callable[[], Sizes] | None = None,
     ) -> None:
-        """`excess` must be finite; and with an `error`, at most zero."""
-        self._entries.append((excess, where, error))
+        """`excess` must be at most zero; or at most `excused`, which is seldom worth making."""
+        self._entries.append(_Entry(excess, where, error, excused))
+
+    def expect_finite(self, stream: Tensor, where: str) -> None:
+        self._entries.append(_Entry(0 * stream.sum(-1), where, None, None))
 
     def settle(self) -> None:
         entries, self._entries = self._entries, []
         if not entries:
             return
-        values = torch.stack([excess.to(entries[0][0]) for excess, *_ in entries]).tolist()
-        for value, (_, where, error) in zip(values, entries, strict=True):
-            if not math.isfinite(value):
-                raise _not_finite(where)
-            if error and value > 0:
+        device = entries[0].excess.device
+        if torch.cat([entry.excess.to(device).flatten() for entry in entries]).max() <= 0:
+            return
+        for excess, where, error, excused in entries:
+            if not holds(excess if excused is None else excess - excused(), where) and error:
                 raise error()

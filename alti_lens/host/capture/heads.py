@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...errors import AltiError
-from ...patterns import ComputedPattern
+from ...patterns import ComputedPattern, Rounding
 from ...scratch import derived, moved
 from ...trace import (
     Attention,
@@ -117,26 +117,39 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         padding = ~moved(sources.mask, reader.device)
         onto = (rows.amax(1) * padding[:, None]).amax(-1)
         onto = onto if mask is None else onto * moved(mask, onto.device)
-        reader.ledger.expect(onto.max().float(), reader.where, reader.blame.padding)
-    allowed: Any = reader.tolerance
-    if mixed and mixed.rounding is not None:
-        rounding = mixed.rounding().to(reader.device)
-        allowed += (rounding if columns is None else pick(rounding, columns)).clamp_max(_ROUNDING)
-    excess = _excess(rows, value, real, allowed, mask)
-    if wiring.pattern and reader.host.hooks and not checks.holds(excess, reader.where):
-        before = reader.seen.unedited(site := f"{reader.block}.{wiring.pattern}")
-        if before is not None and _excess(before, value, z, reader.tolerance, reader.mask) <= 0:
-            raise AltiError(
-                f"Your hook edits {site}, but this host ignores an edit there: the model ran "
-                "unchanged. Edit the head at hook_z instead."
-            )
+        reader.ledger.expect(onto.float(), reader.where, reader.blame.padding)
+    size, excused = checks.size(real), None
+    excess = checks.excess(*_both(rows, value, real), reader.tolerance, size, mask)
+    if mixed and mixed.rounding:
+        excused = partial(_excused, mixed.rounding, columns, size)
+    if wiring.pattern and reader.host.hooks:
+        _refuse_ignored_edit(reader, wiring, value, z, excess - (excused() if excused else 0))
     error = partial(
         reader.blame.mismatch,
         "the heads' outputs (hook_z) are not pattern times value",
         "This attention gates, normalises or otherwise changes its values",
     )
-    reader.ledger.expect(excess, reader.where, error)
+    reader.ledger.expect(excess, reader.where, error, excused)
     return Factors(pattern, value, z, gate)
+
+
+def _excused(rounding: Rounding, columns: Columns | None, size: checks.Sizes) -> checks.Sizes:
+    share = rounding().to(size.device).clamp_max(_ROUNDING)
+    return size * (share if columns is None else pick(share, columns))
+
+
+def _refuse_ignored_edit(
+    reader: "BlockReader", wiring: AttentionWiring, value: Value, z: Heads, excess: checks.Sizes
+) -> None:
+    site = f"{reader.block}.{wiring.pattern}"
+    if checks.holds(excess, reader.where) or (before := reader.seen.unedited(site)) is None:
+        return
+    allowed = reader.tolerance, checks.size(z), reader.mask
+    if checks.excess(*_both(before, value, z), *allowed).max() <= 0:
+        raise AltiError(
+            f"Your hook edits {site}, but this host ignores an edit there: the model ran "
+            "unchanged. Edit the head at hook_z instead."
+        )
 
 
 def _ratio(gated: Heads, z: Heads) -> Heads:
@@ -174,8 +187,8 @@ def _of_mixer(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         "This is a variant of that mixer whose equations are not known",
     )
     # A row's terms may cancel, so the other rows set the scale too.
-    allowed = reader.tolerance * (checks.size(real) + checks.size(real).mean(1, keepdim=True))
-    excess = checks.excess(rebuilt, real, allowed, reader.mask)
+    size = checks.size(real) + checks.size(real).mean(1, keepdim=True)
+    excess = checks.excess(rebuilt, real, reader.tolerance, size, reader.mask)
     reader.ledger.expect(excess, reader.where, error)
     return Factors(
         StoredPattern(mixture.pattern), value, z, _gate(factor, z, gated), tuple(delayed)
@@ -217,14 +230,13 @@ def _checked_columns(reader: "BlockReader", pattern: Pattern) -> Columns | None:
     return derived(ends, "checked", spread)
 
 
-def _excess(rows: Tensor, value: Value, z: Heads, tolerance: Any, mask: Tensor | None) -> Tensor:
+def _both(rows: Tensor, value: Value, z: Heads) -> tuple[Tensor, Tensor]:
+    """`z` as the pattern's rows give it, and as it is; for many rows, along a few probes."""
     batch, heads, dests, sources = rows.shape
-    if dests <= _CHECKED_ROWS and rows.dtype == value.dtype == z.dtype:  # Probes would cost more.
-        rebuilt = rows.reshape(batch, value.shape[2], -1, sources) @ value.transpose(1, 2)
-        rebuilt = rebuilt.view(batch, heads, dests, -1).transpose(1, 2)
-        return checks.excess(rebuilt, z, tolerance * checks.size(z), mask)
+    if dests <= _CHECKED_ROWS and rows.dtype == z.dtype:
+        rebuilt = rows.reshape(batch, value.shape[2], -1, sources) @ value.transpose(1, 2).to(z)
+        return rebuilt.view(batch, heads, dests, -1).transpose(1, 2), z
     probed = checks.probed(value.float()).permute(0, 2, 3, 1)
     if (share := heads // value.shape[2]) > 1:
         probed = probed.repeat_interleave(share, 1)
-    rebuilt = (probed.to(rows) @ rows.mT).permute(0, 3, 1, 2)
-    return checks.excess(rebuilt, checks.probed(z), tolerance * checks.size(z), mask)
+    return (probed.to(rows) @ rows.mT).permute(0, 3, 1, 2), checks.probed(z)

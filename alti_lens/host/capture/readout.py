@@ -86,9 +86,9 @@ def read(
         real = real[:, None] if real.ndim == 2 else real if narrowed else pick(real, columns)
         real = real.to(rebuilt)
         # A few logits may all be near zero, where their rounding errors are not.
-        allowed = 2 * tolerance * (checks.size(real) + (real.shape[-1] < _FEW))
+        size = checks.size(real) + (real.shape[-1] < _FEW)
         if real.shape != rebuilt.shape or not checks.holds(
-            checks.excess(rebuilt, real, allowed), "the model's head"
+            checks.excess(rebuilt, real, 2 * tolerance, size), "the model's head"
         ):
             _refuse(host, finding)
 

@@ -255,10 +255,10 @@ class Run:
         assert self.stream is not None
         before = self.stream.to(reader.start.device)
         if not before.is_set_to(reader.start):
-            allowed = reader.tolerance * checks.size(before)
+            allowed = reader.tolerance, checks.size(before)
             error = partial(reader.blame.broken, reader.stack.input)
             self.ledger.expect(
-                checks.excess(before, reader.start, allowed, reader.mask), reader.where, error
+                checks.excess(before, reader.start, *allowed, reader.mask), reader.where, error
             )
 
     def check_tokens(self, cache: Cached) -> None:
