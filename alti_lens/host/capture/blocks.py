@@ -41,6 +41,8 @@ class BlockReader:
     layer: int
     invariant: bool
     ledger: checks.Ledger
+    # The last stream that was read, and its float32 copy. A block's output is the next one's input.
+    last: tuple[Tensor, Stream] | None = None
 
     def __post_init__(self) -> None:
         host, feed, stack, layer = self.host, self.feed, self.stack, self.layer
@@ -223,7 +225,9 @@ class BlockReader:
         activation = self.need(name, edited)
         if activation.numel() != self.shape.numel() * activation.shape[-1]:
             raise self.blame.shape(name, activation.shape, self.shape)
-        return activation.to(self.device, torch.float32).reshape(*self.shape, -1)
+        if self.last is None or self.last[0] is not activation:
+            self.last = activation, activation.float().reshape(*self.shape, -1)
+        return self.last[1].to(self.device)
 
     def module(self, name: str) -> Any:
         if (module := self.host.find(f"{self.block}.{name}")) is None:

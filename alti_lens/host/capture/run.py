@@ -213,7 +213,8 @@ class Run:
         if index and not layer and self.host.hooks:
             self.emit(self.end_of_stack())
         reader = BlockReader(
-            self.host, self.seen, self.feed, stack, layer, self.invariant, self.ledger
+            *(self.host, self.seen, self.feed, stack, layer, self.invariant, self.ledger),
+            last=self.reader.last if self.reader else None,
         )
         steps = reader.steps(whole=whole)
         if layer:
