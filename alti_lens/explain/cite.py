@@ -18,7 +18,7 @@ from ..host.adapters import adapt
 from ..methods import citations, logit, objectives
 from ..results import Batch, Citations
 from ..text import inputs
-from ..trace import Readout, Step
+from ..trace import Readout
 from . import attribute
 from . import logit as by_logit
 
@@ -136,20 +136,17 @@ def _estimated(
     host, length, members = call.host, len(members), members.to(call.host.device)
     host.require_attention("taking a source out of a softmax", 'method="logit"')
     columns = torch.arange(len(case.prompt) - 1, length)[None]
-    steps: list[Step] = []
+    trail = logit.Trail(columns, lazily=True)
     scores = members.new_zeros(len(case.answer), members.shape[1])
-
-    def consume(step: Step) -> None:
-        steps.append(logit.narrow(step, columns, lazily=True))
 
     def visit(pattern: Tensor, edges: Tensor) -> None:
         scores.add_(citations.removed(pattern, edges, members).to(scores))
 
-    head = call.capture(case.feed, consume, columns=columns, options=cache)
+    head = call.capture(case.feed, trail.add, columns=columns, options=cache)
     assert head is not None
     with torch.autocast(host.device.type, enabled=False):
         objective = objectives.of_logprobs(head, torch.tensor([case.answer]))
-        logit.decompose(steps, objective, host.n_layers, host.n_heads, [length], visit)
+        logit.decompose(trail, objective, host.n_layers, host.n_heads, [length], visit)
     return scores.cpu(), objective.value[0].cpu(), head
 
 

@@ -21,7 +21,7 @@ from ..results import Batch, LogitResult, sums
 from ..results.edits import ByHook
 from ..text import inputs, targets
 from ..text.positions import Feed
-from ..trace import Objective, Readout, Step
+from ..trace import Objective, Readout, Step, pick
 
 Answer = str | int | Tensor | Set[Any] | Sequence[Any] | None
 
@@ -164,12 +164,12 @@ def _explain(
     columns = feed[call.last].columns([_positions(call, q) for q in asked])
     layers, pools = len(host.layers()), host.pools(place)
     top = call.attended - 1
-    steps: list[Step] = []
+    trail = logit.Trail(columns)
     chain = Chain(call.measure, keeps="matrix" if with_layers else "smaller")
 
     def consume(step: Step) -> None:
         if step.stack == call.last:
-            steps.append(logit.narrow(step, columns))
+            trail.add(step)
         if step.edits_stream:
             chain.add_edit(step)
         elif step.attention:
@@ -186,12 +186,12 @@ def _explain(
         if pools:
             counts = feed[call.last].mask.sum(1, keepdim=True)
             weights = (torch.arange(columns.shape[1], device="cpu") < counts) / counts
-            objective = objectives.spread(objective, steps[-1].output, weights)
+            objective = objectives.spread(objective, pick(trail.last, columns), weights)
             goals = [
                 [replace(line[0], pos=pos) for pos in _positions(call, question)]
                 for line, question in zip(goals, asked, strict=True)
             ]
-        parts = logit.decompose(steps, objective, layers, host.n_heads, widths)
+        parts = logit.decompose(trail, objective, layers, host.n_heads, widths)
         routed = parts.direct.sum(-2).transpose(1, 2)
         routed[:, : top + 1], taken = chain.route(routed[:, : top + 1], call.last, sum(widths[:-1]))
         for name, part in taken.items():

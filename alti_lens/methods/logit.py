@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from einops import einsum, repeat
 from jaxtyping import Float
 from torch import Tensor
@@ -21,6 +22,7 @@ from ..trace import (
     BranchEdits,
     Columns,
     Edits,
+    FrozenNorm,
     Objective,
     Pattern,
     Step,
@@ -50,9 +52,36 @@ class Parts:
     by_output: ByHead
 
 
-def narrow(step: Step, columns: Columns, lazily: bool = False) -> Step:
+@dataclass(frozen=True)
+class Narrow:
     """A step with only the explained columns as destinations: all that has to be kept."""
 
+    layer: int
+    device: torch.device
+    attention: Attention | None
+    local: Stream | None
+    norm: FrozenNorm
+    edits: Edits
+
+
+class Trail:
+    """A stack's steps as they come, narrowed. `lazily` leaves the patterns' rows for later."""
+
+    first: Stream  # the stack's input, at the columns
+    last: Stream  # the latest output, at all positions
+
+    def __init__(self, columns: Columns, lazily: bool = False) -> None:
+        self.columns, self.lazily = columns, lazily
+        self.steps: list[Narrow] = []
+
+    def add(self, step: Step) -> None:
+        if not self.steps:
+            self.first = pick(step.residual, self.columns)
+        self.steps.append(narrow(step, self.columns, self.lazily))
+        self.last = step.output
+
+
+def narrow(step: Step, columns: Columns, lazily: bool) -> Narrow:
     def at(edits: Edits) -> Edits:
         return tuple(edit.at(columns) for edit in edits)
 
@@ -69,27 +98,19 @@ def narrow(step: Step, columns: Columns, lazily: bool = False) -> Step:
         if value.untyped_storage().nbytes() > value.nbytes:  # It would keep queries and keys alive.
             value = value.clone()
         attention = replace(attention, pattern=rows, value=value, norm=norm, edits=edits, z=z)
-    streams = pick(step.residual, columns), pick(step.output, columns)
-    return Step(
-        step.stack,
-        step.layer,
-        *streams,
-        attention,
-        picked(step.local),
-        step.norm.at(columns),
-        edits=at(step.edits),
-    )
+    rest = picked(step.local), step.norm.at(columns), at(step.edits)
+    return Narrow(step.layer, step.output.device, attention, *rest)
 
 
 def decompose(
-    steps: list[Step],
+    trail: Trail,
     objective: Objective,
     layers: int,
     heads: int,
     widths: list[int],
     visit: Visit | None = None,
 ) -> Parts:
-    """Walk the narrowed steps backwards. `widths` are those of the stacks' inputs.
+    """Walk the trail backwards. `widths` are those of the stacks' inputs.
 
     With `visit`, each layer's parts go there, and `direct` has only their sums.
     """
@@ -106,8 +127,8 @@ def decompose(
     )
     for name, part in objective.edits:
         parts.edits[name] += part
-    for step in reversed(steps):
-        w = w.to(step.output.device)
+    for step in reversed(trail.steps):
+        w = w.to(step.device)
         _add_bias(parts, w, step.norm.bias)
         w = step.norm.pull(w)
         if step.attention:
@@ -117,7 +138,7 @@ def decompose(
             _add(parts.mlp[..., step.layer], along(w, step.local) - edited)
         else:
             w, _ = _through(parts, step.edits, w)
-    _add(parts.embed, along(w, steps[0].residual))
+    _add(parts.embed, along(w, trail.first))
     _check_sum(parts, objective.rounding)
     return parts
 

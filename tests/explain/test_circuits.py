@@ -227,8 +227,8 @@ def test_direct_logit_attribution_does_not_come_from_the_sources(monkeypatch):
     expected = al.compare(model, TOKENS).head_scores
     close(expected[2], expected[1], 1e-5)
 
-    def without_values(step, columns):
-        step = narrow(step, columns)
+    def without_values(*given):
+        step = narrow(*given)
         return replace(
             step,
             attention=step.attention and replace(step.attention, value=0 * step.attention.value),
