@@ -14,6 +14,7 @@ import torch
 from einops import einsum, repeat
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ..errors import AltiError
 from ..patterns import ComputedPattern
@@ -134,8 +135,9 @@ def decompose(
         if step.attention:
             _attention(parts, step.layer, step.attention, w, visit)
         elif step.local is not None:
-            _, edited = _through(parts, step.edits, w)
-            _add(parts.mlp[..., step.layer], along(w, step.local) - edited)
+            _add(mlp := parts.mlp[..., step.layer], along(w, step.local))
+            if step.edits:
+                _add(mlp, -_through(parts, step.edits, w)[1])
         else:
             w, _ = _through(parts, step.edits, w)
     _add(parts.embed, along(w, trail.first))
@@ -152,10 +154,7 @@ def _attention(
     w, _ = _through(parts, edits.output, attention.norm.pull(w))
     _add_bias(parts, w, attention.bias)
 
-    # Unit length, since half-precision weights are not copied and float16 has little range.
-    size = w.norm(dim=-1, keepdim=True).clamp_min(1e-30)
     shown = slice(1 if attention.as_one else heads)
-    patched = parts.patched[:, :, layer, shown]
 
     def by_head(u: Tensor) -> Tensor:
         return u.sum(2, keepdim=True) if attention.as_one else u
@@ -164,18 +163,17 @@ def _attention(
         w, edited = _through(
             parts, edits.results, repeat(w, "batch query d -> batch query head d", head=heads)
         )
-        _add(patched, by_head(edited))
+        _add(parts.patched[:, :, layer, shown], by_head(edited))
         reads = einsum(
             attention.W_O.float(),
             w,
             "head d_head d_model, batch query head d_model -> batch query head d_head",
         )
     else:
-        reads = (w / size).to(attention.W_O) @ attention.W_O.flatten(0, 1).T
-        reads = (reads.float() * size).unflatten(-1, (heads, -1))
+        reads = _read(w, attention.W_O.flatten(0, 1)).view(*w.shape[:2], heads, -1)
     reads, edited = _through(parts, edits.heads, reads)
     if edits.heads:
-        _add(patched, by_head(edited))
+        _add(parts.patched[:, :, layer, shown], by_head(edited))
     _add(parts.by_output[:, :, layer, shown], by_head(along(reads, attention.z)))
 
     pattern = attention.pattern.block()
@@ -191,6 +189,14 @@ def _attention(
         moved = pattern.sum(-1).transpose(1, 2) * along(reads, attention.value_bias)
         _add(parts.bias, moved.sum(-1))
         _add(parts.by_output[:, :, layer, :heads], -moved)
+
+
+def _read(w: Stream, W_O: Float[Tensor, "heads d_model"]) -> Float[Tensor, "batch query heads"]:
+    """In the weights' dtype, since they are not copied. float16 has too little range for `w`."""
+    if W_O.dtype != torch.float16:
+        return linear(w.to(W_O), W_O).float()
+    size = w.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+    return linear((w / size).to(W_O), W_O).float() * size
 
 
 def _sent(reads: Float[Tensor, "batch query head d_head"], attention: Attention) -> ByEdge:
