@@ -1,7 +1,8 @@
-"""The one signature that every kernel has, and the tiles that those in torch and Triton take."""
+"""The one signature that every kernel has, and the chunks that they cut the work into."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -11,7 +12,17 @@ from ..scratch import scratch
 from ..trace import Pattern, Stream
 
 # Elements of a pattern, or of `value @ W_O`, alive at once: on a CPU, what stays in the cache.
-CHUNK = {"cpu": 2**21, "other": 2**26}
+CHUNK = {"cpu": 2**21, "other": 2**27}
+
+
+class Chunk(NamedTuple):
+    rows: slice  # of the batch
+    first: int  # the first destination that counts
+    columns: slice  # the sources
+
+    @property
+    def start(self) -> tuple[int, int, int]:
+        return self.rows.start, self.first, self.columns.start
 
 
 @dataclass(frozen=True)
@@ -31,17 +42,25 @@ class Work:
     lengths: Int[Tensor, " batch"]  # rows from here on are padding
     causal: bool  # whether `pattern` is zero where `src > dest`
 
-    def chunks(self, limit: int) -> Iterator[tuple[slice, int, slice]]:
-        """Rows of the batch, the first destination that counts, and sources.
-
-        Whole rows where they fit `limit` tokens, else equal runs of one row.
-        """
-        batch, _, _, sources = self.pattern.shape
+    def chunks(self, limit: int) -> Iterator[Chunk]:
+        """Whole rows where they fit `limit` tokens, else equal runs of one row."""
+        batch, _, sources = self.out.shape
         rows, pieces = max(1, limit // sources), -(-sources // limit)
-        columns = -(-sources // pieces)
+        run = -(-sources // pieces)
         for row in range(0, batch, rows):
-            for left in range(0, sources, columns):
-                yield slice(row, row + rows), left * self.causal, slice(left, left + columns)
+            for left in range(0, sources, run):
+                columns = slice(left, min(left + run, sources))
+                yield Chunk(slice(row, min(row + rows, batch)), left * self.causal, columns)
+
+    def tiles(self) -> Iterator[Chunk]:
+        """Chunks whose pattern and `value @ W_O` can both be held."""
+        (heads, _, width), dests = self.W_O.shape, self.out.shape[1]
+        elements = CHUNK["cpu" if self.W_O.is_cpu else "other"]
+        return self.chunks(max(1, elements // (heads * max(width, dests))))
+
+    def values(self, chunk: Chunk) -> Float[Tensor, "rows src head d_head"]:
+        value, share = self.value[chunk.rows, chunk.columns], len(self.W_O) // self.value.shape[2]
+        return value if share == 1 else value.repeat_interleave(share, 2)
 
 
 @dataclass(frozen=True)
@@ -57,17 +76,12 @@ class Tile:
 
 
 def by_tiles(reduce: Callable[[Tile], None], work: Work) -> None:
-    (_, heads, dests, _), W_O = work.pattern.shape, work.W_O
-    elements = CHUNK["cpu" if W_O.is_cpu else "other"]
-    for rows, first, columns in work.chunks(
-        max(1, elements // (heads * max(W_O.shape[-1], dests)))
-    ):
-        chunk = work.value[rows, columns].to(W_O)
-        value = chunk.flatten(0, 1).transpose(0, 1)
-        if len(value) != heads:
-            value = value.repeat_interleave(heads // len(value), 0)
+    W_O = work.W_O
+    for chunk in work.tiles():
+        (rows, first, columns), values = chunk, work.values(chunk).to(W_O)
+        value = values.flatten(0, 1).transpose(0, 1)
         sent = torch.bmm(value, W_O, out=scratch("sent", (*value.shape[:2], W_O.shape[-1]), W_O))
-        sent = sent.transpose(0, 1).unflatten(0, chunk.shape[:2])
+        sent = sent.transpose(0, 1).unflatten(0, values.shape[:2])
         block = work.pattern.block(rows, slice(first, None), columns, fleeting=True)
         if work.own is not None:
             diagonal = block.diagonal(first - columns.start, -2, -1).mT

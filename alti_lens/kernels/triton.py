@@ -3,45 +3,47 @@
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 
 import torch
 
 from ..errors import warn
 from ..patterns import ComputedPattern
 from . import tiled
-from .tile import Tile, Work, by_tiles
-from .triton_pattern import PackedPattern, height
+from .tile import Work, by_tiles
+from .triton_pattern import packer
 
 _SOURCES = 16
 
 
 def reduce(work: Work, squares: bool) -> None:
-    W_O = work.W_O if work.W_O.element_size() <= 4 else work.W_O.float()
-    work = replace(work, pattern=PackedPattern(work.pattern, W_O.dtype, W_O.device), W_O=W_O)
-    with torch.cuda.device(W_O.device) if W_O.is_cuda else nullcontext():
-        by_tiles(functools.partial(_reduce_packed, squares=squares), work)
-
-
-def _reduce_packed(tile: Tile, squares: bool) -> None:
+    """In few operations, since at a thousand tokens the device waits for their launches."""
     from . import triton_reduce
 
-    batch, heads, dests, sources = tile.pattern.shape
-    sent = tile.sent.permute(2, 0, 1, 3).contiguous()
-    out = tile.out.new_zeros(batch, sources, dests)
+    W_O = work.W_O if work.W_O.element_size() <= 4 else work.W_O.float()
+    (heads, _, width), (_, dests, sources) = W_O.shape, work.out.shape
+    whole, scale = work.whole.contiguous(), work.scale.contiguous()
     # The largest square whose `y` and parts stay in registers.
-    side = 128 if sent.element_size() == 2 else 64
-    triton_reduce.reduce[-(-dests // side), -(-sources // _SOURCES), batch](
-        *(tile.pattern, sent, tile.whole.contiguous(), tile.scale.contiguous(), out),
-        *(dests, height(dests), sources, heads, sent.shape[-1], tile.causal, squares),
-        HEADS=max(16, 1 << (heads - 1).bit_length()),
-        DESTS=side,
-        SOURCES=_SOURCES,
-        WIDTH=side,
-        num_warps=side // 16,
-        num_stages=3 if heads <= 32 else 2,
-    )
-    tile.out.add_(out.mT)
+    side = 128 if W_O.element_size() == 2 else 64
+    pack = packer(work.pattern, W_O, side * work.causal)
+    with torch.cuda.device(W_O.device) if W_O.is_cuda else nullcontext():
+        for chunk in work.tiles():
+            packed, value = pack(chunk), work.values(chunk).to(W_O)
+            rows, run, _, height = packed.shape
+            sent = torch.bmm(value.flatten(0, 1).transpose(0, 1), W_O)
+            triton_reduce.reduce[-(-height // side), -(-run // _SOURCES), rows](
+                *(packed, sent, whole, scale, work.out, dests, sources, height, run, *chunk.start),
+                *(heads, width, work.causal, squares),
+                HEADS=max(16, 1 << (heads - 1).bit_length()),
+                DESTS=side,
+                SOURCES=_SOURCES,
+                WIDTH=side,
+                num_warps=side // 16,
+                num_stages=3 if heads <= 32 else 2,
+            )
+            if work.own is not None:
+                weights = packed.diagonal(chunk.columns.start - chunk.first, 1, 3)
+                z = value * weights.mT[..., None]
+                work.own[chunk.rows, chunk.columns] = z.flatten(2) @ W_O.flatten(0, 1)
 
 
 def sample(heads: int, dtype: torch.dtype, device: torch.device) -> Work:

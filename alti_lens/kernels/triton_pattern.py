@@ -1,95 +1,79 @@
-"""A pattern's blocks, laid out as the fused GPU kernel reads them."""
+"""A pattern's chunks, laid out as the fused GPU kernel reads them."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ..patterns import BITS, ComputedPattern
-from ..trace import ALL, Columns, Pattern
+from ..trace import Pattern
+from .tile import Chunk
+
+# `height` is the destinations and then zeros, which align each head's run for wide loads.
+Packed = Float[Tensor, "rows src head height"]
 
 
-def height(dests: int) -> int:
-    """Destinations with their padding, which aligns each head's run for wide loads."""
-    return -(-dests // 16) * 16
+def packer(pattern: Pattern, like: Tensor, reach: int) -> Callable[[Chunk], Packed]:
+    """For a row's chunks in order. Squares of side `reach` above the diagonal may stay unmade."""
+    _, heads, dests, _ = pattern.shape
+    if _is_fusable(pattern, like):
+        totals = like.new_empty(pattern.shape[:3], dtype=torch.float32)
+        fill = partial(_weigh, pattern, totals, reach)
+    else:
+        fill = partial(_copy, pattern)
+
+    def pack(chunk: Chunk) -> Packed:
+        rows, first, columns = chunk
+        height = -(-(dests - first) // 16) * 16
+        packed = like.new_empty(rows.stop - rows.start, columns.stop - columns.start, heads, height)
+        fill(packed, chunk)
+        return packed
+
+    return pack
 
 
-@dataclass(frozen=True)
-class PackedPattern:
-    """Each block is a view of `[batch, src, head, height]`, with zeros in the padding."""
-
-    pattern: Pattern
-    dtype: torch.dtype
-    device: torch.device
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.pattern.shape
-
-    def at(self, columns: Columns) -> Tensor:
-        return self.pattern.at(columns)
-
-    def block(
-        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
-    ) -> Float[Tensor, "batch head dest src"]:
-        batch, heads, count, run = (
-            len(range(size)[part])
-            for size, part in zip(self.shape, (rows, ALL, dests, sources), strict=True)
+def _is_fusable(pattern: Pattern, like: Tensor) -> bool:
+    return (
+        isinstance(pattern, ComputedPattern)
+        and pattern.cap is None
+        and pattern.sinks is None
+        and len(pattern.biases) + len(pattern.allowed) <= 1
+        and all(
+            (u.dtype, u.device, u.stride(-1)) == (like.dtype, like.device, 1)
+            for u in (pattern.query, pattern.key)
         )
-        packed = torch.empty(batch, run, heads, height(count), dtype=self.dtype, device=self.device)
-        block = packed[..., :count].permute(0, 2, 3, 1)
-        if self._fused:
-            _weigh(*self._fused, packed, rows, dests, sources)
-            return block
-        packed[..., count:] = 0
-        return block.copy_(self.pattern.block(rows, dests, sources, fleeting=True))
+    )
 
-    @functools.cached_property
-    def _fused(self) -> tuple[ComputedPattern, Float[Tensor, "batch head dest"]] | None:
-        """The pattern and its totals, unless torch has to make it."""
-        pattern = self.pattern
-        if not (
-            isinstance(pattern, ComputedPattern)
-            and pattern.cap is None
-            and pattern.sinks is None
-            and len(pattern.biases) + len(pattern.allowed) <= 1
-            and all(
-                (u.dtype, u.device, u.stride(-1)) == (self.dtype, self.device, 1)
-                for u in (pattern.query, pattern.key)
-            )
-        ):
-            return None
-        totals = pattern.query.new_empty(self.shape[:3], dtype=torch.float32)
-        _weigh(pattern, totals, None, ALL, ALL, ALL)
-        return pattern, totals
+
+def _copy(pattern: Pattern, packed: Packed, chunk: Chunk) -> None:
+    block = pattern.block(chunk.rows, slice(chunk.first, None), chunk.columns, fleeting=True)
+    packed[..., : block.shape[2]] = block.permute(0, 3, 1, 2)
+    packed[..., block.shape[2] :] = 0
 
 
 def _weigh(
     pattern: ComputedPattern,
     totals: Float[Tensor, "batch head dest"],
-    out: Float[Tensor, "rows src head height"] | None,
-    rows: slice,
-    dests: slice,
-    sources: slice,
+    reach: int,
+    packed: Packed,
+    chunk: Chunk,
 ) -> None:
     from . import triton_weigh
 
-    query, key = pattern.query[rows, :, dests], pattern.key[rows, :, sources]
-    (batch, heads, count, depth), (_, groups, run, _) = query.shape, key.shape
+    query, key, (rows, run, heads, height) = pattern.query, pattern.key, packed.shape
+    (*_, dests, depth), (_, groups, sources, _) = query.shape, key.shape
     masks = [*pattern.biases, *((allowed, 0.0) for allowed in pattern.allowed)]
     mask, factor = masks[0] if masks else (None, 0.0)
     if mask is not None:
-        mask = mask.to(query.device).expand(pattern.shape)[rows, :, dests, sources]
+        mask = mask.to(query.device).expand(pattern.shape)
     tall, wide, deep, warps = (128, 64, 64, 8) if query.element_size() == 2 else (32, 32, 32, 4)
-    triton_weigh.weigh[-(-count // tall), heads, batch](
-        *(query, key, totals[rows, :, dests], mask, out),
-        *(*query.stride()[:3], *key.stride()[:3], *totals.stride()[:2]),
+    triton_weigh.weigh[heads, -(-height // tall), rows](
+        *(query, key, totals, mask, packed, *query.stride()[:3], *key.stride()[:3]),
         *((0, 0, 0, 0) if mask is None else mask.stride()),
-        *(float(pattern.scale) * BITS, float(factor) * BITS),
-        *(count, height(count), run, (sources.start or 0) - (dests.start or 0)),
-        *(heads // groups, depth, pattern.causal),
+        *(float(pattern.scale) * BITS, float(factor) * BITS, dests, sources, height, run),
+        *(*chunk.start, heads // groups, depth, pattern.causal, reach),
         DESTS=tall,
         SOURCES=wide,
         DEPTH=deep,

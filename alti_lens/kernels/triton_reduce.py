@@ -5,16 +5,21 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["dests", "sources"])  # Or a new length would compile it again.
+# Or a new length would compile it again.
+@triton.jit(do_not_specialize=["dests", "sources", "run", "first_row", "first_dest", "first_src"])
 def reduce(
-    pattern: tl.tensor,  # [batch, src, head, height], with zeros after the last destination
-    sent: tl.tensor,  # [head, batch, src, width]
+    pattern: tl.tensor,  # [rows, run, head, height], with zeros after the last destination
+    sent: tl.tensor,  # [head, rows, run, width]
     whole: tl.tensor,  # [batch, dest, width]
     scale: tl.tensor,  # [batch, dest]
-    out: tl.tensor,  # [batch, src, dest], in float32
+    out: tl.tensor,  # [batch, dest, src], in float32
     dests: int,
-    height: int,
     sources: int,
+    height: int,
+    run: int,
+    first_row: int,  # where the chunk starts
+    first_dest: int,
+    first_src: int,
     heads: tl.constexpr,
     width: tl.constexpr,
     causal: tl.constexpr,
@@ -24,36 +29,30 @@ def reduce(
     SOURCES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    row, top = tl.program_id(2).to(tl.int64), tl.program_id(0) * DESTS
-    first = tl.program_id(1) * SOURCES
-    stop = tl.minimum(first + SOURCES, sources)
-    if causal:
-        stop = tl.minimum(stop, top + DESTS)
-    # Within a row, offsets fit 32 bits.
-    pattern += row * sources * heads * height
-    sent += row * sources * width
-    out += row * sources * dests
-    i, h = top + tl.arange(0, DESTS), tl.arange(0, HEADS)
-    has_i, has_h = i < dests, h < heads
-    scales = tl.load(scale + row * dests + i, has_i, 0.0)[:, None]
+    top, first, row = tl.program_id(0) * DESTS, tl.program_id(1) * SOURCES, tl.program_id(2)
+    if causal and first >= top + DESTS:
+        return
+    # Within a chunk, offsets fit 32 bits.
+    pattern += row * run * heads * height
+    sent += row * run * width
+    i, h, s = top + tl.arange(0, DESTS), tl.arange(0, HEADS), tl.arange(0, SOURCES)
+    has_i, has_h = first_dest + i < dests, h < heads
+    place = (first_row + row).to(tl.int64) * dests + first_dest + i
+    scales = tl.load(scale + place, has_i, 0.0)[:, None]
+    sums = tl.zeros([DESTS, SOURCES], tl.float32)
 
-    for start in range(0, width * (first < stop), WIDTH):
+    for start in range(0, width, WIDTH):
         d = start + tl.arange(0, WIDTH)
         has_d = d < width
-        y = tl.load(
-            whole + (row * dests + i[:, None]) * width + d[None, :],
-            has_i[:, None] & has_d[None, :],
-            0.0,
-        )
-        for j in range(first, stop):
+        y = tl.load(whole + place[:, None] * width + d, has_i[:, None] & has_d, 0.0)
+        for k in range(SOURCES):
+            j = tl.minimum(first + k, run - 1)
             weights = tl.load(
-                pattern + (j * heads + h[None, :]) * height + i[:, None],
-                (i[:, None] < height) & has_h[None, :],
-                0.0,
+                pattern + (j * heads + h) * height + i[:, None], (i[:, None] < height) & has_h, 0.0
             )
             values = tl.load(
-                sent + (h[:, None] * tl.num_programs(2) * sources + j) * width + d[None, :],
-                has_h[:, None] & has_d[None, :],
+                sent + (h[:, None] * tl.num_programs(2) * run + j) * width + d,
+                has_h[:, None] & has_d,
                 0.0,
             )
             if values.dtype == tl.float32:
@@ -67,5 +66,7 @@ def reduce(
                 terms = tl.abs(y) - tl.abs(y - t)
             if squares:
                 terms = t * t
-            # Only this program adds to these places, and in order, so the sum is repeatable.
-            tl.atomic_add(out + j * dests + i, tl.sum(terms, 1), has_i, sem="relaxed")
+            sums += tl.where(s == k, tl.sum(terms, 1)[:, None], 0.0)
+
+    j = first + s
+    tl.store(out + place[:, None] * sources + first_src + j, sums, has_i[:, None] & (j < run))
