@@ -39,6 +39,7 @@ def reduce(work: Work, squares: bool) -> None:
                 WIDTH=side,
                 num_warps=side // 16,
                 num_stages=3 if heads <= 32 else 2,
+                enable_fp_fusion=True,
             )
             if work.own is not None:
                 weights = packed.diagonal(chunk.columns.start - chunk.first, 1, 3)

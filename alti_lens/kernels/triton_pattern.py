@@ -79,4 +79,5 @@ def _weigh(
         DEPTH=deep,
         num_warps=warps,
         num_stages=2,
+        enable_fp_fusion=True,
     )

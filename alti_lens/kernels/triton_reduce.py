@@ -63,7 +63,7 @@ def reduce(
             else:
                 # Shorter, and what it cancels is far below the factors' own rounding.
                 t = tl.dot(weights, values) * scales
-                terms = tl.abs(y) - tl.abs(y - t)
+                terms = tl.abs(y) - tl.abs(t - y)
             if squares:
                 terms = t * t
             sums += tl.where(s == k, tl.sum(terms, 1)[:, None], 0.0)

@@ -12,7 +12,7 @@ def weigh(
     query: tl.tensor,  # [batch, head, dest, depth]
     key: tl.tensor,  # [batch, group, src, depth]
     totals: tl.tensor,  # [batch, head, dest]: the denominators' logarithms, in bits
-    mask: tl.tensor | None,  # [batch, head, dest, src]: what is allowed, or a bias
+    mask: "tl.tensor | None",  # [batch, head, dest, src]: what is allowed, or a bias
     out: tl.tensor,  # [rows, run, head, height]
     query_row: int,  # the strides
     query_head: int,
@@ -51,64 +51,45 @@ def weigh(
     totals += (row * heads + head) * dests + i
     if mask is not None:
         mask += row * mask_row + head * mask_head + i * mask_dest
-    terms = query, key, key_src, mask, mask_src, scale, factor, i, dests, sources
-
-    if first_src == 0:
-        # Finite, since a row may see nothing.
-        largest, total = tl.full([DESTS, 1], -3e38, tl.float32), tl.zeros([DESTS, 1], tl.float32)
-        for first in range(0, tl.minimum(sources, top + DESTS) if causal else sources, SOURCES):
-            scores = _scores(*terms, first, depth, causal, SOURCES, DEPTH)
-            before, largest = largest, tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
-            total *= tl.exp2(before - largest)
-            total += tl.sum(tl.exp2(scores - largest), 1, keep_dims=True)
-        total = largest + tl.log2(tl.maximum(total, 1.0))
-        tl.store(totals, total, i < dests)
-    else:
-        total = tl.load(totals, i < dests)
-    total = tl.where(i < dests, total, float("inf"))  # The padding's weights are zero.
-
     out += (tl.program_id(2) * run * heads + tl.program_id(0)) * height + places
-    for first in range(
-        0, tl.minimum(run, tl.cdiv(top + DESTS, reach) * reach) if reach else run, SOURCES
-    ):
-        j = first + tl.arange(0, SOURCES)[None, :]
-        scores = _scores(*terms, first_src + first, depth, causal, SOURCES, DEPTH)
-        tl.store(out + j * heads * height, tl.exp2(scores - total), (j < run) & (places < height))
+    has_i = i < dests
+    # Finite, since a row may see nothing.
+    largest, total = tl.full([DESTS, 1], -3e38, tl.float32), tl.zeros([DESTS, 1], tl.float32)
 
-
-@triton.jit
-def _scores(
-    query: tl.tensor,
-    key: tl.tensor,
-    key_src: int,
-    mask: tl.tensor | None,
-    mask_src: int,
-    scale: float,
-    factor: float,
-    i: tl.tensor,
-    dests: int,
-    sources: int,
-    first: int,
-    depth: tl.constexpr,
-    causal: tl.constexpr,
-    SOURCES: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    j = (first + tl.arange(0, SOURCES)[None, :]).to(tl.int64)
-    has_i, seen = i < dests, j < sources
-    scores = tl.zeros([i.shape[0], SOURCES], tl.float32)
-    for start in range(0, depth, DEPTH):  # Unrolled, a deep head would fill shared memory.
-        d = start + tl.arange(0, DEPTH)
-        q = tl.load(query + d[None, :], has_i & (d[None, :] < depth), 0.0)
-        k = tl.load(key + j * key_src + d[:, None], seen & (d[:, None] < depth), 0.0)
-        scores = tl.dot(q, k, scores, input_precision="ieee")
-    scores *= scale
-    if mask is not None:
-        given = tl.load(mask + j * mask_src, has_i & seen, 0)
-        if mask.dtype.element_ty.is_floating():
-            scores += given.to(tl.float32) * factor
+    for writes in tl.static_range(2):
+        if writes:
+            if first_src == 0:
+                total = largest + tl.log2(tl.maximum(total, 1.0))
+                tl.store(totals, total, has_i)
+            else:
+                total = tl.load(totals, has_i)
+            total = tl.where(has_i, total, float("inf"))  # The padding's weights are zero.
+            stop = tl.minimum(run, tl.cdiv(top + DESTS, reach) * reach) if reach else run
         else:
-            seen &= given != 0
-    if causal:
-        seen &= j <= i
-    return tl.where(seen, scores, -float("inf"))
+            stop = (tl.minimum(sources, top + DESTS) if causal else sources) * (first_src == 0)
+        for first in range(0, stop, SOURCES):
+            k = first + tl.arange(0, SOURCES)[None, :]
+            j = (first_src + k).to(tl.int64)
+            seen, scores = j < sources, tl.zeros([DESTS, SOURCES], tl.float32)
+            for start in range(0, depth, DEPTH):  # Unrolled, a deep head would fill shared memory.
+                d = start + tl.arange(0, DEPTH)
+                queries = tl.load(query + d[None, :], has_i & (d[None, :] < depth), 0.0)
+                keys = tl.load(key + j * key_src + d[:, None], seen & (d[:, None] < depth), 0.0)
+                scores = tl.dot(queries, keys, scores, input_precision="ieee")
+            scores *= scale
+            if mask is not None:
+                given = tl.load(mask + j * mask_src, has_i & seen, 0)
+                if mask.dtype.element_ty.is_floating():
+                    scores += given.to(tl.float32) * factor
+                else:
+                    seen &= given != 0
+            if causal:
+                seen &= j <= i
+            scores = tl.where(seen, scores, -float("inf"))
+            if writes:
+                weights = tl.exp2(scores - total)
+                tl.store(out + k * heads * height, weights, (k < run) & (places < height))
+            else:
+                before, largest = largest, tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
+                total *= tl.exp2(before - largest)
+                total += tl.sum(tl.exp2(scores - largest), 1, keep_dims=True)
