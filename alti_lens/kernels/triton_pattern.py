@@ -18,7 +18,7 @@ Packed = Float[Tensor, "rows src head height"]
 def packer(pattern: Pattern, like: Tensor, reach: int) -> Callable[[Chunk], Packed]:
     """For a row's chunks in order. Squares of side `reach` above the diagonal may stay unmade."""
     _, heads, dests, _ = pattern.shape
-    if _is_fusable(pattern, like):
+    if isinstance(pattern, ComputedPattern) and _is_fusable(pattern, like):
         totals = like.new_empty(pattern.shape[:3], dtype=torch.float32)
         fill = partial(_weigh, pattern, totals, reach)
     else:
@@ -34,10 +34,9 @@ def packer(pattern: Pattern, like: Tensor, reach: int) -> Callable[[Chunk], Pack
     return pack
 
 
-def _is_fusable(pattern: Pattern, like: Tensor) -> bool:
+def _is_fusable(pattern: ComputedPattern, like: Tensor) -> bool:
     return (
-        isinstance(pattern, ComputedPattern)
-        and pattern.cap is None
+        pattern.cap is None
         and pattern.sinks is None
         and len(pattern.biases) + len(pattern.allowed) <= 1
         and all(

@@ -144,8 +144,8 @@ def _refuse_ignored_edit(
     site = f"{reader.block}.{wiring.pattern}"
     if checks.holds(excess, reader.where) or (before := reader.seen.unedited(site)) is None:
         return
-    allowed = reader.tolerance, checks.size(z), reader.mask
-    if checks.excess(*_both(before, value, z), *allowed).max() <= 0:
+    rebuilt, real = _both(before, value, z)
+    if checks.excess(rebuilt, real, reader.tolerance, checks.size(z), reader.mask).max() <= 0:
         raise AltiError(
             f"Your hook edits {site}, but this host ignores an edit there: the model ran "
             "unchanged. Edit the head at hook_z instead."
