@@ -125,6 +125,21 @@ def test_queries_keys_and_weights_in_any_layout(
     close(pattern.at(columns), pick(weights.transpose(1, 2), columns), 2e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("knows_totals", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_same_columns_serve_patterns_of_any_length(causal, knows_totals, dtype):
+    columns = torch.tensor([[4, 0, 4], [1, 2, 3]])
+    for n in (5, 9):
+        q, k = torch.randn(2, 4, n, 8).to(dtype), torch.randn(2, 2, n, 8).to(dtype)
+        scores = 0.7 * q.float() @ k.float().repeat_interleave(2, 1).mT
+        scores += torch.full((n, n), -torch.inf).triu(1) if causal else 0
+        totals = scores.logsumexp(-1) if knows_totals else None
+        rows = ComputedPattern(q, k, 0.7, causal=causal, known_totals=totals).at(columns)
+        for row, chosen in enumerate(columns):
+            close(rows[row], scores[row, :, chosen].softmax(-1).transpose(0, 1))
+
+
 def test_weights_keep_their_digits_down_to_where_they_count_as_zero():
     """One source, whose weight is its score's power: 0, -0.37, ... bits."""
     bits = -0.37 * torch.arange(400.0)
