@@ -59,24 +59,22 @@ def proximity(
 
     Heads in one group share their values. `T_ii` lasts until the next call.
     """
-    batch, heads, dests, sources = pattern.shape
+    batch, _, dests, sources = pattern.shape
     scales = whole.new_ones(batch, dests) if scale is None else scale[..., 0]
     raw = whole.new_zeros(batch, dests, sources)
     own = scratch("own", whole.shape, whole) if want_own else None
-    kernel = _kernel(heads, measure == "l2_norm", W_O.dtype, whole.device)
-    kernel(Work(pattern, value, W_O, whole, scales, raw, own, lengths, causal))
+    work = Work(pattern, value, W_O, whole, scales, raw, own, lengths, causal)
+    _kernel(work, measure == "l2_norm")(work)
     if own is not None and scale is not None:
         own.mul_(scale)
     return raw.sqrt_() if measure == "l2_norm" else raw, own
 
 
-def _kernel(
-    heads: int, squares: bool, dtype: torch.dtype, device: torch.device
-) -> Callable[[Work], None]:
+def _kernel(work: Work, squares: bool) -> Callable[[Work], None]:
     choice = os.environ.get("ALTI_LENS_KERNEL") or "fused"
     choice, fused = check_choice("ALTI_LENS_KERNEL", choice, ("fused", "torch", "triton")), None
-    if choice == "triton" or (choice == "fused" and device.type == "cuda"):
-        fused = triton.kernel(heads, squares, dtype, device)
-    elif choice == "fused" and device.type == "cpu":
-        fused = llvm.kernel(heads, squares, dtype == torch.bfloat16)
+    if choice == "triton" or (choice == "fused" and work.whole.is_cuda):
+        fused = triton.kernel(triton.Variant.of(work, squares))
+    elif choice == "fused" and work.whole.is_cpu:
+        fused = llvm.kernel(len(work.W_O), squares, work.W_O.dtype == torch.bfloat16)
     return fused or partial(by_tiles, partial(tiled.reduce, squares=squares))

@@ -1,21 +1,24 @@
 """Run the fused GPU kernels, once they have agreed with the torch path on this device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import warn
 from ..patterns import ComputedPattern
+from ..trace import StoredPattern
 from . import tiled
-from .tile import Work, by_tiles
-from .triton_pattern import packer
+from .tile import Chunk, Work, by_tiles
+from .triton_pattern import Keys, keys, packer
 
 _SOURCES = 16
+_SAMPLE = 131  # tokens: more than a tile's side
 
 
-def reduce(work: Work, squares: bool) -> None:
+def reduce(work: Work, squares: bool, chunks: Iterable[Chunk] | None = None) -> None:
     """In few operations, since at a thousand tokens the device waits for their launches."""
     from . import triton_reduce
 
@@ -26,7 +29,7 @@ def reduce(work: Work, squares: bool) -> None:
     side = 128 if W_O.element_size() == 2 else 64
     pack = packer(work.pattern, W_O, side * work.causal)
     with torch.cuda.device(W_O.device) if W_O.is_cuda else nullcontext():
-        for chunk in work.tiles():
+        for chunk in chunks or work.tiles():
             packed, value = pack(chunk), work.values(chunk).to(W_O)
             rows, run, _, height = packed.shape
             sent = torch.bmm(value.flatten(0, 1).transpose(0, 1), W_O)
@@ -47,40 +50,63 @@ def reduce(work: Work, squares: bool) -> None:
                 work.own[chunk.rows, chunk.columns] = z.flatten(2) @ W_O.flatten(0, 1)
 
 
-def sample(heads: int, dtype: torch.dtype, device: torch.device) -> Work:
-    """A small problem that ends inside a tile on every axis."""
-    generator, dests, sources, width = torch.Generator().manual_seed(0), 131, _SOURCES + 3, 144
+class Variant(NamedTuple):
+    """All that the kernels are compiled for, so that the code which is checked is what runs."""
 
-    def random(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+    weights: tuple[int, ...]  # the shape of W_O
+    dtype: torch.dtype
+    device: torch.device
+    causal: bool
+    squares: bool
+    keys: Keys | None
 
-    query, key = random(1, heads, dests, 80).to(dtype), random(1, 1, sources, 80).to(dtype)
-    return Work(
-        ComputedPattern(query, key, 0.2, causal=True),
-        random(1, sources, 1, 8).to(dtype),
-        random(heads, 8, width).to(dtype),
-        random(1, dests, width),
-        random(1, dests).abs(),
-        0 * random(1, dests, sources),
-        None,
-        torch.tensor([dests], device="cpu"),
-        True,
-    )
+    @classmethod
+    def of(cls, work: Work, squares: bool) -> "Variant":
+        W_O = work.W_O
+        return cls(W_O.shape, W_O.dtype, W_O.device, work.causal, squares, keys(work.pattern, W_O))
+
+    def sample(self) -> Work:
+        """A small problem that ends inside a tile."""
+        (heads, d_head, width), generator = self.weights, torch.Generator().manual_seed(0)
+
+        def random(*shape: int, dtype: torch.dtype = self.dtype) -> torch.Tensor:
+            u = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+            return (u > 0 if dtype == torch.bool else u).to(self.device, dtype)
+
+        groups, depth, causal, mask = self.keys or Keys(1, 1, self.causal, None)
+        query, key = random(1, heads, _SAMPLE, depth), random(1, groups, _SAMPLE, depth)
+        masks = [] if mask is None else [random(1, 1, _SAMPLE, _SAMPLE, dtype=mask)]
+        biases = tuple((u, 0.5) for u in masks if u.is_floating_point())
+        allowed = tuple(u for u in masks if not u.is_floating_point())
+        pattern = ComputedPattern(query, key, depth**-0.5, None, biases, allowed, causal)
+        whole = random(1, _SAMPLE, width, dtype=torch.float32)
+        return Work(
+            pattern if self.keys else StoredPattern(pattern.block()),
+            random(1, _SAMPLE, 1, d_head),
+            random(heads, d_head, width),
+            whole,
+            random(1, _SAMPLE, dtype=torch.float32).abs(),
+            whole.new_zeros(1, _SAMPLE, _SAMPLE),
+            torch.zeros_like(whole),
+            torch.tensor([_SAMPLE], device="cpu"),
+            self.causal,
+        )
 
 
 @functools.cache
-def kernel(
-    heads: int, squares: bool, dtype: torch.dtype, device: torch.device
-) -> Callable[[Work], None] | None:
+def kernel(variant: Variant) -> Callable[[Work], None] | None:
     """None where the torch path has to serve."""
-    work, expected = sample(heads, dtype, device), sample(heads, dtype, device)
-    by_tiles(functools.partial(tiled.reduce, squares=squares), expected)
+    work, expected = variant.sample(), variant.sample()
+    by_tiles(functools.partial(tiled.reduce, squares=variant.squares), expected)
     try:
-        reduce(work, squares)
-        error = float((work.out - expected.out).norm() / expected.out.norm())
+        reduce(work, variant.squares, work.chunks(_SAMPLE - 1))
+        # A causal model may get its zeros from a mask, which in the sample is random.
+        outs = [u.tril() if variant.causal else u for u in (work.out, expected.out)]
+        pairs: Any = outs, (work.own, expected.own)
+        error = float(sum((made - real).norm() / real.norm() for made, real in pairs))
         # The torch path itself may use TF32, and rounds each part to a half-precision dtype.
-        if error < max(1e-3, torch.finfo(dtype).eps):
-            return functools.partial(reduce, squares=squares)
+        if error < max(4e-3, 2 * torch.finfo(variant.dtype).eps):
+            return functools.partial(reduce, squares=variant.squares)
         reason = f"it differs from the torch path by {error:.2g}"
     except Exception as error:  # Triton's compiler and its drivers raise errors of their own.
         reason = (str(error).strip() or type(error).__name__).splitlines()[-1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -15,10 +16,38 @@ from .tile import Chunk
 Packed = Float[Tensor, "rows src head height"]
 
 
+class Keys(NamedTuple):
+    """What the kernel that makes a pattern is compiled for."""
+
+    groups: int
+    depth: int
+    causal: bool
+    mask: torch.dtype | None
+
+
+def keys(pattern: Pattern, like: Tensor) -> Keys | None:
+    """None where torch has to make the pattern."""
+    if not isinstance(pattern, ComputedPattern):
+        return None
+    masks = [mask.dtype for mask, _ in _masks(pattern)]
+    fits = all(
+        (u.dtype, u.device, u.stride(-1)) == (like.dtype, like.device, 1)
+        for u in (pattern.query, pattern.key)
+    )
+    if not fits or len(masks) > 1 or pattern.cap is not None or pattern.sinks is not None:
+        return None
+    _, groups, _, depth = pattern.key.shape
+    return Keys(groups, depth, pattern.causal, masks[0] if masks else None)
+
+
+def _masks(pattern: ComputedPattern) -> list[tuple[Tensor, float]]:
+    return [*pattern.biases, *((allowed, 0.0) for allowed in pattern.allowed)]
+
+
 def packer(pattern: Pattern, like: Tensor, reach: int) -> Callable[[Chunk], Packed]:
     """For a row's chunks in order. Squares of side `reach` above the diagonal may stay unmade."""
     _, heads, dests, _ = pattern.shape
-    if isinstance(pattern, ComputedPattern) and _is_fusable(pattern, like):
+    if isinstance(pattern, ComputedPattern) and keys(pattern, like):
         totals = like.new_empty(pattern.shape[:3], dtype=torch.float32)
         fill = partial(_weigh, pattern, totals, reach)
     else:
@@ -32,18 +61,6 @@ def packer(pattern: Pattern, like: Tensor, reach: int) -> Callable[[Chunk], Pack
         return packed
 
     return pack
-
-
-def _is_fusable(pattern: ComputedPattern, like: Tensor) -> bool:
-    return (
-        pattern.cap is None
-        and pattern.sinks is None
-        and len(pattern.biases) + len(pattern.allowed) <= 1
-        and all(
-            (u.dtype, u.device, u.stride(-1)) == (like.dtype, like.device, 1)
-            for u in (pattern.query, pattern.key)
-        )
-    )
 
 
 def _copy(pattern: Pattern, packed: Packed, chunk: Chunk) -> None:
@@ -63,8 +80,7 @@ def _weigh(
 
     query, key, (rows, run, heads, height) = pattern.query, pattern.key, packed.shape
     (*_, dests, depth), (_, groups, sources, _) = query.shape, key.shape
-    masks = [*pattern.biases, *((allowed, 0.0) for allowed in pattern.allowed)]
-    mask, factor = masks[0] if masks else (None, 0.0)
+    mask, factor = next(iter(_masks(pattern)), (None, 0.0))
     if mask is not None:
         mask = mask.to(query.device).expand(pattern.shape)
     tall, wide, deep, warps = (128, 64, 64, 8) if query.element_size() == 2 else (32, 32, 32, 4)

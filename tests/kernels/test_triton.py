@@ -1,5 +1,6 @@
 """The GPU kernel, in Triton's interpreter where there is no GPU."""
 
+import functools
 import json
 import os
 import subprocess
@@ -17,7 +18,7 @@ import alti_lens as al
 from alti_lens.kernels import reduction, tile, triton
 from alti_lens.patterns import ComputedPattern
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE, PLACE = ("cuda", "other") if torch.cuda.is_available() else ("cpu", "cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def _with_triton(monkeypatch):
     ],
 )
 def test_it_equals_the_dense_equation(sizes, measure, monkeypatch):
-    monkeypatch.setitem(tile.CHUNK, "cpu", 2**12 if sizes[0] == 3 else 2**21)
+    monkeypatch.setitem(tile.CHUNK, PLACE, 2**12 if sizes[0] == 3 else 2**21)
     arguments, lengths = problem(*sizes), torch.full((sizes[1],), sizes[3])
     raw, _ = proximity(*(u.to(DEVICE) for u in arguments), lengths, measure, False, sizes[6] > 0)
     close(raw.cpu(), dense(*arguments, measure), 5e-4)
@@ -69,7 +70,7 @@ def test_half_precision_factors_get_float32_sums():
     ],
 )
 def test_patterns_are_made_from_queries_and_keys(kinds, dtype, groups, depth, monkeypatch):
-    monkeypatch.setitem(tile.CHUNK, "cpu", 2**12)
+    monkeypatch.setitem(tile.CHUNK, PLACE, 2**12)
     torch.manual_seed(depth)
     n, kinds = 37, kinds.split()
     _, value, W_O, whole, scale = problem(0, 2, 4, n, n, 16, 0)
@@ -96,7 +97,8 @@ def test_patterns_are_made_from_queries_and_keys(kinds, dtype, groups, depth, mo
         *("causal" in kinds, sinks if "sinks" in kinds else None),
     )
     lengths = torch.tensor([n, n])
-    raw, own = reduction.proximity(pattern, *rest, lengths, "l1", True, "causal" in kinds)
+    looks_back = "causal" in kinds or "window" in kinds
+    raw, own = reduction.proximity(pattern, *rest, lengths, "l1", True, looks_back)
     expected_own = torch.einsum("bhii,bihe,hed->bid", weights, value.double(), W_O.double()) * scale
     for made, expected in (
         (raw, dense(weights, value, W_O, whole, scale, "l1")),
@@ -105,6 +107,25 @@ def test_patterns_are_made_from_queries_and_keys(kinds, dtype, groups, depth, mo
         assert (made.cpu() - expected).norm() < 10 * torch.finfo(dtype).eps * expected.norm()
     if kinds in ([], ["causal"], ["window"], ["causal", "bias"]):
         assert "totals" not in vars(pattern)  # Torch made no score.
+
+
+@pytest.mark.parametrize("elements", [2**21, 2**16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_nothing_is_read_that_was_not_made(dtype, elements, monkeypatch):
+    """Far above the diagonal, a pattern's memory stays as it was found."""
+    monkeypatch.setitem(tile.CHUNK, PLACE, elements)
+    monkeypatch.setattr(
+        torch.Tensor, "new_empty", lambda *a, **k: torch.Tensor.new_ones(*a, **k) * torch.nan
+    )
+    _, value, W_O, whole, scale = problem(0, 1, 2, 200, 200, 16, 0)
+    value, W_O, (q, k) = value.to(dtype), W_O.to(dtype), torch.randn(2, 1, 2, 200, 16).to(dtype)
+    weights = (q.double() @ k.double().mT / 4).exp().tril()
+    expected = dense(weights / weights.sum(-1, keepdim=True), value, W_O, whole, scale, "l1")
+    q, k, *rest = (u.to(DEVICE) for u in (q, k, value, W_O, whole, scale))
+    pattern = ComputedPattern(q, k, 0.25, causal=True)
+    raw, _ = reduction.proximity(pattern, *rest, torch.tensor([200]), "l1", False, True)
+    assert (raw.cpu() - expected).norm() < 10 * torch.finfo(dtype).eps * expected.norm()
+    assert not raw.triu(1).any()
 
 
 def test_a_whole_call_uses_it(monkeypatch):
@@ -120,11 +141,26 @@ def test_a_whole_call_uses_it(monkeypatch):
 
 def test_a_wrong_kernel_gives_way_with_a_warning(monkeypatch):
     monkeypatch.setattr(triton, "kernel", triton.kernel.__wrapped__)
-    monkeypatch.setattr(triton, "reduce", lambda work, squares: work.out.add_(1))
+    monkeypatch.setattr(triton, "reduce", lambda work, *_: work.out.add_(1))
     arguments = problem(0, 1, 4, 9, 9, 16, 0)
     with pytest.warns(al.AltiWarning, match="differs from the torch path"):
         raw, _ = proximity(*(u.to(DEVICE) for u in arguments), torch.tensor([9]), "l1", False)
     close(raw.cpu(), dense(*arguments, "l1"), 2e-4)
+
+
+def test_code_that_does_not_compile_for_these_shapes_gives_way(monkeypatch):
+    def picky(work, *rest, usual=triton.reduce, **options):
+        if work.W_O.shape[-1] == 24:
+            raise RuntimeError("out of shared memory")
+        usual(work, *rest, **options)
+
+    monkeypatch.setattr(triton, "kernel", functools.cache(triton.kernel.__wrapped__))
+    monkeypatch.setattr(triton, "reduce", picky)
+    fits, too_wide = (problem(0, 1, 4, 9, 9, width, 0) for width in (16, 24))
+    proximity(*(u.to(DEVICE) for u in fits), torch.tensor([9]), "l1", False)
+    with pytest.warns(al.AltiWarning, match="out of shared memory"):
+        raw, _ = proximity(*(u.to(DEVICE) for u in too_wide), torch.tensor([9]), "l1", False)
+    close(raw.cpu(), dense(*too_wide, "l1"), 2e-4)
 
 
 @pytest.mark.parametrize(

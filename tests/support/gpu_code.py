@@ -6,7 +6,6 @@ is a script: `python gpu_code.py 90 bfloat16 128` prints the code for an H100 an
 
 import json
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -26,12 +25,10 @@ def compiled(capability, dtype, depth, heads=32):
         )
     )
     triton.JITFunction.run = lambda *a, **k: made.append(run(*a, **k | {"warmup": True}))
-    work = kernels.sample(heads, dtype, torch.device("cpu"))
-    query, key = (u.new_zeros(*u.shape[:3], depth) for u in (work.pattern.query, work.pattern.key))
-    mask = torch.ones(work.out.shape, dtype=torch.bool)
-    for more in {}, {"allowed": (mask,)}, {"biases": ((mask.to(dtype), 1),), "causal": False}:
-        pattern = replace(work.pattern, query=query, key=key, **more)
-        kernels.reduce(replace(work, pattern=pattern), "biases" in more)
+    for causal, mask in (True, None), (True, torch.bool), (False, dtype):
+        keys, cpu = kernels.Keys(1, depth, causal, mask), torch.device("cpu")
+        variant = kernels.Variant((heads, 8, 1024), dtype, cpu, causal, not causal, keys)
+        kernels.reduce(variant.sample(), variant.squares)
     return made
 
 
