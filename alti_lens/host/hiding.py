@@ -5,6 +5,7 @@ the first pass's keys and values. A model that cannot do that gets a whole pass 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from inspect import signature
 from typing import Any
 
@@ -56,7 +57,7 @@ def continued(
     """None unless, with nothing hidden, the model gives `head`'s last logits again."""
     (_, last, length), count, parts = unseen.shape, len(answer), []
     control = min(_CONTROL, count)
-    expected = centre(head.logits[:, -control:])
+    expected = centre(replace(head, features=head.features[:, -control:]).logits)
     for some in unseen.chunk(-(-len(unseen) * last // _PACKED)):
         runs = [*some, some.new_zeros(control, length)]
         read = torch.cat([torch.arange(len(run)) >= len(run) - count for run in runs])

@@ -51,14 +51,15 @@ def of_metrics(readout: Readout, metrics: list[list[Metric]]) -> Objective:
 
 
 def of_logprobs(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
-    """Each query's token, all at once."""
-    logits = readout.logits
-    logprobs, ids = logits.log_softmax(-1), ids.to(logits.device)[..., None]
-    own = logprobs.gather(-1, ids)
-    slopes = logprobs.exp_().neg_().scatter_add_(-1, ids, torch.ones_like(own))
-    if readout.cap is not None:
-        slopes *= 1 - (logits / readout.cap) ** 2
-    return _through_layer(readout, slopes, own[..., 0])
+    """Each query's token, all at once, and in place: fresh memory of this size is slow."""
+    logits = readout.activation()
+    of_cap = None if readout.cap is None else 1 - (logits / readout.cap) ** 2
+    ids = ids.to(logits.device)[..., None]
+    own = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, ids)
+    total = logits.exp_().sum(-1, keepdim=True)
+    slopes = logits.div_(-total).scatter_add_(-1, ids, torch.ones_like(own))
+    slopes = slopes if of_cap is None else slopes.mul_(of_cap)
+    return _through_layer(readout, slopes, (own - total.log())[..., 0])
 
 
 def spread(objective: Objective, streams: Stream, weights: Scalars) -> Objective:
@@ -119,7 +120,8 @@ def _at_features(readout: Readout, slope: Tensor) -> tuple[Tensor, tuple]:
         parts.append((edit.name, along(w, edit.offset)))
         w = edit.pull(w)
     if readout.W_U is not None:
-        if w.count_nonzero() < w.shape[-1] // 8:  # Most metrics read few of the logits.
+        # Most metrics read few of the logits. Where not, the first query shows it.
+        if all(u.count_nonzero() < w.shape[-1] // 8 for u in (w[0, 0], w)):
             used = w.flatten(0, 1).any(0).nonzero()[:, 0]
             w = w[..., used] @ readout.W_U.T[used].float()
         else:
