@@ -1,6 +1,7 @@
 """`al.cite`: which part of the context each statement of an answer rests on."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from ..host.adapters import adapt
 from ..methods import citations, logit, objectives
 from ..results import Batch, Citations
 from ..text import inputs
-from ..trace import Readout
+from ..trace import Attention, Readout
 from . import attribute
 from . import logit as by_logit
 
@@ -108,14 +109,16 @@ def explain(call: Call, case: Answered, method: str) -> Citations:
 
 def scored(call: Call, case: Answered, method: str) -> Scored:
     count, sentences = len(case.sources.groups), case.sentences.groups
-    owners = torch.full((len(case.row.ids) + 1,), count + len(sentences))
-    later = ([len(case.prompt) + row for row in rows] for rows in sentences)
+    owners = torch.full((len(case.row.ids) + 1,), count + case.reasoning)
+    later = [[len(case.prompt) + row for row in rows] for rows in sentences[: case.reasoning]]
     for k, group in enumerate([*case.sources.groups, *later]):
         owners[group] = k
-    members = torch.eye(count + len(sentences) + 1)[owners := owners[:-1]]
+    members = torch.eye(count + case.reasoning + 1)[owners := owners[:-1]]
     if method in (BEST, DIRECT):
         cache = hiding.new_cache(call.host) if method == BEST else None
-        scores, logprob, head = _estimated(call, case, members, cache)
+        # Nothing is traced to a statement, so a long answer adds no sources.
+        end = 1 + max(chain([len(case.prompt) - 1], *later))
+        scores, logprob, head = _estimated(call, case, members[:end], cache)
         if method == BEST:
             trials = citations.plan(scores, sentences, count, case.reasoning, len(owners))
             left = _without(call, case, citations.unseen(trials, owners), cache, head)
@@ -133,14 +136,14 @@ def scored(call: Call, case: Answered, method: str) -> Scored:
 def _estimated(
     call: Call, case: Answered, members: Float[Tensor, "src group"], cache: Any
 ) -> tuple[citations.ByGroup, Float[Tensor, " target"], Readout]:
-    host, length, members = call.host, len(members), members.to(call.host.device)
+    host, length, members = call.host, len(case.row.ids), members.to(call.host.device)
     host.require_attention("taking a source out of a softmax", 'method="logit"')
     columns = torch.arange(len(case.prompt) - 1, length)[None]
     trail = logit.Trail(columns, lazily=True)
     scores = members.new_zeros(len(case.answer), members.shape[1])
 
-    def visit(pattern: Tensor, edges: Tensor) -> None:
-        scores.add_(citations.removed(pattern, edges, members).to(scores))
+    def visit(attention: Attention, reads: logit.Reads) -> None:
+        scores.add_(citations.removed(attention, reads, members).to(scores))
 
     head = call.capture(case.feed, trail.add, columns=columns, options=cache)
     assert head is not None

@@ -12,9 +12,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from .logit import ByEdge
+from ..kernels.tile import CHUNK
+from ..trace import Attention
+from .logit import Reads, sent
+from .objectives import along
 
-# Of each position: a source, a sentence of the answer, or last of all neither.
+# Of each position: a source, a sentence of the reasoning, or last of all neither.
 Owners = Int[Tensor, " src"]
 ByGroup = Float[Tensor, "target group"]
 # The group that each trial hides from the position that predicts each token; or -1.
@@ -27,11 +30,19 @@ _QUESTION = 24
 _TOKENS, _PART, _MOST_TRIALS = 128, 0.55, 32
 
 
-def removed(pattern: ByEdge, edges: ByEdge, members: Float[Tensor, "src group"]) -> ByGroup:
-    # Transposed, as both lie in memory.
-    groups = members.to(edges).T.expand(edges.shape[1], -1, -1)
-    weights, parts = (groups.bmm(u[0].float().mT) for u in (pattern, edges))
-    parts -= weights * parts.sum(1, keepdim=True)
+def removed(attention: Attention, reads: Reads, members: Float[Tensor, "src group"]) -> ByGroup:
+    """`members` may end early: later positions count only through the heads' real outputs."""
+    _, targets, heads, _ = reads.shape
+    groups = members.to(reads).T.expand(heads, -1, -1)
+    weights, parts = reads.new_zeros(2, heads, members.shape[1], targets)
+    run = max(1, CHUNK["cpu" if reads.is_cpu else "other"] // (heads * targets))
+    for first in range(0, len(members), run):
+        some = slice(first, min(first + run, len(members)))
+        pattern = attention.pattern.block(sources=some, fleeting=True).float()
+        # Transposed, as both lie in memory.
+        weights.baddbmm_(groups[..., some], pattern[0].mT)
+        parts.baddbmm_(groups[..., some], sent(reads, attention, some).mul_(pattern)[0].mT)
+    parts -= weights * along(reads, attention.z)[0].T[:, None]
     return (parts / (1 + _SLACK - weights)).sum(0).T
 
 
@@ -79,9 +90,9 @@ def traced(
 
     Not so from an earlier statement, or a made-up sequel to a true one would seem supported.
     """
-    cited, shares = scores[:, :sources].clone(), scores.new_zeros(len(sentences), sources)
+    cited, shares = scores[:, :sources].clone(), scores.new_zeros(reasoning, sources)
     for k, rows in enumerate(sentences):
-        earlier = scores[rows, sources : sources + k]
+        earlier = scores[rows, sources : sources + min(k, reasoning)]
         cited[rows] += (earlier * (earlier.sum(0) > 0)) @ shares[:k]
         if k < reasoning:
             drawn = scores[rows].sum(0).clamp_min(0)

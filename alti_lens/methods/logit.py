@@ -19,6 +19,7 @@ from torch.nn.functional import linear
 from ..errors import AltiError
 from ..patterns import ComputedPattern
 from ..trace import (
+    ALL,
     Attention,
     BranchEdits,
     Columns,
@@ -35,7 +36,8 @@ from .objectives import Scalars, along
 
 ByHead = Float[Tensor, "batch query layer head"]
 ByEdge = Float[Tensor, "batch head query src"]
-Visit = Callable[[ByEdge, ByEdge], None]  # is given a pattern, and the part that each edge brings
+Reads = Float[Tensor, "batch query head d_head"]  # the direction at each head's output
+Visit = Callable[[Attention, Reads], None]
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def decompose(
 ) -> Parts:
     """Walk the trail backwards. `widths` are those of the stacks' inputs.
 
-    With `visit`, each layer's parts go there, and `direct` has only their sums.
+    With `visit`, splitting the heads among sources is left to it, and `direct` has one column.
     """
     w, zeros, shape = objective.direction, objective.value.new_zeros, objective.value.shape
     parts = Parts(
@@ -174,15 +176,16 @@ def _attention(
     reads, edited = _through(parts, edits.heads, reads)
     if edits.heads:
         _add(parts.patched[:, :, layer, shown], by_head(edited))
-    _add(parts.by_output[:, :, layer, shown], by_head(along(reads, attention.z)))
+    outputs = by_head(along(reads, attention.z))
+    _add(parts.by_output[:, :, layer, shown], outputs)
+    if visit:
+        _add(parts.direct[:, :, layer, shown, 0], outputs)
+        return visit(attention, reads)
 
     pattern = attention.pattern.block()
-    edges = _sent(reads, attention).mul_(pattern)
+    edges = sent(reads, attention).mul_(pattern)
     for route in attention.routes()[1:]:
-        edges += route.pattern.block() * _sent(reads, route)
-    if visit:
-        visit(pattern, edges)
-        edges = edges.sum(-1, keepdim=True)
+        edges += route.pattern.block() * sent(reads, route)
     columns = slice(sources) if attention.cross else slice(-sources, None)
     _add(parts.direct[:, :, layer, shown, columns], by_head(edges.transpose(1, 2)))
     if attention.value_bias is not None:
@@ -199,9 +202,9 @@ def _read(w: Stream, W_O: Float[Tensor, "heads d_model"]) -> Float[Tensor, "batc
     return linear((w / size).to(W_O), W_O).float() * size
 
 
-def _sent(reads: Float[Tensor, "batch query head d_head"], attention: Attention) -> ByEdge:
+def sent(reads: Reads, attention: Attention, sources: slice = ALL) -> ByEdge:
     """Each source's value, along what each head's output is read by. Laid out as a pattern is."""
-    return (attention.values().transpose(1, 2) @ reads.permute(0, 2, 3, 1)).mT
+    return (attention.values(sources).transpose(1, 2) @ reads.permute(0, 2, 3, 1)).mT
 
 
 def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,8 @@ from alti_lens.calls.citing import Answered
 from alti_lens.explain import cite
 from alti_lens.host import hiding
 from alti_lens.host.adapters import adapt
+from alti_lens.host.capture import attention
+from alti_lens.kernels import tile
 from alti_lens.methods import citations
 from alti_lens.text import sources
 
@@ -104,6 +106,31 @@ def test_the_scores_are_the_equations(saved, llama, method):
         close(cited.logprob[0], logits.log_softmax(-1)[range(len(answer)), answer].mean(), 1e-4)
     assert torch.is_grad_enabled()
     assert all(weight.grad is None for weight in eager.parameters())
+
+
+@pytest.mark.parametrize("kind", ["eager", "sdpa"])
+@pytest.mark.parametrize("elements", [100, 2**21])
+def test_estimates_reach_through_the_reasoning(saved, kind, elements, monkeypatch):
+    monkeypatch.setitem(tile.CHUNK, "cpu", elements)
+    monkeypatch.setattr(attention, "SMALL", 0)
+    eager, ids = plain(saved, attn_implementation="eager"), tiny.ids(40).tolist()
+    cited, said = [[1, 2, 3], [*range(6, 18)]], [[1, 2, 3, 4], [6, 7, 8], [*range(9, 20)]]
+    case = Answered(ids[:20], ids[20:], sources.Parts("ab", cited), sources.Parts("cde", said), 1)
+    model = plain(saved, attn_implementation=kind)
+    by_token, _ = cite.scored(Call(adapt(model)), case, "removal-direct")
+
+    def naive(rows):
+        first, stop = 20 + rows[0], 21 + rows[-1]
+        thought = [k for k in (21, 22, 23, 24) if k < stop - 1]
+        groups = [*cited, thought, [0, 4, 5, 18, 19, 20]]
+        return estimated(eager, ids[:first], ids[first:stop], groups)
+
+    drawn = naive(said[0]).clamp_min(0)
+    for rows in said[1:]:
+        own = naive(rows)
+        through = own[2].clamp_min(0) * drawn[:2] / drawn[[0, 1, 3]].sum()
+        close(by_token[rows].sum(0), own[:2] + through, 1e-4)
+    assert through.sum() > 1e-3
 
 
 def test_where_few_trials_fit_each_statement_gets_its_own(saved, monkeypatch):
