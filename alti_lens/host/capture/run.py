@@ -132,7 +132,7 @@ class Run:
         shape = self.feed[stack.name].ids.shape
         is_local = host.has_stock_head and host.head.predicts == "token"
         modules = [host.find(f"{stack.block}.{name}") for name in stack.mlp_modules]
-        if is_local and modules and None not in modules and 2 * columns.shape[1] < shape[1]:
+        if is_local and modules and None not in modules and columns.shape[1] < 0.8 * shape[1]:
             inside = (part for module in modules for part in module.modules())
             if all(weights.is_stock(part) for part in inside):
                 taps.thin(modules, columns, shape)
