@@ -113,18 +113,18 @@ def scored(call: Call, case: Answered, method: str) -> Scored:
     later = [[len(case.prompt) + row for row in rows] for rows in sentences[: case.reasoning]]
     for k, group in enumerate([*case.sources.groups, *later]):
         owners[group] = k
-    members = torch.eye(count + case.reasoning + 1)[owners := owners[:-1]]
+    owners, groups = owners[:-1], count + case.reasoning + 1
     if method in (BEST, DIRECT):
         cache = hiding.new_cache(call.host) if method == BEST else None
         # Nothing is traced to a statement, so a long answer adds no sources.
         end = 1 + max(chain([len(case.prompt) - 1], *later))
-        scores, logprob, head = _estimated(call, case, members[:end], cache)
+        scores, logprob, head = _estimated(call, case, owners[:end], groups, cache)
         if method == BEST:
             trials = citations.plan(scores, sentences, count, case.reasoning, len(owners))
             left = _without(call, case, citations.unseen(trials, owners), cache, head)
             scores = citations.measured(scores, trials, logprob - left.cpu())
     else:
-        scores = _by_position(call, case, method) @ members
+        scores = _by_position(call, case, method) @ torch.eye(groups)[owners]
         with torch.no_grad():
             logprob = outputs.logprobs(call.host, case.feed, case.answer)[0]
     if not scores.isfinite().all():
@@ -134,16 +134,16 @@ def scored(call: Call, case: Answered, method: str) -> Scored:
 
 @torch.no_grad()
 def _estimated(
-    call: Call, case: Answered, members: Float[Tensor, "src group"], cache: Any
+    call: Call, case: Answered, owners: citations.Owners, groups: int, cache: Any
 ) -> tuple[citations.ByGroup, Float[Tensor, " target"], Readout]:
-    host, length, members = call.host, len(case.row.ids), members.to(call.host.device)
+    host, length = call.host, len(case.row.ids)
     host.require_attention("taking a source out of a softmax", 'method="logit"')
     columns = torch.arange(len(case.prompt) - 1, length)[None]
     trail = logit.Trail(columns, lazily=True)
-    scores = members.new_zeros(len(case.answer), members.shape[1])
+    scores = torch.zeros(len(case.answer), groups, dtype=torch.float32, device=host.device)
 
     def visit(attention: Attention, reads: logit.Reads) -> None:
-        scores.add_(citations.removed(attention, reads, members).to(scores))
+        scores.add_(citations.removed(attention, reads, owners, groups).to(scores))
 
     head = call.capture(case.feed, trail.add, columns=columns, options=cache)
     assert head is not None

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ..kernels.tile import CHUNK
+from ..scratch import moved
 from ..trace import Attention
 from .logit import Reads, sent
 from .objectives import along
@@ -30,18 +31,18 @@ _QUESTION = 24
 _TOKENS, _PART, _MOST_TRIALS = 128, 0.55, 32
 
 
-def removed(attention: Attention, reads: Reads, members: Float[Tensor, "src group"]) -> ByGroup:
-    """`members` may end early: later positions count only through the heads' real outputs."""
+def removed(attention: Attention, reads: Reads, owners: Owners, groups: int) -> ByGroup:
+    """`owners` may end early: later positions count only through the heads' real outputs."""
     _, targets, heads, _ = reads.shape
-    groups = members.to(reads).T.expand(heads, -1, -1)
-    weights, parts = reads.new_zeros(2, heads, members.shape[1], targets)
+    owners = moved(owners, reads.device)
+    weights, parts = reads.new_zeros(2, heads, groups, targets)
     run = max(1, CHUNK["cpu" if reads.is_cpu else "other"] // (heads * targets))
-    for first in range(0, len(members), run):
-        some = slice(first, min(first + run, len(members)))
+    for first in range(0, len(owners), run):
+        some = slice(first, min(first + run, len(owners)))
         pattern = attention.pattern.block(sources=some, fleeting=True).float()
         # Transposed, as both lie in memory.
-        weights.baddbmm_(groups[..., some], pattern[0].mT)
-        parts.baddbmm_(groups[..., some], sent(reads, attention, some).mul_(pattern)[0].mT)
+        weights.index_add_(1, owners[some], pattern[0].mT)
+        parts.index_add_(1, owners[some], sent(reads, attention, some).mul_(pattern)[0].mT)
     parts -= weights * along(reads, attention.z)[0].T[:, None]
     return (parts / (1 + _SLACK - weights)).sum(0).T
 
