@@ -1,6 +1,8 @@
 """What is to be explained, as a direction in the stream and a remainder."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from einops import einsum
@@ -13,6 +15,7 @@ from ..trace import Objective, Readout, Stream
 
 Metric = Callable[[Float[Tensor, " width"]], Float[Tensor, ""]]
 Scalars = Float[Tensor, "batch query"]
+_RUN = {"cpu": 2**11, "other": 2**16}  # of the vocabulary: on a CPU, what stays in the cache
 
 
 def of_tokens(
@@ -45,21 +48,44 @@ def of_metrics(readout: Readout, metrics: list[list[Metric]]) -> Objective:
     """Each metric at the real run: its gradient is the direction."""
     activation = readout.activation()
     values, slopes = linearised(activation, metrics)
-    if readout.cap is not None:
-        slopes = slopes * (1 - (activation / readout.cap) ** 2)
-    return _through_layer(readout, slopes, values)
+    return _through_layer(readout, slopes * _slope_of_cap(readout, activation), values)
 
 
 def of_logprobs(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
-    """Each query's token, all at once, and in place: fresh memory of this size is slow."""
-    logits = readout.activation()
-    of_cap = None if readout.cap is None else 1 - (logits / readout.cap) ** 2
-    ids = ids.to(logits.device)[..., None]
-    own = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, ids)
-    total = logits.exp_().sum(-1, keepdim=True)
-    slopes = logits.div_(-total).scatter_add_(-1, ids, torch.ones_like(own))
-    slopes = slopes if of_cap is None else slopes.mul_(of_cap)
-    return _through_layer(readout, slopes, (own - total.log())[..., 0])
+    """Each query's token. The softmax is summed a run of the vocabulary at a time."""
+    if readout.edits:  # They may mix the whole vocabulary.
+        lines = ids.tolist()
+        return of_metrics(readout, [[partial(_logprob, id) for id in line] for line in lines])
+    W_U, b_U = readout.W_U, readout.b_U
+    assert W_U is not None
+    ids, run = ids.to(W_U.device)[..., None], _RUN["cpu" if W_U.is_cpu else "other"]
+    own, others = torch.zeros_like(ids, dtype=torch.float32), torch.zeros_like(readout.features)
+    log_total = torch.full_like(own, torch.finfo(own.dtype).min)
+    for first in range(0, W_U.shape[1], run):
+        some = slice(first, first + run)
+        logits = replace(readout, W_U=W_U[:, some], b_U=None if b_U is None else b_U[some]).logits
+        index = (ids - first).clamp(0, logits.shape[-1] - 1)
+        is_here, of_cap = index == ids - first, _slope_of_cap(readout, logits)
+        own = logits.gather(-1, index).where(is_here, own)
+        top = logits.amax(-1, keepdim=True).maximum(log_total)
+        total = logits.sub_(top).exp_().sum(-1, keepdim=True)
+        before, log_total = log_total, log_total.logaddexp(top + total.log())
+        # The token's own term stays out: near certainty, half precision would lose the rest.
+        weights = logits.scatter_(-1, index, logits.gather(-1, index) * ~is_here)
+        weights *= of_cap * (top - log_total).exp()
+        others = others * (before - log_total).exp() + weights.to(W_U) @ W_U[:, some].T
+    value = own - log_total
+    w = -value.expm1() * _slope_of_cap(readout, own) * W_U.T[ids[..., 0]] - others
+    w, value = readout.scale * w, value[..., 0]
+    return _through_head(readout, w, value - along(w, readout.features), value)
+
+
+def _logprob(id: int, logits: Float[Tensor, " d_vocab"]) -> Float[Tensor, ""]:
+    return logits.log_softmax(-1)[id]
+
+
+def _slope_of_cap(readout: Readout, activation: Tensor) -> Tensor | float:
+    return 1 if readout.cap is None else 1 - (activation / readout.cap) ** 2
 
 
 def spread(objective: Objective, streams: Stream, weights: Scalars) -> Objective:
@@ -120,8 +146,7 @@ def _at_features(readout: Readout, slope: Tensor) -> tuple[Tensor, tuple]:
         parts.append((edit.name, along(w, edit.offset)))
         w = edit.pull(w)
     if readout.W_U is not None:
-        # Most metrics read few of the logits. Where not, the first query shows it.
-        if all(u.count_nonzero() < w.shape[-1] // 8 for u in (w[0, 0], w)):
+        if w.count_nonzero() < w.shape[-1] // 8:  # Most metrics read few of the logits.
             used = w.flatten(0, 1).any(0).nonzero()[:, 0]
             w = w[..., used] @ readout.W_U.T[used].float()
         else:

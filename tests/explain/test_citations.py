@@ -1,6 +1,7 @@
 """`al.cite`, against the model's own patterns, and against passes with a mask made by hand."""
 
 import json
+from unittest import mock
 
 import pandas
 import pytest
@@ -20,8 +21,9 @@ from alti_lens.host import hiding
 from alti_lens.host.adapters import adapt
 from alti_lens.host.capture import attention
 from alti_lens.kernels import tile
-from alti_lens.methods import citations
+from alti_lens.methods import citations, objectives
 from alti_lens.text import sources
+from alti_lens.trace import Edit, FrozenNorm, Readout
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOTES = "The vault code is 4729. Lunch is at noon.\n\nThe ship was built in Bergen."
@@ -131,6 +133,30 @@ def test_estimates_reach_through_the_reasoning(saved, kind, elements, monkeypatc
         through = own[2].clamp_min(0) * drawn[:2] / drawn[[0, 1, 3]].sum()
         close(by_token[rows].sum(0), own[:2] + through, 1e-4)
     assert through.sum() > 1e-3
+
+
+@given(
+    st.integers(0, 99),
+    st.integers(1, 40),
+    st.sampled_from([None, 3.0]),
+    st.sampled_from(["plain", "barred", "edited"]),
+)
+def test_a_log_probability_in_runs_of_the_vocabulary(seed, run, cap, kind):
+    torch.manual_seed(seed)
+    features, W_U, b_U = 5 * torch.randn(2, 3, 8), torch.randn(8, 30), torch.randn(30)
+    ids, factor = torch.randint(10, 30, (2, 3)), torch.rand(2, 3, 30)
+    b_U[:10] -= torch.inf if kind == "barred" else 0
+    edits = (Edit("hook", factor, torch.ones(2, 3, 30)),) * (kind == "edited")
+    readout = Readout(None, FrozenNorm(), features, 1e-4, W_U, b_U, 0.5, cap, edits)
+    with mock.patch.dict(objectives._RUN, cpu=run):
+        objective = objectives.of_logprobs(readout, ids)
+
+    logits = features.requires_grad_().double() @ W_U.double() + b_U
+    logits = 0.5 * (factor * logits + 1 if edits else logits)
+    logits = logits if cap is None else cap * (logits / cap).tanh()
+    expected = logits.log_softmax(-1).gather(-1, ids[..., None])[..., 0]
+    close(objective.value, expected.detach().float(), 1e-4)
+    close(objective.direction, torch.autograd.grad(expected.sum(), features)[0], 1e-4)
 
 
 def test_where_few_trials_fit_each_statement_gets_its_own(saved, monkeypatch):
