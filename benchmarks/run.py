@@ -212,7 +212,7 @@ def retrieval(model, context, answer):
 def cite(options):
     model = plain(SMOL, options.device)
     header("SmolLM2-135M, context + answer", "forward, ms", "removal-direct", "removal")
-    for lengths in ((330, 15), (330, 120), (330, 330), (1020, 30)):
+    for lengths in ((330, 15), (330, 120), (330, 330), (60, 600), (1020, 30)):
         unit, costs = ratios(*retrieval(model, *lengths), options.device, 25)
         figures = (f"{cost:.2f}" for cost in costs.values())
         row("{:,} + {}".format(*lengths), f"{unit * 1e3:,.0f}", *figures)
