@@ -1,7 +1,7 @@
 """An answer's log-probabilities, when a decoder's last positions cannot see some earlier ones.
 
-Those earlier ones do not change, so only the last are run again, for all trials side by side, on
-the first pass's keys and values. A model that cannot do that gets a whole pass for each trial.
+Those earlier ones do not change, so only the last are run again, on the first pass's keys and
+values. A model that cannot do that gets a whole pass for each trial.
 """
 
 from collections.abc import Callable
@@ -25,6 +25,7 @@ from .capture.attention import SDPA_ARGUMENTS, SOFTMAX
 from .hooks import intercept
 
 Cached = dict[str, Any]  # the cache first
+Ids = Int[Tensor, " src"]
 Unseen = Bool[Tensor, "trial last src"]
 Logprobs = Float[Tensor, "trial target"]
 _PACKED = 512  # tokens in one pass; each also scores the other trials' keys, for nothing
@@ -47,62 +48,100 @@ def new_cache(host: Host) -> Cached | None:
 
 
 def continued(
-    host: Host,
-    cache: Cached,
-    ids: Int[Tensor, " src"],
-    unseen: Unseen,
-    answer: list[int],
-    head: Readout,
+    host: Host, cache: Cached, ids: Ids, unseen: Unseen, answer: list[int], head: Readout
 ) -> Logprobs | None:
-    """None unless, with nothing hidden, the model gives `head`'s last logits again."""
-    (_, last, length), count, parts = unseen.shape, len(answer), []
-    control = min(_CONTROL, count)
-    expected = centre(replace(head, features=head.features[:, -control:]).logits)
-    for some in unseen.chunk(-(-len(unseen) * last // _PACKED)):
-        runs = [*some, some.new_zeros(control, length)]
-        read = torch.cat([torch.arange(len(run)) >= len(run) - count for run in runs])
-        try:
-            logits = _side_by_side(host, cache, ids, runs, read)
-        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
-            return None  # Each model that makes its own masks refuses ours in another way.
-        again = centre(logits[None, -control:].to(expected))
-        # Two passes round differently in every layer, so one step's tolerance is too little.
-        tolerance = 5 * checks.tolerance(logits, host.weight)
-        if not checks.excess(again, expected, tolerance, checks.size(expected)).max() <= 0:
-            return None
-        logits = logits[:-control].float().unflatten(0, (len(some), count))
-        own = logits.sub_(logits.amax(-1, keepdim=True))[:, range(count), answer]
-        parts.append(own - logits.exp_().sum(-1).log())  # In place: fresh memory is slow.
-    return torch.cat(parts)
+    """None unless, with nothing hidden, the model gives `head`'s logits again."""
+    how = _side_by_side if unseen.shape[1] <= _PACKED else _in_pieces
+    try:
+        return how(host, cache, ids, unseen, answer, head)
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
+        return None  # Each model that makes its own masks refuses ours in another way.
 
 
 def _side_by_side(
-    host: Host,
-    cache: Cached,
-    ids: Int[Tensor, " src"],
-    runs: list[Bool[Tensor, "last src"]],
-    read: Bool[Tensor, " packed"],
+    host: Host, cache: Cached, ids: Ids, unseen: Unseen, answer: list[int], head: Readout
+) -> Logprobs | None:
+    (_, last, length), count, parts = unseen.shape, len(answer), []
+    control = min(_CONTROL, count)
+    for some in unseen.chunk(-(-len(unseen) * last // _PACKED)):
+        runs = [*some, some.new_zeros(control, length)]
+        logits = _pass(host, cache, ids, runs, length - count)
+        _shorten(cache, length)
+        if not _is_as_before(host, logits[-control:], head, slice(-control, None)):
+            return None
+        parts.append(_logprobs(logits[:-control].unflatten(0, (len(some), count)), answer))
+    return torch.cat(parts)
+
+
+def _in_pieces(
+    host: Host, cache: Cached, ids: Ids, unseen: Unseen, answer: list[int], head: Readout
+) -> Logprobs | None:
+    """A long trial takes the answer's place in the cache, so it scores no keys for nothing."""
+    (_, last, length), parts = unseen.shape, []
+    first = length - len(answer)
+    # Apart, since some rotary embeddings depend on the last position in a pass.
+    for stop in (length, min(length, first + _CONTROL)):
+        start = max(first, stop - _CONTROL)
+        logits = _pass(host, cache, ids, [unseen.new_zeros(stop - start, stop)], first)
+        _shorten(cache, length)
+        if not _is_as_before(host, logits, head, slice(start - first, stop - first)):
+            return None
+    for trial in unseen:
+        _shorten(cache, stop := length - last)
+        for piece in trial.chunk(-(-last // _PACKED)):
+            start, stop = stop, stop + len(piece)
+            logits = _pass(host, cache, ids, [piece[:, :stop]], first)
+            parts.append(_logprobs(logits, answer[max(0, start - first) :][: len(logits)]))
+    return torch.cat(parts).view(len(unseen), -1)
+
+
+def _pass(
+    host: Host, cache: Cached, ids: Ids, runs: list[Bool[Tensor, "last stop"]], first_read: int
 ) -> Float[Tensor, "read d_vocab"]:
     """One row holds all runs. Each sees the cache up to its first position, and then itself."""
-    length, device = len(ids), host.device
-    positions = torch.cat([torch.arange(length - len(run), length) for run in runs])
-    cached = torch.cat([pad(~run[:, : length - len(run)], (0, len(run))) for run in runs])
-    own = torch.block_diag(*(~run[:, length - len(run) :] for run in runs)).tril()
-    distance = positions[:, None] - torch.cat([torch.arange(length), positions])
+    held, device = _held(cache).get_seq_length(), host.device
+    spans = [(run, run.shape[1] - len(run)) for run in runs]
+    positions = torch.cat([torch.arange(start, run.shape[1]) for run, start in spans])
+    cached = torch.cat([pad(~run[:, :start], (0, held - start)) for run, start in spans])
+    own = torch.block_diag(*(~run[:, start:] for run, start in spans)).tril()
+    distance = positions[:, None] - torch.cat([torch.arange(held), positions])
     mask = _as_the_model_takes(host, torch.cat([cached, own], 1), distance)
-    kept = read.nonzero().T
+    kept = (positions >= first_read).nonzero().T
     with (
         host.running(),
         intercept(host.find(host.head.unembed), "in", lambda u: pick(u, kept)),
     ):
-        logits = host.inner(
+        return host.inner(
             ids[positions][None].to(device),
             attention_mask=mask,
             position_ids=positions[None].to(device),
             **cache,
-        ).logits
-    next(iter(cache.values())).crop(-len(positions))
-    return logits[0]
+        ).logits[0]
+
+
+def _held(cache: Cached) -> Any:
+    return next(iter(cache.values()))
+
+
+def _shorten(cache: Cached, length: int) -> None:
+    _held(cache).crop(length - _held(cache).get_seq_length())
+
+
+def _is_as_before(
+    host: Host, logits: Float[Tensor, "read d_vocab"], head: Readout, targets: slice
+) -> bool:
+    expected = centre(replace(head, features=head.features[:, targets]).logits)
+    again = centre(logits[None].to(expected))
+    # Two passes round differently in every layer, so one step's tolerance is too little.
+    tolerance = 5 * checks.tolerance(logits, host.weight)
+    return bool(checks.excess(again, expected, tolerance, checks.size(expected)).max() <= 0)
+
+
+def _logprobs(logits: Float[Tensor, "*trial read d_vocab"], said: list[int]) -> Tensor:
+    """In place: fresh memory is slow."""
+    logits = logits.float()
+    own = logits.sub_(logits.amax(-1, keepdim=True))[..., range(len(said)), said]
+    return own - logits.exp_().sum(-1).log()
 
 
 def _as_the_model_takes(

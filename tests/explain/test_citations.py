@@ -180,11 +180,12 @@ def test_where_few_trials_fit_each_statement_gets_its_own(saved, monkeypatch):
 
 
 @tiny.every(tiny.DECODERS)
-def test_trials_side_by_side_are_whole_passes(make, family, monkeypatch):
+@pytest.mark.parametrize("packed", [60, 10], ids=["side by side", "in pieces"])
+def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch):
     model, ids, passes, whole = make(family), tiny.ids(40).tolist(), [], hiding.whole
     parts = sources.Parts(["a", "b", "c"], [[0, 1, 2], [*range(5, 20)], [32, 33, 34]])
     case = Answered(ids[:36], ids[36:], parts, sources.Parts(["d"], [[0, 1, 2, 3]]), 0)
-    monkeypatch.setattr(hiding, "_PACKED", 60)
+    monkeypatch.setattr(hiding, "_PACKED", packed)
     monkeypatch.setattr(hiding, "whole", lambda *given: passes.append(1) or whole(*given))
     quick, _ = cite.scored(Call(adapt(model)), case, "removal")
     if make is tiny.hugging_face and transformers.__version__ >= "5":
@@ -197,6 +198,25 @@ def test_trials_side_by_side_are_whole_passes(make, family, monkeypatch):
     assert quick[:, 2].abs().sum() > 1e-3
 
 
+@pytest.mark.parametrize("prompt", [12, 30])
+@pytest.mark.parametrize("rope", ["default", "dynamic"])
+def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
+    """A dynamic rotary embedding changes past its 40th position, so pieces would be wrong."""
+    config = transformers.AutoConfig.from_pretrained(saved, max_position_embeddings=40)
+    if rope == "dynamic":
+        name = "rope_parameters" if transformers.__version__ >= "5" else "rope_scaling"
+        setattr(config, name, {"rope_type": rope, "factor": 8.0, "rope_theta": 1e4})
+    model, ids = plain(saved, config=config), tiny.ids(70).tolist()
+    groups, said = [[1, 2, 3], [*range(5, 11)]], sources.Parts("c", [[*range(70 - prompt)]])
+    case = Answered(ids[:prompt], ids[prompt:], sources.Parts("ab", groups), said, 0)
+    monkeypatch.setattr(hiding, "_PACKED", 28)
+    if rope == "default":
+        monkeypatch.delattr(hiding, "whole")
+    by_token, _ = cite.scored(Call(adapt(model)), case, "removal")
+    for scores, group in zip(by_token.T, groups, strict=True):
+        close(scores, lost(model, case.prompt, case.answer, lambda _, g=group: g), 1e-4)
+
+
 def test_half_precision_is_near_and_its_weights_need_no_whole_passes(saved, monkeypatch):
     model = plain(saved)
     expected = al.cite(model, STORY, " Bob.").scores
@@ -206,7 +226,9 @@ def test_half_precision_is_near_and_its_weights_need_no_whole_passes(saved, monk
     close(al.cite(model.bfloat16(), STORY, " Bob.").scores, expected, 0.1)
 
 
-def test_a_model_that_ignores_the_mask_gets_whole_passes(saved, monkeypatch):
+@pytest.mark.parametrize("packed", [512, 10])
+def test_a_model_that_ignores_the_mask_gets_whole_passes(saved, packed, monkeypatch):
+    monkeypatch.setattr(hiding, "_PACKED", packed)
     model = plain(saved)
     expected = al.cite(model, STORY, " Bob.").scores
     monkeypatch.setattr(hiding, "_as_the_model_takes", lambda *_: None)
