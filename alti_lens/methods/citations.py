@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..kernels.tile import CHUNK
 from ..scratch import moved
-from ..trace import Attention
+from ..trace import ALL, Attention
 from .logit import Reads, sent
 from .objectives import along
 
@@ -36,13 +36,16 @@ def removed(attention: Attention, reads: Reads, owners: Owners, groups: int) -> 
     _, targets, heads, _ = reads.shape
     owners = moved(owners, reads.device)
     weights, parts = reads.new_zeros(2, heads, groups, targets)
+    before = attention.pattern.shape[3] - targets  # positions that predict no target
     run = max(1, CHUNK["cpu" if reads.is_cpu else "other"] // (heads * targets))
     for first in range(0, len(owners), run):
         some = slice(first, min(first + run, len(owners)))
-        pattern = attention.pattern.block(sources=some, fleeting=True).float()
+        seeing = slice(max(0, first - before), None)
+        pattern = attention.pattern.block(ALL, seeing, some, fleeting=True).float()
+        edges = sent(reads[:, seeing], attention, some).mul_(pattern)
         # Transposed, as both lie in memory.
-        weights.index_add_(1, owners[some], pattern[0].mT)
-        parts.index_add_(1, owners[some], sent(reads, attention, some).mul_(pattern)[0].mT)
+        weights[..., seeing].index_add_(1, owners[some], pattern[0].mT)
+        parts[..., seeing].index_add_(1, owners[some], edges[0].mT)
     parts -= weights * along(reads, attention.z)[0].T[:, None]
     return (parts / (1 + _SLACK - weights)).sum(0).T
 
