@@ -81,7 +81,10 @@ class ComputedPattern:
                 u.expand(self.shape[0], -1, self.shape[2], -1).transpose(1, 2), columns
             ).transpose(1, 2)
 
-        later = torch.arange(self.shape[3], device=columns.device) <= columns[:, None, :, None]
+        def earlier() -> Tensor:
+            return torch.arange(self.shape[3], device=columns.device) <= columns[:, None, :, None]
+
+        causal = [derived(columns, ("earlier", self.shape[3]), earlier)] if self.causal else []
         known = self.known_totals
         return ComputedPattern(
             chosen(self.query),
@@ -89,7 +92,7 @@ class ComputedPattern:
             self.scale,
             self.cap,
             tuple((chosen(bias), factor) for bias, factor in self.biases),
-            (*map(chosen, self.allowed), *[later] * self.causal),
+            (*map(chosen, self.allowed), *causal),
             sinks=None if self.sinks is None else chosen(self.sinks),
             # A few rows find their own totals, which spares a sweep over all the others.
             known_totals=None if known is None else chosen(known[..., None])[..., 0],
