@@ -195,10 +195,11 @@ def speed(options):
             del forward, calls
 
 
-def retrieval(model, context, answer):
+def retrieval(model, context, answer, reasons=False):
     """A forward pass with logits only at the answer, and `cite`, on about these many tokens."""
     sentence = "The room {} holds some old maps and a brass lamp.".format
     prompt, said = (" ".join(map(sentence, range(100, 100 + n // 15))) for n in (context, answer))
+    said = f"<think>{said}</think> {sentence(101)}" if reasons else said
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     tokens = tokenizer(f"{prompt} {said}", return_tensors="pt").input_ids.to(model.device)
     kept = tokens.shape[1] - len(tokenizer(prompt).input_ids) + 1
@@ -212,10 +213,11 @@ def retrieval(model, context, answer):
 def cite(options):
     model = plain(SMOL, options.device)
     header("SmolLM2-135M, context + answer", "forward, ms", "removal-direct", "removal")
-    for lengths in ((330, 15), (330, 120), (330, 330), (60, 600), (1020, 30)):
-        unit, costs = ratios(*retrieval(model, *lengths), options.device, 25)
-        figures = (f"{cost:.2f}" for cost in costs.values())
-        row("{:,} + {}".format(*lengths), f"{unit * 1e3:,.0f}", *figures)
+    lengths = (1020, 30), (330, 15), (330, 120), (330, 330), (330, 1500), (60, 600)
+    for context, answer, *reasons in (*lengths, (330, 1500, True)):
+        unit, costs = ratios(*retrieval(model, context, answer, *reasons), options.device, 150)
+        name = f"{context:,} + {answer:,}{' of reasoning' * any(reasons)}"
+        row(name, f"{unit * 1e3:,.0f}", *(f"{cost:.2f}" for cost in costs.values()))
 
 
 def mixers(options):
