@@ -18,13 +18,15 @@ from ..host import hiding, outputs
 from ..host.adapters import adapt
 from ..methods import citations, logit, objectives
 from ..results import Batch, Citations
+from ..scratch import return_free_memory
 from ..text import inputs
-from ..trace import Attention, Readout
+from ..trace import Attention, Readout, Step
 from . import attribute
 from . import logit as by_logit
 
 BEST, DIRECT = "removal", "removal-direct"
 METHODS = (BEST, DIRECT, *attribute.METHODS)
+_LONG = 2048  # tokens from which holes in the heap cost more than fresh memory does
 # For each token of the answer, a score for each source; and its log-probability.
 Scored = tuple[Float[Tensor, "target source"], Float[Tensor, " target"]]
 
@@ -142,10 +144,15 @@ def _estimated(
     trail = logit.Trail(columns, lazily=True)
     scores = torch.zeros(len(case.answer), groups, dtype=torch.float32, device=host.device)
 
+    def keep(step: Step) -> None:
+        trail.add(step)
+        if length >= _LONG and step.attention and step.layer % 4 == 0 and step.output.is_cpu:
+            return_free_memory()
+
     def visit(attention: Attention, reads: logit.Reads) -> None:
         scores.add_(citations.removed(attention, reads, owners, groups).to(scores))
 
-    head = call.capture(case.feed, trail.add, columns=columns, options=cache)
+    head = call.capture(case.feed, keep, columns=columns, options=cache)
     assert head is not None
     with torch.autocast(host.device.type, enabled=False):
         objective = objectives.of_logprobs(head, torch.tensor([case.answer]))
