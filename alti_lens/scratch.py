@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 _LARGEST = 2**26  # bytes that a thread keeps for each use
+_TRIM_EVERY = 4  # layers; what is returned has to be faulted in again
 _kept = threading.local()
 
 
@@ -50,7 +51,7 @@ def moved(u: Tensor, device: torch.device) -> Tensor:
     return derived(u, device, lambda: u.to(device, non_blocking=u.is_cpu))
 
 
-def return_free_memory() -> None:
+def return_free_memory(layer: int, device: torch.device) -> None:
     """Tensors that outlive their layer leave holes in the heap, which glibc would keep."""
-    if platform.libc_ver()[0] == "glibc":
+    if layer % _TRIM_EVERY == 0 and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

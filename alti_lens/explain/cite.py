@@ -146,8 +146,8 @@ def _estimated(
 
     def keep(step: Step) -> None:
         trail.add(step)
-        if length >= _LONG and step.attention and step.layer % 4 == 0 and step.output.is_cpu:
-            return_free_memory()
+        if length >= _LONG and step.attention:
+            return_free_memory(step.layer, step.output.device)
 
     def visit(attention: Attention, reads: logit.Reads) -> None:
         scores.add_(citations.removed(attention, reads, owners, groups).to(scores))

@@ -57,8 +57,7 @@ class Chain:
                 step, residual=torch.empty(0), attention=replace(attention, z=None), total=None
             )
             link = replace(link, make=partial(contributions, lean, *terms))
-            if step.layer % 4 == 0:
-                return_free_memory()
+            return_free_memory(step.layer, step.output.device)
         elif lengths is not None:
             whole = matrix = contributions(step, lengths, self.measure)
             if self.keeps == "product" and links and links[-1].edit is None:
