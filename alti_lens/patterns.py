@@ -81,10 +81,7 @@ class ComputedPattern:
                 u.expand(self.shape[0], -1, self.shape[2], -1).transpose(1, 2), columns
             ).transpose(1, 2)
 
-        def earlier() -> Tensor:
-            return torch.arange(self.shape[3], device=columns.device) <= columns[:, None, :, None]
-
-        causal = [derived(columns, ("earlier", self.shape[3]), earlier)] if self.causal else []
+        causal = [_seen(columns, self.shape[3])] if self.causal else []
         known = self.known_totals
         return ComputedPattern(
             chosen(self.query),
@@ -193,9 +190,18 @@ def _products(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left.float(), right.float())
 
 
+def _seen(columns: Columns, sources: int) -> Bool[Tensor, "batch 1 query src"]:
+    """The causal mask, which all layers share."""
+
+    def make() -> Tensor:
+        return torch.arange(sources, device=columns.device) <= columns[:, None, :, None]
+
+    return derived(columns, ("seen", sources), make)
+
+
 def _later(columns: Columns, sources: int) -> Float[Tensor, "batch 1 query src"]:
     """The causal mask, as a bias."""
-    is_later = torch.arange(sources, device=columns.device) > columns[:, None, :, None]
+    is_later = ~_seen(columns, sources)
     return torch.zeros_like(is_later, dtype=torch.float32).masked_fill_(is_later, -torch.inf)
 
 
