@@ -63,11 +63,12 @@ def _side_by_side(
 ) -> Logprobs | None:
     (_, last, length), count, parts = unseen.shape, len(answer), []
     control = min(_CONTROL, count)
+    expected = _as_before(head, slice(-control, None))
     for some in unseen.chunk(-(-len(unseen) * last // _PACKED)):
         runs = [*some, some.new_zeros(control, length)]
         logits = _pass(host, cache, ids, runs, length - count)
         _shorten(cache, length)
-        if not _is_as_before(host, logits[-control:], head, slice(-control, None)):
+        if not _agree(host, logits[-control:], expected):
             return None
         parts.append(_logprobs(logits[:-control].unflatten(0, (len(some), count)), answer))
     return torch.cat(parts)
@@ -84,7 +85,7 @@ def _in_pieces(
         start = max(first, stop - _CONTROL)
         logits = _pass(host, cache, ids, [unseen.new_zeros(stop - start, stop)], first)
         _shorten(cache, length)
-        if not _is_as_before(host, logits, head, slice(start - first, stop - first)):
+        if not _agree(host, logits, _as_before(head, slice(start - first, stop - first))):
             return None
     for trial in unseen:
         _shorten(cache, stop := length - last)
@@ -127,10 +128,13 @@ def _shorten(cache: Cached, length: int) -> None:
     _held(cache).crop(length - _held(cache).get_seq_length())
 
 
-def _is_as_before(
-    host: Host, logits: Float[Tensor, "read d_vocab"], head: Readout, targets: slice
+def _as_before(head: Readout, targets: slice) -> Float[Tensor, "1 read d_vocab"]:
+    return centre(replace(head, features=head.features[:, targets]).logits)
+
+
+def _agree(
+    host: Host, logits: Float[Tensor, "read d_vocab"], expected: Float[Tensor, "1 read d_vocab"]
 ) -> bool:
-    expected = centre(replace(head, features=head.features[:, targets]).logits)
     again = centre(logits[None].to(expected))
     # Two passes round differently in every layer, so one step's tolerance is too little.
     tolerance = 5 * checks.tolerance(logits, host.weight)
