@@ -214,9 +214,10 @@ def cite(options):
     model = plain(SMOL, options.device)
     header("SmolLM2-135M, context + answer", "forward, ms", "removal-direct", "removal")
     lengths = (1020, 30), (330, 15), (330, 120), (330, 330), (330, 1500), (60, 600)
-    for context, answer, *reasons in (*lengths, (330, 1500, True)):
-        unit, costs = ratios(*retrieval(model, context, answer, *reasons), options.device, 150)
-        name = f"{context:,} + {answer:,}{' of reasoning' * any(reasons)}"
+    table = {"{:,} + {:,}".format(*pair): retrieval(model, *pair) for pair in lengths}
+    table["330 + 1,500 of reasoning"] = retrieval(model, 330, 1500, reasons=True)
+    for name, (forward, calls) in table.items():
+        unit, costs = ratios(forward, calls, options.device, 150)
         row(name, f"{unit * 1e3:,.0f}", *(f"{cost:.2f}" for cost in costs.values()))
 
 
