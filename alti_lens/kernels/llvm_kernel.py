@@ -1,7 +1,6 @@
 """The fused CPU kernel's side in torch: its buffers, and everything that its code assumes."""
 
 import functools
-import struct
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from ..scratch import scratch
 from ..trace import Pattern
 from .llvm import Compiled
 from .llvm_reduce import Reduce
+from .llvm_scores import as_number
 from .llvm_weigh import Weigh
 from .llvm_writer import BLOCK, DEEPEST, LEAST, LINE
 from .tile import CHUNK, Work
@@ -124,7 +124,7 @@ class Kernel:
                 query=(pattern.query, rows.start, 0, first),
                 key=(pattern.key, rows.start, 0, columns.start),
                 totals=(pattern.totals, rows.start, 0, first),
-                scale=struct.unpack("i", struct.pack("f", pattern.scale))[0],
+                scale=as_number(pattern.scale),
                 batch=batch,
                 heads=heads,
                 dests=dests,
