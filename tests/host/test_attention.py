@@ -1,6 +1,7 @@
 """Patterns made on demand are those of eager attention, and are never whole."""
 
 import threading
+from unittest import mock
 
 import pytest
 import tiny
@@ -51,18 +52,25 @@ def explained(model, family, rows=ROWS):
     return [*al.alti(model, rows), *al.alti_logit(model, rows, 5, 7, pos=4)]
 
 
+def from_stored(model, family, rows=ROWS):
+    """From the patterns that the model's own eager code makes."""
+    with mock.patch.object(attention, "stays_eager", lambda *_: True):
+        return explained(model, family, rows)
+
+
 def all_same(results, expected, atol=1e-4):
     for result, other in zip(results, expected, strict=True):
         same_numbers(result, other, atol)
 
 
 @tiny.every(tiny.DECODERS, tiny.ENCODERS, tiny.TRANSLATORS)
-def test_long_eager_attention_is_never_computed(make, family, on_demand, monkeypatch):
+def test_eager_attention_is_never_computed(make, family, on_demand, monkeypatch):
     model = make(family)
-    expected = explained(model, family)
-    on_demand()
+    expected = from_stored(model, family)
     monkeypatch.setattr(lazy, "computed", None)
     monkeypatch.setattr(attention, "computed", None)
+    all_same(explained(model, family), expected)
+    on_demand()
     all_same(explained(model, family), expected)
 
 
@@ -72,12 +80,20 @@ def test_sdpa_gives_the_numbers_of_eager_attention(family, on_demand):
     eager = tiny.hugging_face(family, **uncapped)
     if not eager._supports_sdpa:
         pytest.skip("this family has no sdpa")
-    expected = explained(eager, family)
+    expected = from_stored(eager, family)
     model = tiny.hugging_face(family, attn_implementation="sdpa", **uncapped)
     all_same(explained(model, family), expected)
     on_demand()
     all_same(explained(model, family), expected)
     assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("kind", ["eager", "sdpa"])
+def test_what_all_keys_share_costs_no_digits(kind):
+    model = tiny.hugging_face("gpt2", attn_implementation=kind)
+    for block in model.transformer.h:
+        block.attn.c_attn.bias.data.view(3, -1)[:2] *= 1000
+    all_same(explained(model, "gpt2"), explained(model.double(), "gpt2"))
 
 
 @tiny.needs_bridge
@@ -115,7 +131,7 @@ def test_an_unusual_step_computes_the_pattern_after_all(on_demand):
         return (pattern @ v).transpose(1, 2), None
 
     model = with_attention(clipped)
-    expected = explained(model, "llama", ROWS[:1])
+    expected = from_stored(model, "llama", ROWS[:1])
     on_demand()
     all_same(results := explained(model, "llama", ROWS[:1]), expected)
     logits = tiny.logits(model, ROWS[0])[4]

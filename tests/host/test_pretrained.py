@@ -23,10 +23,8 @@ def test_parts_sum_to_the_logit_and_a_batch_equals_its_rows(pretrained, name):
     logits = tiny.logits(model, why.token_ids)[-1]
     close(total(why), logits[why.answer_id] - logits[why.incorrect_id], 1e-3)
     close(total(al.alti_logit(model, TEXT)), logits.max(), 1e-3)
-    # Pythia's attention scores are so large that float32 rounding shows between batch shapes.
-    atol = 2e-2 if "pythia" in name else 2e-4
     same_numbers(
-        al.alti_logit(model, [TEXT + " of the old house", TEXT], " are", " is")[1], why, atol
+        al.alti_logit(model, [TEXT + " of the old house", TEXT], " are", " is")[1], why, 2e-4
     )
 
 
@@ -134,7 +132,7 @@ def test_load_refuses_what_it_cannot_load(tmp_path):
         al.load(tmp_path)
 
 
-def test_scores_too_large_for_float32_still_add_up_under_sdpa():
+def test_scores_too_large_for_float32_are_the_same_under_sdpa():
     import transformers
 
     def loaded(how):
@@ -143,6 +141,8 @@ def test_scores_too_large_for_float32_still_add_up_under_sdpa():
         )
 
     text = " ".join(f"Room {k} has {k * 7 % 13} keys." for k in range(30))
-    why, eager = (al.alti_logit(loaded(how), text) for how in ("sdpa", "eager"))
-    close(total(why), eager.logit, 1e-2)
-    close(why.scores, eager.scores, 3e-2)
+    models = loaded("sdpa"), loaded("eager")
+    for verb in (al.alti, al.alti_logit):
+        same_numbers(*(verb(model, text) for model in models), 1e-4)
+    why = al.alti_logit(models[1], text)
+    close(total(why), tiny.logits(models[1], why.token_ids)[-1].max(), 1e-2)

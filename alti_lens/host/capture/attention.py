@@ -1,9 +1,10 @@
 """Watch an attention module for the pattern and the values that it really mixes.
 
-Under sdpa, those are the arguments of that function. Long eager attention is made lazy, so that
-it too never holds a whole pattern.
+Under sdpa, those are the arguments of that function. Eager attention is made lazy, so that it too
+never holds a whole pattern, and gives the same numbers.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -44,6 +45,11 @@ class Mixed:
 def needs_pattern(host: Host) -> bool:
     """Whether a user's hook reads or edits scores or patterns."""
     return any(re.search("pattern|scores|attn_drop|attention_drop", name) for name in host.hooks)
+
+
+def stays_eager(elements: int, like: Tensor) -> bool:
+    """In float32 none does: there the fused path rounds less, since its keys are centred."""
+    return elements < SMALL and like.dtype != torch.float32
 
 
 class Watch(TorchFunctionMode):
@@ -88,7 +94,7 @@ class Watch(TorchFunctionMode):
             pass
         elif func is scaled_dot_product_attention:
             given = dict(zip(SDPA_ARGUMENTS, args, strict=False)) | kwargs
-            result = self._sdpa(partial(func, *args, **kwargs), **given)
+            result = self._sdpa(lambda key: func(**given | {"key": key}), **given)
         elif func in SOFTMAX:
             self.has_softmax = True
         elif func in _PRODUCTS and len(args) == 2 and self.has_softmax:
@@ -111,7 +117,7 @@ class Watch(TorchFunctionMode):
         if not (self.may_defer and self._fits(query, dests, -1) and self._fits(key, -1, sources)):
             return None
         shape = (*query.shape[:-1], sources)
-        if key.ndim != query.ndim or torch.Size(shape).numel() < SMALL or stage(query):
+        if key.ndim != query.ndim or stays_eager(math.prod(shape), query) or stage(query):
             return None
         biases = [(by_head(u, batch), kwargs.get("beta", 1)) for u in bias]
         form = ComputedPattern(
@@ -142,7 +148,7 @@ class Watch(TorchFunctionMode):
 
     def _sdpa(
         self,
-        usual: Callable[[], Tensor],
+        with_key: Callable[[Tensor], Tensor],
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -162,7 +168,8 @@ class Watch(TorchFunctionMode):
             form = replace(form, biases=((mask, 1),)) if is_bias else replace(form, allowed=(mask,))
         if query.is_cpu:
             return self._attend(self._simplified(form), value)
-        return self._reported(form.centred(), value, usual(), form.rounding())
+        form = form.centred()
+        return self._reported(form, value, with_key(form.key), form.rounding())
 
     def _attend(self, form: ComputedPattern, value: Tensor) -> Tensor:
         """By torch's fused attention where that can, which on a CPU also gives the rows' totals."""

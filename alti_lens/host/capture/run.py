@@ -140,9 +140,9 @@ class Run:
     def watch(self, taps: Taps, block: str, stack: StackWiring, wiring: AttentionWiring) -> None:
         batch, dests = self.feed[stack.name].ids.shape
         sources = self.feed["encoder"].ids.shape[1] if wiring.cross else dests
-        is_small = batch * self.host.n_heads * dests * sources < attention.SMALL
+        stays = attention.stays_eager(batch * self.host.n_heads * dests * sources, self.host.weight)
         is_eager = self.host.setting("_attn_implementation", "eager") == "eager"
-        is_shown = wiring.pattern and is_eager and (is_small or attention.needs_pattern(self.host))
+        is_shown = wiring.pattern and is_eager and (stays or attention.needs_pattern(self.host))
         if not is_shown:
             taps.watch(f"{block}.{wiring.module}", f"{block}.{wiring.z}", (batch, dests, sources))
 
