@@ -26,6 +26,7 @@ from .scratch import derived, moved
 
 Stream = Float[Tensor, "batch dest d_model"]
 Columns = Int[Tensor, "batch query"]
+Reads = Float[Tensor, "batch query head d_head"]  # a direction at each head's output
 Stack = Literal["encoder", "decoder"]
 Kind = Literal["decoder", "encoder", "encoder-decoder"]
 ALL = slice(None)
@@ -198,6 +199,10 @@ class Attention:
         value = self.value[:, sources].float()
         groups, heads = value.shape[2], len(self.W_O)
         return value if groups == heads else value.repeat_interleave(heads // groups, 2)
+
+    def sent(self, reads: Reads, sources: slice = ALL) -> Float[Tensor, "batch head query src"]:
+        """Each source's value along `reads`, laid out as a pattern is."""
+        return (self.values(sources).transpose(1, 2) @ reads.permute(0, 2, 3, 1)).mT
 
 
 @dataclass(frozen=True)

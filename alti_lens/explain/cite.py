@@ -20,7 +20,7 @@ from ..methods import citations, logit, objectives
 from ..results import Batch, Citations
 from ..scratch import return_free_memory
 from ..text import inputs
-from ..trace import Attention, Readout, Step
+from ..trace import Attention, Readout, Reads, Step
 from . import attribute
 from . import logit as by_logit
 
@@ -149,7 +149,7 @@ def _estimated(
         if length >= _LONG and step.attention:
             return_free_memory(step.layer, step.output.device)
 
-    def visit(attention: Attention, reads: logit.Reads) -> None:
+    def visit(attention: Attention, reads: Reads) -> None:
         scores.add_(citations.removed(attention, reads, owners, groups).to(scores))
 
     head = call.capture(case.feed, keep, columns=columns, options=cache)

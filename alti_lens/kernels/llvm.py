@@ -3,8 +3,9 @@
 import ctypes
 import functools
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from operator import mul
 from typing import Any
 
@@ -53,17 +54,31 @@ class Compiled:
 
 @functools.cache
 def kernel(heads: int, squares: bool, bfloat16: bool) -> Callable[[Work], None] | None:
-    """None where the torch path has to serve."""
-    try:
+    with _or_torch_path():
         from .llvm_kernel import Kernel
 
         return Kernel(heads, squares, bfloat16)
+    return None
+
+
+@functools.cache
+def owner_kernel() -> Callable[..., Tensor | None] | None:
+    with _or_torch_path():
+        from .llvm_owner_kernel import OwnerKernel
+
+        return OwnerKernel()
+    return None
+
+
+@contextmanager
+def _or_torch_path() -> Iterator[None]:
+    try:
+        yield
     except (ImportError, OSError, RuntimeError) as error:
         warn(
             f"The fused CPU kernel is not available ({error}). The torch path gives the same "
             "numbers more slowly. Reinstall llvmlite, or set ALTI_LENS_KERNEL=torch."
         )
-        return None
 
 
 def _run(address: int, arguments: int, threads: int) -> None:

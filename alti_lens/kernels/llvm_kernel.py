@@ -1,26 +1,23 @@
 """The fused CPU kernel's side in torch: its buffers, and everything that its code assumes."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..patterns import BITS, ComputedPattern
 from ..scratch import scratch
 from ..trace import Pattern
 from .llvm import Compiled
+from .llvm_inputs import LIKE, Plain, in_rows
 from .llvm_reduce import Reduce
-from .llvm_scores import as_number
 from .llvm_weigh import Weigh
-from .llvm_writer import BLOCK, DEEPEST, LEAST, LINE
+from .llvm_writer import BLOCK, LEAST, LINE
 from .tile import CHUNK, Work
 
 _SENT = 2**17  # elements of `value @ W_O` in a job: half of a second-level cache
 _FEWEST = 32  # sources, for which it pays to read W_O and the wholes
-_FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")  # what every buffer is like
 Packed = Float[Tensor, "batch tile src head dest"]
 
 _shared = functools.cache(Compiled)  # for code that is the same for every model
@@ -56,23 +53,23 @@ class Kernel:
         ):
             raise ValueError("The fused kernel got tensors that do not fit together.")
 
-        W_O, whole, own = work.W_O.to("cpu", self._dtype), _in_rows(work.whole), work.own
+        W_O, whole, own = work.W_O.to("cpu", self._dtype), in_rows(work.whole), work.own
         if extra := -d_model % LINE:
             W_O, whole = pad(W_O, (0, extra)), pad(whole, (0, extra))
-        if own is not None and (extra or _in_rows(own) is not own):
+        if own is not None and (extra or in_rows(own) is not own):
             own = whole.new_empty(whole.shape)
         if W_O.stride(2) != 1 and (W_O.stride(1) != 1 or depth % LINE):
             W_O = W_O.contiguous()
-        value, scale = _in_rows(work.value), _in_rows(work.scale)
+        value, scale = in_rows(work.value), in_rows(work.scale)
         lengths = work.lengths.to("cpu", torch.int64).contiguous()
         return Work(work.pattern, value, W_O, whole, scale, work.out, own, lengths, work.causal)
 
     def _run(self, work: Work) -> None:
         (heads, depth, width), dests = work.W_O.shape, work.whole.shape[1]
-        pattern = _Plain.of(work.pattern) or work.pattern
+        pattern = Plain.of(work.pattern) or work.pattern
         threads, longest = torch.get_num_threads(), max(1, _SENT // (heads * BLOCK))
         parts = min(threads, -(-width // BLOCK))
-        room = scratch("room", (threads, (depth + longest * heads) * BLOCK), _FLOAT)
+        room = scratch("room", (threads, (depth + longest * heads) * BLOCK), LIKE)
         limit = max(_FEWEST, CHUNK["cpu"] // (heads * max(dests, self._reduce.tile)))
         for rows, first, columns in work.chunks(limit):
             packed = self._packed(pattern, rows, first, columns, work.causal)
@@ -81,7 +78,7 @@ class Kernel:
             jobs = -(-threads // parts)
             band = max(1, min(longest // taken, count // jobs))
             runs = max(-(-taken // longest), -(-jobs // count))
-            out = scratch("out", (parts, count, taken, tiles * tile), _FLOAT).zero_()
+            out = scratch("out", (parts, count, taken, tiles * tile), LIKE).zero_()
             self._reduce(
                 threads,
                 pattern=packed,
@@ -109,28 +106,21 @@ class Kernel:
             work.out[rows, first:, columns] = out.sum(0)[..., : dests - first].mT
 
     def _packed(
-        self, pattern: "Pattern | _Plain", rows: slice, first: int, columns: slice, causal: bool
+        self, pattern: "Pattern | Plain", rows: slice, first: int, columns: slice, causal: bool
     ) -> Packed:
         """So that the kernel reads it from end to end. What overhangs is zero."""
         (batch, heads, dests, sources), tile = pattern.shape, self._reduce.tile
         batch, dests, sources = len(range(batch)[rows]), dests - first, len(range(sources)[columns])
         shape = batch, -(-dests // tile), sources, heads, tile
-        packed = scratch("packed", shape, _FLOAT)
-        if isinstance(pattern, _Plain):
-            _, groups, _, depth = pattern.key.shape
+        packed = scratch("packed", shape, LIKE)
+        if isinstance(pattern, Plain):
             self._weigh(
                 torch.get_num_threads(),
+                **pattern.arguments(rows.start, first, columns.start),
                 pattern=packed,
-                query=(pattern.query, rows.start, 0, first),
-                key=(pattern.key, rows.start, 0, columns.start),
-                totals=(pattern.totals, rows.start, 0, first),
-                scale=as_number(pattern.scale),
                 batch=batch,
-                heads=heads,
                 dests=dests,
                 sources=sources,
-                depth=depth,
-                share=heads // groups,
                 causal=causal,
                 shift=columns.start - first if pattern.causal else -sources,
             )
@@ -141,32 +131,3 @@ class Kernel:
         if left := dests % tile:
             by_tile[:, :, full, :left], by_tile[:, :, full, left:] = block[:, :, -left:], 0
         return torch.hardshrink(packed, 2.0**LEAST, out=packed)
-
-
-class _Plain(NamedTuple):
-    """A pattern that machine code can make. Its scale and totals are in bits."""
-
-    shape: torch.Size
-    query: Float[Tensor, "batch head dest d_key"]
-    key: Float[Tensor, "batch group src d_key"]
-    totals: Float[Tensor, "batch head dest"]
-    scale: float
-    causal: bool
-
-    @classmethod
-    def of(cls, pattern: Pattern) -> "_Plain | None":
-        if not (isinstance(pattern, ComputedPattern) and pattern.is_plain):
-            return None
-        (batch, heads, _, depth), key = pattern.query.shape, pattern.key.shape
-        fits = key[0] == batch and key[3] == depth and heads % key[1] == 0
-        if not fits or depth % LINE or depth > DEEPEST:
-            return None
-        assert pattern.totals.shape == pattern.shape[:3]
-        q, k, totals = map(_in_rows, (pattern.query, pattern.key, pattern.totals))
-        return cls(pattern.shape, q, k, totals, pattern.scale * BITS, pattern.causal)
-
-
-def _in_rows(u: Tensor) -> Tensor:
-    """In float32 on the CPU, with its last axis unbroken."""
-    fits = u.stride(-1) == 1 and u.dtype == torch.float32 and u.is_cpu
-    return u if fits else _FLOAT.new_empty(u.shape).copy_(u)

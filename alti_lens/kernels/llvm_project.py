@@ -7,7 +7,7 @@ Here one head's panel of a few vectors' width is copied, and all tokens run past
 from itertools import product
 from typing import ClassVar
 
-from .llvm_writer import BLOCK, INT, LINE, Span, Value, Writer
+from .llvm_writer import BLOCK, FLOAT, I16, INT, LINE, Span, Value, Writer
 
 
 class Project(Writer):
@@ -78,7 +78,7 @@ class Project(Writer):
         return self.left
 
     def weight(self, *indices: Value) -> Value:
-        return self.address("weight", *indices, bfloat16=self.bfloat16)
+        return self.address("weight", *indices, of=I16 if self.bfloat16 else FLOAT)
 
     def slot(self, e: Value, vector: int) -> Value:
         return self.at(self.panel, (e, self.vectors * self.lanes), (INT(vector), self.lanes))

@@ -15,8 +15,6 @@ memory, and since each lane is a destination, no sum runs across lanes.
 
 from typing import ClassVar
 
-from llvmlite import ir
-
 from .llvm_project import Project
 from .llvm_writer import BLOCK, INT, LINE, VECTORS, Span, Value
 
@@ -70,7 +68,7 @@ class Reduce(Project):
         b, args, tile = self.b, self.args, INT(self.tile)
         with b.if_then(b.icmp_unsigned("!=", args["own"], INT(0))), self.loop(sources.size) as (k,):
             self.own(row, b.add(sources.start, k), self.sent_by(b.add(token, k)), block)
-        length = b.load(b.gep(b.inttoptr(args["lengths"], INT.as_pointer()), [row]))
+        length = b.load(b.gep(self.address("lengths", of=INT), [row]))
         length = self.minimum(b.sub(length, args["skipped"]), args["dests"])
         is_causal = b.icmp_unsigned("!=", args["causal"], INT(0))
         highest = b.select(is_causal, b.and_(sources.start, INT(-self.tile)), INT(0))
@@ -121,9 +119,7 @@ class Reduce(Project):
             seen = self.integers(None)
             for place in range(v * self.lanes, self.heads * self.tile, self.tile):
                 seen = b.or_(seen, self.bits(self.load(b.gep(weights, [INT(place)]))))
-            flags = b.icmp_unsigned("!=", seen, self.integers(None))
-            mask = ir.IntType(self.lanes)
-            used.append(b.icmp_unsigned("!=", b.bitcast(flags, mask), mask(0)))
+            used.append(self.has_any(seen))
         with b.if_else(b.and_(*used)) as (both, fewer):
             with both:
                 self.add_up(weights, sent, size, out, [INT(0), INT(1)])

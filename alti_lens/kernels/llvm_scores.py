@@ -28,7 +28,7 @@ class Scores(Writer):
         super().__init__(lanes)
         b, args = self.b, self.args
         self.at_once = lanes // 2  # Sources. Their sums fill half of the registers.
-        self.queries, self.totals = self.room_for_rows(), b.alloca(self.vector, VECTORS)
+        self.queries, self.totals = self.room(DEEPEST), self.room(1)
         self.scale = self.splat(b.bitcast(b.trunc(args["scale"], I32), FLOAT))
         tiles = self.count(args["dests"], INT(self.tile))
         with self.jobs(b.mul(b.mul(tiles, args["heads"]), args["batch"])) as job:
@@ -44,10 +44,10 @@ class Scores(Writer):
     def job(self, row: Value, head: Value, tile: Value) -> None:
         raise NotImplementedError
 
-    def room_for_rows(self) -> Value:
-        """In the first block, or each job would take more of the stack."""
+    def room(self, numbers: int) -> Value:
+        """For each destination. In the first block, or each job would take more of the stack."""
         with self.b.goto_entry_block():
-            return self.b.alloca(self.vector, DEEPEST * VECTORS)
+            return self.b.alloca(self.vector, numbers * VECTORS)
 
     def lay_out(
         self, room: Value, tensor: str, row: Value, head: Value, top: Value, depth: Value

@@ -90,8 +90,8 @@ class Writer:
     def declare(self, name: str, result: Any, *arguments: Any) -> Value:
         return ir.Function(self.module, ir.FunctionType(result, arguments), f"llvm.{name}")
 
-    def address(self, tensor: str, *indices: Value, bfloat16: bool = False) -> Value:
-        pointer = self.b.inttoptr(self.args[tensor], (I16 if bfloat16 else FLOAT).as_pointer())
+    def address(self, tensor: str, *indices: Value, of: Any = FLOAT) -> Value:
+        pointer = self.b.inttoptr(self.args[tensor], of.as_pointer())
         for axis, index in enumerate(indices):
             pointer = self.b.gep(pointer, [self.b.mul(index, self.args[f"{tensor}_{axis}"])])
         return pointer
@@ -142,6 +142,12 @@ class Writer:
         self.b.call(
             self.prefetch, [self.b.bitcast(pointer, _BYTES), I32(0), I32(4 - level), I32(1)]
         )
+
+    def has_any(self, vector: Value) -> Value:
+        """Whether a lane of these integers is not zero."""
+        b, mask = self.b, ir.IntType(vector.type.count)
+        flags = b.icmp_unsigned("!=", vector, vector.type(None))
+        return b.icmp_unsigned("!=", b.bitcast(flags, mask), mask(0))
 
     def bits(self, vector: Value) -> Value:
         return self.b.bitcast(vector, self.integers)

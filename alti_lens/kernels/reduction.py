@@ -70,9 +70,13 @@ def proximity(
     return raw.sqrt_() if measure == "l2_norm" else raw, own
 
 
-def _kernel(work: Work, squares: bool) -> Callable[[Work], None]:
+def chosen_kernel() -> str:
     choice = os.environ.get("ALTI_LENS_KERNEL") or "fused"
-    choice, fused = check_choice("ALTI_LENS_KERNEL", choice, ("fused", "torch", "triton")), None
+    return check_choice("ALTI_LENS_KERNEL", choice, ("fused", "torch", "triton"))
+
+
+def _kernel(work: Work, squares: bool) -> Callable[[Work], None]:
+    choice, fused = chosen_kernel(), None
     if choice == "triton" or (choice == "fused" and work.whole.is_cuda):
         fused = triton.kernel(triton.Variant.of(work, squares))
     elif choice == "fused" and work.whole.is_cpu:

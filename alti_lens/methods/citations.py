@@ -12,10 +12,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ..kernels.tile import CHUNK
-from ..scratch import moved
-from ..trace import ALL, Attention
-from .logit import Reads, sent
+from ..kernels.owners import by_owner
+from ..trace import Attention, Reads
 from .objectives import along
 
 # Of each position: a source, a sentence of the reasoning, or last of all neither.
@@ -33,21 +31,9 @@ _TOKENS, _PART, _MOST_TRIALS = 128, 0.55, 32
 
 def removed(attention: Attention, reads: Reads, owners: Owners, groups: int) -> ByGroup:
     """`owners` may end early: later positions count only through the heads' real outputs."""
-    _, targets, heads, _ = reads.shape
-    owners = moved(owners, reads.device)
-    weights, parts = reads.new_zeros(2, heads, groups, targets)
-    before = attention.pattern.shape[3] - targets  # positions that predict no target
-    run = max(1, CHUNK["cpu" if reads.is_cpu else "other"] // (heads * targets))
-    for first in range(0, len(owners), run):
-        some = slice(first, min(first + run, len(owners)))
-        seeing = slice(max(0, first - before), None)
-        pattern = attention.pattern.block(ALL, seeing, some, fleeting=True).float()
-        edges = sent(reads[:, seeing], attention, some).mul_(pattern)
-        # Transposed, as both lie in memory.
-        weights[..., seeing].index_add_(1, owners[some], pattern[0].mT)
-        parts[..., seeing].index_add_(1, owners[some], edges[0].mT)
-    parts -= weights * along(reads, attention.z)[0].T[:, None]
-    return (parts / (1 + _SLACK - weights)).sum(0).T
+    weights, parts = by_owner(attention, reads, owners, groups)
+    parts.addcmul_(weights, along(reads, attention.z)[0].T.contiguous()[:, None], value=-1)
+    return parts.div_(weights.neg_().add_(1 + _SLACK)).sum(0).T
 
 
 def plan(

@@ -19,7 +19,6 @@ from torch.nn.functional import linear
 from ..errors import AltiError
 from ..patterns import ComputedPattern
 from ..trace import (
-    ALL,
     Attention,
     BranchEdits,
     Columns,
@@ -27,6 +26,7 @@ from ..trace import (
     FrozenNorm,
     Objective,
     Pattern,
+    Reads,
     Step,
     StoredPattern,
     Stream,
@@ -35,8 +35,6 @@ from ..trace import (
 from .objectives import Scalars, along
 
 ByHead = Float[Tensor, "batch query layer head"]
-ByEdge = Float[Tensor, "batch head query src"]
-Reads = Float[Tensor, "batch query head d_head"]  # the direction at each head's output
 Visit = Callable[[Attention, Reads], None]
 
 
@@ -183,9 +181,9 @@ def _attention(
         return visit(attention, reads)
 
     pattern = attention.pattern.block()
-    edges = sent(reads, attention).mul_(pattern)
+    edges = attention.sent(reads).mul_(pattern)
     for route in attention.routes()[1:]:
-        edges += route.pattern.block() * sent(reads, route)
+        edges += route.pattern.block() * route.sent(reads)
     columns = slice(sources) if attention.cross else slice(-sources, None)
     _add(parts.direct[:, :, layer, shown, columns], by_head(edges.transpose(1, 2)))
     if attention.value_bias is not None:
@@ -200,11 +198,6 @@ def _read(w: Stream, W_O: Float[Tensor, "heads d_model"]) -> Float[Tensor, "batc
         return linear(w.to(W_O), W_O).float()
     size = w.norm(dim=-1, keepdim=True).clamp_min(1e-30)
     return linear((w / size).to(W_O), W_O).float() * size
-
-
-def sent(reads: Reads, attention: Attention, sources: slice = ALL) -> ByEdge:
-    """Each source's value, along what each head's output is read by. Laid out as a pattern is."""
-    return (attention.values(sources).transpose(1, 2) @ reads.permute(0, 2, 3, 1)).mT
 
 
 def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:

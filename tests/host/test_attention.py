@@ -54,7 +54,7 @@ def explained(model, family, rows=ROWS):
 
 def from_stored(model, family, rows=ROWS):
     """From the patterns that the model's own eager code makes."""
-    with mock.patch.object(attention, "stays_eager", lambda *_: True):
+    with mock.patch.object(attention, "stays_eager", return_value=True):
         return explained(model, family, rows)
 
 

@@ -14,7 +14,7 @@ from reductions import dense, problem, proximity
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.kernels import llvm, llvm_kernel, reduction, tile, tiled
+from alti_lens.kernels import llvm, llvm_kernel, llvm_owner_kernel, owners, reduction, tile, tiled
 from alti_lens.methods.contributions import contributions
 from alti_lens.patterns import ComputedPattern
 from alti_lens.scratch import scratch
@@ -48,7 +48,7 @@ def computing(way, threads, budget):
         patch.setitem(tiled._TILE, "cpu", budget)
         patch.setattr(llvm_kernel, "_FEWEST", 1)
         patch.setattr(llvm_kernel, "_SENT", budget)
-        for module in (llvm_kernel, reduction):
+        for module in (llvm_kernel, llvm_owner_kernel, reduction):
             patch.setattr(module, "scratch", lambda *given: scratch(*given).fill_(torch.nan))
         if "without" in way:
             patch.setattr(llvm, "_openmp", lambda: None)
@@ -150,6 +150,60 @@ def test_weights_keep_their_digits_down_to_where_they_count_as_zero():
     raw, _ = reduction.proximity(pattern, *ones, None, torch.tensor([400]), "l1", False)
     expected = bits.double().exp2() * (bits >= -80)
     torch.testing.assert_close(raw.flatten().double(), expected, rtol=3e-7, atol=0)
+
+
+@functools.cache
+def owner_kernel(cpu):
+    return llvm_owner_kernel.OwnerKernel(cpu if platform.machine() == "x86_64" else None)
+
+
+@settings(max_examples=60)
+@given(
+    sizes=st.tuples(st.integers(0, 40), st.integers(1, 70), st.integers(0, 30)),
+    groups=st.sampled_from([1, 2, 4]),
+    depths=st.sampled_from([(16, 16), (48, 32), (16, 256), (8, 16), (16, 272)]),
+    window=st.sampled_from([None, 1, 9]),
+    extra=st.sampled_from(["nothing", "sinks", "bias", "cap", "a mask by head"]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    setting=st.tuples(WAYS, st.sampled_from([1, 3]), BUDGETS),
+)
+def test_sums_by_owner_are_those_of_the_whole_pattern(
+    sizes, groups, depths, window, extra, dtype, setting
+):
+    (before, queries, unowned), n = sizes, sum(sizes[:2])
+    torch.manual_seed(n)
+    q, k = (torch.randn(1, n, count, depths[0]).to(dtype).transpose(1, 2) for count in (4, groups))
+    value = torch.randn(1, n, groups, depths[1]).to(dtype)
+    reads = torch.randn(1, queries, 4, depths[1]) / depths[1] ** 0.5
+    owned = torch.randint(5, (max(1, n - unowned),))
+    near = torch.ones(1, 1, n, n, dtype=torch.bool).triu(-(window or n))
+    by_head = (torch.rand(1, 4, n, n) < 0.7) | torch.eye(n, dtype=torch.bool)
+    sinks, bias = torch.randn(1, 4, 1, 1), torch.randn(1, 4, n, n)
+
+    scores = 0.3 * q.double() @ k.double().repeat_interleave(4 // groups, 1).mT
+    weights = (2 * scores.tanh() if extra == "cap" else scores + (extra == "bias") * bias).exp()
+    weights = weights.tril() * near * (by_head if extra == "a mask by head" else 1)
+    weights /= weights.sum(-1, keepdim=True) + (extra == "sinks") * sinks.exp()
+    weights = weights[0, :, before:].float()
+    values = value[0].float().repeat_interleave(4 // groups, 1)
+    edges = weights * torch.einsum("ihe,jhe->hij", reads[0], values)
+    expected = torch.stack([weights, edges])[..., : len(owned)] @ torch.eye(5)[owned]
+
+    pattern = ComputedPattern(
+        *(q, k, 0.3, 2.0 if extra == "cap" else None),
+        biases=((bias, 1.0),) * (extra == "bias"),
+        allowed=(near,) * bool(window) + (by_head,) * (extra == "a mask by head"),
+        causal=True,
+        sinks=sinks if extra == "sinks" else None,
+    ).rows(torch.arange(before, n)[None])
+    attention = Attention(pattern, value, torch.empty(4, depths[1], 0))
+    is_fused = setting[0] != "torch" and extra in ("nothing", "sinks")
+    with computing(*setting), pytest.MonkeyPatch.context() as patch:
+        cpu = "haswell" if "AVX2" in setting[0] else None
+        patch.setattr(llvm, "owner_kernel", lambda: owner_kernel(cpu))
+        if is_fused and depths[0] != 8 and depths[1] != 272:
+            patch.delattr(owners, "_in_torch")
+        close(owners.by_owner(attention, reads, owned, 5), expected.mT, 2e-5)
 
 
 def test_the_fused_kernel_is_the_default_and_is_compiled_once():
