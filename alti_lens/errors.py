@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterable
 from numbers import Integral
 
+_INSIDE = ("alti_lens", "torch.", "contextlib")  # modules whose frames are never the caller's
+
 
 class AltiError(Exception):
     """A problem that the caller can act on. The message names the cause and the remedy.
@@ -26,7 +28,7 @@ class AltiWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the caller's line, however deep in the package the cause was found."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("alti_lens", "torch.")):
+    while frame and frame.f_globals.get("__name__", "").startswith(_INSIDE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, AltiWarning, stacklevel=level)
 
