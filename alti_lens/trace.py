@@ -22,6 +22,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from .linear import times
 from .scratch import derived, moved
 
 Stream = Float[Tensor, "batch dest d_model"]
@@ -30,7 +31,6 @@ Reads = Float[Tensor, "batch query head d_head"]  # a direction at each head's o
 Stack = Literal["encoder", "decoder"]
 Kind = Literal["decoder", "encoder", "encoder-decoder"]
 ALL = slice(None)
-_FEW = 64  # rows of logits
 
 
 def centre(u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
@@ -256,10 +256,7 @@ class Readout:
     def uncapped(self) -> Float[Tensor, "batch query d_vocab"]:
         values = self.features
         if self.W_U is not None:
-            # With the vocabulary as rows, BLAS does not have to repack the large matrix.
-            flat = values.to(self.W_U).flatten(0, 1)
-            flat = (self.W_U.T @ flat.T).T.contiguous() if len(flat) < _FEW else flat @ self.W_U
-            values = flat.float().unflatten(0, values.shape[:2])
+            values = times(values, self.W_U).float()
         if self.b_U is not None:
             values = values + self.b_U
         for edit in self.edits:

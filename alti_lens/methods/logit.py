@@ -14,9 +14,9 @@ import torch
 from einops import einsum, repeat
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ..errors import AltiError
+from ..linear import times
 from ..patterns import ComputedPattern
 from ..trace import (
     Attention,
@@ -195,9 +195,9 @@ def _attention(
 def _read(w: Stream, W_O: Float[Tensor, "heads d_model"]) -> Float[Tensor, "batch query heads"]:
     """In the weights' dtype, since they are not copied. float16 has too little range for `w`."""
     if W_O.dtype != torch.float16:
-        return linear(w.to(W_O), W_O).float()
+        return times(w, W_O.T).float()
     size = w.norm(dim=-1, keepdim=True).clamp_min(1e-30)
-    return linear((w / size).to(W_O), W_O).float() * size
+    return times(w / size, W_O.T).float() * size
 
 
 def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:

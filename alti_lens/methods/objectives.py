@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..errors import AltiError
+from ..linear import times
 from ..tape import Tape
 from ..trace import Objective, Readout, Stream
 
@@ -73,7 +74,7 @@ def of_logprobs(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
         # The token's own term stays out: near certainty, half precision would lose the rest.
         weights = logits.scatter_(-1, index, logits.gather(-1, index) * ~is_here)
         weights *= of_cap * (top - log_total).exp()
-        others = others * (before - log_total).exp() + weights.to(W_U) @ W_U[:, some].T
+        others = others * (before - log_total).exp() + times(weights, W_U[:, some].T)
     value = own - log_total
     w = -value.expm1() * _slope_of_cap(readout, own) * W_U.T[ids[..., 0]] - others
     w, value = readout.scale * w, value[..., 0]
@@ -150,7 +151,7 @@ def _at_features(readout: Readout, slope: Tensor) -> tuple[Tensor, tuple]:
             used = w.flatten(0, 1).any(0).nonzero()[:, 0]
             w = w[..., used] @ readout.W_U.T[used].float()
         else:
-            w = (w.to(readout.W_U) @ readout.W_U.T).float()
+            w = times(w, readout.W_U.T).float()
     return w, tuple(parts)
 
 

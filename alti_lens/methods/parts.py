@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..kernels.reduction import Measure, proximity, score
+from ..linear import times
 from ..trace import ALL, Attention, Columns, Edits, Pattern, Step, Stream, centre, pick
 
 Scores = tuple[Float[Tensor, "batch dest src"], Stream | None]
@@ -138,7 +139,7 @@ def _in_stream(
         results = einsum(z, W_O, "... head d_head, head d_head d_model -> ... head d_model")
         output = _pushed(edits.results, results.float()).sum(-2)
     else:
-        output = (z.flatten(-2) @ W_O.flatten(0, 1)).float()
+        output = times(z.flatten(-2), W_O.flatten(0, 1)).float()
     added = _pushed(edits.added, attention.norm.linear(_pushed(edits.output, output)))
     return centre(norm.linear(added)) if step.centred else norm.linear(added)
 

@@ -1,0 +1,33 @@
+"""Many rows times one of the model's matrices."""
+
+import platform
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+_FEWEST = 8  # rows, for which oneDNN's fixed cost pays
+_FEW = 64
+# On AMD processors, the BLAS behind torch's own product runs at under half of oneDNN's speed.
+_ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
+
+
+def times(
+    rows: Float[Tensor, "*any d_in"], matrix: Float[Tensor, "d_in d_out"]
+) -> Float[Tensor, "*any d_out"]:
+    """In the matrix's dtype, since it is not copied."""
+    rows = rows.to(matrix)
+    if (
+        _ONEDNN
+        and matrix.is_cpu
+        and matrix.dtype == torch.float32
+        and rows.shape[:-1].numel() >= _FEWEST
+        and (matrix.is_contiguous() or matrix.T.is_contiguous())
+        and torch.backends.mkldnn.enabled
+        and not torch.is_grad_enabled()  # It has no derivative.
+    ):
+        return torch.ops.mkldnn._linear_pointwise(rows, matrix.T, None, "none", [], "")
+    if rows.shape[:-1].numel() < _FEW and matrix.T.is_contiguous():
+        # This way round, BLAS does not have to repack the large matrix.
+        return (matrix.T @ rows.flatten(0, -2).T).T.contiguous().view(*rows.shape[:-1], -1)
+    return rows @ matrix

@@ -1,0 +1,32 @@
+"""Whichever library makes a product with a model's matrix, it is that product."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import close
+
+from alti_lens.linear import times
+
+
+@given(
+    rows=st.sampled_from([(1,), (1, 3), (9,), (2, 35), (2, 3, 4)]),
+    sizes=st.tuples(st.integers(1, 70), st.integers(1, 70)),
+    layout=st.sampled_from(["rows", "columns", "some columns", "some rows", "one row"]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    mode=st.sampled_from([torch.no_grad, torch.inference_mode, torch.enable_grad]),
+)
+def test_any_layout_and_mode(rows, sizes, layout, dtype, mode):
+    (d_in, d_out), _ = sizes, torch.manual_seed(sum(sizes))
+    wide = torch.randn(d_in + 3, d_out + 2, dtype=dtype)
+    matrix = {
+        "rows": wide[3:, 2:].contiguous(),
+        "columns": wide.T[2:, 3:].contiguous().T,
+        "some columns": wide[3:, 2:],
+        "some rows": wide[:, 2:].contiguous()[3:],
+        "one row": wide[:1, 2:].expand(d_in, -1),
+    }[layout].requires_grad_()
+    given = torch.randn(2 * d_in, *rows).movedim(0, -1)[..., ::2]
+    with mode():
+        made = times(given, matrix)
+    assert (made.dtype, made.requires_grad) == (dtype, mode is torch.enable_grad)
+    close(made.detach().float(), (given[..., None].double() * matrix.detach()).sum(-2), 1e-4)
