@@ -31,7 +31,7 @@ class SumByOwner(Scores):
     def job(self, row: Value, head: Value, tile: Value) -> None:
         b, args, top = self.b, self.args, self.b.mul(tile, INT(self.tile))
         reads, made = self.room(DEEPEST), self.room(self.at_once)
-        self.lay_out(reads, "reads", row, head, top, args["d_head"])
+        self.lay_out_dests(reads, "reads", row, head, top, args["d_head"])
         with self.loop(args["sources"], self.at_once) as (first,):
             sources = self.run_of(first, args["sources"])
             with b.if_then(self.sees_any(row, top, sources)):
