@@ -12,6 +12,7 @@ from ..trace import Pattern
 from .llvm import Compiled
 from .llvm_inputs import LIKE, Plain, in_rows
 from .llvm_reduce import Reduce
+from .llvm_sparse_kernel import SparseKernel
 from .llvm_weigh import Weigh
 from .llvm_writer import BLOCK, LEAST, LINE
 from .tile import CHUNK, Work
@@ -28,12 +29,17 @@ class Kernel:
 
     def __init__(self, heads: int, squares: bool, bfloat16: bool, cpu: str | None = None) -> None:
         self._reduce = Compiled(lambda lanes: Reduce(lanes, heads, squares, bfloat16), cpu)
+        self._sparse = None if squares else SparseKernel(heads, bfloat16, cpu)
         self._weigh, self._heads = _shared(Weigh, cpu), heads
         self._dtype = torch.bfloat16 if bfloat16 else torch.float32
 
     def __call__(self, work: Work) -> None:
         arranged = self._arranged(work)
-        self._run(arranged)
+        plain = Plain.of(work.pattern)
+        if plain and self._sparse and self._sparse.suits(arranged, plain):
+            self._sparse(arranged, plain)
+        else:
+            self._run(arranged, plain or work.pattern)
         if work.own is not None and arranged.own is not None and arranged.own is not work.own:
             work.own.copy_(arranged.own[..., : work.own.shape[-1]])
 
@@ -64,9 +70,8 @@ class Kernel:
         lengths = work.lengths.to("cpu", torch.int64).contiguous()
         return Work(work.pattern, value, W_O, whole, scale, work.out, own, lengths, work.causal)
 
-    def _run(self, work: Work) -> None:
+    def _run(self, work: Work, pattern: Pattern | Plain) -> None:
         (heads, depth, width), dests = work.W_O.shape, work.whole.shape[1]
-        pattern = Plain.of(work.pattern) or work.pattern
         threads, longest = torch.get_num_threads(), max(1, _SENT // (heads * BLOCK))
         parts = min(threads, -(-width // BLOCK))
         room = scratch("room", (threads, (depth + longest * heads) * BLOCK), LIKE)
@@ -106,7 +111,7 @@ class Kernel:
             work.out[rows, first:, columns] = out.sum(0)[..., : dests - first].mT
 
     def _packed(
-        self, pattern: "Pattern | Plain", rows: slice, first: int, columns: slice, causal: bool
+        self, pattern: Pattern | Plain, rows: slice, first: int, columns: slice, causal: bool
     ) -> Packed:
         """So that the kernel reads it from end to end. What overhangs is zero."""
         (batch, heads, dests, sources), tile = pattern.shape, self._reduce.tile

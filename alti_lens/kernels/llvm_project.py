@@ -22,7 +22,8 @@ class Project(Writer):
         self.heads, self.bfloat16 = heads, bfloat16
         # At once. Eight sums would be too few to keep AVX2's multipliers busy.
         self.vectors, self.tokens = (4, 4) if lanes == 16 else (2, 6)
-        self.panel = self.address("room", self.thread())
+        self.worker = self.thread()
+        self.panel = self.address("room", self.worker)
         self.sent = self.b.gep(self.panel, [self.b.mul(self.args["depth"], INT(BLOCK))])
 
     def project(self, rows: Span, sources: Span, block: Span) -> None:

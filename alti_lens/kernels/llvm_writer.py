@@ -63,7 +63,7 @@ class Writer:
 
     @contextmanager
     def loop(
-        self, stop: Value, step: int = 1, start: Value = None, carried: Any = ()
+        self, stop: Value, step: int | Value = 1, start: Value = None, carried: Any = ()
     ) -> Iterator[list[Value]]:
         """`for index in range(start, stop, step)`, with values that `carry` hands to the next turn.
 
@@ -77,7 +77,8 @@ class Writer:
         variables = [b.phi(value.type) for value in initial]
         with b.if_then(b.icmp_signed("<", variables[0], stop)):
             yield list(variables)
-            following = [b.add(variables[0], INT(step)), *(self.carried if carried else ())]
+            step = INT(step) if isinstance(step, int) else step
+            following = [b.add(variables[0], step), *(self.carried if carried else ())]
             for variable, first, then in zip(variables, initial, following, strict=True):
                 variable.add_incoming(first, before)
                 variable.add_incoming(then, b.block)

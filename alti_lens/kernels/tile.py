@@ -36,7 +36,7 @@ class Work:
     value: Float[Tensor, "batch src group d_head"]
     W_O: Float[Tensor, "head d_head d_model"]
     whole: Stream
-    scale: Float[Tensor, "batch dest"]
+    scale: Float[Tensor, "batch dest"]  # positive
     out: Float[Tensor, "batch dest src"]
     own: Stream | None
     lengths: Int[Tensor, " batch"]  # rows from here on are padding

@@ -14,7 +14,16 @@ from reductions import dense, problem, proximity
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.kernels import llvm, llvm_kernel, llvm_owner_kernel, owners, reduction, tile, tiled
+from alti_lens.kernels import (
+    llvm,
+    llvm_kernel,
+    llvm_owner_kernel,
+    llvm_sparse_kernel,
+    owners,
+    reduction,
+    tile,
+    tiled,
+)
 from alti_lens.methods.contributions import contributions
 from alti_lens.patterns import ComputedPattern
 from alti_lens.scratch import scratch
@@ -48,7 +57,7 @@ def computing(way, threads, budget):
         patch.setitem(tiled._TILE, "cpu", budget)
         patch.setattr(llvm_kernel, "_FEWEST", 1)
         patch.setattr(llvm_kernel, "_SENT", budget)
-        for module in (llvm_kernel, llvm_owner_kernel, reduction):
+        for module in (llvm_kernel, llvm_owner_kernel, llvm_sparse_kernel, reduction):
             patch.setattr(module, "scratch", lambda *given: scratch(*given).fill_(torch.nan))
         if "without" in way:
             patch.setattr(llvm, "_openmp", lambda: None)
@@ -123,6 +132,80 @@ def test_queries_keys_and_weights_in_any_layout(
         close(raw[row, :length], expected[row, :length], 2e-4 + 2e-5 * width)
     columns = torch.randint(n, (batch, 3))
     close(pattern.at(columns), pick(weights.transpose(1, 2), columns), 2e-5)
+
+
+@contextmanager
+def sparsely(band=2048, cached=2**17):
+    """Short inputs too get the long ones' kernel, and no other."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"_SEEN": 16, "_BAND": band, "_SENT": cached}.items():
+            patch.setattr(llvm_sparse_kernel, name, value)
+        patch.delattr(llvm_kernel.Kernel, "_run")
+        yield
+
+
+@settings(max_examples=80)
+@given(
+    lengths=st.lists(st.integers(1, 90), min_size=2, max_size=3),
+    sources=st.integers(32, 90),
+    groups=st.sampled_from([1, 2, 4]),
+    depths=st.sampled_from([(16, 16), (48, 32), (16, 80)]),
+    width=st.sampled_from([64, 192]),
+    kind=st.sampled_from(["causal", "both ways", "cross"]),
+    # From where every coordinate is under its bound, to where hardly any is.
+    size=st.sampled_from([0, 0.1, 3, 1000]),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    setting=st.tuples(st.sampled_from(["fused", "fused with AVX2"]), st.sampled_from([1, 2])),
+    room=st.tuples(st.sampled_from([5, 40, 2048]), st.sampled_from([1, 2**13, 2**17])),
+)
+def test_skipping_coordinates_under_a_bound_is_exact(
+    lengths, sources, groups, depths, width, kind, size, flags, setting, room
+):
+    batch, dests = len(lengths), max(32, *lengths)
+    sources, (has_sinks, is_transposed, is_half) = sources if kind == "cross" else dests, flags
+    torch.manual_seed(dests + sources)
+    q = torch.randn(batch, dests, 4, depths[0]).transpose(1, 2)
+    k, value = torch.randn(batch, sources, groups, sum(depths)).split(depths, -1)
+    value = value * torch.randn(batch, sources, 1, 1).exp()
+    W_O = torch.randint(-2, 3, (4, depths[1], width)) / 16  # bfloat16 holds their sums too.
+    W_O = W_O.permute(2, 0, 1).contiguous().permute(1, 2, 0) if is_transposed else W_O
+    whole, scale = size * torch.randn(batch, dests, width), torch.randn(batch, dests, 1).exp()
+    sinks, sharp = torch.randn(1, 4, 1, 1) if has_sinks else None, 2 / depths[0] ** 0.5
+
+    keys, values = (u.repeat_interleave(4 // groups, 2) for u in (k, value))
+    weights = (sharp * q.double() @ keys.double().permute(0, 2, 3, 1)).exp()
+    weights = weights.tril() if kind == "causal" else weights
+    weights /= weights.sum(-1, keepdim=True) + (sinks.exp() if has_sinks else 0)
+    parts = torch.einsum("bhij,bjhe,hed->bijd", weights, values.double(), W_O.double())
+    parts, y = parts * scale[..., None], whole.double()[:, :, None]
+    expected = (y.abs() - (y - parts).abs()).sum(-1)
+
+    pattern = ComputedPattern(q, k.transpose(1, 2), sharp, causal=kind == "causal", sinks=sinks)
+    terms = pattern, value, W_O.bfloat16() if is_half else W_O, whole, scale, torch.tensor(lengths)
+    with computing(*setting, 2**21), sparsely(*room), torch.no_grad():
+        raw, own = reduction.proximity(*terms, "l1", kind != "cross", kind == "causal")
+    assert raw.isfinite().all()
+    error = (raw - expected).abs() / (parts.abs().sum(-1) + 1e-6)
+    assert all(error[row, :length].max() < 3e-5 for row, length in enumerate(lengths))
+    if kind != "cross":
+        torch.testing.assert_close(own, parts.diagonal(0, 1, 2).mT.float(), rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "bart"])
+def test_a_model_gives_the_same_numbers_with_coordinates_skipped(family, monkeypatch):
+    width = "d_model" if family == "bart" else "hidden_size"
+    model = tiny.hugging_face(family, attn_implementation="sdpa", **{width: 64}, head_dim=16)
+    rows = [tiny.ids(45), tiny.ids(45, 1)]
+
+    def explained():
+        return al.alti_plus(model, rows, rows) if family == "bart" else al.alti(model, rows)
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with sparsely():
+        results = explained()
+    monkeypatch.setenv("ALTI_LENS_KERNEL", "torch")
+    for result, expected in zip(results, explained(), strict=True):
+        same_numbers(result, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,0 +1,95 @@
+"""The side in torch of `SparseReduce`: when it pays, its buffers, and what its code assumes."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..linear import times
+from ..scratch import scratch
+from .llvm import Compiled
+from .llvm_inputs import LIKE, Plain, fits_the_stack, in_rows
+from .llvm_scores import as_number
+from .llvm_sparse import SparseReduce
+from .llvm_writer import BLOCK, LEAST, LINE, VECTORS
+from .tile import Work, sign
+
+_SEEN = 224  # sources of the average destination, from which on it is the quicker kernel
+_SENT = 2**17  # elements of `value @ W_O` for a vector of sources: half of a second-level cache
+_BAND = 2048  # destinations, whose pattern a thread holds
+_TILE = VECTORS * LINE  # sources, on the widest processors
+
+
+@dataclass
+class SparseKernel:
+    heads: int
+    bfloat16: bool
+    cpu: str | None = None
+
+    @functools.cached_property
+    def _reduce(self) -> Compiled:
+        return Compiled(lambda lanes: SparseReduce(lanes, self.heads, self.bfloat16), self.cpu)
+
+    def suits(self, work: Work, pattern: Plain) -> bool:
+        (batch, dests, sources), (_, depth, width) = work.out.shape, work.W_O.shape
+        return (
+            min(dests, sources) >= _SEEN * (1 + pattern.causal)
+            and batch * (sources // _TILE) >= torch.get_num_threads()
+            and width % BLOCK == 0
+            and fits_the_stack(depth)
+            and pattern.key.shape[1] == work.value.shape[2]
+            and work.out.shape == (pattern.shape[0], *pattern.shape[2:])
+            and in_rows(work.out) is work.out
+        )
+
+    def __call__(self, work: Work, pattern: Plain) -> None:
+        """`work` is as the dense kernel arranges it."""
+        (batch, dests, sources), (heads, depth, width) = work.out.shape, work.W_O.shape
+        threads, tile = torch.get_num_threads(), self._reduce.tile
+        lanes, band = tile // VECTORS, min(_BAND, dests)
+        blocks = -(-width * heads * lanes // _SENT)
+        block = -(-width // (blocks * BLOCK)) * BLOCK
+        reads = times(sign(work.whole), work.W_O.flatten(0, 1).T).unflatten(-1, (heads, depth))
+
+        def room(use: str, rows: int, vectors: int) -> Tensor:
+            return scratch(use, (threads, VECTORS, rows, vectors * lanes), LIKE)
+
+        self._reduce(
+            threads,
+            query=pattern.query,
+            key=pattern.key,
+            totals=pattern.totals,
+            sharpness=as_number(pattern.scale),
+            causal=pattern.causal,
+            value=work.value,
+            weight=work.W_O,
+            reads=in_rows(reads).transpose(1, 2),
+            whole=work.whole,
+            scale=work.scale,
+            lengths=work.lengths,
+            out=work.out,
+            own=0 if work.own is None else work.own,
+            diagonal=0 if work.own is None else _diagonal(pattern),
+            room=scratch("room", (threads, (depth + tile * heads) * BLOCK), LIKE),
+            pattern=room("packed", band + lanes, heads),
+            sums=room("out", band + lanes, 1),
+            by_source=room("sent", block, heads),
+            batch=batch,
+            dests=dests,
+            sources=sources,
+            width=width,
+            depth=depth,
+            d_key=pattern.key.shape[-1],
+            share=heads // work.value.shape[2],
+            band=band,
+            block=block,
+        )
+
+
+def _diagonal(pattern: Plain) -> Float[Tensor, "batch head dest"]:
+    query = pattern.query.unflatten(1, (pattern.key.shape[1], -1))
+    scores = torch.linalg.vecdot(query, pattern.key[:, :, None]).flatten(1, 2)
+    bits = (pattern.scale * scores - pattern.totals).contiguous()
+    return torch.threshold_(bits, LEAST, -torch.inf).exp2_()
