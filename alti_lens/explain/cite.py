@@ -142,7 +142,7 @@ def _estimated(
     host.require_attention("taking a source out of a softmax", 'method="logit"')
     columns = torch.arange(len(case.prompt) - 1, length)[None]
     trail = logit.Trail(columns, lazily=True)
-    scores = torch.zeros(len(case.answer), groups, dtype=torch.float32, device=host.device)
+    scores = torch.zeros(groups, len(case.answer), dtype=torch.float32, device=host.device)
 
     def keep(step: Step) -> None:
         trail.add(step)
@@ -157,7 +157,7 @@ def _estimated(
     with torch.autocast(host.device.type, enabled=False):
         objective = objectives.of_logprobs(head, torch.tensor([case.answer]))
         logit.decompose(trail, objective, host.n_layers, host.n_heads, [length], visit)
-    return scores.cpu(), objective.value[0].cpu(), head
+    return scores.T.cpu(), objective.value[0].cpu(), head
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from ..patterns import ComputedPattern
 from ..scratch import derived, scratch
-from ..trace import Pattern, Reads
+from ..trace import Attention, Reads
 from .llvm import Compiled
 from .llvm_inputs import LIKE, Plain, fits_the_stack, in_rows
 from .llvm_owners import SumByOwner
@@ -21,13 +21,14 @@ class OwnerKernel:
 
     def __call__(
         self,
-        pattern: Pattern,
-        value: Float[Tensor, "1 src group d_head"],
+        attention: Attention,
         reads: Reads,
         owners: Int[Tensor, " src"],
         count: int,
+        band: slice,
     ) -> Float[Tensor, "2 head owner query"] | None:
         """None for a pattern that it cannot make."""
+        pattern, value = attention.pattern, attention.value
         (batch, heads, dests, sources), d_head = pattern.shape, value.shape[-1]
         if not isinstance(pattern, ComputedPattern) or pattern.causal or not pattern.allowed:
             return None
@@ -41,31 +42,33 @@ class OwnerKernel:
             reads.shape == (batch, dests, heads, d_head)
             and value.shape[:2] == (batch, sources)
             and batch == 1
+            and 0 <= band.start < band.stop <= dests
             and 0 < len(owners) <= sources
             and 0 <= owners.min() <= owners.max() < count
         ):
             raise ValueError("The fused kernel got tensors that do not fit together.")
 
-        width = dests + -dests % self._sum.tile
+        height = band.stop - band.start
+        width = height + -height % self._sum.tile
         mask = functools.reduce(torch.logical_and, pattern.allowed)
 
         def by_source() -> Tensor:
-            whole = mask[:, 0].expand(1, dests, sources)[..., : len(owners)]
-            return pad(whole.mT, (0, width - dests)).contiguous()
+            whole = mask[:, 0].expand(1, dests, sources)[:, band, : len(owners)]
+            return pad(whole.mT, (0, width - height)).contiguous()
 
         sums = scratch("sums", (2, 1, heads, count, width), LIKE).zero_()
         self._sum(
             torch.get_num_threads(),
-            **plain.arguments(),
+            **plain.arguments(dest=band.start),
             batch=1,
-            dests=dests,
+            dests=height,
             sources=len(owners),
             d_head=d_head,
-            reads=in_rows(reads).transpose(1, 2),
+            reads=in_rows(reads[:, band]).transpose(1, 2),
             value=in_rows(value).transpose(1, 2),
-            allowed=derived(mask, ("by source", width, len(owners)), by_source),
+            allowed=derived(mask, ("by source", band.start, height, width, len(owners)), by_source),
             owners=owners.to(torch.int64).contiguous(),
             weights=sums[0],
             parts=sums[1],
         )
-        return sums[:, 0, ..., :dests]
+        return sums[:, 0, ..., :height]

@@ -29,11 +29,15 @@ _QUESTION = 24
 _TOKENS, _PART, _MOST_TRIALS = 128, 0.55, 32
 
 
-def removed(attention: Attention, reads: Reads, owners: Owners, groups: int) -> ByGroup:
+def removed(
+    attention: Attention, reads: Reads, owners: Owners, groups: int
+) -> Float[Tensor, "group target"]:
     """`owners` may end early: later positions count only through the heads' real outputs."""
-    weights, parts = by_owner(attention, reads, owners, groups)
-    parts.addcmul_(weights, along(reads, attention.z)[0].T.contiguous()[:, None], value=-1)
-    return parts.div_(weights.neg_().add_(1 + _SLACK)).sum(0).T
+    outputs, scores = along(reads, attention.z)[0].T.contiguous()[:, None], []
+    for band, (weights, parts) in by_owner(attention, reads, owners, groups):
+        parts.addcmul_(weights, outputs[..., band], value=-1)
+        scores.append(parts.div_(weights.neg_().add_(1 + _SLACK)).sum(0))
+    return torch.cat(scores, 1)
 
 
 def plan(

@@ -286,7 +286,10 @@ def test_sums_by_owner_are_those_of_the_whole_pattern(
         patch.setattr(llvm, "owner_kernel", lambda: owner_kernel(cpu))
         if is_fused and depths[0] != 8 and depths[1] != 272:
             patch.delattr(owners, "_in_torch")
-        close(owners.by_owner(attention, reads, owned, 5), expected.mT, 2e-5)
+        sums = torch.full((2, 4, 5, queries), torch.nan)
+        for band, part in owners.by_owner(attention, reads, owned, 5):
+            sums[..., band] = part
+    close(sums, expected.mT, 2e-5)
 
 
 def test_the_fused_kernel_is_the_default_and_is_compiled_once():
