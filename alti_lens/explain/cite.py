@@ -144,9 +144,12 @@ def _estimated(
     trail = logit.Trail(columns, lazily=True)
     scores = torch.zeros(groups, len(case.answer), dtype=torch.float32, device=host.device)
 
+    # Where the answer is most of the input, what is kept of it is most of the memory.
+    holes_matter = _LONG <= length < 3 * len(case.prompt)
+
     def keep(step: Step) -> None:
         trail.add(step)
-        if length >= _LONG and step.attention:
+        if holes_matter and step.attention:
             return_free_memory(step.layer, step.output.device)
 
     def visit(attention: Attention, reads: Reads) -> None:
