@@ -213,12 +213,14 @@ def retrieval(model, context, answer, reasons=False):
 def cite(options):
     model = plain(SMOL, options.device)
     header("SmolLM2-135M, context + answer", "forward, ms", "removal-direct", "removal")
-    lengths = (1020, 30), (330, 15), (330, 120), (330, 330), (330, 1500), (60, 600)
+    lengths = (1020, 30), (330, 15), (330, 120), (330, 330), (330, 1500), (60, 600), (60, 15)
     table = {"{:,} + {:,}".format(*pair): retrieval(model, *pair) for pair in lengths}
-    table["330 + 1,500 of reasoning"] = retrieval(model, 330, 1500, reasons=True)
+    for length in (1500, 4000):
+        table[f"330 + {length:,} of reasoning"] = retrieval(model, 330, length, reasons=True)
     for name, (forward, calls) in table.items():
-        unit, costs = ratios(forward, calls, options.device, 150)
-        row(name, f"{unit * 1e3:,.0f}", *(f"{cost:.2f}" for cost in costs.values()))
+        if re.search(options.only, name):
+            unit, costs = ratios(forward, calls, options.device, 15 if options.quick else 75)
+            row(name, f"{unit * 1e3:,.0f}", *(f"{cost:.2f}" for cost in costs.values()))
 
 
 def mixers(options):
@@ -357,7 +359,7 @@ def main():
     parser.add_argument(
         "--device", default="cpu", choices=["cpu", "cuda", "mps"], help="for speed and memory"
     )
-    parser.add_argument("--only", default="", help="only the speed cases whose name matches this")
+    parser.add_argument("--only", default="", help="only the timed cases whose name matches this")
     parser.add_argument("--quick", action="store_true", help="fewer rounds, and no other methods")
     parser.add_argument("--blimp", metavar="PATH", help="for runs (default: download it)")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
