@@ -115,7 +115,7 @@ def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if not fits or tuple(shape[:-1]) not in ((batch, heads, dests), (batch * heads, dests)):
         return None
     in_place = func.__name__.startswith("__i") or func.__name__[-1] == "_" != func.__name__[-2]
-    states = tree_map(lambda u: u.state if isinstance(u, Lazy) else u, (args, kwargs))
+    states = _as_states(args), dict(zip(kwargs, _as_states([*kwargs.values()]), strict=True))
 
     def compute() -> Tensor:
         args, kwargs = tree_map(lambda u: u.compute() if isinstance(u, State) else u, states)
@@ -129,6 +129,13 @@ def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         indices = Lazy.of(State(form, now, lambda: compute()[1]), shape, like.long())
         return torch.return_types.max((values, indices))
     return None if in_place else Lazy.of(State(form, now, compute), shape, like)
+
+
+def _as_states(u: Any) -> Any:
+    """As they are now, since a later step may be in place. `tree_map` is ten times slower."""
+    if type(u) in (list, tuple):
+        return type(u)(map(_as_states, u))
+    return u.state if isinstance(u, Lazy) else u
 
 
 def _changes_nothing(name: str, now: Stage, rest: list[Any]) -> bool:
@@ -148,7 +155,9 @@ def _rescored(
     rest, is_bare = [u for u in given if u is not lazy], not (form.biases or form.allowed)
 
     def spread(u: Any) -> bool:
-        return isinstance(u, Tensor) and torch.broadcast_shapes(u.shape, lazy.shape) == lazy.shape
+        if not isinstance(u, Tensor) or u.ndim > lazy.ndim:
+            return False
+        return all(n in (1, m) for n, m in zip(u.shape[::-1], lazy.shape[::-1], strict=False))
 
     def aligned(u: Tensor) -> Tensor:
         return by_head(u, form.shape[0]) if lazy.ndim == 3 else u[(None,) * (4 - u.ndim)]
