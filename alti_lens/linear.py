@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 _FEWEST = 8  # rows, for which oneDNN's fixed cost pays
-_FEW = 64
+_FEW = 64  # rows
 # On AMD processors, the BLAS behind torch's own product runs at under half of oneDNN's speed.
 _ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
 

@@ -40,7 +40,8 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def is_quantised(module: nn.Module) -> bool:
-    return any(not u.is_floating_point() or u.element_size() < 2 for u in module.parameters())
+    weights = getattr(module, "original_component", module).parameters()
+    return any(not u.is_floating_point() or u.element_size() < 2 for u in weights)
 
 
 def is_readable(module: Any) -> bool:

@@ -155,11 +155,15 @@ class Host(ABC):
     def n_layers(self) -> int:
         return sum(len(self.layers(stack)) for stack in self.wiring.stacks)
 
-    @property
+    @functools.cached_property
     def causal(self) -> bool:
         """Whether the last stack is known to look only backwards."""
         both_ways = self.kind == "encoder" or self.setting("use_bidirectional_attention")
         return self.family.tested and not both_ways
+
+    @functools.cached_property
+    def branch_scale(self) -> float:
+        return float(self.setting(self.family.branch_scale, 1))
 
     def gain(self, norm: Any, weight: Tensor) -> Float[Tensor, " d_model"]:
         """What a norm with this weight multiplies by."""

@@ -51,7 +51,7 @@ class BlockReader:
         self.blame = Blame(self.block, self.where, self.seen.live, host.hooks)
         padded = feed[stack.name]
         self.shape, self.mask = padded.mask.shape, None if padded.is_full else padded.mask
-        self.multiplier = float(host.setting(host.family.branch_scale, 1))
+        self.multiplier = host.branch_scale
         self.device, self.tolerance = host.device, 0.0
 
     def steps(self, *, whole: bool = True) -> list[Step]:
