@@ -5,9 +5,12 @@ import platform
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 _FEWEST = 8  # rows, for which oneDNN's fixed cost pays
 _FEW = 64  # rows
+# oneDNN keeps about half a megabyte for each shape that it has met, so it meets only a few.
+_STEP, _MOST = 16, 512  # rows
 # On AMD processors, the BLAS behind torch's own product runs at under half of oneDNN's speed.
 _ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
 
@@ -26,8 +29,16 @@ def times(
         and torch.backends.mkldnn.enabled
         and not torch.is_grad_enabled()  # It has no derivative.
     ):
-        return torch.ops.mkldnn._linear_pointwise(rows, matrix.T, None, "none", [], "")
+        parts = [_by_onednn(some, matrix) for some in rows.flatten(0, -2).split(_MOST)]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*rows.shape[:-1], -1)
     if rows.shape[:-1].numel() < _FEW and matrix.T.is_contiguous():
         # This way round, BLAS does not have to repack the large matrix.
         return (matrix.T @ rows.flatten(0, -2).T).T.contiguous().view(*rows.shape[:-1], -1)
     return rows @ matrix
+
+
+def _by_onednn(
+    rows: Float[Tensor, "row d_in"], matrix: Float[Tensor, "d_in d_out"]
+) -> Float[Tensor, "row d_out"]:
+    padded = pad(rows, (0, 0, 0, extra)) if (extra := -len(rows) % _STEP) else rows
+    return torch.ops.mkldnn._linear_pointwise(padded, matrix.T, None, "none", [], "")[: len(rows)]

@@ -1,15 +1,17 @@
 """Whichever library makes a product with a model's matrix, it is that product."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import close
 
+from alti_lens import linear
 from alti_lens.linear import times
 
 
 @given(
-    rows=st.sampled_from([(1,), (1, 3), (9,), (2, 35), (2, 3, 4)]),
+    rows=st.sampled_from([(1,), (1, 3), (9,), (2, 35), (32,), (3, 343), (2, 3, 4)]),
     sizes=st.tuples(st.integers(1, 70), st.integers(1, 70)),
     layout=st.sampled_from(["rows", "columns", "some columns", "some rows", "one row"]),
     dtype=st.sampled_from([torch.float32, torch.float64]),
@@ -30,3 +32,12 @@ def test_any_layout_and_mode(rows, sizes, layout, dtype, mode):
         made = times(given, matrix)
     assert (made.dtype, made.requires_grad) == (dtype, mode is torch.enable_grad)
     close(made.detach().float(), (given[..., None].double() * matrix.detach()).sum(-2), 1e-4)
+
+
+@pytest.mark.skipif(not linear._ONEDNN, reason="needs oneDNN on x86")
+def test_onednn_meets_few_shapes_since_it_keeps_memory_for_each():
+    with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
+        for count in range(1, 2000, 7):
+            times(torch.ones(count, 2), torch.ones(2, 2))
+    shapes = {str(e.input_shapes) for e in profile.events() if e.name.startswith("mkldnn::")}
+    assert 0 < len(shapes) <= 32
