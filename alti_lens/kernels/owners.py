@@ -9,7 +9,7 @@ from ..scratch import moved
 from ..trace import ALL, Attention, Reads
 from . import llvm
 from .reduction import chosen_kernel
-from .tile import CHUNK
+from .tile import chunk_elements
 
 Sums = Float[Tensor, "2 head owner query"]
 _TILE = 32  # queries that the fused kernel takes at once
@@ -24,7 +24,7 @@ def by_owner(
     """
     _, queries, heads, _ = reads.shape
     fused = llvm.owner_kernel() if reads.is_cpu and chosen_kernel() == "fused" else None
-    height = max(1, _elements(reads) // (2 * heads * count * _TILE)) * _TILE
+    height = max(1, chunk_elements(reads) // (2 * heads * count * _TILE)) * _TILE
     for top in range(0, queries, height):
         band = slice(top, min(top + height, queries))
         sums = fused and fused(attention, reads, owners, count, band)
@@ -37,7 +37,8 @@ def _in_torch(
     (_, queries, heads, _), height = reads.shape, band.stop - band.start
     owners, sums = moved(owners, reads.device), reads.new_zeros(2, heads, count, height)
     before = attention.pattern.shape[3] - queries
-    run, seen = max(1, _elements(reads) // (heads * height)), min(len(owners), before + band.stop)
+    run = max(1, chunk_elements(reads) // (heads * height))
+    seen = min(len(owners), before + band.stop)
     for first in range(0, seen, run):
         some = slice(first, min(first + run, seen))
         seeing = slice(max(band.start, first - before), band.stop)
@@ -48,7 +49,3 @@ def _in_torch(
         ):
             total.index_add_(1, owners[some], terms[0].mT)  # Transposed, as both lie in memory.
     return sums
-
-
-def _elements(like: Tensor) -> int:
-    return CHUNK["cpu" if like.is_cpu else "other"]

@@ -15,6 +15,10 @@ from ..trace import Pattern, Stream
 CHUNK = {"cpu": 2**21, "other": 2**27}
 
 
+def chunk_elements(like: Tensor) -> int:
+    return CHUNK["cpu" if like.is_cpu else "other"]
+
+
 class Chunk(NamedTuple):
     rows: slice  # of the batch
     first: int  # the first destination that counts
@@ -55,7 +59,7 @@ class Work:
     def tiles(self) -> Iterator[Chunk]:
         """Chunks whose pattern and `value @ W_O` can both be held."""
         (heads, _, width), dests = self.W_O.shape, self.out.shape[1]
-        elements = CHUNK["cpu" if self.W_O.is_cpu else "other"]
+        elements = chunk_elements(self.W_O)
         return self.chunks(max(1, elements // (heads * max(width, dests))))
 
     def values(self, chunk: Chunk) -> Float[Tensor, "rows src head d_head"]:
