@@ -100,7 +100,7 @@ def test_what_all_keys_share_costs_no_digits(kind):
 @pytest.mark.parametrize("family", ["opt", "gpt2", "llama", "bert"])
 def test_a_bridge_with_sdpa(family):
     model = tiny.bridge(family)
-    expected = explained(model, family)
+    expected = from_stored(model, family)
     model.original_model.config._attn_implementation = "sdpa"
     all_same(explained(model, family), expected)
 
@@ -108,7 +108,7 @@ def test_a_bridge_with_sdpa(family):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 def test_flash_attention_is_stood_in_for_and_put_back(family):
     model = tiny.hugging_face(family)
-    expected = explained(model, family)
+    expected = from_stored(model, family)
     model.config._attn_implementation_internal = "flash_attention_2"
     all_same(explained(model, family), expected)
     with model.model.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
