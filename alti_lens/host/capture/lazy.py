@@ -132,7 +132,7 @@ def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _as_states(u: Any) -> Any:
-    """As they are now, since a later step may be in place. `tree_map` is ten times slower."""
+    """As they are now, since a later step may be in place. `tree_map` is slow for this."""
     if type(u) in (list, tuple):
         return type(u)(map(_as_states, u))
     return u.state if isinstance(u, Lazy) else u
