@@ -51,7 +51,6 @@ class SparseKernel:
         lanes, band = tile // VECTORS, min(_BAND, dests)
         blocks = -(-width * heads * lanes // _SENT)
         block = -(-width // (blocks * BLOCK)) * BLOCK
-        reads = times(sign(work.whole), work.W_O.flatten(0, 1).T).unflatten(-1, (heads, depth))
 
         def room(use: str, rows: int, vectors: int) -> Tensor:
             return scratch(use, (threads, VECTORS, rows, vectors * lanes), LIKE)
@@ -65,7 +64,7 @@ class SparseKernel:
             causal=pattern.causal,
             value=work.value,
             weight=work.W_O,
-            reads=in_rows(reads).transpose(1, 2),
+            reads=in_rows(_reads(work)).transpose(1, 2),
             whole=work.whole,
             scale=work.scale,
             lengths=work.lengths,
@@ -86,6 +85,14 @@ class SparseKernel:
             band=band,
             block=block,
         )
+
+
+def _reads(work: Work) -> Float[Tensor, "batch dest head d_head"]:
+    """In float32, as the dense kernel's sums are. Narrower weights are widened a head at a time."""
+    signs, W_O = sign(work.whole), work.W_O
+    if W_O.dtype == torch.float32:
+        return times(signs, W_O.flatten(0, 1).T).unflatten(-1, W_O.shape[:2])
+    return torch.stack([times(signs, head.float().T) for head in W_O], 2)
 
 
 def _diagonal(pattern: Plain) -> Float[Tensor, "batch head dest"]:

@@ -167,7 +167,7 @@ def test_skipping_coordinates_under_a_bound_is_exact(
     q = torch.randn(batch, dests, 4, depths[0]).transpose(1, 2)
     k, value = torch.randn(batch, sources, groups, sum(depths)).split(depths, -1)
     value = value * torch.randn(batch, sources, 1, 1).exp()
-    W_O = torch.randint(-2, 3, (4, depths[1], width)) / 16  # bfloat16 holds their sums too.
+    W_O = (torch.randn(4, depths[1], width) / 10).bfloat16().float()
     W_O = W_O.permute(2, 0, 1).contiguous().permute(1, 2, 0) if is_transposed else W_O
     whole, scale = size * torch.randn(batch, dests, width), torch.randn(batch, dests, 1).exp()
     sinks, sharp = torch.randn(1, 4, 1, 1) if has_sinks else None, 2 / depths[0] ** 0.5
