@@ -54,7 +54,7 @@ class Compiled:
 
 @functools.cache
 def kernel(heads: int, squares: bool, bfloat16: bool) -> Callable[[Work], None] | None:
-    with _or_torch_path():
+    with or_slower_path():
         from .llvm_kernel import Kernel
 
         return Kernel(heads, squares, bfloat16)
@@ -63,7 +63,7 @@ def kernel(heads: int, squares: bool, bfloat16: bool) -> Callable[[Work], None] 
 
 @functools.cache
 def owner_kernel() -> Callable[..., Tensor | None] | None:
-    with _or_torch_path():
+    with or_slower_path():
         from .llvm_owner_kernel import OwnerKernel
 
         return OwnerKernel()
@@ -71,12 +71,12 @@ def owner_kernel() -> Callable[..., Tensor | None] | None:
 
 
 @contextmanager
-def _or_torch_path() -> Iterator[None]:
+def or_slower_path() -> Iterator[None]:
     try:
         yield
     except (ImportError, OSError, RuntimeError) as error:
         warn(
-            f"The fused CPU kernel is not available ({error}). The torch path gives the same "
+            f"A fused CPU kernel is not available ({error}). Another path gives the same "
             "numbers more slowly. Reinstall llvmlite, or set ALTI_LENS_KERNEL=torch."
         )
 

@@ -9,17 +9,16 @@ from torch import Tensor
 
 from ..linear import times
 from ..scratch import scratch
-from .llvm import Compiled
+from .llvm import Compiled, or_slower_path
 from .llvm_inputs import LIKE, Plain, fits_the_stack, in_rows
 from .llvm_scores import as_number
 from .llvm_sparse import SparseReduce
-from .llvm_writer import BLOCK, LEAST, LINE, VECTORS
+from .llvm_writer import BLOCK, LEAST, VECTORS
 from .tile import Work, sign
 
 _SEEN = 224  # sources of the average destination, from which on it is the quicker kernel
 _SENT = 2**17  # elements of `value @ W_O` for a vector of sources: half of a second-level cache
 _BAND = 2048  # destinations, whose pattern a thread holds
-_TILE = VECTORS * LINE  # sources, on the widest processors
 
 
 @dataclass
@@ -29,23 +28,27 @@ class SparseKernel:
     cpu: str | None = None
 
     @functools.cached_property
-    def _reduce(self) -> Compiled:
-        return Compiled(lambda lanes: SparseReduce(lanes, self.heads, self.bfloat16), self.cpu)
+    def _reduce(self) -> Compiled | None:
+        with or_slower_path():
+            return Compiled(lambda lanes: SparseReduce(lanes, self.heads, self.bfloat16), self.cpu)
+        return None
 
     def suits(self, work: Work, pattern: Plain) -> bool:
         (batch, dests, sources), (_, depth, width) = work.out.shape, work.W_O.shape
         return (
             min(dests, sources) >= _SEEN * (1 + pattern.causal)
-            and batch * (sources // _TILE) >= torch.get_num_threads()
             and width % BLOCK == 0
             and fits_the_stack(depth)
             and pattern.key.shape[1] == work.value.shape[2]
             and work.out.shape == (pattern.shape[0], *pattern.shape[2:])
             and in_rows(work.out) is work.out
+            and self._reduce is not None
+            and batch * (sources // self._reduce.tile) >= torch.get_num_threads()
         )
 
     def __call__(self, work: Work, pattern: Plain) -> None:
         """`work` is as the dense kernel arranges it."""
+        assert self._reduce is not None
         (batch, dests, sources), (heads, depth, width) = work.out.shape, work.W_O.shape
         threads, tile = torch.get_num_threads(), self._reduce.tile
         lanes, band = tile // VECTORS, min(_BAND, dests)

@@ -310,6 +310,20 @@ def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
         same_numbers(al.alti(model, tiny.ids(9)), expected)
 
 
+def test_without_the_long_inputs_kernel_the_dense_one_takes_over(monkeypatch):
+    model = tiny.hugging_face("llama", attn_implementation="sdpa", hidden_size=64, head_dim=16)
+    expected = al.alti(model, tiny.ids(45))
+
+    def broken(*_):
+        raise OSError("no executable memory")
+
+    monkeypatch.setattr(llvm_sparse_kernel, "_SEEN", 16)
+    monkeypatch.setattr(llvm_sparse_kernel, "Compiled", broken)
+    monkeypatch.setattr(llvm, "kernel", functools.cache(llvm.kernel.__wrapped__))
+    with pytest.warns(al.AltiWarning, match="no executable memory"):
+        same_numbers(al.alti(model, tiny.ids(45)), expected)
+
+
 def test_a_small_part_of_a_large_whole_keeps_its_digits():
     pattern, value, W_O, whole, scale = problem(0, 1, 4, 6, 6, 64, 0)
     arguments = pattern * 1e-4, value, W_O, whole * 1e4, scale
