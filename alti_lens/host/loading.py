@@ -66,6 +66,11 @@ def loading(name: str, progress: bool = True) -> Iterator[None]:
             yield
     except AltiError:
         raise
+    except ImportError as error:
+        raise AltiError(
+            f"Loading {name!r} needs a package that is missing or of the wrong version "
+            f"({first_line(error)}). Install or upgrade that one; `pip check` lists conflicts."
+        ) from error
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         raise AltiError(
             f"Could not load the model {name!r} ({first_line(error)}). Check its name on "

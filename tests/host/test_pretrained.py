@@ -118,6 +118,16 @@ def test_load_reads_a_folder_and_keeps_its_head(tmp_path, family):
     assert al.alti_logit(model, tokens, pos=0).info.weight_processing == ()
 
 
+def test_load_blames_a_missing_package_and_not_the_name(tmp_path, monkeypatch):
+    def lacking(*_, **__):
+        raise ModuleNotFoundError("No module named 'tiktoken'")
+
+    tiny.hugging_face("gpt2").save_pretrained(tmp_path)
+    monkeypatch.setattr("transformers.GPT2LMHeadModel.from_pretrained", lacking)
+    with pytest.raises(al.AltiError, match=r"needs a package.*tiktoken.*pip check"):
+        al.load(tmp_path)
+
+
 def test_load_refuses_what_it_cannot_load(tmp_path):
     with pytest.raises(al.AltiError, match=r"Could not load.*give a folder"):
         al.load(tmp_path / "missing")
