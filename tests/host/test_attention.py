@@ -259,3 +259,12 @@ def test_a_last_mlp_of_the_users_own_runs_whole():
     model.model.layers[-1].mlp.act_fn = Mixing()
     logits = tiny.logits(model, ROWS[0])[-1]
     close(al.alti_logit(model, ROWS[0], 5).logit, logits[5], 1e-4)
+
+
+def test_fused_attention_gets_unbroken_rows_of_a_permuted_bias():
+    """Torch 2.6 reads a mask's last axis as if its stride were 1."""
+    name = "_scaled_dot_product_flash_attention_for_cpu"
+    with mock.patch.object(torch, name, wraps=getattr(torch, name)) as fused:
+        al.alti_plus(tiny.hugging_face("t5"), tiny.ids(7), tiny.ids(5))
+    masks = [call.kwargs["attn_mask"] for call in fused.call_args_list]
+    assert {mask.stride(-1) for mask in masks if mask is not None} == {1}

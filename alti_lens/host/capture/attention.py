@@ -181,12 +181,12 @@ class Watch(TorchFunctionMode):
             if not (_CPU_GROUPS and query.is_cpu and key.shape[1::2] == value.shape[1::2]):
                 key, shared = (_per_head(u, form.shape[1]) for u in (key, value))
             if mask is not None and (mask.is_floating_point() or query.is_cpu):
-                mask = (mask if mask.is_floating_point() else mask.float().log()).to(value)
+                mask = _unbroken(
+                    (mask if mask.is_floating_point() else mask.float().log()).to(value)
+                )
             options: Any = {"is_causal": form.causal, "attn_mask": mask, "scale": form.scale}
             if query.is_cpu and key.shape[-1] == value.shape[-1]:
-                terms: Any = (
-                    u if u.stride(-1) == 1 else u.contiguous() for u in (query, key, shared)
-                )
+                terms: Any = map(_unbroken, (query, key, shared))
                 z, totals = torch._scaled_dot_product_flash_attention_for_cpu(*terms, **options)
                 if form.sinks is not None:
                     with_sinks = torch.logaddexp(totals, form.sinks[..., 0].to(totals))
@@ -220,6 +220,11 @@ class Watch(TorchFunctionMode):
             )
             self._mask = mask, bool(fits.all())
         return self._mask[1]
+
+
+def _unbroken(u: Tensor) -> Tensor:
+    """Fused attention assumes that of a last axis; in torch 2.6, of a mask's too (T5's is not)."""
+    return u if u.stride(-1) == 1 else u.contiguous()
 
 
 def _per_head(u: Tensor, heads: int) -> Tensor:
