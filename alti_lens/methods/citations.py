@@ -24,9 +24,10 @@ Trials = Int[Tensor, "trial target"]
 _SLACK = 0.05  # keeps the divisor from zero where a head sees nothing else
 # So many of the prompt's last tokens run again too: the question has read the source first.
 _QUESTION = 24
-# The trials' tokens: so many, and this part of the first pass's. Each attends to the whole context,
-# so together they cost about one more pass.
+# The trials' tokens: so many, and this part of the first pass's, but not more than all of those.
+# Each attends to the whole context, so together they cost about one more pass.
 _TOKENS, _PART, _MOST_TRIALS = 128, 0.55, 32
+_FEWEST_TOKENS = 80  # for a few trials on the shortest prompts, whatever they cost
 
 
 def removed(
@@ -45,7 +46,8 @@ def plan(
 ) -> Trials:
     """Each sentence gets the sources, and the reasoning before it, that move its tokens most."""
     groups, last = sources + reasoning, _rerun(len(estimates), length)
-    count = min(groups, _MOST_TRIALS, max(1, int(_TOKENS + _PART * length) // last))
+    tokens = max(_FEWEST_TOKENS, min(length, int(_TOKENS + _PART * length)))
+    count = min(groups, _MOST_TRIALS, max(1, tokens // last))
     trials = torch.full((count, len(estimates)), -1)
     for k, rows in reversed([*enumerate(sentences)]):
         moved = estimates[rows, : min(groups, sources + k)].abs().sum(0)

@@ -159,6 +159,13 @@ def test_a_log_probability_in_runs_of_the_vocabulary(seed, run, cap, kind):
     close(objective.direction, torch.autograd.grad(expected.sum(), features)[0], 1e-4)
 
 
+@given(length=st.integers(80, 9000), part=st.floats(0, 1), sources=st.integers(1, 50))
+def test_trials_take_no_more_tokens_than_the_first_pass(length, part, sources):
+    answer = max(1, int(part * length))
+    trials = citations.plan(torch.rand(answer, sources + 1), [[*range(answer)]], sources, 0, length)
+    assert 0 < len(trials) * min(length, answer + 23) <= length
+
+
 def test_where_few_trials_fit_each_statement_gets_its_own(saved, monkeypatch):
     model, story = plain(saved), " ".join(f"Box {k} holds {k * k} pears." for k in range(9))
     monkeypatch.setattr(citations, "_MOST_TRIALS", 2)
@@ -210,6 +217,7 @@ def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
     groups, said = [[1, 2, 3], [*range(5, 11)]], sources.Parts("c", [[*range(70 - prompt)]])
     case = Answered(ids[:prompt], ids[prompt:], sources.Parts("ab", groups), said, 0)
     monkeypatch.setattr(hiding, "_PACKED", 28)
+    monkeypatch.setattr(citations, "_FEWEST_TOKENS", 140)
     if rope == "default":
         monkeypatch.delattr(hiding, "whole")
     by_token, _ = cite.scored(Call(adapt(model)), case, "removal")
