@@ -1,4 +1,7 @@
-"""A model on a GPU gives the numbers that it gives on a CPU. Without a GPU, all of this skips."""
+"""A model on a GPU gives the numbers that it gives on a CPU.
+
+Without a GPU, tensors deny being on the CPU, so that at least our code for other devices runs.
+"""
 
 import copy
 import warnings
@@ -17,14 +20,25 @@ from alti_lens.baselines import BASELINES
 from alti_lens.host.capture import attention
 from alti_lens.kernels import tile
 
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.filterwarnings("ignore::UserWarning:transformer_lens"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:transformer_lens")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = "cuda"
 ROWS = [tiny.ids(19), tiny.ids(7, 1)]
-LONG = [tiny.ids(700), tiny.ids(333, 1)]
+LONG = [tiny.ids(n, k) for k, n in enumerate((700, 333) if torch.cuda.is_available() else (90, 43))]
 WIDE = {"hidden_size": 256, "num_attention_heads": 8, "max_position_embeddings": 700}
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    """Call it after the CPU's results are made."""
+
+    def move(model):
+        if torch.cuda.is_available():
+            return model.to(GPU)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+        return model
+
+    return move
 
 
 def explained(model, rows=ROWS):
@@ -51,14 +65,14 @@ def wide(family="llama", **options):
     "make", [tiny.hugging_face, pytest.param(tiny.bridge, marks=tiny.needs_bridge)]
 )
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5"])
-def test_each_host(make, family):
+def test_each_host(make, family, on_gpu):
     model = make(family)
-    all_same(explained(model), explained(model.to(GPU)))
+    all_same(explained(model), explained(on_gpu(model)))
 
 
 @pytest.mark.parametrize("kind", ["eager", "sdpa"])
 @pytest.mark.parametrize("family", tiny.DECODERS | tiny.ENCODERS | tiny.TRANSLATORS)
-def test_patterns_on_demand(family, kind, monkeypatch):
+def test_patterns_on_demand(family, kind, monkeypatch, on_gpu):
     uncapped = {"attn_logit_softcapping": None} if (family, kind) == ("gemma2", "sdpa") else {}
     eager = tiny.hugging_face(family, **uncapped)
     if kind == "sdpa" and not eager._supports_sdpa:
@@ -67,41 +81,42 @@ def test_patterns_on_demand(family, kind, monkeypatch):
     monkeypatch.setattr(attention, "SMALL", 0)
     monkeypatch.setitem(tile.CHUNK, "other", 1000)
     model = tiny.hugging_face(family, attn_implementation=kind, **uncapped)
-    all_same(explained(model.to(GPU)), expected)
+    all_same(explained(on_gpu(model)), expected)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "mamba2", "lfm2", "deepseek_v3", "gemma4_text"])
-def test_discovered_families(name):
+def test_discovered_families(name, on_gpu):
     if name not in transformers.CONFIG_MAPPING:
         pytest.skip("needs a newer transformers")
     model = architectures.build("decoder", name)
-    all_same(explained(model), explained(model.to(GPU)), 2e-3)
+    all_same(explained(model), explained(on_gpu(model)), 2e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "bert"])
 @pytest.mark.parametrize("kind", ["eager", "sdpa"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_long_inputs_in_each_dtype(family, kind, dtype, monkeypatch):
+def test_long_inputs_in_each_dtype(family, kind, dtype, monkeypatch, on_gpu):
     monkeypatch.setitem(tile.CHUNK, "other", 2**20)
     model = wide(family, attn_implementation=kind).to(dtype)
     exact = copy.deepcopy(model).float()
     allowed = max(1e-4, 10 * torch.finfo(dtype).eps)
-    for mix, expected in zip(al.alti(model.to(GPU), LONG), al.alti(exact, LONG), strict=True):
+    mixes, whole = al.alti(exact, LONG), al.alti_logit(exact, LONG[0], 5, 7, pos=-11).by_layer
+    for mix, expected in zip(al.alti(on_gpu(model), LONG), mixes, strict=True):
         assert (mix.layers - expected.layers).abs().sum(-1).mean() < allowed
         assert family == "bert" or not mix.layers.triu(1).any()
         assert family != "mistral" or not mix.layers.tril(-4).any()
-    why, expected = (al.alti_logit(m, LONG[0], 5, 7, pos=690) for m in (model, exact))
-    assert (why.by_layer - expected.by_layer).norm() < allowed * expected.by_layer.norm()
+    why = al.alti_logit(model, LONG[0], 5, 7, pos=-11)
+    assert (why.by_layer - whole).norm() < allowed * whole.norm()
 
 
 @pytest.mark.parametrize(
     "method",
     ["alti", "alti-logit", "logit", "best", *(k for k, m in BASELINES.items() if m.tokens)],
 )
-def test_each_method(method):
+def test_each_method(method, on_gpu):
     model = tiny.hugging_face("llama", attn_implementation="sdpa")
     expected = al.attribute(model, ROWS, 5, 7, method=method)
-    all_same(al.attribute(model.to(GPU), ROWS, 5, 7, method=method), expected, 1e-3)
+    all_same(al.attribute(on_gpu(model), ROWS, 5, 7, method=method), expected, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -117,19 +132,20 @@ def test_each_method(method):
         ),
     ],
 )
-def test_each_verb(call):
+def test_each_verb(call, on_gpu):
     model = tiny.hugging_face("llama", attn_implementation="sdpa")
-    all_same(call(model), call(model.to(GPU)))
+    all_same(call(model), call(on_gpu(model)))
 
 
 @pytest.mark.parametrize("method", ["removal", "removal-direct", "attnlrp"])
-def test_citations(method, folder):
+def test_citations(method, folder, on_gpu):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder("llama"))
     asked = "Ann is tall. Bob is short. Cy is here.", " Bob is short."
     expected = al.cite(model, *asked, method=method)
-    all_same([al.cite(model.to(GPU), *asked, method=method)], [expected], 1e-3)
+    all_same([al.cite(on_gpu(model), *asked, method=method)], [expected], 1e-3)
 
 
+@needs_gpu
 def test_a_run(folder, tmp_path):
     pandas.DataFrame({"text": ["The keys", "A key to the cabinet"]}).to_csv(
         tmp_path / "rows.csv", index=False
@@ -145,13 +161,14 @@ def test_a_run(folder, tmp_path):
 @pytest.mark.parametrize(
     "edit", [lambda u: u + 1, lambda u: u - u.mean(-1, keepdim=True), lambda u: u.flip(-1).relu()]
 )
-def test_edits(edit):
+def test_edits(edit, on_gpu):
     model = tiny.hugging_face("llama", attn_implementation="sdpa")
     model.model.layers[0].register_forward_hook(lambda _, __, out: edit(out))
     model.model.layers[1].self_attn.o_proj.register_forward_pre_hook(lambda _, u: edit(u[0]))
-    all_same(explained(model), explained(model.to(GPU)))
+    all_same(explained(model), explained(on_gpu(model)))
 
 
+@needs_gpu
 def test_layers_on_two_devices():
     model = wide(attn_implementation="sdpa", num_hidden_layers=4)
 
@@ -166,6 +183,7 @@ def test_layers_on_two_devices():
 
 
 @pytest.mark.parametrize("mode", ["autocast", "tf32", "inference", "default device"])
+@needs_gpu
 def test_torchs_modes(mode, request):
     model = wide(attn_implementation="sdpa")
     expected = explained(model, LONG)
@@ -184,6 +202,7 @@ def test_torchs_modes(mode, request):
 
 @pytest.mark.parametrize("kind", ["eager", "sdpa"])
 @pytest.mark.parametrize("family", ["llama", "bert"])
+@needs_gpu
 def test_no_layer_waits_for_the_device(family, kind):
     counts = []
     for layers in (2, 2, 5):  # The first call also checks the kernel.
