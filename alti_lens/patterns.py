@@ -13,8 +13,9 @@ from torch.linalg import vector_norm
 from .scratch import derived, moved, scratch
 from .trace import ALL, Columns, pick
 
-# Made only if asked for. It keeps no queries or keys alive.
+# Made only if asked for. Of large queries and keys, it keeps only the lengths.
 Rounding = Callable[[], Float[Tensor, "batch dest"]]
+_KEPT = 2**19  # bytes
 _ELEMENTS = {"cpu": 2**21, "other": 2**28}
 BITS = math.log2(math.e)  # On a CPU, `exp` is twenty times slower than `exp2` where it gives zero.
 _LOWEST = torch.finfo(torch.float32).min
@@ -97,11 +98,15 @@ class ComputedPattern:
 
     def rounding(self) -> Rounding:
         """How far float32 may move a row's weights. Pythia's scores reach 100,000."""
-        query, key = (vector_norm(u, dim=-1) for u in (self.query, self.key))
+        kept = [
+            u if u.nbytes <= _KEPT else vector_norm(u, dim=-1, keepdim=True)
+            for u in (self.query, self.key)
+        ]
         step = abs(self.scale) * torch.finfo(torch.float32).eps
 
         def of_rows() -> Tensor:
-            sizes = query.float().unflatten(1, (key.shape[1], -1)) * key.amax(-1)[..., None, None]
+            query, key = (vector_norm(u.float(), dim=-1) for u in kept)
+            sizes = query.unflatten(1, (key.shape[1], -1)) * key.amax(-1)[..., None, None]
             return sizes.amax((1, 2)) * step
 
         return of_rows

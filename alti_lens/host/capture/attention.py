@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ...patterns import ComputedPattern, Rounding
+from ...patterns import ComputedPattern
 from ...trace import Pattern, StoredPattern
 from ..adapters import Host
 from ..hooks import intercept
@@ -38,8 +38,6 @@ class Mixed:
     pattern: Pattern
     value: Float[Tensor, "batch src group d_head"]
     output: Tensor  # their product, as the model goes on with it
-    # How far off the weights behind that product may be.
-    rounding: Rounding | None = None
 
 
 def needs_pattern(host: Host) -> bool:
@@ -139,11 +137,9 @@ class Watch(TorchFunctionMode):
         weights = computed(weights)
         return self._reported(StoredPattern(by_head(weights, batch)), values, weights @ value)
 
-    def _reported(
-        self, pattern: Pattern, value: Tensor, z: Tensor, rounding: Rounding | None = None
-    ) -> Tensor:
+    def _reported(self, pattern: Pattern, value: Tensor, z: Tensor) -> Tensor:
         assert self.report is not None
-        self.report(Mixed(pattern, value.transpose(1, 2), z, rounding))
+        self.report(Mixed(pattern, value.transpose(1, 2), z))
         return z.clone() if self.is_hooked else z  # A hook may edit it in place.
 
     def _sdpa(
@@ -169,7 +165,7 @@ class Watch(TorchFunctionMode):
         if query.is_cpu:
             return self._attend(self._simplified(form), value)
         form = form.centred()
-        return self._reported(form, value, with_key(form.key), form.rounding())
+        return self._reported(form, value, with_key(form.key))
 
     def _attend(self, form: ComputedPattern, value: Tensor) -> Tensor:
         """By torch's fused attention where that can, which on a CPU also gives the rows' totals."""
@@ -194,7 +190,7 @@ class Watch(TorchFunctionMode):
                 form = replace(form, known_totals=totals)
             elif form.sinks is None:
                 z = scaled_dot_product_attention(query, key, shared, **options)
-        return self._reported(form, value, form.times(value) if z is None else z, form.rounding())
+        return self._reported(form, value, form.times(value) if z is None else z)
 
     def _simplified(self, form: ComputedPattern) -> ComputedPattern:
         """Without masks that are merely causal. Only a CPU is stopped to look."""

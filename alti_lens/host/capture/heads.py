@@ -120,8 +120,8 @@ def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         reader.ledger.expect(onto.float(), reader.where, reader.blame.padding)
     size, excused = checks.size(real), None
     excess = checks.excess(*_both(rows, value, real), reader.tolerance, size, mask)
-    if mixed and mixed.rounding:
-        excused = partial(_excused, mixed.rounding, columns, size)
+    if mixed and isinstance(mixed.pattern, ComputedPattern):
+        excused = partial(_excused, mixed.pattern.rounding(), columns, size)
     if wiring.pattern and reader.host.hooks:
         _refuse_ignored_edit(reader, wiring, value, z, excess - (excused() if excused else 0))
     error = partial(
