@@ -16,6 +16,7 @@ from .trace import ALL, Columns, pick
 # Made only if asked for. Of large queries and keys, it keeps only the lengths.
 Rounding = Callable[[], Float[Tensor, "batch dest"]]
 _KEPT = 2**19  # bytes
+_CORNER = 128  # positions
 _ELEMENTS = {"cpu": 2**21, "other": 2**28}
 BITS = math.log2(math.e)  # On a CPU, `exp` is twenty times slower than `exp2` where it gives zero.
 _LOWEST = torch.finfo(torch.float32).min
@@ -95,6 +96,15 @@ class ComputedPattern:
             # A few rows find their own totals, which spares a sweep over all the others.
             known_totals=None if known is None else chosen(known[..., None])[..., 0],
         )
+
+    def diagonal(self) -> Float[Tensor, "batch head dest"]:
+        """What each position gives itself."""
+        if not self.is_plain:
+            corners = (slice(k, k + _CORNER) for k in range(0, self.shape[2], _CORNER))
+            return torch.cat([self.block(ALL, k, k).diagonal(0, -2, -1) for k in corners], -1)
+        query = self.query.float().unflatten(1, (self.key.shape[1], -1))
+        products = torch.linalg.vecdot(query, self.key[:, :, None].float()).flatten(1, 2)
+        return _power(products.mul_(self.scale * BITS).sub_(self.totals))
 
     def rounding(self) -> Rounding:
         """How far float32 may move a row's weights. Pythia's scores reach 100,000."""

@@ -8,12 +8,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..linear import times
+from ..patterns import ComputedPattern
 from ..scratch import scratch
 from .llvm import Compiled, or_slower_path
 from .llvm_inputs import LIKE, Plain, fits_the_stack, in_rows
 from .llvm_scores import as_number
 from .llvm_sparse import SparseReduce
-from .llvm_writer import BLOCK, LEAST, VECTORS
+from .llvm_writer import BLOCK, VECTORS
 from .tile import Work, sign
 
 _SEEN = 224  # sources of the average destination, from which on it is the quicker kernel
@@ -49,6 +50,7 @@ class SparseKernel:
     def __call__(self, work: Work, pattern: Plain) -> None:
         """`work` is as the dense kernel arranges it."""
         assert self._reduce is not None
+        assert isinstance(work.pattern, ComputedPattern)
         (batch, dests, sources), (heads, depth, width) = work.out.shape, work.W_O.shape
         threads, tile = torch.get_num_threads(), self._reduce.tile
         lanes, band = tile // VECTORS, min(_BAND, dests)
@@ -73,7 +75,7 @@ class SparseKernel:
             lengths=work.lengths,
             out=work.out,
             own=0 if work.own is None else work.own,
-            diagonal=0 if work.own is None else _diagonal(pattern),
+            diagonal=0 if work.own is None else in_rows(work.pattern.diagonal()),
             room=scratch("room", (threads, (depth + tile * heads) * BLOCK), LIKE),
             pattern=room("packed", band + lanes, heads),
             sums=room("out", band + lanes, 1),
@@ -96,10 +98,3 @@ def _reads(work: Work) -> Float[Tensor, "batch dest head d_head"]:
     if W_O.dtype == torch.float32:
         return times(signs, W_O.flatten(0, 1).T).unflatten(-1, W_O.shape[:2])
     return torch.stack([times(signs, head.float().T) for head in W_O], 2)
-
-
-def _diagonal(pattern: Plain) -> Float[Tensor, "batch head dest"]:
-    query = pattern.query.unflatten(1, (pattern.key.shape[1], -1))
-    scores = torch.linalg.vecdot(query, pattern.key[:, :, None]).flatten(1, 2)
-    bits = (pattern.scale * scores - pattern.totals).contiguous()
-    return torch.threshold_(bits, LEAST, -torch.inf).exp2_()

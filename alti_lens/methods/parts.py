@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..kernels.reduction import Measure, proximity, score
 from ..linear import times
+from ..patterns import ComputedPattern
 from ..trace import ALL, Attention, Columns, Edits, Pattern, Step, Stream, centre, pick
 
 Scores = tuple[Float[Tensor, "batch dest src"], Stream | None]
@@ -121,10 +122,8 @@ def own_parts(step: Step) -> Stream:
     """`T_ii` alone."""
     attention = step.attention
     assert attention is not None
-    corners = (slice(k, k + 128) for k in range(0, attention.pattern.shape[2], 128))
-    blocks = (attention.pattern.block(ALL, corner, corner) for corner in corners)
-    weights = torch.cat([block.diagonal(0, -2, -1) for block in blocks], -1)
-    return _in_stream(step, weights.mT[..., None] * attention.values())
+    assert isinstance(attention.pattern, ComputedPattern)
+    return _in_stream(step, attention.pattern.diagonal().mT[..., None] * attention.values())
 
 
 def _in_stream(

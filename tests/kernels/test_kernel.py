@@ -223,6 +223,21 @@ def test_the_same_columns_serve_patterns_of_any_length(causal, knows_totals, dty
             close(rows[row], scores[row, :, chosen].softmax(-1).transpose(0, 1))
 
 
+@given(
+    n=st.integers(1, 300), groups=st.sampled_from([1, 2, 4]), flags=st.tuples(*[st.booleans()] * 3)
+)
+def test_a_patterns_diagonal(n, groups, flags):
+    causal, is_biased, has_sinks = flags
+    torch.manual_seed(n)
+    q, k = torch.randn(2, 4, n, 8), torch.randn(2, groups, n, 8)
+    bias, sinks = torch.randn(1, 4, n, n), torch.randn(1, 4, 1, 1)
+    weights = (0.5 * q @ k.repeat_interleave(4 // groups, 1).mT + is_biased * bias).exp()
+    weights = weights.tril() if causal else weights
+    weights /= weights.sum(-1, keepdim=True) + has_sinks * sinks.exp()
+    more = {"biases": ((bias, 1.0),) * is_biased, "sinks": sinks if has_sinks else None}
+    close(ComputedPattern(q, k, 0.5, causal=causal, **more).diagonal(), weights.diagonal(0, 2, 3))
+
+
 def test_weights_keep_their_digits_down_to_where_they_count_as_zero():
     """One source, whose weight is its score's power: 0, -0.37, ... bits."""
     bits = -0.37 * torch.arange(400.0)
