@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import AltiError
+from ...linear import times
 from ...text.positions import Feed
 from ...trace import Attention, BranchEdits, Edit, Edits, FrozenNorm, Step, Stream
 from .. import norms, weights
@@ -51,7 +52,6 @@ class BlockReader:
         self.blame = Blame(self.block, self.where, self.seen.live, host.hooks)
         padded = feed[stack.name]
         self.shape, self.mask = padded.mask.shape, None if padded.is_full else padded.mask
-        self.multiplier = host.branch_scale
         self.device, self.tolerance = host.device, 0.0
 
     def steps(self, *, whole: bool = True) -> list[Step]:
@@ -82,7 +82,7 @@ class BlockReader:
             norm = self.stack.mlp_norm
             local = self.stream(f"{norm}:in" if norm else self.stack.output) - stream
         elif self.stack.mlp:
-            factor = self.stack.mlp_scale or self.multiplier
+            factor = self.stack.mlp_scale or self.host.branch_scale
             scale = FrozenNorm(gain=None if factor == 1 else factor)
             edits, local = self.follow(scale(self.stream(self.stack.mlp)), norm=scale)
         more, end = self.summed(stream, local, self.stack.mlp_norm, local=local, edits=edits)
@@ -150,7 +150,7 @@ class BlockReader:
         of_results, rounding, out = self.output(wiring, edited, W_O, bias)
         of_output, out = self.follow(out)
         norm = self.norm(wiring.branch_norm, out)
-        if (factor := wiring.scale or self.multiplier) != 1:
+        if (factor := wiring.scale or self.host.branch_scale) != 1:
             norm = replace(norm, gain=factor * (1 if norm.gain is None else norm.gain))
         of_added, added = self.follow(norm(out), norm=norm)
 
@@ -183,12 +183,12 @@ class BlockReader:
         size = z.shape[:3].numel() * W_O.shape[-1]
         if any(change.before.numel() == size for change in self.seen.changes.waiting):
             results = torch.einsum("bihe,hed->bihd", z, W_O.float())
-            edits, results = self.follow(results, norm=FrozenNorm(gain=1 / self.multiplier))
+            edits, results = self.follow(results, norm=FrozenNorm(gain=1 / self.host.branch_scale))
             if edits:
                 return edits, (), results.sum(2) + (0 if bias is None else bias)
         z, weight = z.flatten(2), W_O.flatten(0, 1)
         if wiring.out is None or self.seen.get(f"{self.block}.{wiring.out}") is None:
-            return (), (), (z.to(weight) @ weight).float() + (0 if bias is None else bias)
+            return (), (), times(z, weight).float() + (0 if bias is None else bias)
         out, layer = self.stream(wiring.out), self.host.find(f"{self.block}.{wiring.weights}")
         if wiring.out == wiring.weights and weights.is_readable(layer) and not self.host.hooks:
             return (), (), out  # `z` is this very layer's input.
