@@ -213,7 +213,7 @@ def retrieval(model, context, answer, reasons=False):
 def cite(options):
     model = plain(SMOL, options.device)
     header("SmolLM2-135M, context + answer", "forward, ms", "removal-direct", "removal")
-    lengths = (1020, 30), (330, 15), (330, 120), (330, 330), (330, 1500), (60, 600), (60, 15)
+    lengths = [(1020, 30), *((330, n) for n in (15, 120, 330, 1500)), (60, 600), (60, 15), (30, 15)]
     table = {"{:,} + {:,}".format(*pair): retrieval(model, *pair) for pair in lengths}
     for length in (1500, 4000):
         table[f"330 + {length:,} of reasoning"] = retrieval(model, 330, length, reasons=True)
