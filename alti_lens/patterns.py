@@ -109,7 +109,7 @@ class ComputedPattern:
     def rounding(self) -> Rounding:
         """How far float32 may move a row's weights. Pythia's scores reach 100,000."""
         kept = [
-            u if u.nbytes <= _KEPT else vector_norm(u, dim=-1, keepdim=True)
+            u if u.untyped_storage().nbytes() <= _KEPT else vector_norm(u, dim=-1, keepdim=True)
             for u in (self.query, self.key)
         ]
         step = abs(self.scale) * torch.finfo(torch.float32).eps
