@@ -14,8 +14,11 @@ from torch.utils._pytree import tree_leaves
 import alti_lens as al
 from alti_lens import scratch
 from alti_lens.calls import memory
+from alti_lens.calls.call import Call
+from alti_lens.host.adapters import adapt
 from alti_lens.host.capture import attention, lazy, taps
 from alti_lens.kernels import llvm_kernel, tile
+from alti_lens.text.positions import Padded, Row
 from alti_lens.trace import pick
 
 ROWS = [tiny.ids(19), tiny.ids(7, 1)]
@@ -180,7 +183,19 @@ def test_no_tensor_is_as_large_as_a_pattern(kind, monkeypatch):
     model = tiny.hugging_face("llama", attn_implementation=kind, **size)
     with Operations() as seen:
         al.alti_logit(model, tiny.ids(1024))
+        feed = {"decoder": Padded.of([Row(tiny.ids(1024).tolist())])}
+        Call(adapt(model)).capture(feed, lambda _: None, skipped=1)
     assert seen.largest <= 4 * 8 * 1024**2 / 3
+
+
+@tiny.every(tiny.DECODERS)
+def test_skipped_blocks_leave_the_later_steps_as_they_are(make, family):
+    call, whole, later = Call(adapt(make(family))), [], []
+    feed = {"decoder": Padded.of([Row(ROWS[0].tolist())])}
+    call.capture(feed, whole.append)
+    call.capture(feed, later.append, skipped=1)
+    for step, expected in zip(later, [step for step in whole if step.layer], strict=True):
+        close(step.output, expected.output, 1e-4)
 
 
 def test_the_pass_never_waits_for_the_device():

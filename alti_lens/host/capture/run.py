@@ -48,14 +48,17 @@ class Run:
     place: Place | None = None
     last_mlp: bool = False  # without it and `columns`, the run ends at the last attention
     options: dict[str, Any] | None = None  # for the model's forward pass
+    skipped: int = 0  # of a live run's first blocks: they run, and are not read
 
     def __post_init__(self) -> None:
         host = self.host
         self.seen = Taps(host) if self.cache is None else Cached(host, self.cache)
         self.order = [(one, k) for s in host.wiring.stacks for k, one in enumerate(host.layers(s))]
-        self.ran, self.done, self.ledger = 0, 0, checks.Ledger()  # blocks run, and blocks read
+        self.ran, self.done = 0, self.skipped  # blocks run, and blocks that need no more reading
+        self.ledger = checks.Ledger()
         tokens = sum(padded.ids.numel() for padded in self.feed.values())
         self.is_short = tokens <= _SHORT and host.family.tested and not host.hooks
+        self.is_eager = host.setting("_attn_implementation", "eager") == "eager"
         self.reader: BlockReader | None = None
         self.stream: Stream | None = None
         self.readout: Readout | None = None
@@ -80,7 +83,7 @@ class Run:
 
     def live(self, taps: Taps) -> Readout | None:
         host = self.host
-        tapped = set()
+        tapped, read = set(), {stack.block for stack, _ in self.order[self.skipped :]}
         for index, (stack, _) in enumerate(self.order):
             if (block := stack.block) in tapped:  # ALBERT's layers are all one block.
                 continue
@@ -89,13 +92,14 @@ class Run:
             may_end = index == len(self.order) - 1 > 0 and len(stack.attention) == 1
             may_end = may_end and host.family.tested and not host.hooks
             early = partial(self.try_to_end, block, stack)
-            for site in blocks.sites(host, stack):
+            for site in blocks.sites(host, stack) if block in read else ():
                 wanted = self.columns is not None or self.last_mlp
                 is_shared = host.family.mlp_holds_attention and site == f"{block}.{stack.mlp}"
                 is_shared |= host.wiring.is_discovered  # Any of them may be changed in place.
                 taps.add(site, early if may_end and not wanted else None, copy=is_shared)
             for wiring in stack.attention:
-                if not wiring.mixer:
+                # Unread, eager attention is still watched, so that it holds no whole pattern.
+                if not wiring.mixer and (block in read or self.is_eager):
                     self.watch(taps, block, stack, wiring)
             ends = None if index == self.place_index else partial(self.end_block, block)
             taps.add(f"{block}.{stack.output}", ends)
@@ -141,9 +145,7 @@ class Run:
         batch, dests = self.feed[stack.name].ids.shape
         sources = self.feed["encoder"].ids.shape[1] if wiring.cross else dests
         stays = attention.stays_eager(batch * self.host.n_heads * dests * sources, self.host.weight)
-        is_eager = self.host.setting("_attn_implementation", "eager") == "eager"
-        is_shown = wiring.pattern and is_eager and (stays or attention.needs_pattern(self.host))
-        if not is_shown:
+        if not (wiring.pattern and self.is_eager and (stays or attention.needs_pattern(self.host))):
             taps.watch(f"{block}.{wiring.module}", f"{block}.{wiring.z}", (batch, dests, sources))
 
     def replay(self, cache: Cached) -> Readout | None:
@@ -217,7 +219,7 @@ class Run:
             last=self.reader.last if self.reader else None,
         )
         steps = reader.steps(whole=whole)
-        if layer:
+        if layer and self.reader:
             self.check_unbroken(reader)
         self.reader = reader
         self.done += 1
