@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from ..baselines import frozen
 from ..calls import citing, questions
@@ -155,12 +156,15 @@ def _estimated(
     def visit(attention: Attention, reads: Reads) -> None:
         scores.add_(citations.removed(attention, reads, owners, groups).to(scores))
 
-    head = call.capture(case.feed, keep, columns=columns, options=cache)
+    # The lower heads work through the upper ones. What they tell the logits directly is noise.
+    lower = host.n_layers // 2
+    head = call.capture(case.feed, keep, columns=columns, options=cache, skipped=lower)
     assert head is not None
     with torch.autocast(host.device.type, enabled=False):
-        objective = objectives.of_logprobs(head, torch.tensor([case.answer]))
+        objective = objectives.of_log_odds(head, torch.tensor([case.answer]))
         logit.decompose(trail, objective, host.n_layers, host.n_heads, [length], visit)
-    return scores.T.cpu(), objective.value[0].cpu(), head
+    odds = objective.value[0].cpu()
+    return citations.lost(scores.T.cpu(), odds), logsigmoid(odds), head
 
 
 @torch.no_grad()

@@ -4,13 +4,14 @@ A head that gives a source the weight `A` has its output moved, once the source 
 
     (sum over j in the source of A_j v_j  -  A z) / (1 - A)
 
-Read along the head's direct way to the logits, that is an estimate. It also chooses the sources
-whose loss is worth measuring, by trials in which they are hidden.
+Read along the head's direct way to a token's log-odds, that is an estimate. It also chooses the
+sources whose loss is worth measuring, by trials in which they are hidden.
 """
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from ..kernels.owners import by_owner
 from ..trace import Attention, Reads
@@ -22,6 +23,7 @@ ByGroup = Float[Tensor, "target group"]
 # The group that each trial hides from the position that predicts each token; or -1.
 Trials = Int[Tensor, "trial target"]
 _SLACK = 0.05  # keeps the divisor from zero where a head sees nothing else
+_INDIRECT = 2  # the whole change of the log-odds, over the direct one
 # So many of the prompt's last tokens run again too: the question has read the source first.
 _QUESTION = 24
 # The trials' tokens: so many, and this part of the first pass's, but not more than all of those.
@@ -39,6 +41,11 @@ def removed(
         parts.addcmul_(weights, outputs[..., band], value=-1)
         scores.append(parts.div_(weights.neg_().add_(1 + _SLACK)).sum(0))
     return torch.cat(scores, 1)
+
+
+def lost(direct: ByGroup, odds: Float[Tensor, " target"]) -> ByGroup:
+    """From log-odds to log-probability. Its slope would miss what a near-certain token can lose."""
+    return logsigmoid(odds[:, None]) - logsigmoid(odds[:, None] - _INDIRECT * direct)
 
 
 def plan(

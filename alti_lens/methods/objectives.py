@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from ..errors import AltiError
 from ..linear import times
@@ -16,7 +16,8 @@ from ..trace import Objective, Readout, Stream
 
 Metric = Callable[[Float[Tensor, " width"]], Float[Tensor, ""]]
 Scalars = Float[Tensor, "batch query"]
-_RUN = {"cpu": 2**11, "other": 2**16}  # of the vocabulary: on a CPU, what stays in the cache
+_RIVALS = 64  # All of them would cost a second unembedding, and cite no better.
+_BAND = 128  # queries whose logits are made at once
 
 
 def of_tokens(
@@ -52,37 +53,34 @@ def of_metrics(readout: Readout, metrics: list[list[Metric]]) -> Objective:
     return _through_layer(readout, slopes * _slope_of_cap(readout, activation), values)
 
 
-def of_logprobs(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
-    """Each query's token. The softmax is summed a run of the vocabulary at a time."""
+def of_log_odds(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
+    """Each query's token against all others. The direction heeds only its likeliest rivals."""
+    assert readout.W_U is not None
+    W_U, ids = readout.W_U, ids.to(readout.W_U.device)
     if readout.edits:  # They may mix the whole vocabulary.
-        lines = ids.tolist()
-        return of_metrics(readout, [[partial(_logprob, id) for id in line] for line in lines])
-    W_U, b_U = readout.W_U, readout.b_U
-    assert W_U is not None
-    ids, run = ids.to(W_U.device)[..., None], _RUN["cpu" if W_U.is_cpu else "other"]
-    own, others = torch.zeros_like(ids, dtype=torch.float32), torch.zeros_like(readout.features)
-    log_total = torch.full_like(own, torch.finfo(own.dtype).min)
-    for first in range(0, W_U.shape[1], run):
-        some = slice(first, first + run)
-        logits = replace(readout, W_U=W_U[:, some], b_U=None if b_U is None else b_U[some]).logits
-        index = (ids - first).clamp(0, logits.shape[-1] - 1)
-        is_here, of_cap = index == ids - first, _slope_of_cap(readout, logits)
-        own = logits.gather(-1, index).where(is_here, own)
-        top = logits.amax(-1, keepdim=True).maximum(log_total)
-        total = logits.sub_(top).exp_().sum(-1, keepdim=True)
-        before, log_total = log_total, log_total.logaddexp(top + total.log())
-        # The token's own term stays out: near certainty, half precision would lose the rest.
-        weights = logits.scatter_(-1, index, logits.gather(-1, index) * ~is_here)
-        weights *= of_cap * (top - log_total).exp()
-        others = others * (before - log_total).exp() + times(weights, W_U[:, some].T)
-    value = own - log_total
-    w = -value.expm1() * _slope_of_cap(readout, own) * W_U.T[ids[..., 0]] - others
-    w, value = readout.scale * w, value[..., 0]
+        value, terms, slopes = _against_rivals(readout, ids)
+        slope = slopes.new_zeros(*ids.shape, W_U.shape[1]).scatter_add_(-1, terms, slopes)
+        return _through_layer(readout, slope, value)
+    bands = zip(readout.features.split(_BAND, 1), ids.split(_BAND, 1), strict=True)
+    parts = [_against_rivals(replace(readout, features=band), some) for band, some in bands]
+    value, terms, slopes = (torch.cat(part, 1) for part in zip(*parts, strict=True))
+    w = torch.zeros_like(readout.features)
+    for term, slope in zip(terms.unbind(-1), slopes.split(1, -1), strict=True):
+        w.addcmul_(embedding(term, W_U.T), slope, value=readout.scale)
     return _through_head(readout, w, value - along(w, readout.features), value)
 
 
-def _logprob(id: int, logits: Float[Tensor, " d_vocab"]) -> Float[Tensor, ""]:
-    return logits.log_softmax(-1)[id]
+def _against_rivals(
+    readout: Readout, ids: Int[Tensor, "batch query"]
+) -> tuple[Scalars, Int[Tensor, "batch query term"], Float[Tensor, "batch query term"]]:
+    """The log-odds; the token and its rivals; and the slope in each of their logits."""
+    logits, ids = readout.activation(), ids[..., None]
+    own = logits.gather(-1, ids)
+    top, rivals = logits.scatter_(-1, ids, -torch.inf).topk(min(_RIVALS, logits.shape[-1] - 1))
+    odds = (own - top[..., :1])[..., 0] - logits.sub_(top[..., :1]).exp_().sum(-1).log()
+    slopes = torch.cat([torch.ones_like(own), -top.softmax(-1)], -1)
+    slopes *= _slope_of_cap(readout, torch.cat([own, top], -1))
+    return odds, torch.cat([ids, rivals], -1), slopes
 
 
 def _slope_of_cap(readout: Readout, activation: Tensor) -> Tensor | float:

@@ -56,13 +56,17 @@ def estimated(model, prompt, answer, groups):
     output = model(torch.tensor([prompt + answer[:-1]]), output_attentions=True)
     for handle in handles:
         handle.remove()
-    total = output.logits[0, first:].log_softmax(-1)[range(len(answer)), answer].sum()
+    chance = output.logits[0, first:].softmax(-1)[range(len(answer)), answer]
+    odds = sum(
+        row[id] - torch.cat([row[:id], row[id + 1 :]]).topk(64).values.logsumexp(0)
+        for row, id in zip(output.logits[0, first:], answer, strict=True)
+    )
     stream, normed = seen[model.model.norm]
-    (slope,) = torch.autograd.grad(total, normed, retain_graph=True)
+    (slope,) = torch.autograd.grad(odds, normed, retain_graph=True)
     read = (slope * normed / stream)[0]  # An RMSNorm at its real scale is this gain.
 
-    scores = torch.zeros(len(groups))
-    for block, A in zip(layers, output.attentions, strict=True):
+    moved = torch.zeros(len(groups), len(answer))
+    for block, A in [*zip(layers, output.attentions, strict=True)][len(layers) // 2 :]:
         A, attention = A[0], block.self_attn
         v = seen[attention.v_proj][1][0].view(-1, 2, 8).repeat_interleave(2, 1)
         z = seen[attention.o_proj][0][0].view(-1, 4, 8)
@@ -70,8 +74,8 @@ def estimated(model, prompt, answer, groups):
         for k, group in enumerate(groups):
             weight = A[:, :, group].sum(-1).T[..., None]
             sent = torch.einsum("hij,jhe->ihe", A[:, :, group], v[group])
-            scores[k] += (direct * (sent - weight * z) / (1.05 - weight))[first:].sum()
-    return scores.detach()
+            moved[k] += (direct * (sent - weight * z) / (1.05 - weight))[first:].sum((1, 2))
+    return (chance + (1 - chance) * (2 * moved).exp()).log().sum(1).detach()
 
 
 @torch.no_grad()
@@ -137,26 +141,29 @@ def test_estimates_reach_through_the_reasoning(saved, kind, elements, monkeypatc
 
 @given(
     st.integers(0, 99),
+    st.integers(1, 4),
     st.integers(1, 40),
-    st.sampled_from([None, 3.0]),
+    st.sampled_from([None, 30.0]),
     st.sampled_from(["plain", "barred", "edited"]),
 )
-def test_a_log_probability_in_runs_of_the_vocabulary(seed, run, cap, kind):
+def test_log_odds_and_their_likeliest_rivals(seed, band, rivals, cap, kind):
     torch.manual_seed(seed)
     features, W_U, b_U = 5 * torch.randn(2, 3, 8), torch.randn(8, 30), torch.randn(30)
     ids, factor = torch.randint(10, 30, (2, 3)), torch.rand(2, 3, 30)
     b_U[:10] -= torch.inf if kind == "barred" else 0
     edits = (Edit("hook", factor, torch.ones(2, 3, 30)),) * (kind == "edited")
     readout = Readout(None, FrozenNorm(), features, 1e-4, W_U, b_U, 0.5, cap, edits)
-    with mock.patch.dict(objectives._RUN, cpu=run):
-        objective = objectives.of_logprobs(readout, ids)
+    with mock.patch.multiple(objectives, _BAND=band, _RIVALS=rivals):
+        objective = objectives.of_log_odds(readout, ids)
 
     logits = features.requires_grad_().double() @ W_U.double() + b_U
     logits = 0.5 * (factor * logits + 1 if edits else logits)
     logits = logits if cap is None else cap * (logits / cap).tanh()
-    expected = logits.log_softmax(-1).gather(-1, ids[..., None])[..., 0]
-    close(objective.value, expected.detach().float(), 1e-4)
-    close(objective.direction, torch.autograd.grad(expected.sum(), features)[0], 1e-4)
+    is_own = torch.arange(30) == ids[..., None]
+    own, others = logits[is_own].view(2, 3), logits[~is_own].view(2, 3, 29).sort(descending=True)[0]
+    close(objective.value, (own - others.logsumexp(-1)).detach().float(), 1e-4)
+    heeded = own - others[..., :rivals].logsumexp(-1)
+    close(objective.direction, torch.autograd.grad(heeded.sum(), features)[0], 1e-4)
 
 
 @given(length=st.integers(80, 9000), part=st.floats(0, 1), sources=st.integers(1, 50))
@@ -252,6 +259,21 @@ def test_it_explains_the_run_under_a_hook(saved):
         after = al.cite(model, STORY, " Bob.")
     close(after.scores, al.cite(moved, STORY, " Bob.").scores, 1e-4)
     assert (after.scores - before.scores).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("layer", range(tiny.LAYERS))
+@pytest.mark.parametrize("part", ["", "self_attn.o_proj"])
+def test_an_edit_in_any_layer_counts_in_the_estimate(saved, layer, part):
+    """Also below the layers that are read, and just between the two."""
+    model, added = plain(saved, attn_implementation="eager"), torch.linspace(-1, 1, 32)
+    before = al.cite(model, STORY, " Bob.", method="removal-direct")
+    model.model.layers[layer].get_submodule(part).register_forward_hook(
+        lambda _, __, made: (made[0] + added,) if isinstance(made, tuple) else made + added
+    )
+    cited = al.cite(model, STORY, " Bob.", method="removal-direct")
+    groups = [cited._tokens.find(sentence) for sentence in cited.sources]
+    close(cited.scores[0], estimated(model, cited.token_ids, list(cited._target.ids), groups), 1e-4)
+    assert (cited.scores - before.scores).abs().max() > 1e-2
 
 
 def test_the_template_is_never_a_source(llama):
