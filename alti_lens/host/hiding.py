@@ -65,13 +65,21 @@ def _side_by_side(
     control = min(_CONTROL, count)
     expected = _as_before(head, slice(-control, None))
     for some in unseen.chunk(-(-len(unseen) * last // _PACKED)):
-        runs = [*some, some.new_zeros(control, length)]
+        runs = [*(_needed(trial, count) for trial in some), some.new_zeros(control, length)]
         logits = _pass(host, cache, ids, runs, length - count)
         _shorten(cache, length)
         if not _agree(host, logits[-control:], expected):
             return None
         parts.append(_logprobs(logits[:-control].unflatten(0, (len(some), count)), answer))
     return torch.cat(parts)
+
+
+def _needed(trial: Bool[Tensor, "last src"], read: int) -> Bool[Tensor, "needed src"]:
+    """From the first position that is read, or that both changes and is seen by a later one."""
+    before = trial.shape[1] - len(trial)
+    matters = (trial.tril(before).any(1).cumsum(0) > 0) & (~trial[:, before:]).tril(-1).any(0)
+    matters[-read:] = True
+    return trial[int(matters.nonzero()[0]) :]
 
 
 def _in_pieces(

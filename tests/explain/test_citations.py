@@ -1,6 +1,7 @@
 """`al.cite`, against the model's own patterns, and against passes with a mask made by hand."""
 
 import json
+from itertools import pairwise
 from unittest import mock
 
 import pandas
@@ -8,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import close
 
@@ -210,6 +211,29 @@ def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch)
     )
     assert passes
     assert quick[:, 2].abs().sum() > 1e-3
+
+
+@settings(max_examples=25)
+@given(cuts=st.lists(st.integers(1, 30), min_size=2, max_size=4, unique=True), data=st.data())
+def test_a_trial_runs_again_only_what_can_matter(saved, cuts, data):
+    model, ids, (*_, end) = plain(saved), tiny.ids(34).tolist(), sorted(cuts)
+    groups = [[*range(*pair)] for pair in pairwise([0, *sorted(cuts)])]
+    prompt, widths, inner = data.draw(st.integers(end, 30)), [], hiding._pass
+    said = sources.Parts("a", [[*range(34 - prompt)]])
+    case = Answered(ids[:prompt], ids[prompt:], sources.Parts("abcd", groups), said, 0)
+
+    def counted(host, cache, ids, runs, *rest):
+        widths.extend(map(len, runs[:-1]))
+        return inner(host, cache, ids, runs, *rest)
+
+    with (
+        mock.patch.object(hiding, "_pass", counted),
+        mock.patch.object(citations, "_FEWEST_TOKENS", 140),
+    ):
+        by_token, _ = cite.scored(Call(adapt(model)), case, "removal")
+    for scores, group, width in zip(by_token.T, groups, widths, strict=True):
+        close(scores, lost(model, case.prompt, case.answer, lambda _, g=group: g), 1e-4)
+        assert width <= 33 - min(group[-1] + 1, prompt - 1)
 
 
 @pytest.mark.parametrize("prompt", [12, 30])
