@@ -87,19 +87,18 @@ def _in_pieces(
 ) -> Logprobs | None:
     """A long trial takes the answer's place in the cache, so it scores no keys for nothing."""
     (_, last, length), parts = unseen.shape, []
-    first = length - len(answer)
-    # Apart, since some rotary embeddings depend on the last position in a pass.
-    for stop in (length, min(length, first + _CONTROL)):
-        start = max(first, stop - _CONTROL)
-        logits = _pass(host, cache, ids, [unseen.new_zeros(stop - start, stop)], first)
-        _shorten(cache, length)
-        if not _agree(host, logits, _as_before(head, slice(start - first, stop - first))):
-            return None
+    first, control = length - len(answer), min(_CONTROL, len(answer))
+    logits = _pass(host, cache, ids, [unseen.new_zeros(control, length)], first)
+    if not _agree(host, logits, _as_before(head, slice(-control, None))):
+        return None
+    # Some rotary embeddings depend on the last position in a pass, so each has the input's.
+    end = unseen.new_zeros(1, length)
     for trial in unseen:
-        _shorten(cache, stop := length - last)
+        stop = length - last
         for piece in trial.chunk(-(-last // _PACKED)):
             start, stop = stop, stop + len(piece)
-            logits = _pass(host, cache, ids, [piece[:, :stop]], first)
+            _shorten(cache, start)
+            logits = _pass(host, cache, ids, [piece[:, :stop], end], first)[:-1]
             parts.append(_logprobs(logits, answer[max(0, start - first) :][: len(logits)]))
     return torch.cat(parts).view(len(unseen), -1)
 

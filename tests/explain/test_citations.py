@@ -215,8 +215,8 @@ def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch)
 
 @settings(max_examples=25)
 @given(cuts=st.lists(st.integers(1, 30), min_size=2, max_size=4, unique=True), data=st.data())
-def test_a_trial_runs_again_only_what_can_matter(saved, cuts, data):
-    model, ids, (*_, end) = plain(saved), tiny.ids(34).tolist(), sorted(cuts)
+def test_a_trial_runs_again_only_what_can_matter(cuts, data):
+    model, ids, end = tiny.hugging_face("llama"), tiny.ids(34).tolist(), max(cuts)
     groups = [[*range(*pair)] for pair in pairwise([0, *sorted(cuts)])]
     prompt, widths, inner = data.draw(st.integers(end, 30)), [], hiding._pass
     said = sources.Parts("a", [[*range(34 - prompt)]])
@@ -239,7 +239,7 @@ def test_a_trial_runs_again_only_what_can_matter(saved, cuts, data):
 @pytest.mark.parametrize("prompt", [12, 30])
 @pytest.mark.parametrize("rope", ["default", "dynamic"])
 def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
-    """A dynamic rotary embedding changes past its 40th position, so pieces would be wrong."""
+    """A dynamic rotary embedding changes past its 40th position, and the first piece ends before."""
     config = transformers.AutoConfig.from_pretrained(saved, max_position_embeddings=40)
     if rope == "dynamic":
         name = "rope_parameters" if transformers.__version__ >= "5" else "rope_scaling"
@@ -249,8 +249,7 @@ def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
     case = Answered(ids[:prompt], ids[prompt:], sources.Parts("ab", groups), said, 0)
     monkeypatch.setattr(hiding, "_PACKED", 28)
     monkeypatch.setattr(citations, "_FEWEST_TOKENS", 140)
-    if rope == "default":
-        monkeypatch.delattr(hiding, "whole")
+    monkeypatch.delattr(hiding, "whole")
     by_token, _ = cite.scored(Call(adapt(model)), case, "removal")
     for scores, group in zip(by_token.T, groups, strict=True):
         close(scores, lost(model, case.prompt, case.answer, lambda _, g=group: g), 1e-4)
