@@ -5,6 +5,7 @@ values. A model that cannot do that gets a whole pass for each trial.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from inspect import signature
 from typing import Any
@@ -32,6 +33,10 @@ _PACKED = 512  # tokens in one pass; each also scores the other trials' keys, fo
 _CONTROL = 2  # positions that run again with nothing hidden
 _PLAINLY_CACHED = {"full_attention", "sliding_attention", "chunked_attention"}
 _OF_SCORES = {*SOFTMAX, torch.logsumexp, Tensor.logsumexp}  # Some weigh their sinks by the latter.
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the unembedding."""
 
 
 def new_cache(host: Host) -> Cached | None:
@@ -66,7 +71,7 @@ def _side_by_side(
     expected = _as_before(head, slice(-control, None))
     for some in unseen.chunk(-(-len(unseen) * last // _PACKED)):
         runs = [*(_needed(trial, count) for trial in some), some.new_zeros(control, length)]
-        logits = _pass(host, cache, ids, runs, length - count)
+        logits = _pass(host, cache, ids, runs, head)
         _shorten(cache, length)
         if not _agree(host, logits[-control:], expected):
             return None
@@ -88,7 +93,7 @@ def _in_pieces(
     """A long trial takes the answer's place in the cache, so it scores no keys for nothing."""
     (_, last, length), parts = unseen.shape, []
     first, control = length - len(answer), min(_CONTROL, len(answer))
-    logits = _pass(host, cache, ids, [unseen.new_zeros(control, length)], first)
+    logits = _pass(host, cache, ids, [unseen.new_zeros(control, length)], head)
     if not _agree(host, logits, _as_before(head, slice(-control, None))):
         return None
     # Some rotary embeddings depend on the last position in a pass, so each has the input's.
@@ -98,13 +103,13 @@ def _in_pieces(
         for piece in trial.chunk(-(-last // _PACKED)):
             start, stop = stop, stop + len(piece)
             _shorten(cache, start)
-            logits = _pass(host, cache, ids, [piece[:, :stop], end], first)[:-1]
+            logits = _pass(host, cache, ids, [piece[:, :stop], end], head)[:-1]
             parts.append(_logprobs(logits, answer[max(0, start - first) :][: len(logits)]))
     return torch.cat(parts).view(len(unseen), -1)
 
 
 def _pass(
-    host: Host, cache: Cached, ids: Ids, runs: list[Bool[Tensor, "last stop"]], first_read: int
+    host: Host, cache: Cached, ids: Ids, runs: list[Bool[Tensor, "last stop"]], head: Readout
 ) -> Float[Tensor, "read d_vocab"]:
     """One row holds all runs. Each sees the cache up to its first position, and then itself."""
     held, device = _held(cache).get_seq_length(), host.device
@@ -114,10 +119,19 @@ def _pass(
     own = torch.block_diag(*(~run[:, start:] for run, start in spans)).tril()
     distance = positions[:, None] - torch.cat([torch.arange(held), positions])
     mask = _as_the_model_takes(host, torch.cat([cached, own], 1), distance)
-    kept = (positions >= first_read).nonzero().T
+    kept = (positions >= len(ids) - head.features.shape[1]).nonzero().T
+    features = []
+
+    def at_unembedding(u: Tensor) -> Tensor:
+        features.append(pick(u, kept))
+        if host.has_stock_head:  # Its logits are then made as the first pass's were.
+            raise _Reached
+        return features[0]
+
     with (
         host.running(),
-        intercept(host.find(host.head.unembed), "in", lambda u: pick(u, kept)),
+        intercept(host.find(host.head.unembed), "in", at_unembedding),
+        suppress(_Reached),
     ):
         return host.inner(
             ids[positions][None].to(device),
@@ -125,6 +139,7 @@ def _pass(
             position_ids=positions[None].to(device),
             **cache,
         ).logits[0]
+    return replace(head, features=features[0]).activation()[0]
 
 
 def _held(cache: Cached) -> Any:

@@ -239,7 +239,7 @@ def test_a_trial_runs_again_only_what_can_matter(cuts, data):
 @pytest.mark.parametrize("prompt", [12, 30])
 @pytest.mark.parametrize("rope", ["default", "dynamic"])
 def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
-    """A dynamic rotary embedding changes past its 40th position, and the first piece ends before."""
+    """A dynamic rotary embedding changes past its 40th position, and a piece ends before."""
     config = transformers.AutoConfig.from_pretrained(saved, max_position_embeddings=40)
     if rope == "dynamic":
         name = "rope_parameters" if transformers.__version__ >= "5" else "rope_scaling"
