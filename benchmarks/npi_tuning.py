@@ -14,7 +14,7 @@ from alti_lens.evals import datasets, samples, statistics
 from alti_lens.evals.npi import attribution, classifiers, tuning
 from alti_lens.evals.npi.corpus import Corpus
 from alti_lens.evals.npi.encoders import Encoder
-from alti_lens.host import pretrained
+from alti_lens.host.loading import pretrained
 
 
 def encoded(encoder, examples):

@@ -318,9 +318,9 @@ def as_child(task, name=GPT2, length=16, call=None):
     if task == "run":
         timed_run(model, int(length), call)
     elif task == "compile":
-        from alti_lens.kernels import llvm
+        from alti_lens.kernels import cpu
 
-        print(f"{seconds(lambda: llvm.kernel(12, False, False), 'cpu'):.2f}")
+        print(f"{seconds(lambda: cpu.kernel(12, False, False), 'cpu'):.2f}")
     elif task == "growth":
         sizes = []
         for count in (50, 500):

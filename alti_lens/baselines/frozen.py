@@ -12,11 +12,11 @@ from torch import Tensor
 from ..calls.call import Call, in_order
 from ..calls.questions import Question
 from ..errors import AltiError
-from ..host import outputs
 from ..host.adapters import Host
 from ..host.capture.checks import tolerance
-from ..host.frozen import Frozen
-from ..host.hooks import intercept
+from ..host.intercept.hooks import intercept
+from ..host.interventions import outputs
+from ..host.interventions.frozen import Frozen
 from ..results.edits import ByHook
 from ..text.positions import Feed
 from ..text.tokens import Groups

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..calls.call import Call, in_order
 from ..calls.questions import Question, answered
-from ..host import outputs
-from ..methods.objectives import linearised
+from ..host.intercept.metrics import linearised
+from ..host.interventions import outputs
 from ..text.positions import Feed
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import AltiError
-from ..methods.objectives import Metric
+from ..trace import Metric
 from .call import Call
 
 

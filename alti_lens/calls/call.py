@@ -13,10 +13,10 @@ from tqdm.auto import tqdm
 
 from .._version import __version__
 from ..errors import AltiError, check_choice, check_count, warn
-from ..host import weights
 from ..host.adapters import Host
 from ..host.capture.run import Run
-from ..host.places import Place
+from ..host.structure import weights
+from ..host.structure.places import Place
 from ..kernels.reduction import Measure
 from ..methods.contributions import contributions
 from ..results import Batch

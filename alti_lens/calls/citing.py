@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from ..errors import AltiError, warn
-from ..host.generation import generate
+from ..host.interventions.generation import generate
 from ..text import inputs, sources, targets
 from ..text.positions import Feed, Padded, Row
 from ..text.sources import Parts

@@ -9,10 +9,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from ..methods.objectives import Metric
 from ..text import inputs, targets
 from ..text.inputs import plain
 from ..text.positions import Row, position
+from ..trace import Metric
 from . import tasks
 from .call import Call, Example
 

@@ -17,7 +17,7 @@ from ..calls.call import Call
 from ..calls.citing import Answered
 from ..errors import AltiError, AltiWarning, check_choice
 from ..explain import cite
-from ..host import outputs
+from ..host.interventions import outputs
 from ..text.positions import Row
 from ..trace import Step
 from . import citation_cases, datasets, samples, statistics

@@ -11,7 +11,7 @@ from ..calls.call import Call
 from ..calls.questions import Question
 from ..errors import AltiError
 from ..explain import attribute
-from ..host import outputs
+from ..host.interventions import outputs
 from ..text.positions import Row
 from . import datasets, ranking, samples, statistics
 from .scoreboard import Table, chosen, score_row

@@ -7,7 +7,7 @@ import numpy
 import torch
 
 from ..errors import AltiError, warn
-from ..host.embedder import Embedder
+from ..host.loading.embedder import Embedder
 from ..methods import screening
 from ..methods.plus import metrics
 from ..results import PlusResult

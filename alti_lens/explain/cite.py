@@ -15,11 +15,11 @@ from ..calls.call import Call, collect, own
 from ..calls.citing import Answered
 from ..calls.questions import Goal, Question
 from ..errors import AltiError, check_choice, check_count
-from ..host import hiding, outputs
 from ..host.adapters import adapt
+from ..host.interventions import outputs, source_ablation
+from ..kernels.buffers import return_free_memory
 from ..methods import citations, logit, objectives
 from ..results import Batch, Citations
-from ..scratch import return_free_memory
 from ..text import inputs
 from ..trace import Attention, Readout, Reads, Step
 from . import attribute
@@ -118,7 +118,7 @@ def scored(call: Call, case: Answered, method: str) -> Scored:
         owners[group] = k
     owners, groups = owners[:-1], count + case.reasoning + 1
     if method in (BEST, DIRECT):
-        cache = hiding.new_cache(call.host) if method == BEST else None
+        cache = source_ablation.new_cache(call.host) if method == BEST else None
         # Nothing is traced to a statement, so a long answer adds no sources.
         end = 1 + max(chain([len(case.prompt) - 1], *later))
         scores, logprob, head = _estimated(call, case, owners[:end], groups, cache)
@@ -169,14 +169,18 @@ def _estimated(
 
 @torch.no_grad()
 def _without(
-    call: Call, case: Answered, unseen: hiding.Unseen, cache: Any, head: Readout
-) -> hiding.Logprobs:
+    call: Call, case: Answered, unseen: source_ablation.Unseen, cache: Any, head: Readout
+) -> source_ablation.Logprobs:
     if cache is not None:
         ids = torch.tensor(case.row.ids)
-        if (left := hiding.continued(call.host, cache, ids, unseen, case.answer, head)) is not None:
+        if (
+            left := source_ablation.continued(call.host, cache, ids, unseen, case.answer, head)
+        ) is not None:
             return left
     passes = call.trials([{"decoder": case.row}] * len(unseen), "hiding")
-    return torch.cat([hiding.whole(call.host, feed, unseen[g], case.answer) for g, feed in passes])
+    return torch.cat(
+        [source_ablation.whole(call.host, feed, unseen[g], case.answer) for g, feed in passes]
+    )
 
 
 def _by_position(call: Call, case: Answered, method: str) -> Float[Tensor, "target src"]:

@@ -14,6 +14,7 @@ from ..calls.call import Call, Example, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..calls.questions import Goal, Question
 from ..host.adapters import adapt
+from ..host.intercept.metrics import linearised
 from ..kernels.reduction import Measure
 from ..methods import logit, objectives
 from ..methods.chain import Chain
@@ -285,7 +286,7 @@ def _answered(call: Call, head: Readout, asked: list[Question]) -> list[Sequence
 
 def _objective(call: Call, head: Readout, goals: list[Sequence[Goal]]) -> Objective:
     if any(line[0].metric for line in goals):
-        return objectives.of_metrics(head, [list(line) for line in goals])
+        return objectives.of_metrics(head, *linearised(head.logits, [list(line) for line in goals]))
     terms = [[goal.terms for goal in line] for line in goals]
     shape = len(terms), max(map(len, terms)), max(len(one) for line in terms for one in line)
     ids, weights = (

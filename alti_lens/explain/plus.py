@@ -13,7 +13,7 @@ from ..calls.call import Call, Example, collect, cut, in_order, own
 from ..calls.memory import Kept
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt
-from ..host.generation import generate
+from ..host.interventions.generation import generate
 from ..kernels.reduction import Measure
 from ..methods.chain import Chain
 from ..results import Batch, PlusResult

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from ..errors import AltiError
-from . import checkpoints, wiring
 from .adapters import adapt
-from .families import family
-from .loading import choose_device, loading
-from .versions import version
+from .compat import version
+from .loading import checkpoints
+from .loading.common import choose_device, loading
+from .structure import wiring
+from .structure.families import family
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 

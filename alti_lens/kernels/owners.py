@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..scratch import moved
 from ..trace import ALL, Attention, Reads
-from . import llvm
+from . import cpu
+from .buffers import moved
 from .reduction import chosen_kernel
-from .tile import chunk_elements
+from .work import chunk_elements
 
 Sums = Float[Tensor, "2 head owner query"]
 _TILE = 32  # queries that the fused kernel takes at once
@@ -23,7 +23,7 @@ def by_owner(
     `owners` may end before the sources do. Each band's sums last until the next are made.
     """
     _, queries, heads, _ = reads.shape
-    fused = llvm.owner_kernel() if reads.is_cpu and chosen_kernel() == "fused" else None
+    fused = cpu.owner_kernel() if reads.is_cpu and chosen_kernel() == "fused" else None
     height = max(1, chunk_elements(reads) // (2 * heads * count * _TILE)) * _TILE
     for top in range(0, queries, height):
         band = slice(top, min(top + height, queries))

@@ -18,10 +18,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..errors import check_choice
-from ..scratch import scratch
 from ..trace import Pattern, Stream
-from . import llvm, tiled, triton
-from .tile import Work, by_tiles, sign
+from . import cpu, reference
+from .buffers import scratch
+from .gpu import launch
+from .work import Work, by_tiles, sign
 
 Measure = Literal["l1", "l2_norm"]
 
@@ -78,7 +79,7 @@ def chosen_kernel() -> str:
 def _kernel(work: Work, squares: bool) -> Callable[[Work], None]:
     choice, fused = chosen_kernel(), None
     if choice == "triton" or (choice == "fused" and work.whole.is_cuda):
-        fused = triton.kernel(triton.Variant.of(work, squares))
+        fused = launch.kernel(launch.Variant.of(work, squares))
     elif choice == "fused" and work.whole.is_cpu:
-        fused = llvm.kernel(len(work.W_O), squares, work.W_O.dtype == torch.bfloat16)
-    return fused or partial(by_tiles, partial(tiled.reduce, squares=squares))
+        fused = cpu.kernel(len(work.W_O), squares, work.W_O.dtype == torch.bfloat16)
+    return fused or partial(by_tiles, partial(reference.reduce, squares=squares))

@@ -15,10 +15,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..kernels.buffers import return_free_memory
+from ..kernels.patterns import ComputedPattern
 from ..kernels.reduction import Measure
 from ..kernels.triangular import product
-from ..patterns import ComputedPattern
-from ..scratch import return_free_memory
 from ..trace import Stack, Step
 from .contributions import contributions, kept_share, own_score
 from .plus import through_cross

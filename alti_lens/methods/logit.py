@@ -16,8 +16,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from ..linear import times
-from ..patterns import ComputedPattern
+from ..kernels.matmul import times
+from ..kernels.patterns import ComputedPattern
 from ..trace import (
     Attention,
     BranchEdits,
@@ -27,12 +27,13 @@ from ..trace import (
     Objective,
     Pattern,
     Reads,
+    Scalars,
     Step,
     StoredPattern,
     Stream,
     pick,
 )
-from .objectives import Scalars, along
+from .objectives import along
 
 ByHead = Float[Tensor, "batch query layer head"]
 Visit = Callable[[Attention, Reads], None]

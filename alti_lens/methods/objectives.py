@@ -1,6 +1,5 @@
 """What is to be explained, as a direction in the stream and a remainder."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -9,13 +8,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from ..errors import AltiError
-from ..linear import times
-from ..tape import Tape
+from ..kernels.matmul import times
 from ..trace import Objective, Readout, Stream
+from ..trace.axes import Scalars
 
-Metric = Callable[[Float[Tensor, " width"]], Float[Tensor, ""]]
-Scalars = Float[Tensor, "batch query"]
 _RIVALS = 64  # All of them would cost a second unembedding, and cite no better.
 _BAND = 128  # queries whose logits are made at once
 
@@ -46,11 +42,9 @@ def of_tokens(
     return _through_head(readout, w, bias, along(w, readout.features) + bias)
 
 
-def of_metrics(readout: Readout, metrics: list[list[Metric]]) -> Objective:
+def of_metrics(readout: Readout, values: Scalars, slopes: Tensor) -> Objective:
     """Each metric at the real run: its gradient is the direction."""
-    activation = readout.activation()
-    values, slopes = linearised(activation, metrics)
-    return _through_layer(readout, slopes * _slope_of_cap(readout, activation), values)
+    return _through_layer(readout, slopes * _slope_of_cap(readout, readout.logits), values)
 
 
 def of_log_odds(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
@@ -93,42 +87,6 @@ def spread(objective: Objective, streams: Stream, weights: Scalars) -> Objective
     direction, remainder = objective.direction * weights[..., None], objective.remainder * weights
     value = along(direction, streams.to(direction)) + remainder
     return Objective(direction, remainder, value, objective.rounding.expand_as(value))
-
-
-def linearised(
-    activation: Float[Tensor, "batch query width"], metrics: list[list[Metric]]
-) -> tuple[Scalars, Float[Tensor, "batch query width"]]:
-    """A row with fewer metrics than there are queries has zeros for the rest."""
-    values, slopes = activation.new_zeros(activation.shape[:2]), torch.zeros_like(activation)
-    for b, line in enumerate(metrics):
-        for q, metric in enumerate(line):
-            values[b, q], slopes[b, q] = _value_and_slope(metric, activation[b, q])
-    return values, slopes
-
-
-@torch.inference_mode(False)
-def _value_and_slope(metric: Metric, activation: Tensor) -> tuple[Tensor, Tensor]:
-    activation = activation.detach().clone()
-    try:
-        with torch.no_grad(), Tape(given := activation.clone()) as tape:
-            value = metric(given)
-    except (RuntimeError, IndexError, TypeError, ValueError) as error:
-        raise AltiError(
-            f"The metric failed on a float32 activation of shape {list(activation.shape)} on "
-            f"{activation.device} ({error}). Check it against at=."
-        ) from error
-    if not isinstance(value, Tensor) or value.numel() != 1 or not tape.derives(value):
-        kind = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise AltiError(
-            f"The metric must give one number, as a tensor that torch computes from its argument, "
-            f"but gave {kind}. Leave out .item(), and sum or index a vector."
-        )
-    with torch.enable_grad():
-        again = tape.replay(activation.requires_grad_(), value)
-        (slope,) = torch.autograd.grad(again.sum(), activation, materialize_grads=True)
-    if not (value.isfinite().all() and slope.isfinite().all()):
-        raise AltiError("The metric or its gradient is NaN or infinite at the real run. Check it.")
-    return value.reshape(()), slope
 
 
 def _through_layer(

@@ -12,9 +12,9 @@ from einops import einsum, rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..kernels.matmul import times
+from ..kernels.patterns import ComputedPattern
 from ..kernels.reduction import Measure, proximity, score
-from ..linear import times
-from ..patterns import ComputedPattern
 from ..trace import ALL, Attention, Columns, Edits, Pattern, Step, Stream, centre, pick
 
 Scores = tuple[Float[Tensor, "batch dest src"], Stream | None]

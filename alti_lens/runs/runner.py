@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 
 from ..errors import AltiError, check_choice, check_count
 from ..files import PathLike
-from ..host import weights
 from ..host.adapters import adapt, loaded
+from ..host.structure import weights
 from . import records, report, screening, source
 from .explainer import METHODS, Explainer, Settings, method_for, roles_for, warn_of_forms
 from .folder import FORMAT, Folder

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ..calls.call import Call
 from ..errors import AltiError
-from ..host.embedder import Embedder
+from ..host.loading.embedder import Embedder
 from ..methods import screening
 from ..results import PlusResult
 from ..results.calibration import calibrate

@@ -18,7 +18,7 @@ from tiny import close, same_numbers
 import alti_lens as al
 from alti_lens.baselines import BASELINES
 from alti_lens.host.capture import attention
-from alti_lens.kernels import tile
+from alti_lens.kernels import work
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:transformer_lens")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -79,7 +79,7 @@ def test_patterns_on_demand(family, kind, monkeypatch, on_gpu):
         pytest.skip("this family has no sdpa")
     expected = explained(eager)
     monkeypatch.setattr(attention, "SMALL", 0)
-    monkeypatch.setitem(tile.CHUNK, "other", 1000)
+    monkeypatch.setitem(work.CHUNK, "other", 1000)
     model = tiny.hugging_face(family, attn_implementation=kind, **uncapped)
     all_same(explained(on_gpu(model)), expected)
 
@@ -96,7 +96,7 @@ def test_discovered_families(name, on_gpu):
 @pytest.mark.parametrize("kind", ["eager", "sdpa"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_long_inputs_in_each_dtype(family, kind, dtype, monkeypatch, on_gpu):
-    monkeypatch.setitem(tile.CHUNK, "other", 2**20)
+    monkeypatch.setitem(work.CHUNK, "other", 2**20)
     model = wide(family, attn_implementation=kind).to(dtype)
     exact = copy.deepcopy(model).float()
     allowed = max(1e-4, 10 * torch.finfo(dtype).eps)

@@ -131,7 +131,7 @@ def test_hallucination_scores_meet_their_own_labels(small, tmp_path):
 def test_the_embedder_pools_real_tokens_only(small, folder, tmp_path):
     import shutil
 
-    from alti_lens.host.embedder import Embedder
+    from alti_lens.host.loading.embedder import Embedder
 
     shutil.copytree(folder("bert"), tmp_path / "model")
     (tmp_path / "model/pool").mkdir()

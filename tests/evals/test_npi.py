@@ -17,7 +17,7 @@ from alti_lens.evals import npi, statistics
 from alti_lens.evals.npi import classifiers, cloze, grammar, lexicon, tuning
 from alti_lens.evals.npi.corpus import Corpus, _pairs
 from alti_lens.evals.npi.encoders import Encoder, GloveBag
-from alti_lens.host import pretrained
+from alti_lens.host.loading import pretrained
 
 LICENSORS = r"(?i)rarely|seldom|never|if|no|only|all|every|each|whether|not|\w+est"
 

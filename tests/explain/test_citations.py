@@ -18,10 +18,10 @@ from alti_lens import cli
 from alti_lens.calls.call import Call
 from alti_lens.calls.citing import Answered
 from alti_lens.explain import cite
-from alti_lens.host import hiding
 from alti_lens.host.adapters import adapt
 from alti_lens.host.capture import attention
-from alti_lens.kernels import tile
+from alti_lens.host.interventions import source_ablation
+from alti_lens.kernels import work
 from alti_lens.methods import citations, objectives
 from alti_lens.text import sources
 from alti_lens.trace import Edit, FrozenNorm, Readout
@@ -118,7 +118,7 @@ def test_the_scores_are_the_equations(saved, llama, method):
 @pytest.mark.parametrize("kind", ["eager", "sdpa"])
 @pytest.mark.parametrize("elements", [100, 2**21])
 def test_estimates_reach_through_the_reasoning(saved, kind, elements, monkeypatch):
-    monkeypatch.setitem(tile.CHUNK, "cpu", elements)
+    monkeypatch.setitem(work.CHUNK, "cpu", elements)
     monkeypatch.setattr(attention, "SMALL", 0)
     eager, ids = plain(saved, attn_implementation="eager"), tiny.ids(40).tolist()
     cited, said = [[1, 2, 3], [*range(6, 18)]], [[1, 2, 3, 4], [6, 7, 8], [*range(9, 20)]]
@@ -197,15 +197,15 @@ def test_where_few_trials_fit_each_statement_gets_its_own(saved, monkeypatch):
 @tiny.every(tiny.DECODERS)
 @pytest.mark.parametrize("packed", [60, 10], ids=["side by side", "in pieces"])
 def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch):
-    model, ids, passes, whole = make(family), tiny.ids(40).tolist(), [], hiding.whole
+    model, ids, passes, whole = make(family), tiny.ids(40).tolist(), [], source_ablation.whole
     parts = sources.Parts(["a", "b", "c"], [[0, 1, 2], [*range(5, 20)], [32, 33, 34]])
     case = Answered(ids[:36], ids[36:], parts, sources.Parts(["d"], [[0, 1, 2, 3]]), 0)
-    monkeypatch.setattr(hiding, "_PACKED", packed)
-    monkeypatch.setattr(hiding, "whole", lambda *given: passes.append(1) or whole(*given))
+    monkeypatch.setattr(source_ablation, "_PACKED", packed)
+    monkeypatch.setattr(source_ablation, "whole", lambda *given: passes.append(1) or whole(*given))
     quick, _ = cite.scored(Call(adapt(model)), case, "removal")
     if make is tiny.hugging_face and transformers.__version__ >= "5":
         assert bool(passes) == (family in ("bloom", "gpt_neo"))
-    monkeypatch.setattr(hiding, "new_cache", lambda _: None)
+    monkeypatch.setattr(source_ablation, "new_cache", lambda _: None)
     close(
         quick, cite.scored(Call(adapt(model)), case, "removal")[0], 2e-4 * (1 + quick.abs().max())
     )
@@ -218,7 +218,7 @@ def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch)
 def test_a_trial_runs_again_only_what_can_matter(cuts, data):
     model, ids, end = tiny.hugging_face("llama"), tiny.ids(34).tolist(), max(cuts)
     groups = [[*range(*pair)] for pair in pairwise([0, *sorted(cuts)])]
-    prompt, widths, inner = data.draw(st.integers(end, 30)), [], hiding._pass
+    prompt, widths, inner = data.draw(st.integers(end, 30)), [], source_ablation._pass
     said = sources.Parts("a", [[*range(34 - prompt)]])
     case = Answered(ids[:prompt], ids[prompt:], sources.Parts("abcd", groups), said, 0)
 
@@ -227,7 +227,7 @@ def test_a_trial_runs_again_only_what_can_matter(cuts, data):
         return inner(host, cache, ids, runs, *rest)
 
     with (
-        mock.patch.object(hiding, "_pass", counted),
+        mock.patch.object(source_ablation, "_pass", counted),
         mock.patch.object(citations, "_FEWEST_TOKENS", 140),
     ):
         by_token, _ = cite.scored(Call(adapt(model)), case, "removal")
@@ -247,9 +247,9 @@ def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
     model, ids = plain(saved, config=config), tiny.ids(70).tolist()
     groups, said = [[1, 2, 3], [*range(5, 11)]], sources.Parts("c", [[*range(70 - prompt)]])
     case = Answered(ids[:prompt], ids[prompt:], sources.Parts("ab", groups), said, 0)
-    monkeypatch.setattr(hiding, "_PACKED", 28)
+    monkeypatch.setattr(source_ablation, "_PACKED", 28)
     monkeypatch.setattr(citations, "_FEWEST_TOKENS", 140)
-    monkeypatch.delattr(hiding, "whole")
+    monkeypatch.delattr(source_ablation, "whole")
     by_token, _ = cite.scored(Call(adapt(model)), case, "removal")
     for scores, group in zip(by_token.T, groups, strict=True):
         close(scores, lost(model, case.prompt, case.answer, lambda _, g=group: g), 1e-4)
@@ -260,16 +260,16 @@ def test_half_precision_is_near_and_its_weights_need_no_whole_passes(saved, monk
     expected = al.cite(model, STORY, " Bob.").scores
     with torch.autocast("cpu", torch.bfloat16):
         close(al.cite(model, STORY, " Bob.").scores, expected, 0.1)
-    monkeypatch.delattr(hiding, "whole")
+    monkeypatch.delattr(source_ablation, "whole")
     close(al.cite(model.bfloat16(), STORY, " Bob.").scores, expected, 0.1)
 
 
 @pytest.mark.parametrize("packed", [512, 10])
 def test_a_model_that_ignores_the_mask_gets_whole_passes(saved, packed, monkeypatch):
-    monkeypatch.setattr(hiding, "_PACKED", packed)
+    monkeypatch.setattr(source_ablation, "_PACKED", packed)
     model = plain(saved)
     expected = al.cite(model, STORY, " Bob.").scores
-    monkeypatch.setattr(hiding, "_as_the_model_takes", lambda *_: None)
+    monkeypatch.setattr(source_ablation, "_as_the_model_takes", lambda *_: None)
     close(al.cite(model, STORY, " Bob.").scores, expected, 1e-4)
 
 

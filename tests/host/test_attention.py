@@ -12,12 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import alti_lens as al
-from alti_lens import scratch
 from alti_lens.calls import memory
 from alti_lens.calls.call import Call
 from alti_lens.host.adapters import adapt
-from alti_lens.host.capture import attention, lazy, taps
-from alti_lens.kernels import llvm_kernel, tile
+from alti_lens.host.capture import attention, taps
+from alti_lens.host.intercept import lazy
+from alti_lens.kernels import buffers, work
+from alti_lens.kernels.cpu import dense
 from alti_lens.text.positions import Padded, Row
 from alti_lens.trace import pick
 
@@ -30,8 +31,8 @@ def on_demand(monkeypatch):
 
     def switch():
         monkeypatch.setattr(attention, "SMALL", 0)
-        monkeypatch.setitem(tile.CHUNK, "cpu", 700)
-        monkeypatch.setattr(llvm_kernel, "_FEWEST", 1)
+        monkeypatch.setitem(work.CHUNK, "cpu", 700)
+        monkeypatch.setattr(dense, "_FEWEST", 1)
 
     return switch
 
@@ -178,7 +179,7 @@ def test_a_pattern_that_a_hook_keeps_has_its_values(on_demand):
 
 @pytest.mark.parametrize("kind", ["sdpa", "eager"])
 def test_no_tensor_is_as_large_as_a_pattern(kind, monkeypatch):
-    monkeypatch.setattr(scratch, "_kept", threading.local())  # Not what other tests left.
+    monkeypatch.setattr(buffers, "_kept", threading.local())  # Not what other tests left.
     size = {"max_position_embeddings": 1024, "num_attention_heads": 8}
     model = tiny.hugging_face("llama", attn_implementation=kind, **size)
     with Operations() as seen:

@@ -14,19 +14,14 @@ from reductions import dense, problem, proximity
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.kernels import (
-    llvm,
-    llvm_kernel,
-    llvm_owner_kernel,
-    llvm_sparse_kernel,
-    owners,
-    reduction,
-    tile,
-    tiled,
-)
+from alti_lens.kernels import cpu as cpu_kernels
+from alti_lens.kernels import owners, reduction, reference, work
+from alti_lens.kernels.buffers import scratch
+from alti_lens.kernels.cpu import compiler, sparse
+from alti_lens.kernels.cpu import dense as dense_kernel
+from alti_lens.kernels.cpu import owners as owner_module
+from alti_lens.kernels.patterns import ComputedPattern
 from alti_lens.methods.contributions import contributions
-from alti_lens.patterns import ComputedPattern
-from alti_lens.scratch import scratch
 from alti_lens.trace import Attention, Step, StoredPattern, pick
 
 GPUS = [
@@ -40,7 +35,7 @@ GPUS = [
 
 @functools.cache
 def with_avx2(*kind):
-    return llvm_kernel.Kernel(*kind, cpu="haswell")
+    return dense_kernel.Kernel(*kind, cpu="haswell")
 
 
 WAYS = st.sampled_from(["fused", "fused without OpenMP", "fused with AVX2", "torch"])
@@ -53,16 +48,16 @@ def computing(way, threads, budget):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ALTI_LENS_KERNEL", way.split()[0])
         patch.setattr(torch, "get_num_threads", lambda: threads)
-        patch.setitem(tile.CHUNK, "cpu", budget)
-        patch.setitem(tiled._TILE, "cpu", budget)
-        patch.setattr(llvm_kernel, "_FEWEST", 1)
-        patch.setattr(llvm_kernel, "_SENT", budget)
-        for module in (llvm_kernel, llvm_owner_kernel, llvm_sparse_kernel, reduction):
+        patch.setitem(work.CHUNK, "cpu", budget)
+        patch.setitem(reference._TILE, "cpu", budget)
+        patch.setattr(dense_kernel, "_FEWEST", 1)
+        patch.setattr(dense_kernel, "_SENT", budget)
+        for module in (dense_kernel, owner_module, sparse, reduction):
             patch.setattr(module, "scratch", lambda *given: scratch(*given).fill_(torch.nan))
         if "without" in way:
-            patch.setattr(llvm, "_openmp", lambda: None)
+            patch.setattr(compiler, "_openmp", lambda: None)
         if "AVX2" in way and platform.machine() == "x86_64":
-            patch.setattr(llvm, "kernel", with_avx2)
+            patch.setattr(cpu_kernels, "kernel", with_avx2)
         yield
 
 
@@ -139,8 +134,8 @@ def sparsely(band=2048, cached=2**17):
     """Short inputs too get the long ones' kernel, and no other."""
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"_SEEN": 16, "_BAND": band, "_SENT": cached}.items():
-            patch.setattr(llvm_sparse_kernel, name, value)
-        patch.delattr(llvm_kernel.Kernel, "_run")
+            patch.setattr(sparse, name, value)
+        patch.delattr(dense_kernel.Kernel, "_run")
         yield
 
 
@@ -252,7 +247,7 @@ def test_weights_keep_their_digits_down_to_where_they_count_as_zero():
 
 @functools.cache
 def owner_kernel(cpu):
-    return llvm_owner_kernel.OwnerKernel(cpu if platform.machine() == "x86_64" else None)
+    return owner_module.OwnerKernel(cpu if platform.machine() == "x86_64" else None)
 
 
 @settings(max_examples=60)
@@ -298,7 +293,7 @@ def test_sums_by_owner_are_those_of_the_whole_pattern(
     is_fused = setting[0] != "torch" and extra in ("nothing", "sinks")
     with computing(*setting), pytest.MonkeyPatch.context() as patch:
         cpu = "haswell" if "AVX2" in setting[0] else None
-        patch.setattr(llvm, "owner_kernel", lambda: owner_kernel(cpu))
+        patch.setattr(cpu_kernels, "owner_kernel", lambda: owner_kernel(cpu))
         if is_fused and depths[0] != 8 and depths[1] != 272:
             patch.delattr(owners, "_in_torch")
         sums = torch.full((2, 4, 5, queries), torch.nan)
@@ -308,8 +303,8 @@ def test_sums_by_owner_are_those_of_the_whole_pattern(
 
 
 def test_the_fused_kernel_is_the_default_and_is_compiled_once():
-    assert llvm.kernel(4, False, False) is not None
-    assert llvm.kernel(4, False, False) is llvm.kernel(4, False, False)
+    assert cpu_kernels.kernel(4, False, False) is not None
+    assert cpu_kernels.kernel(4, False, False) is cpu_kernels.kernel(4, False, False)
 
 
 def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
@@ -319,8 +314,8 @@ def test_without_the_fused_kernel_the_torch_path_takes_over(monkeypatch):
     def broken(*_):
         raise OSError("no executable memory")
 
-    monkeypatch.setattr(llvm_kernel, "Compiled", broken)
-    monkeypatch.setattr(llvm, "kernel", llvm.kernel.__wrapped__)
+    monkeypatch.setattr(dense_kernel, "Compiled", broken)
+    monkeypatch.setattr(cpu_kernels, "kernel", cpu_kernels.kernel.__wrapped__)
     with pytest.warns(al.AltiWarning, match="no executable memory"):
         same_numbers(al.alti(model, tiny.ids(9)), expected)
 
@@ -332,9 +327,9 @@ def test_without_the_long_inputs_kernel_the_dense_one_takes_over(monkeypatch):
     def broken(*_):
         raise OSError("no executable memory")
 
-    monkeypatch.setattr(llvm_sparse_kernel, "_SEEN", 16)
-    monkeypatch.setattr(llvm_sparse_kernel, "Compiled", broken)
-    monkeypatch.setattr(llvm, "kernel", functools.cache(llvm.kernel.__wrapped__))
+    monkeypatch.setattr(sparse, "_SEEN", 16)
+    monkeypatch.setattr(sparse, "Compiled", broken)
+    monkeypatch.setattr(cpu_kernels, "kernel", functools.cache(cpu_kernels.kernel.__wrapped__))
     with pytest.warns(al.AltiWarning, match="no executable memory"):
         same_numbers(al.alti(model, tiny.ids(45)), expected)
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import close
 
-from alti_lens import linear
-from alti_lens.linear import times
+from alti_lens.kernels import matmul
+from alti_lens.kernels.matmul import times
 
 
 @given(
@@ -34,7 +34,7 @@ def test_any_layout_and_mode(rows, sizes, layout, dtype, mode):
     close(made.detach().float(), (given[..., None].double() * matrix.detach()).sum(-2), 1e-4)
 
 
-@pytest.mark.skipif(not linear._ONEDNN, reason="needs oneDNN on x86")
+@pytest.mark.skipif(not matmul._ONEDNN, reason="needs oneDNN on x86")
 def test_onednn_meets_few_shapes_since_it_keeps_memory_for_each():
     with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
         for count in range(1, 2000, 7):

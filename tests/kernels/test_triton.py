@@ -15,8 +15,9 @@ from reductions import dense, problem, proximity
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.kernels import reduction, tile, triton
-from alti_lens.patterns import ComputedPattern
+from alti_lens.kernels import reduction, work
+from alti_lens.kernels.gpu import launch
+from alti_lens.kernels.patterns import ComputedPattern
 
 DEVICE, PLACE = ("cuda", "other") if torch.cuda.is_available() else ("cpu", "cpu")
 
@@ -41,7 +42,7 @@ def _with_triton(monkeypatch):
     ],
 )
 def test_it_equals_the_dense_equation(sizes, measure, monkeypatch):
-    monkeypatch.setitem(tile.CHUNK, PLACE, 2**12 if sizes[0] == 3 else 2**21)
+    monkeypatch.setitem(work.CHUNK, PLACE, 2**12 if sizes[0] == 3 else 2**21)
     arguments, lengths = problem(*sizes), torch.full((sizes[1],), sizes[3])
     raw, _ = proximity(*(u.to(DEVICE) for u in arguments), lengths, measure, False, sizes[6] > 0)
     close(raw.cpu(), dense(*arguments, measure), 5e-4)
@@ -70,7 +71,7 @@ def test_half_precision_factors_get_float32_sums():
     ],
 )
 def test_patterns_are_made_from_queries_and_keys(kinds, dtype, groups, depth, monkeypatch):
-    monkeypatch.setitem(tile.CHUNK, PLACE, 2**12)
+    monkeypatch.setitem(work.CHUNK, PLACE, 2**12)
     torch.manual_seed(depth)
     n, kinds = 37, kinds.split()
     _, value, W_O, whole, scale = problem(0, 2, 4, n, n, 16, 0)
@@ -113,7 +114,7 @@ def test_patterns_are_made_from_queries_and_keys(kinds, dtype, groups, depth, mo
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_nothing_is_read_that_was_not_made(dtype, elements, monkeypatch):
     """Far above the diagonal, a pattern's memory stays as it was found."""
-    monkeypatch.setitem(tile.CHUNK, PLACE, elements)
+    monkeypatch.setitem(work.CHUNK, PLACE, elements)
     monkeypatch.setattr(
         torch.Tensor, "new_empty", lambda *a, **k: torch.Tensor.new_ones(*a, **k) * torch.nan
     )
@@ -130,8 +131,8 @@ def test_nothing_is_read_that_was_not_made(dtype, elements, monkeypatch):
 
 def test_a_whole_call_uses_it(monkeypatch):
     model, rows, calls = tiny.hugging_face("llama").to(DEVICE), [tiny.ids(9), tiny.ids(4)], []
-    monkeypatch.setattr(triton, "kernel", triton.kernel.__wrapped__)
-    monkeypatch.setattr(triton, "reduce", lambda *a, f=triton.reduce, **k: calls.append(f(*a, **k)))
+    monkeypatch.setattr(launch, "kernel", launch.kernel.__wrapped__)
+    monkeypatch.setattr(launch, "reduce", lambda *a, f=launch.reduce, **k: calls.append(f(*a, **k)))
     results = al.alti(model, rows)
     assert len(calls) == 2 * tiny.LAYERS  # with its check
     monkeypatch.setenv("ALTI_LENS_KERNEL", "torch")
@@ -140,8 +141,8 @@ def test_a_whole_call_uses_it(monkeypatch):
 
 
 def test_a_wrong_kernel_gives_way_with_a_warning(monkeypatch):
-    monkeypatch.setattr(triton, "kernel", triton.kernel.__wrapped__)
-    monkeypatch.setattr(triton, "reduce", lambda work, *_: work.out.add_(1))
+    monkeypatch.setattr(launch, "kernel", launch.kernel.__wrapped__)
+    monkeypatch.setattr(launch, "reduce", lambda work, *_: work.out.add_(1))
     arguments = problem(0, 1, 4, 9, 9, 16, 0)
     with pytest.warns(al.AltiWarning, match="differs from the torch path"):
         raw, _ = proximity(*(u.to(DEVICE) for u in arguments), torch.tensor([9]), "l1", False)
@@ -149,13 +150,13 @@ def test_a_wrong_kernel_gives_way_with_a_warning(monkeypatch):
 
 
 def test_code_that_does_not_compile_for_these_shapes_gives_way(monkeypatch):
-    def picky(work, *rest, usual=triton.reduce, **options):
+    def picky(work, *rest, usual=launch.reduce, **options):
         if work.W_O.shape[-1] == 24:
             raise RuntimeError("out of shared memory")
         usual(work, *rest, **options)
 
-    monkeypatch.setattr(triton, "kernel", functools.cache(triton.kernel.__wrapped__))
-    monkeypatch.setattr(triton, "reduce", picky)
+    monkeypatch.setattr(launch, "kernel", functools.cache(launch.kernel.__wrapped__))
+    monkeypatch.setattr(launch, "reduce", picky)
     fits, too_wide = (problem(0, 1, 4, 9, 9, width, 0) for width in (16, 24))
     proximity(*(u.to(DEVICE) for u in fits), torch.tensor([9]), "l1", False)
     with pytest.warns(al.AltiWarning, match="out of shared memory"):

@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from alti_lens.kernels import triton as kernels
+from alti_lens.kernels.gpu import launch as kernels
 
 
 def compiled(capability, dtype, depth, heads=32):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...errors import AltiError
-from ...host import pretrained
 from ...host.adapters import adapt
+from ...host.loading import pretrained
 from ...text.positions import Padded, Row
 from .. import samples, statistics
 from ..scoreboard import Scores, score_row

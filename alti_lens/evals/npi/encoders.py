@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ... import files
 from ...errors import AltiError, warn
-from ...host.weights import digest as weights_digest
-from ...host.weights import fingerprint
+from ...host.structure.weights import digest as weights_digest
+from ...host.structure.weights import fingerprint
 from ...tables import lines
 from .. import samples
 from ..statistics import Array

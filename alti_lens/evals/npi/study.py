@@ -10,9 +10,9 @@ from typing import Any
 
 from ...errors import AltiError, check_choice, check_count
 from ...files import PathLike
-from ...host import pretrained
 from ...host.load import load
-from ...host.loading import bars
+from ...host.loading import pretrained
+from ...host.loading.common import bars
 from .. import datasets, samples, scoreboard
 from ..scoreboard import Table
 from . import attribution, classifiers, cloze, grammar, pretasks, tuning

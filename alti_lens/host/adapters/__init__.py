@@ -6,7 +6,7 @@ from ...errors import AltiError
 from .base import Host
 from .bridge import Bridge
 from .hooked import Hooked
-from .plain import Plain
+from .hugging_face import Plain
 
 # By name: TransformerLens 4 raises on the mere mention of HookedTransformer.
 _ADAPTERS: dict[str, Any] = {

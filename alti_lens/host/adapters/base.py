@@ -17,10 +17,10 @@ from torch import Tensor
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...text.vocabulary import Conventions, Vocabulary
-from .. import families, weights
-from ..hooks import survey
-from ..places import Place
-from ..wiring import AttentionWiring, HeadWiring, StackWiring, Wiring
+from ..intercept.hooks import survey
+from ..structure import families, weights
+from ..structure.places import Place
+from ..structure.wiring import AttentionWiring, HeadWiring, StackWiring, Wiring
 
 _locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 

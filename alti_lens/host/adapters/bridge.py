@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...errors import AltiError, warn
 from ...text.positions import Feed
-from .. import weights, wiring
-from ..places import Linear, Place
-from ..versions import version
-from ..wiring import AttentionWiring, StackWiring, Wiring
+from ..compat import version
+from ..structure import weights, wiring
+from ..structure.places import Linear, Place
+from ..structure.wiring import AttentionWiring, StackWiring, Wiring
+from .hugging_face import Plain
 from .lens import Lens
-from .plain import Plain
 
 
 class Bridge(Lens, Plain):

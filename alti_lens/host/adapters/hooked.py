@@ -11,12 +11,12 @@ from torch import Tensor
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...text.vocabulary import Conventions
-from .. import wiring
-from ..hooks import intercept
-from ..places import Linear
-from ..versions import version
-from ..weights import parameter, vector
-from ..wiring import Wiring
+from ..compat import version
+from ..intercept.hooks import intercept
+from ..structure import wiring
+from ..structure.places import Linear
+from ..structure.weights import parameter, vector
+from ..structure.wiring import Wiring
 from .lens import Lens
 
 

@@ -10,9 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
-from ..places import Linear, Place
-from ..weights import linear, parameter, vector
-from ..wiring import AttentionWiring, Wiring
+from ..structure.places import Linear, Place
+from ..structure.weights import linear, parameter, vector
+from ..structure.wiring import AttentionWiring, Wiring
 from .base import Host
 
 

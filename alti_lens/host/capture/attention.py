@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ...patterns import ComputedPattern
+from ...kernels.patterns import ComputedPattern
 from ...trace import Pattern, StoredPattern
 from ..adapters import Host
-from ..hooks import intercept
-from .lazy import Lazy, State, by_head, computed, stage
+from ..intercept.hooks import intercept
+from ..intercept.lazy import Lazy, State, by_head, computed, stage
 
 # A pattern of fewer elements is quicker to make once and keep.
 SMALL = 2**20

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ...errors import AltiError
-from ...linear import times
+from ...kernels.matmul import times
 from ...text.positions import Feed
 from ...trace import Attention, BranchEdits, Edit, Edits, FrozenNorm, Step, Stream
-from .. import norms, weights
 from ..adapters import Host
-from ..wiring import AttentionWiring, StackWiring
+from ..structure import norms, weights
+from ..structure.wiring import AttentionWiring, StackWiring
 from . import checks, heads
 from .blame import Blame
 from .norms import freeze, scale, scale_sites

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ...errors import AltiError
-from ...scratch import moved
+from ...kernels.buffers import moved
 
 Sizes = Float[Tensor, "batch dest"]
 _PROBES = 4

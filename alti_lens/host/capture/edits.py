@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...tape import Tape
 from ...trace import Edit, Edits, FrozenNorm
 from ..adapters import Host
-from ..hooks import intercept, is_spliced
+from ..intercept.hooks import intercept, is_spliced
+from ..intercept.tape import Tape
 from .jacobians import linearise
 
 # What these hooks return goes on into one branch only. The stream keeps what they were given.

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...errors import AltiError
-from ...patterns import ComputedPattern, Rounding
-from ...scratch import derived, moved
+from ...kernels.buffers import derived, moved
+from ...kernels.patterns import ComputedPattern, Rounding
 from ...trace import (
     Attention,
     BranchEdits,
@@ -22,10 +22,10 @@ from ...trace import (
     Stream,
     pick,
 )
-from .. import mixers
-from ..wiring import AttentionWiring
+from ..intercept.lazy import by_head
+from ..structure import mixers
+from ..structure.wiring import AttentionWiring
 from . import attention, checks
-from .lazy import by_head
 
 if TYPE_CHECKING:
     from .blocks import BlockReader

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ...errors import AltiError
 from ...trace import Columns, Edits, FrozenNorm, Readout, Step, Stream, pick
-from ..norms import is_norm
-from ..places import Place
+from ..structure.norms import is_norm
+from ..structure.places import Place
 from . import checks, readout
 from .blocks import BlockReader
 from .norms import freeze

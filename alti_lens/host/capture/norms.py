@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...trace import FrozenNorm, Stream
-from .. import norms, weights
 from ..adapters import Host
+from ..structure import norms, weights
 from .taps import Activations
 
 

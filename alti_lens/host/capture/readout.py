@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...errors import AltiError
 from ...trace import Columns, Dense, FrozenNorm, Readout, Stream, pick
-from .. import weights
 from ..adapters import Host
-from ..wiring import HeadWiring
+from ..structure import weights
+from ..structure.wiring import HeadWiring
 from . import checks
 from .norms import freeze, scale
 from .taps import Activations

@@ -15,10 +15,10 @@ from torch import Tensor
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...trace import Columns, Readout, Step, Stream
-from .. import weights
 from ..adapters import Host
-from ..places import Place
-from ..wiring import AttentionWiring, StackWiring
+from ..structure import weights
+from ..structure.places import Place
+from ..structure.wiring import AttentionWiring, StackWiring
 from . import attention, blocks, checks, inside, readout
 from .blocks import BlockReader
 from .norms import freeze, scale, scale_sites

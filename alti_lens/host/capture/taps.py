@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...errors import AltiError
-from ...scratch import moved
+from ...kernels.buffers import moved
 from ...trace import Columns, pick
 from ..adapters import Host
-from ..hooks import intercept
+from ..intercept.hooks import intercept
 from .attention import Mixed, Watch
 from .edits import Changes, watching
 

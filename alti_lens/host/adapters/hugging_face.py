@@ -1,0 +1,293 @@
+"""A Hugging Face model as it is."""
+
+import copy
+import inspect
+import re
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import AltiError
+from ...text.positions import Feed
+from ...text.vocabulary import Conventions, is_usable
+from ..intercept.hooks import intercept
+from ..loading import embedder
+from ..loading.common import not_text
+from ..structure import weights, wiring
+from ..structure.discovery import probe
+from ..structure.places import Place
+from ..structure.wiring import AttentionWiring, HeadWiring, Wiring
+from .base import Host
+
+_ATTENTION = "_attn_implementation_internal"
+_tokenizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class _Scored(Exception):
+    """Ends a forward pass at a decoder's classifier."""
+
+
+class Plain(Host):
+    def __init__(self, model: Any, inner: Any = None) -> None:
+        inner = inner or model
+        super().__init__(model, inner, inner.config, inner.config.model_type)
+        self.name = str(self.config.name_or_path or type(model).__name__)
+        self.n_heads = self.wiring.heads or int(self.setting("num_attention_heads", 0))
+        self.n_ctx = None if self.family.unbounded else self._context()
+        self.embedding = self.find("embed") or inner.get_input_embeddings()
+
+    def _context(self) -> int | None:
+        size = self.setting("max_position_embeddings", self.setting("n_positions"))
+        size = self.setting("max_seq_len") if size is None else size
+        table = self.find("^.embeddings.position_embeddings")
+        if size and getattr(table, "padding_idx", None) is not None:  # They start after that id.
+            return int(size - table.padding_idx - 1)
+        rope = self.setting("rope_parameters", self.setting("rope_scaling", {}))
+        if size and rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic", "linear"):
+            trained = rope.get("original_max_position_embeddings") or size
+            return max(size, int(trained * (rope.get("factor") or 1)))
+        return size
+
+    def _wiring(self) -> Wiring:
+        model = self.model
+        if model.main_input_name != "input_ids":
+            raise not_text(type(model))
+        row = self._known()
+        if row is None or (row.head is None and model is not model.base_model):
+            try:
+                row = self._discovered()
+            except AltiError:
+                if row is None:
+                    raise
+        if row.kind == "encoder-decoder" and row.head is None:
+            raise AltiError(
+                f"{type(model).__name__} predicts no tokens that can be read, so it has no target "
+                "to explain. Load it with AutoModelForSeq2SeqLM."
+            )
+        return row if row.head else replace(row, head=embedder.head(model))
+
+    def _known(self) -> Wiring | None:
+        """The family's row, if this model is a usual one of it."""
+        row = wiring.PLAIN[self.family.plain or self.family.wiring]
+        is_turned = row.kind != "decoder" and self.setting("is_decoder")
+        is_odd = is_turned or not self.family.tested or self._is_unusual()
+        if is_odd or any(self.find(stack.blocks) is None for stack in row.stacks):
+            return None
+        if row.kind == "encoder":
+            tasks = (cls.__name__.partition("For")[2] for cls in type(self.model).__mro__)
+            return replace(row, head=next(filter(None, map(self.family.heads.get, tasks)), None))
+        unembed = self.model.get_output_embeddings()
+        head = next((n for n, m in self.model.named_children() if m is unembed), None)
+        return replace(row, head=head and HeadWiring(head))
+
+    def _is_unusual(self) -> bool:
+        return any(self.setting(a) != self.setting(str(b), b) for a, b in self.family.usual)
+
+    def _discovered(self) -> Wiring:
+        def forward(ids: Tensor, decoder: Tensor | None = None) -> Tensor | None:
+            given = {} if decoder is None else {"decoder_input_ids": decoder}
+            return self._logits(self.inner, None, ids, **given, **self._uncached())
+
+        with self.running():
+            return probe.discover(self.model, self.inner, self.survey, forward)
+
+    def _uncached(self) -> dict[str, Any]:
+        has_cache = self.setting("use_cache") is not None or self.setting("is_encoder_decoder")
+        # In transformers 4, an encoder's task head may not take it.
+        takes = {"use_cache", "kwargs"} & {*inspect.signature(type(self.inner).forward).parameters}
+        return {"use_cache": False} if has_cache and takes else {}
+
+    def _logits(
+        self, model: Any, head: HeadWiring | None, ids: Tensor, **given: Any
+    ) -> Tensor | None:
+        """A span's two are the last axis. A decoder classifier's are for every position."""
+        score, scores = self.inner._modules.get("score"), []
+
+        def stop(made: Tensor) -> None:
+            scores.append(made)
+            raise _Scored  # What follows needs a padding token, which many have not.
+
+        with nullcontext() if score is None else intercept(score, "", stop), suppress(_Scored):
+            output = model(ids, **given)
+            if getattr(output, "start_logits", None) is not None:
+                return torch.stack([output.start_logits, output.end_logits], -1)
+            if head and head.predicts == "vector":
+                return embedder.pooled(head, output[0], given.get("attention_mask"))
+            return output if isinstance(output, Tensor) else getattr(output, "logits", None)
+        return scores[0]
+
+    def _conventions(self) -> Conventions:
+        conventions = super()._conventions()
+        # TransformerLens has a setting for it. A plain model gets what its tokenizer gives.
+        return (
+            conventions if self.model is not self.inner else replace(conventions, prepend_bos=None)
+        )
+
+    def gain(self, norm: Any, weight: Tensor) -> Tensor:
+        return 1 + weight if self.family.norms_add_one else weight
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Flash and flex attention cannot be watched, so torch's own stands in for them."""
+        with super().running():
+            settings = vars(vars(self.config).get("text_config") or self.config)
+            used = settings.get(_ATTENTION)
+            if not re.search("flash|flex", used or ""):
+                yield
+                return
+            fused = self.inner._supports_sdpa and not self.setting("attn_logit_softcapping")
+            try:
+                settings[_ATTENTION] = "sdpa" if fused else "eager"
+                yield
+            finally:
+                settings[_ATTENTION] = used
+
+    def _spare_tokenizer(self) -> Any:
+        """Found by the model's name, and kept beside it: the user's model stays as it is."""
+        from transformers import AutoTokenizer
+
+        if self.config.name_or_path and self.model not in _tokenizers:
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(self.config.name_or_path)
+            except Exception:  # Each tokenizer class fails in its own way without its files.
+                tokenizer = None
+            _tokenizers[self.model] = tokenizer if is_usable(tokenizer) else None
+        return _tokenizers.get(self.model)
+
+    def _place(self, place: Place, block: str, name: str) -> Place | None:
+        stack = self.layers()[place.layer or 0]
+        if name.endswith("hook_normalized"):
+            norm = self._place(place, block, name.replace("hook_normalized", "hook_out"))
+            if norm is None:
+                return None
+            normalise = partial(weights.normalised, self.find(str(norm.site)))
+            return replace(norm, site=f"{norm.site}:in", normalise=normalise)
+        if not block:
+            is_final = name == "ln_final.hook_out" and stack.final_norm
+            return replace(place, site=stack.final_norm) if is_final else None
+        taken = {
+            stack.mlp,
+            stack.mlp_norm,
+            *(n for a in stack.attention for n in (a.norm, a.branch_norm)),
+        }
+
+        def first(role: str) -> str | None:
+            known = (block + n for n in wiring.ROLES.get(role, ()) if n not in taken)
+            return next((path for path in known if self.find(path) is not None), None)
+
+        mlp_input = first("ln2.hook_out") or first("mlp.hook_pre")
+        streams = {
+            "pre": block + stack.input,
+            "mid": mlp_input and f"{mlp_input}:in",
+            "post": block + stack.output,
+        }
+        if name.startswith("hook_resid_"):
+            site = streams.get(name.removeprefix("hook_resid_"))
+            return replace(place, site=site) if site else None
+        if (site := first(name)) is None:
+            return None
+        if name.startswith("ln"):
+            return replace(place, site=site)
+        linear = partial(weights.linear, self.find(site))
+        return replace(
+            place, site=site, linear=linear, part=self._part(site, name, linear()[0].shape[1])
+        )
+
+    def _part(self, site: str, name: str, width: int) -> slice | list[int] | None:
+        """Where a layer that makes several things at once keeps this one."""
+        if site.endswith("gate_up_proj"):
+            return slice(width // 2) if name == "mlp.hook_pre" else slice(width // 2, None)
+        if not site.endswith(("c_attn", "qkv_proj", "query_key_value")):
+            return None
+        if not self.family.tested or self.setting("new_decoder_architecture"):
+            raise AltiError(
+                f"This model makes {name} in one layer with others. Use hook_resid_pre."
+            )
+        which, columns = "qkv".index(name[-1]), torch.arange(width)
+        if site.endswith("query_key_value") and not self.setting("multi_query"):
+            return columns.view(self.n_heads, 3, -1)[:, which].flatten().tolist()
+        shared = (
+            1 if self.setting("multi_query") else self.setting("num_key_value_heads", self.n_heads)
+        )
+        d_head = width // (self.n_heads + 2 * shared)
+        return columns.split([n * d_head for n in (self.n_heads, shared, shared)])[which].tolist()
+
+    def forward(self, feed: Feed, **options: Any) -> Tensor | None:
+        if self.kind != "encoder":
+            options = self._uncached() | options
+        ids, given = self._arguments(feed)
+        first = feed[self.wiring.stacks[0].name]
+        # Without a mask, attention takes its fastest path. Causal rows never see what follows.
+        looks_back = self.kind == "decoder" and self.causal and not self.hooks
+        if first.is_full or (looks_back and first.ends.equal(first.mask.sum(1))):
+            del given["attention_mask"]
+        options["output_attentions"] = False
+        return self._logits(self.model, self.wiring.head, ids, **given, **options)
+
+    def _arguments(self, feed: Feed) -> tuple[Tensor, dict[str, Tensor]]:
+        first = feed[self.wiring.stacks[0].name]
+        given = {"attention_mask": first.mask.long(), "token_type_ids": first.types}
+        if self.kind == "encoder-decoder":  # Padding on the right needs no mask in a causal stack.
+            given["decoder_input_ids"] = feed["decoder"].ids
+        on_device = {name: u.to(self.device) for name, u in given.items() if u is not None}
+        return first.ids.to(self.device), on_device
+
+    def forward_hiding(self, feed: Feed, hidden: Tensor) -> Tensor | None:
+        padded, options = feed[self.kind], {}
+        # TransformerLens counts positions by the mask, so a hole in it would move the later ones.
+        if self.kind == "decoder" and "position_ids" in signature(self.inner.forward).parameters:
+            options["position_ids"] = (padded.mask.cumsum(1) - 1).to(self.device)
+        return self.forward({self.kind: replace(padded, mask=padded.mask & ~hidden)}, **options)
+
+    def generate(self, feed: Feed, limit: int, ends: list[int], **options: Any) -> Tensor:
+        from transformers import GenerationConfig
+
+        ids, given = self._arguments(feed)
+        # A checkpoint's own settings may ask for beams, samples and penalties, or ban tokens, and
+        # transformers fills in from them whatever is not given. So a twin runs without them.
+        twin = copy.copy(self.inner)
+        twin.generation_config = GenerationConfig(
+            max_new_tokens=limit,
+            eos_token_id=ends or None,
+            pad_token_id=ends[0] if ends else 0,
+            suppress_tokens=self.vocabulary.conventions.never_chosen or None,
+            decoder_start_token_id=int(feed["decoder"].ids[0, 0]),
+            **options,
+        )
+        return twin.generate(ids, **given)
+
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        if self.head.logit_scale is not None:
+            return self.head.logit_scale, self.head.logit_cap
+        # From the module: compatibility mode folds Cohere's scale, and resets it only there.
+        scale = getattr(self.inner, "logit_scale", 1) / self.setting(self.family.logit_divisor, 1)
+        return float(scale), self.setting(self.family.logit_cap) or None
+
+    def value_bias(self, block: str, wiring: AttentionWiring) -> Tensor | None:
+        if self.wiring.is_discovered and (
+            wiring.gated or wiring.mixer or self.model is not self.inner
+        ):
+            raise AltiError("This model's values have no bias to move. Leave invariant= out.")
+        if wiring.value:
+            return weights.vector(self.find(f"{block}.{wiring.value}"), "bias")
+        place = self._place(Place("hook_v"), f"{block}.", "attn.hook_v")
+        if place is None or place.linear is None:
+            raise AltiError("This model's values cannot be found. Leave invariant= out.")
+        W_V, total = place.linear()
+        norm = self.find(f"{block}.{wiring.input_norm}") if wiring.input_norm else None
+        if (shift := weights.vector(norm, "bias")) is not None:
+            total = (shift.to(W_V) @ W_V).float() + (0 if total is None else total)
+        return total if total is None or place.part is None else total[place.part]
+
+    def processing(self) -> tuple[str, ...]:
+        return ()
+
+    def hook_points(self) -> dict[str, Any]:
+        raise AltiError("A plain Hugging Face model has no ActivationCache. Leave cache= out.")

@@ -1,0 +1,108 @@
+"""Find the user's hooks in a model, and put our own beside them."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ...errors import AltiError
+
+_LIBRARIES = ("transformer_lens", "transformers", "accelerate", "torch", "alti_lens")
+# Gives what the model should go on with, or None to leave it as it is.
+Change = Callable[[Tensor], Tensor | None]
+
+
+def intercept(module: nn.Module, part: str, change: Change, first: bool = False) -> RemovableHandle:
+    """A torch hook, so that TransformerLens's lists of the user's hooks are never touched.
+
+    `part` is "in" for the module's input, "last" for the last item of its output, else "".
+    """
+
+    def changed(items: Any) -> Any:
+        if isinstance(items, Tensor):
+            return change(items)
+        k = len(items) - 1 if part == "last" else 0
+        new = change(items[k]) if isinstance(items[k], Tensor) else None
+        return None if new is None else (*items[:k], new, *items[k + 1 :])
+
+    owner = threading.get_ident()
+
+    def hook(_module: Any, args: Any, kwargs: Any = None, output: Any = None) -> Any:
+        if threading.get_ident() != owner:  # Another thread's pass through the same model.
+            return None
+        if part != "in":
+            return changed(output)
+        if args:
+            return changed(args) or args, kwargs
+        return args, dict(zip(kwargs, changed([*kwargs.values()]) or kwargs.values(), strict=True))
+
+    # Spares the bridge a defensive copy of every attention pattern.
+    hook._is_caching_hook = True  # type: ignore[attr-defined]
+    register = module.register_forward_pre_hook if part == "in" else module.register_forward_hook
+    return register(hook, prepend=first, with_kwargs=True)
+
+
+@dataclass
+class Survey:
+    hooked: dict[str, nn.Module] = field(default_factory=dict)  # by the user, under their names
+    compiled: bool = False
+    modules: int = 0  # a hash of which there are
+
+
+def survey(*roots: nn.Module | None) -> Survey:
+    """One walk over every module. On the way, refuse active dropout."""
+    result, seen, pending = Survey(), set(), [(root, "") for root in roots]
+    while pending:
+        module, path = pending.pop()
+        if module is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        own = vars(module)
+        if module.training and _drops_out(module):
+            raise AltiError(
+                "The model is in train mode and has dropout, so its attribution would be "
+                "random. Call model.eval() first."
+            )
+        if (module._forward_hooks or module._forward_pre_hooks) and is_hooked(module):
+            result.hooked[own.get("name") or path.strip(".") or "the model"] = module
+        elif "hook_" in path and is_spliced(path, module):
+            result.hooked[path.strip(".")] = module
+        if own.get("_compiled_call_impl") or hasattr(
+            own.get("forward"), "_torchdynamo_orig_callable"
+        ):
+            result.compiled = True
+        if module._modules:
+            pending += [(child, f"{path}.{name}") for name, child in module._modules.items()]
+    result.modules = hash(frozenset(seen))
+    return result
+
+
+def is_spliced(path: str, module: nn.Module) -> bool:
+    """Whether a module, such as an SAE, has been put in a hook point's place."""
+    is_point = any(cls.__name__ == "HookPoint" for cls in type(module).__mro__)
+    return path.rpartition(".")[2].startswith("hook_") and not is_point
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a user has a hook here. The libraries keep hooks of their own, which edit nothing."""
+    for handle in vars(module).get("fwd_hooks", ()):
+        # The bridge mirrors some hook points, such as those of OPT's MLP, by permanent hooks.
+        home = _home(getattr(handle, "user_hook", None))
+        if not (handle.is_permanent and home.startswith("transformer_lens.model_bridge")):
+            return True
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(_home(hook).partition(".")[0] not in _LIBRARIES for hook in hooks)
+
+
+def _home(hook: Any) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
+
+def _drops_out(module: nn.Module) -> bool:
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    rates = (rate for name, rate in vars(module).items() if "drop" in name)
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)

@@ -1,0 +1,160 @@
+"""A Hugging Face checkpoint or PEFT folder as a model of its own class, or the reason why not."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from ...errors import AltiError
+from ...text.vocabulary import is_usable
+from ..compat import version
+from . import embedder
+from .common import not_text, pretrained
+
+_PEFT_TASKS = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
+
+
+def read(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    import transformers
+
+    precision = {"dtype" if version("transformers") >= (4, 56) else "torch_dtype": dtype}
+    options, names = {"attn_implementation": "eager", **precision}, [name]
+    if not _file(name, "config.json", hub) and (path := _file(name, "adapter_config.json", hub)):
+        adapter = json.loads(Path(path).read_text("utf-8"))
+        names.append(adapter["base_model_name_or_path"])
+        model = _adapted(name, adapter, options, hub)
+    else:
+        model = _model(name, options, hub)
+        if not os.path.isdir(name):  # transformers 5 no longer records the commit.
+            model.config._commit_hash = Path(_file(name, "config.json", hub)).parent.name
+    for weight in model.parameters():
+        # Weights mapped from a file can be misaligned, which slows a short pass by a quarter.
+        if weight.data_ptr() % 16:
+            weight.data = weight.data.clone()
+    embedder.head(model, hub["revision"])
+    for source in names:
+        try:
+            own = hub if source == name else hub | {"revision": None}
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, **own)
+        except Exception:
+            if source == names[-1] and not os.path.isdir(source):
+                raise
+            continue  # A folder may hold weights alone. Ids still work.
+        if is_usable(tokenizer):
+            return model.eval(), tokenizer
+    return model.eval(), None
+
+
+def _file(name: str, file: str, hub: dict[str, Any]) -> Any:
+    from transformers.utils import cached_file
+
+    quiet = {"_raise_exceptions_for_missing_entries": False}
+    if os.path.isdir(name):
+        return (path := Path(name, file)).is_file() and path
+    return cached_file(name, file, revision=hub["revision"], **quiet)
+
+
+def _model(name: str, options: dict[str, Any], hub: dict[str, Any], cls: Any = None) -> Any:
+    import transformers
+
+    stored = (
+        json.loads(Path(path).read_text("utf-8"))
+        if (path := _file(name, "config.json", hub))
+        else {}
+    )
+    family = stored.get("model_type")
+    if (
+        stored
+        and family not in transformers.CONFIG_MAPPING
+        and not (hub["trust_remote_code"] and "auto_map" in stored)
+    ):
+        remedy = "Upgrade transformers"
+        remedy += ", or pass trust_remote_code=True to run its own code" * ("auto_map" in stored)
+        raise AltiError(
+            f"{name} is of the family {family!r}, which transformers {transformers.__version__} "
+            f"does not know. {remedy}."
+        )
+    config = transformers.AutoConfig.from_pretrained(name, **hub)
+    try:
+        if cls:  # Its head is the adapter's.
+            return cls.from_pretrained(name, use_safetensors=True, **options, **hub)
+        return pretrained(_class(name, config, hub), name, **options, **hub)
+    except OSError as error:
+        if not _has_only_pickles(name, hub):
+            raise
+        raise AltiError(
+            f"{name} has only .bin weights, and no safetensors. Those are pickles, which can run "
+            "code, so they are not read. If you trust them, load the model with transformers and "
+            "pass that."
+        ) from error
+
+
+def _has_only_pickles(name: str, hub: dict[str, Any]) -> bool:
+    from transformers.utils import has_file
+
+    def has(file: str) -> bool:
+        return any(
+            has_file(name, n, revision=hub["revision"]) for n in (file, f"{file}.index.json")
+        )
+
+    return has("pytorch_model.bin") and not has("model.safetensors")
+
+
+def _class(name: str, config: Any, hub: dict[str, Any]) -> Any:
+    """The checkpoint's own, since any other would get a random head."""
+    import transformers
+    from transformers.models.auto import modeling_auto as auto
+
+    declared, family = (config.architectures or [""])[0], config.model_type
+    cls = getattr(transformers, declared, None) if declared else None
+    bare = cls or transformers.MODEL_MAPPING.get(type(config), None)
+    if getattr(bare, "main_input_name", "input_ids") != "input_ids":
+        raise not_text(bare)
+    if "For" in declared and cls and not declared.endswith("PreTraining"):
+        return cls
+    if embedder.is_embedder(name, hub["revision"]):
+        return cls or transformers.AutoModel
+    if getattr(config, "is_encoder_decoder", False):
+        return transformers.AutoModelForSeq2SeqLM
+    if family in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        fills_masks = declared.endswith("PreTraining") and family != "electra"
+        return transformers.AutoModelForMaskedLM if fills_masks else cls or transformers.AutoModel
+    is_causal = family in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return transformers.AutoModelForCausalLM if is_causal or cls is None else cls
+
+
+def _adapted(
+    name: str, adapter: dict[str, Any], options: dict[str, Any], hub: dict[str, Any]
+) -> Any:
+    """With the adapter merged, unless the weights are quantised."""
+    import transformers
+
+    try:
+        import peft
+    except ImportError:
+        raise AltiError(f"{name} is a PEFT adapter. To load it: pip install peft") from None
+    if not (weights := _file(name, "adapter_model.safetensors", hub)):
+        raise AltiError(
+            f"{name} has no adapter_model.safetensors, and .bin weights are pickles, which are not "
+            "read. Save the adapter with safe_serialization=True."
+        )
+    cls = getattr(transformers, _PEFT_TASKS.get(adapter.get("task_type") or "", ""), None)
+    with safetensors.safe_open(weights, "pt") as file:
+        ends = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
+        for key in (key for key in file.keys() if key.endswith(ends)):  # noqa: SIM118
+            options = options | {"num_labels": file.get_slice(key).get_shape()[0]}
+    base = hub | {"revision": adapter.get("revision")}
+    model = _model(adapter["base_model_name_or_path"], options, base, cls)
+    model = peft.PeftModel.from_pretrained(model, name, revision=hub["revision"])
+    model.config.name_or_path = name
+    is_mergeable = not (
+        model.active_peft_config.is_prompt_learning or getattr(model, "is_quantized", False)
+    )
+    return model.merge_and_unload() if is_mergeable else model

@@ -1,0 +1,93 @@
+"""What every way of loading a model needs: a device, safe weights, and errors that help."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...errors import AltiError
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        has_mps = torch.backends.mps.is_available()
+        device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise AltiError(
+            f"The device {device!r} cannot be used ({first_line(error)}). Try 'cpu'."
+        ) from error
+
+
+def pretrained(cls: Any, name: str, **options: Any) -> Any:
+    # Safetensors only: the other format is a pickle.
+    model, report = cls.from_pretrained(
+        name, use_safetensors=True, output_loading_info=True, **options
+    )
+    uses_pooler = "Classif" in type(model).__name__
+    if missing := sorted(
+        key for key in report["missing_keys"] if "pooler" not in key or uses_pooler
+    ):
+        raise AltiError(
+            f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Use a "
+            f"checkpoint that was saved from a {type(model).__name__}."
+        )
+    return model.eval()
+
+
+@contextlib.contextmanager
+def bars(wanted: bool) -> Iterator[None]:
+    """Those of transformers, which it would also print into a log."""
+    from transformers.utils import logging
+
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if hides := logging.is_progress_bar_enabled() and not (wanted and watched):
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hides:
+            logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def loading(name: str, progress: bool = True) -> Iterator[None]:
+    """Loading prints to standard output, which is for results, and reports unused weights."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with bars(progress), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    except AltiError:
+        raise
+    except ImportError as error:
+        raise AltiError(
+            f"Loading {name!r} needs a package that is missing or of the wrong version "
+            f"({first_line(error)}). Install or upgrade that one; `pip check` lists conflicts."
+        ) from error
+    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
+        raise AltiError(
+            f"Could not load the model {name!r} ({first_line(error)}). Check its name on "
+            "huggingface.co and your connection, log in if it is gated, or give a folder with its "
+            "config.json and safetensors weights."
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def first_line(error: Exception) -> str:
+    line = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    return line if len(line) <= 160 else line[:157] + "..."
+
+
+def not_text(cls: Any) -> AltiError:
+    return AltiError(
+        f"{cls.__name__} reads {cls.main_input_name}, as models of images and sound do, and ALTI "
+        "is defined on tokens of text. Choose a text model."
+    )

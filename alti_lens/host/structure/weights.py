@@ -1,0 +1,150 @@
+"""Read weights in one layout from every host."""
+
+import hashlib
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from ...errors import AltiError
+from ...trace import centre
+
+Bias = Float[Tensor, " d_out"] | None
+
+
+def parameter(module: Any, *names: str) -> Tensor | None:
+    for name in names:
+        if isinstance(value := getattr(module, name, None), Tensor):
+            if value.is_meta or not value.is_floating_point() or value.element_size() < 2:
+                raise AltiError(
+                    "The model's weights are quantised or offloaded, so they cannot be read. "
+                    "Load it in float32, bfloat16 or float16, wholly in memory."
+                )
+            return value
+    return None
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether its forward pass is its library's own."""
+    home = type(module).forward.__module__.partition(".")[0]
+    return home in ("torch", "transformers", "transformer_lens") and "forward" not in vars(module)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """With whatever adapter or quantisation."""
+    inner = module._modules.get("original_module", module)  # inside PEFT's wrapper of a head
+    return type(module).__name__ == "Conv1D" or (
+        hasattr(inner, "in_features") and hasattr(inner, "weight")
+    )
+
+
+def is_quantised(module: nn.Module) -> bool:
+    weights = getattr(module, "original_component", module).parameters()
+    return any(not u.is_floating_point() or u.element_size() < 2 for u in weights)
+
+
+def is_readable(module: Any) -> bool:
+    """Whether a linear layer is no more than its weights, and those are at hand."""
+    inner = getattr(module, "original_component", module)
+    weight = next((getattr(inner, n) for n in ("W_U", "W", "weight") if hasattr(inner, n)), None)
+    return (
+        is_stock(module)
+        and is_stock(inner)
+        and type(weight) in (Tensor, nn.Parameter)
+        and not weight.is_meta  # type: ignore[union-attr]
+    )
+
+
+def linear(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
+    inner = getattr(module, "original_component", module)
+    if not is_readable(module):
+        return _measured(inner)
+    weight = parameter(inner, "W_U", "W")
+    if weight is None:
+        weight = inner.weight if type(inner).__name__ == "Conv1D" else inner.weight.T
+    return weight, vector(inner, "bias", "b_U", "b")
+
+
+@torch.no_grad()
+def _measured(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
+    """From what the layer does, so with any adapter, quantisation or offloading in it."""
+    parts = list(module.modules())
+    widths = (getattr(m, "in_features", getattr(m, "nx", None)) for m in parts)
+    if (width := next(filter(None, widths), None)) is None:
+        raise AltiError(
+            f"The model has a {type(module).__name__} where a linear layer should be, so its "
+            "output cannot be split. Put the linear layer back, or merge the two."
+        )
+    known = [p for p in module.parameters() if not p.is_meta]
+    dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+    basis = torch.eye(width + 1, width, dtype=dtype, device=known[0].device if known else "cpu")
+    with torch.autocast(basis.device.type, enabled=False):
+        outputs = module.forward(basis[None])[0].float()
+    return outputs[:-1] - outputs[-1], outputs[-1].clone()
+
+
+def projection(module: Any, heads: int) -> tuple[Float[Tensor, "head d_head d_model"], Bias]:
+    """Of an attention module that has a `W_O`, or of its output projection."""
+    if is_linear(module) or not type(module).__module__.startswith("transformer_lens"):
+        weight, bias = linear(module)
+        return weight.unflatten(0, (heads, -1)), bias
+    if (out := module._modules.get("o")) is not None and not is_readable(out):
+        return projection(out.original_component, heads)
+    W_O = parameter(module, "W_O")
+    if W_O is None:
+        raise AltiError("This attention exposes no W_O, so it cannot be split by head and source.")
+    return W_O, vector(module, "b_O")
+
+
+def centres(norm: Any) -> bool:
+    name = type(getattr(norm, "original_component", norm)).__name__
+    if "T5" in name:  # T5LayerNorm is an RMSNorm, whatever the bridge says of it.
+        return False
+    rms = getattr(norm, "uses_rms_norm", None)
+    return not rms if isinstance(rms, bool) else "LayerNorm" in name
+
+
+def vector(module: Any, *names: str) -> Float[Tensor, " width"] | None:
+    value = parameter(module, *names)
+    return None if value is None else value.to(torch.float32)
+
+
+def digest(*models: Any, unused: str = "pooler") -> str:
+    """Of every number in every weight. `unused` ones are random at each load, where they lack."""
+    named = {id(u): (name, u) for m in models if m is not None for name, u in m.named_parameters()}
+    digests = set()
+    for name, weight in named.values():
+        if not weight.is_meta and not (unused and unused in name):
+            content = weight.detach().cpu().contiguous().flatten().view(torch.uint8)
+            digests.add(hashlib.sha256(content.numpy()).hexdigest())
+    return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:32]
+
+
+def fingerprint(model: Any) -> str:
+    """Of a corner of every weight. Format 1 of run folders and the NPI cache are named by it."""
+    digest = hashlib.sha256()
+    for name, weight in model.named_parameters():
+        if "pooler" in name:  # Where a checkpoint has none, it is unused and random at each load.
+            continue
+        sample = weight.detach()[(slice(4),) * weight.ndim]
+        digest.update(sample.float().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def mark(embedding: Tensor) -> str | None:
+    """Of a few numbers, cheap enough for every call."""
+    sample = None if embedding.is_meta else embedding.detach()[:: len(embedding) // 4 or 1, :4]
+    return None if sample is None else hashlib.sha256(str(sample.tolist()).encode()).hexdigest()[:8]
+
+
+def normalised(norm: Any, u: Tensor) -> Tensor:
+    """Before the norm's gain and bias."""
+    return (centre(u) if centres(norm) else u) / norm_scale(norm, u)
+
+
+def norm_scale(norm: Any, u: Tensor) -> Tensor:
+    inner = getattr(norm, "original_component", norm)
+    eps = getattr(inner, "eps", None) or getattr(inner, "variance_epsilon", 1e-5)
+    length = torch.linalg.vector_norm(centre(u) if centres(norm) else u, dim=-1, keepdim=True)
+    return (length.square() / u.shape[-1] + eps).sqrt()

@@ -1,0 +1,335 @@
+"""Where each shape of block keeps, on each host, the terms of a step. Data only.
+
+A site is a module's path, and means that module's output; `path:in` means its input, and
+`path:last` the last item of its output. Paths inside a block start at the block.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from ...trace import Kind, Stack
+
+Predicts = Literal["token", "sentence class", "token class", "span", "vector"]
+
+
+@dataclass(frozen=True)
+class AttentionWiring:
+    module: str
+    # Where a host shows no pattern and values, its attention module is watched for them.
+    pattern: str | None
+    value: str | None
+    z: str
+    out: str | None  # Before any norm. Computed from `z` where it cannot be observed.
+    weights: str  # A module with `W_O`, or the output projection itself.
+    input_norm: str | None = None
+    branch_norm: str | None = None
+    norm: str | None = None
+    cross: bool = False
+    scale: float | None = None  # of the branch. None: the family's setting.
+    residual_scale: float = 1
+    gated: bool = False  # whether the heads' outputs are scaled by a gate before `z`
+    mixer: str | None = None  # its kind, if it is no attention
+    inside: tuple[tuple[str, str], ...] = ()  # a mixer's sites, by the names that it is read with
+
+
+@dataclass(frozen=True)
+class StackWiring:
+    name: Stack
+    blocks: str
+    attention: tuple[AttentionWiring, ...]
+    mlp: str | None
+    input: str = "hook_in"
+    output: str = "hook_out"
+    mlp_norm: str | None = None
+    final_norm: str | None = None
+    mlp_scale: float | None = None  # None: the family's setting
+    residual_scale: float = 1  # before the MLP is added
+    has_rest: bool = False  # whether, with no one MLP, all that is not attention counts as that
+    is_parallel: bool = False  # whether its two attentions read the same stream
+    # Modules that run one after another, each position by itself, and make up most of the MLP.
+    mlp_modules: tuple[str, ...] = ()
+    block: str = ""  # the path, where this is one layer's wiring
+    layers: tuple["StackWiring", ...] = ()  # where they were found one by one
+
+
+@dataclass(frozen=True)
+class HeadWiring:
+    unembed: str
+    dense: Any = None  # a path; or an embedder's layer, which is no part of the model
+    activation: str | None = None  # None: the one that the config names.
+    norm: str | None = None
+    predicts: Predicts = "token"
+    pooling: Literal["first", "last", "mean"] = "first"  # where it predicts for a whole text
+    # As they were observed. Otherwise the family's settings give them.
+    feature_scale: float | None = None
+    logit_scale: float | None = None
+    logit_cap: float | None = None
+    bias: Any = None  # a tensor that is added to the unembedding's output
+
+
+@dataclass(frozen=True)
+class Wiring:
+    kind: Kind
+    stacks: tuple[StackWiring, ...]
+    head: HeadWiring | None
+    heads: int = 0  # the most in any layer, where they were counted
+    is_even: bool = True  # whether each layer has that many, in a block of its own
+
+    @property
+    def is_discovered(self) -> bool:
+        return bool(self.stacks[0].layers)
+
+
+def is_ordinary(wiring: Wiring) -> bool:
+    """Whether a discovered model is a decoder of pre-norm blocks, each attention and one MLP."""
+    steps = [(layer, step) for layer in wiring.stacks[0].layers for step in layer.attention]
+    return (
+        wiring.kind == "decoder"
+        and len(steps) == len(wiring.stacks[0].layers)
+        and not any(step.gated or step.mixer or step.norm for _, step in steps)
+        and all(layer.mlp_scale == step.scale == step.residual_scale == 1 for layer, step in steps)
+    )
+
+
+def _decoder(attention: AttentionWiring, mlp: str, **sites: Any) -> Wiring:
+    stack = StackWiring("decoder", "blocks", (attention,), mlp, final_norm="ln_final", **sites)
+    return Wiring("decoder", (stack,), HeadWiring("unembed"))
+
+
+def _encoder(attention: AttentionWiring, mlp: str, head: HeadWiring, **sites: Any) -> Wiring:
+    stack = StackWiring("encoder", "blocks", (attention,), mlp, mlp_norm="ln2", **sites)
+    return Wiring("encoder", (stack,), head)
+
+
+# HookedTransformer, HookedEncoder and HookedEncoderDecoder
+
+
+def _hooked(name: str, **fields: object) -> AttentionWiring:
+    sites = (f"{name}.hook_pattern", f"{name}.hook_v", f"{name}.hook_z", f"hook_{name}_out")
+    return replace(AttentionWiring(name, *sites, weights=name), **fields)  # type: ignore[arg-type]
+
+
+def _hooked_t5(name: Stack, *steps: AttentionWiring) -> StackWiring:
+    return StackWiring(name, name, steps, "hook_mlp_out", final_norm=f"{name}_final_ln", **_RESID)
+
+
+_RESID: dict[str, Any] = {"input": "hook_resid_pre", "output": "hook_resid_post"}
+_HOOKED_SELF = _hooked("attn", input_norm="ln1")
+HOOKED = {
+    "pre-norm": _decoder(_HOOKED_SELF, "hook_mlp_out", **_RESID),
+    "sandwich": _decoder(
+        replace(_HOOKED_SELF, out=None, branch_norm="ln1_post"), "hook_mlp_out", **_RESID
+    ),
+    "branch-norm": _decoder(_hooked("attn", out=None, branch_norm="ln1"), "hook_mlp_out", **_RESID),
+    "bert": _encoder(
+        _hooked("attn", norm="ln1"),
+        "hook_mlp_out",
+        HeadWiring("unembed", "mlm_head", "gelu", "mlm_head.ln"),
+        input="hook_resid_pre",
+        output="hook_normalized_resid_post",
+    ),
+    "t5": Wiring(
+        "encoder-decoder",
+        (
+            _hooked_t5("encoder", _HOOKED_SELF),
+            _hooked_t5("decoder", _HOOKED_SELF, _hooked("cross_attn", cross=True)),
+        ),
+        HeadWiring("unembed"),
+    ),
+}
+
+
+# TransformerBridge
+
+
+def _bridged(name: str, **fields: object) -> AttentionWiring:
+    sites = (f"{name}.hook_pattern", f"{name}.v.hook_out", f"{name}.o.hook_in")
+    wiring = AttentionWiring(name, *sites, out=f"{name}.o.hook_out", weights=name)
+    return replace(wiring, **fields)  # type: ignore[arg-type]
+
+
+def _bridged_translator(mlp: str, *, post_norm: bool) -> Wiring:
+    norm = "norm" if post_norm else "input_norm"
+    cross = _bridged("cross_attn", cross=True, norm="ln2" if post_norm else None)
+    encoder = StackWiring("encoder", "encoder_blocks", (_bridged("attn", **{norm: "ln1"}),), mlp)
+    steps = (_bridged("self_attn", **{norm: "ln1"}), cross)
+    decoder = StackWiring("decoder", "decoder_blocks", steps, mlp)
+    stacks: tuple[StackWiring, ...]
+    if post_norm:
+        stacks = replace(encoder, mlp_norm="ln2"), replace(decoder, mlp_norm="ln3")
+    else:
+        stacks = tuple(replace(s, final_norm=f"{s.name}_ln_final") for s in (encoder, decoder))
+    return Wiring("encoder-decoder", stacks, HeadWiring("unembed"))
+
+
+_BRIDGED_SELF = _bridged("attn", input_norm="ln1")
+BRIDGE = {
+    "pre-norm": _decoder(_BRIDGED_SELF, "mlp.hook_out"),
+    # OPT has no MLP module, and BLOOM's adds the residual itself.
+    "bare-mlp": _decoder(_BRIDGED_SELF, "mlp.out.hook_out"),
+    "sandwich": _decoder(replace(_BRIDGED_SELF, branch_norm="ln1_post"), "ln2_post.hook_out"),
+    "branch-norm": _decoder(_bridged("attn", branch_norm="ln1"), "ln2.hook_out"),
+    "bert": _encoder(
+        _bridged("attn", norm="ln1"),
+        "mlp.out.hook_out",
+        HeadWiring("unembed", "mlm_head", None, "ln_final"),
+    ),
+    "t5": _bridged_translator("mlp.hook_out", post_norm=False),
+    "bart": _bridged_translator("mlp.out.hook_out", post_norm=True),
+    "mbart": _bridged_translator("mlp.out.hook_out", post_norm=False),
+}
+
+
+# Plain Hugging Face models. Blocks and final norms start at `model.base_model`, written `^`.
+
+
+def _plain(attention: str, value: str | None, out: str, **fields: object) -> AttentionWiring:
+    wiring = AttentionWiring(attention, None, value, f"{out}:in", out, weights=out)
+    return replace(wiring, **fields)  # type: ignore[arg-type]
+
+
+def _plain_decoder(
+    out: str = "self_attn.o_proj",
+    mlp: str = "mlp",
+    blocks: str = "layers",
+    final_norm: str = "norm",
+    input_norm: str | None = "input_layernorm",
+    branch_norm: str | None = None,
+) -> Wiring:
+    """The defaults are Llama's names."""
+    step = _plain(out.rpartition(".")[0], None, out, input_norm=input_norm, branch_norm=branch_norm)
+    stack = StackWiring("decoder", f"^.{blocks}", (step,), mlp, ":in", "", None, f"^.{final_norm}")
+    if mlp == "mlp" or branch_norm:  # OPT has no such module, and BLOOM's adds the residual.
+        stack = replace(stack, mlp_modules=("mlp",))
+    return Wiring("decoder", (stack,), HeadWiring("lm_head"))
+
+
+def _plain_encoder(
+    blocks: str, attention: AttentionWiring, mlp: tuple[str, ...], mlp_norm: str, output: str = ""
+) -> Wiring:
+    stack = StackWiring(
+        "encoder", blocks, (attention,), mlp[-1], ":in", output, mlp_norm, mlp_modules=mlp
+    )
+    return Wiring("encoder", (stack,), None)
+
+
+def _plain_bart(*, post_norm: bool) -> Wiring:
+    def step(name: str) -> AttentionWiring:
+        norm = f"{name}_layer_norm" if post_norm else None
+        cross = name == "encoder_attn"
+        return _plain(name, f"{name}.v_proj", f"{name}.out_proj", norm=norm, cross=cross)
+
+    def stack(name: Stack, *steps: str) -> StackWiring:
+        norms = ("final_layer_norm", None) if post_norm else (None, f"^.{name}.layer_norm")
+        attention = tuple(map(step, steps))
+        return StackWiring(name, f"^.{name}.layers", attention, "fc2", ":in", "", *norms)
+
+    stacks = stack("encoder", "self_attn"), stack("decoder", "self_attn", "encoder_attn")
+    return Wiring("encoder-decoder", stacks, HeadWiring("lm_head"))
+
+
+def _plain_t5(name: Stack, *steps: str) -> StackWiring:
+    attention = tuple(_plain(s, f"{s}.v", f"{s}.o", cross="EncDec" in s) for s in steps)
+    mlp, norm = f"layer.{len(steps)}.DenseReluDense", f"{name}.final_layer_norm"
+    return StackWiring(name, f"{name}.block", attention, mlp, ":in", "", final_norm=norm)
+
+
+_GPT = {"blocks": "h", "final_norm": "ln_f"}
+PLAIN = {
+    "pre-norm": _plain_decoder(),
+    "sandwich": _plain_decoder(
+        mlp="post_feedforward_layernorm", branch_norm="post_attention_layernorm"
+    ),
+    "branch-norm": _plain_decoder(
+        mlp="post_feedforward_layernorm", input_norm=None, branch_norm="post_attention_layernorm"
+    ),
+    "gpt2": _plain_decoder("attn.c_proj", **_GPT, input_norm="ln_1"),
+    "gpt_neo": _plain_decoder("attn.attention.out_proj", **_GPT, input_norm="ln_1"),
+    "gptj": _plain_decoder("attn.out_proj", **_GPT, input_norm="ln_1"),
+    "bloom": _plain_decoder("self_attention.dense", "mlp.dense_4h_to_h", **_GPT),
+    "falcon": _plain_decoder("self_attention.dense", **_GPT),
+    "gpt_neox": _plain_decoder("attention.dense", final_norm="final_layer_norm"),
+    "phi": _plain_decoder("self_attn.dense", final_norm="final_layernorm"),
+    "opt": _plain_decoder(
+        "self_attn.out_proj",
+        "fc2",
+        "decoder.layers",
+        "decoder.final_layer_norm",
+        "self_attn_layer_norm",
+    ),
+    "bert": _plain_encoder(
+        "^.encoder.layer",
+        _plain(
+            "attention.self",
+            "attention.self.value",
+            "attention.output.dense",
+            norm="attention.output.LayerNorm",
+        ),
+        ("intermediate", "output.dense"),
+        "output.LayerNorm",
+    ),
+    "distilbert": _plain_encoder(
+        "^.transformer.layer",
+        _plain("attention", "attention.v_lin", "attention.out_lin", norm="sa_layer_norm"),
+        ("ffn",),
+        "output_layer_norm",
+        output=":last",
+    ),
+    "t5": Wiring(
+        "encoder-decoder",
+        (
+            _plain_t5("encoder", "layer.0.SelfAttention"),
+            _plain_t5("decoder", "layer.0.SelfAttention", "layer.1.EncDecAttention"),
+        ),
+        HeadWiring("lm_head"),
+    ),
+    "bart": _plain_bart(post_norm=True),
+    "mbart": _plain_bart(post_norm=False),
+}
+
+
+def _projections(letter: str, word: str) -> tuple[str, ...]:
+    owners = (
+        "self_attn",
+        "attn",
+        "attention",
+        "self_attention",
+        "attn.attention",
+        "attention.self",
+        "layer.0.SelfAttention",
+    )
+    names = (
+        f"{letter}_proj",
+        f"{letter}_lin",
+        word,
+        letter,
+        "c_attn",
+        "qkv_proj",
+        "query_key_value",
+    )
+    return tuple(f"{owner}.{name}" for owner in owners for name in names)
+
+
+_T5_MLP = "layer.2.DenseReluDense"
+# The modules of a plain block whose outputs TransformerLens's names mean: the first that it has.
+ROLES = {
+    "ln1.hook_out": ("input_layernorm", "ln_1", "self_attn_layer_norm", "layer.0.layer_norm"),
+    "ln2.hook_out": (
+        *("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "final_layer_norm"),
+        "layer.2.layer_norm",
+    ),
+    "mlp.hook_pre": (
+        *(
+            "mlp.gate_proj",
+            "mlp.gate_up_proj",
+            "mlp.c_fc",
+            "mlp.fc1",
+            "mlp.fc_in",
+            "fc1",
+            "mlp.dense_h_to_4h",
+        ),
+        *("intermediate.dense", "ffn.lin1", f"{_T5_MLP}.wi", f"{_T5_MLP}.wi_0"),
+    ),
+    "mlp.hook_pre_linear": ("mlp.up_proj", "mlp.gate_up_proj", f"{_T5_MLP}.wi_1"),
+    **{f"attn.hook_{word[0]}": _projections(word[0], word) for word in ("query", "key", "value")},
+}

@@ -1,0 +1,27 @@
+"""The fused CPU kernels, which llvmlite compiles for the processor at hand."""
+
+import functools
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..work import Work
+from .compiler import or_slower_path
+
+
+@functools.cache
+def kernel(heads: int, squares: bool, bfloat16: bool) -> Callable[[Work], None] | None:
+    with or_slower_path():
+        from .dense import Kernel
+
+        return Kernel(heads, squares, bfloat16)
+    return None
+
+
+@functools.cache
+def owner_kernel() -> Callable[..., Tensor | None] | None:
+    with or_slower_path():
+        from .owners import OwnerKernel
+
+        return OwnerKernel()
+    return None

@@ -1,0 +1,48 @@
+"""The seam between hosts and maths: a run of any model, as steps of one equation.
+
+    output    = norm(residual + attention + local)
+    attention = branch_norm(sum(pattern * value @ W_O) + bias)
+
+A block is an attention step (two in a translation decoder) and then a local step, its MLP. Every
+explanation asks what is explained (`Objective`), in which run (`Step` and `Edit`), and reads the
+attention from whatever the model offers (`Pattern`).
+
+Axes, here and everywhere:
+    batch    a row of the padded input        dest     a position that receives
+    layer    a block                          src      a position that sends
+    head     a query head                     query    a position whose logit is explained
+    d_model  the residual stream's width      d_head   a head's width
+"""
+
+from ..kernels.indexing import ALL, Columns, pick
+from .axes import Kind, Metric, Reads, Scalars, Stack, Stream, centre
+from .edits import BranchEdits, Edit, Edits, Jacobian
+from .norms import FrozenNorm
+from .patterns import Pattern, StoredPattern
+from .readout import Dense, Objective, Readout
+from .steps import Attention, Step
+
+__all__ = [
+    "ALL",
+    "Attention",
+    "BranchEdits",
+    "Columns",
+    "Dense",
+    "Edit",
+    "Edits",
+    "FrozenNorm",
+    "Jacobian",
+    "Kind",
+    "Metric",
+    "Objective",
+    "Pattern",
+    "Readout",
+    "Reads",
+    "Scalars",
+    "Stack",
+    "Step",
+    "StoredPattern",
+    "Stream",
+    "centre",
+    "pick",
+]

@@ -1,0 +1,48 @@
+"""A norm, held at the scale of the real run."""
+
+from dataclasses import dataclass, replace
+
+from jaxtyping import Float
+from torch import Tensor
+
+from ..kernels.indexing import Columns, pick
+from .axes import Stream, centre
+
+
+def _like(gain: Tensor | float, u: Tensor) -> Tensor | float:
+    return gain.to(u.dtype) if isinstance(gain, Tensor) else gain
+
+
+@dataclass(frozen=True)
+class FrozenNorm:
+    """A norm held at the scale of the real run, which makes it affine."""
+
+    centres: bool = False
+    gain: Float[Tensor, " d_model"] | float | None = None
+    bias: Float[Tensor, " d_model"] | None = None
+    sigma: Float[Tensor, "batch dest 1"] | None = None
+
+    def columns(self, u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
+        """The part of the map that is the same at every position."""
+        u = centre(u) if self.centres else u
+        return u if self.gain is None else u * _like(self.gain, u)
+
+    def linear(self, u: Stream) -> Stream:
+        u = self.columns(u)
+        return u if self.sigma is None else u / self.sigma
+
+    def __call__(self, u: Stream) -> Stream:
+        u = self.linear(u)
+        return u if self.bias is None else u + self.bias
+
+    def pull(self, direction: Stream) -> Stream:
+        """The direction before the norm that reads what `direction` reads after it."""
+        w = direction if self.gain is None else direction * self.gain
+        w = centre(w) if self.centres else w
+        return w if self.sigma is None else w / self.sigma
+
+    def at(self, columns: Columns) -> "FrozenNorm":
+        return self if self.sigma is None else replace(self, sigma=pick(self.sigma, columns))
+
+
+NO_NORM = FrozenNorm()

@@ -1,0 +1,76 @@
+"""The steps that a block is made of."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..kernels.indexing import ALL
+from .axes import Reads, Stack, Stream
+from .edits import BranchEdits, Edits
+from .norms import NO_NORM, FrozenNorm
+from .patterns import Pattern, StoredPattern
+
+
+@dataclass(frozen=True)
+class Attention:
+    pattern: Pattern
+    # Both in the model's dtype. The heads of a group share their values.
+    value: Float[Tensor, "batch src group d_head"]
+    W_O: Float[Tensor, "head d_head d_model"]
+    bias: Float[Tensor, " d_model"] | None = None
+    norm: FrozenNorm = NO_NORM
+    cross: bool = False
+    edits: BranchEdits = field(default_factory=BranchEdits)
+    # What the invariant form took out of `value`.
+    value_bias: Float[Tensor, "head d_head"] | None = None
+    # Whether the pattern is known to be zero above its diagonal.
+    causal: bool = False
+    # The heads' outputs as the model computed them, before any edit.
+    z: Float[Tensor, "batch dest head d_head"] | None = None
+    # After a short convolution: what each source sends by way of the next token, and the next.
+    delayed: tuple[Float[Tensor, "batch src head d_head"], ...] = ()
+    as_one: bool = False  # whether results count its heads as one
+
+    def routes(self) -> list["Attention"]:
+        """Attentions without a convolution, whose sum this is."""
+        if not self.delayed:
+            return [self]
+        weights = torch.nn.functional.pad(self.pattern.block(), (0, len(self.delayed)))
+        patterns = weights.unfold(-1, self.pattern.shape[-1], 1).unbind(-2)
+        return [
+            replace(self, pattern=StoredPattern(pattern), value=value, delayed=())
+            for pattern, value in zip(patterns, (self.value, *self.delayed), strict=True)
+        ]
+
+    def values(self, sources: slice = ALL) -> Float[Tensor, "batch src head d_head"]:
+        value = self.value[:, sources].float()
+        groups, heads = value.shape[2], len(self.W_O)
+        return value if groups == heads else value.repeat_interleave(heads // groups, 2)
+
+    def sent(self, reads: Reads, sources: slice = ALL) -> Float[Tensor, "batch head query src"]:
+        """Each source's value along `reads`, laid out as a pattern is."""
+        return (self.values(sources).transpose(1, 2) @ reads.permute(0, 2, 3, 1)).mT
+
+
+@dataclass(frozen=True)
+class Step:
+    stack: Stack
+    layer: int
+    residual: Stream
+    output: Stream
+    attention: Attention | None = None
+    local: Stream | None = None
+    norm: FrozenNorm = NO_NORM
+    # The invariant form ignores the stream's mean, where the model's own norms do.
+    centred: bool = False
+    # With `local`, the edits that made it what it is. Alone, the step is one edit of the stream.
+    edits: Edits = ()
+    # Where an edit comes between the sum and its norm: that norm without it, to measure parts in.
+    unedited_norm: FrozenNorm | None = None
+    total: Stream | None = None  # the sum before `norm`, where there is one
+
+    @property
+    def edits_stream(self) -> bool:
+        return bool(self.edits) and self.local is None
