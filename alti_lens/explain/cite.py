@@ -17,17 +17,15 @@ from ..calls.questions import Goal, Question
 from ..errors import AltiError, check_choice, check_count
 from ..host.adapters import adapt
 from ..host.interventions import outputs, source_ablation
-from ..kernels.buffers import return_free_memory
 from ..methods import citations, logit, objectives
 from ..results import Batch, Citations
 from ..text import inputs
-from ..trace import Attention, Readout, Reads, Step
+from ..trace import Attention, Readout, Reads
 from . import attribute
 from . import logit as by_logit
 
 BEST, DIRECT = "removal", "removal-direct"
 METHODS = (BEST, DIRECT, *attribute.METHODS)
-_LONG = 2048  # tokens from which holes in the heap cost more than fresh memory does
 # For each token of the answer, a score for each source; and its log-probability.
 Scored = tuple[Float[Tensor, "target source"], Float[Tensor, " target"]]
 
@@ -145,20 +143,12 @@ def _estimated(
     trail = logit.Trail(columns, lazily=True)
     scores = torch.zeros(groups, len(case.answer), dtype=torch.float32, device=host.device)
 
-    # Where the answer is most of the input, what is kept of it is most of the memory.
-    holes_matter = _LONG <= length < 3 * len(case.prompt)
-
-    def keep(step: Step) -> None:
-        trail.add(step)
-        if holes_matter and step.attention:
-            return_free_memory(step.layer, step.output.device)
-
     def visit(attention: Attention, reads: Reads) -> None:
         scores.add_(citations.removed(attention, reads, owners, groups).to(scores))
 
     # The lower heads work through the upper ones. What they tell the logits directly is noise.
     lower = host.n_layers // 2
-    head = call.capture(case.feed, keep, columns=columns, options=cache, skipped=lower)
+    head = call.capture(case.feed, trail.add, columns=columns, options=cache, skipped=lower)
     assert head is not None
     with torch.autocast(host.device.type, enabled=False):
         objective = objectives.of_log_odds(head, torch.tensor([case.answer]))

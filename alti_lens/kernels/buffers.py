@@ -3,18 +3,17 @@
 On a CPU, fresh memory costs a page fault every 4 kB. On a GPU, each operation costs a launch.
 """
 
-import ctypes
 import math
-import platform
 import threading
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 _LARGEST = 2**26  # bytes that a thread keeps for each use
-_TRIM_EVERY = 4  # layers; what is returned has to be faulted in again
 _kept = threading.local()
+_derived = WeakIdKeyDictionary()
 
 
 def scratch(
@@ -36,8 +35,8 @@ def scratch(
 
 
 def derived(u: Tensor, use: Hashable, make: Callable[[], Tensor]) -> Tensor:
-    """Made once, and kept on `u`, which must be a tensor of ours that never changes."""
-    kept = vars(u).setdefault("derived", {})
+    """Give what `make` gives, made once for as long as `u` lives. `u` must never change."""
+    kept = _derived.setdefault(u, {})
     if use not in kept:
         with torch.inference_mode(False):
             kept[use] = make()
@@ -45,13 +44,8 @@ def derived(u: Tensor, use: Hashable, make: Callable[[], Tensor]) -> Tensor:
 
 
 def moved(u: Tensor, device: torch.device) -> Tensor:
-    """A mask or an index of ours, which goes to each device once and without a wait."""
+    """Give a mask or an index of ours on a device. It is copied there only once."""
     if u.device == device:
         return u
-    return derived(u, device, lambda: u.to(device, non_blocking=u.is_cpu))
-
-
-def return_free_memory(layer: int, device: torch.device) -> None:
-    """Tensors that outlive their layer leave holes in the heap, which glibc would keep."""
-    if layer % _TRIM_EVERY == 0 and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    # Only CUDA has read a copy's source by the time that the call returns.
+    return derived(u, device, lambda: u.to(device, non_blocking=device.type == "cuda"))

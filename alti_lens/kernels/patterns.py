@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..trace import ALL, Columns, pick
+from ..trace import ALL, Columns, Pattern, pick
 from .buffers import derived, moved, scratch
 
 # Made only if asked for. Of large queries and keys, it keeps only the lengths.
@@ -48,13 +48,17 @@ class ComputedPattern:
         return self.cap is None and not (self.biases or self.allowed)
 
     def block(
-        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
+        self,
+        rows: slice = ALL,
+        dests: slice = ALL,
+        sources: slice = ALL,
+        reuse_buffer: bool = False,
     ) -> Tensor:
         if rows == dests == sources == ALL and self.known_totals is None:  # In one sweep.
-            scores = self._scores(ALL, ALL, ALL, fleeting)
+            scores = self._scores(ALL, ALL, ALL, reuse_buffer)
             return scores.div_(_raised(scores, self.sinks)[1]).mT
-        totals = self.totals[rows, :, None, dests]  # First: it too uses the fleeting buffer.
-        return _power(self._scores(rows, dests, sources, fleeting).sub_(totals)).mT
+        totals = self.totals[rows, :, None, dests]  # First, since it uses the same buffer.
+        return _power(self._scores(rows, dests, sources, reuse_buffer).sub_(totals)).mT
 
     def at(self, columns: Columns) -> Tensor:
         if not self.is_plain or self.sinks is not None:
@@ -159,7 +163,7 @@ class ComputedPattern:
         return [(band, slice(band.stop) if self.causal else ALL) for band in bands]
 
     def _scores(
-        self, rows: slice, dests: slice, sources: slice, fleeting: bool
+        self, rows: slice, dests: slice, sources: slice, reuse_buffer: bool
     ) -> Float[Tensor, "batch head src dest"]:
         """In bits, and transposed as the kernels read them."""
         query, key = self.query[rows, :, dests], self.key[rows, :, sources]
@@ -173,7 +177,7 @@ class ComputedPattern:
         else:
             scores = (
                 scratch("scores", shape, query, torch.float32)
-                if fleeting
+                if reuse_buffer
                 else query.new_empty(shape, dtype=torch.float32)
             )
             flat = scores.flatten(0, 1)
@@ -196,6 +200,13 @@ class ComputedPattern:
             later = scores.new_full(corner.shape[2:], -torch.inf)
             corner += later.tril_(max(0, 1 - shift) + shift - 1)
         return scores
+
+
+def transient_block(pattern: Pattern, rows: slice, dests: slice, sources: slice) -> Tensor:
+    """Give a block of any pattern, in memory that the next such block may overwrite."""
+    if isinstance(pattern, ComputedPattern):
+        return pattern.block(rows, dests, sources, reuse_buffer=True)
+    return pattern.block(rows, dests, sources)
 
 
 def _products(left: Tensor, right: Tensor) -> Tensor:

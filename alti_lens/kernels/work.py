@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..trace import Pattern, Stream
 from .buffers import scratch
+from .patterns import transient_block
 
 # Elements of a pattern, or of `value @ W_O`, alive at once: on a CPU, what stays in the cache.
 CHUNK = {"cpu": 2**21, "other": 2**27}
@@ -86,7 +87,7 @@ def by_tiles(reduce: Callable[[Tile], None], work: Work) -> None:
         value = values.flatten(0, 1).transpose(0, 1)
         sent = torch.bmm(value, W_O, out=scratch("sent", (*value.shape[:2], W_O.shape[-1]), W_O))
         sent = sent.transpose(0, 1).unflatten(0, values.shape[:2])
-        block = work.pattern.block(rows, slice(first, None), columns, fleeting=True)
+        block = transient_block(work.pattern, rows, slice(first, None), columns)
         if work.own is not None:
             diagonal = block.diagonal(first - columns.start, -2, -1).mT
             work.own[rows, columns] = (diagonal[:, :, None].to(sent) @ sent)[:, :, 0]

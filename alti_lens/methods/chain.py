@@ -15,7 +15,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..kernels.buffers import return_free_memory
 from ..kernels.patterns import ComputedPattern
 from ..kernels.reduction import Measure
 from ..kernels.triangular import product
@@ -57,7 +56,6 @@ class Chain:
                 step, residual=torch.empty(0), attention=replace(attention, z=None), total=None
             )
             link = replace(link, make=partial(contributions, lean, *terms))
-            return_free_memory(step.layer, step.output.device)
         elif lengths is not None:
             whole = matrix = contributions(step, lengths, self.measure)
             if self.keeps == "product" and links and links[-1].edit is None:

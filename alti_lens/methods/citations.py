@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ..kernels.owners import by_owner
+from ..kernels.owners import sums_by_group
 from ..trace import Attention, Reads
 from .objectives import along
 
@@ -37,7 +37,7 @@ def removed(
 ) -> Float[Tensor, "group target"]:
     """`owners` may end early: later positions count only through the heads' real outputs."""
     outputs, scores = along(reads, attention.z)[0].T.contiguous()[:, None], []
-    for band, (weights, parts) in by_owner(attention, reads, owners, groups):
+    for band, (weights, parts) in sums_by_group(attention, reads, owners, groups):
         parts.addcmul_(weights, outputs[..., band], value=-1)
         scores.append(parts.div_(weights.neg_().add_(1 + _SLACK)).sum(0))
     return torch.cat(scores, 1)

@@ -85,13 +85,11 @@ class _Scaled:
         batch, dests, heads = self.factor[..., self.heads].shape
         return torch.Size((batch, heads, dests, self.pattern.shape[-1]))
 
-    def block(
-        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
-    ) -> Tensor:
+    def block(self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL) -> Tensor:
         factor = rearrange(
             self.factor[rows, dests, self.heads], "batch dest head -> batch head dest 1"
         )
-        return self.pattern.block(rows, dests, sources, fleeting)[:, self.heads] * factor
+        return self.pattern.block(rows, dests, sources)[:, self.heads] * factor
 
     def at(self, columns: Columns) -> Tensor:
         return (self.pattern.at(columns) * pick(self.factor, columns)[..., None])[:, :, self.heads]

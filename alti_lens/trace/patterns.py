@@ -17,9 +17,9 @@ class Pattern(Protocol):
     def shape(self) -> torch.Size: ...
 
     def block(
-        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
+        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL
     ) -> Float[Tensor, "batch head dest src"]:
-        """A `fleeting` block may be overwritten by the next."""
+        """Give the weights of these rows of the batch, destinations and sources."""
 
     def at(self, columns: Columns) -> Float[Tensor, "batch query head src"]: ...
 
@@ -32,9 +32,7 @@ class StoredPattern:
     def shape(self) -> torch.Size:
         return self.weights.shape
 
-    def block(
-        self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL, fleeting: bool = False
-    ) -> Tensor:
+    def block(self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL) -> Tensor:
         return self.weights[rows, :, dests, sources]
 
     def at(self, columns: Columns) -> Tensor:

@@ -19,7 +19,6 @@ from alti_lens.kernels import owners, reduction, reference, work
 from alti_lens.kernels.buffers import scratch
 from alti_lens.kernels.cpu import compiler, sparse
 from alti_lens.kernels.cpu import dense as dense_kernel
-from alti_lens.kernels.cpu import owners as owner_module
 from alti_lens.kernels.patterns import ComputedPattern
 from alti_lens.methods.contributions import contributions
 from alti_lens.trace import Attention, Step, StoredPattern, pick
@@ -52,7 +51,7 @@ def computing(way, threads, budget):
         patch.setitem(reference._TILE, "cpu", budget)
         patch.setattr(dense_kernel, "_FEWEST", 1)
         patch.setattr(dense_kernel, "_SENT", budget)
-        for module in (dense_kernel, owner_module, sparse, reduction):
+        for module in (dense_kernel, sparse, reduction):
             patch.setattr(module, "scratch", lambda *given: scratch(*given).fill_(torch.nan))
         if "without" in way:
             patch.setattr(compiler, "_openmp", lambda: None)
@@ -245,11 +244,6 @@ def test_weights_keep_their_digits_down_to_where_they_count_as_zero():
     torch.testing.assert_close(raw.flatten().double(), expected, rtol=3e-7, atol=0)
 
 
-@functools.cache
-def owner_kernel(cpu):
-    return owner_module.OwnerKernel(cpu if platform.machine() == "x86_64" else None)
-
-
 @settings(max_examples=60)
 @given(
     sizes=st.tuples(st.integers(0, 40), st.integers(1, 70), st.integers(0, 30)),
@@ -290,14 +284,9 @@ def test_sums_by_owner_are_those_of_the_whole_pattern(
         sinks=sinks if extra == "sinks" else None,
     ).rows(torch.arange(before, n)[None])
     attention = Attention(pattern, value, torch.empty(4, depths[1], 0))
-    is_fused = setting[0] != "torch" and extra in ("nothing", "sinks")
-    with computing(*setting), pytest.MonkeyPatch.context() as patch:
-        cpu = "haswell" if "AVX2" in setting[0] else None
-        patch.setattr(cpu_kernels, "owner_kernel", lambda: owner_kernel(cpu))
-        if is_fused and depths[0] != 8 and depths[1] != 272:
-            patch.delattr(owners, "_in_torch")
+    with computing(*setting):
         sums = torch.full((2, 4, 5, queries), torch.nan)
-        for band, part in owners.by_owner(attention, reads, owned, 5):
+        for band, part in owners.sums_by_group(attention, reads, owned, 5):
             sums[..., band] = part
     close(sums, expected.mT, 2e-5)
 

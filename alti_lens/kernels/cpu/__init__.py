@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-from torch import Tensor
 
 from ..work import Work
 from .compiler import or_slower_path
@@ -15,13 +14,4 @@ def kernel(heads: int, squares: bool, bfloat16: bool) -> Callable[[Work], None] 
         from .dense import Kernel
 
         return Kernel(heads, squares, bfloat16)
-    return None
-
-
-@functools.cache
-def owner_kernel() -> Callable[..., Tensor | None] | None:
-    with or_slower_path():
-        from .owners import OwnerKernel
-
-        return OwnerKernel()
     return None

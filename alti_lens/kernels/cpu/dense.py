@@ -23,9 +23,10 @@ from torch.nn.functional import pad
 
 from ...trace import Pattern
 from ..buffers import scratch
+from ..patterns import transient_block
 from ..work import CHUNK, Work
 from .compiler import Compiled
-from .inputs import LIKE, Plain, in_rows
+from .inputs import LIKE, Softmax, in_rows
 from .project import Project
 from .sparse import SparseKernel
 from .weigh import Weigh
@@ -208,7 +209,7 @@ class Kernel:
 
     def __call__(self, work: Work) -> None:
         arranged = self._arranged(work)
-        plain = Plain.of(work.pattern)
+        plain = Softmax.of(work.pattern)
         if plain and self._sparse and self._sparse.suits(arranged, plain):
             self._sparse(arranged, plain)
         else:
@@ -243,7 +244,7 @@ class Kernel:
         lengths = work.lengths.to("cpu", torch.int64).contiguous()
         return Work(work.pattern, value, W_O, whole, scale, work.out, own, lengths, work.causal)
 
-    def _run(self, work: Work, pattern: Pattern | Plain) -> None:
+    def _run(self, work: Work, pattern: Pattern | Softmax) -> None:
         (heads, depth, width), dests = work.W_O.shape, work.whole.shape[1]
         threads, longest = torch.get_num_threads(), max(1, _SENT // (heads * BLOCK))
         parts = min(threads, -(-width // BLOCK))
@@ -284,14 +285,14 @@ class Kernel:
             work.out[rows, first:, columns] = out.sum(0)[..., : dests - first].mT
 
     def _packed(
-        self, pattern: Pattern | Plain, rows: slice, first: int, columns: slice, causal: bool
+        self, pattern: Pattern | Softmax, rows: slice, first: int, columns: slice, causal: bool
     ) -> Packed:
         """So that the kernel reads it from end to end. What overhangs is zero."""
         (batch, heads, dests, sources), tile = pattern.shape, self._reduce.tile
         batch, dests, sources = len(range(batch)[rows]), dests - first, len(range(sources)[columns])
         shape = batch, -(-dests // tile), sources, heads, tile
         packed = scratch("packed", shape, LIKE)
-        if isinstance(pattern, Plain):
+        if isinstance(pattern, Softmax):
             self._weigh(
                 torch.get_num_threads(),
                 **pattern.arguments(rows.start, first, columns.start),
@@ -303,7 +304,7 @@ class Kernel:
                 shift=columns.start - first if pattern.causal else -sources,
             )
             return packed
-        block, full = pattern.block(rows, slice(first, None), columns, fleeting=True), dests // tile
+        block, full = transient_block(pattern, rows, slice(first, None), columns), dests // tile
         by_tile = packed.permute(0, 3, 1, 4, 2)
         by_tile[:, :, :full] = block[:, :, : full * tile].unflatten(2, (full, tile))
         if left := dests % tile:

@@ -1,6 +1,5 @@
 """Tensors and patterns in the form that the CPU kernels read."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from .writer import DEEPEST, LINE
 LIKE = torch.empty(0, dtype=torch.float32, device="cpu")  # what every buffer is like
 
 
-class Plain(NamedTuple):
+class Softmax(NamedTuple):
     """A pattern that machine code can make. Its scale and totals are in bits."""
 
     shape: torch.Size
@@ -26,10 +25,8 @@ class Plain(NamedTuple):
     causal: bool
 
     @classmethod
-    def of(cls, pattern: Pattern, but_for_masks: bool = False) -> "Plain | None":
-        if not isinstance(pattern, ComputedPattern):
-            return None
-        if not (replace(pattern, allowed=()) if but_for_masks else pattern).is_plain:
+    def of(cls, pattern: Pattern) -> "Softmax | None":
+        if not (isinstance(pattern, ComputedPattern) and pattern.is_plain):
             return None
         (batch, heads, _, depth), key = pattern.query.shape, pattern.key.shape
         fits = key[0] == batch and key[3] == depth and heads % key[1] == 0

@@ -30,7 +30,7 @@ from ..matmul import times
 from ..patterns import ComputedPattern
 from ..work import Work, sign
 from .compiler import Compiled, or_slower_path
-from .inputs import LIKE, Plain, fits_the_stack, in_rows
+from .inputs import LIKE, Softmax, fits_the_stack, in_rows
 from .lanes import Lanes
 from .project import Project
 from .scores import as_number
@@ -264,7 +264,7 @@ class SparseKernel:
             return Compiled(lambda lanes: SparseReduce(lanes, self.heads, self.bfloat16), self.cpu)
         return None
 
-    def suits(self, work: Work, pattern: Plain) -> bool:
+    def suits(self, work: Work, pattern: Softmax) -> bool:
         (batch, dests, sources), (_, depth, width) = work.out.shape, work.W_O.shape
         return (
             min(dests, sources) >= _SEEN * (1 + pattern.causal)
@@ -277,7 +277,7 @@ class SparseKernel:
             and batch * (sources // self._reduce.tile) >= torch.get_num_threads()
         )
 
-    def __call__(self, work: Work, pattern: Plain) -> None:
+    def __call__(self, work: Work, pattern: Softmax) -> None:
         """`work` is as the dense kernel arranges it."""
         assert self._reduce is not None
         assert isinstance(work.pattern, ComputedPattern)

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...trace import Pattern
-from ..patterns import BITS, ComputedPattern
+from ..patterns import BITS, ComputedPattern, transient_block
 from ..work import Chunk
 
 # `height` is the destinations and then zeros, which align each head's run for wide loads.
@@ -64,7 +64,7 @@ def packer(pattern: Pattern, like: Tensor, reach: int) -> Callable[[Chunk], Pack
 
 
 def _copy(pattern: Pattern, packed: Packed, chunk: Chunk) -> None:
-    block = pattern.block(chunk.rows, slice(chunk.first, None), chunk.columns, fleeting=True)
+    block = transient_block(pattern, chunk.rows, slice(chunk.first, None), chunk.columns)
     packed[..., : block.shape[2]] = block.permute(0, 3, 1, 2)
     packed[..., block.shape[2] :] = 0
 
