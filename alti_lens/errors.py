@@ -1,9 +1,12 @@
-"""What alti-lens raises and warns of."""
+"""What alti-lens raises, warns of and logs."""
 
 import inspect
+import logging
 import warnings
 from collections.abc import Iterable
 from numbers import Integral
+
+log = logging.getLogger("alti_lens")  # Says which kernel, wiring and path ran.
 
 _INSIDE = ("alti_lens", "torch.", "contextlib")  # modules whose frames are never the caller's
 

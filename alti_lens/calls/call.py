@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .. import compat
 from .._version import __version__
 from ..errors import AltiError, check_choice, check_count, warn
 from ..host.adapters import Host
@@ -60,7 +61,7 @@ class Call:
         host = self.host
         return Info(
             model=host.name,
-            revision=host.setting("_commit_hash"),
+            revision=compat.commit_of(host.config),
             kind=host.kind,
             host=type(host.model).__name__,
             dtype=str(host.weight.dtype).removeprefix("torch."),

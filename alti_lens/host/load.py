@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from .. import compat
+from ..compat import version
 from ..errors import AltiError
 from .adapters import adapt
-from .compat import version
 from .loading import checkpoints
 from .loading.common import choose_device, loading
 from .structure import wiring
@@ -125,7 +126,7 @@ def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: An
         hooked = HookedTransformer.from_pretrained_no_processing(
             name, hf_model=model, tokenizer=tokenizer, device=str(device), dtype=dtype
         )
-        hooked.cfg._commit_hash = getattr(model.config, "_commit_hash", None)
+        compat.record_commit(hooked.cfg, compat.commit_of(model.config))
         return hooked
     except (ValueError, NotImplementedError):
         return None

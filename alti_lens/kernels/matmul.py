@@ -1,18 +1,21 @@
 """Many rows times one of the model's matrices."""
 
 import platform
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .. import compat
+
 _FEWEST = 8  # rows, for which oneDNN's fixed cost pays
 _FEW = 64  # rows
 # oneDNN keeps about half a megabyte for each shape that it has met, so it meets only a few.
 _STEP, _MOST = 16, 512  # rows
 # On AMD processors, the BLAS behind torch's own product runs at under half of oneDNN's speed.
-_ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
+_ONEDNN = platform.machine() in ("x86_64", "AMD64") and compat.onednn_linear() is not None
 
 
 def times(
@@ -41,4 +44,5 @@ def _by_onednn(
     rows: Float[Tensor, "row d_in"], matrix: Float[Tensor, "d_in d_out"]
 ) -> Float[Tensor, "row d_out"]:
     padded = pad(rows, (0, 0, 0, extra)) if (extra := -len(rows) % _STEP) else rows
-    return torch.ops.mkldnn._linear_pointwise(padded, matrix.T, None, "none", [], "")[: len(rows)]
+    product: Any = compat.onednn_linear()
+    return product(padded, matrix.T, None, "none", [], "")[: len(rows)]

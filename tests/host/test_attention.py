@@ -9,7 +9,6 @@ import torch
 import transformers
 from tiny import close, same_numbers
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import alti_lens as al
 from alti_lens.calls import memory
@@ -17,6 +16,7 @@ from alti_lens.calls.call import Call
 from alti_lens.host.adapters import adapt
 from alti_lens.host.capture import attention, taps
 from alti_lens.host.intercept import lazy
+from alti_lens.host.intercept.operators import leaves
 from alti_lens.kernels import buffers, work
 from alti_lens.kernels.cpu import dense
 from alti_lens.text.positions import Padded, Row
@@ -45,7 +45,7 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         output = func(*args, **(kwargs or {}))
         self.names.append(func.__name__)
-        for u in filter(torch.is_tensor, tree_leaves(output)):
+        for u in filter(torch.is_tensor, leaves(output)):
             self.largest = max(self.largest, u.untyped_storage().nbytes())
         return output
 

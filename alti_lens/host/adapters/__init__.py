@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ... import compat
 from ...errors import AltiError
 from .base import Host
 from .bridge import Bridge
@@ -17,7 +18,7 @@ _ADAPTERS: dict[str, Any] = {
 
 
 def adapt(model: Any) -> Host:
-    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    model = compat.uncompiled(model)
     if any(cls.__name__ == "PeftModel" for cls in type(model).__mro__):
         return _inside_peft(model)
     for cls in type(model).__mro__:

@@ -2,8 +2,6 @@
 
 import functools
 import re
-import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -14,15 +12,14 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from ... import compat
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...text.vocabulary import Conventions, Vocabulary
 from ..intercept.hooks import survey
-from ..structure import families, weights
+from ..structure import families, remembered, weights
 from ..structure.places import Place
 from ..structure.wiring import AttentionWiring, HeadWiring, StackWiring, Wiring
-
-_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class Host(ABC):
@@ -60,7 +57,7 @@ class Host(ABC):
     def _walk(self, path: str) -> Any:
         module = self.model
         for name in filter(None, path.split(".")):
-            inside = module._modules
+            inside = compat.children(module)
             if name == "^":
                 module = inside.get("model") or module.base_model
             elif name == "~":
@@ -69,7 +66,7 @@ class Host(ABC):
                 module = inside.get(self.family.old_names.get(name))
             if module is None:
                 return None
-            module = module._modules.get("_orig_mod", module)  # inside torch.compile's wrapper
+            module = compat.uncompiled(module)
         return module
 
     def layers(self, stack: StackWiring | None = None) -> Sequence[StackWiring]:
@@ -101,7 +98,7 @@ class Host(ABC):
     def running(self) -> Iterator[None]:
         """Round every pass: one thread at a time, and no compiled code, which skips new hooks."""
         with (
-            _locks.setdefault(self.inner or self.model, threading.RLock()),
+            remembered.about(self.inner or self.model).lock,
             torch.compiler.set_stance("force_eager") if self.survey.compiled else nullcontext(),
         ):
             yield

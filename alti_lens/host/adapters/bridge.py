@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ...compat import version
 from ...errors import AltiError, warn
 from ...text.positions import Feed
-from ..compat import version
 from ..structure import weights, wiring
 from ..structure.places import Linear, Place
 from ..structure.wiring import AttentionWiring, StackWiring, Wiring

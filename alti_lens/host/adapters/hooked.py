@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compat import version
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...text.vocabulary import Conventions
-from ..compat import version
 from ..intercept.hooks import intercept
 from ..structure import wiring
 from ..structure.places import Linear

@@ -3,9 +3,8 @@
 import copy
 import inspect
 import re
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from inspect import signature
@@ -14,24 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import AltiError
+from ... import compat
+from ...errors import AltiError, log
 from ...text.positions import Feed
 from ...text.vocabulary import Conventions, is_usable
 from ..intercept.hooks import intercept
+from ..intercept.stopping import EarlyStop
 from ..loading import embedder
 from ..loading.common import not_text
-from ..structure import weights, wiring
+from ..structure import remembered, weights, wiring
 from ..structure.discovery import probe
 from ..structure.places import Place
 from ..structure.wiring import AttentionWiring, HeadWiring, Wiring
 from .base import Host
-
-_ATTENTION = "_attn_implementation_internal"
-_tokenizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-class _Scored(Exception):
-    """Ends a forward pass at a decoder's classifier."""
 
 
 class Plain(Host):
@@ -108,13 +102,15 @@ class Plain(Host):
         self, model: Any, head: HeadWiring | None, ids: Tensor, **given: Any
     ) -> Tensor | None:
         """A span's two are the last axis. A decoder classifier's are for every position."""
-        score, scores = self.inner._modules.get("score"), []
+        score, scores = compat.children(self.inner).get("score"), []
 
-        def stop(made: Tensor) -> None:
+        stop = EarlyStop()
+
+        def keep(made: Tensor) -> None:
             scores.append(made)
-            raise _Scored  # What follows needs a padding token, which many have not.
+            stop.now()  # What follows needs a padding token, which many have not.
 
-        with nullcontext() if score is None else intercept(score, "", stop), suppress(_Scored):
+        with nullcontext() if score is None else intercept(score, "", keep), stop:
             output = model(ids, **given)
             if getattr(output, "start_logits", None) is not None:
                 return torch.stack([output.start_logits, output.end_logits], -1)
@@ -135,31 +131,27 @@ class Plain(Host):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Flash and flex attention cannot be watched, so torch's own stands in for them."""
-        with super().running():
-            settings = vars(vars(self.config).get("text_config") or self.config)
-            used = settings.get(_ATTENTION)
-            if not re.search("flash|flex", used or ""):
-                yield
-                return
-            fused = self.inner._supports_sdpa and not self.setting("attn_logit_softcapping")
-            try:
-                settings[_ATTENTION] = "sdpa" if fused else "eager"
-                yield
-            finally:
-                settings[_ATTENTION] = used
+        """Go round a pass. Flash and flex attention cannot be watched, so torch's own stands in."""
+        with super().running(), ExitStack() as stack:
+            if re.search("flash|flex", compat.attention_implementation(self.config)):
+                is_capped = self.setting("attn_logit_softcapping")
+                name = "sdpa" if compat.supports_sdpa(self.inner) and not is_capped else "eager"
+                stack.enter_context(compat.attention_set_to(self.config, name))
+            yield
 
     def _spare_tokenizer(self) -> Any:
-        """Found by the model's name, and kept beside it: the user's model stays as it is."""
+        """Find the tokenizer by the model's name, for a model that does not hold one."""
         from transformers import AutoTokenizer
 
-        if self.config.name_or_path and self.model not in _tokenizers:
+        name, known = self.config.name_or_path, remembered.about(self.model).tokenizers
+        if name and name not in known:
             try:
-                tokenizer = AutoTokenizer.from_pretrained(self.config.name_or_path)
-            except Exception:  # Each tokenizer class fails in its own way without its files.
+                tokenizer = AutoTokenizer.from_pretrained(name)
+            except Exception as error:  # Each tokenizer class fails in its own way without files.
+                log.info("Found no tokenizer for %s: %r", name, error)
                 tokenizer = None
-            _tokenizers[self.model] = tokenizer if is_usable(tokenizer) else None
-        return _tokenizers.get(self.model)
+            known[name] = tokenizer if is_usable(tokenizer) else None
+        return known.get(name)
 
     def _place(self, place: Place, block: str, name: str) -> Place | None:
         stack = self.layers()[place.layer or 0]

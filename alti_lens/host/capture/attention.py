@@ -18,9 +18,11 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from ... import compat
 from ...kernels.patterns import ComputedPattern
 from ...trace import Pattern, StoredPattern
 from ..adapters import Host
+from ..intercept import operators
 from ..intercept.hooks import intercept
 from ..intercept.lazy import Lazy, State, by_head, computed, stage
 
@@ -30,7 +32,6 @@ _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.b
 _BIASED = {torch.baddbmm, Tensor.baddbmm}
 SOFTMAX = {torch.softmax, Tensor.softmax, nn.functional.softmax}
 _CPU_GROUPS = torch.__version__ >= "2.9"  # whether its fused attention lets heads share keys
-SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Watch(TorchFunctionMode):
         if self.paused:
             pass
         elif func is scaled_dot_product_attention:
-            given = dict(zip(SDPA_ARGUMENTS, args, strict=False)) | kwargs
+            given = operators.sdpa_arguments(args, kwargs)
             result = self._sdpa(lambda key: func(**given | {"key": key}), **given)
         elif func in SOFTMAX:
             self.has_softmax = True
@@ -181,14 +182,16 @@ class Watch(TorchFunctionMode):
                     (mask if mask.is_floating_point() else mask.float().log()).to(value)
                 )
             options: Any = {"is_causal": form.causal, "attn_mask": mask, "scale": form.scale}
-            if query.is_cpu and key.shape[-1] == value.shape[-1]:
+            with_totals = compat.cpu_attention_with_totals()
+            if with_totals and query.is_cpu and key.shape[-1] == value.shape[-1]:
                 terms: Any = map(_unbroken, (query, key, shared))
-                z, totals = torch._scaled_dot_product_flash_attention_for_cpu(*terms, **options)
+                z, totals = with_totals(*terms, **options)
                 if form.sinks is not None:
                     with_sinks = torch.logaddexp(totals, form.sinks[..., 0].to(totals))
                     z, totals = z * (totals - with_sinks).exp()[..., None].to(z), with_sinks
                 form = replace(form, known_totals=totals)
             elif form.sinks is None:
+                key, shared = (_per_head(u, form.shape[1]) for u in (key, shared))
                 z = scaled_dot_product_attention(query, key, shared, **options)
         return self._reported(form, value, form.times(value) if z is None else z)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import compat
 from ...trace import Edit, Edits, FrozenNorm
 from ..adapters import Host
 from ..intercept.hooks import intercept, is_spliced
@@ -60,7 +61,7 @@ def watching(host: Host, report: Any, given: Any = None) -> Iterator[None]:
         id(m)
         for s in host.wiring.stacks
         for b in (host.find(layer.block) for layer in host.layers(s))
-        for m in (b, b._modules.get("hook_in"))
+        for m in (b, compat.children(b).get("hook_in"))
     }
     pending: list[tuple[Tape, Tensor]] = []
 
@@ -103,8 +104,8 @@ def watching(host: Host, report: Any, given: Any = None) -> Iterator[None]:
             if is_spliced(place, module):
                 watch(place, module, "in", "", stack)
                 continue
-            for part, hooks in (("in", module._forward_pre_hooks), ("", module._forward_hooks)):
-                if hooks:
+            for part in ("in", ""):
+                if compat.hook_table(module, part):
                     watch(place, module, part, part, stack)
         try:
             yield

@@ -4,7 +4,7 @@ So only one block's activations are alive at a time.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -12,10 +12,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ... import compat
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...trace import Columns, Readout, Step, Stream
 from ..adapters import Host
+from ..intercept.stopping import EarlyStop
 from ..structure import weights
 from ..structure.places import Place
 from ..structure.wiring import AttentionWiring, StackWiring
@@ -25,14 +27,6 @@ from .norms import freeze, scale, scale_sites
 from .taps import Cached, Taps
 
 _SHORT = 128  # tokens
-
-
-class _Done(Exception):
-    """Ends a forward pass once nothing more is needed from it."""
-
-
-def _stop() -> NoReturn:
-    raise _Done
 
 
 @dataclass
@@ -55,10 +49,10 @@ class Run:
         self.seen = Taps(host) if self.cache is None else Cached(host, self.cache)
         self.order = [(one, k) for s in host.wiring.stacks for k, one in enumerate(host.layers(s))]
         self.ran, self.done = 0, self.skipped  # blocks run, and blocks that need no more reading
-        self.ledger = checks.Ledger()
+        self.ledger, self.stop = checks.Ledger(), EarlyStop()
         tokens = sum(padded.ids.numel() for padded in self.feed.values())
         self.is_short = tokens <= _SHORT and host.family.tested and not host.hooks
-        self.is_eager = host.setting("_attn_implementation", "eager") == "eager"
+        self.is_eager = compat.attention_implementation(host.config) == "eager"
         self.reader: BlockReader | None = None
         self.stream: Stream | None = None
         self.readout: Readout | None = None
@@ -113,13 +107,13 @@ class Run:
             for site in scale_sites(host, host.head.norm):
                 taps.add(site)
             # Any other head may do more to its logits, so they are made and checked.
-            taps.add(readout.input_site(host), _stop if host.has_stock_head else None)
+            taps.add(readout.input_site(host), self.stop.now if host.has_stock_head else None)
             if host.head.predicts == "token" and not (host.has_stock_head or host.hooks):
                 taps.narrow(f"{host.head.unembed}:in", self.columns)
             self.spare_last_mlp(taps, self.columns)
 
         logits = None
-        with suppress(_Done):
+        with self.stop:
             logits = host.forward(self.feed, **self.options or {})
         if self.place and self.place.site and self.readout is None:
             raise AltiError(
@@ -154,7 +148,7 @@ class Run:
                 f"{self.host.model_type} is not among the tested families, so its whole run has "
                 "to be checked, and a cache does not hold all of it. Leave cache= out."
             )
-        with _full_precision(self.host), suppress(_Done):
+        with _full_precision(self.host), self.stop:
             self.check_tokens(cache)
             for index in range(len(self.order) if self.place_index is None else self.place_index):
                 self.emit(self.read_block(index))
@@ -173,7 +167,7 @@ class Run:
             self.catch_up()
             with _full_precision(self.host):
                 self.emit(self.read_block(len(self.order) - 1, whole=False))
-            _stop()
+            self.stop.now()
 
     def end_block(self, block: str) -> None:
         assert isinstance(self.seen, Taps)
@@ -185,7 +179,7 @@ class Run:
             self.catch_up()
             self.seen.clear()
         if self.ran == len(self.order) and self.columns is None and self.host.family.tested:
-            _stop()
+            self.stop.now()
 
     def catch_up(self) -> None:
         with _full_precision(self.host):
@@ -206,7 +200,7 @@ class Run:
             start = self.stream if self.place_index is None else self.reader.start
             steps, self.readout = inside.read(self.reader, self.place, start, steps, self.columns)
             self.emit(steps)
-        _stop()
+        self.stop.now()
 
     def read_block(self, index: int, *, whole: bool = True) -> list[Step]:
         if index != self.done:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import compat
 from ...errors import AltiError
 from ...kernels.buffers import moved
 from ...trace import Columns, pick
@@ -65,7 +66,7 @@ class Taps:
         """Let the model go on with only these columns. A tap on the site still sees all."""
         path, _, part = site.partition(":")
         module = self._host.find(path)
-        module = module._modules.get("_original_component", module)
+        module = compat.children(module).get("_original_component", module)
         self._hooks.enter_context(intercept(module, part, lambda u: pick(u, columns)))
         self.narrowed = True
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ... import compat
 from ...errors import AltiError
 
 _LIBRARIES = ("transformer_lens", "transformers", "accelerate", "torch", "alti_lens")
@@ -39,8 +40,7 @@ def intercept(module: nn.Module, part: str, change: Change, first: bool = False)
             return changed(args) or args, kwargs
         return args, dict(zip(kwargs, changed([*kwargs.values()]) or kwargs.values(), strict=True))
 
-    # Spares the bridge a defensive copy of every attention pattern.
-    hook._is_caching_hook = True  # type: ignore[attr-defined]
+    compat.mark_as_caching(hook)
     register = module.register_forward_pre_hook if part == "in" else module.register_forward_hook
     return register(hook, prepend=first, with_kwargs=True)
 
@@ -66,16 +66,12 @@ def survey(*roots: nn.Module | None) -> Survey:
                 "The model is in train mode and has dropout, so its attribution would be "
                 "random. Call model.eval() first."
             )
-        if (module._forward_hooks or module._forward_pre_hooks) and is_hooked(module):
+        if _hooks_on(module) and is_hooked(module):
             result.hooked[own.get("name") or path.strip(".") or "the model"] = module
         elif "hook_" in path and is_spliced(path, module):
             result.hooked[path.strip(".")] = module
-        if own.get("_compiled_call_impl") or hasattr(
-            own.get("forward"), "_torchdynamo_orig_callable"
-        ):
-            result.compiled = True
-        if module._modules:
-            pending += [(child, f"{path}.{name}") for name, child in module._modules.items()]
+        result.compiled |= compat.is_compiled(module)
+        pending += [(child, f"{path}.{name}") for name, child in compat.children(module).items()]
     result.modules = hash(frozenset(seen))
     return result
 
@@ -93,8 +89,11 @@ def is_hooked(module: nn.Module) -> bool:
         home = _home(getattr(handle, "user_hook", None))
         if not (handle.is_permanent and home.startswith("transformer_lens.model_bridge")):
             return True
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(_home(hook).partition(".")[0] not in _LIBRARIES for hook in hooks)
+    return any(_home(hook).partition(".")[0] not in _LIBRARIES for hook in _hooks_on(module))
+
+
+def _hooks_on(module: nn.Module | None) -> list[Any]:
+    return [*compat.hook_table(module, "in").values(), *compat.hook_table(module, "").values()]
 
 
 def _home(hook: Any) -> str:

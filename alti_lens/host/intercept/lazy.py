@@ -10,9 +10,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from ... import compat
 from ...kernels.patterns import ComputedPattern
+from . import operators
+from .operators import map_leaves
 
 # The last three are what code for numerical safety makes: a row's maximum, a flag for rows that
 # see nothing, and the zeros that go there. None changes a row that sees something.
@@ -38,27 +40,20 @@ class Lazy(Tensor):
     def of(cls, state: State, shape: tuple[int, ...], like: Tensor) -> "Lazy":
         # NaN, so that code which went round torch's functions could not pass for right.
         filler = like.new_full((), torch.nan if like.is_floating_point() else 0)
-        lazy = Tensor._make_subclass(cls, filler.expand(shape))
+        lazy = filler.expand(shape).as_subclass(cls)
         lazy.state, lazy.computed = state, None
         return lazy
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, name_of(func)
-        with torch._C.DisableTorchFunctionSubclass():
+        kwargs, name = kwargs or {}, operators.parse(func).name
+        with compat.without_subclass_dispatch():
             if name in _METADATA or (name == "expand_as" and not isinstance(args[0], Lazy)):
                 return func(*args, **kwargs)
             if (result := _follow(func, name, args, kwargs)) is not None:
                 return result
-        args, kwargs = tree_map(computed, (args, kwargs))
+        args, kwargs = map_leaves(computed, (args, kwargs))
         return func(*args, **kwargs)
-
-
-def name_of(func: Any) -> str:
-    """The same for a function, its method, its operator and its form in place."""
-    name = getattr(func, "__name__", "")
-    name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-    return name.replace("__i", "").strip("_").replace("truediv", "div")
 
 
 def stage(u: Any) -> Stage | None:
@@ -114,11 +109,12 @@ def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     fits = shape[-1] in widths and like.device == lazy.device
     if not fits or tuple(shape[:-1]) not in ((batch, heads, dests), (batch * heads, dests)):
         return None
-    in_place = func.__name__.startswith("__i") or func.__name__[-1] == "_" != func.__name__[-2]
-    states = _as_states(args), dict(zip(kwargs, _as_states([*kwargs.values()]), strict=True))
+    in_place = operators.parse(func).in_place
+    # As they are now, since a later step may be in place.
+    states = map_leaves(lambda u: u.state if isinstance(u, Lazy) else u, (args, kwargs))
 
     def compute() -> Tensor:
-        args, kwargs = tree_map(lambda u: u.compute() if isinstance(u, State) else u, states)
+        args, kwargs = map_leaves(lambda u: u.compute() if isinstance(u, State) else u, states)
         return func(*args, **kwargs)
 
     if in_place and args[0] is lazy:
@@ -129,13 +125,6 @@ def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         indices = Lazy.of(State(form, now, lambda: compute()[1]), shape, like.long())
         return torch.return_types.max((values, indices))
     return None if in_place else Lazy.of(State(form, now, compute), shape, like)
-
-
-def _as_states(u: Any) -> Any:
-    """As they are now, since a later step may be in place. `tree_map` is slow for this."""
-    if type(u) in (list, tuple):
-        return type(u)(map(_as_states, u))
-    return u.state if isinstance(u, Lazy) else u
 
 
 def _changes_nothing(name: str, now: Stage, rest: list[Any]) -> bool:

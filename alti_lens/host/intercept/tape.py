@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+
+from . import operators
+from .operators import leaves, map_leaves
 
 _ALIASES = (Tensor.detach, torch.detach, Tensor.detach_, Tensor.requires_grad_, Tensor.data.__get__)  # type: ignore[attr-defined]
 _RANDOM = (torch.nn.functional.dropout, torch.dropout)
@@ -26,22 +28,19 @@ class Tape(TorchFunctionMode):
         self._calls: list[tuple[Callable[..., Any], Any, Any]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        given = tree_leaves((args, kwargs))
+        kwargs, (name, writes) = kwargs or {}, operators.parse(func)
+        given = leaves((args, kwargs))
         # `zeros_like` and its kind read only the shape.
         if name.endswith("_like") or name.startswith("new_") or not any(map(self.derives, given)):
             return func(*args, **kwargs)
         self.left_torch |= func in _WAYS_OUT
-        writes = (
-            name == "__setitem__" or name.startswith("__i") or (name[-1:] == "_" != name[-2:-1])
-        )
         if writes and args and isinstance(args[0], Tensor) and not self.derives(args[0]):
             self._calls.append((torch.clone, ((args[0].clone(),), {}), args[0]))
             self._derived[id(args[0])] = args[0]
         # Constants are told apart now: one may be written to, and so derived, later.
-        taped = tree_map(lambda u: _Derived(id(u)) if self.derives(u) else u, (args, kwargs))
+        taped = map_leaves(lambda u: _Derived(id(u)) if self.derives(u) else u, (args, kwargs))
         output = func(*args, **kwargs)
-        made = [u for u in tree_leaves(output) if isinstance(u, Tensor) and u.is_floating_point()]
+        made = [u for u in leaves(output) if isinstance(u, Tensor) and u.is_floating_point()]
         if made or writes:
             self._calls.append((func, taped, output))
             self._derived |= {id(u): u for u in made}
@@ -60,14 +59,14 @@ class Tape(TorchFunctionMode):
             return _constant(u) if isinstance(u, Tensor) else u
 
         for func, taped, recorded in self._calls:
-            args, kwargs = tree_map(argument, taped)
+            args, kwargs = map_leaves(argument, taped)
             if func in _ALIASES:
                 result = args[0]
             elif func in _RANDOM:  # The same draw, as a factor.
                 result = args[0] * (recorded.detach() / args[0].detach()).nan_to_num(0, 0, 0)
             else:
                 result = func(*args, **kwargs)
-            made |= dict(zip(map(id, tree_leaves(recorded)), tree_leaves(result), strict=False))
+            made |= dict(zip(map(id, leaves(recorded)), leaves(result), strict=False))
         return made[id(output)] if self.derives(output) else _constant(output)
 
 

@@ -6,7 +6,6 @@ input, so gradient x input splits it exactly, up to what the constants add. That
 way back, so the split can be checked.
 """
 
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,9 +15,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ... import compat
 from ...trace import Edit, centre
 from ..adapters import Host
 from ..capture.edits import Change, watching
+from ..intercept import operators
 from ..intercept.hooks import intercept
 
 # By name, which a function, its method and its operator share.
@@ -37,7 +38,7 @@ _CONSTANT = {
 }
 _ELEMENTWISE = {"gelu", "silu", "mish", "elu", "tanh", "pow", "square", "clamp", "clip", "hardtanh"}
 _PRODUCTS = {"matmul", "bmm", "einsum"}
-_REWRITTEN = {*_CONSTANT, *_ELEMENTWISE, "mul", "imul"}
+_REWRITTEN = {*_CONSTANT, *_ELEMENTWISE, "mul"}
 _BIAS_ARGUMENT = {"linear": 2, "addmm": 0, "conv1d": 2}
 
 
@@ -86,14 +87,14 @@ class Frozen(TorchFunctionMode):
             return func(*args, **kwargs)
         # Without the weights' own gradients, whatever requires one comes from the input.
         args = [
-            u.detach() if isinstance(u, nn.Parameter) and func.__name__ != "__set__" else u
+            u.detach() if isinstance(u, nn.Parameter) and operators.parse(func).name != "set" else u
             for u in args
         ]
         kwargs = {k: u.detach() if isinstance(u, nn.Parameter) else u for k, u in kwargs.items()}
         if not (live := [u for u in (*args, *kwargs.values()) if _live(u)]):
             return func(*args, **kwargs)
-        in_place = re.fullmatch(r"[a-z].*_|__imul__", func.__name__)
-        if (in_place or kwargs.get("inplace")) and func.__name__.strip("_") in _REWRITTEN:
+        name, in_place = operators.parse(func)
+        if (in_place or kwargs.get("inplace")) and name in _REWRITTEN:
             # The rules work on copies, and the model goes on with the tensor that it gave.
             target, args[0] = args[0], args[0].clone()
             live = [args[0] if u is target else u for u in live]
@@ -101,7 +102,7 @@ class Frozen(TorchFunctionMode):
         return self._rule(func, args, kwargs, live)
 
     def _rule(self, func: Any, args: list[Any], kwargs: dict[str, Any], live: list[Tensor]) -> Any:
-        name = func.__name__.strip("_")
+        name, in_place = operators.parse(func)
         if name == "softmax" and self.patterns and args[0].ndim > 2:
             return func(*args, **kwargs)
         if name in _CONSTANT:
@@ -112,21 +113,16 @@ class Frozen(TorchFunctionMode):
             return self._norm(func, args, kwargs)
         if name == "scaled_dot_product_attention":
             return self._attention(func, args, kwargs)
-        if name in ("mul", "imul", "rmul", "multiply") or name in _PRODUCTS or name == "baddbmm":
+        if name in ("mul", "rmul") or name in _PRODUCTS or name == "baddbmm":
             return self._product(func, args, kwargs, live)
-        if name in ("div", "truediv", "idiv", "itruediv") and _live(args[1]):
+        if name == "div" and _live(args[1]):
             args[1] = args[1].detach()
-        if (
-            name in ("add", "iadd")
-            and len(live) == 1
-            and func.__name__ in ("add_", "__iadd__")
-            and not _live(args[0])
-        ):
+        if name == "add" and in_place and len(live) == 1 and not _live(args[0]):
             before = args[0].clone()
             self._count(output := func(*args, **kwargs), before)
             return output
         output = func(*args, **kwargs)
-        if name in ("add", "iadd", "radd", "sub", "isub", "rsub") and len(live) == 1:
+        if name in ("add", "radd", "sub", "rsub") and len(live) == 1:
             self._added(name, args, output, live[0])
         elif name in _BIAS_ARGUMENT:
             bias = kwargs.get("bias", (*args, None, None)[_BIAS_ARGUMENT[name]])
@@ -148,12 +144,12 @@ class Frozen(TorchFunctionMode):
 
     def _elementwise(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
         output = _by_ratio(args[0], func(args[0].detach().clone(), *args[1:], **kwargs))
-        if func.__name__ == "tanh":
+        if operators.parse(func).name == "tanh":
             self._gates[output] = True
         return output
 
     def _norm(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-        centres = func.__name__ == "layer_norm"
+        centres = operators.parse(func).name == "layer_norm"
         names = ("normalized_shape", "weight", *["bias"] * centres, "eps")
         given = dict(zip(names, args[1:], strict=False)) | kwargs
         u = args[0].detach().float()
@@ -221,7 +217,7 @@ class Frozen(TorchFunctionMode):
         with ExitStack() as stack:
             # Some have a backward pass of their own, which no rule above would meet.
             for module in (host.inner or host.model).modules():
-                if "gelu" in type(module).__name__.lower() and not module._modules:
+                if "gelu" in type(module).__name__.lower() and not compat.children(module):
                     stack.enter_context(intercept(module, "in", before_gelu))
                     stack.enter_context(intercept(module, "", after_gelu, first=True))
             if host.hooks:

@@ -1,7 +1,7 @@
 """What a model itself computes at one position of each row, perhaps with activations changed."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from jaxtyping import Float
@@ -14,11 +14,8 @@ from ..adapters import Host
 from ..capture import readout
 from ..capture.norms import freeze
 from ..intercept.hooks import Change, intercept
+from ..intercept.stopping import EarlyStop
 from ..structure.places import Place
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the place that is read."""
 
 
 def activation(
@@ -38,6 +35,7 @@ def activation(
     padded = feed[host.wiring.stacks[-1].name]
     at, lookups = padded.columns([[p] for p in positions]), 0
     values: Any = None
+    stop = EarlyStop()
 
     def on_embedding(embedded: Tensor) -> Tensor | None:
         nonlocal lookups
@@ -52,7 +50,7 @@ def activation(
             if place.site is None and shown.ndim == 2
             else place.of(shown, padded.ids.shape)
         )
-        raise _Reached
+        stop.now()
 
     sites = list(changes.items())
     if place:
@@ -60,7 +58,7 @@ def activation(
     elif host.head.predicts == "token" and not host.hooks:
         # The unembedding of the other positions is a third of the pass. Hooks expect all of them.
         sites.append((f"{host.head.unembed}:in", lambda features: pick(features, at)))
-    with host.running(), ExitStack() as hooks, suppress(_Reached):
+    with host.running(), ExitStack() as hooks, stop:
         hooks.enter_context(intercept(host.embedding, "", on_embedding))
         for site, change in sites:
             path, _, part = site.partition(":")

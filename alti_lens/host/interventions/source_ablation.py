@@ -5,7 +5,6 @@ values. A model that cannot do that gets a whole pass for each trial.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from inspect import signature
 from typing import Any
@@ -21,8 +20,10 @@ from ...text.positions import Feed
 from ...trace import Readout, centre, pick
 from ..adapters import Host
 from ..capture import checks
-from ..capture.attention import SDPA_ARGUMENTS, SOFTMAX
+from ..capture.attention import SOFTMAX
+from ..intercept import operators
 from ..intercept.hooks import intercept
+from ..intercept.stopping import EarlyStop
 from . import outputs
 
 Cached = dict[str, Any]  # the cache first
@@ -33,10 +34,6 @@ _PACKED = 512  # tokens in one pass; each also scores the other trials' keys, fo
 _CONTROL = 2  # positions that run again with nothing hidden
 _PLAINLY_CACHED = {"full_attention", "sliding_attention", "chunked_attention"}
 _OF_SCORES = {*SOFTMAX, torch.logsumexp, Tensor.logsumexp}  # Some weigh their sinks by the latter.
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the unembedding."""
 
 
 def new_cache(host: Host) -> Cached | None:
@@ -120,18 +117,18 @@ def _pass(
     distance = positions[:, None] - torch.cat([torch.arange(held), positions])
     mask = _as_the_model_takes(host, torch.cat([cached, own], 1), distance)
     kept = (positions >= len(ids) - head.features.shape[1]).nonzero().T
-    features = []
+    features, stop = [], EarlyStop()
 
     def at_unembedding(u: Tensor) -> Tensor:
         features.append(pick(u, kept))
         if host.has_stock_head:  # Its logits are then made as the first pass's were.
-            raise _Reached
+            stop.now()
         return features[0]
 
     with (
         host.running(),
         intercept(host.find(host.head.unembed), "in", at_unembedding),
-        suppress(_Reached),
+        stop,
     ):
         return host.inner(
             ids[positions][None].to(device),
@@ -208,7 +205,7 @@ class _Hiding(TorchFunctionMode):
         kwargs, length = kwargs or {}, self.unseen.shape[-1]
         if func is scaled_dot_product_attention:
             self.count += 1
-            return self._sdpa(func, **dict(zip(SDPA_ARGUMENTS, args, strict=False)), **kwargs)
+            return self._sdpa(func, **operators.sdpa_arguments(args, kwargs))
         # A sink is one more column.
         shapes = (length, length), (length, length + 1)
         if func in _OF_SCORES and args and args[0].ndim > 2 and args[0].shape[-2:] in shapes:

@@ -7,9 +7,10 @@ from typing import Any
 
 import safetensors
 
+from ... import compat
+from ...compat import version
 from ...errors import AltiError
 from ...text.vocabulary import is_usable
-from ..compat import version
 from . import embedder
 from .common import not_text, pretrained
 
@@ -33,7 +34,7 @@ def read(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
     else:
         model = _model(name, options, hub)
         if not os.path.isdir(name):  # transformers 5 no longer records the commit.
-            model.config._commit_hash = Path(_file(name, "config.json", hub)).parent.name
+            compat.record_commit(model.config, Path(_file(name, "config.json", hub)).parent.name)
     for weight in model.parameters():
         # Weights mapped from a file can be misaligned, which slows a short pass by a quarter.
         if weight.data_ptr() % 16:

@@ -1,7 +1,6 @@
 """A sentence-transformers checkpoint, read from its safetensors alone."""
 
 import json
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from ...errors import AltiError
+from ..structure import remembered
 from ..structure.wiring import HeadWiring
 from .common import loading, pretrained
 
@@ -21,7 +21,6 @@ _POOLINGS: dict[str, Any] = {
     **dict.fromkeys(("mean", "pooling_mode_mean_tokens"), "mean"),
     **dict.fromkeys(("lasttoken", "pooling_mode_lasttoken"), "last"),
 }
-_heads: weakref.WeakKeyDictionary[Any, HeadWiring | None] = weakref.WeakKeyDictionary()
 
 
 def is_embedder(name: str, revision: str | None = None) -> bool:
@@ -35,12 +34,13 @@ def is_embedder(name: str, revision: str | None = None) -> bool:
 
 def head(model: Any, revision: str | None = None) -> HeadWiring | None:
     """Found by the model's name, and kept beside it. None for one that has no known pooling."""
-    if model not in _heads:
-        name, _heads[model] = model.config.name_or_path, None
+    name, heads = model.config.name_or_path, remembered.about(model).embedder_heads
+    if name not in heads:
+        heads[name] = None
         if model is model.base_model and is_embedder(name, revision):
             with suppress(AltiError), loading(name, progress=False):
-                _heads[model] = _read(name, revision)
-    return _heads[model]
+                heads[name] = _read(name, revision)
+    return heads[name]
 
 
 def _read(name: str, revision: str | None) -> HeadWiring:

@@ -1,16 +1,15 @@
 """A norm's gain and bias, found by running it: families store them in many ways."""
 
 import re
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...trace import FrozenNorm
+from . import remembered
 
 _LARGE = 128.0  # Epsilon does not count beside its square, which float16 still holds.
-_centring: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -20,7 +19,7 @@ def is_norm(module: nn.Module) -> bool:
 
 def centres(norm: nn.Module) -> bool:
     """Of a norm that has been measured."""
-    return _centring.get(getattr(norm, "original_component", norm), False)
+    return bool(remembered.about(getattr(norm, "original_component", norm)).centres)
 
 
 @torch.no_grad()
@@ -33,9 +32,9 @@ def measured(norm: Any, u: Tensor, dtype: torch.dtype) -> FrozenNorm:
         bias, gain, flat = norm.forward(probes[None].to(dtype))[0].to(u.device, torch.float32)
         made = norm.forward(u.to(dtype)).to(u.device, torch.float32) - bias
     gain = (gain - bias) * signs
-    if norm not in _centring:  # Only once, since it stops the device.
-        _centring[norm] = bool((flat - bias).norm() < gain.norm() / 2)
-    form = FrozenNorm(_centring[norm], gain, bias)
+    if (known := remembered.about(norm)).centres is None:  # Only once, since it stops the device.
+        known.centres = bool((flat - bias).norm() < gain.norm() / 2)
+    form = FrozenNorm(centres=known.centres, gain=gain, bias=bias)
     sigma = form.columns(u.float()).norm(dim=-1, keepdim=True) / made.norm(dim=-1, keepdim=True)
     return FrozenNorm(form.centres, gain, bias, sigma.nan_to_num(1, 1).clamp_min(1e-30))
 

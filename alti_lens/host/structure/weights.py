@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from ... import compat
 from ...errors import AltiError
 from ...trace import centre
 
@@ -33,7 +34,9 @@ def is_stock(module: nn.Module) -> bool:
 
 def is_linear(module: nn.Module) -> bool:
     """With whatever adapter or quantisation."""
-    inner = module._modules.get("original_module", module)  # inside PEFT's wrapper of a head
+    inner = compat.children(module).get(
+        "original_module", module
+    )  # inside PEFT's wrapper of a head
     return type(module).__name__ == "Conv1D" or (
         hasattr(inner, "in_features") and hasattr(inner, "weight")
     )
@@ -89,7 +92,7 @@ def projection(module: Any, heads: int) -> tuple[Float[Tensor, "head d_head d_mo
     if is_linear(module) or not type(module).__module__.startswith("transformer_lens"):
         weight, bias = linear(module)
         return weight.unflatten(0, (heads, -1)), bias
-    if (out := module._modules.get("o")) is not None and not is_readable(out):
+    if (out := compat.children(module).get("o")) is not None and not is_readable(out):
         return projection(out.original_component, heads)
     W_O = parameter(module, "W_O")
     if W_O is None:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-
 from ..work import Work
 from .compiler import or_slower_path
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from operator import mul
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ... import compat
 from ...errors import warn
 
 
@@ -76,7 +76,7 @@ def _run(address: int, arguments: int, threads: int) -> None:
 def _openmp() -> Callable[..., Any] | None:
     """Torch's OpenMP entry point. Its idle workers spin, and would slow threads of our own."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(compat.torch_library_path()).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

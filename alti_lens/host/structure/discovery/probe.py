@@ -4,7 +4,6 @@ In the second, the heads' outputs are set to zero. If the other positions are th
 rows, no token reaches another in any way that the trace has missed.
 """
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -14,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .... import compat
 from ....errors import AltiError
 from ....trace import Kind, Stack
 from ...intercept.hooks import Survey, intercept
+from .. import remembered
 from ..wiring import Predicts, StackWiring, Wiring
 from . import head, layers
 from .layers import Unfit
@@ -30,7 +31,6 @@ _TASKS: dict[str, Predicts] = {
 }
 # Is given the ids and perhaps a decoder's, and gives the logits where there are any.
 Forward = Callable[..., Tensor | None]
-_known: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def task(model: Any) -> Predicts:
@@ -41,7 +41,7 @@ def task(model: Any) -> Predicts:
 def discover(model: Any, inner: Any, survey: Survey, forward: Forward) -> Wiring:
     """Kept until the model's modules, settings or scales change."""
     settings = [v for v in vars(inner.config).values() if isinstance(v, int | float | None)]
-    key, scalars, values, wiring = _known.get(model, (None, (), (), None))
+    key, scalars, values, wiring = remembered.about(model).discovery or (None, (), (), None)
     if key != (survey.modules, settings) or values != [*map(float, scalars)]:
         try:
             with _undisturbed(survey):
@@ -51,7 +51,8 @@ def discover(model: Any, inner: Any, survey: Survey, forward: Forward) -> Wiring
                 f"{type(inner).__name__} cannot be explained: {reason}. Any attribution would be "
                 "wrong. See docs/models.md for the models that can."
             ) from reason.__cause__
-        _known[model] = (survey.modules, settings), scalars, [*map(float, scalars)], wiring
+        state = (survey.modules, settings), scalars, [*map(float, scalars)]
+        remembered.about(model).discovery = *state, wiring
     return wiring
 
 
@@ -61,9 +62,10 @@ def _undisturbed(survey: Survey) -> Iterator[None]:
     with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
         stack.enter_context(torch.random.fork_rng([]))
         for module in survey.hooked.values():
-            for name in ("_forward_hooks", "_forward_pre_hooks"):
-                stack.callback(setattr, module, name, hooks := getattr(module, name))
-                setattr(module, name, type(hooks)())
+            for part in ("in", ""):
+                hooks = compat.hook_table(module, part)
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
         yield
 
 

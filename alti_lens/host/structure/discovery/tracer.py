@@ -14,9 +14,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .... import compat
+from ...intercept import operators
+from ...intercept.operators import leaves
 from .. import mixers, norms, weights
 
 _KEEPS = {
@@ -174,15 +176,15 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
-        if self._opaque or not any(map(self.sum_of, tree_leaves((args, kwargs)))):
+        if self._opaque or not any(map(self.sum_of, leaves((args, kwargs)))):
             return output
-        spelled = getattr(func, "__name__", "")
-        name = spelled.replace("__i", "").strip("_").replace("truediv", "div")
+        name = operators.parse(func).name
         if name == "setitem":
             self._term(args[0], "other")
         elif isinstance(output, Tensor) and output.is_floating_point():
-            if args and output is args[0] and output._base is not None and name not in _KEEPS:
-                self._term(output._base, "other")  # It was changed in place, through a view.
+            base = compat.base_of(output)
+            if args and output is args[0] and base is not None and name not in _KEEPS:
+                self._term(base, "other")  # It was changed in place, through a view.
             if total := self._followed(name, [*args, *kwargs.values()], kwargs, output):
                 self._sums[output] = total
             else:

@@ -1,0 +1,20 @@
+"""End a forward pass from inside a hook, once nothing more is needed from it."""
+
+from typing import NoReturn
+
+
+class _Stopped(Exception):
+    """Its argument is the `EarlyStop` that raised it."""
+
+
+class EarlyStop:
+    """A context that `now()` leaves at once. Nested ones each catch only their own stop."""
+
+    def now(self) -> NoReturn:
+        raise _Stopped(self)
+
+    def __enter__(self) -> "EarlyStop":
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        return isinstance(error, _Stopped) and error.args[0] is self
