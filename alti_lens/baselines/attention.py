@@ -12,6 +12,7 @@ from ..calls.questions import Question
 from ..methods.parts import edited_pattern
 from ..methods.rollout import route
 from ..trace import Step
+from ..trace.steps import AttentionStep
 
 
 def patterns(
@@ -22,7 +23,7 @@ def patterns(
     layers: list[Tensor] = []
 
     def consume(step: Step) -> None:
-        if step.attention and step.attention.cross == cross:
+        if isinstance(step, AttentionStep) and step.attention.cross == cross:
             layers.append(edited_pattern(step.attention).block().float().mean(1).cpu())
 
     for group, feed in call.batches(examples, Kept(call.host.n_layers, call.host.n_layers)):

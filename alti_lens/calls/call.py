@@ -25,6 +25,7 @@ from ..results.info import Info
 from ..text import inputs
 from ..text.positions import Feed, Padded, Row
 from ..trace import Readout, Step
+from ..trace.steps import AttentionStep
 from . import memory
 
 # One example: a row for each of the model's stacks.
@@ -114,7 +115,7 @@ class Call:
     def capture(self, feed: Feed, consume: Callable[[Step], None], **wanted: Any) -> Readout | None:
         return Run(self.host, feed, consume, self.cache, self.invariant, **wanted)()
 
-    def matrix(self, step: Step, feed: Feed) -> Float[Tensor, "batch dest src"]:
+    def matrix(self, step: AttentionStep, feed: Feed) -> Float[Tensor, "batch dest src"]:
         return contributions(step, feed[step.stack].ends, self.measure)
 
     def batches(

@@ -20,6 +20,7 @@ from ..explain import cite
 from ..host.interventions import outputs
 from ..text.positions import Row
 from ..trace import Step
+from ..trace.steps import AttentionStep
 from . import citation_cases, datasets, samples, statistics
 from .scoreboard import Scores, Table, chosen, score_row
 
@@ -238,7 +239,7 @@ def _attention(call: Call, case: Answered) -> Tensor:
     )
 
     def consume(step: Step) -> None:
-        if step.attention:
+        if isinstance(step, AttentionStep):
             total.add_(step.attention.pattern.at(columns).sum((0, 1, 2)).cpu())
 
     call.capture(case.feed, consume)

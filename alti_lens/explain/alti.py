@@ -21,6 +21,7 @@ from ..results.edits import ByHook
 from ..text import inputs
 from ..text.positions import Feed, Row
 from ..trace import Step
+from ..trace.steps import AttentionStep, EditStep
 
 
 def alti(
@@ -126,12 +127,12 @@ def _matrices(
 
     def consume(step: Step) -> None:
         nonlocal kept, edits, passed
-        if step.edits_stream:
-            share, name = kept_share(step, call.measure), step.edits[0].name
+        if isinstance(step, EditStep):
+            share, name = kept_share(step, call.measure), step.edit.name
             edits = {other: u * share for other, u in edits.items()}
             edits[name] = edits.get(name, 0) + 1 - share
             passed = share if passed is None else passed * share
-        elif step.attention:
+        elif isinstance(step, AttentionStep):
             matrix = call.matrix(step, feed)
             edits = {name: (matrix @ u[..., None].to(matrix))[..., 0] for name, u in edits.items()}
             matrix, passed = matrix if passed is None else matrix * passed[:, None].to(matrix), None

@@ -23,6 +23,7 @@ from ..results.edits import ByHook
 from ..text import inputs, targets
 from ..text.positions import Feed
 from ..trace import Objective, Readout, Step, pick
+from ..trace.steps import AttentionStep, EditStep
 
 Answer = str | int | Tensor | Set[Any] | Sequence[Any] | None
 
@@ -171,9 +172,9 @@ def _explain(
     def consume(step: Step) -> None:
         if step.stack == call.last:
             trail.add(step)
-        if step.edits_stream:
+        if isinstance(step, EditStep):
             chain.add_edit(step)
-        elif step.attention:
+        elif isinstance(step, AttentionStep):
             # Nothing is routed through the top layer.
             routes = step.stack != call.last or step.layer < top or with_layers
             chain.add_attention(step, feed[step.stack].ends if routes else None)

@@ -23,6 +23,7 @@ from ..text import inputs, targets
 from ..text.positions import Feed, Row
 from ..text.targets import Target
 from ..trace import Readout, Step
+from ..trace.steps import AttentionStep, EditStep
 
 
 def alti_plus(
@@ -179,9 +180,9 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
         chain.keeps = "product" if not is_roomy else "matrix" if must_check else "smaller"
 
     def consume(step: Step) -> None:
-        if step.edits_stream:
+        if isinstance(step, EditStep):
             chain.add_edit(step)
-        elif step.attention:
+        elif isinstance(step, AttentionStep):
             matrix = chain.add_attention(step, feed[step.stack].ends)
             is_own = step.stack == "decoder" and not step.attention.cross
             if is_own and must_check and matrix is not None:

@@ -18,6 +18,7 @@ from ..results import Batch, RouteResult
 from ..text import inputs
 from ..text.positions import Feed, Row
 from ..trace import Step
+from ..trace.steps import AttentionStep, EditStep, LocalStep
 
 
 def routes(
@@ -106,17 +107,17 @@ def _shares(call: Call, feed: Feed) -> list[Tensor]:
 
     def consume(step: Step) -> None:
         nonlocal passed
-        if step.edits_stream:
+        if isinstance(step, EditStep):
             share = kept_share(step, "l1")
             passed = share if passed is None else passed * share
-        elif step.attention:
+        elif isinstance(step, AttentionStep):
             attention, residual = attention_shares(step, feed[call.last].ends)
             attention = pad(attention, (0, 0, 0, 0, 0, call.host.n_heads - attention.shape[1]))
             if passed is not None:
                 attention, residual = attention * passed[:, None, None], residual * passed
             layers.append([attention, residual, torch.zeros_like(residual)])
             passed = None
-        elif step.local is not None:
+        elif isinstance(step, LocalStep) and step.local is not None:
             layers[-1][2] = mlp_share(step)
 
     call.capture(feed, consume, last_mlp=True)

@@ -18,7 +18,8 @@ from torch import Tensor
 from ..kernels.patterns import ComputedPattern
 from ..kernels.reduction import Measure
 from ..kernels.triangular import product
-from ..trace import Stack, Step
+from ..trace import Stack
+from ..trace.steps import AttentionStep, EditStep
 from .contributions import contributions, kept_share, own_score
 from .plus import through_cross
 
@@ -45,10 +46,11 @@ class Chain:
     keeps: Literal["matrix", "smaller", "product"] = "matrix"
     links: dict[Stack, list[Link]] = field(default_factory=lambda: defaultdict(list))
 
-    def add_attention(self, step: Step, lengths: Int[Tensor, " batch"] | None) -> Matrix | None:
+    def add_attention(
+        self, step: AttentionStep, lengths: Int[Tensor, " batch"] | None
+    ) -> Matrix | None:
         """Without `lengths`, nothing is routed through it. Gives its matrix, if one is made."""
         attention, links = step.attention, self.links[step.stack]
-        assert attention is not None
         link, matrix = Link(None, step.layer + 1, attention.cross), None
         if lengths is not None and self.keeps == "smaller" and _is_smaller_than_its_matrix(step):
             terms = lengths, self.measure, own_score(step, self.measure)
@@ -64,9 +66,9 @@ class Chain:
         links.append(link)
         return matrix
 
-    def add_edit(self, step: Step) -> None:
+    def add_edit(self, step: EditStep) -> None:
         links, share = self.links[step.stack], kept_share(step, self.measure)
-        links.append(Link(share, links[-1].below if links else 0, edit=step.edits[0].name))
+        links.append(Link(share, links[-1].below if links else 0, edit=step.edit.name))
 
     def layers(self, stack: Stack, cross: bool = False) -> list[Matrix]:
         """Each layer's matrix. Self-attention's has the edits round it folded in."""
@@ -119,8 +121,7 @@ class Chain:
         return rows, dict(edits)
 
 
-def _is_smaller_than_its_matrix(step: Step) -> bool:
-    assert step.attention is not None
+def _is_smaller_than_its_matrix(step: AttentionStep) -> bool:
     if step.attention.cross or not isinstance(pattern := step.attention.pattern, ComputedPattern):
         return False
     held = pattern.query, pattern.key, step.attention.value, step.output

@@ -8,12 +8,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..kernels.reduction import Measure, score, score_in_place
-from ..trace import Step, centre
+from ..trace import centre
+from ..trace.steps import AttentionStep, EditStep
 from .parts import own_parts, proximities, residual_part, whole_of
 
 
 def contributions(
-    step: Step,
+    step: AttentionStep,
     lengths: Int[Tensor, " batch"],
     measure: Measure,
     own: Float[Tensor, "batch dest"] | None = None,
@@ -23,7 +24,6 @@ def contributions(
     Rows from `lengths` on are padding, and hold no meaning. With `own_score(step)` as `own`, the
     step's residual is not read.
     """
-    assert step.attention is not None
     whole, cross = whole_of(step), step.attention.cross
     raw, part = proximities(step, whole, lengths, measure, want_own=own is None and not cross)
     if own is None:
@@ -40,14 +40,14 @@ def contributions(
     return raw.div_((total + empty)[..., None])
 
 
-def own_score(step: Step, measure: Measure) -> Float[Tensor, "batch dest"]:
+def own_score(step: AttentionStep, measure: Measure) -> Float[Tensor, "batch dest"]:
     """Of a self-attention step's diagonal: the residual, and what a token sends to itself."""
     return score_in_place(own_parts(step).add_(residual_part(step)), whole_of(step), measure)
 
 
-def kept_share(step: Step, measure: Measure) -> Float[Tensor, "batch dest"]:
+def kept_share(step: EditStep, measure: Measure) -> Float[Tensor, "batch dest"]:
     """An edit of the stream has two parts: `J x` from the position itself, and its offset."""
-    (edit,) = step.edits
+    edit = step.edit
     terms = step.output - edit.offset, edit.offset, step.output
     *parts, whole = map(centre, terms) if step.centred else terms
     own, offset = (score(part, whole, measure).clamp_min(0) for part in parts)

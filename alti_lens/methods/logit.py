@@ -33,6 +33,8 @@ from ..trace import (
     Stream,
     pick,
 )
+from ..trace.norms import NO_NORM
+from ..trace.steps import EditStep, LocalStep
 from .objectives import along
 
 ByHead = Float[Tensor, "batch query layer head"]
@@ -54,16 +56,16 @@ class Parts:
     by_output: ByHead
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Narrow:
     """A step with only the explained columns as destinations: all that has to be kept."""
 
     layer: int
     device: torch.device
-    attention: Attention | None
-    local: Stream | None
-    norm: FrozenNorm
-    edits: Edits
+    attention: Attention | None = None
+    local: Stream | None = None
+    norm: FrozenNorm = NO_NORM
+    edits: Edits = ()
 
 
 class Trail:
@@ -84,24 +86,34 @@ class Trail:
 
 
 def narrow(step: Step, columns: Columns, lazily: bool) -> Narrow:
+    """Keep only what the explained columns need of a step."""
+
     def at(edits: Edits) -> Edits:
         return tuple(edit.at(columns) for edit in edits)
 
-    def picked(u: Tensor | None) -> Tensor | None:
-        return None if u is None else pick(u, columns)
-
-    if (attention := step.attention) is not None:
-        if lazily and isinstance(attention.pattern, ComputedPattern):
-            rows: Pattern = attention.pattern.rows(columns)
-        else:
-            rows = StoredPattern(attention.pattern.at(columns).transpose(1, 2))
-        norm, edits = attention.norm.at(columns), BranchEdits(*map(at, attention.edits))
-        value, z = attention.value, picked(attention.z)
-        if value.untyped_storage().nbytes() > value.nbytes:  # It would keep queries and keys alive.
-            value = value.clone()
-        attention = replace(attention, pattern=rows, value=value, norm=norm, edits=edits, z=z)
-    rest = picked(step.local), step.norm.at(columns), at(step.edits)
-    return Narrow(step.layer, step.output.device, attention, *rest)
+    kept = Narrow(layer=step.layer, device=step.output.device)
+    if isinstance(step, EditStep):
+        return replace(kept, edits=at((step.edit,)))
+    kept = replace(kept, norm=step.norm.at(columns))
+    if isinstance(step, LocalStep):
+        local = None if step.local is None else pick(step.local, columns)
+        return replace(kept, local=local, edits=at(step.edits))
+    attention, value = step.attention, step.attention.value
+    if lazily and isinstance(attention.pattern, ComputedPattern):
+        rows: Pattern = attention.pattern.rows(columns)
+    else:
+        rows = StoredPattern(attention.pattern.at(columns).transpose(1, 2))
+    if value.untyped_storage().nbytes() > value.nbytes:  # It would keep queries and keys alive.
+        value = value.clone()
+    attention = replace(
+        attention,
+        pattern=rows,
+        value=value,
+        norm=attention.norm.at(columns),
+        edits=BranchEdits(*map(at, attention.edits)),
+        z=None if attention.z is None else pick(attention.z, columns),
+    )
+    return replace(kept, attention=attention)
 
 
 def decompose(

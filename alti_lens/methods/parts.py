@@ -15,25 +15,26 @@ from torch import Tensor
 from ..kernels.matmul import times
 from ..kernels.patterns import ComputedPattern
 from ..kernels.reduction import Measure, proximity, score
-from ..trace import ALL, Attention, Columns, Edits, Pattern, Step, Stream, centre, pick
+from ..trace import ALL, Attention, Columns, Edits, Pattern, Stream, centre, pick
+from ..trace.steps import AttentionStep, SumStep
 
 Scores = tuple[Float[Tensor, "batch dest src"], Stream | None]
 _ELEMENTS = 2**24
 
 
-def residual_part(step: Step) -> Stream:
+def residual_part(step: SumStep) -> Stream:
     """After the step's frozen norm, like every part."""
     residual = (step.unedited_norm or step.norm).linear(step.residual)
     return centre(residual) if step.centred else residual
 
 
-def whole_of(step: Step) -> Stream:
+def whole_of(step: SumStep) -> Stream:
     whole = step.unedited_norm(step.output) if step.unedited_norm else step.output
     return centre(whole) if step.centred else whole
 
 
 def proximities(
-    step: Step,
+    step: AttentionStep,
     whole: Stream,
     lengths: Int[Tensor, " batch"],
     measure: Measure,
@@ -42,7 +43,6 @@ def proximities(
 ) -> Scores:
     """The score of what these heads bring from each source; and if wanted, `T_ii` itself."""
     attention, norm = step.attention, step.unedited_norm or step.norm
-    assert attention is not None
     if attention.delayed or not all(edit.is_scale for edits in attention.edits for edit in edits):
         return _in_full(step, whole, measure, want_own, heads)
     # The frozen norms split into a map of columns, which folds into W_O, and a scale per row.
@@ -95,9 +95,10 @@ class _Scaled:
         return (self.pattern.at(columns) * pick(self.factor, columns)[..., None])[:, :, self.heads]
 
 
-def _in_full(step: Step, whole: Stream, measure: Measure, want_own: bool, heads: slice) -> Scores:
+def _in_full(
+    step: AttentionStep, whole: Stream, measure: Measure, want_own: bool, heads: slice
+) -> Scores:
     attention = step.attention
-    assert attention is not None
     batch, count, dests, sources = attention.pattern.shape
     raw, own = whole.new_empty(batch, dests, sources), torch.zeros_like(whole) if want_own else None
     chosen, edits = whole.new_zeros(count, 1), attention.edits
@@ -116,20 +117,18 @@ def _in_full(step: Step, whole: Stream, measure: Measure, want_own: bool, heads:
     return raw, own
 
 
-def own_parts(step: Step) -> Stream:
+def own_parts(step: AttentionStep) -> Stream:
     """`T_ii` alone."""
     attention = step.attention
-    assert attention is not None
     assert isinstance(attention.pattern, ComputedPattern)
     return _in_stream(step, attention.pattern.diagonal().mT[..., None] * attention.values())
 
 
 def _in_stream(
-    step: Step, z: Float[Tensor, "*any dest head d_head"]
+    step: AttentionStep, z: Float[Tensor, "*any dest head d_head"]
 ) -> Float[Tensor, "*any dest d_model"]:
     """What a part of the heads' outputs is in the step's output."""
     attention, norm = step.attention, step.unedited_norm or step.norm
-    assert attention is not None
     edits, W_O = attention.edits, attention.W_O
     z = _pushed(edits.heads, z).to(W_O)
     if edits.results:

@@ -10,7 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..kernels.reduction import score
-from ..trace import ALL, Step, StoredPattern, centre
+from ..trace import ALL, StoredPattern, centre
+from ..trace.steps import AttentionStep, LocalStep
 from .parts import proximities, residual_part, whole_of
 
 # "embed" (in layer -1), "attn", "mlp" or "resid"; the layer; the position.
@@ -25,10 +26,9 @@ class Edge(NamedTuple):
 
 
 def attention_shares(
-    step: Step, lengths: Int[Tensor, " batch"]
+    step: AttentionStep, lengths: Int[Tensor, " batch"]
 ) -> tuple[Float[Tensor, "batch head dest src"], Float[Tensor, "batch dest"]]:
     """The share of each (head, source) part, and of the residual. Together they sum to 1."""
-    assert step.attention is not None
     residual, whole = residual_part(step), whole_of(step)
     # The result is as large as the pattern, so it is made once and not for each head.
     stored = StoredPattern(step.attention.pattern.block())
@@ -36,7 +36,7 @@ def attention_shares(
         step, attention=replace(step.attention, pattern=stored, value=step.attention.values())
     )
     each = (slice(head, head + 1) for head in range(stored.shape[1]))
-    chosen = [ALL] if step.attention.as_one else each  # type: ignore[union-attr]
+    chosen = [ALL] if step.attention.as_one else each
     heads = [proximities(step, whole, lengths, "l1", False, head)[0] for head in chosen]
     parts, kept = torch.stack(heads, 1).clamp_min_(0), score(residual, whole, "l1").clamp_min_(0)
     others = reduce(parts, "batch head dest src -> batch dest", "sum")
@@ -45,7 +45,7 @@ def attention_shares(
     return parts.div_(rearrange(total, "batch dest -> batch 1 dest 1")), kept / total
 
 
-def mlp_share(step: Step) -> Float[Tensor, "batch dest"]:
+def mlp_share(step: LocalStep) -> Float[Tensor, "batch dest"]:
     """The MLP's share of its step. The residual has the rest."""
     assert step.local is not None
     residual, whole = residual_part(step), whole_of(step)

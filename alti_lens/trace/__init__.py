@@ -20,19 +20,22 @@ from .edits import BranchEdits, Edit, Edits, Jacobian
 from .norms import FrozenNorm
 from .patterns import Pattern, StoredPattern
 from .readout import Dense, Objective, Readout
-from .steps import Attention, Step
+from .steps import Attention, AttentionStep, EditStep, LocalStep, Step, SumStep
 
 __all__ = [
     "ALL",
     "Attention",
+    "AttentionStep",
     "BranchEdits",
     "Columns",
     "Dense",
     "Edit",
+    "EditStep",
     "Edits",
     "FrozenNorm",
     "Jacobian",
     "Kind",
+    "LocalStep",
     "Metric",
     "Objective",
     "Pattern",
@@ -43,6 +46,7 @@ __all__ = [
     "Step",
     "StoredPattern",
     "Stream",
+    "SumStep",
     "centre",
     "pick",
 ]

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from ..kernels.indexing import ALL
 from .axes import Reads, Stack, Stream
-from .edits import BranchEdits, Edits
+from .edits import BranchEdits, Edit, Edits
 from .norms import NO_NORM, FrozenNorm
 from .patterns import Pattern, StoredPattern
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Attention:
+    """The factors of what an attention, or another mixer of tokens, adds to the stream."""
+
     pattern: Pattern
     # Both in the model's dtype. The heads of a group share their values.
     value: Float[Tensor, "batch src group d_head"]
@@ -54,23 +56,46 @@ class Attention:
         return (self.values(sources).transpose(1, 2) @ reads.permute(0, 2, 3, 1)).mT
 
 
-@dataclass(frozen=True)
-class Step:
+@dataclass(frozen=True, kw_only=True)
+class _Step:
     stack: Stack
     layer: int
-    residual: Stream
-    output: Stream
-    attention: Attention | None = None
-    local: Stream | None = None
-    norm: FrozenNorm = NO_NORM
-    # The invariant form ignores the stream's mean, where the model's own norms do.
+    residual: Stream  # The stream before the step.
+    output: Stream  # The stream after it.
+    # Whether parts are measured without the stream's mean, which the model's own norms ignore.
     centred: bool = False
-    # With `local`, the edits that made it what it is. Alone, the step is one edit of the stream.
-    edits: Edits = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumStep(_Step):
+    """A branch is added to the stream, and the sum may go through a norm."""
+
+    norm: FrozenNorm = NO_NORM
     # Where an edit comes between the sum and its norm: that norm without it, to measure parts in.
     unedited_norm: FrozenNorm | None = None
-    total: Stream | None = None  # the sum before `norm`, where there is one
+    total: Stream | None = None  # The sum before `norm`, where there is a norm.
 
-    @property
-    def edits_stream(self) -> bool:
-        return bool(self.edits) and self.local is None
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionStep(SumStep):
+    """The only step in which one position reads another."""
+
+    attention: Attention
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalStep(SumStep):
+    """Each position works by itself: an MLP, or with no `local` a norm or a scale alone."""
+
+    local: Stream | None = None  # What the MLP adds.
+    edits: Edits = ()  # The edits that made `local` what it is.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditStep(_Step):
+    """A user's hook changes the stream."""
+
+    edit: Edit
+
+
+Step = AttentionStep | LocalStep | EditStep

@@ -21,7 +21,7 @@ from alti_lens.kernels.cpu import compiler, sparse
 from alti_lens.kernels.cpu import dense as dense_kernel
 from alti_lens.kernels.patterns import ComputedPattern
 from alti_lens.methods.contributions import contributions
-from alti_lens.trace import Attention, Step, StoredPattern, pick
+from alti_lens.trace import Attention, AttentionStep, StoredPattern, pick
 
 GPUS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
@@ -283,7 +283,7 @@ def test_sums_by_owner_are_those_of_the_whole_pattern(
         causal=True,
         sinks=sinks if extra == "sinks" else None,
     ).rows(torch.arange(before, n)[None])
-    attention = Attention(pattern, value, torch.empty(4, depths[1], 0))
+    attention = Attention(pattern=pattern, value=value, W_O=torch.empty(4, depths[1], 0))
     with computing(*setting):
         sums = torch.full((2, 4, 5, queries), torch.nan)
         for band, part in owners.sums_by_group(attention, reads, owned, 5):
@@ -333,12 +333,12 @@ def test_a_small_part_of_a_large_whole_keeps_its_digits():
 @pytest.mark.parametrize("cross", [False, True])
 def test_a_row_with_no_parts_keeps_its_own_token(cross):
     pattern, value, W_O, whole, _ = problem(0, 1, 4, 3, 3, 16, 0)
-    step = Step(
-        "decoder",
-        0,
-        0 * whole,
-        whole,
-        Attention(StoredPattern(0 * pattern), value, W_O, cross=cross),
+    step = AttentionStep(
+        stack="decoder",
+        layer=0,
+        residual=0 * whole,
+        output=whole,
+        attention=Attention(pattern=StoredPattern(0 * pattern), value=value, W_O=W_O, cross=cross),
     )
     expected = torch.tensor([[0.0, 0, 0, 1]] * 3) if cross else torch.eye(3)
     close(contributions(step, torch.tensor([3]), "l1")[0], expected)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from ...errors import AltiError
 from ...kernels.matmul import times
 from ...text.positions import Feed
 from ...trace import Attention, BranchEdits, Edit, Edits, FrozenNorm, Step, Stream
+from ...trace.steps import AttentionStep, EditStep, LocalStep
 from ..adapters import Host
 from ..structure import norms, weights
 from ..structure.wiring import AttentionWiring, StackWiring
@@ -19,6 +20,8 @@ from . import checks, heads
 from .blame import Blame
 from .norms import freeze, scale, scale_sites
 from .taps import Activations
+
+S = TypeVar("S", bound=Step)
 
 
 def sites(host: Host, stack: StackWiring) -> Iterator[str]:
@@ -61,13 +64,15 @@ class BlockReader:
         self.start = self.stream(self.stack.input)
         steps, stream = self.edited(self.start, stream=True)
         if not self.stack.attention:
-            steps.append(self.step(stream, stream, attention=heads.idle(stream)))
+            steps.append(self.step(AttentionStep, stream, stream, attention=heads.idle(stream)))
         for wiring in self.stack.attention[: 1 if self.stack.is_parallel else None]:
             if not whole and self.seen.get(f"{self.block}.{wiring.out or wiring.z}") is None:
                 return steps
             attention, added = self.parallel() if self.stack.is_parallel else self.attention(wiring)
             stream = self.scaled(steps, stream.to(self.device), wiring.residual_scale)
-            more, stream = self.summed(stream, added, wiring.norm, attention=attention)
+            more, stream = self.summed(
+                AttentionStep, stream, added, wiring.norm, attention=attention
+            )
             steps += more
         if not whole and not (
             self.stack.mlp and self.seen.get(f"{self.block}.{self.stack.mlp}") is not None
@@ -85,7 +90,9 @@ class BlockReader:
             factor = self.stack.mlp_scale or self.host.branch_scale
             scale = FrozenNorm(gain=None if factor == 1 else factor)
             edits, local = self.follow(scale(self.stream(self.stack.mlp)), norm=scale)
-        more, end = self.summed(stream, local, self.stack.mlp_norm, local=local, edits=edits)
+        more, end = self.summed(
+            LocalStep, stream, local, self.stack.mlp_norm, local=local, edits=edits
+        )
         if not whole:
             return steps + more
         real = self.stream(self.stack.output, edited=True)
@@ -103,7 +110,7 @@ class BlockReader:
 
     def scaled(self, steps: list[Step], stream: Stream, factor: float) -> Stream:
         if factor != 1:
-            steps.append(self.step(stream, factor * stream, norm=FrozenNorm(gain=factor)))
+            steps.append(self.normed(stream, FrozenNorm(gain=factor)))
         return stream if factor == 1 else steps[-1].output
 
     def edited(self, u: Stream, **how: Any) -> tuple[list[Step], Stream]:
@@ -111,31 +118,46 @@ class BlockReader:
         edits, end = self.follow(u, **how)
         steps = []
         for edit in edits:
-            steps.append(self.step(u, u := edit.push(u) + edit.offset, edits=(edit,)))
+            steps.append(self.step(EditStep, u, u := edit.push(u) + edit.offset, edit=edit))
         return steps, end
 
     def summed(
-        self, residual: Stream, added: Stream | None, norm_name: str | None, **parts: Any
+        self,
+        kind: type[Step],
+        residual: Stream,
+        added: Stream | None,
+        norm_name: str | None,
+        **parts: Any,
     ) -> tuple[list[Step], Stream]:
         """The step that adds a branch, with the edits round its norm; and the stream then."""
         total = residual if added is None else residual + added
         between, edited = self.edited(total) if norm_name else ([], total)
         norm = self.norm(norm_name, edited)
         if between:
-            first = self.step(residual, total, unedited_norm=self.norm(norm_name, total), **parts)
-            steps = [first, *between, self.step(edited, norm(edited), norm=norm)]
+            first = self.step(
+                kind, residual, total, unedited_norm=self.norm(norm_name, total), **parts
+            )
+            steps = [first, *between, self.normed(edited, norm)]
         else:
-            steps = [
-                self.step(
-                    residual, norm(edited), norm=norm, total=total if norm_name else None, **parts
-                )
-            ]
+            before_norm = total if norm_name else None
+            steps = [self.step(kind, residual, norm(edited), norm=norm, total=before_norm, **parts)]
         after, stream = self.edited(steps[-1].output, stream=True, norm=norm)
         return steps + after, stream
 
-    def step(self, residual: Stream, output: Stream, **parts: Any) -> Step:
-        centred = self.invariant and self.norms_centre()
-        return Step(self.stack.name, self.layer, residual, output, centred=centred, **parts)
+    def step(self, kind: type[S], residual: Stream, output: Stream, **parts: Any) -> S:
+        """Make a step of this block."""
+        return kind(
+            stack=self.stack.name,
+            layer=self.layer,
+            residual=residual,
+            output=output,
+            centred=self.invariant and self.norms_centre(),
+            **parts,
+        )
+
+    def normed(self, stream: Stream, norm: FrozenNorm) -> LocalStep:
+        """Make a step that is only a norm or a scale."""
+        return self.step(LocalStep, stream, norm(stream), norm=norm)
 
     def attention(self, wiring: AttentionWiring) -> tuple[Attention, Stream]:
         """The attention's factors, and what it adds to the stream."""
@@ -162,9 +184,21 @@ class BlockReader:
         causal = self.stack.name == "decoder" and not wiring.cross and self.host.causal
         causal = causal and self.seen.live and not self.host.hooks
         edits = BranchEdits(mixed.gate + of_heads, of_results, rounding + of_output, of_added)
-        terms = pattern, value, W_O, bias, norm
-        more = mixed.delayed, wiring.mixer == "mamba"
-        return Attention(*terms, wiring.cross, edits, shift, causal, z, *more), added
+        attention = Attention(
+            pattern=pattern,
+            value=value,
+            W_O=W_O,
+            bias=bias,
+            norm=norm,
+            cross=wiring.cross,
+            edits=edits,
+            value_bias=shift,
+            causal=causal,
+            z=z,
+            delayed=mixed.delayed,
+            as_one=wiring.mixer == "mamba",
+        )
+        return attention, added
 
     def parallel(self) -> tuple[Attention, Stream]:
         (first, one), (second, other) = map(self.attention, self.stack.attention)

@@ -48,7 +48,7 @@ def idle(stream: Stream) -> Attention:
     """For a layer that mixes nothing."""
     (batch, dests, d_model), zeros = stream.shape, stream.new_zeros
     pattern, value = StoredPattern(zeros(batch, 1, dests, dests)), zeros(batch, dests, 1, 1)
-    return Attention(pattern, value, zeros(1, 1, d_model), z=value)
+    return Attention(pattern=pattern, value=value, W_O=zeros(1, 1, d_model), z=value)
 
 
 def side_by_side(first: Attention, second: Attention) -> Attention:
@@ -68,10 +68,10 @@ def side_by_side(first: Attention, second: Attention) -> Attention:
     ]
     biases = [a.norm(a.bias) for a in both if a.bias is not None]
     return Attention(
-        StoredPattern(torch.cat([a.pattern.block().float() for a in both], 1)),
-        joined([a.values() for a in both]),
-        joined([a.norm(a.W_O).permute(2, 0, 1) for a in both]).permute(1, 2, 0),
-        torch.stack(biases).sum(0) if biases else None,
+        pattern=StoredPattern(torch.cat([a.pattern.block().float() for a in both], 1)),
+        value=joined([a.values() for a in both]),
+        W_O=joined([a.norm(a.W_O).permute(2, 0, 1) for a in both]).permute(1, 2, 0),
+        bias=torch.stack(biases).sum(0) if biases else None,
         edits=BranchEdits(
             (Edit("", joined([g.factor for g in gates]), joined([g.offset for g in gates])),)
         ),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ...errors import AltiError
 from ...trace import Columns, Edits, FrozenNorm, Readout, Step, Stream, pick
+from ...trace.steps import AttentionStep, LocalStep, SumStep
 from ..structure.norms import is_norm
 from ..structure.places import Place
 from . import checks, readout
@@ -42,12 +43,12 @@ def read(
             return float("inf")
         return float((checks.size(rebuilt - real) / checks.size(real)).nan_to_num(0).max())
 
-    first = reader.step(start, start)
+    first = reader.step(LocalStep, start, start)
     way = min(_ways(reader, place, [first, *steps]), key=error)
     if W is not None:
         way = [*way, *reader.edited(way[-1].output)[0]]
     if error(way) > 2 * reader.tolerance or (
-        "resid_mid" in place.name and not any(s.attention for s in way)
+        "resid_mid" in place.name and not any(isinstance(s, AttentionStep) for s in way)
     ):
         raise AltiError(
             f"{place.name} is not a linear function of the residual stream in this run, so it "
@@ -79,7 +80,9 @@ def _ways(reader: BlockReader, place: Place, steps: list[Step]) -> Iterator[list
     norms = [] if block is None or is_stream else [m for m in block.modules() if is_norm(m)]
     for k, step in enumerate(steps):
         yield steps[: k + 1]
-        if step.norm.sigma is not None:  # Before its norm, or before that norm's gain.
+        if (
+            isinstance(step, SumStep) and step.norm.sigma is not None
+        ):  # Before its norm, or before that norm's gain.
             total = step.residual if step.total is None else step.total
             for norm in (FrozenNorm(), replace(step.norm, gain=None, bias=None)):
                 yield [*steps[:k], replace(step, output=norm(total), norm=norm)]
@@ -90,7 +93,7 @@ def _ways(reader: BlockReader, place: Place, steps: list[Step]) -> Iterator[list
             ):
                 whole = freeze(host, module, step.output, None)
                 for norm in (whole, replace(whole, gain=None, bias=None)):
-                    yield [*steps[: k + 1], reader.step(step.output, norm(step.output), norm=norm)]
+                    yield [*steps[: k + 1], reader.normed(step.output, norm)]
 
 
 def _lens(
@@ -101,5 +104,5 @@ def _lens(
     place.require_stream()
     if (name := reader.stack.final_norm) and place.layer is not None:
         norm = freeze(host, host.find(name), stream, None)
-        way = [*way, reader.step(stream, norm(stream), norm=norm)]
+        way = [*way, reader.normed(stream, norm)]
     return way, readout.rebuilt(host, None, way[-1].output, columns, reader.tolerance)

@@ -209,7 +209,13 @@ class Run:
         if index and not layer and self.host.hooks:
             self.emit(self.end_of_stack())
         reader = BlockReader(
-            *(self.host, self.seen, self.feed, stack, layer, self.invariant, self.ledger),
+            host=self.host,
+            seen=self.seen,
+            feed=self.feed,
+            stack=stack,
+            layer=layer,
+            invariant=self.invariant,
+            ledger=self.ledger,
             last=self.reader.last if self.reader else None,
         )
         steps = reader.steps(whole=whole)
@@ -234,7 +240,7 @@ class Run:
             norm = freeze(
                 self.host, self.host.find(name), stream, scale(self.host, self.seen, name)
             )
-            steps.append(reader.step(stream, norm(stream), norm=norm))
+            steps.append(reader.normed(stream, norm))
             steps += reader.edited(steps[-1].output, norm=norm)[0]
         return steps
 
