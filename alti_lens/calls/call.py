@@ -165,10 +165,10 @@ class Call:
 
 
 def cut(matrices: Tensor, dests: slice | list[int], sources: slice | list[int]) -> Tensor:
-    return own(matrices[..., dests, :][..., sources])
+    return cpu_copy(matrices[..., dests, :][..., sources])
 
 
-def own(u: Tensor) -> Tensor:
+def cpu_copy(u: Tensor) -> Tensor:
     """On the CPU, and not a view that keeps a whole batch alive."""
     if u.is_cpu and u.is_contiguous() and u.untyped_storage().nbytes() == u.nbytes:
         return u

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..calls import memory, questions
-from ..calls.call import Call, collect, cut, in_order, own
+from ..calls.call import Call, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
@@ -94,9 +94,11 @@ def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResu
             read = slice(None) if call.host.pools(None) else slice(pos, pos + 1)
             results[k] = AltiResult(
                 layers=matrices if every_layer else None,
-                scores=own(route(matrices[-1, read].mean(0), matrices[:-1])),
+                scores=cpu_copy(route(matrices[-1, read].mean(0), matrices[:-1])),
                 pos=None if call.host.pools(None) else pos,
-                edits=ByHook({name: own(u[b, real][read].mean()) for name, u in edits.items()}),
+                edits=ByHook(
+                    {name: cpu_copy(u[b, real][read].mean()) for name, u in edits.items()}
+                ),
                 _rollout=None if every_layer else matrices[0],
                 **call.about(rows[k].shown),
             )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..baselines import BASELINES, Method, trials
-from ..calls import aims, questions
+from ..calls import metrics, questions
 from ..calls.call import Call, collect, in_order
 from ..calls.questions import Goal, Question
 from ..errors import AltiError, check_choice
@@ -106,7 +106,7 @@ def attribute(
     if call.as_given and len(rows) > 1:
         raise AltiError("Baselines run rows one by one under your hooks. Give one input a call.")
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
-    given["metric"] = aims.aim(call, direction, metric, at, len(rows))
+    given["metric"] = metrics.resolve(call, direction, metric, at, len(rows))
     lines = questions.per_row(rows, single, **given, target=target, prefix=prefix)
     asked = [_ask(call, method, line | {"language": target_language}) for line in lines]
 

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 
 from ..baselines import frozen
 from ..calls import citing, questions
-from ..calls.call import Call, collect, own
+from ..calls.call import Call, collect, cpu_copy
 from ..calls.citing import Answered
 from ..calls.questions import Goal, Question
 from ..errors import AltiError, check_choice, check_count
@@ -130,7 +130,7 @@ def scored(call: Call, case: Answered, method: str) -> Scored:
             logprob = outputs.logprobs(call.host, case.feed, case.answer)[0]
     if not scores.isfinite().all():
         raise AltiError("The scores hold NaN or infinity. Load the model in float32 or bfloat16.")
-    return citations.traced(own(scores), sentences, count, case.reasoning), own(logprob)
+    return citations.traced(cpu_copy(scores), sentences, count, case.reasoning), cpu_copy(logprob)
 
 
 @torch.no_grad()
@@ -164,12 +164,15 @@ def _without(
     if cache is not None:
         ids = torch.tensor(case.row.ids)
         if (
-            left := source_ablation.continued(call.host, cache, ids, unseen, case.answer, head)
+            left := source_ablation.with_kv_cache(call.host, cache, ids, unseen, case.answer, head)
         ) is not None:
             return left
     passes = call.trials([{"decoder": case.row}] * len(unseen), "hiding")
     return torch.cat(
-        [source_ablation.whole(call.host, feed, unseen[g], case.answer) for g, feed in passes]
+        [
+            source_ablation.with_full_passes(call.host, feed, unseen[g], case.answer)
+            for g, feed in passes
+        ]
     )
 
 

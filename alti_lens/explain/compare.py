@@ -8,7 +8,7 @@ import torch
 
 from ..baselines import BASELINES
 from ..baselines.patching import Circuit, Contrast
-from ..calls import aims, questions
+from ..calls import metrics, questions
 from ..calls.call import Call, in_order
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
@@ -95,7 +95,7 @@ def compare(
         twins, _ = call.encode(corrupted, prepend_bos, attention_mask, what="corrupted input")
         _check_twins(rows, twins)
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
-    given["metric"] = aims.aim(call, direction, metric, at, len(rows))
+    given["metric"] = metrics.resolve(call, direction, metric, at, len(rows))
     asked = [questions.ask(call, **line) for line in questions.per_row(rows, False, **given)]
     if any(question.many or question.wholes or question.second for question in asked):
         raise AltiError("Each prompt must be one text, with one position to explain. Give pos=.")

@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..calls import aims, questions
-from ..calls.call import Call, Example, collect, cut, in_order, own
+from ..calls import metrics, questions
+from ..calls.call import Call, Example, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
 from ..calls.questions import Goal, Question
 from ..host.adapters import adapt
@@ -102,7 +102,7 @@ def alti_logit(
     call.vocabulary.choose(source_language, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
-    metric = aims.aim(call, direction, metric, at, len(rows))
+    metric = metrics.resolve(call, direction, metric, at, len(rows))
     lines = questions.per_row(rows, single, **given, metric=metric, target=target, prefix=prefix)
     targets.warn_of_padding(call.vocabulary, [line["target"] for line in lines])
     asked = [questions.ask(call, **line, language=target_language) for line in lines]
@@ -215,10 +215,10 @@ def _explain(
                 for u in (routed[b, :, q], parts.direct[b, q])
             )
             fields: Any = {
-                name: own(getattr(parts, name)[b, q])
+                name: cpu_copy(getattr(parts, name)[b, q])
                 for name in ("patched", "mlp", "embed", "bias", "logit")
             }
-            fields["edits"] = ByHook({name: own(u[b, q]) for name, u in parts.edits.items()})
+            fields["edits"] = ByHook({name: cpu_copy(u[b, q]) for name, u in parts.edits.items()})
             scores, pos = by_layer.sum(0), len(source) + goal.pos
             scores[pos] += fields["embed"]
             fields |= questions.describe(call, goal) | about
@@ -230,7 +230,7 @@ def _explain(
         whys = [sums.added(whys, pos=None)] if pools else _wholes(question, whys)
         shown = feed[call.last].real(b)
         matrices = [cut(u[b], shown, shown) for u in chain.layers(call.last)] if with_layers else []
-        by_output = own((parts.by_output[b, :summed] + parts.patched[b, :summed]).sum(0))
+        by_output = cpu_copy((parts.by_output[b, :summed] + parts.patched[b, :summed]).sum(0))
         yield Explained(Batch(whys) if question.many else whys[0], by_output, matrices)
 
 
@@ -304,4 +304,6 @@ def _objective(call: Call, head: Readout, goals: list[Sequence[Goal]]) -> Object
 
 def _widened(u: Tensor, width: int) -> Tensor:
     """With zeros for the tokens that did not need to run."""
-    return own(u if u.shape[-1] == width else torch.nn.functional.pad(u, (0, width - u.shape[-1])))
+    return cpu_copy(
+        u if u.shape[-1] == width else torch.nn.functional.pad(u, (0, width - u.shape[-1]))
+    )

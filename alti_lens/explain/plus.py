@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from ..calls import memory
-from ..calls.call import Call, Example, collect, cut, in_order, own
+from ..calls.call import Call, Example, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt
@@ -204,12 +204,12 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
         history = target.decoder_input if translates else target.ids
         results.append(
             PlusResult(
-                source=own(rows[:, :n_source]),
-                prefix=own(rows[:, n_source:]),
+                source=cpu_copy(rows[:, :n_source]),
+                prefix=cpu_copy(rows[:, n_source:]),
                 logprob=logprobs[b],
                 **(_layers(chain, feed, b) if translates else NO_LAYERS),
                 n_forced=target.forced,
-                edits=ByHook({name: own(u[b, :size]) for name, u in edits.items()}),
+                edits=ByHook({name: cpu_copy(u[b, :size]) for name, u in edits.items()}),
                 _target=call.vocabulary.tokens(target.ids),
                 _history=call.vocabulary.tokens(history),
                 **call.about(row.shown),
@@ -244,11 +244,11 @@ def _logprobs(head: Readout, labels: list[list[int]]) -> list[Tensor]:
     """Only for real tokens, and a few at a time: a row of logits is as wide as the vocabulary."""
     if head.edits:
         whole = head.activation().log_softmax(-1)
-        return [own(whole[b, range(len(ids)), ids]) for b, ids in enumerate(labels)]
+        return [cpu_copy(whole[b, range(len(ids)), ids]) for b, ids in enumerate(labels)]
     features = torch.cat([head.features[b, : len(ids)] for b, ids in enumerate(labels)])
     flat = torch.tensor([id for ids in labels for id in ids], device=features.device)
     chunks = [
         replace(head, features=rows[None]).activation()[0].log_softmax(-1).gather(1, ids[:, None])
         for rows, ids in zip(features.split(256), flat.split(256), strict=True)
     ]
-    return [own(part) for part in torch.cat(chunks)[:, 0].split([len(ids) for ids in labels])]
+    return [cpu_copy(part) for part in torch.cat(chunks)[:, 0].split([len(ids) for ids in labels])]

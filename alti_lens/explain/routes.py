@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..calls import questions
-from ..calls.call import Call, collect, cut, in_order, own
+from ..calls.call import Call, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
 from ..errors import AltiError, warn
 from ..host.adapters import adapt
@@ -91,8 +91,8 @@ def explain(
             shown = feed[call.last].real(b)
             results[k] = RouteResult(
                 attention=cut(attention[b], shown, shown),
-                residual=own(residual[b, :, shown]),
-                mlp=own(mlp[b, :, shown]),
+                residual=cpu_copy(residual[b, :, shown]),
+                mlp=cpu_copy(mlp[b, :, shown]),
                 pos=places[k],
                 threshold=float(threshold),
                 **call.about(rows[k].shown),

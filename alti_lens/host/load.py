@@ -59,7 +59,7 @@ def load(
     if "/" not in name and not os.path.exists(name):
         name = _alias(name) or name
     with loading(name):
-        model, tokenizer = checkpoints.read(name, dtype, hub)
+        model, tokenizer = checkpoints.load_checkpoint(name, dtype, hub)
         model = model.to(device)
         wrapped = None if _stays_plain(model) else _wrap(name, model, tokenizer, device, dtype)
         if wrapped is None:

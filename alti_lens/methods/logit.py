@@ -167,10 +167,10 @@ def _attention(
     w, _ = _through(parts, edits.output, attention.norm.pull(w))
     _add_bias(parts, w, attention.bias)
 
-    shown = slice(1 if attention.as_one else heads)
+    shown = slice(1 if attention.merge_heads else heads)
 
     def by_head(u: Tensor) -> Tensor:
-        return u.sum(2, keepdim=True) if attention.as_one else u
+        return u.sum(2, keepdim=True) if attention.merge_heads else u
 
     if edits.results:
         w, edited = _through(

@@ -43,7 +43,9 @@ def proximities(
 ) -> Scores:
     """The score of what these heads bring from each source; and if wanted, `T_ii` itself."""
     attention, norm = step.attention, step.unedited_norm or step.norm
-    if attention.delayed or not all(edit.is_scale for edits in attention.edits for edit in edits):
+    if attention.conv_tap_values or not all(
+        edit.is_scale for edits in attention.edits for edit in edits
+    ):
         return _in_full(step, whole, measure, want_own, heads)
     # The frozen norms split into a map of columns, which folds into W_O, and a scale per row.
     W_O = norm.columns(attention.norm.columns(attention.W_O[heads]))

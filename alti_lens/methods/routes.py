@@ -36,7 +36,7 @@ def attention_shares(
         step, attention=replace(step.attention, pattern=stored, value=step.attention.values())
     )
     each = (slice(head, head + 1) for head in range(stored.shape[1]))
-    chosen = [ALL] if step.attention.as_one else each
+    chosen = [ALL] if step.attention.merge_heads else each
     heads = [proximities(step, whole, lengths, "l1", False, head)[0] for head in chosen]
     parts, kept = torch.stack(heads, 1).clamp_min_(0), score(residual, whole, "l1").clamp_min_(0)
     others = reduce(parts, "batch head dest src -> batch dest", "sum")

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from ..calls import aims, citing, questions
+from ..calls import citing, metrics, questions
 from ..calls.call import Call
 from ..calls.questions import Question
 from ..errors import AltiError, check_choice, check_count, warn
@@ -115,11 +115,11 @@ def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
         bool({"answer", "incorrect"} & rows.types.keys()),
         "target" in rows.types,
     )
-    if aims and check_choice("method", method or "alti-logit", _COLUMNS) != "alti-logit":
+    if metrics and check_choice("method", method or "alti-logit", _COLUMNS) != "alti-logit":
         raise AltiError(
             "direction=, metric= and at= are for alti-logit. Leave them or the method out."
         )
-    method = "alti-logit" if aims else method
+    method = "alti-logit" if metrics else method
     if method is None and has_answer and has_target:
         raise AltiError("The input has both answers and targets. Choose with --method.")
     if method is None and has_target and host.kind != "encoder":
@@ -155,7 +155,7 @@ class Explainer:
         check_count("max_new_tokens", settings.max_new_tokens)
         self.settings, self.format = settings, format
         self.call = Call(host, invariant=settings.invariant, batch_tokens=batch_tokens)
-        self.metric = aims.aim(self.call, *aim)
+        self.metric = metrics.resolve(self.call, *aim)
         self.columns = _COMMON | _COLUMNS[settings.method]
         if settings.method == "alti-plus":
             plus.require_generator(self.call)

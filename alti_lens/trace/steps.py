@@ -32,18 +32,18 @@ class Attention:
     # The heads' outputs as the model computed them, before any edit.
     z: Float[Tensor, "batch dest head d_head"] | None = None
     # After a short convolution: what each source sends by way of the next token, and the next.
-    delayed: tuple[Float[Tensor, "batch src head d_head"], ...] = ()
-    as_one: bool = False  # whether results count its heads as one
+    conv_tap_values: tuple[Float[Tensor, "batch src head d_head"], ...] = ()
+    merge_heads: bool = False  # whether results count its heads as one
 
     def routes(self) -> list["Attention"]:
         """Attentions without a convolution, whose sum this is."""
-        if not self.delayed:
+        if not self.conv_tap_values:
             return [self]
-        weights = torch.nn.functional.pad(self.pattern.block(), (0, len(self.delayed)))
+        weights = torch.nn.functional.pad(self.pattern.block(), (0, len(self.conv_tap_values)))
         patterns = weights.unfold(-1, self.pattern.shape[-1], 1).unbind(-2)
         return [
-            replace(self, pattern=StoredPattern(pattern), value=value, delayed=())
-            for pattern, value in zip(patterns, (self.value, *self.delayed), strict=True)
+            replace(self, pattern=StoredPattern(pattern), value=value, conv_tap_values=())
+            for pattern, value in zip(patterns, (self.value, *self.conv_tap_values), strict=True)
         ]
 
     def values(self, sources: slice = ALL) -> Float[Tensor, "batch src head d_head"]:

@@ -197,11 +197,18 @@ def test_where_few_trials_fit_each_statement_gets_its_own(saved, monkeypatch):
 @tiny.every(tiny.DECODERS)
 @pytest.mark.parametrize("packed", [60, 10], ids=["side by side", "in pieces"])
 def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch):
-    model, ids, passes, whole = make(family), tiny.ids(40).tolist(), [], source_ablation.whole
+    model, ids, passes, whole = (
+        make(family),
+        tiny.ids(40).tolist(),
+        [],
+        source_ablation.with_full_passes,
+    )
     parts = sources.Parts(["a", "b", "c"], [[0, 1, 2], [*range(5, 20)], [32, 33, 34]])
     case = Answered(ids[:36], ids[36:], parts, sources.Parts(["d"], [[0, 1, 2, 3]]), 0)
     monkeypatch.setattr(source_ablation, "_PACKED", packed)
-    monkeypatch.setattr(source_ablation, "whole", lambda *given: passes.append(1) or whole(*given))
+    monkeypatch.setattr(
+        source_ablation, "with_full_passes", lambda *given: passes.append(1) or whole(*given)
+    )
     quick, _ = cite.scored(Call(adapt(model)), case, "removal")
     if make is tiny.hugging_face and transformers.__version__ >= "5":
         assert bool(passes) == (family in ("bloom", "gpt_neo"))
@@ -249,7 +256,7 @@ def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
     case = Answered(ids[:prompt], ids[prompt:], sources.Parts("ab", groups), said, 0)
     monkeypatch.setattr(source_ablation, "_PACKED", 28)
     monkeypatch.setattr(citations, "_FEWEST_TOKENS", 140)
-    monkeypatch.delattr(source_ablation, "whole")
+    monkeypatch.delattr(source_ablation, "with_full_passes")
     by_token, _ = cite.scored(Call(adapt(model)), case, "removal")
     for scores, group in zip(by_token.T, groups, strict=True):
         close(scores, lost(model, case.prompt, case.answer, lambda _, g=group: g), 1e-4)
@@ -260,7 +267,7 @@ def test_half_precision_is_near_and_its_weights_need_no_whole_passes(saved, monk
     expected = al.cite(model, STORY, " Bob.").scores
     with torch.autocast("cpu", torch.bfloat16):
         close(al.cite(model, STORY, " Bob.").scores, expected, 0.1)
-    monkeypatch.delattr(source_ablation, "whole")
+    monkeypatch.delattr(source_ablation, "with_full_passes")
     close(al.cite(model.bfloat16(), STORY, " Bob.").scores, expected, 0.1)
 
 

@@ -20,7 +20,7 @@ EMBEDDER, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-m
 CONTEXT = "The weather was cold. The bridge was built by Maria Costa in 1921. Few people came."
 
 
-def own(model, *texts):
+def cpu_copy(model, *texts):
     with torch.no_grad():
         return model(**model.tokenizer(*texts, return_tensors="pt"))
 
@@ -75,7 +75,7 @@ def test_a_mean_is_the_mean_of_its_positions():
 
 def test_the_span_that_a_qa_model_extracts(pretrained):
     model, pair = pretrained(QA), ("Who built the bridge?", CONTEXT)
-    why, output = al.alti_logit(model, pair), own(model, *pair)
+    why, output = al.alti_logit(model, pair), cpu_copy(model, *pair)
     assert why.answer == "Maria Costa"
     assert why.probability > 0.9
     close(tiny.total(why), output.start_logits.max() + output.end_logits.max(), 1e-3)
@@ -91,7 +91,7 @@ def test_the_span_that_a_qa_model_extracts(pretrained):
 
 def test_each_entity(pretrained, tmp_path):
     model, text = pretrained("dslim/bert-base-NER"), "Wolfgang Schmidt flew to Berlin."
-    whys, logits = al.alti_logit(model, text), own(model, text).logits[0]
+    whys, logits = al.alti_logit(model, text), cpu_copy(model, text).logits[0]
     assert [why.answer for why in whys] == ["PER: Wolfgang Schmidt", "LOC: Berlin"]
     close(tiny.total(whys[0]), logits[1:3].amax(1).sum(), 1e-3)
     assert whys[1].top(1)[0].token.strip() == "Berlin"
@@ -103,7 +103,7 @@ def test_each_entity(pretrained, tmp_path):
 
 def test_an_embedders_vector_and_similarity(pretrained):
     model, pair = pretrained(EMBEDDER), ("A dog runs in the park.", "The puppy is outside.")
-    a, b = (own(model, text).last_hidden_state[0].mean(0) for text in pair)
+    a, b = (cpu_copy(model, text).last_hidden_state[0].mean(0) for text in pair)
     close(tiny.total(al.alti_logit(model, pair[0])), a.norm(), 1e-4)
     along = al.alti_logit(model, list(pair), direction=b)[0]
     close(tiny.total(along), a @ b, 1e-3)
@@ -117,7 +117,7 @@ def test_an_embedders_vector_and_similarity(pretrained):
 
 def test_a_cross_encoder_in_a_call_a_run_and_the_command(pretrained, tmp_path, capsys):
     model, pair = pretrained(RANKER), ("Who built the bridge?", CONTEXT)
-    score = own(model, *pair).logits.item()
+    score = cpu_copy(model, *pair).logits.item()
     close(tiny.total(al.alti_logit(model, pair)), score, 1e-3)
     al.run(model, [{"text": pair[0], "pair": pair[1]}], tmp_path / "a", progress=False)
     columns = {"text": "query", "pair": "passage"}
@@ -133,5 +133,5 @@ def test_modernberts_masked_word(pretrained):
     model, text = pretrained("answerdotai/ModernBERT-base"), "The capital of France is [MASK]."
     why = al.alti_logit(model, text)
     assert why.answer == " Paris"
-    close(tiny.total(why), own(model, text).logits[0, why.pos].max(), 1e-3)
+    close(tiny.total(why), cpu_copy(model, text).logits[0, why.pos].max(), 1e-3)
     assert " France" in [r.token for r in al.alti_logit(model, text, "Paris", "Rome").top(2)]

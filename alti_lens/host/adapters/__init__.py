@@ -7,13 +7,13 @@ from ...errors import AltiError
 from .base import Host
 from .bridge import Bridge
 from .hooked import Hooked
-from .hugging_face import Plain
+from .hugging_face import HuggingFace
 
 # By name: TransformerLens 4 raises on the mere mention of HookedTransformer.
 _ADAPTERS: dict[str, Any] = {
     "TransformerBridge": Bridge,
     **dict.fromkeys(("HookedTransformer", "HookedEncoder", "HookedEncoderDecoder"), Hooked),
-    "PreTrainedModel": Plain,
+    "PreTrainedModel": HuggingFace,
 }
 
 

@@ -13,11 +13,11 @@ from ...text.positions import Feed
 from ..structure import weights, wiring
 from ..structure.places import Linear, Place
 from ..structure.wiring import AttentionWiring, StackWiring, Wiring
-from .hugging_face import Plain
+from .hugging_face import HuggingFace
 from .lens import Lens
 
 
-class Bridge(Lens, Plain):
+class Bridge(Lens, HuggingFace):
     def __init__(self, model: Any) -> None:
         super().__init__(model, vars(model)["original_model"])
         self._read_cfg()
@@ -66,7 +66,7 @@ class Bridge(Lens, Plain):
         return ("compatibility mode",) * bool(getattr(self.model, "_weights_processed", False))
 
     def value_bias(self, block: str, wiring: AttentionWiring) -> Tensor | None:
-        return (Plain if self.wiring.is_discovered else Lens).value_bias(self, block, wiring)
+        return (HuggingFace if self.wiring.is_discovered else Lens).value_bias(self, block, wiring)
 
     def _spare_tokenizer(self) -> None:
         return None

@@ -28,7 +28,7 @@ from ..structure.wiring import AttentionWiring, HeadWiring, Wiring
 from .base import Host
 
 
-class Plain(Host):
+class HuggingFace(Host):
     def __init__(self, model: Any, inner: Any = None) -> None:
         inner = inner or model
         super().__init__(model, inner, inner.config, inner.config.model_type)

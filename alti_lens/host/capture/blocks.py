@@ -162,7 +162,7 @@ class BlockReader:
     def attention(self, wiring: AttentionWiring) -> tuple[Attention, Stream]:
         """The attention's factors, and what it adds to the stream."""
         self.module(wiring.weights)
-        mixed = heads.read(self, wiring)
+        mixed = heads.read_factors(self, wiring)
         pattern, value, z = mixed.pattern, mixed.value, mixed.z
         W_O, bias = weights.projection(self.module(wiring.weights), pattern.shape[1])
 
@@ -195,8 +195,8 @@ class BlockReader:
             value_bias=shift,
             causal=causal,
             z=z,
-            delayed=mixed.delayed,
-            as_one=wiring.mixer == "mamba",
+            conv_tap_values=mixed.conv_tap_values,
+            merge_heads=wiring.mixer == "mamba",
         )
         return attention, added
 

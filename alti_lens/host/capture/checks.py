@@ -71,7 +71,7 @@ def excess(
     return beyond if mask is None else beyond * moved(mask, beyond.device)
 
 
-def holds(excess: Sizes, where: str) -> bool:
+def check_now(excess: Sizes, where: str) -> bool:
     """At once. Refuses NaN and infinity."""
     if not math.isfinite(value := excess.max().item()):
         raise _not_finite(where)
@@ -120,5 +120,5 @@ class Ledger:
         if torch.cat([entry.excess.to(device).flatten() for entry in entries]).max() <= 0:
             return
         for excess, where, error, excused in entries:
-            if not holds(excess if excused is None else excess - excused(), where) and error:
+            if not check_now(excess if excused is None else excess - excused(), where) and error:
                 raise error()

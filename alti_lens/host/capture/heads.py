@@ -41,7 +41,7 @@ class Factors(NamedTuple):
     value: Value
     z: Heads  # before the gate
     gate: Edits = ()
-    delayed: tuple[Value, ...] = ()
+    conv_tap_values: tuple[Value, ...] = ()
 
 
 def idle(stream: Stream) -> Attention:
@@ -54,13 +54,13 @@ def idle(stream: Stream) -> Attention:
 def side_by_side(first: Attention, second: Attention) -> Attention:
     """Two that read one stream, as one with the heads of both. Only gates may edit them."""
     both = first, second
-    width, delays = max(a.W_O.shape[1] for a in both), max(len(a.delayed) for a in both)
+    width, delays = max(a.W_O.shape[1] for a in both), max(len(a.conv_tap_values) for a in both)
 
     def joined(parts: list[Any]) -> Tensor:
         return torch.cat([pad(u, (0, width - u.shape[-1])) for u in parts], -2)
 
-    def delayed(a: Attention, k: int) -> Tensor:
-        return a.delayed[k] if k < len(a.delayed) else 0 * a.values()
+    def conv_tap_values(a: Attention, k: int) -> Tensor:
+        return a.conv_tap_values[k] if k < len(a.conv_tap_values) else 0 * a.values()
 
     zs: list[Any] = [attention.z for attention in both]
     gates = [
@@ -76,11 +76,11 @@ def side_by_side(first: Attention, second: Attention) -> Attention:
             (Edit("", joined([g.factor for g in gates]), joined([g.offset for g in gates])),)
         ),
         z=joined(zs),
-        delayed=tuple(joined([delayed(a, k) for a in both]) for k in range(delays)),
+        conv_tap_values=tuple(joined([conv_tap_values(a, k) for a in both]) for k in range(delays)),
     )
 
 
-def read(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
+def read_factors(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
     if wiring.mixer:
         return _of_mixer(reader, wiring)
     z, (batch, dests) = reader.need(wiring.z), reader.shape
@@ -142,7 +142,7 @@ def _refuse_ignored_edit(
     reader: "BlockReader", wiring: AttentionWiring, value: Value, z: Heads, excess: checks.Sizes
 ) -> None:
     site = f"{reader.block}.{wiring.pattern}"
-    if checks.holds(excess, reader.where) or (before := reader.seen.unedited(site)) is None:
+    if checks.check_now(excess, reader.where) or (before := reader.seen.unedited(site)) is None:
         return
     rebuilt, real = _both(before, value, z)
     if checks.excess(rebuilt, real, reader.tolerance, checks.size(z), reader.mask).max() <= 0:
@@ -167,11 +167,11 @@ def _of_mixer(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         return reader.need(site, edited).to(reader.device, torch.float32).reshape(*reader.shape, -1)
 
     module = reader.module(wiring.module)
-    mixture = mixers.read(module, seen)
+    mixture = mixers.unroll(module, seen)
     count = mixture.pattern.shape[1]
-    value, *delayed = mixture.values.unflatten(-1, (count, -1))
+    value, *conv_tap_values = mixture.values.unflatten(-1, (count, -1))
     whole = torch.zeros_like(value)
-    for delay, sent in enumerate((value, *delayed)):
+    for delay, sent in enumerate((value, *conv_tap_values)):
         whole[:, delay:] += sent[:, : max(0, whole.shape[1] - delay)]
     z = (mixture.pattern @ whole.transpose(1, 2)).transpose(1, 2)
     gated = seen(wiring.z, edited=False).view_as(z)
@@ -191,7 +191,7 @@ def _of_mixer(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
     excess = checks.excess(rebuilt, real, reader.tolerance, size, reader.mask)
     reader.ledger.expect(excess, reader.where, error)
     return Factors(
-        StoredPattern(mixture.pattern), value, z, _gate(factor, z, gated), tuple(delayed)
+        StoredPattern(mixture.pattern), value, z, _gate(factor, z, gated), tuple(conv_tap_values)
     )
 
 

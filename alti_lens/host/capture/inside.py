@@ -13,7 +13,7 @@ from .blocks import BlockReader
 from .norms import freeze
 
 
-def read(
+def read_place(
     reader: BlockReader, place: Place, start: Stream | None, steps: list[Step], columns: Columns
 ) -> tuple[list[Step], Readout]:
     """The steps that lead to the place, and the way from there.

@@ -70,7 +70,7 @@ def rebuilt(
     return Readout(dense, norm, features, tolerance, W_U, b_U, *host.logit_scale_and_cap())
 
 
-def read(
+def read_head(
     host: Host,
     seen: Activations,
     stream: Stream,
@@ -87,7 +87,7 @@ def read(
         real = real.to(rebuilt)
         # A few logits may all be near zero, where their rounding errors are not.
         size = checks.size(real) + (real.shape[-1] < _FEW)
-        if real.shape != rebuilt.shape or not checks.holds(
+        if real.shape != rebuilt.shape or not checks.check_now(
             checks.excess(rebuilt, real, 2 * tolerance, size), "the model's head"
         ):
             _refuse(host, finding)

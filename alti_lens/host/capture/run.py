@@ -198,7 +198,9 @@ class Run:
                 steps = self.read_block(self.place_index, whole=False)
             assert self.reader is not None
             start = self.stream if self.place_index is None else self.reader.start
-            steps, self.readout = inside.read(self.reader, self.place, start, steps, self.columns)
+            steps, self.readout = inside.read_place(
+                self.reader, self.place, start, steps, self.columns
+            )
             self.emit(steps)
         self.stop.now()
 
@@ -251,7 +253,7 @@ class Run:
         assert self.reader is not None
         assert self.stream is not None
         terms = self.columns, self.reader.mask, logits, self.reader.tolerance
-        head = readout.read(self.host, self.seen, self.stream, *terms)
+        head = readout.read_head(self.host, self.seen, self.stream, *terms)
         return readout.features_of(head) if self.place else head
 
     def check_unbroken(self, reader: BlockReader) -> None:

@@ -49,7 +49,7 @@ def new_cache(host: Host) -> Cached | None:
     return {name: DynamicCache(), "use_cache": True} if {name, "position_ids"} <= {*takes} else None
 
 
-def continued(
+def with_kv_cache(
     host: Host, cache: Cached, ids: Ids, unseen: Unseen, answer: list[int], head: Readout
 ) -> Logprobs | None:
     """None unless, with nothing hidden, the model gives `head`'s logits again."""
@@ -183,7 +183,7 @@ def _as_the_model_takes(
     return {"full_attention": added(seen), "sliding_attention": near}
 
 
-def whole(host: Host, feed: Feed, unseen: Unseen, answer: list[int]) -> Logprobs:
+def with_full_passes(host: Host, feed: Feed, unseen: Unseen, answer: list[int]) -> Logprobs:
     """`feed` has a row for each trial."""
     _, last, length = unseen.shape
     with _Hiding(pad(unseen, (0, 0, length - last, 0))) as mode:

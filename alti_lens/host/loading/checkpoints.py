@@ -21,7 +21,7 @@ _PEFT_TASKS = {
 }
 
 
-def read(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
+def load_checkpoint(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
     """The model and its tokenizer."""
     import transformers
 

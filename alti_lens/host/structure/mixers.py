@@ -61,7 +61,7 @@ def heads(module: Any) -> int:
     return int(getattr(module, name)) if name else 1
 
 
-def read(module: Any, seen: Seen) -> Mixture:
+def unroll(module: Any, seen: Seen) -> Mixture:
     readers = {"delta": _delta, "mamba": _mamba, "mamba2": _mamba2, "conv": _conv}
     return readers[str(kind(module))](module, seen)
 

@@ -15,7 +15,9 @@ def final_norm(block: Block) -> Term | None:
     return next((t for t in block.after if t.kind == "norm" and t.source == {block.end: 1}), None)
 
 
-def read(block: Block, logits: Sum, predicts: Predicts, names: dict[Any, str]) -> HeadWiring | None:
+def head_wiring(
+    block: Block, logits: Sum, predicts: Predicts, names: dict[Any, str]
+) -> HeadWiring | None:
     final = final_norm(block)
     terms: list[Any] = [term for term in block.after if term is not final]
     if predicts != "sentence class":  # A pooler may run, though nothing reads it.

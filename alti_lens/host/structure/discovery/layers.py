@@ -16,7 +16,7 @@ class Unfit(Exception):
     """The model does something that cannot be split. The message says what."""
 
 
-def read(block: Block, name: Stack, path: str, has_source: bool) -> StackWiring:
+def layer_wiring(block: Block, name: Stack, path: str, has_source: bool) -> StackWiring:
     names: dict[Any, Any] = {None: None} | {m: n for n, m in block.module.named_modules()}
     stages = _stages(block.total, block.start, None)
     steps: list[AttentionWiring] = []

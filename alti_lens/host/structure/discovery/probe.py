@@ -123,7 +123,7 @@ def _discover(model: Any, inner: Any, forward: Forward) -> tuple[Wiring, list[Te
     _prove(inner, forward, blocks)
     last = None
     if logits is not None and (logits.ndim == 3 or task(inner) != "token"):
-        last = head.read(groups[-1][-1], tracer.sum_of(logits), task(inner), names)
+        last = head.head_wiring(groups[-1][-1], tracer.sum_of(logits), task(inner), names)
     return Wiring(kind, tuple(stacks), last, max(counts), is_even), tracer.scalars
 
 
@@ -141,7 +141,9 @@ def _stack(
     for k, block in enumerate(blocks):
         try:
             wired.append(
-                layers.read(block, name, names[block.module], translates and name == "decoder")
+                layers.layer_wiring(
+                    block, name, names[block.module], translates and name == "decoder"
+                )
             )
         except Unfit as reason:
             raise Unfit(f"in {f'{name} ' * translates}layer {k}, {reason}") from None

@@ -11,7 +11,7 @@ from ..trace import Metric
 from .call import Call
 
 
-def aim(call: Call, direction: Any, metric: Any, at: str | None, rows: int) -> Any:
+def resolve(call: Call, direction: Any, metric: Any, at: str | None, rows: int) -> Any:
     """Sets the call's place, and gives the metric: one for all rows, or a list."""
     if direction is not None and metric is not None:
         raise AltiError("direction=v is short for metric=lambda x: x @ v. Give one of them.")
