@@ -88,17 +88,18 @@ class Call:
         return self.place.layer + (not self.place.precedes_attention)
 
     def prediction(self, ids: list[int]) -> int:
-        """Where the model predicts: a decoder's last token, an encoder's first mask or [CLS]."""
-        mask_id, head = self.vocabulary.special_id("mask"), self.host.wiring.head
-        if head and head.predicts == "sentence class" and head.pooling == "last":
-            pad = self.host.setting("pad_token_id")
+        """Find where the model predicts: a decoder's last token, an encoder's mask or [CLS]."""
+        host, last = self.host, len(ids) - 1
+        if not host.task.has_vocabulary and host.head.pooling == "first":
+            return 0
+        if host.task.has_classes and host.head.pooling == "last":
+            pad = host.setting("pad_token_id")
             return max((k for k, id in enumerate(ids) if id != pad), default=0)
-        if head and head.predicts != "token" and head.pooling != "mean":
-            return 0 if head.pooling == "first" else len(ids) - 1
-        if self.host.kind != "encoder":
-            return len(ids) - 1
-        fills_masks = head is None or head.predicts == "token"
-        return ids.index(mask_id) if fills_masks and mask_id is not None and mask_id in ids else 0
+        if host.kind != "encoder" or (host.task.embeds and host.head.pooling == "last"):
+            return last
+        mask_id = self.vocabulary.special_id("mask")
+        has_mask = host.task.has_vocabulary and mask_id is not None and mask_id in ids
+        return ids.index(mask_id or 0) if has_mask else 0
 
     def warn_of_processing(self, *, single_logit: bool = False) -> None:
         harmless = {"fold_ln"} if single_logit else {"fold_ln", "center_unembed"}

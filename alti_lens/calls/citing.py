@@ -32,7 +32,7 @@ class Answered:
 
 
 def require_decoder(call: Call) -> None:
-    if call.host.kind != "decoder" or call.host.head.predicts != "token":
+    if call.host.kind != "decoder" or not call.host.head.task.has_vocabulary:
         raise AltiError(
             f"Citations need a decoder that generates text, and {call.host.name} is none. For an "
             "encoder-decoder, use al.alti_plus(model, source).share(passage)."

@@ -19,8 +19,7 @@ def resolve(call: Call, direction: Any, metric: Any, at: str | None, rows: int) 
         vectors = _vectors(direction, rows)
         # As wide as the stream, it reads what the unembedding reads.
         d_vocab, d_model = call.host.weight.shape
-        is_vector = call.host.wiring.head and call.host.head.predicts == "vector"
-        if at is None and not is_vector and len(vectors[0]) == d_model != d_vocab:
+        if at is None and not call.host.task.embeds and len(vectors[0]) == d_model != d_vocab:
             at = "unembed.hook_in"
         metric = [*map(_along, vectors)] if len(vectors) > 1 else _along(vectors[0])
     each = metric if isinstance(metric, list | tuple) else [metric]

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
+from ..host.structure.tasks import LANGUAGE_MODELLING
 from ..text import inputs, targets
 from ..text.inputs import plain
 from ..text.positions import Row, position
@@ -122,8 +123,7 @@ def ask(
 
     if callable(metric) and not (answer_tokens is None and incorrect_tokens is None):
         raise AltiError("metric= and direction= say what is explained. Give them without answers.")
-    head = host.wiring.head
-    if head and head.predicts != "token" and not _is_inside(call):
+    if not host.task.has_vocabulary and not _is_inside(call):
         if target is not None or prefix is not None:
             raise AltiError("This model generates no target. Give a class as the answer, or none.")
         if whole := _of_task(call, row, answer_tokens, incorrect_tokens, pos, metric):
@@ -149,7 +149,7 @@ def ask(
         inputs.check(vocabulary, ids, "The input with its target")
         last = Row(ids) if translates else replace(row, ids=ids)
         answer_tokens, pos = None if callable(metric) else forced.ids, range(-len(forced.ids), 0)
-    elif translates and head and head.predicts == "sentence class":
+    elif translates and host.task.reads_whole_text:
         last = Row([*targets.opening(vocabulary, None)[:1], *row.ids[:-1]])
     elif translates:
         last = Row(targets.with_prefix(vocabulary, prefix, language, "The prefix"))
@@ -169,7 +169,7 @@ def _is_inside(call: Call) -> bool:
 
 
 def _predictions(call: Call, row: Row, answer: str | None) -> list[tasks.Prediction]:
-    if call.host.head.predicts == "span":
+    if call.host.task.extracts:
         return [tasks.span(call, row, answer)]
     return tasks.entities(call, row, _classes(call))
 
@@ -178,10 +178,10 @@ def _of_task(
     call: Call, row: Row, answer: Any, incorrect: Any, pos: Any, metric: Any
 ) -> Question | None:
     """What the head predicts, where that is not one logit at a known position."""
-    predicts, is_blank = call.host.head.predicts, answer is None and incorrect is None
-    if call.place and call.place.lens and (call.host.pools(call.place) or predicts == "vector"):
+    task, is_blank = call.host.task, answer is None and incorrect is None
+    if call.place and call.place.lens and (call.host.pools(call.place) or task.embeds):
         raise AltiError("This model's head reads a pooled text, not one place. Give direction=.")
-    if predicts == "vector" and not (callable(metric) and not row.halves):
+    if task.embeds and not (callable(metric) and not row.halves):
         if not is_blank or metric or pos != -1:
             raise AltiError(
                 "An embedder has no answers or positions. Give a pair of texts for their "
@@ -193,19 +193,19 @@ def _of_task(
             for half, own in zip(rows, tasks.of_vectors(call, rows), strict=True)
         )
         return replace(first, second=next(iter(second), None))
-    if predicts not in ("span", "token class") or pos != -1:
+    if not task.picks_positions or pos != -1:
         return None
-    is_quoted = predicts == "span" and isinstance(answer, str) and incorrect is None
+    is_quoted = task.extracts and isinstance(answer, str) and incorrect is None
     if callable(metric) or not (is_blank or is_quoted):
         raise AltiError(
             f"This model has the classes {_classes(call)} at every token. Say which token with "
             "pos=, or give no answer to explain what it predicts."
         )
-    if metric and predicts == "span":
+    if metric and task.extracts:
         raise AltiError("A span's probability is over positions, not classes. Leave metric= out.")
     wholes = _predictions(call, row, answer)
     goals = [Goal(*pick, None, metric) for whole in wholes for pick in whole.picks]
-    return Question(row, goals, many=predicts != "span", wholes=tuple(wholes))
+    return Question(row, goals, many=not task.extracts, wholes=tuple(wholes))
 
 
 def answered(call: Call, goal: Goal, top: int | None = None) -> Goal:
@@ -241,11 +241,9 @@ def describe(call: Call, goal: Goal) -> dict[str, Any]:
 
 
 def _classes(call: Call) -> list[str]:
-    if call.host.head.predicts in ("token", "vector"):
-        return []
+    if not call.host.task.has_classes:
+        return tasks.SPAN if call.host.task.extracts else []
     names = call.host.config.id2label
-    if call.host.head.predicts == "span":
-        return tasks.SPAN
     if list(names.values()) == ["LABEL_0"]:
         return ["score"]
     return [str(names[k]) for k in sorted(names)]
@@ -255,15 +253,15 @@ def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
     is_inside = _is_inside(call)
     if is_inside and pos == -1:
         return [call.prediction(ids)], False
-    predicts = "token" if is_inside else call.host.head.predicts
-    if predicts in ("sentence class", "vector"):
+    task = LANGUAGE_MODELLING if is_inside else call.host.head.task
+    if task.reads_whole_text:
         if pos not in (read := call.prediction(ids), -1):
             raise AltiError("This model predicts for the whole text. Leave pos out.")
         return [read], False
     if call.host.kind == "encoder" and pos == -1:
         mask_id = call.vocabulary.special_id("mask")
         masks = [k for k, id in enumerate(ids) if id == mask_id]
-        if len(masks) != 1 or predicts != "token":
+        if len(masks) != 1 or not task.has_vocabulary:
             raise AltiError(
                 f"The input has {len(masks)} mask tokens, so it is not clear which prediction to "
                 f"explain. Give one mask, or pos= between 0 and {len(ids) - 1}."
@@ -281,8 +279,7 @@ def place(call: Call, row: Row, pos: Any) -> int:
     """For a method that needs no head: -1 is wherever the model predicts, or first does."""
     if pos != -1:
         return position(pos, len(row.shown))
-    predicts = call.host.wiring.head and call.host.wiring.head.predicts
-    if predicts in ("span", "token class") and not _is_inside(call) and not call.as_given:
+    if call.host.task.picks_positions and not _is_inside(call) and not call.as_given:
         return _predictions(call, row, None)[0].picks[0][0]
     return call.prediction(row.shown)
 

@@ -110,7 +110,7 @@ def prepare(
     if data is not None:
         datasets.locate(data, ("sst2", "blimp"))
     call = samples.begin(model)
-    if call.host.kind == "encoder-decoder" or call.host.head.predicts == "token class":
+    if call.host.kind == "encoder-decoder" or call.host.task.picks_positions:
         raise AltiError("This test is for sentence classifiers, decoders and masked models.")
     is_decoder = call.host.kind == "decoder"
     files = samples.texts(data, ["blimp" if is_decoder else "sst2"], rows, limit)
@@ -139,7 +139,7 @@ def curves(
 
     new = [trial for trial in dict.fromkeys(trials) if trial not in known]
     rows = [Row(list(ids)) for ids, *_ in new]
-    has_classes = call.host.head.predicts != "token"
+    has_classes = not call.host.task.has_vocabulary
     for group, feed in call.trials([{call.last: row} for row in rows], "deleting"):
         positions = [0 if has_classes else call.prediction(rows[k].ids) for k in group]
         with torch.no_grad():

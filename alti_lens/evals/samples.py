@@ -86,7 +86,7 @@ def subset(
             asked.append(question)
             kept.append(record)
     # Without an answer, the model's own is explained; a class against the next likeliest.
-    asked = trials.with_answers(call, asked, runner_up=call.host.head.predicts != "token")
+    asked = trials.with_answers(call, asked, runner_up=not call.host.task.has_vocabulary)
     return Subset(name, asked, kept, skipped)
 
 
@@ -121,7 +121,7 @@ def _question(call: Call, record: Record, bos: bool | None) -> Question:
         raise Skip("the text is longer than the context")
     inputs.check(vocabulary, ids, record.where)
     question = Question(Row(ids), [Goal(call.prediction(ids))])
-    if host.head.predicts != "token":
+    if not host.task.has_vocabulary:
         return question
     if host.kind == "encoder" and ids.count(vocabulary.special_id("mask") or -1) != 1:
         raise Skip("a masked model needs exactly one mask in the text")

@@ -5,10 +5,9 @@ from ..host.adapters import Host
 
 def choose(host: Host, has_answer: bool, has_target: bool, has_pair: bool = False) -> str:
     """The method that fits a model and what was given."""
-    head = host.wiring.head
-    predicts = head.predicts if head else "token"
-    is_usual = predicts == "sentence class" and host.kind == "encoder" and not has_pair
-    if has_answer or not (predicts == "token" or is_usual):
+    classifies_text = host.task.has_classes and host.task.reads_whole_text
+    is_usual = classifies_text and host.kind == "encoder" and not has_pair
+    if has_answer or not (host.task.has_vocabulary or is_usual):
         return "alti-logit"
     if has_target or host.kind == "encoder-decoder":
         return "alti-plus"

@@ -256,9 +256,9 @@ def _wholes(question: Question, whys: list[LogitResult]) -> list[LogitResult]:
 
 def _chances(call: Call, head: Readout, asked: list[Question], goals: list[Sequence[Goal]]) -> Any:
     """Each answer's probability, where the logits are few or are made in any case."""
-    if call.place or call.host.head.predicts in ("span", "vector"):
+    if call.place or call.host.task.extracts or call.host.task.embeds:
         return None
-    classifies = call.host.head.predicts != "token"
+    classifies = not call.host.task.has_vocabulary
     if not (classifies or any(question.goal.is_open for question in asked)):
         return None
     logits, problem = head.logits, call.host.setting("problem_type")

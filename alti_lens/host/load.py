@@ -89,8 +89,8 @@ def _alias(name: str) -> str | None:
 def _stays_plain(model: Any) -> bool:
     """Whether the installed TransformerLens lacks this model, or gets it wrong."""
     config, known, host = model.config, family(model.config.model_type), adapt(model)
-    predicts = host.wiring.head and host.wiring.head.predicts
-    if predicts != "token" or host.model is not model or getattr(model, "is_quantized", False):
+    has_logits = host.wiring.head is not None and host.task.has_vocabulary
+    if not has_logits or host.model is not model or getattr(model, "is_quantized", False):
         return True
     if host.wiring.is_discovered and (
         "text_config" in vars(config) or not wiring.is_ordinary(host.wiring)

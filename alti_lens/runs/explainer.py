@@ -102,7 +102,7 @@ def roles_for(host: Host, rows: Source) -> Sequence[str]:
     if "pair" in rows.roles and not host.vocabulary.conventions.reads_pairs:
         raise AltiError(f"{host.name} reads one text, not a pair. Join the two in one column.")
     name = next((name for name in rows.types if name.casefold() in _SECOND_TEXTS), None)
-    if not name or "pair" in rows.roles or not host.wiring.head or host.head.predicts == "token":
+    if not name or "pair" in rows.roles or host.task.has_vocabulary:
         return rows.roles
     if name == "pair" and rows.types[name] == pa.string():
         return (*rows.roles, "pair")
@@ -137,7 +137,7 @@ def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
 
 def warn_of_forms(host: Host, rows: Source) -> None:
     for role in ("answer", "incorrect"):
-        if (role, "integer") in rows.forms and host.head.predicts == "token":
+        if (role, "integer") in rows.forms and host.task.has_vocabulary:
             warn(
                 f"The column {role!r} holds integers, which are token ids here, as in alti_logit. "
                 "For digits, store the column as text."
@@ -210,8 +210,7 @@ class Explainer:
 
     def _trial(self) -> dict[str, Any]:
         mask = getattr(self.call.vocabulary.tokenizer, "mask_token", None)
-        head = self.call.host.wiring.head
-        fills_masks = self.call.host.kind == "encoder" and (not head or head.predicts == "token")
+        fills_masks = self.call.host.kind == "encoder" and self.call.host.task.has_vocabulary
         text = mask if mask and fills_masks else "a"
         more = {"alti-plus": {"target": "a"}, "cite": {"answer": "a"}}
         return {"text": text, "row": 0, FORMS: "{}"} | more.get(self.settings.method, {})

@@ -210,7 +210,7 @@ def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
     if explainer.format == 1:
         about["weights"] = weights.fingerprint(host.inner or host.model)
     else:
-        has_classes = host.wiring.head is not None and host.head.predicts == "sentence class"
+        has_classes = host.task.has_classes and host.task.reads_whole_text
         about["weights"] = weights.digest(
             host.model, host.inner, unused="" if has_classes else "pooler"
         )

@@ -21,7 +21,7 @@ EXPLAINERS = ("alti", "alti-logit", "random")
 
 def attribution(call: Call, sentences: Sequence[Sentence], progress: bool) -> list[Scores]:
     """For one environment. The logit is the NPI's minus its replacement's, at their place."""
-    if call.host.kind == "encoder-decoder" or call.host.head.predicts != "token":
+    if call.host.kind == "encoder-decoder" or not call.host.task.has_vocabulary:
         raise AltiError("The attribution method needs a masked or a causal language model.")
     name, rows = sentences[0].environment, []
     with samples.bar(len(sentences) // 2, f"attribution, {name}", progress) as bar:

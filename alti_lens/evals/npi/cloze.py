@@ -37,7 +37,7 @@ class LanguageModel:
 
             return cls(model, tokenizer, masked, logits)
         host = adapt(model)
-        if host.kind == "encoder-decoder" or host.head.predicts != "token":
+        if host.kind == "encoder-decoder" or not host.task.has_vocabulary:
             raise AltiError("Cloze needs a masked or a causal language model.")
         tokenizer, stack = host.vocabulary.tokenizer, host.wiring.stacks[0].name
         return cls(

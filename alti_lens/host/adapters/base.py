@@ -19,6 +19,7 @@ from ...text.vocabulary import Conventions, Vocabulary
 from ..intercept.hooks import survey
 from ..structure import families, remembered, weights
 from ..structure.places import Place
+from ..structure.tasks import LANGUAGE_MODELLING
 from ..structure.wiring import AttentionWiring, HeadWiring, StackWiring, Wiring
 
 
@@ -44,6 +45,7 @@ class Host(ABC):
         self.hooks = tuple(sorted(self.survey.hooked))
         self.wiring = self._wiring()
         self.kind = self.wiring.kind
+        self.task = self.wiring.head.task if self.wiring.head else LANGUAGE_MODELLING
         if self.wiring.is_discovered:
             self.family = replace(self.family, tested=False)
         self._layers: dict[str, Sequence[StackWiring]] = {}
@@ -63,7 +65,7 @@ class Host(ABC):
             elif name == "~":
                 module = self.inner
             elif (module := inside.get(name)) is None:
-                module = inside.get(self.family.old_names.get(name))
+                module = inside.get(self.family.old_names.get(name, ""))
             if module is None:
                 return None
             module = compat.uncompiled(module)
@@ -110,7 +112,7 @@ class Host(ABC):
         return (
             self.family.tested
             and not self.hooks
-            and self.head.predicts != "vector"
+            and not self.head.task.embeds
             and all(map(weights.is_stock, wholes))
             and weights.is_readable(self.find(self.head.unembed))
         )
@@ -205,7 +207,6 @@ class Host(ABC):
 
     def _conventions(self) -> Conventions:
         generation = getattr(self.inner, "generation_config", None)
-        predicts = self.wiring.head.predicts if self.wiring.head else "token"
         start = getattr(generation, "decoder_start_token_id", None)
         return Conventions(
             kind=self.kind,
@@ -216,8 +217,8 @@ class Host(ABC):
             special_ids={k: self.setting(f"{k}_token_id") for k in ("bos", "eos", "pad")},
             decoder_start=self.setting("decoder_start_token_id", start),
             forced_first=getattr(generation, "forced_bos_token_id", None),
-            reads_pairs=self.kind == "encoder" or predicts != "token",
-            embeds=predicts == "vector",
+            reads_pairs=self.kind == "encoder" or not self.task.has_vocabulary,
+            embeds=self.task.embeds,
             starts_from_last_label=self.family.starts_from_last_label,
             target_opens_with_bos=self.family.target_opens_with_bos,
         )

@@ -114,7 +114,7 @@ class HuggingFace(Host):
             output = model(ids, **given)
             if getattr(output, "start_logits", None) is not None:
                 return torch.stack([output.start_logits, output.end_logits], -1)
-            if head and head.predicts == "vector":
+            if head and head.task.embeds:
                 return embedder.pooled(head, output[0], given.get("attention_mask"))
             return output if isinstance(output, Tensor) else getattr(output, "logits", None)
         return scores[0]

@@ -92,7 +92,7 @@ class Watch(TorchFunctionMode):
         if self.paused:
             pass
         elif func is scaled_dot_product_attention:
-            given = operators.sdpa_arguments(args, kwargs)
+            given: Any = operators.sdpa_arguments(args, kwargs)
             result = self._sdpa(lambda key: func(**given | {"key": key}), **given)
         elif func in SOFTMAX:
             self.has_softmax = True

@@ -116,7 +116,7 @@ class BlockReader:
     def edited(self, u: Stream, **how: Any) -> tuple[list[Step], Stream]:
         """A step for each edit of the stream, and the stream after them."""
         edits, end = self.follow(u, **how)
-        steps = []
+        steps: list[Step] = []
         for edit in edits:
             steps.append(self.step(EditStep, u, u := edit.push(u) + edit.offset, edit=edit))
         return steps, end

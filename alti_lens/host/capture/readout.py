@@ -53,7 +53,7 @@ def rebuilt(
         norm = freeze(host, host.find(head.norm), features, sigma)
         features = norm(features)
 
-    if head.predicts == "vector":
+    if head.task.embeds:
         return Readout(dense, norm, features, tolerance)
     W_U, b_U = weights.linear(host.find(head.unembed))
     if W_U.shape[0] != features.shape[-1]:

@@ -108,7 +108,7 @@ class Run:
                 taps.add(site)
             # Any other head may do more to its logits, so they are made and checked.
             taps.add(readout.input_site(host), self.stop.now if host.has_stock_head else None)
-            if host.head.predicts == "token" and not (host.has_stock_head or host.hooks):
+            if host.task.has_vocabulary and not (host.has_stock_head or host.hooks):
                 taps.narrow(f"{host.head.unembed}:in", self.columns)
             self.spare_last_mlp(taps, self.columns)
 
@@ -128,7 +128,7 @@ class Run:
         """A stock head reads nothing of it but the explained columns."""
         host, (stack, _) = self.host, self.order[-1]
         shape = self.feed[stack.name].ids.shape
-        is_local = host.has_stock_head and host.head.predicts == "token"
+        is_local = host.has_stock_head and host.task.has_vocabulary
         modules = [host.find(f"{stack.block}.{name}") for name in stack.mlp_modules]
         if is_local and modules and None not in modules and columns.shape[1] < 0.8 * shape[1]:
             inside = (part for module in modules for part in module.modules())

@@ -55,7 +55,7 @@ def activation(
     sites = list(changes.items())
     if place:
         sites.append((place.site or readout.input_site(host), reach))
-    elif host.head.predicts == "token" and not host.hooks:
+    elif host.task.has_vocabulary and not host.hooks:
         # The unembedding of the other positions is a third of the pass. Hooks expect all of them.
         sites.append((f"{host.head.unembed}:in", lambda features: pick(features, at)))
     with host.running(), ExitStack() as hooks, stop:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ...errors import AltiError
 from ..structure import remembered
+from ..structure.tasks import EMBEDDING
 from ..structure.wiring import HeadWiring
 from .common import loading, pretrained
 
@@ -72,7 +73,7 @@ def _read(name: str, revision: str | None) -> HeadWiring:
             f"The embedder {name} has a step that is not supported ({unknown or modes}). Use "
             "one with mean or [CLS] pooling, such as sentence-transformers/LaBSE."
         )
-    return HeadWiring("", dense, "tanh", predicts="vector", pooling=_POOLINGS[modes[0]])
+    return HeadWiring("", dense, "tanh", task=EMBEDDING, pooling=_POOLINGS[modes[0]])
 
 
 def pooled(

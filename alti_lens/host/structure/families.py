@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .tasks import TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION
 from .wiring import HeadWiring
 
 Version = tuple[int, int]
@@ -52,8 +53,8 @@ class Family:
 def _encoder(wiring: str, masked: HeadWiring, sentence: HeadWiring) -> Family:
     heads = {
         "MaskedLM": masked,
-        "SequenceClassification": replace(sentence, predicts="sentence class"),
-        "TokenClassification": HeadWiring("classifier", predicts="token class"),
+        "SequenceClassification": replace(sentence, task=TEXT_CLASSIFICATION),
+        "TokenClassification": HeadWiring("classifier", task=TOKEN_CLASSIFICATION),
     }
     return Family(wiring, heads=heads)
 

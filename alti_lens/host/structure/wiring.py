@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ...trace import Kind, Stack
-
-Predicts = Literal["token", "sentence class", "token class", "span", "vector"]
+from .tasks import LANGUAGE_MODELLING, Task
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class HeadWiring:
     dense: Any = None  # a path; or an embedder's layer, which is no part of the model
     activation: str | None = None  # None: the one that the config names.
     norm: str | None = None
-    predicts: Predicts = "token"
+    task: Task = LANGUAGE_MODELLING
     pooling: Literal["first", "last", "mean"] = "first"  # where it predicts for a whole text
     # As they were observed. Otherwise the family's settings give them.
     feature_scale: float | None = None

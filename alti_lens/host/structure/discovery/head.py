@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..wiring import HeadWiring, Predicts
+from ..tasks import Task
+from ..wiring import HeadWiring
 from .tracer import Block, Sum, Term
 
 _ACTIVATIONS = ("linear", "gelu", "gelu_new", "relu", "silu", "tanh")
@@ -15,19 +16,17 @@ def final_norm(block: Block) -> Term | None:
     return next((t for t in block.after if t.kind == "norm" and t.source == {block.end: 1}), None)
 
 
-def head_wiring(
-    block: Block, logits: Sum, predicts: Predicts, names: dict[Any, str]
-) -> HeadWiring | None:
+def head_wiring(block: Block, logits: Sum, task: Task, names: dict[Any, str]) -> HeadWiring | None:
     final = final_norm(block)
     terms: list[Any] = [term for term in block.after if term is not final]
-    if predicts != "sentence class":  # A pooler may run, though nothing reads it.
+    if not task.reads_whole_text:  # A pooler may run, though nothing reads it.
         terms = [term for term in terms if term.given.ndim == 3]
     shape = " ".join(term.kind for term in terms)
     if shape not in ("linear", "linear linear", "linear norm linear"):
         return None
     *before, unembed = terms
-    head = HeadWiring(names[unembed.module], predicts=predicts, **_after(logits, unembed))
-    if predicts == "sentence class":
+    head = HeadWiring(names[unembed.module], task=task, **_after(logits, unembed))
+    if task.reads_whole_text:
         head = replace(head, pooling=_pooling((final or block.end).made, terms[0].given))  # type: ignore[union-attr]
     if not before:
         return replace(head, feature_scale=next(iter(unembed.source.values()), 1))

@@ -18,24 +18,15 @@ from ....errors import AltiError
 from ....trace import Kind, Stack
 from ...intercept.hooks import Survey, intercept
 from .. import remembered
-from ..wiring import Predicts, StackWiring, Wiring
+from ..tasks import task_of
+from ..wiring import StackWiring, Wiring
 from . import head, layers
 from .layers import Unfit
 from .tracer import Block, Tracer
 
 _LENGTH, _TARGET, _CHANGED = 11, 9, 4  # No other axis of a model is likely to be as long.
-_TASKS: dict[str, Predicts] = {
-    "SequenceClassification": "sentence class",
-    "TokenClassification": "token class",
-    "QuestionAnswering": "span",
-}
 # Is given the ids and perhaps a decoder's, and gives the logits where there are any.
 Forward = Callable[..., Tensor | None]
-
-
-def task(model: Any) -> Predicts:
-    names = (cls.__name__.partition("For")[2] for cls in type(model).__mro__)
-    return next(filter(None, map(_TASKS.get, names)), "token")
 
 
 def discover(model: Any, inner: Any, survey: Survey, forward: Forward) -> Wiring:
@@ -79,7 +70,7 @@ def _rows(inner: Any, length: int) -> Tensor:
 
 
 def _reads_end(inner: Any) -> bool:
-    return task(inner) == "sentence class" and getattr(inner.config, "is_encoder_decoder", False)
+    return task_of(inner).reads_whole_text and getattr(inner.config, "is_encoder_decoder", False)
 
 
 def _traced(inner: Any, forward: Forward) -> tuple[Tracer, Any]:
@@ -122,8 +113,8 @@ def _discover(model: Any, inner: Any, forward: Forward) -> tuple[Wiring, list[Te
     )
     _prove(inner, forward, blocks)
     last = None
-    if logits is not None and (logits.ndim == 3 or task(inner) != "token"):
-        last = head.head_wiring(groups[-1][-1], tracer.sum_of(logits), task(inner), names)
+    if logits is not None and (logits.ndim == 3 or not task_of(inner).has_vocabulary):
+        last = head.head_wiring(groups[-1][-1], tracer.sum_of(logits), task_of(inner), names)
     return Wiring(kind, tuple(stacks), last, max(counts), is_even), tracer.scalars
 
 
