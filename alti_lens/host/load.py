@@ -92,7 +92,7 @@ def _stays_plain(model: Any) -> bool:
     has_logits = host.wiring.head is not None and host.task.has_vocabulary
     if not has_logits or host.model is not model or getattr(model, "is_quantized", False):
         return True
-    if host.wiring.is_discovered and (
+    if not host.family.has_plain_ending and (
         "text_config" in vars(config) or not wiring.is_ordinary(host.wiring)
     ):
         return True
@@ -101,7 +101,7 @@ def _stays_plain(model: Any) -> bool:
         for ending, since in known.bridged_since.items()
     )
     alike = all(getattr(config, a) == getattr(config, b) for a, b in known.bridge_needs_equal)
-    if (row := wiring.PLAIN.get(known.wiring)) and row.kind != "decoder":
+    if host.kind != "decoder":
         return not (bridged and alike)
     # TransformerLens 2 knows a decoder only by its name on the Hub.
     return version("transformer-lens") < (3, 0) and os.path.isdir(config.name_or_path)

@@ -27,7 +27,7 @@ def names_filter(model: Any, *, at: str | None = None) -> Callable[[str], bool]:
     ' are'
     """
     host = adapt(model)
-    points = host.hook_points()
+    points = host.hook_points
     # The input's ids or embeddings, by which a cache of another text is noticed.
     sites = [
         next(

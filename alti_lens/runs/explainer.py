@@ -115,11 +115,11 @@ def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
         bool({"answer", "incorrect"} & rows.types.keys()),
         "target" in rows.types,
     )
-    if metrics and check_choice("method", method or "alti-logit", _COLUMNS) != "alti-logit":
+    if aims and check_choice("method", method or "alti-logit", _COLUMNS) != "alti-logit":
         raise AltiError(
             "direction=, metric= and at= are for alti-logit. Leave them or the method out."
         )
-    method = "alti-logit" if metrics else method
+    method = "alti-logit" if aims else method
     if method is None and has_answer and has_target:
         raise AltiError("The input has both answers and targets. Choose with --method.")
     if method is None and has_target and host.kind != "encoder":

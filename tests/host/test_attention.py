@@ -145,8 +145,11 @@ def test_an_unusual_step_computes_the_pattern_after_all(on_demand):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda q, k, v: (q @ k.mT).relu() @ v, "no pattern"),
-        (lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v) ** 3, "hook_z"),
+        (lambda q, k, v: (q @ k.mT).relu() @ v, "no layers of softmax"),
+        (
+            lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v) ** 3,
+            "one linear",
+        ),
     ],
 )
 def test_other_attention_is_refused(function, message, on_demand):
@@ -203,6 +206,7 @@ def test_the_pass_never_waits_for_the_device():
     counts = []
     for layers in (2, 5):
         model = tiny.hugging_face("llama", attn_implementation="sdpa", num_hidden_layers=layers)
+        al.load(model)  # Discovery waits, once.
         with Operations() as seen:
             al.alti_logit(model, ROWS, 5)
         counts.append(
@@ -266,15 +270,15 @@ def test_the_last_mlp_runs_only_where_it_is_read(family, monkeypatch):
         close(tiny.total(why), tiny.logits(model, row)[4, 5], 1e-4)
 
 
-def test_a_last_mlp_of_the_users_own_runs_whole():
+def test_a_last_mlp_that_mixes_tokens_is_refused():
     class Mixing(torch.nn.Module):
         def forward(self, u):
             return u.cumsum(1)
 
     model = tiny.hugging_face("llama")
     model.model.layers[-1].mlp.act_fn = Mixing()
-    logits = tiny.logits(model, ROWS[0])[-1]
-    close(al.alti_logit(model, ROWS[0], 5).logit, logits[5], 1e-4)
+    with pytest.raises(al.AltiError, match="layer 2, tokens also mix"):
+        al.alti_logit(model, ROWS[0], 5)
 
 
 def test_fused_attention_gets_unbroken_rows_of_a_permuted_bias():

@@ -59,7 +59,7 @@ def test_a_head_that_does_more_than_its_weights_is_refused():
     class Tempered(type(model)):
         def forward(self, *args, **options):
             output = super().forward(*args, **options)
-            output.logits = output.logits / 2
+            output.logits = output.logits.relu()
             return output
 
     model.__class__ = Tempered
@@ -67,7 +67,7 @@ def test_a_head_that_does_more_than_its_weights_is_refused():
         al.alti_logit(model, TOKENS)
     model = tiny.hugging_face("bert")
     model.cls.predictions.decoder = torch.nn.Sequential(
-        model.cls.predictions.decoder, torch.nn.Tanh()
+        model.cls.predictions.decoder, torch.nn.ReLU()
     )
     with pytest.raises(al.AltiError, match="logits are not"):
         al.alti_logit(model, TOKENS, pos=1)

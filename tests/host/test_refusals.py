@@ -121,7 +121,7 @@ def test_train_mode_on_a_bridge():
 
 def test_a_request_that_cannot_fit_is_refused_with_the_option_that_would(monkeypatch):
     model = tiny.hugging_face("bert", max_position_embeddings=2000, num_hidden_layers=24)
-    model.forward = None
+    al.load(model).forward = None
     monkeypatch.setattr(memory, "available", lambda device: 400_000_000)
     with pytest.raises(al.AltiError, match=r'about 0\.432 GB.*0\.4 GB is free.*keep="rollout"'):
         al.alti(model, tiny.ids(2000))

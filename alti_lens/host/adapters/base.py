@@ -40,14 +40,14 @@ class Host(ABC):
         self.holder = model  # What the user gave, which may carry the tokenizer.
         self.inner = inner  # The Hugging Face model, where there is one.
         self.family = families.family(model_type)
+        if any(self.setting(a) != self.setting(str(b), b) for a, b in self.family.usual):
+            self.family = replace(self.family, has_plain_ending=False, writes_in_place=True)
         self._found: dict[str, Any] = {}
         self.survey = survey(inner, model)
         self.hooks = tuple(sorted(self.survey.hooked))
         self.wiring = self._wiring()
         self.kind = self.wiring.kind
         self.task = self.wiring.head.task if self.wiring.head else LANGUAGE_MODELLING
-        if self.wiring.is_discovered:
-            self.family = replace(self.family, tested=False)
         self._layers: dict[str, Sequence[StackWiring]] = {}
 
     def find(self, path: str) -> Any:
@@ -64,8 +64,8 @@ class Host(ABC):
                 module = inside.get("model") or module.base_model
             elif name == "~":
                 module = self.inner
-            elif (module := inside.get(name)) is None:
-                module = inside.get(self.family.old_names.get(name, ""))
+            else:
+                module = inside.get(name)
             if module is None:
                 return None
             module = compat.uncompiled(module)
@@ -108,14 +108,13 @@ class Host(ABC):
     @functools.cached_property
     def has_stock_head(self) -> bool:
         """Whether the logits are known to be the unembedding's weights times its input."""
-        wholes = (whole for whole in (self.model, self.inner) if whole is not None)
-        return (
-            self.family.tested
-            and not self.hooks
-            and not self.head.task.embeds
-            and all(map(weights.is_stock, wholes))
-            and weights.is_readable(self.find(self.head.unembed))
-        )
+        if not self.family.has_plain_ending or self.hooks or self.head.task.embeds:
+            return False
+        # Any module that holds the unembedding may do more to its output.
+        names = self.head.unembed.split(".")
+        holders = [self.inner, *(self.find(".".join(names[:k])) for k in range(len(names)))]
+        is_stock = all(weights.is_stock(holder) for holder in holders if holder is not None)
+        return is_stock and weights.is_readable(self.find(self.head.unembed))
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -158,7 +157,7 @@ class Host(ABC):
     def causal(self) -> bool:
         """Whether the last stack is known to look only backwards."""
         both_ways = self.kind == "encoder" or self.setting("use_bidirectional_attention")
-        return self.family.tested and not both_ways
+        return self.family.has_plain_ending and not both_ways
 
     @functools.cached_property
     def branch_scale(self) -> float:
@@ -249,6 +248,9 @@ class Host(ABC):
     def processing(self) -> tuple[str, ...]:
         """The kinds of weight processing that show in the weights, by TransformerLens's names."""
 
-    @abstractmethod
+    @functools.cached_property
     def hook_points(self) -> dict[str, Any]:
-        """By every name under which an ActivationCache may hold them."""
+        """The hook points, by every name under which an ActivationCache may hold them."""
+        if self.model is self.inner:
+            raise AltiError("A plain Hugging Face model has no ActivationCache. Leave cache= out.")
+        return dict(self.model.hook_dict)

@@ -13,15 +13,16 @@ from ...text.positions import Feed
 from ..structure import weights, wiring
 from ..structure.places import Linear, Place
 from ..structure.wiring import AttentionWiring, StackWiring, Wiring
+from . import hook_points
 from .hugging_face import HuggingFace
-from .lens import Lens
 
 
-class Bridge(Lens, HuggingFace):
+class Bridge(HuggingFace):
     def __init__(self, model: Any) -> None:
         super().__init__(model, vars(model)["original_model"])
-        self._read_cfg()
-        self.unembed_input = ":in" if self.wiring.is_discovered else ".hook_in"
+        self.name = str(model.cfg.model_name or self.name)
+        self.n_heads = self.wiring.heads or int(model.cfg.n_heads)
+        self.unembed_input = ".hook_in" if self.wiring.uses_hook_points else ":in"
         self._is_old = version("transformer-lens") < (4, 0)
         if self._is_old and self.family.old_bridge_fails and version("transformers") >= (5, 0):
             raise AltiError(
@@ -37,19 +38,19 @@ class Bridge(Lens, HuggingFace):
             )
 
     def _wiring(self) -> Wiring:
-        if not self.family.tested or self._is_unusual():
+        if not self.family.has_plain_ending:
             discovered = self._discovered()
             # The table's sites are hook points, which a cache holds and weight processing needs.
             if not (wiring.is_ordinary(discovered) and self._is_as_in_table(discovered)):
                 return discovered
-        row = self._wiring_from(wiring.BRIDGE)
+        row = hook_points.wiring_from(self, wiring.BRIDGE)
         fills_masks = type(self.inner).__name__.endswith(("MaskedLM", "PreTraining"))
         return row if row.kind != "encoder" or fills_masks else replace(row, head=None)
 
     def _is_as_in_table(self, discovered: Wiring) -> bool:
         if self.find("blocks") is None or discovered.head is None or discovered.head.dense:
             return False
-        (usual,) = self._wiring_from(wiring.BRIDGE).stacks
+        (usual,) = hook_points.wiring_from(self, wiring.BRIDGE).stacks
 
         def parts(layer: StackWiring, block: str) -> list[Any]:
             names = layer.mlp, layer.attention[0].out, layer.attention[0].branch_norm
@@ -61,12 +62,14 @@ class Bridge(Lens, HuggingFace):
         return all(parts(layer, layer.block) == parts(usual, f"blocks.{k}") for k, layer in layers)
 
     def processing(self) -> tuple[str, ...]:
-        if not self.wiring.is_discovered:
-            return super().processing()
+        if self.wiring.uses_hook_points:
+            return hook_points.processing(self, self._is_folded)
         return ("compatibility mode",) * bool(getattr(self.model, "_weights_processed", False))
 
     def value_bias(self, block: str, wiring: AttentionWiring) -> Tensor | None:
-        return (HuggingFace if self.wiring.is_discovered else Lens).value_bias(self, block, wiring)
+        if self.wiring.uses_hook_points:
+            return hook_points.value_bias(self, block, wiring)
+        return super().value_bias(block, wiring)
 
     def _spare_tokenizer(self) -> None:
         return None
@@ -80,7 +83,7 @@ class Bridge(Lens, HuggingFace):
         return 1 + weight if getattr(norm, "uses_weight_offset", offset) else weight
 
     def _place(self, place: Place, block: str, name: str) -> Place | None:
-        placed = super()._place(place, block, name)
+        placed = hook_points.place_at(self, place, block, name, self._linear)
         if placed is None or not name.endswith("hook_normalized"):
             return placed
         norm = str(placed.site).rpartition(".")[0]
@@ -101,7 +104,7 @@ class Bridge(Lens, HuggingFace):
 
     def usual_name(self, place: str) -> str:
         point = self.survey.hooked[place]
-        return next((n for n, p in self.hook_points().items() if p is point and n != place), place)
+        return next((n for n, p in self.hook_points.items() if p is point and n != place), place)
 
     def _is_folded(self, norm: Any) -> bool:
         gain = weights.parameter(norm, "w", "weight")

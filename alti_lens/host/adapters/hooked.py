@@ -14,13 +14,14 @@ from ...text.positions import Feed
 from ...text.vocabulary import Conventions
 from ..intercept.hooks import intercept
 from ..structure import wiring
-from ..structure.places import Linear
+from ..structure.places import Linear, Place
 from ..structure.weights import parameter, vector
-from ..structure.wiring import Wiring
-from .lens import Lens
+from ..structure.wiring import AttentionWiring, Wiring
+from . import hook_points
+from .base import Host
 
 
-class Hooked(Lens):
+class Hooked(Host):
     shows_scales = True
 
     def __init__(self, model: Any) -> None:
@@ -29,7 +30,8 @@ class Hooked(Lens):
         like = "olmo2" if has_branch_norms else "gpt2"
         like = "t5" if hasattr(model, "decoder") else "bert" if hasattr(model, "mlm_head") else like
         super().__init__(model, None, model.cfg, like)
-        self._read_cfg()
+        self.name = str(model.cfg.model_name or type(model).__name__)
+        self.n_heads = int(model.cfg.n_heads)
         self.n_ctx = None if self.kind == "encoder-decoder" else int(model.cfg.n_ctx)
         self.embedding = self.find("embed.embed") or self.find("embed")
         if self.kind == "encoder-decoder" and version("transformer-lens") < (3, 9):
@@ -39,7 +41,16 @@ class Hooked(Lens):
             )
 
     def _wiring(self) -> Wiring:
-        return self._wiring_from(wiring.HOOKED)
+        return hook_points.wiring_from(self, wiring.HOOKED)
+
+    def value_bias(self, block: str, wiring: AttentionWiring) -> Tensor | None:
+        return hook_points.value_bias(self, block, wiring)
+
+    def processing(self) -> tuple[str, ...]:
+        return hook_points.processing(self, lambda norm: type(norm).__name__.endswith("Pre"))
+
+    def _place(self, place: Place, block: str, name: str) -> Place | None:
+        return hook_points.place_at(self, place, block, name, self._linear)
 
     def _conventions(self) -> Conventions:
         segments, start = 1 + (self.kind == "encoder"), self.setting("decoder_start_token_id", 0)

@@ -23,6 +23,7 @@ from ..loading import embedder
 from ..loading.common import not_text
 from ..structure import remembered, weights, wiring
 from ..structure.discovery import probe
+from ..structure.families import FAMILIES
 from ..structure.places import Place
 from ..structure.wiring import AttentionWiring, HeadWiring, Wiring
 from .base import Host
@@ -53,36 +54,13 @@ class HuggingFace(Host):
         model = self.model
         if model.main_input_name != "input_ids":
             raise not_text(type(model))
-        row = self._known()
-        if row is None or (row.head is None and model is not model.base_model):
-            try:
-                row = self._discovered()
-            except AltiError:
-                if row is None:
-                    raise
+        row = self._discovered()
         if row.kind == "encoder-decoder" and row.head is None:
             raise AltiError(
                 f"{type(model).__name__} predicts no tokens that can be read, so it has no target "
                 "to explain. Load it with AutoModelForSeq2SeqLM."
             )
         return row if row.head else replace(row, head=embedder.head(model))
-
-    def _known(self) -> Wiring | None:
-        """The family's row, if this model is a usual one of it."""
-        row = wiring.PLAIN[self.family.plain or self.family.wiring]
-        is_turned = row.kind != "decoder" and self.setting("is_decoder")
-        is_odd = is_turned or not self.family.tested or self._is_unusual()
-        if is_odd or any(self.find(stack.blocks) is None for stack in row.stacks):
-            return None
-        if row.kind == "encoder":
-            tasks = (cls.__name__.partition("For")[2] for cls in type(self.model).__mro__)
-            return replace(row, head=next(filter(None, map(self.family.heads.get, tasks)), None))
-        unembed = self.model.get_output_embeddings()
-        head = next((n for n, m in self.model.named_children() if m is unembed), None)
-        return replace(row, head=head and HeadWiring(head))
-
-    def _is_unusual(self) -> bool:
-        return any(self.setting(a) != self.setting(str(b), b) for a, b in self.family.usual)
 
     def _discovered(self) -> Wiring:
         def forward(ids: Tensor, decoder: Tensor | None = None) -> Tensor | None:
@@ -125,9 +103,6 @@ class HuggingFace(Host):
         return (
             conventions if self.model is not self.inner else replace(conventions, prepend_bos=None)
         )
-
-    def gain(self, norm: Any, weight: Tensor) -> Tensor:
-        return 1 + weight if self.family.norms_add_one else weight
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -198,7 +173,7 @@ class HuggingFace(Host):
             return slice(width // 2) if name == "mlp.hook_pre" else slice(width // 2, None)
         if not site.endswith(("c_attn", "qkv_proj", "query_key_value")):
             return None
-        if not self.family.tested or self.setting("new_decoder_architecture"):
+        if self.model_type not in FAMILIES or self.setting("new_decoder_architecture"):
             raise AltiError(
                 f"This model makes {name} in one layer with others. Use hook_resid_pre."
             )
@@ -263,23 +238,14 @@ class HuggingFace(Host):
         return float(scale), self.setting(self.family.logit_cap) or None
 
     def value_bias(self, block: str, wiring: AttentionWiring) -> Tensor | None:
-        if self.wiring.is_discovered and (
-            wiring.gated or wiring.mixer or self.model is not self.inner
-        ):
-            raise AltiError("This model's values have no bias to move. Leave invariant= out.")
-        if wiring.value:
-            return weights.vector(self.find(f"{block}.{wiring.value}"), "bias")
-        place = self._place(Place("hook_v"), f"{block}.", "attn.hook_v")
-        if place is None or place.linear is None:
-            raise AltiError("This model's values cannot be found. Leave invariant= out.")
-        W_V, total = place.linear()
+        if wiring.value_layer is None:
+            return None
+        layer = self.find(f"{block}.{wiring.value_layer}")
         norm = self.find(f"{block}.{wiring.input_norm}") if wiring.input_norm else None
-        if (shift := weights.vector(norm, "bias")) is not None:
-            total = (shift.to(W_V) @ W_V).float() + (0 if total is None else total)
-        return total if total is None or place.part is None else total[place.part]
+        total = weights.output_for_no_token(layer, norm)
+        if total is None or wiring.value_columns is None:
+            return total
+        return total[list(wiring.value_columns)]
 
     def processing(self) -> tuple[str, ...]:
         return ()
-
-    def hook_points(self) -> dict[str, Any]:
-        raise AltiError("A plain Hugging Face model has no ActivationCache. Leave cache= out.")

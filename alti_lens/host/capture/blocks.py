@@ -248,7 +248,7 @@ class BlockReader:
         return freeze(self.host, self.module(name), u, sigma)
 
     def norms_centre(self) -> bool:
-        if self.host.wiring.is_discovered:
+        if not self.host.wiring.uses_hook_points:
             inside = filter(norms.is_norm, self.host.find(self.block).modules())
             return any(map(norms.centres, inside))
         wiring = self.stack.attention[0]

@@ -28,7 +28,7 @@ def freeze(host: Host, norm: Any, u: Stream, sigma: Tensor | None) -> FrozenNorm
     inner = getattr(norm, "original_component", norm)
     if isinstance(inner, nn.Identity):
         return FrozenNorm()
-    if host.wiring.is_discovered or any(weight.is_meta for weight in inner.parameters()):
+    if not host.wiring.uses_hook_points or any(weight.is_meta for weight in inner.parameters()):
         frozen = norms.measured(inner, u, host.weight.dtype)
         return frozen if sigma is None else replace(frozen, sigma=sigma.to(u).view_as(u[..., :1]))
     weight, centred = weights.vector(inner, "w", "weight"), weights.centres(norm)

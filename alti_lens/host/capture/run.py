@@ -51,7 +51,7 @@ class Run:
         self.ran, self.done = 0, self.skipped  # blocks run, and blocks that need no more reading
         self.ledger, self.stop = checks.Ledger(), EarlyStop()
         tokens = sum(padded.ids.numel() for padded in self.feed.values())
-        self.is_short = tokens <= _SHORT and host.family.tested and not host.hooks
+        self.is_short = tokens <= _SHORT and host.family.has_plain_ending and not host.hooks
         self.is_eager = compat.attention_implementation(host.config) == "eager"
         self.reader: BlockReader | None = None
         self.stream: Stream | None = None
@@ -84,13 +84,15 @@ class Run:
             tapped.add(block)
             # The last MLP mixes nothing. Earlier blocks have vouched for the wiring by then.
             may_end = index == len(self.order) - 1 > 0 and len(stack.attention) == 1
-            may_end = may_end and host.family.tested and not host.hooks
+            may_end = may_end and host.family.has_plain_ending and not host.hooks
             early = partial(self.try_to_end, block, stack)
             for site in blocks.sites(host, stack) if block in read else ():
                 wanted = self.columns is not None or self.last_mlp
-                is_shared = host.family.mlp_holds_attention and site == f"{block}.{stack.mlp}"
-                is_shared |= host.wiring.is_discovered  # Any of them may be changed in place.
-                taps.add(site, early if may_end and not wanted else None, copy=is_shared)
+                taps.add(
+                    site,
+                    early if may_end and not wanted else None,
+                    copy=host.family.writes_in_place,
+                )
             for wiring in stack.attention:
                 # Unread, eager attention is still watched, so that it holds no whole pattern.
                 if not wiring.mixer and (block in read or self.is_eager):
@@ -129,11 +131,10 @@ class Run:
         host, (stack, _) = self.host, self.order[-1]
         shape = self.feed[stack.name].ids.shape
         is_local = host.has_stock_head and host.task.has_vocabulary
-        modules = [host.find(f"{stack.block}.{name}") for name in stack.mlp_modules]
-        if is_local and modules and None not in modules and columns.shape[1] < 0.8 * shape[1]:
-            inside = (part for module in modules for part in module.modules())
-            if all(weights.is_stock(part) for part in inside):
-                taps.thin(modules, columns, shape)
+        if is_local and stack.mlp and not host.wiring.uses_hook_points:
+            mlp = host.find(f"{stack.block}.{stack.mlp}")
+            if columns.shape[1] < 0.8 * shape[1] and all(map(weights.is_stock, mlp.modules())):
+                taps.thin(mlp, columns, shape)
 
     def watch(self, taps: Taps, block: str, stack: StackWiring, wiring: AttentionWiring) -> None:
         batch, dests = self.feed[stack.name].ids.shape
@@ -143,7 +144,7 @@ class Run:
             taps.watch(f"{block}.{wiring.module}", f"{block}.{wiring.z}", (batch, dests, sources))
 
     def replay(self, cache: Cached) -> Readout | None:
-        if not self.host.family.tested:
+        if not self.host.family.has_plain_ending:
             raise AltiError(
                 f"{self.host.model_type} is not among the tested families, so its whole run has "
                 "to be checked, and a cache does not hold all of it. Leave cache= out."
@@ -178,7 +179,11 @@ class Run:
         if self.ran == len(self.order) or not self.is_short:
             self.catch_up()
             self.seen.clear()
-        if self.ran == len(self.order) and self.columns is None and self.host.family.tested:
+        if (
+            self.ran == len(self.order)
+            and self.columns is None
+            and self.host.family.has_plain_ending
+        ):
             self.stop.now()
 
     def catch_up(self) -> None:

@@ -70,8 +70,8 @@ class Taps:
         self._hooks.enter_context(intercept(module, part, lambda u: pick(u, columns)))
         self.narrowed = True
 
-    def thin(self, modules: list[Any], columns: Columns, shape: torch.Size) -> None:
-        """Run these modules, one after another, at those columns alone. The rest get zeros."""
+    def thin(self, module: Any, columns: Columns, shape: torch.Size) -> None:
+        """Run a module at these columns alone. The others get zeros."""
         is_thinned = False
 
         def picked(u: Tensor) -> Tensor | None:
@@ -85,8 +85,8 @@ class Taps:
             index = moved(columns, u.device)[..., None].expand_as(u)
             return u.new_zeros(*shape, u.shape[-1]).scatter_(1, index, u)
 
-        self._hooks.enter_context(intercept(modules[0], "in", picked))
-        self._hooks.enter_context(intercept(modules[-1], "", spread, first=True))
+        self._hooks.enter_context(intercept(module, "in", picked))
+        self._hooks.enter_context(intercept(module, "", spread, first=True))
 
     def get(self, site: str) -> Tensor | None:
         """What the model went on with, after the user's hooks."""
@@ -117,7 +117,7 @@ class Cached:
         self._has_batch = getattr(cache, "has_batch_dim", True)
         # A filtered cache may hold a hook point only under one of its aliases.
         self._names: dict[int, list[str]] = {}
-        for name, point in host.hook_points().items():
+        for name, point in host.hook_points.items():
             self._names.setdefault(id(point), []).append(name)
 
     def get(self, site: str) -> Tensor | None:

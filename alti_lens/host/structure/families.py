@@ -4,9 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .tasks import TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION
-from .wiring import HeadWiring
-
 Version = tuple[int, int]
 
 
@@ -14,14 +11,12 @@ Version = tuple[int, int]
 class Family:
     """A setting is named as in the model's config. One that the config lacks has no effect."""
 
-    wiring: str = "pre-norm"  # its row in the tables of wiring.py
-    plain: str | None = None  # its row for a plain model, where that is another
-    old_names: Mapping[str, str] = field(default_factory=dict)  # of modules, in transformers 4
-    # Only a family whose whole forward pass the tests cover has its runs cut short. Any other
-    # runs to its logits, so that what lies after the last attention is checked too.
-    tested: bool = True
-    # An encoder's heads, by what follows "For" in the name of the model's class.
-    heads: Mapping[str, HeadWiring] = field(default_factory=dict)
+    wiring: str = "pre-norm"  # Its row in the bridge's table in wiring.py.
+    # Whether the tests show that only a norm and the head follow its last block. Then a run may
+    # stop early. Any other family runs to its logits, so that they are checked too.
+    has_plain_ending: bool = True
+    # Whether it may change a tensor in place after we have seen it, so that we must copy it.
+    writes_in_place: bool = False
 
     # Settings that scale or clip what the weights compute.
     branch_scale: str = "residual_multiplier"
@@ -30,8 +25,6 @@ class Family:
     logit_cap: str = "final_logit_softcapping"
     # The first of these that is set says if the unembedding's input is divided by sqrt(d_model).
     scales_features_if: tuple[str, ...] = ()
-    norms_add_one: bool = False  # to their weights
-    mlp_holds_attention: bool = False  # the attention's output is added to the MLP's, in place
 
     # Pairs of a setting and what it usually equals: a value, or another setting. Where one does
     # not, the wiring is discovered.
@@ -50,34 +43,7 @@ class Family:
     old_bridge_differs: bool = False
 
 
-def _encoder(wiring: str, masked: HeadWiring, sentence: HeadWiring) -> Family:
-    heads = {
-        "MaskedLM": masked,
-        "SequenceClassification": replace(sentence, task=TEXT_CLASSIFICATION),
-        "TokenClassification": HeadWiring("classifier", task=TOKEN_CLASSIFICATION),
-    }
-    return Family(wiring, heads=heads)
-
-
-_BERT = _encoder(
-    "bert",
-    HeadWiring(
-        "cls.predictions.decoder",
-        "cls.predictions.transform.dense",
-        norm="cls.predictions.transform.LayerNorm",
-    ),
-    HeadWiring("classifier", "^.pooler.dense", "tanh"),
-)
-_DISTILBERT = _encoder(
-    "distilbert",
-    HeadWiring("vocab_projector", "vocab_transform", norm="vocab_layer_norm"),
-    HeadWiring("classifier", "pre_classifier", "relu"),
-)
-_ROBERTA = _encoder(
-    "bert",
-    HeadWiring("lm_head.decoder", "lm_head.dense", "gelu", "lm_head.layer_norm"),
-    HeadWiring("classifier.out_proj", "classifier.dense", "tanh"),
-)
+_UNLISTED = Family(has_plain_ending=False, writes_in_place=True)
 _T5 = Family(
     "t5",
     unbounded=True,
@@ -95,27 +61,21 @@ _BART = Family(
 
 # By `config.model_type`.
 FAMILIES = {
-    **{name: Family(plain=name) for name in ("gpt2", "gpt_neo", "gpt_neox", "gptj", "phi")},
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "granite"), Family()),
-    **dict.fromkeys(("gpt_oss", "phi3", "olmo"), Family()),
-    "mixtral": Family(old_names={"mlp": "block_sparse_moe"}),
-    "gemma": Family(norms_add_one=True),
-    **dict.fromkeys(("gemma2", "gemma3_text"), Family(plain="sandwich", norms_add_one=True)),
+    **dict.fromkeys(("gpt2", "gpt_neo", "gpt_neox", "gptj", "phi", "phi3", "olmo"), Family()),
+    **dict.fromkeys(("llama", "mistral", "mixtral", "qwen2", "qwen3", "granite"), Family()),
+    **dict.fromkeys(("gpt_oss", "gemma", "gemma2", "gemma3_text"), Family()),
     "opt": Family(
-        "bare-mlp",
-        "opt",
-        usual=(("do_layer_norm_before", True), ("word_embed_proj_dim", "hidden_size")),
+        "bare-mlp", usual=(("do_layer_norm_before", True), ("word_embed_proj_dim", "hidden_size"))
     ),
-    "bloom": Family("bare-mlp", "bloom", unbounded=True),
-    "falcon": Family(plain="falcon", mlp_holds_attention=True),
+    "bloom": Family("bare-mlp", unbounded=True),
+    "falcon": Family(writes_in_place=True),
     "cohere": Family(old_bridge_differs=True),
-    "cohere2": Family(tested=False, old_bridge_differs=True),
+    "cohere2": replace(_UNLISTED, old_bridge_differs=True),
     "olmo2": Family("branch-norm"),
-    "olmo3": Family("branch-norm", tested=False),
-    "bert": replace(_BERT, bridged_since={"MaskedLM": (3, 9)}),
-    "distilbert": _DISTILBERT,
-    "roberta": replace(_ROBERTA, bridged_since={"MaskedLM": (4, 5)}),
-    "xlm-roberta": _ROBERTA,
+    "olmo3": replace(_UNLISTED, wiring="branch-norm"),
+    "bert": Family("bert", bridged_since={"MaskedLM": (3, 9)}),
+    "roberta": Family("bert", bridged_since={"MaskedLM": (4, 5)}),
+    **dict.fromkeys(("distilbert", "xlm-roberta"), Family("bert")),
     "t5": replace(
         _T5,
         scales_features_if=("scale_decoder_outputs", "tie_word_embeddings"),
@@ -131,4 +91,4 @@ FAMILIES = {
 
 
 def family(name: str) -> Family:
-    return FAMILIES.get(name, Family(tested=False))
+    return FAMILIES.get(name, _UNLISTED)

@@ -33,13 +33,14 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """With whatever adapter or quantisation."""
-    inner = compat.children(module).get(
-        "original_module", module
-    )  # inside PEFT's wrapper of a head
-    return type(module).__name__ == "Conv1D" or (
-        hasattr(inner, "in_features") and hasattr(inner, "weight")
-    )
+    """Tell whether a module is a linear layer, with whatever adapter or quantisation."""
+    if type(module).__name__ == "Conv1D":
+        return True
+    if not hasattr(module, "weight"):
+        return False
+    # An adapter wraps the layer, and shows that layer's weight as its own.
+    wrapped = (m for m in module.children() if getattr(m, "weight", None) is module.weight)
+    return hasattr(module, "in_features") or any(map(is_linear, wrapped))
 
 
 def is_quantised(module: nn.Module) -> bool:
@@ -72,13 +73,7 @@ def linear(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
 @torch.no_grad()
 def _measured(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
     """From what the layer does, so with any adapter, quantisation or offloading in it."""
-    parts = list(module.modules())
-    widths = (getattr(m, "in_features", getattr(m, "nx", None)) for m in parts)
-    if (width := next(filter(None, widths), None)) is None:
-        raise AltiError(
-            f"The model has a {type(module).__name__} where a linear layer should be, so its "
-            "output cannot be split. Put the linear layer back, or merge the two."
-        )
+    width = _input_width(module)
     known = [p for p in module.parameters() if not p.is_meta]
     dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
     basis = torch.eye(width + 1, width, dtype=dtype, device=known[0].device if known else "cpu")
@@ -98,6 +93,27 @@ def projection(module: Any, heads: int) -> tuple[Float[Tensor, "head d_head d_mo
     if W_O is None:
         raise AltiError("This attention exposes no W_O, so it cannot be split by head and source.")
     return W_O, vector(module, "b_O")
+
+
+def output_for_no_token(layer: Any, norm: Any) -> Bias:
+    """Give what a linear layer makes of an empty stream: its bias, and that of its norm."""
+    layer, norm = (getattr(part, "original_component", part) for part in (layer, norm))
+    parts = (named for part in (layer, norm) if part for named in part.named_parameters())
+    if (bias := next((u for name, u in parts if name.endswith("bias")), None)) is None:
+        return None
+    device = "cpu" if bias.is_meta else bias.device
+    nothing = torch.zeros(1, 1, _input_width(layer), dtype=bias.dtype, device=device)
+    return layer.forward(nothing if norm is None else norm.forward(nothing)).flatten().float()
+
+
+def _input_width(layer: Any) -> int:
+    widths = (getattr(m, "in_features", getattr(m, "nx", None)) for m in layer.modules())
+    if (width := next(filter(None, widths), None)) is None:
+        raise AltiError(
+            f"The model has a {type(layer).__name__} where a linear layer should be, so its "
+            "output cannot be split. Put the linear layer back, or merge the two."
+        )
+    return width
 
 
 def centres(norm: Any) -> bool:

@@ -1,4 +1,6 @@
-"""Where each shape of block keeps, on each host, the terms of a step. Data only.
+"""Where a block keeps the terms of a step, and tables of that for TransformerLens's models.
+
+A Hugging Face model needs no table: `discovery` finds its wiring.
 
 A site is a module's path, and means that module's output; `path:in` means its input, and
 `path:last` the last item of its output. Paths inside a block start at the block.
@@ -28,6 +30,9 @@ class AttentionWiring:
     residual_scale: float = 1
     gated: bool = False  # whether the heads' outputs are scaled by a gate before `z`
     mixer: str | None = None  # its kind, if it is no attention
+    # The linear layer that makes the values, and which of its outputs they are, head by head.
+    value_layer: str | None = None
+    value_columns: tuple[int, ...] | None = None  # None: all of them, in order.
     inside: tuple[tuple[str, str], ...] = ()  # a mixer's sites, by the names that it is read with
 
 
@@ -45,8 +50,6 @@ class StackWiring:
     residual_scale: float = 1  # before the MLP is added
     has_rest: bool = False  # whether, with no one MLP, all that is not attention counts as that
     is_parallel: bool = False  # whether its two attentions read the same stream
-    # Modules that run one after another, each position by itself, and make up most of the MLP.
-    mlp_modules: tuple[str, ...] = ()
     block: str = ""  # the path, where this is one layer's wiring
     layers: tuple["StackWiring", ...] = ()  # where they were found one by one
 
@@ -73,10 +76,9 @@ class Wiring:
     head: HeadWiring | None
     heads: int = 0  # the most in any layer, where they were counted
     is_even: bool = True  # whether each layer has that many, in a block of its own
-
-    @property
-    def is_discovered(self) -> bool:
-        return bool(self.stacks[0].layers)
+    # Whether its sites are TransformerLens's hook points, which a cache holds. If not, they are
+    # the model's own modules.
+    uses_hook_points: bool = True
 
 
 def is_ordinary(wiring: Wiring) -> bool:
@@ -176,114 +178,6 @@ BRIDGE = {
     "t5": _bridged_translator("mlp.hook_out", post_norm=False),
     "bart": _bridged_translator("mlp.out.hook_out", post_norm=True),
     "mbart": _bridged_translator("mlp.out.hook_out", post_norm=False),
-}
-
-
-# Plain Hugging Face models. Blocks and final norms start at `model.base_model`, written `^`.
-
-
-def _plain(attention: str, value: str | None, out: str, **fields: object) -> AttentionWiring:
-    wiring = AttentionWiring(attention, None, value, f"{out}:in", out, weights=out)
-    return replace(wiring, **fields)  # type: ignore[arg-type]
-
-
-def _plain_decoder(
-    out: str = "self_attn.o_proj",
-    mlp: str = "mlp",
-    blocks: str = "layers",
-    final_norm: str = "norm",
-    input_norm: str | None = "input_layernorm",
-    branch_norm: str | None = None,
-) -> Wiring:
-    """The defaults are Llama's names."""
-    step = _plain(out.rpartition(".")[0], None, out, input_norm=input_norm, branch_norm=branch_norm)
-    stack = StackWiring("decoder", f"^.{blocks}", (step,), mlp, ":in", "", None, f"^.{final_norm}")
-    if mlp == "mlp" or branch_norm:  # OPT has no such module, and BLOOM's adds the residual.
-        stack = replace(stack, mlp_modules=("mlp",))
-    return Wiring("decoder", (stack,), HeadWiring("lm_head"))
-
-
-def _plain_encoder(
-    blocks: str, attention: AttentionWiring, mlp: tuple[str, ...], mlp_norm: str, output: str = ""
-) -> Wiring:
-    stack = StackWiring(
-        "encoder", blocks, (attention,), mlp[-1], ":in", output, mlp_norm, mlp_modules=mlp
-    )
-    return Wiring("encoder", (stack,), None)
-
-
-def _plain_bart(*, post_norm: bool) -> Wiring:
-    def step(name: str) -> AttentionWiring:
-        norm = f"{name}_layer_norm" if post_norm else None
-        cross = name == "encoder_attn"
-        return _plain(name, f"{name}.v_proj", f"{name}.out_proj", norm=norm, cross=cross)
-
-    def stack(name: Stack, *steps: str) -> StackWiring:
-        norms = ("final_layer_norm", None) if post_norm else (None, f"^.{name}.layer_norm")
-        attention = tuple(map(step, steps))
-        return StackWiring(name, f"^.{name}.layers", attention, "fc2", ":in", "", *norms)
-
-    stacks = stack("encoder", "self_attn"), stack("decoder", "self_attn", "encoder_attn")
-    return Wiring("encoder-decoder", stacks, HeadWiring("lm_head"))
-
-
-def _plain_t5(name: Stack, *steps: str) -> StackWiring:
-    attention = tuple(_plain(s, f"{s}.v", f"{s}.o", cross="EncDec" in s) for s in steps)
-    mlp, norm = f"layer.{len(steps)}.DenseReluDense", f"{name}.final_layer_norm"
-    return StackWiring(name, f"{name}.block", attention, mlp, ":in", "", final_norm=norm)
-
-
-_GPT = {"blocks": "h", "final_norm": "ln_f"}
-PLAIN = {
-    "pre-norm": _plain_decoder(),
-    "sandwich": _plain_decoder(
-        mlp="post_feedforward_layernorm", branch_norm="post_attention_layernorm"
-    ),
-    "branch-norm": _plain_decoder(
-        mlp="post_feedforward_layernorm", input_norm=None, branch_norm="post_attention_layernorm"
-    ),
-    "gpt2": _plain_decoder("attn.c_proj", **_GPT, input_norm="ln_1"),
-    "gpt_neo": _plain_decoder("attn.attention.out_proj", **_GPT, input_norm="ln_1"),
-    "gptj": _plain_decoder("attn.out_proj", **_GPT, input_norm="ln_1"),
-    "bloom": _plain_decoder("self_attention.dense", "mlp.dense_4h_to_h", **_GPT),
-    "falcon": _plain_decoder("self_attention.dense", **_GPT),
-    "gpt_neox": _plain_decoder("attention.dense", final_norm="final_layer_norm"),
-    "phi": _plain_decoder("self_attn.dense", final_norm="final_layernorm"),
-    "opt": _plain_decoder(
-        "self_attn.out_proj",
-        "fc2",
-        "decoder.layers",
-        "decoder.final_layer_norm",
-        "self_attn_layer_norm",
-    ),
-    "bert": _plain_encoder(
-        "^.encoder.layer",
-        _plain(
-            "attention.self",
-            "attention.self.value",
-            "attention.output.dense",
-            norm="attention.output.LayerNorm",
-        ),
-        ("intermediate", "output.dense"),
-        "output.LayerNorm",
-    ),
-    "distilbert": _plain_encoder(
-        "^.transformer.layer",
-        _plain("attention", "attention.v_lin", "attention.out_lin", norm="sa_layer_norm"),
-        ("ffn",),
-        "output_layer_norm",
-        output=":last",
-    ),
-    "t5": Wiring(
-        "encoder-decoder",
-        (
-            _plain_t5("encoder", "layer.0.SelfAttention"),
-            _plain_t5("decoder", "layer.0.SelfAttention", "layer.1.EncDecAttention"),
-        ),
-        HeadWiring("lm_head"),
-    ),
-    "bart": _plain_bart(post_norm=True),
-    "mbart": _plain_bart(post_norm=False),
 }
 
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from ....trace import Stack
 from .. import mixers
 from ..wiring import AttentionWiring, StackWiring
-from .tracer import Block, Sum, Term
+from .tracer import Block, Mixing, Sum, Term
 
 
 class Unfit(Exception):
@@ -48,6 +49,7 @@ def layer_wiring(block: Block, name: Stack, path: str, has_source: bool) -> Stac
                     gated=mixing.gated,
                     mixer=mixers.kind(mixing.module),
                     inside=tuple(_inside(mixing.module, names)),
+                    **_values(block, mixing, names),
                 )
             )
             kept = 1
@@ -68,6 +70,39 @@ def _inside(module: nn.Module, names: dict[Any, Any]) -> Iterator[tuple[str, str
         name, colon, part = site.partition(":")
         if isinstance(child := getattr(module, name, None), nn.Module) and child in names:
             yield site, names[child] + colon + part
+
+
+def _values(block: Block, mixing: Mixing, names: dict[Any, Any]) -> dict[str, Any]:
+    """Find the linear layer that makes the values, and the norm that it reads.
+
+    Families pack queries, keys and values in many ways, so the columns are found by their numbers.
+    """
+    if mixing.value is None:
+        return {}
+    by_head = mixing.value.reshape(
+        -1,
+        mixing.heads if mixing.value.ndim == 3 else mixing.value.shape[1],
+        *mixing.value.shape[-2:],
+    )
+    wanted = _column_keys(by_head.transpose(1, 2).flatten(2))
+    inside = set(mixing.module.modules())
+    for term in reversed(block.linears):
+        if term.module not in inside or term.made is None or term.made.ndim != 3:
+            continue
+        found = {key: column for column, key in enumerate(_column_keys(term.made))}
+        if all(key in found for key in wanted):
+            columns = tuple(found[key] for key in wanted)
+            norms = (names.get(read.module) for read in term.source if read.kind == "norm")
+            return {
+                "value_layer": names[term.module],
+                "value_columns": None if columns == tuple(range(term.made.shape[-1])) else columns,
+                "input_norm": next(norms, None),
+            }
+    return {}
+
+
+def _column_keys(u: Float[Tensor, "batch src width"]) -> list[bytes]:
+    return [column.tobytes() for column in u.flatten(0, 1).T.float().cpu().contiguous().numpy()]
 
 
 def _are_parallel(block: Block, steps: list[AttentionWiring]) -> bool:

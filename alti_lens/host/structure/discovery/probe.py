@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .... import compat
-from ....errors import AltiError
+from ....errors import AltiError, log
 from ....trace import Kind, Stack
 from ...intercept.hooks import Survey, intercept
 from .. import remembered
@@ -32,6 +32,7 @@ Forward = Callable[..., Tensor | None]
 def discover(model: Any, inner: Any, survey: Survey, forward: Forward) -> Wiring:
     """Kept until the model's modules, settings or scales change."""
     settings = [v for v in vars(inner.config).values() if isinstance(v, int | float | None)]
+    wiring: Any
     key, scalars, values, wiring = remembered.about(model).discovery or (None, (), (), None)
     if key != (survey.modules, settings) or values != [*map(float, scalars)]:
         try:
@@ -115,7 +116,11 @@ def _discover(model: Any, inner: Any, forward: Forward) -> tuple[Wiring, list[Te
     last = None
     if logits is not None and (logits.ndim == 3 or not task_of(inner).has_vocabulary):
         last = head.head_wiring(groups[-1][-1], tracer.sum_of(logits), task_of(inner), names)
-    return Wiring(kind, tuple(stacks), last, max(counts), is_even), tracer.scalars
+    wiring = Wiring(
+        kind, tuple(stacks), last, heads=max(counts), is_even=is_even, uses_hook_points=False
+    )
+    log.info("Discovered the wiring of %s: %s", type(inner).__name__, stacks[-1].layers[0])
+    return wiring, tracer.scalars
 
 
 def _direction(inner: Any, last: Block) -> Any:
