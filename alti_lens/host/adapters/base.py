@@ -110,6 +110,8 @@ class Host(ABC):
         """Whether the logits are known to be the unembedding's weights times its input."""
         if not self.family.has_plain_ending or self.hooks or self.head.task.embeds:
             return False
+        if not self.head.is_last:
+            return False
         # Any module that holds the unembedding may do more to its output.
         names = self.head.unembed.split(".")
         holders = [self.inner, *(self.find(".".join(names[:k])) for k in range(len(names)))]

@@ -67,6 +67,7 @@ class HeadWiring:
     logit_scale: float | None = None
     logit_cap: float | None = None
     bias: Any = None  # a tensor that is added to the unembedding's output
+    is_last: bool = True  # Whether nothing but those was seen to follow the unembedding.
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,9 @@ def _after(logits: Sum, unembed: Term) -> dict[str, Any]:
         ((term, cap),) = logits.items()
         logits = {inner: factor * cap for inner, factor in term.source.items()}
     bias = next((term.made for term in logits if term.kind == "constant"), None)
-    return {"logit_scale": logits.get(unembed, 1.0), "logit_cap": cap, "bias": bias}
+    is_last = all(term is unembed or term.kind == "constant" for term in logits)
+    scale = logits.get(unembed, 1.0)
+    return {"logit_scale": scale, "logit_cap": cap, "bias": bias, "is_last": is_last}
 
 
 def _pooling(stream: Any, pooled: Tensor) -> Any:
