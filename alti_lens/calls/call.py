@@ -75,10 +75,11 @@ class Call:
             weights=weights.mark(host.weight),
         )
 
-    def about(self, ids: Sequence[int]) -> dict[str, Any]:
-        """The fields that every result has."""
-        info = replace(self._info, bos=ids[0] == self.vocabulary.first_id)
-        return {"_tokens": self.vocabulary.tokens(ids), "info": info}
+    def about(self, *rows: Row | None) -> dict[str, Any]:
+        """Give the fields that every result has, for these rows end to end."""
+        first, *others = (self.vocabulary.tokens_of(row) for row in rows if row)
+        info = replace(self._info, bos=first.ids[0] == self.vocabulary.first_id)
+        return {"_tokens": sum(others, first), "info": info}
 
     @property
     def attended(self) -> int:

@@ -80,10 +80,13 @@ def prepare(
         prompt, reply, inside = given, "", [(skipped, len(given))]
         ids = inputs.one(vocabulary, given, prepend_bos).ids
     elif given and inputs.is_chat(given):
-        prompt, reply = vocabulary.rendered(given)
-        asked = given[:-1] if given[-1]["role"] == "assistant" else given
-        inputs.check_text(prompt, "The prompt")
-        ids, inside = vocabulary.bare(prompt), sources.contents(vocabulary, asked, prompt)[skipped:]
+        inputs.check_chat(given, "The prompt")
+        if given[-1]["role"] == "assistant":
+            rendered, reply = vocabulary.template.prompt_and_reply(given)
+        else:
+            rendered, reply = vocabulary.template.render(given, add_generation_prompt=True), ""
+        prompt, inside = rendered.text, [stretch for stretch, _ in rendered.written][skipped:]
+        ids = vocabulary.bare(prompt)
         inputs.check(vocabulary, ids, "The prompt")
     else:
         raise AltiError("Sources are found in text, so give the prompt as a string or a chat.")

@@ -128,7 +128,7 @@ def ask(
             raise AltiError("This model generates no target. Give a class as the answer, or none.")
         if whole := _of_task(call, row, answer_tokens, incorrect_tokens, pos, metric):
             return whole
-        row = replace(row, reply=0)
+        row = replace(row, reply=None)
     # A chat's last reply is the target, unless the question is about what follows it.
     if (
         row.reply

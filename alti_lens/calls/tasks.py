@@ -9,6 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from alti_lens.text.tokens import Tokens
+
 from ..errors import AltiError
 from ..text.positions import Padded, Row
 from .call import Call
@@ -40,11 +42,7 @@ def _outputs(call: Call, row: Row) -> Float[Tensor, "*dest width"]:
 def span(call: Call, row: Row, text: str | None = None) -> Prediction:
     """The likeliest answer in the context, which is the last text; or `text`, where it is."""
     tokens, logits = call.vocabulary.tokens(row.shown), _outputs(call, row)
-    marks = {call.vocabulary.special_id(name) for name in ("cls", "sep", "bos", "eos", "pad")}
-    runs = groupby(range(len(tokens)), lambda k: tokens.ids[k] in marks)
-    context = [[], *(list(run) for is_mark, run in runs if not is_mark)][-1]
-    if row.types and not row.hidden:
-        context = [k for k in context if row.types[k]]
+    context = _context(call, row)
     if not context:
         raise AltiError('The input has no context to answer from. Give ("question", "context").')
     # As in training, the first token stands for "no answer".
@@ -57,32 +55,47 @@ def span(call: Call, row: Row, text: str | None = None) -> Prediction:
     else:
         inside = tokens.take(context).find(text)
         first, last = (places.index(context[k]) for k in (inside[0], inside[-1]))
-    label = (
-        tokens.text(places[first : last + 1]).strip() if places[last] in context else "no answer"
-    )
+    label = _quoted(row, tokens, places[first], places[last]) if places[last] in context else None
     picks = (places[first], 0), (places[last], 1)
-    return Prediction(label, float(starts[first] * ends[last]), picks)
+    return Prediction(label or "no answer", float(starts[first] * ends[last]), picks)
+
+
+def _context(call: Call, row: Row) -> list[int]:
+    """Find the positions of a pair's second text."""
+    if row.origins:
+        return [k for k, text in enumerate(row.origins.text_of_token) if text == 1]
+    marks = {call.vocabulary.special_id(name) for name in ("cls", "sep", "bos", "eos", "pad")}
+    runs = groupby(range(len(row.shown)), lambda k: row.shown[k] in marks)
+    texts = [list(run) for is_mark, run in runs if not is_mark]
+    return [k for text in texts[1:] for k in text]
+
+
+def _quoted(row: Row, tokens: Tokens, first: int, last: int) -> str:
+    """Spell tokens as the user did. Bare ids can only be decoded."""
+    if row.origins:
+        return row.origins.quote(first, last)
+    return tokens.text(range(first, last + 1)).strip()
 
 
 def entities(call: Call, row: Row, classes: list[str]) -> list[Prediction]:
     """A word's class is that of its first token. A text with no entity is one "O"."""
     tokens, chances = call.vocabulary.tokens(row.shown), _outputs(call, row).softmax(-1)
-    unknown = call.vocabulary.special_id("unk")
-    words = [w for w in tokens.words() if not tokens.special[w[0]] or tokens.ids[w[0]] == unknown]
+    words = (row.origins or tokens).words()
+    words = [word for word in words if not tokens.special[word[0]]]
     best, runs, before = chances.argmax(-1).tolist(), list[tuple[str, list[list[int]]]](), None
     for word in words:
         tag, name = re.fullmatch(r"(?:([BIELSU])-)?(.*)", classes[best[word[0]]], re.S).groups()  # type: ignore[union-attr]
         if name != "O":
-            if tag not in ("I", "E", "L") or name != before:
+            if tag in ("B", "S", "U") or name != before:
                 runs.append((name, []))
             runs[-1][1].append(word)
-        before = name
+        before = None if tag in ("E", "L", "S", "U") else name
     if not words:
         raise AltiError("The input has only special tokens. Give some text.")
 
     def prediction(name: str, run: list[list[int]]) -> Prediction:
         picks = tuple((word[0], best[word[0]]) for word in run)
-        text = tokens.text(k for word in run for k in word).strip()
+        text = _quoted(row, tokens, run[0][0], run[-1][-1])
         chance = sum(float(chances[pick]) for pick in picks) / len(picks)
         return Prediction(f"{name}: {text}" if runs else "O: no entity", chance, picks)
 

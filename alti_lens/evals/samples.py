@@ -116,7 +116,7 @@ def _question(call: Call, record: Record, bos: bool | None) -> Question:
         raise Skip("the text is empty")
     vocabulary = call.vocabulary
     is_decoder = host.kind == "decoder"
-    ids = vocabulary.prompt(text, bos) if is_decoder else vocabulary.sentence(text, None)[0]
+    ids = vocabulary.prompt(text, bos) if is_decoder else vocabulary.sentence(text, None).ids
     if host.n_ctx is not None and len(ids) > host.n_ctx:
         raise Skip("the text is longer than the context")
     inputs.check(vocabulary, ids, record.where)

@@ -100,7 +100,7 @@ def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResu
                     {name: cpu_copy(u[b, real][read].mean()) for name, u in edits.items()}
                 ),
                 _rollout=None if every_layer else matrices[0],
-                **call.about(rows[k].shown),
+                **call.about(rows[k]),
             )
     return in_order(results)
 

@@ -119,7 +119,7 @@ def attribute(
     for question, line in zip(asked, halves, strict=True):
         own = []
         for half in line:
-            about = call.about((half.source.shown if half.source else []) + half.row.shown)
+            about = call.about(half.source, half.row)
             own += [Attribution(**next(fields), method=name(method), **about) for _ in half.goals]
         if question.second:
             own = [sums.added(own, side_by_side=True)]

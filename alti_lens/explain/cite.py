@@ -9,6 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from alti_lens.text.positions import Row
+
 from ..baselines import frozen
 from ..calls import citing, questions
 from ..calls.call import Call, collect, cpu_copy
@@ -104,7 +106,7 @@ def explain(call: Call, case: Answered, method: str) -> Citations:
         _statements=tuple(case.sentences.texts[case.reasoning :]),
         _said=tuple(row for rows in groups for row in rows),
         _target=target,
-        **call.about(case.prompt),
+        **call.about(Row(case.prompt)),
     )
 
 

@@ -142,7 +142,7 @@ def _check_twins(rows: list[Row], twins: list[Row]) -> None:
 
 
 def _groups(call: Call, rows: list[Row], spans: Any, str_tokens: Any) -> list[Grouping]:
-    each: list[Tokens] = [call.vocabulary.tokens(row.shown) for row in rows]
+    each: list[Tokens] = [call.vocabulary.tokens_of(row) for row in rows]
     if str_tokens is not None:
         each = [*map(Tokens.labelled, each, inputs.labels(str_tokens, len(rows)))]
     if spans is None and len({*map(len, each)}) == 1:

@@ -20,7 +20,7 @@ from ..methods import logit, objectives
 from ..methods.chain import Chain
 from ..results import Batch, LogitResult, sums
 from ..results.edits import ByHook
-from ..text import inputs, targets
+from ..text import inputs
 from ..text.positions import Feed
 from ..trace import Objective, Readout, Step, pick
 from ..trace.steps import AttentionStep, EditStep
@@ -104,7 +104,6 @@ def alti_logit(
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
     metric = metrics.resolve(call, direction, metric, at, len(rows))
     lines = questions.per_row(rows, single, **given, metric=metric, target=target, prefix=prefix)
-    targets.warn_of_padding(call.vocabulary, [line["target"] for line in lines])
     asked = [questions.ask(call, **line, language=target_language) for line in lines]
     results = explain(call, asked)
     if str_tokens is not None:  # A target's tokens keep their own labels.
@@ -203,7 +202,7 @@ def _explain(
     cap = None if goals[0][0].metric else head.cap
     for b, question in enumerate(asked):
         source = question.source.shown if question.source else []
-        about: Any = call.about(source + question.row.shown) | {
+        about: Any = call.about(question.source, question.row) | {
             "n_source": len(source),
             "soft_cap": cap,
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress, repeat
 from typing import Any
 
 import torch
@@ -132,12 +133,17 @@ def _given(
     if mask is not None:
         items = [row.shown for row in call.encode(target, attention_mask=mask, what="target")[0]]
     else:
-        targets.warn_of_padding(call.vocabulary, items)
+        items = [_unmasked(item) if inputs.is_encoding(item) else item for item in items]
     names = ["The target"] if single else [f"Row {k} of the target" for k in range(len(rows))]
     return [
         targets.given(call.vocabulary, row, item, language, name)
         for row, item, name in zip(rows, items, names, strict=True)
     ]
+
+
+def _unmasked(encoding: Mapping[str, Any]) -> list[int]:
+    mask = encoding.get("attention_mask") or repeat(1)
+    return list(compress(encoding["input_ids"], mask))
 
 
 def generated(call: Call, rows: list[Row], limit: int, language: str | None) -> list[Target]:
@@ -212,7 +218,7 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
                 edits=ByHook({name: cpu_copy(u[b, :size]) for name, u in edits.items()}),
                 _target=call.vocabulary.tokens(target.ids),
                 _history=call.vocabulary.tokens(history),
-                **call.about(row.shown),
+                **call.about(row),
             )
         )
     return results

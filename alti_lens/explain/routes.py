@@ -95,7 +95,7 @@ def explain(
                 mlp=cpu_copy(mlp[b, :, shown]),
                 pos=places[k],
                 threshold=float(threshold),
-                **call.about(rows[k].shown),
+                **call.about(rows[k]),
             )
     return in_order(results)
 

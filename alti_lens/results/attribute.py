@@ -34,7 +34,8 @@ class Attribution(Scored):
         """By word, or by named spans. Sources add.
 
         Args:
-            spans: names, each with its text or positions. By default, words.
+            spans: names, each with its text or positions; or "messages", for a chat. By default,
+                words.
 
         Returns:
             A result of this kind, with a token for each word or span.

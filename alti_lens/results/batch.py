@@ -159,7 +159,8 @@ class Batch(Shown, Sequence[T]):
         """Each result by word, or by named spans.
 
         Args:
-            spans: names, each with its text or positions. By default, words.
+            spans: names, each with its text or positions; or "messages", for a chat. By default,
+                words.
 
         Returns:
             A batch of the merged results; for a batch of one, that result.

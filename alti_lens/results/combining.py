@@ -105,15 +105,18 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
 
 
 def common_tokens(sequences: list[Tokens]) -> Tokens:
-    def at(k: int) -> tuple[int, str, str, bool, bool]:
-        first = sequences[0]
+    """Label each position with its token, or with the alternatives where the sequences differ."""
+    first = sequences[0]
+
+    def at(k: int) -> tuple:
         strings = [tokens.strings[k] for tokens in sequences]
         if len(set(strings)) == 1:
-            return first.ids[k], first.strings[k], first.pieces[k], first.special[k], first.named[k]
-        space = " " * first.pieces[k][:1].isspace()
-        return -1, _alternatives(strings), space + _alternatives(strings).lstrip(), False, False
+            return tuple(column[k] for column in first._columns)
+        label = _alternatives(strings)
+        piece = f" {label.lstrip()}" if first.pieces[k][:1].isspace() else label.lstrip()
+        return -1, label, piece, False, False, max(tokens.authors[k] for tokens in sequences)
 
-    return Tokens(*zip(*map(at, range(len(sequences[0]))), strict=True))
+    return Tokens(*zip(*map(at, range(len(first))), strict=True))
 
 
 def _alternatives(strings: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from jaxtyping import Float
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..errors import AltiError
 from ..text.tokens import Groups, Span, Tokens
 
-Spans = Mapping[str, Span]
+Spans = Mapping[str, Span] | Literal["messages"]
 REST = "(rest)"
 RESTS = (REST, "(rest of the prefix)")
 
@@ -34,8 +35,16 @@ class Grouping:
                 [side[k] for k in word] for side in sides for word in tokens.take(side).words()
             ]
             return cls.make(tokens, groups)
+        if spans == "messages" and not (spans := tokens.by_author()):
+            raise AltiError(
+                "This result's input was no list of messages. Explain the chat itself, or name "
+                'the spans: {"question": "Who is it?"}.'
+            )
         if not isinstance(spans, Mapping):
-            raise AltiError('Spans are a dict of names to text or positions: {"subject": "keys"}.')
+            raise AltiError(
+                'Spans are "messages", or a dict of names to text or positions: '
+                '{"subject": "keys"}.'
+            )
         named = {name: tokens.find(span) for name, span in spans.items()}
         owner: dict[int, str] = {}
         for name, group in named.items():

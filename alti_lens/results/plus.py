@@ -239,7 +239,8 @@ class PlusResult(Shares):
         """Both sides by word, or the source by named spans.
 
         Args:
-            spans: names, each with its text or positions. By default, words.
+            spans: names, each with its text or positions; or "messages", for a chat. By default,
+                words.
 
         Returns:
             A result of this kind, without the layers' matrices.

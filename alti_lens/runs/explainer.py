@@ -170,7 +170,7 @@ class Explainer:
         if settings.method == "cite":
             citing.require_decoder(self.call)
             check_choice("sources", settings.sources or "passages", (*sources.UNITS, "passages"))
-        self.info = self.call.about(self._job(0, self._trial()).row.ids)["info"]
+        self.info = self.call.about(self._job(0, self._trial()).row)["info"]
 
     def probe(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         """Some of what the model computes for these rows, by which a resumed run knows it."""
@@ -242,7 +242,7 @@ class Explainer:
             metric = (
                 self.metric[cells["row"]] if isinstance(self.metric, list | tuple) else self.metric
             )
-            row = row.without_reply()[0] if answer is None else replace(row, reply=0)
+            row = row.without_reply()[0] if answer is None else replace(row, reply=None)
             return _Job(
                 index,
                 row,

@@ -1,17 +1,24 @@
 """Whatever a user gives as input, as checked rows of ids."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from ..errors import AltiError, warn
+from ..errors import AltiError
+from . import chats, padding
+from .chats import Chat
 from .positions import Row
-from .vocabulary import Chat, Vocabulary
+from .vocabulary import Vocabulary
 
-One = str | tuple[str, str] | Chat | Sequence[int] | Tensor
+One = str | tuple[str, str] | Chat | Mapping[str, Any] | Sequence[int] | Tensor
 Input = One | Sequence[One]
+
+
+_READ = ("input_ids", "attention_mask", "token_type_ids")
+_UNREAD = ("offset_mapping", "special_tokens_mask", "length", "assistant_masks", "labels")
 
 
 def plain(value: Any) -> Any:
@@ -30,16 +37,49 @@ def split(vocabulary: Vocabulary, input: Any, what: str = "input") -> tuple[list
         return [input], True
     if vocabulary.conventions.reads_pairs and _is_pair(input):
         return [input], True
+    if is_encoding(input):
+        return _rows_of(input)
     if isinstance(input, Mapping):
-        raise AltiError(
-            f"The {what} is a mapping. For a tokenizer's output, give its ids and "
-            "attention_mask=; for a chat, give a list of messages."
-        )
+        raise AltiError(f"The {what} is a mapping without input_ids. For a chat, give a list.")
     if not isinstance(input, Sequence) or isinstance(input, bytes):
         raise _wrong_type(input, f"The {what}")
     if not input:
         raise AltiError(f"The {what} is empty. Give some text or token ids.")
-    return [plain(item) for item in input], False
+    _refuse_str_tokens(vocabulary, input, what)
+    each = (_rows_of(item)[0] if is_encoding(item) else [plain(item)] for item in input)
+    return [item for items in each for item in items], False
+
+
+def is_encoding(value: Any) -> bool:
+    """Tell whether this is what a tokenizer, a chat template or a processor returns."""
+    return isinstance(value, Mapping) and "input_ids" in value
+
+
+def _rows_of(encoding: Mapping[str, Any]) -> tuple[list[Any], bool]:
+    """Split a tokenizer's output into one for each row, and tell whether it was for one text."""
+    if unknown := set(encoding) - {*_READ, *_UNREAD}:
+        raise AltiError(
+            f"The input holds {sorted(unknown)}, which this model's explanation would not see. "
+            f"Give only {', '.join(_READ)}."
+        )
+    columns = {name: plain(encoding[name]) for name in _READ if name in encoding}
+    if is_ids(columns["input_ids"]):
+        return [columns], True
+    lines = zip(*columns.values(), strict=True)
+    return [dict(zip(columns, map(plain, line), strict=True)) for line in lines], False
+
+
+def _refuse_str_tokens(vocabulary: Vocabulary, items: Sequence[Any], what: str) -> None:
+    """Refuse the tokens of one text, which would pass for a batch of very short prompts."""
+    if len(items) < 2 or vocabulary.optional is None or not all(type(s) is str for s in items):
+        return
+    starts_marked = items[0] in vocabulary.tokenizer.all_special_tokens
+    runs_on = not items[0].startswith(" ") and any(item.startswith(" ") for item in items)
+    if starts_marked or (runs_on and all(len(vocabulary.bare(item)) <= 2 for item in items)):
+        raise AltiError(
+            f"The {what} looks like the tokens of one text, as from to_str_tokens, and each would "
+            "be explained as a prompt of its own. Give the text, or its token ids."
+        )
 
 
 def encode(
@@ -58,6 +98,15 @@ def encode(
         )
     masks = _per_token("attention_mask", attention_mask, len(items))
     types = _per_token("token_type_ids", token_type_ids, len(items))
+    for k, item in enumerate(items):
+        if is_encoding(item):
+            items[k], masks[k] = item["input_ids"], masks[k] or item.get("attention_mask")
+            types[k] = types[k] or item.get("token_type_ids")
+    unmasked = [k for k, item in enumerate(items) if item and is_ids(item) and masks[k] is None]
+    if unmasked:
+        found = padding.masks(vocabulary, [[*map(plain, items[k])] for k in unmasked])
+        for k, mask in zip(unmasked, found, strict=True):
+            masks[k] = mask
     rows = []
     for k, item in enumerate(items):
         name = f"The {what}" if single else f"Row {k} of the {what}"
@@ -68,12 +117,9 @@ def encode(
             row = _masked(row, _fitted("attention_mask", _binary(masks[k]), row, name), name)
         check(vocabulary, row.ids, name)
         rows.append(_with_usable_types(vocabulary, row))
-    if attention_mask is None:
-        given = [row.ids for row, item in zip(rows, items, strict=True) if is_ids(item)]
-        warn_of_padding(vocabulary, given, "attention_mask")
     if prepend_bos and any(row.ids[0] != vocabulary.first_id for row in rows) and is_ids(items[0]):
-        warn(
-            "Ids are used as given, so prepend_bos=True added nothing. Put the BOS id in yourself."
+        raise AltiError(
+            "Ids are used as given, and these have no BOS. Put its id in, or leave prepend_bos out."
         )
     return rows, single
 
@@ -114,22 +160,62 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
     if is_ids(item):
         return Row([plain(id) for id in item])
     if is_chat(item):
-        prompt, reply = vocabulary.chat(item)
-        return Row(prompt + reply, reply=len(reply))
+        return _chat(vocabulary, item, name)
     if not isinstance(item, str) and not (vocabulary.conventions.reads_pairs and _is_pair(item)):
         raise _wrong_type(item, name)
     texts = [item] if isinstance(item, str) else item
     for text in texts:
         check_text(text if kind == "decoder" else text.strip(), name)
-    if kind == "decoder" and isinstance(item, str):
+    is_prompt = vocabulary.conventions.generates or prepend_bos is not None
+    if kind == "decoder" and isinstance(item, str) and is_prompt:
         return Row(vocabulary.prompt(item, prepend_bos))
-    ids, types = vocabulary.sentence(texts[0], texts[1] if len(texts) > 1 else None)
+    row = vocabulary.sentence(texts[0], texts[1] if len(texts) > 1 else None)
     mask = getattr(vocabulary.tokenizer, "mask_token", None)
     before_masks = tuple(part for text in texts if mask for part in text.split(mask)[:-1])
     apart = texts if vocabulary.conventions.embeds and len(texts) > 1 else ()
     halves = tuple(one(vocabulary, text) for text in apart)
-    types = types if vocabulary.conventions.segments > 1 else None
-    return Row(ids, types, before_masks=before_masks, halves=halves)
+    return replace(row, before_masks=before_masks, halves=halves)
+
+
+def check_chat(messages: Chat, name: str) -> None:
+    """Refuse a chat of which the template would lose a part without a word."""
+    for k, message in enumerate(messages):
+        if "role" not in message or not {"content", "tool_calls"} & message.keys():
+            raise AltiError("Each chat message needs a 'role', and a 'content' or 'tool_calls'.")
+        for part in chats.parts_of(message):
+            if part.get("type", "text") != "text":
+                raise AltiError(
+                    f"{name} has a part of the type {part['type']!r} in message {k}, and this "
+                    "model reads only text. Take it out."
+                )
+            check_text(part.get("text") or " ", f"Message {k}")
+
+
+def _chat(vocabulary: Vocabulary, messages: Chat, name: str) -> Row:
+    """Tokenise a chat as the model's usual call does."""
+    check_chat(messages, name)
+    template = vocabulary.template
+    has_reply = messages[-1]["role"] == "assistant"
+    # A reward model or an embedder reads the closed chat.
+    if not vocabulary.conventions.generates or (template.ending and not has_reply):
+        return vocabulary.row_of(template.render(messages, **template.ending))
+    if not has_reply:
+        return vocabulary.row_of(template.render(messages, add_generation_prompt=True))
+    if any(template.ending.values()):  # The user says that this message is no target.
+        return vocabulary.row_of(template.render(messages, **template.ending))
+    rendered, said = template.prompt_and_reply(messages)
+    prompt = vocabulary.row_of(rendered)
+    if not said:
+        return prompt
+    reply = vocabulary.after(prompt.ids, said)
+    author = f"{len(messages) - 1}: assistant"
+    row = Row(
+        prompt.ids + reply, authors=prompt.authors and prompt.authors + (author,) * len(reply)
+    )
+    if not messages[-1].get("tool_calls"):
+        with suppress(AltiError):  # transformers cannot continue a message that a template cuts.
+            row = vocabulary.row_of(template.render(messages, continue_final_message=True))
+    return replace(row, reply=(prompt, reply))
 
 
 def _is_pair(item: Any) -> bool:
@@ -137,7 +223,8 @@ def _is_pair(item: Any) -> bool:
 
 
 def is_chat(item: Any) -> bool:
-    return isinstance(item, list | tuple) and all(isinstance(m, Mapping) for m in item)
+    is_list = isinstance(item, list | tuple)
+    return is_list and all(isinstance(m, Mapping) and not is_encoding(m) for m in item)
 
 
 def _wrong_type(item: Any, name: str) -> AltiError:
@@ -187,7 +274,9 @@ def _masked(row: Row, mask: list[int], name: str) -> Row:
     kept = slice(before, len(mask) - after)
     hidden = frozenset(k for k, shown in enumerate(mask[kept]) if not shown)
     types = row.types and row.types[kept]
-    return replace(row, ids=row.ids[kept], types=types, hidden=hidden, margins=(before, after))
+    authors, origins = row.authors[kept], None if before or after or hidden else row.origins
+    row = replace(row, ids=row.ids[kept], types=types, authors=authors, origins=origins)
+    return replace(row, hidden=hidden, margins=(before, after))
 
 
 def _with_usable_types(vocabulary: Vocabulary, row: Row) -> Row:
@@ -200,32 +289,6 @@ def _with_usable_types(vocabulary: Vocabulary, row: Row) -> Row:
             "Leave them out."
         )
     return row
-
-
-def warn_of_padding(
-    vocabulary: Vocabulary, rows: list[list[int]], mask: str, may_end: bool = False
-) -> None:
-    """`may_end` is for a target, whose last token may well be the end token."""
-    pad, eos = vocabulary.special_id("pad"), vocabulary.special_id("eos")
-    # Where a tokenizer has no padding token, people pad with its end token, or with zeros.
-    fillers = {pad} if pad is not None or vocabulary.kind != "decoder" else {eos}
-    rectangular = len(rows) > 1 and len({*map(len, rows)}) == 1
-    fillers |= {0} if rectangular and not all(0 in (ids[0], ids[-1]) for ids in rows) else set()
-
-    def padded(ids: list[int], filler: Any) -> bool:
-        is_bos = filler == vocabulary.first_id and (
-            not rectangular or all(r[0] == filler for r in rows)
-        )
-        start, end = [filler] * (1 + is_bos), [filler] * (1 + (may_end and filler == eos))
-        return len(ids) > 1 and (
-            ids[-len(end) :] == end or (ids[: len(start)] == start and not may_end)
-        )
-
-    if any(padded(ids, filler) for ids in rows for filler in fillers):
-        warn(
-            f"These ids look padded, but there is no {mask}, so the padding is explained as "
-            f"text. Pass {mask}= (all ones, if it is text), or give a list of strings."
-        )
 
 
 def labels(str_tokens: Any, rows: int) -> list[list[str]]:

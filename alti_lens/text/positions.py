@@ -6,7 +6,8 @@ counts padding and masked tokens too. Only `Padded` knows both.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,6 +19,28 @@ from ..trace import Columns
 
 
 @dataclass(frozen=True)
+class Origins:
+    """What the tokenizer says of each token of one text, or of a pair."""
+
+    texts: tuple[str, ...]
+    text_of_token: list[int | None]  # None for a token that the tokenizer added.
+    word_of_token: list[int | None]
+    characters: list[tuple[int, int]]
+
+    def words(self) -> list[list[int]]:
+        """Give the positions of each word."""
+        owners = list(zip(self.text_of_token, self.word_of_token, strict=True))
+        runs = groupby(range(len(owners)), owners.__getitem__)
+        return [list(run) for (text, _), run in runs if text is not None]
+
+    def quote(self, first: int, last: int) -> str:
+        """Cut the whole words from one position to another out of their text."""
+        words = [word for word in self.words() if word[-1] >= first and word[0] <= last]
+        start, stop = self.characters[words[0][0]][0], self.characters[words[-1][-1]][1]
+        return self.texts[self.text_of_token[first] or 0][start:stop].strip()
+
+
+@dataclass(frozen=True)
 class Row:
     ids: list[int]
     types: list[int] | None = None
@@ -25,8 +48,13 @@ class Row:
     hidden: frozenset[int] = frozenset()
     # The padding that the user put before and after it.
     margins: tuple[int, int] = (0, 0)
-    # How many of the last ids are the assistant's reply, in a chat that ends with one.
-    reply: int = 0
+    # For a chat that ends with the assistant's message, which `ids` leave open as a prefill: the
+    # prompt of that message, and its own ids.
+    reply: tuple["Row", list[int]] | None = None
+    # Who wrote each of the first ids, as in `Tokens`, where that is known.
+    authors: tuple[str, ...] = ()
+    # For an encoder's or a task head's text: where each id came from.
+    origins: Origins | None = None
     # For an encoder, the text before each of its masks: ids lose the space there.
     before_masks: tuple[str, ...] = ()
     # For an embedder, each text of a pair as a row of its own.
@@ -37,8 +65,8 @@ class Row:
         return [id for k, id in enumerate(self.ids) if k not in self.hidden]
 
     def without_reply(self) -> tuple["Row", list[int]]:
-        end = len(self.ids) - self.reply
-        return replace(self, ids=self.ids[:end], reply=0), self.ids[end:]
+        """Give the prompt and the reply of a chat, or else this row and no ids."""
+        return self.reply or (self, [])
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,13 @@ from typing import Any
 import sentencex
 
 from ..errors import AltiError, check_choice
+from .chats import Stretch
 from .tokens import Groups
-from .vocabulary import Chat, Vocabulary
 
-Stretch = tuple[int, int]  # of characters
 _PARAGRAPH = re.compile(r"\n\s*\n")
 # A line's end is a sentence's too, unless the text is merely wrapped there.
 _LINE = re.compile(r"\n\s*\n|(?<=[.!?:\u3002])[^\S\n]*\n|\n(?=\w+:\s|\s*[-*#|])")
 _REASONING_ENDS = re.compile(r"</think>|\[/THINK]|<\|channel\|>final<\|message\|>")
-_MARK = "\ue000{}\ue001"
 
 
 @dataclass(frozen=True)
@@ -49,33 +47,6 @@ UNITS: dict[str, Any] = {
     "paragraphs": lambda text: _trimmed(text, _between(_PARAGRAPH, text)),
     "messages": lambda text: _trimmed(text, [(0, len(text))]),
 }
-
-
-def contents(vocabulary: Vocabulary, messages: Chat, prompt: str) -> list[Stretch]:
-    """Where the messages stand in the rendered prompt. The rest is the template's own.
-
-    The template is rendered once more with marks for messages, so that none is mistaken for it.
-    """
-    texts = [message["content"] for message in messages]
-    if not all(isinstance(text, str) for text in texts):
-        raise AltiError("To be cited, each message's content must be a string.")
-    marked = [{**message, "content": _MARK.format(k)} for k, message in enumerate(messages)]
-    parts = re.split(_MARK.format(r"(\d+)"), vocabulary.templated(marked, opens_reply=True))
-    stretches, cursor = [], 0
-    for template, k in zip(parts[::2], parts[1::2], strict=False):
-        if (start := prompt.find(template.strip(), cursor)) >= 0:
-            cursor = start + len(template.strip())
-        # Templates drop the reasoning of earlier turns.
-        for text in (texts[int(k)].strip(), texts[int(k)].rpartition("</think>")[2].strip()):
-            if (start := prompt.find(text, cursor)) >= 0:
-                stretches.append((start, cursor := start + len(text)))
-                break
-        else:
-            raise AltiError(
-                f"The chat template rewrites message {k}, so its text cannot be cited. Give the "
-                "rendered prompt as a string, and the passages as sources=."
-            )
-    return stretches
 
 
 def choose(

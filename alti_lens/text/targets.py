@@ -1,11 +1,10 @@
 """What a model is made to say, and the decoder input that goes with it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import AltiError
-from . import inputs
+from . import inputs, padding
 from .positions import Row
 from .vocabulary import Conventions, Vocabulary
 
@@ -28,7 +27,7 @@ def given(
 ) -> Target:
     conventions = vocabulary.conventions
     if inputs.is_ids(item):
-        ids = [inputs.plain(id) for id in item]
+        ids = _as_labels(vocabulary, source, [inputs.plain(id) for id in item])
     elif not isinstance(item, str):
         raise AltiError(f"{name} must be text or token ids, not {type(item).__name__}.")
     elif vocabulary.kind == "decoder":
@@ -38,6 +37,7 @@ def given(
         inputs.check_text(item.strip(), name)
         ids = vocabulary.translation(item, language)
     inputs.check(vocabulary, ids, name)
+    _refuse_unknown(vocabulary, ids, item, name)
     if vocabulary.kind == "decoder":
         return Target(ids)
     # mBART starts from its labels' last token: the end of sentence, or the language tag.
@@ -46,6 +46,39 @@ def given(
         ids[-1] if conventions.starts_from_last_label and ends_on_marker else _start(conventions)
     )
     return Target(ids, start, count_forced(vocabulary, ids))
+
+
+def _as_labels(vocabulary: Vocabulary, source: Row, ids: list[int]) -> list[int]:
+    """Take off what `generate` returns round its output: the prompt or start token, and padding."""
+    if vocabulary.kind == "decoder":
+        start, stop = source.margins[0], source.margins[0] + len(source.ids)
+        if len(ids) > stop + source.margins[1] and ids[start:stop] == source.ids:
+            ids = ids[stop + source.margins[1] :]
+    else:
+        # Where the start token is a language tag or a BOS, labels start with it too.
+        only_starts = vocabulary.special_id("pad"), vocabulary.special_id("eos")
+        if len(ids) > 1 and ids[0] == vocabulary.conventions.decoder_start in only_starts:
+            ids = ids[1:]
+    return padding.without_padding(vocabulary, ids)
+
+
+def _refuse_unknown(vocabulary: Vocabulary, ids: list[int], given: Any, name: str) -> None:
+    if vocabulary.unknown not in ids:
+        return
+    tokens = vocabulary.tokens(ids)
+    words = [k for k in range(len(ids)) if not tokens.special[k] and tokens.pieces[k].strip()]
+    known = [k for k in words if ids[k] != vocabulary.unknown]
+    if isinstance(given, str):  # One unknown token may stand for a whole sentence.
+        is_mostly_known = 2 * len("".join(tokens.text(known).split())) >= len(
+            "".join(given.split())
+        )
+    else:
+        is_mostly_known = 2 * len(known) >= len(words)
+    if not is_mostly_known:
+        raise AltiError(
+            f"{name} is mostly outside the model's vocabulary, so it would read unknown tokens in "
+            "its place. Use a model that knows this language."
+        )
 
 
 def opening(vocabulary: Vocabulary, language: str | None) -> list[int]:
@@ -86,8 +119,3 @@ def count_forced(vocabulary: Vocabulary, ids: list[int]) -> int:
     elif vocabulary.conventions.target_opens_with_bos:
         tags.add(vocabulary.special_id("bos"))
     return int(ids[0] in tags and len(ids) > 1)
-
-
-def warn_of_padding(vocabulary: Vocabulary, items: Sequence[Any]) -> None:
-    given = [list(item) for item in map(inputs.plain, items) if inputs.is_ids(item)]
-    inputs.warn_of_padding(vocabulary, given, "target_mask", may_end=True)

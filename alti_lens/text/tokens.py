@@ -11,6 +11,7 @@ from ..errors import AltiError
 # Text to look for, or positions.
 Span = str | int | slice | Iterable[int]
 Groups = list[list[int]]
+USER = "user"  # The author of text that stands in no message of a chat.
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,14 @@ class Tokens:
     pieces: tuple[str, ...]
     special: tuple[bool, ...]
     named: tuple[bool, ...]  # whether it stands for a span that the user named
+    # Who wrote each: a chat's message, such as "1: user"; `USER`; or "" for the tokenizer and the
+    # chat template. By default `USER` wrote all but the special tokens.
+    authors: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.authors:
+            authors = tuple("" if special else USER for special in self.special)
+            object.__setattr__(self, "authors", authors)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -30,7 +39,7 @@ class Tokens:
 
     @property
     def _columns(self) -> tuple[tuple, ...]:
-        return self.ids, self.strings, self.pieces, self.special, self.named
+        return self.ids, self.strings, self.pieces, self.special, self.named, self.authors
 
     def take(self, positions: Sequence[int]) -> "Tokens":
         return Tokens(*(tuple(column[k] for k in positions) for column in self._columns))
@@ -60,26 +69,39 @@ class Tokens:
         return [k for k in range(len(self)) if self.special[k] or (k == 0 and not self.named[k])]
 
     def merged(self, groups: Groups, names: Mapping[int, str]) -> "Tokens":
-        """One token for each group. `names` are by a group's first position."""
+        """Make one token of each group. `names` are by a group's first position."""
         rows = []
         for group in groups:
             first, text = group[0], self.text(group)
+            author = next(filter(None, (self.authors[k] for k in group)), "")
             if first in names:
-                rows.append(
-                    (-1, names[first], " " * text[:1].isspace() + names[first], False, True)
-                )
+                piece = f" {names[first]}" if text[:1].isspace() else names[first]
+                rows.append((-1, names[first], piece, False, True, author or USER))
             elif len(group) > 1:
-                rows.append((-1, text, text, False, False))
+                rows.append((-1, text, text, False, False, author))
             else:
                 rows.append(tuple(column[first] for column in self._columns))
         return Tokens(*zip(*rows, strict=True))
+
+    def by_author(self) -> dict[str, list[int]]:
+        """Give the positions of each of a chat's messages."""
+        positions: dict[str, list[int]] = {}
+        for k, author in enumerate(self.authors):
+            if author not in ("", USER):
+                positions.setdefault(author, []).append(k)
+        return positions
 
     def words(self, *, at_spaces_only: bool = False) -> Groups:
         """Special tokens stand alone. So do punctuation and ideographs, unless `at_spaces_only`."""
         groups: Groups = []
         text = ""
         for k, piece in enumerate(self.pieces):
-            if k == 0 or self.special[k] or self.special[k - 1]:
+            if (
+                k == 0
+                or self.special[k]
+                or self.special[k - 1]
+                or (piece and self.authors[k] != self.authors[k - 1])
+            ):
                 starts = True
             elif not piece or text == " ":
                 starts = False

@@ -3,17 +3,20 @@
 import functools
 import re
 import threading
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
-from ..errors import AltiError, warn
-from ..trace import Kind
-from .tokens import Tokens
+from alti_lens.text.positions import Origins, Row
 
-Chat = Sequence[Mapping[str, Any]]
+from ..errors import AltiError
+from ..trace import Kind
+from . import chats
+from .tokens import USER, Tokens
+
 _PARTIAL = "\ufffd"
 _WORD_START = "\u2581"
 _PIECE, _MOST_TOKENS = 50_000, 2**19
@@ -40,6 +43,7 @@ class Conventions:
     forced_first: int | None  # a first target token that the model has no choice in
     starts_from_last_label: bool
     target_opens_with_bos: bool
+    generates: bool = True  # whether its head predicts tokens
     reads_pairs: bool = False  # whether a tuple of two texts is one input
     embeds: bool = False  # whether each of those is then embedded by itself
 
@@ -133,8 +137,17 @@ class Vocabulary:
         ids = list(takewhile(self.special_ids.__contains__, self._encoded(text="a")["input_ids"]))
         return ids if set(ids) - {self.special_id("bos"), self.special_id("unk")} else []
 
+    @functools.cached_property
+    def closing(self) -> list[int]:
+        """What the tokenizer puts after every text, unless the model is to go on from there."""
+        if self.optional is None or (self.kind == "decoder" and self.conventions.generates):
+            return []
+        ids = self._encoded(text="a")["input_ids"]
+        return list(takewhile(self.special_ids.__contains__, reversed(ids)))[::-1]
+
     def prompt(self, text: str, prepend_bos: bool | None) -> list[int]:
-        ids, bos = self.bare(text), self.special_id("bos")
+        """Give a decoder's ids for a text, with never more than one BOS."""
+        ids, bos = self.bare(text) + self.closing, self.special_id("bos")
         opening = self._opening or ([] if bos is None else [bos])
         if prepend_bos and not opening:
             raise AltiError("This model has no BOS token. Leave prepend_bos out.")
@@ -144,54 +157,60 @@ class Vocabulary:
                 prepend_bos = prepend_bos or self._encoded(text="a")["input_ids"][0] == bos
         return opening + ids if prepend_bos and ids[: len(opening)] != opening else ids
 
-    def chat(self, messages: Chat) -> tuple[list[int], list[int]]:
-        """The prompt, and the assistant's reply to it if that is the last message."""
-        prompt, reply = self.rendered(messages)
-        ids = self.bare(prompt)
-        return ids, self.after(ids, reply) if reply else []
+    @functools.cached_property
+    def template(self) -> chats.Template:
+        return chats.Template(self.tokenizer, self.chat_options)
 
-    def rendered(self, messages: Chat) -> tuple[str, str]:
-        if not getattr(self.tokenizer, "chat_template", None):
-            raise AltiError("This model has no chat template. Give its prompt as a string.")
-        if not all({"role", "content"} <= message.keys() for message in messages):
-            raise AltiError("Each chat message needs a 'role' and a 'content'.")
-        if messages[-1]["role"] != "assistant":
-            return self.templated(messages, True), ""
-        if not isinstance(said := messages[-1]["content"], str):
-            raise AltiError("The content of the assistant's last message must be a string.")
-        prompt, whole = self.templated(messages[:-1], True), self.templated(messages, False)
-        if not said.strip():
-            return prompt, ""
-        # Templates may trim a message, or put something of their own before it.
-        start = whole.find(said.strip(), len(prompt)) if whole.startswith(prompt) else -1
-        if (start := whole.rfind(said.strip()) if start < 0 else start) < 0:
-            return prompt, said
-        prompt = prompt if whole[len(prompt) : start].isspace() else whole[:start]
-        prompt = prompt.rstrip(" ")  # A space belongs to the word after it.
-        return prompt, whole[len(prompt) : start + len(said.strip())]
+    @functools.cached_property
+    def _template_words(self) -> tuple[list[str], list[str]]:
+        has_template = getattr(self.optional, "chat_template", None)
+        return self.template.own_words() if has_template else ([], [])
 
-    def templated(self, messages: Chat, opens_reply: bool) -> str:
-        options = {**self.chat_options, "tokenize": False, "add_generation_prompt": opens_reply}
-        try:
-            return str(self.tokenizer.apply_chat_template(list(messages), **options))
-        except Exception as error:  # A template is a program, and raises what it likes.
-            raise AltiError(
-                f"The model's chat template refuses this chat ({error}). Check the roles, their "
-                "order, and that each content is a string."
-            ) from error
+    def written_in(self, text: str) -> list[chats.Stretch] | None:
+        """Find what the user wrote in a rendered chat. None for any other text."""
+        bos = getattr(self.optional, "bos_token", None) or ""
+        for start in (0, len(bos)) if text.startswith(bos) else (0,):
+            if (found := chats.written_in(text[start:], *self._template_words)) is not None:
+                return [(start + a, start + b) for a, b in found]
+        return None
 
-    def sentence(self, text: str, pair: str | None) -> tuple[list[int], list[int] | None]:
-        """Ids with the tokenizer's special tokens, and the segment of each."""
+    def row_of(self, rendered: chats.Rendered) -> Row:
+        """Tokenise a rendered chat, which holds all its special tokens already."""
+        ids = self.bare(rendered.text)
+        if not self.tokenizer.is_fast:
+            return Row(ids)
+        return Row(ids, authors=_authors(self.offsets(rendered.text), rendered.written))
+
+    def tokens_of(self, row: Row) -> Tokens:
+        """Label a row's tokens, with who wrote each."""
+        tokens = self.tokens(row.shown)
+        known = [author for k, author in enumerate(row.authors) if k not in row.hidden]
+        if not known and (written := self.written_in("".join(tokens.pieces))) is not None:
+            characters = pairwise([0, *accumulate(map(len, tokens.pieces))])
+            known = list(_authors(list(characters), [(stretch, USER) for stretch in written]))
+        authors = [usual and own for usual, own in zip(tokens.authors, known, strict=False)]
+        authors += tokens.authors[len(authors) :]
+        if tokens.ids[0] == self.first_id:
+            authors[0] = ""
+        return replace(tokens, authors=tuple(authors))
+
+    def sentence(self, text: str, pair: str | None) -> Row:
+        """Tokenise one text or a pair, with the tokenizer's own special tokens."""
         if self.source_language is None and str(getattr(self.optional, "src_lang", "")).startswith(
             "en"
         ):
-            warn(
-                f"The source is tagged {self.tokenizer.src_lang}, which is only the tokenizer's "
-                "default. Name its language with source_language= or --source-language."
+            raise AltiError(
+                f"The source would be tagged {self.tokenizer.src_lang}, which is only the "
+                "tokenizer's default. Name its language with source_language=."
             )
         with self._tagged("src_lang", self.source_language):
             encoded = self._encoded(text=text, text_pair=pair)
-        return list(encoded["input_ids"]), encoded.get("token_type_ids")
+        origins = None
+        if self.tokenizer.is_fast:
+            (found,), texts = encoded.encodings, (text,) if pair is None else (text, pair)
+            origins = Origins(texts, found.sequence_ids, found.word_ids, found.offsets)
+        types = encoded.get("token_type_ids") if self.conventions.segments > 1 else None
+        return Row(list(encoded["input_ids"]), types, origins=origins)
 
     def after(self, context: Sequence[int] | str, text: str) -> list[int]:
         """The ids that the tokenizer gives `text` where it follows `context`."""
@@ -284,12 +303,16 @@ class Vocabulary:
                         break
                 else:
                     pieces[start] = self._as_bytes(ids[start])
-        special = tuple(id in self.special_ids and id != self._unknown for id in ids)
+        special = tuple(id in self.special_ids and id != self.unknown for id in ids)
         strings = tuple(string for string, _ in labels)
-        return Tokens(tuple(ids), strings, tuple(pieces), special, (False,) * len(ids))
+        mask = self.special_id("mask")
+        authors = tuple(
+            "" if s and id != mask else USER for id, s in zip(ids, special, strict=True)
+        )
+        return Tokens(tuple(ids), strings, tuple(pieces), special, (False,) * len(ids), authors)
 
     @functools.cached_property
-    def _unknown(self) -> int | None:
+    def unknown(self) -> int | None:
         """The unknown token stands for text, unless it doubles as a marker."""
         id = self.special_id("unk")
         return None if id in (self.special_id("bos"), self.special_id("eos")) else id
@@ -320,3 +343,14 @@ class Vocabulary:
 def is_usable(tokenizer: Any) -> bool:
     """From a folder without tokenizer files, transformers 5 builds one that knows no text."""
     return tokenizer is not None and len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
+
+
+def _authors(
+    characters: Sequence[chats.Stretch], written: list[tuple[chats.Stretch, str]]
+) -> tuple[str, ...]:
+    """Give each token the author of the stretch that it overlaps, or else ""."""
+    starts, authors = [start for (start, _), _ in written], []
+    for start, stop in characters:
+        k = bisect_right(starts, max(start, stop - 1)) - 1
+        authors.append(written[k][1] if k >= 0 and start < written[k][0][1] else "")
+    return tuple(authors)

@@ -218,6 +218,7 @@ class Host(ABC):
             special_ids={k: self.setting(f"{k}_token_id") for k in ("bos", "eos", "pad")},
             decoder_start=self.setting("decoder_start_token_id", start),
             forced_first=getattr(generation, "forced_bos_token_id", None),
+            generates=self.wiring.head is not None and self.task.has_vocabulary,
             reads_pairs=self.kind == "encoder" or not self.task.has_vocabulary,
             embeds=self.task.embeds,
             starts_from_last_label=self.family.starts_from_last_label,
