@@ -48,3 +48,9 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
 def check_count(name: str, value: object) -> None:
     if not isinstance(value, Integral) or int(value) < 1:
         raise AltiError(f"{name}={value!r} must be a whole number of at least 1.")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an error is one of the ways in which torch or Python runs out of memory."""
+    words = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+    return type(error).__name__.endswith("MemoryError") or any(word in str(error) for word in words)

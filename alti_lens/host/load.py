@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from alti_lens.errors import log
+
 from .. import compat
 from ..compat import version
 from ..errors import AltiError
@@ -32,7 +34,7 @@ def load(
     Args:
         name_or_path: a name on the Hub, one of TransformerLens's short names, or a folder, which
             may hold a PEFT adapter. A model object is checked, and returned as it is.
-        device: by default CUDA, else MPS, else the CPU.
+        device: by default CUDA, else the CPU. Ask for "mps" by name.
         dtype: float32 by default. Half precision moves ALTI, by up to 0.44 on Pythia.
         revision: a branch, tag or commit on the Hub.
         trust_remote_code: let the checkpoint's own code run.
@@ -92,6 +94,8 @@ def _stays_plain(model: Any) -> bool:
     has_logits = host.wiring.head is not None and host.task.has_vocabulary
     if not has_logits or host.model is not model or getattr(model, "is_quantized", False):
         return True
+    if known.old_bridge_differs and (3, 0) <= version("transformer-lens") < (4, 0):
+        return True
     if not host.family.has_plain_ending and (
         "text_config" in vars(config) or not wiring.is_ordinary(host.wiring)
     ):
@@ -127,6 +131,8 @@ def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: An
             name, hf_model=model, tokenizer=tokenizer, device=str(device), dtype=dtype
         )
         compat.record_commit(hooked.cfg, compat.commit_of(model.config))
+        hooked.generation_config = model.generation_config  # It names the tokens that end a text.
         return hooked
-    except (ValueError, NotImplementedError):
+    except (ValueError, NotImplementedError) as reason:
+        log.info("%s stays a Hugging Face model: %r", name, reason)
         return None

@@ -166,15 +166,20 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
     texts = [item] if isinstance(item, str) else item
     for text in texts:
         check_text(text if kind == "decoder" else text.strip(), name)
+    if (tokenise := vocabulary.conventions.tokenise) and isinstance(item, str):
+        if prepend_bos is not None:
+            raise AltiError("An embedder chooses its own special tokens. Leave prepend_bos out.")
+        return tokenise(item)
     is_prompt = vocabulary.conventions.generates or prepend_bos is not None
     if kind == "decoder" and isinstance(item, str) and is_prompt:
         return Row(vocabulary.prompt(item, prepend_bos))
+    if vocabulary.conventions.embeds:  # The two texts of a pair never run as one.
+        halves = tuple(one(vocabulary, text, prepend_bos) for text in texts)
+        return replace(halves[0], halves=halves)
     row = vocabulary.sentence(texts[0], texts[1] if len(texts) > 1 else None)
     mask = getattr(vocabulary.tokenizer, "mask_token", None)
     before_masks = tuple(part for text in texts if mask for part in text.split(mask)[:-1])
-    apart = texts if vocabulary.conventions.embeds and len(texts) > 1 else ()
-    halves = tuple(one(vocabulary, text) for text in apart)
-    return replace(row, before_masks=before_masks, halves=halves)
+    return replace(row, before_masks=before_masks)
 
 
 def check_chat(messages: Chat, name: str) -> None:

@@ -74,13 +74,15 @@ class Padded:
     ids: Int[Tensor, "batch dest"]
     mask: Bool[Tensor, "batch dest"]
     types: Int[Tensor, "batch dest"] | None = None
+    is_ragged: bool = False  # whether it has padding that the user never made
 
     @classmethod
     @torch.inference_mode(False)  # Gradients may be taken through these ids.
     def of(cls, rows: Sequence[Row], *, as_given: bool = False, left: bool = False) -> "Padded":
         """Padded on the right, which changes no real position; or laid out as a cache is."""
         margins = [row.margins if as_given else (0, 0) for row in rows]
-        width = max(len(row.ids) + sum(margin) for row, margin in zip(rows, margins, strict=True))
+        widths = {len(row.ids) + sum(margin) for row, margin in zip(rows, margins, strict=True)}
+        width = max(widths)
 
         def table(values: Sequence[Sequence[int]]) -> Tensor:
             starts = (
@@ -93,7 +95,7 @@ class Padded:
         types = None
         if any(row.types for row in rows):
             types = table([row.types or [0] * len(row.ids) for row in rows])
-        return cls(table([row.ids for row in rows]), mask, types)
+        return cls(table([row.ids for row in rows]), mask, types, len(widths) > 1)
 
     @functools.cached_property
     def _columns(self) -> list[list[int]]:
@@ -116,8 +118,10 @@ class Padded:
     def marks(self, positions: Sequence[int | None]) -> Bool[Tensor, "batch dest"]:
         """True at each row's one position, where it has one."""
         lines = zip(self._columns, positions, strict=True)
-        chosen = torch.tensor([-1 if p is None else columns[p] for columns, p in lines])
-        return chosen[:, None] == torch.arange(self.mask.shape[1])
+        chosen = torch.tensor(
+            [-1 if p is None else columns[p] for columns, p in lines], device="cpu"
+        )
+        return chosen[:, None] == torch.arange(self.mask.shape[1], device="cpu")
 
     def real(self, row: int) -> slice | list[int]:
         """The index that takes an axis of columns to one of this row's positions."""

@@ -4,7 +4,7 @@ import functools
 import re
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, takewhile
@@ -45,6 +45,7 @@ class Conventions:
     target_opens_with_bos: bool
     generates: bool = True  # whether its head predicts tokens
     reads_pairs: bool = False  # whether a tuple of two texts is one input
+    tokenise: Callable[[Any], Row] | None = None  # an embedder's own way to read a text
     embeds: bool = False  # whether each of those is then embedded by itself
 
     @property

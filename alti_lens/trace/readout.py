@@ -1,6 +1,7 @@
 """The way from the last step to what is explained."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -37,9 +38,11 @@ class Readout:
     scale: float = 1
     cap: float | None = None
     edits: Edits = ()  # of the activation, before `scale`
+    # An embedder's last modules, in the place of `W_U`. Their gradient is that of a frozen map.
+    tail: Callable[[Tensor], Tensor] | None = None
 
     def uncapped(self) -> Float[Tensor, "batch query d_vocab"]:
-        values = self.features
+        values = self.features if self.tail is None else self.tail(self.features)
         if self.W_U is not None:
             values = times(values, self.W_U).float()
         if self.b_U is not None:

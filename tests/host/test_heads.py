@@ -57,10 +57,10 @@ def test_a_mean_is_the_mean_of_its_positions():
     model = architectures.build(
         "encoder", "modernbert", "ModernBertForSequenceClassification", **options
     )
-    mix = al.alti(model, ROWS[0])
+    mix = al.alti(model, ROWS[0], paper=True)
     close(mix.scores, mix.rollout().mean(0))
     assert mix.pos is None
-    why, feature = al.alti_logit(model, ROWS, 1)[1], {}
+    why, feature = al.alti_logit(model, ROWS, 1, paper=True)[1], {}
     model.head.register_forward_hook(lambda _, given, made: feature.update(pooled=given[0][0]))
     logit = tiny.logits(model, ROWS[1])[1]
     # The head with its activation and its norm's scale held, as a direction in the pooled vector.
@@ -69,7 +69,11 @@ def test_a_mean_is_the_mean_of_its_positions():
     norm = naive.frozen(model.head.norm, after[None])
     through = norm((model.head.dense.weight.T * after / before)[None].double())[0].float()
     how = {"direction": through @ model.classifier.weight[1], "at": "ln_final.hook_out"}
-    close(why.scores, al.alti_logit(model, ROWS[1], pos=slice(None), **how).mean("scores"), 1e-4)
+    close(
+        why.scores,
+        al.alti_logit(model, ROWS[1], pos=slice(None), **how, paper=True).mean("scores"),
+        1e-4,
+    )
     close(why.logit, logit, 1e-4)
 
 
@@ -102,14 +106,15 @@ def test_each_entity(pretrained, tmp_path):
 
 
 def test_an_embedders_vector_and_similarity(pretrained):
+    pytest.importorskip("sentence_transformers")
     model, pair = pretrained(EMBEDDER), ("A dog runs in the park.", "The puppy is outside.")
     a, b = (cpu_copy(model, text).last_hidden_state[0].mean(0) for text in pair)
     close(tiny.total(al.alti_logit(model, pair[0])), a.norm(), 1e-4)
     along = al.alti_logit(model, list(pair), direction=b)[0]
-    close(tiny.total(along), a @ b, 1e-3)
+    close(tiny.total(along), a @ b / a.norm(), 1e-3)
     why = al.alti_logit(model, pair)
     close(tiny.total(why), torch.cosine_similarity(a, b, 0), 1e-4)
-    close(why.scores[: len(along.scores)], along.scores / (2 * a.norm() * b.norm()), 1e-4)
+    close(why.scores[: len(along.scores)], along.scores / (2 * b.norm()), 1e-4)
     assert {r.token.strip() for r in why.top(2)} == {"dog", "puppy"}
     linear = al.attribute(transformers.AutoModel.from_pretrained(EMBEDDER), pair, method="best")
     close(linear.scores.sum() + linear.bias, why.logit, 1e-4)

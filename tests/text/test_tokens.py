@@ -65,28 +65,30 @@ def test_a_classifier_is_read_at_its_first_token_even_with_a_mask(small):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert_classifier"])
 @given(st.integers(1, 3), st.booleans(), st.sampled_from([list, torch.tensor, numpy.array]))
-def test_padding_gives_the_rows_own_result_or_a_warning(small, family, count, left, form):
+def test_padding_gives_the_rows_own_result_or_is_refused(small, family, count, left, form):
     model = small(family)
     pad = next(
         k for k in (model.tokenizer.pad_token_id, model.tokenizer.eos_token_id) if k is not None
     )
     ids = al.alti(model, "The dog").token_ids
     padded = [pad] * count + ids if left else ids + [pad] * count
-    with pytest.warns(al.AltiWarning, match="attention_mask"):
-        al.alti_logit(model, form([padded]))
+    if pad == model.tokenizer.eos_token_id and (not left or pad == ids[0]):
+        with pytest.raises(al.AltiError, match="attention_mask"):
+            al.alti_logit(model, form([padded]))
+    else:
+        same_numbers(al.alti_logit(model, form([padded]))[0], al.alti_logit(model, ids))
     real = torch.tensor([0] * count * left + [1] * len(ids) + [0] * count * (not left))
     for mask in (real, real.bool(), real.float().log(), (1 - real) * torch.finfo().min):
         batch = al.alti_logit(model, form([padded]), attention_mask=mask[None])
         same_numbers(batch[0], al.alti_logit(model, ids))
 
 
-def test_zeros_and_padded_targets_are_warned_of(small):
-    with pytest.warns(al.AltiWarning, match="attention_mask"):
+def test_zeros_are_refused_and_a_target_loses_what_generate_puts_round_it(small):
+    with pytest.raises(al.AltiError, match="attention_mask"):
         al.alti(small("gpt2"), [[464, 3290, 318], [464, 3290, 0]])
-    with pytest.warns(al.AltiWarning, match="target_mask"):
-        al.alti_plus(small("t5"), SOURCE, [644, 1, 0])
-    with pytest.warns(al.AltiWarning, match="target_mask"):
-        al.alti_logit(small("t5"), SOURCE, target=[644, 1, 0])
+    assert al.alti_plus(small("t5"), SOURCE, [1, 644, 1, 0]).target_ids == [644, 1]
+    assert len(al.alti_logit(small("t5"), SOURCE, target=[644, 1, 0])) == 2
+    assert al.alti_plus(small("gpt2"), [464, 3290], [464, 3290, 318, 13]).target_ids == [318, 13]
 
 
 def test_a_chats_last_reply_is_its_target(small):
@@ -115,13 +117,25 @@ def test_the_source_is_tagged_with_its_language():
     model = tiny.hugging_face("m2m100", vocab_size=len(tokenizer))
     model.tokenizer = tokenizer
     options = {"target_language": "eng_Latn"}
-    out = al.alti_plus(model, "Haus", "house", source_language="deu_Latn", **options)
+    out = al.alti_plus(
+        model,
+        "Haus",
+        [tokenizer.convert_tokens_to_ids("eng_Latn"), 2],
+        source_language="deu_Latn",
+        **options,
+    )
     assert (out.str_tokens[0], out.target_tokens[0]) == ("deu_Latn", "eng_Latn")
     assert tokenizer.src_lang == "eng_Latn"
-    with pytest.warns(al.AltiWarning, match="source_language"):
-        al.alti_plus(model, "Haus", "house", **options)
+    with pytest.raises(al.AltiError, match="source_language"):
+        al.alti_plus(model, "Haus", [tokenizer.convert_tokens_to_ids("eng_Latn"), 2], **options)
     with pytest.raises(al.AltiError, match="not among"):
-        al.alti_plus(model, "Haus", "house", source_language="German", **options)
+        al.alti_plus(
+            model,
+            "Haus",
+            [tokenizer.convert_tokens_to_ids("eng_Latn"), 2],
+            source_language="German",
+            **options,
+        )
 
 
 def test_a_tokenizers_own_opening_is_kept(small, monkeypatch):

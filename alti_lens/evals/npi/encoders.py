@@ -17,7 +17,6 @@ from torch import Tensor
 from ... import files
 from ...errors import AltiError, warn
 from ...host.structure.weights import digest as weights_digest
-from ...host.structure.weights import fingerprint
 from ...tables import lines
 from .. import samples
 from ..statistics import Array
@@ -41,14 +40,7 @@ class Encoder:
         self.name, self.model, self.tokenizer, self.half = name, model, tokenizer, half
         self.work, self.progress = work, progress
         # What the weights are: it names cached features and checkpoints.
-        self.identity = digest(name, fingerprint(model), len(tokenizer))
-        # That name reads only a corner of each weight, so the first model to use it claims it.
-        whole, claim = weights_digest(model), work / "weights" / self.identity
-        if not claim.exists():
-            make_folder(claim.parent)
-            files.write(claim, whole)
-        elif claim.read_text() != whole:
-            self.identity = digest(self.identity, whole)
+        self.identity = digest(name, weights_digest(model), len(tokenizer))
         self.identity = digest(self.identity, "bfloat16") if half else self.identity
 
     def precision(self) -> torch.autocast:

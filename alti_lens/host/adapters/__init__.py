@@ -4,6 +4,7 @@ from typing import Any
 
 from ... import compat
 from ...errors import AltiError
+from ..loading import embedder
 from .base import Host
 from .bridge import Bridge
 from .hooked import Hooked
@@ -17,18 +18,42 @@ _ADAPTERS: dict[str, Any] = {
 }
 
 
-def adapt(model: Any) -> Host:
-    model = compat.uncompiled(model)
-    if any(cls.__name__ == "PeftModel" for cls in type(model).__mro__):
+def adapt(model: Any, tokenizer: Any = None) -> Host:
+    """Make one call's view of a model, or of a pipeline or an embedder that holds one."""
+    host = _unwrapped(compat.uncompiled(model))
+    if tokenizer is not None:
+        host.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
+        if not hasattr(host.tokenizer, "convert_ids_to_tokens"):
+            raise AltiError(
+                f"tokenizer= is a {type(tokenizer).__name__}. Give one from "
+                "transformers.AutoTokenizer.from_pretrained(name)."
+            )
+    return host
+
+
+def _unwrapped(model: Any) -> Host:
+    kinds = [cls.__name__ for cls in type(model).__mro__]
+    if "PeftModel" in kinds:
         return _inside_peft(model)
-    for cls in type(model).__mro__:
-        if cls.__name__ in _ADAPTERS:
-            return _ADAPTERS[cls.__name__](model)
+    if "Pipeline" in kinds or "CrossEncoder" in kinds:
+        return adapt(model.model, model.tokenizer)
+    if "SentenceTransformer" in kinds:
+        return _inside_embedder(model)
+    for kind in kinds:
+        if kind in _ADAPTERS:
+            return _ADAPTERS[kind](model)
     remedy = f"al.load({model!r})" if isinstance(model, str) else "al.load(name)"
     raise AltiError(
         f"The first argument must be a TransformerLens model or a Hugging Face one, not a "
         f"{type(model).__name__}. Get one with {remedy}."
     )
+
+
+def _inside_embedder(model: Any) -> Host:
+    recipe = embedder.Recipe(model)
+    host = HuggingFace(model[0].auto_model, recipe=recipe)
+    host.tokenizer = model.tokenizer
+    return host
 
 
 def _inside_peft(model: Any) -> Host:
@@ -41,10 +66,11 @@ def _inside_peft(model: Any) -> Host:
             "parts belong to no token. Adapters that only change weights, such as LoRA, work."
         )
     host = adapt(model.get_base_model())
-    host.holder = model
+    host.tokenizer = getattr(model, "tokenizer", None) or host.tokenizer
     return host
 
 
 def loaded(model: Any) -> Any:
     """`model` may be a function that loads one, so that bad data is found before the wait."""
-    return model() if callable(model) and not hasattr(model, "forward") else model
+    is_model = hasattr(model, "forward") or hasattr(model, "model")
+    return model() if callable(model) and not is_model else model

@@ -37,7 +37,7 @@ class Host(ABC):
 
     def __init__(self, model: Any, inner: Any, config: Any, model_type: str) -> None:
         self.model, self.config, self.model_type = model, config, model_type
-        self.holder = model  # What the user gave, which may carry the tokenizer.
+        self.tokenizer = getattr(model, "tokenizer", None)
         self.inner = inner  # The Hugging Face model, where there is one.
         self.family = families.family(model_type)
         if any(self.setting(a) != self.setting(str(b), b) for a, b in self.family.usual):
@@ -81,10 +81,15 @@ class Host(ABC):
             ]
         return self._layers[stack.name]
 
+    @property
+    def has_mixers(self) -> bool:
+        """Tell whether some layer mixes tokens without attention."""
+        layers = (layer for stack in self.wiring.stacks for layer in stack.layers)
+        return any(step.mixer for layer in layers for step in layer.attention)
+
     def require_attention(self, what: str, remedy: str) -> None:
         """For methods that are defined only where every layer is attention."""
-        layers = (layer for stack in self.wiring.stacks for layer in stack.layers)
-        if any(step.mixer for layer in layers for step in layer.attention):
+        if self.has_mixers:
             raise AltiError(
                 f"{self.name} has layers that mix tokens without attention, and {what} is not "
                 f"defined for those. Use {remedy}."
@@ -99,6 +104,10 @@ class Host(ABC):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Round every pass: one thread at a time, and no compiled code, which skips new hooks."""
+        if self.survey.checkpoints and torch.is_grad_enabled():
+            raise AltiError(
+                "Gradient checkpointing hides the backward pass. Call model.eval() first."
+            )
         with (
             remembered.about(self.inner or self.model).lock,
             torch.compiler.set_stance("force_eager") if self.survey.compiled else nullcontext(),
@@ -120,9 +129,7 @@ class Host(ABC):
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(
-            getattr(self.holder, "tokenizer", None) or self._spare_tokenizer(), self._conventions()
-        )
+        return Vocabulary(self.tokenizer or self._spare_tokenizer(), self._conventions())
 
     @property
     def head(self) -> HeadWiring:
@@ -133,6 +140,12 @@ class Host(ABC):
                 "al.alti(model, ...) needs no head, and nor does direction= with at=."
             )
         return self.wiring.head
+
+    def keep_embeddings_length(self) -> None:
+        """Leave out an embedder's last scaling to length 1, so that its length can be explained."""
+        if self.task.embeds:
+            head = replace(self.head, tail=functools.partial(self.head.tail, keeps_length=True))
+            self.wiring = replace(self.wiring, head=head)
 
     def pools(self, place: Place | None) -> bool:
         """Whether what is read there is a mean over all positions."""
@@ -157,8 +170,13 @@ class Host(ABC):
 
     @functools.cached_property
     def causal(self) -> bool:
-        """Whether the last stack is known to look only backwards."""
+        """Tell whether the last stack says that it looks only backwards. Each run checks that."""
         both_ways = self.kind == "encoder" or self.setting("use_bidirectional_attention")
+        both_ways = both_ways or self.setting("is_causal") is False
+        if self.kind == "decoder" and self.survey.looking_ahead:
+            blocks = (self.find(layer.block) for layer in self.layers())
+            inside = {module for block in blocks for module in block.modules()}
+            both_ways = both_ways or not inside.isdisjoint(self.survey.looking_ahead)
         return self.family.has_plain_ending and not both_ways
 
     @functools.cached_property
@@ -177,6 +195,11 @@ class Host(ABC):
         """`blocks.N` are those of the stack that makes the logits."""
         if at == "unembed.hook_in":
             return Place(at)
+        if re.search("pattern|attn_scores", str(at)):
+            raise AltiError(
+                f"at={at!r} holds a number for each pair of positions, and a metric reads one "
+                "position. To see why a head attends where it does, use al.qk."
+            )
         layers = self.layers()
         count, inside = (
             len(layers),

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...compat import version
-from ...errors import AltiError, warn
+from ...errors import AltiError
 from ...text.positions import Feed
 from ..structure import weights, wiring
 from ..structure.places import Linear, Place
@@ -31,10 +31,10 @@ class Bridge(HuggingFace):
                 "round the bridge."
             )
         if self._is_old and self.family.old_bridge_differs:
-            warn(
+            raise AltiError(
                 f"The bridge of TransformerLens 3 gives {self.model_type.capitalize()} other "
-                "logits than Hugging Face does. This explains the bridge's run. Upgrade to "
-                "transformer-lens 4.5."
+                "logits than Hugging Face does. Upgrade to transformer-lens 4.5, or pass the "
+                "Hugging Face model."
             )
 
     def _wiring(self) -> Wiring:

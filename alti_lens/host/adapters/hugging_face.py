@@ -30,8 +30,10 @@ from .base import Host
 
 
 class HuggingFace(Host):
-    def __init__(self, model: Any, inner: Any = None) -> None:
-        inner = inner or model
+    def __init__(
+        self, model: Any, inner: Any = None, recipe: embedder.Recipe | None = None
+    ) -> None:
+        inner, self.recipe = inner or model, recipe
         super().__init__(model, inner, inner.config, inner.config.model_type)
         self.name = str(self.config.name_or_path or type(model).__name__)
         self.n_heads = self.wiring.heads or int(self.setting("num_attention_heads", 0))
@@ -60,7 +62,9 @@ class HuggingFace(Host):
                 f"{type(model).__name__} predicts no tokens that can be read, so it has no target "
                 "to explain. Load it with AutoModelForSeq2SeqLM."
             )
-        return row if row.head else replace(row, head=embedder.head(model))
+        if row.head is None and self.recipe is None:
+            self.recipe = embedder.recipe_of(model)
+        return replace(row, head=self.recipe.head) if self.recipe else row
 
     def _discovered(self) -> Wiring:
         def forward(ids: Tensor, decoder: Tensor | None = None) -> Tensor | None:
@@ -98,7 +102,7 @@ class HuggingFace(Host):
         return scores[0]
 
     def _conventions(self) -> Conventions:
-        conventions = super()._conventions()
+        conventions = replace(super()._conventions(), tokenise=self.recipe and self.recipe.row)
         # TransformerLens has a setting for it. A plain model gets what its tokenizer gives.
         return (
             conventions if self.model is not self.inner else replace(conventions, prepend_bos=None)
@@ -177,7 +181,7 @@ class HuggingFace(Host):
             raise AltiError(
                 f"This model makes {name} in one layer with others. Use hook_resid_pre."
             )
-        which, columns = "qkv".index(name[-1]), torch.arange(width)
+        which, columns = "qkv".index(name[-1]), torch.arange(width, device="cpu")
         if site.endswith("query_key_value") and not self.setting("multi_query"):
             return columns.view(self.n_heads, 3, -1)[:, which].flatten().tolist()
         shared = (

@@ -1,11 +1,15 @@
 """The model's head at the explained positions, checked against the model where it can be seen."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
+
+from alti_lens.host.intercept.linear import HeldLinear
 
 from ...errors import AltiError
 from ...trace import Columns, Dense, FrozenNorm, Readout, Stream, pick
@@ -39,8 +43,7 @@ def rebuilt(
         features = (stream * shown).sum(1, keepdim=True) / shown.sum(1, keepdim=True)
     dense, norm = None, FrozenNorm()
     if head.dense is not None:
-        layer = host.find(head.dense) if isinstance(head.dense, str) else head.dense
-        weight, bias = weights.linear(layer)
+        weight, bias = weights.linear(host.find(head.dense))
         bias = weight.new_zeros(weight.shape[1]).float() if bias is None else bias
         before = features.to(weight.device) @ weight.float() + bias
         # Every activation here is zero at zero; the nudge gives the ratio's limit there.
@@ -54,7 +57,7 @@ def rebuilt(
         features = norm(features)
 
     if head.task.embeds:
-        return Readout(dense, norm, features, tolerance)
+        return Readout(dense, norm, features, tolerance, tail=partial(_held_linear, head.tail))
     W_U, b_U = weights.linear(host.find(head.unembed))
     if W_U.shape[0] != features.shape[-1]:
         _refuse(host, "the unembedding does not read the residual stream directly")
@@ -108,6 +111,11 @@ def read_head(
 def features_of(readout: Readout) -> Readout:
     """The same head, up to the unembedding's input."""
     return Readout(readout.dense, readout.norm, readout.features, readout.tolerance)
+
+
+def _held_linear(function: Callable[[Tensor], Tensor], u: Tensor) -> Tensor:
+    with HeldLinear():
+        return function(u)
 
 
 def _activate(host: Host, head: HeadWiring, u: Tensor) -> Tensor:

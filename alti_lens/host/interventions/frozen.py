@@ -1,194 +1,25 @@
-"""Run a model with its own values, but with the gradients of a model that is linear at this run.
-
-Patterns, routers and norms' scales are constants. An activation is its input times the constant
-`act(a) / a`, and a product of two branches is half each's. The output is then affine in the
-input, so gradient x input splits it exactly, up to what the constants add. That is summed on the
-way back, so the split can be checked.
-"""
+"""Hold a whole model linear at its real run, with the user's hooks as their edits."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor
 
 from ... import compat
-from ...trace import Edit, centre
+from ...trace import Edit
 from ..adapters import Host
 from ..capture.edits import Change, watching
-from ..intercept import operators
 from ..intercept.hooks import intercept
-
-# By name, which a function, its method and its operator share.
-_CONSTANT = {
-    "softmax",
-    "sigmoid",
-    "rsqrt",
-    "sqrt",
-    "softplus",
-    "exp",
-    "var",
-    "std",
-    "norm",
-    "vector_norm",
-    "linalg_vector_norm",
-}
-_ELEMENTWISE = {"gelu", "silu", "mish", "elu", "tanh", "pow", "square", "clamp", "clip", "hardtanh"}
-_PRODUCTS = {"matmul", "bmm", "einsum"}
-_REWRITTEN = {*_CONSTANT, *_ELEMENTWISE, "mul"}
-_BIAS_ARGUMENT = {"linear": 2, "addmm": 0, "conv1d": 2}
+from ..intercept.linear import HeldLinear, by_ratio, is_live, with_gradient
 
 
-class _Gradient(torch.autograd.Function):
-    """`value`, whose gradient goes to `source` through `pull`."""
-
-    @staticmethod
-    def forward(context: Any, source: Tensor, value: Tensor, pull: Any) -> Tensor:
-        context.pull = pull
-        return value
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.pull(gradient), None, None
-
-
-def _with(source: Tensor, value: Tensor, pull: Any) -> Tensor:
-    # A copy, since autograd forbids edits in place of what a function merely hands on.
-    return _Gradient.apply(source, value.detach(), pull).clone()
-
-
-def _by_ratio(source: Tensor, value: Tensor) -> Tensor:
-    if not _live(source):
-        return value
-    ratio = value.detach() / source.detach().where(source != 0, 1)
-    return _with(source, value, lambda g: g * ratio)
-
-
-def _live(u: Any) -> bool:
-    return isinstance(u, Tensor) and u.requires_grad
-
-
-class Frozen(TorchFunctionMode):
-    """With `patterns`, gradients also go through the attention's softmax, as in AttnLRP."""
+class Frozen(HeldLinear):
+    """The rules of `HeldLinear`, for a model with hooks and with activations of its own."""
 
     def __init__(self, patterns: bool = False) -> None:
-        super().__init__()
-        self.patterns, self.paused = patterns, False
-        self.constants: list[Tensor] = []  # what each added, once the gradient has passed it
-        self.edits: list[tuple[str, Tensor]] = []  # the same for edits, by row
-        self._gates = WeakIdKeyDictionary()  # the `1 + tanh(...)` of a GELU that is written out
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.paused or not torch.is_grad_enabled():
-            return func(*args, **kwargs)
-        # Without the weights' own gradients, whatever requires one comes from the input.
-        args = [
-            u.detach() if isinstance(u, nn.Parameter) and operators.parse(func).name != "set" else u
-            for u in args
-        ]
-        kwargs = {k: u.detach() if isinstance(u, nn.Parameter) else u for k, u in kwargs.items()}
-        if not (live := [u for u in (*args, *kwargs.values()) if _live(u)]):
-            return func(*args, **kwargs)
-        name, in_place = operators.parse(func)
-        if (in_place or kwargs.get("inplace")) and name in _REWRITTEN:
-            # The rules work on copies, and the model goes on with the tensor that it gave.
-            target, args[0] = args[0], args[0].clone()
-            live = [args[0] if u is target else u for u in live]
-            return target.copy_(self._rule(func, args, kwargs, live))
-        return self._rule(func, args, kwargs, live)
-
-    def _rule(self, func: Any, args: list[Any], kwargs: dict[str, Any], live: list[Tensor]) -> Any:
-        name, in_place = operators.parse(func)
-        if name == "softmax" and self.patterns and args[0].ndim > 2:
-            return func(*args, **kwargs)
-        if name in _CONSTANT:
-            return func(args[0].detach(), *args[1:], **kwargs)
-        if name in _ELEMENTWISE:
-            return self._elementwise(func, args, kwargs)
-        if name in ("layer_norm", "rms_norm"):
-            return self._norm(func, args, kwargs)
-        if name == "scaled_dot_product_attention":
-            return self._attention(func, args, kwargs)
-        if name in ("mul", "rmul") or name in _PRODUCTS or name == "baddbmm":
-            return self._product(func, args, kwargs, live)
-        if name == "div" and _live(args[1]):
-            args[1] = args[1].detach()
-        if name == "add" and in_place and len(live) == 1 and not _live(args[0]):
-            before = args[0].clone()
-            self._count(output := func(*args, **kwargs), before)
-            return output
-        output = func(*args, **kwargs)
-        if name in ("add", "radd", "sub", "rsub") and len(live) == 1:
-            self._added(name, args, output, live[0])
-        elif name in _BIAS_ARGUMENT:
-            bias = kwargs.get("bias", (*args, None, None)[_BIAS_ARGUMENT[name]])
-            self._count(output, bias if bias is None or name != "conv1d" else bias[:, None])
-        return output
-
-    def _added(self, name: str, args: list[Any], output: Tensor, live: Tensor) -> None:
-        first = args[0] is live
-        sign = -1 if "sub" in name and first != (name == "rsub") else 1
-        self._count(output, sign * args[first])
-        if live in self._gates:
-            self._gates[output] = True
-
-    def _count(self, output: Tensor, constant: Any) -> None:
-        if constant is not None:
-            output.register_hook(
-                lambda g: self.constants.append((g.float() * constant).sum().cpu())
-            )
-
-    def _elementwise(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-        output = _by_ratio(args[0], func(args[0].detach().clone(), *args[1:], **kwargs))
-        if operators.parse(func).name == "tanh":
-            self._gates[output] = True
-        return output
-
-    def _norm(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-        centres = operators.parse(func).name == "layer_norm"
-        names = ("normalized_shape", "weight", *["bias"] * centres, "eps")
-        given = dict(zip(names, args[1:], strict=False)) | kwargs
-        u = args[0].detach().float()
-        eps = given.get("eps") or (1e-5 if centres else torch.finfo(args[0].dtype).eps)
-        sigma = ((centre(u) if centres else u).square().mean(-1, keepdim=True) + eps).sqrt()
-
-        def pull(g: Tensor) -> Tensor:
-            w = g.float() if given.get("weight") is None else g.float() * given["weight"]
-            return ((centre(w) if centres else w) / sigma).to(args[0].dtype)
-
-        output = _with(args[0], func(args[0].detach(), *args[1:], **kwargs), pull)
-        self._count(output, given.get("bias"))
-        return output
-
-    def _attention(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-        query, key, value = (
-            args.pop(0) if args else kwargs.pop(n) for n in ("query", "key", "value")
-        )
-        if not self.patterns:
-            return func(query.detach(), key.detach(), value, *args, **kwargs)
-        shares = zip((query, key, value), (0.25, 0.25, 0.5), strict=True)
-        return func(*(_part(u, share) for u, share in shares), *args, **kwargs)
-
-    def _product(
-        self, func: Any, args: list[Any], kwargs: dict[str, Any], live: list[Tensor]
-    ) -> Tensor:
-        if len(live) == 2 and (gates := [u for u in live if u in self._gates]):
-            args = [u.detach() if u is gates[0] else u for u in args]
-        elif len(live) == 2:
-            args = [_part(u, 0.5) if _live(u) else u for u in args]
-            kwargs = {name: _part(u, 0.5) if _live(u) else u for name, u in kwargs.items()}
-        output = func(*args, **kwargs)
-        if (
-            len(live) == 1
-            and live[0] in self._gates
-            and not all(isinstance(u, Tensor) for u in args)
-        ):
-            self._gates[output] = True
-        return output
+        super().__init__(patterns)
+        self.edits: list[tuple[str, Tensor]] = []  # What each edit added, by row.
 
     @contextmanager
     def on(self, host: Host) -> Iterator[None]:
@@ -212,7 +43,7 @@ class Frozen(TorchFunctionMode):
             return given.detach()
 
         def after_gelu(value: Tensor) -> Tensor:
-            return _by_ratio(lent.pop(), value)
+            return by_ratio(lent.pop(), value)
 
         with ExitStack() as stack:
             # Some have a backward pass of their own, which no rule above would meet.
@@ -227,11 +58,11 @@ class Frozen(TorchFunctionMode):
 
     def _edited(self, source: Tensor, change: Change) -> Tensor:
         output = change.after
-        if _live(source) and "scores" not in change.name:
+        if is_live(source) and "scores" not in change.name:
             like = source if source.ndim > 2 else source[None]
             with torch.no_grad():
                 edits, _ = change.as_edit(like.detach().float())
-            output = _with(source, output, lambda g: self._pull(edits, g, like))
+            output = with_gradient(source, output, lambda g: self._pull(edits, g, like))
         # An edit in place reaches all that shares the tensor.
         return source.copy_(output) if change.in_place else output
 
@@ -242,7 +73,3 @@ class Frozen(TorchFunctionMode):
             self.constants.append(self.edits[-1][1].sum())
             w = edit.pull(w)
         return w.to(gradient.dtype).reshape(gradient.shape)
-
-
-def _part(u: Tensor, share: float) -> Tensor:
-    return _with(u, u, lambda g: g * share) if _live(u) else u

@@ -34,7 +34,9 @@ def _greedy(host: Host, sources: Sequence[Row], prompts: list[Row], limit: int) 
                 "generated. Shorten it."
             )
         limit = min(limit, host.n_ctx - known)
-    ends = getattr(getattr(host.inner, "generation_config", None), "eos_token_id", None)
+    ends = getattr(
+        getattr(host.inner or host.model, "generation_config", None), "eos_token_id", None
+    )
     ends = host.vocabulary.special_id("eos") if ends is None else ends
     ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
 
@@ -51,7 +53,7 @@ def _greedy(host: Host, sources: Sequence[Row], prompts: list[Row], limit: int) 
             last = logits[:, -1:].cpu().clone()
             last[..., host.vocabulary.conventions.never_chosen] = -torch.inf
             so_far = torch.cat([so_far, last.argmax(-1)], 1)
-            if torch.isin(so_far[:, known:], torch.tensor(ends)).any(1).all():
+            if torch.isin(so_far[:, known:], torch.tensor(ends, device="cpu")).any(1).all():
                 break
 
     outputs = so_far[:, known:].tolist()

@@ -14,11 +14,7 @@ from ...text.vocabulary import is_usable
 from . import embedder
 from .common import not_text, pretrained
 
-_PEFT_TASKS = {
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-}
+_PRETRAINED = ("PreTraining", "CausalLM", "MaskedLM")
 
 
 def load_checkpoint(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
@@ -27,7 +23,7 @@ def load_checkpoint(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, An
 
     precision = {"dtype" if version("transformers") >= (4, 56) else "torch_dtype": dtype}
     options, names = {"attn_implementation": "eager", **precision}, [name]
-    if not _file(name, "config.json", hub) and (path := _file(name, "adapter_config.json", hub)):
+    if path := _file(name, "adapter_config.json", hub):
         adapter = json.loads(Path(path).read_text("utf-8"))
         names.append(adapter["base_model_name_or_path"])
         model = _adapted(name, adapter, options, hub)
@@ -39,7 +35,7 @@ def load_checkpoint(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, An
         # Weights mapped from a file can be misaligned, which slows a short pass by a quarter.
         if weight.data_ptr() % 16:
             weight.data = weight.data.clone()
-    embedder.head(model, hub["revision"])
+    embedder.recipe_of(model, hub["revision"])
     for source in names:
         try:
             own = hub if source == name else hub | {"revision": None}
@@ -62,7 +58,7 @@ def _file(name: str, file: str, hub: dict[str, Any]) -> Any:
     return cached_file(name, file, revision=hub["revision"], **quiet)
 
 
-def _model(name: str, options: dict[str, Any], hub: dict[str, Any], cls: Any = None) -> Any:
+def _model(name: str, options: dict[str, Any], hub: dict[str, Any]) -> Any:
     import transformers
 
     stored = (
@@ -84,8 +80,6 @@ def _model(name: str, options: dict[str, Any], hub: dict[str, Any], cls: Any = N
         )
     config = transformers.AutoConfig.from_pretrained(name, **hub)
     try:
-        if cls:  # Its head is the adapter's.
-            return cls.from_pretrained(name, use_safetensors=True, **options, **hub)
         return pretrained(_class(name, config, hub), name, **options, **hub)
     except OSError as error:
         if not _has_only_pickles(name, hub):
@@ -118,10 +112,12 @@ def _class(name: str, config: Any, hub: dict[str, Any]) -> Any:
     bare = cls or transformers.MODEL_MAPPING.get(type(config), None)
     if getattr(bare, "main_input_name", "input_ids") != "input_ids":
         raise not_text(bare)
+    # An embedder may declare the language model that it was made from.
+    has_task_head = cls and "For" in declared and not declared.endswith(_PRETRAINED)
+    if not has_task_head and embedder.is_embedder(name, hub["revision"]):
+        return cls if declared.endswith("Model") and cls else transformers.AutoModel
     if "For" in declared and cls and not declared.endswith("PreTraining"):
         return cls
-    if embedder.is_embedder(name, hub["revision"]):
-        return cls or transformers.AutoModel
     if getattr(config, "is_encoder_decoder", False):
         return transformers.AutoModelForSeq2SeqLM
     if family in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
@@ -134,8 +130,7 @@ def _class(name: str, config: Any, hub: dict[str, Any]) -> Any:
 def _adapted(
     name: str, adapter: dict[str, Any], options: dict[str, Any], hub: dict[str, Any]
 ) -> Any:
-    """With the adapter merged, unless the weights are quantised."""
-    import transformers
+    """Load an adapter with its base model, by PEFT's own loader, and leave it unmerged."""
 
     try:
         import peft
@@ -146,16 +141,20 @@ def _adapted(
             f"{name} has no adapter_model.safetensors, and .bin weights are pickles, which are not "
             "read. Save the adapter with safe_serialization=True."
         )
-    cls = getattr(transformers, _PEFT_TASKS.get(adapter.get("task_type") or "", ""), None)
+    loaders = {
+        "CAUSAL_LM": peft.AutoPeftModelForCausalLM,
+        "SEQ_2_SEQ_LM": peft.AutoPeftModelForSeq2SeqLM,
+        "SEQ_CLS": peft.AutoPeftModelForSequenceClassification,
+        "TOKEN_CLS": peft.AutoPeftModelForTokenClassification,
+        "QUESTION_ANS": peft.AutoPeftModelForQuestionAnswering,
+        "FEATURE_EXTRACTION": peft.AutoPeftModelForFeatureExtraction,
+    }
+    # An adapter's folder does not say how many classes its head has, but its weights do.
     with safetensors.safe_open(weights, "pt") as file:
         ends = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
         for key in (key for key in file.keys() if key.endswith(ends)):  # noqa: SIM118
             options = options | {"num_labels": file.get_slice(key).get_shape()[0]}
-    base = hub | {"revision": adapter.get("revision")}
-    model = _model(adapter["base_model_name_or_path"], options, base, cls)
-    model = peft.PeftModel.from_pretrained(model, name, revision=hub["revision"])
+    loader = loaders.get(adapter.get("task_type") or "", peft.AutoPeftModel)
+    model = loader.from_pretrained(name, use_safetensors=True, **options, **hub)
     model.config.name_or_path = name
-    is_mergeable = not (
-        model.active_peft_config.is_prompt_learning or getattr(model, "is_quantized", False)
-    )
-    return model.merge_and_unload() if is_mergeable else model
+    return model

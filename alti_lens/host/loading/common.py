@@ -2,18 +2,23 @@
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from alti_lens.errors import is_out_of_memory
+
 from ...errors import AltiError
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
     if device is None:
-        has_mps = torch.backends.mps.is_available()
+        # As in TransformerLens, MPS has to be asked for: its numbers can be silently wrong.
+        allows_mps = os.environ.get("TRANSFORMERLENS_ALLOW_MPS") == "1"
+        has_mps = allows_mps and torch.backends.mps.is_available()
         device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
     try:
         return torch.empty(0, device=device).device
@@ -73,12 +78,23 @@ def loading(name: str, progress: bool = True) -> Iterator[None]:
         ) from error
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         raise AltiError(
-            f"Could not load the model {name!r} ({first_line(error)}). Check its name on "
-            "huggingface.co and your connection, log in if it is gated, or give a folder with its "
-            "config.json and safetensors weights."
+            f"Could not load the model {name!r} ({first_line(error)}). {_remedy(name, error)}"
         ) from error
     finally:
         logging.set_verbosity(verbosity)
+
+
+def _remedy(name: str, error: Exception) -> str:
+    if is_out_of_memory(error):
+        return "It does not fit in memory: use dtype='bfloat16', another device or a smaller model."
+    if os.path.isdir(name):
+        return "Check that the folder has its config.json and whole safetensors weights."
+    if isinstance(error, RuntimeError | TypeError | KeyError | AttributeError):
+        return "Its files do not fit the installed transformers. Try a newer one."
+    return (
+        "Check its name on huggingface.co and your connection, log in if it is gated, or give a "
+        "folder with its config.json and safetensors weights."
+    )
 
 
 def first_line(error: Exception) -> str:

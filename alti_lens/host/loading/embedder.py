@@ -1,30 +1,82 @@
-"""A sentence-transformers checkpoint, read from its safetensors alone."""
+"""An embedder, as sentence-transformers runs it.
 
+That library tokenises the text and runs every module after the pooling. We only need to know which
+positions are pooled, to split the vector among them.
+"""
+
+import importlib.util
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...errors import AltiError
+from ...text.positions import Row
+from ...text.tokens import USER
 from ..structure import remembered
 from ..structure.tasks import EMBEDDING
 from ..structure.wiring import HeadWiring
-from .common import loading, pretrained
+from .common import loading
 
-_POOLINGS: dict[str, Any] = {
-    **dict.fromkeys(("cls", "pooling_mode_cls_token"), "first"),
-    **dict.fromkeys(("mean", "pooling_mode_mean_tokens"), "mean"),
-    **dict.fromkeys(("lasttoken", "pooling_mode_lasttoken"), "last"),
-}
+_POOLINGS: dict[str, Any] = {"cls": "first", "mean": "mean", "lasttoken": "last"}
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+class Recipe:
+    """What a `SentenceTransformer` does before and after its transformer."""
+
+    def __init__(self, embedder: Any) -> None:
+        kinds = [type(module).__name__ for module in embedder]
+        mode = embedder[1].pooling_mode if kinds[:2] == ["Transformer", "Pooling"] else None
+        self.prompt = embedder.prompts.get(embedder.default_prompt_name) or ""
+        if mode not in _POOLINGS or (self.prompt and not embedder[1].include_prompt):
+            raise AltiError(
+                f"This embedder ({', '.join(kinds)}) pools in a way that cannot be split among "
+                "its tokens. Use one that takes the mean of all, the first or the last."
+            )
+        self.embedder = embedder
+        self.head = HeadWiring("", task=EMBEDDING, pooling=_POOLINGS[mode], tail=self.finished)
+
+    def row(self, given: Any) -> Row:
+        """Tokenise a text as the embedder does, and refuse one that it would cut."""
+        limit = self.embedder.max_seq_length
+        features = self._features(given)
+        ids = features["input_ids"][0].tolist()
+        if limit and len(ids) >= limit:
+            uncut = {"processing_kwargs": {"text": {"truncation": False}}}
+            if (count := self._features(given, **uncut)["input_ids"].shape[1]) > len(ids):
+                raise AltiError(
+                    f"The text has {count} tokens, and this embedder reads only the first "
+                    f"{limit}. Shorten it."
+                )
+        prompted = features.get("prompt_length", 0)
+        return Row(ids, authors=("",) * prompted + (USER,) * (len(ids) - prompted))
+
+    def _features(self, given: Any, **options: Any) -> Any:
+        return self.embedder.preprocess([given], prompt=self.prompt or None, **options)
+
+    def finished(
+        self, pooled: Float[Tensor, "*any d_model"], keeps_length: bool = False
+    ) -> Float[Tensor, "*any width"]:
+        """Take pooled vectors through the remaining modules, to what `encode` returns."""
+        vectors, modules = pooled.flatten(0, -2), list(self.embedder)[2:]
+        if keeps_length and modules and type(modules[-1]).__name__ == "Normalize":
+            modules.pop()
+        for module in modules:
+            if module.training and type(module).__name__ == "Dropout":
+                continue  # `encode` would switch it off.
+            like = next(module.parameters(), vectors)
+            vectors = module({"sentence_embedding": vectors.to(like)})["sentence_embedding"]
+        vectors = vectors[:, : self.embedder.truncate_dim].to(pooled)
+        return vectors.unflatten(0, pooled.shape[:-1])
 
 
 def is_embedder(name: str, revision: str | None = None) -> bool:
+    """Tell whether a checkpoint has the list of modules that sentence-transformers saves."""
     from transformers.utils import cached_file
 
     try:
@@ -33,81 +85,78 @@ def is_embedder(name: str, revision: str | None = None) -> bool:
         return False
 
 
-def head(model: Any, revision: str | None = None) -> HeadWiring | None:
-    """Found by the model's name, and kept beside it. None for one that has no known pooling."""
-    name, heads = model.config.name_or_path, remembered.about(model).embedder_heads
-    if name not in heads:
-        heads[name] = None
-        if model is model.base_model and is_embedder(name, revision):
-            with suppress(AltiError), loading(name, progress=False):
-                heads[name] = _read(name, revision)
-    return heads[name]
+def recipe_of(model: Any, revision: str | None = None) -> Recipe | None:
+    """Find a bare model's recipe by its name, and remember it. None if it is no embedder."""
+    name, known = model.config.name_or_path, remembered.about(model).recipes
+    if name not in known:
+        is_one = model is model.base_model and is_embedder(name, revision)
+        known[name] = _without_weights(name, revision) if is_one else None
+    return known[name]
 
 
-def _read(name: str, revision: str | None) -> HeadWiring:
-    from transformers.utils import cached_file
+def _without_weights(name: str, revision: str | None) -> Recipe:
+    embedder = load(name, torch.device("cpu"), revision)
+    embedder[0].auto_model.to("meta")  # The user's model is the one that runs.
+    return Recipe(embedder)
 
-    def file(*parts: str) -> str:
-        return cached_file(name, "/".join(parts), revision=revision)
 
-    def settings(*parts: str) -> Any:
-        return json.loads(Path(file(*parts)).read_text("utf-8"))
-
-    modes, dense, unknown = [], None, []
-    for module in settings("modules.json"):
-        kind, path = module["type"].rpartition(".")[2], module["path"]
-        config = settings(path, "config.json") if kind in ("Pooling", "Dense") else {}
-        if kind == "Pooling":
-            modes = [k for k, on in config.items() if "pooling_mode" in k and on is True]
-            modes = modes or [config.get("pooling_mode")]
-        elif kind == "Dense" and config["activation_function"].endswith("Tanh") and dense is None:
-            stored = safetensors.torch.load_file(file(path, "model.safetensors"))
-            sizes = stored["linear.weight"].shape[::-1]
-            dense = nn.Linear(*sizes, "linear.bias" in stored, device="meta")  # type: ignore[call-arg, misc]
-            named = {key.removeprefix("linear."): u.float() for key, u in stored.items()}
-            dense.load_state_dict(named, assign=True)
-        elif kind not in ("Transformer", "Normalize"):
-            unknown.append(kind)
-    if unknown or len(modes) != 1 or str(modes[0]) not in _POOLINGS:
+def load(name: str, device: torch.device, revision: str | None = None) -> Any:
+    """Load a `SentenceTransformer`, from safetensors alone."""
+    if importlib.util.find_spec("sentence_transformers") is None:
         raise AltiError(
-            f"The embedder {name} has a step that is not supported ({unknown or modes}). Use "
-            "one with mean or [CLS] pooling, such as sentence-transformers/LaBSE."
+            f"{name} is an embedder, whose prompt and pooling sentence-transformers applies. "
+            "Install that with: pip install 'alti-lens[embed]'"
         )
-    return HeadWiring("", dense, "tanh", task=EMBEDDING, pooling=_POOLINGS[modes[0]])
+    with loading(name, progress=False):
+        from sentence_transformers import SentenceTransformer
+
+        _refuse_pickles(name, revision)
+        options = {"use_safetensors": True, "dtype": torch.float32}
+        embedder = SentenceTransformer(
+            name, device=str(device), revision=revision, model_kwargs=options
+        )
+    return embedder.eval()
+
+
+def _refuse_pickles(name: str, revision: str | None) -> None:
+    from transformers.utils import cached_file, has_file
+
+    if not is_embedder(name, revision):
+        raise AltiError(f"{name} is no sentence-transformers model: it has no modules.json.")
+    modules = Path(cached_file(name, "modules.json", revision=revision)).read_text("utf-8")
+    for module in json.loads(modules)[1:]:
+        if module["type"].endswith(("Pooling", "Normalize")):  # They have no weights.
+            continue
+        safe, pickled = (f"{module['path']}/{file}" for file in _WEIGHT_FILES)
+        if not has_file(name, safe, revision=revision) and has_file(
+            name, pickled, revision=revision
+        ):
+            raise AltiError(
+                f"{name} keeps {module['path']} only as a pickle, which can run code, so it is "
+                "not read. If you trust it, load the SentenceTransformer yourself and pass that."
+            )
 
 
 def pooled(
     head: HeadWiring,
     states: Float[Tensor, "batch dest d_model"],
     mask: Int[Tensor, "batch dest"] | None,
-) -> Float[Tensor, "batch d_model"]:
-    """Before it is scaled to unit length."""
+) -> Float[Tensor, "batch width"]:
+    """Give the embeddings of a batch, from its last states."""
     states = states.float()
     weights = torch.ones_like(states[..., 0]) if mask is None else mask.to(states)
     if head.pooling != "mean":
         counts = weights.cumsum(1)
         weights = weights * (counts == (1 if head.pooling == "first" else counts[:, -1:]))
-    vectors = (states * weights[..., None]).sum(1) / weights.sum(1, keepdim=True)
-    return vectors if head.dense is None else head.dense.to(vectors.device)(vectors).tanh()
+    return head.tail((states * weights[..., None]).sum(1) / weights.sum(1, keepdim=True))
 
 
 class Embedder:
-    def __init__(self, name: str, device: torch.device, progress: bool = True) -> None:
-        from transformers import AutoModel, AutoTokenizer
+    """Gives unit vectors for texts."""
 
-        with loading(name, progress):
-            self.head = _read(name, None)
-            self.tokenizer = AutoTokenizer.from_pretrained(name)
-            self.model = pretrained(AutoModel, name).to(device)
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.model = load(name, device)
 
-    @torch.no_grad()
-    def __call__(self, texts: Sequence[str]) -> Float[Tensor, "batch d_model"]:
-        """Unit vectors. As in sentence-transformers, text beyond the context is cut."""
-        order = sorted(range(len(texts)), key=lambda k: len(texts[k]))
-        vectors = []
-        for start in range(0, len(order), 32):
-            chosen = [texts[k] for k in order[start : start + 32]]
-            batch = self.tokenizer(chosen, padding=True, truncation=True, return_tensors="pt")
-            states = self.model(**batch.to(self.model.device)).last_hidden_state
-            vectors.append(pooled(self.head, states, batch["attention_mask"]).cpu())
-        return nn.functional.normalize(torch.cat(vectors)[torch.tensor(order).argsort()], dim=-1)
+    def __call__(self, texts: Sequence[str]) -> Float[Tensor, "batch width"]:
+        options = {"convert_to_tensor": True, "normalize_embeddings": True}
+        return self.model.encode(list(texts), show_progress_bar=False, **options).cpu()

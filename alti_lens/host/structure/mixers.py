@@ -160,5 +160,7 @@ def _mamba(module: Any, seen: Seen) -> Mixture:
 
 def _conv(module: Any, seen: Seen) -> Mixture:
     B, C, given = seen("in_proj").chunk(3, -1)
-    own = torch.eye(given.shape[1], device=given.device).expand(len(given), 1, -1, -1)
+    own = torch.eye(given.shape[1], device=given.device, dtype=torch.float32).expand(
+        len(given), 1, -1, -1
+    )
     return Mixture(own, _convolved(module.conv, B * given, activates=False)[1], C)

@@ -32,7 +32,8 @@ def measured(norm: Any, u: Tensor, dtype: torch.dtype) -> FrozenNorm:
         bias, gain, flat = norm.forward(probes[None].to(dtype))[0].to(u.device, torch.float32)
         made = norm.forward(u.to(dtype)).to(u.device, torch.float32) - bias
     gain = (gain - bias) * signs
-    if (known := remembered.about(norm)).centres is None:  # Only once, since it stops the device.
+    known = remembered.about(getattr(norm, "original_component", norm))
+    if known.centres is None:  # Only once, since it stops the device.
         known.centres = bool((flat - bias).norm() < gain.norm() / 2)
     form = FrozenNorm(centres=known.centres, gain=gain, bias=bias)
     sigma = form.columns(u.float()).norm(dim=-1, keepdim=True) / made.norm(dim=-1, keepdim=True)

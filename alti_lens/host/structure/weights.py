@@ -140,17 +140,6 @@ def digest(*models: Any, unused: str = "pooler") -> str:
     return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:32]
 
 
-def fingerprint(model: Any) -> str:
-    """Of a corner of every weight. Format 1 of run folders and the NPI cache are named by it."""
-    digest = hashlib.sha256()
-    for name, weight in model.named_parameters():
-        if "pooler" in name:  # Where a checkpoint has none, it is unused and random at each load.
-            continue
-        sample = weight.detach()[(slice(4),) * weight.ndim]
-        digest.update(sample.float().cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()[:16]
-
-
 def mark(embedding: Tensor) -> str | None:
     """Of a few numbers, cheap enough for every call."""
     sample = None if embedding.is_meta else embedding.detach()[:: len(embedding) // 4 or 1, :4]

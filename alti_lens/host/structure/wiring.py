@@ -57,7 +57,7 @@ class StackWiring:
 @dataclass(frozen=True)
 class HeadWiring:
     unembed: str
-    dense: Any = None  # a path; or an embedder's layer, which is no part of the model
+    dense: str | None = None
     activation: str | None = None  # None: the one that the config names.
     norm: str | None = None
     task: Task = LANGUAGE_MODELLING
@@ -67,6 +67,7 @@ class HeadWiring:
     logit_scale: float | None = None
     logit_cap: float | None = None
     bias: Any = None  # a tensor that is added to the unembedding's output
+    tail: Any = None  # An embedder's function from the pooled vector to the finished one.
     is_last: bool = True  # Whether nothing but those was seen to follow the unembedding.
 
 

@@ -1,0 +1,83 @@
+"""What is explained equals what the library that owns the model returns."""
+
+import pandas
+import pytest
+import tiny
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import close, total
+
+import alti_lens as al
+
+TOKENS = tiny.ids(7)
+PAIR = "Ann Lives in Oslo", "The dog barks at Bob"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"layer_replication": [(0, 2), (1, 3)]},
+        {"target_modules": ["v_proj", "o_proj"], "use_dora": True},
+    ],
+)
+def test_an_adapters_folder_is_what_peft_loads(options, tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny.hugging_face("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False, **options)
+    tuned = peft.get_peft_model(base, config).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    why = al.alti_logit(al.load(tmp_path / "adapter", device="cpu"), TOKENS, 5)
+    close(total(why), tiny.logits(tuned, TOKENS)[-1, 5], 1e-3)
+
+
+@settings(max_examples=8)
+@given(
+    pooling=st.sampled_from(["mean", "cls", "lasttoken"]),
+    steps=st.lists(st.sampled_from(["Dense", "Normalize", "LayerNorm"]), max_size=3),
+    prompt=st.sampled_from([None, "query"]),
+    width=st.sampled_from([None, 8]),
+)
+def test_an_embedder_is_what_encode_gives(folder, tmp_path_factory, pooling, steps, prompt, width):
+    library = pytest.importorskip("sentence_transformers")
+    from sentence_transformers.sentence_transformer import modules
+
+    made = {"Dense": lambda: modules.Dense(32, 32), "LayerNorm": lambda: modules.LayerNorm(32)}
+    parts = [modules.Transformer(folder("bert")), modules.Pooling(32, pooling)]
+    parts += [made.get(step, modules.Normalize)() for step in steps]
+    chosen = {"prompts": {"query": "query: "}, "default_prompt_name": prompt, "truncate_dim": width}
+    embedder = library.SentenceTransformer(modules=parts, device="cpu", **chosen).eval()
+    embedder.save(str(path := tmp_path_factory.mktemp("embedder")))
+    a, b = embedder.encode(list(PAIR), convert_to_tensor=True)
+    for model in (embedder, al.load(path, device="cpu")):
+        close(total(al.alti_logit(model, PAIR)), torch.cosine_similarity(a, b, 0), 1e-4)
+        close(total(al.alti_logit(model, list(PAIR), direction=b.clone())[0]), a @ b, 1e-3)
+    al.run(model, [dict(zip(("text", "pair"), PAIR, strict=True))], path / "run", progress=False)
+    close(torch.cosine_similarity(a, b, 0), pandas.read_parquet(path / "run").logit[0], 1e-4)
+    embedder.max_seq_length = 5
+    with pytest.raises(al.AltiError, match="reads only the first 5"):
+        al.alti_logit(embedder, PAIR)
+
+
+@pytest.mark.parametrize("text", ["Ann-Marie O'Neil left New York for the U.N. in Genève."])
+def test_entities_are_the_pipelines(pretrained, text):
+    model = pretrained("dslim/bert-base-NER")
+    how = {"tokenizer": model.tokenizer, "aggregation_strategy": "first", "device": "cpu"}
+    pipe = transformers.pipeline("token-classification", model, **how)
+    expected = [f"{one['entity_group']}: {text[one['start'] : one['end']]}" for one in pipe(text)]
+    assert [why.answer for why in al.alti_logit(pipe, text)] == expected
+
+
+def test_an_extracted_answer_is_cut_from_its_context(pretrained):
+    reader = pretrained("distilbert/distilbert-base-cased-distilled-squad")
+    pair = "What was the fare?", "It was a long way. [SEP] The fare was £3,400.25 that year."
+    assert al.alti_logit(reader, pair).answer.endswith("3,400.25")
+
+
+def test_each_label_of_a_multi_label_head_has_its_own_probability():
+    model = tiny.hugging_face("bert_classifier", problem_type="multi_label_classification")
+    why = al.alti_logit(model, TOKENS, 1, metric="logprob")
+    close(why.logit, tiny.logits(model, TOKENS)[1].sigmoid().log(), 1e-4)
