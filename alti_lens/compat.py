@@ -99,6 +99,18 @@ def torch_library_path() -> str | None:
     return getattr(torch._C, "__file__", None)
 
 
+def watching_operators(report: Callable[[Any], None]) -> AbstractContextManager[Any]:
+    """Make a context that reports the arguments of each of torch's lowest operators."""
+    from torch.utils._python_dispatch import TorchDispatchMode  # Documented, despite its name.
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            report((args, kwargs))
+            return func(*args, **kwargs or {})
+
+    return Watcher()
+
+
 # transformers
 
 

@@ -75,9 +75,9 @@ def test_under_any_edit_the_parts_sum_to_the_real_logit(make, family, site):
             frozen = al.attribute(model, TOKENS, 5, method="frozen-linear")
             close(frozen.scores.sum() + frozen.bias, real, 2e-4)
             mix, out = al.alti(model, TOKENS), al.alti_plus(model, TOKENS, [5])
-        close(mix.scores.sum() + sum(mix.edits.values()), 1.0)
+        close(mix.scores.sum() + mix.sink + sum(mix.edits.values()), 1.0)
         if "ln_final" not in site:
-            close(out.source[0], mix.scores)
+            close(out.scores, mix.scores)
             close(out.source.sum() + sum(out.edits.values(), torch.zeros(1))[0], 1.0)
 
 
@@ -119,9 +119,9 @@ def test_at_every_hook_a_small_edit_makes_a_small_change(make, family):
 def test_an_added_vector_gets_its_own_term_and_the_tokens_keep_theirs(make, edit):
     model, probe, site = make("gpt2"), torch.randn(32), "blocks.1.hook_resid_post"
     how = {"direction": probe, "at": "blocks.2.hook_resid_pre"}
-    clean = al.alti_logit(model, TOKENS, **how)
+    clean = al.alti_logit(model, TOKENS, **how, paper=True)
     with under(model, site, EDITS[edit]):
-        why = al.alti_logit(model, TOKENS, **how)
+        why = al.alti_logit(model, TOKENS, **how, paper=True)
     assert list(why.edits) == [site]
     close(why.edits[site], vector(torch.empty(1, 1, 32)) @ probe, 1e-4)
     close(why.bias, clean.bias + why.edits[site], 1e-4)
@@ -134,17 +134,20 @@ def test_a_replaced_position_passes_on_nothing_of_its_own_token(make):
     model, site = make("gpt2"), "blocks.0.hook_resid_pre"
     with under(model, site, patched):
         results = (
-            al.alti_logit(model, TOKENS, 5),
-            al.alti(model, TOKENS),
-            al.attribute(model, TOKENS, 5, method="frozen-linear"),
+            al.alti_logit(model, TOKENS, 5, paper=True),
+            al.alti(model, TOKENS, paper=True),
+            al.attribute(model, TOKENS, 5, method="frozen-linear", paper=True),
         )
-        out, graph = al.alti_plus(model, TOKENS, [5, 6]), al.routes(model, TOKENS)
+        out, graph = (
+            al.alti_plus(model, TOKENS, [5, 6], paper=True),
+            al.routes(model, TOKENS, paper=True),
+        )
     for result in (*results, out):
         assert (result.scores == 0).tolist() == [k == 3 for k in range(8)]
         assert result.edits[site].abs().min() > 0
     assert not graph.attention[0, :, :, 3].any()
     with under(model, "blocks.2.hook_resid_pre", patched):
-        why = al.alti_logit(model, TOKENS, 5, pos=3)
+        why = al.alti_logit(model, TOKENS, 5, pos=3, paper=True)
     assert not why.direct[:2].any()
     assert not why.mlp[:2].any()
     assert why.embed == 0
@@ -254,7 +257,7 @@ def test_a_hook_runs_once_and_meets_plain_tensors(make):
     assert len(seen) == 4
     with (
         under(model, "blocks.1.hook_resid_pre", lambda x: torch.tensor(x.numpy() + 1)),
-        pytest.warns(al.AltiWarning, match="out of torch"),
+        pytest.raises(al.AltiError, match="into NumPy"),
     ):
         al.alti_logit(model, TOKENS)
 

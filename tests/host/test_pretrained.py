@@ -33,17 +33,16 @@ def test_bos_follows_the_model_and_is_never_doubled(gpt2):
     assert (default.info.bos, bare.info.bos) == (True, False)
     assert default.token_ids == [50256, *bare.token_ids]
     assert al.alti(gpt2, "<|endoftext|>" + TEXT) == default
-    with pytest.warns(al.AltiWarning, match="used as given"):
-        assert al.alti(gpt2, bare.token_ids, prepend_bos=True) == bare
+    with pytest.raises(al.AltiError, match="used as given"):
+        al.alti(gpt2, bare.token_ids, prepend_bos=True)
 
 
-def test_padding_side_changes_nothing_and_unmasked_padding_is_warned_of(gpt2, monkeypatch):
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_hosts_own_padding_changes_nothing(gpt2, monkeypatch, side):
     texts = ["Hello", TEXT]
     expected = al.alti(gpt2, texts)
-    with pytest.warns(al.AltiWarning, match="look padded"):
-        al.alti(gpt2, gpt2.to_tokens(texts))
-    monkeypatch.setattr(gpt2.tokenizer, "padding_side", "left")
-    assert al.alti(gpt2, texts) == expected
+    monkeypatch.setattr(gpt2.tokenizer, "padding_side", side)
+    assert al.alti(gpt2, texts) == expected == al.alti(gpt2, gpt2.to_tokens(texts))
 
 
 def test_an_answer_of_several_tokens_shows_its_pieces(gpt2):

@@ -30,7 +30,7 @@ BAD = [
     (lambda m: al.alti(m, None), "must be text.*NoneType"),
     (lambda m: al.alti(m, TOKENS.float()), "must be text.*float"),
     (lambda m: al.alti(m, TOKENS[None, None]), "must be text"),
-    (lambda m: al.alti(m, {"input_ids": TOKENS}), "attention_mask="),
+    (lambda m: al.alti(m, {"ids": TOKENS}), "without input_ids"),
     (lambda m: al.alti(m, "text"), "no tokenizer"),
     (lambda m: al.alti(m, "\ud800"), "not valid Unicode"),
     (lambda m: al.alti(m, tiny.ids(49)), "49 tokens.*context of 48.*shorten"),

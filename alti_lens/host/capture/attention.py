@@ -118,6 +118,7 @@ class Watch(TorchFunctionMode):
         shape = (*query.shape[:-1], sources)
         if key.ndim != query.ndim or stays_eager(math.prod(shape), query) or stage(query):
             return None
+        query, key = map(_as_autocast_would, (query, key))
         biases = [(by_head(u, batch), kwargs.get("beta", 1)) for u in bias]
         form = ComputedPattern(
             by_head(query, batch),
@@ -158,6 +159,7 @@ class Watch(TorchFunctionMode):
         if query.ndim != 4 or not (self._fits(query, dests, -1) and self._fits(key, sources, -1)):
             return None
         scale = query.shape[-1] ** -0.5 if scale is None else scale
+        query, key, value = map(_as_autocast_would, (query, key, value))
         form = ComputedPattern(query, key, scale, causal=bool(is_causal))
         if attn_mask is not None:
             mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
@@ -219,6 +221,13 @@ class Watch(TorchFunctionMode):
             )
             self._mask = mask, bool(fits.all())
         return self._mask[1]
+
+
+def _as_autocast_would(u: Tensor) -> Tensor:
+    """Round a factor as autocast does inside the product, so that we see the real pattern."""
+    kind = u.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return u.to(torch.get_autocast_dtype(kind)) if is_cast else u
 
 
 def _unbroken(u: Tensor) -> Tensor:

@@ -67,6 +67,18 @@ class Blame:
         )
         return AltiError(f"In {self.where}, real tokens attend to the padding. {remedy}.")
 
+    def looks_ahead(self) -> AltiError:
+        return AltiError(
+            f"In {self.where}, a token attends to later ones, although the model's config says "
+            "that it is causal. Set model.config.is_causal = False."
+        )
+
+    def huge_scores(self) -> AltiError:
+        return AltiError(
+            f"In {self.where}, the attention scores are so large that rounding decides the "
+            "pattern. Check the weights of its queries and keys, and your hooks."
+        )
+
     def broken(self, name: str) -> AltiError:
         remedy = (
             "This architecture does something there that is not wired: see docs/models.md"

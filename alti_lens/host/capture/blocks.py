@@ -179,10 +179,11 @@ class BlockReader:
         shift = self.host.value_bias(self.block, wiring) if self.invariant else None
         if shift is not None:
             shift = shift.view(-1, value.shape[-1])
-            shift = shift.repeat_interleave(z.shape[2] // len(shift), 0)
-            value = value - shift[:: z.shape[2] // value.shape[2]]
-        causal = self.stack.name == "decoder" and not wiring.cross and self.host.causal
-        causal = causal and self.seen.live and not self.host.hooks
+            if self.host.hooks or not self.seen.live:  # A zeroed value has lost its bias too.
+                shift = shift.repeat_interleave(value.shape[2] // len(shift), 0)
+                shift = shift * value.any(-1, keepdim=True)
+            shift = shift.repeat_interleave(z.shape[2] // shift.shape[-2], -2).to(value.device)
+            value = (value - shift[..., :: z.shape[2] // value.shape[2], :]).to(value.dtype)
         edits = BranchEdits(mixed.gate + of_heads, of_results, rounding + of_output, of_added)
         attention = Attention(
             pattern=pattern,
@@ -193,12 +194,17 @@ class BlockReader:
             cross=wiring.cross,
             edits=edits,
             value_bias=shift,
-            causal=causal,
+            causal=self.is_taken_as_causal(wiring),
             z=z,
             conv_tap_values=mixed.conv_tap_values,
             merge_heads=wiring.mixer == "mamba",
         )
         return attention, added
+
+    def is_taken_as_causal(self, wiring: AttentionWiring) -> bool:
+        """Tell whether the later sources of this attention may be left out of every sum."""
+        is_own = self.stack.name == "decoder" and not wiring.cross
+        return is_own and self.host.causal and self.seen.live and not self.host.hooks
 
     def parallel(self) -> tuple[Attention, Stream]:
         (first, one), (second, other) = map(self.attention, self.stack.attention)

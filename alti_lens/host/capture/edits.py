@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from alti_lens.text.positions import Padded
 
 from ... import compat
 from ...trace import Edit, Edits, FrozenNorm
@@ -45,9 +48,49 @@ class Change:
 
         after = outside(self.after)
         edit = linearise(
-            self.name, again, outside(self.before), after, self.before.dtype, self.tape.left_torch
+            self.name,
+            again,
+            outside(self.before),
+            after,
+            self.before.dtype,
+            self.tape.lost_on_the_way_to(self.result),
         )
         return (edit,) if edit else (), after
+
+    def depends_on_padding(self, padded: Padded) -> bool:
+        """Tell whether a row would have been edited otherwise, had it been the longest."""
+        batch, width = padded.mask.shape
+        shape = self.before.shape
+        if (
+            len(shape) == 4
+            and shape[2:] == (width, width)
+            and re.search("pattern|scores", self.name)
+        ):
+            axes = [2, 3]
+        elif shape[:2] == (batch, width):
+            axes = [1]
+        else:
+            return False  # It is an activation of the other stack.
+
+        def shortened(u: Tensor, length: int) -> Tensor:
+            return reduce(lambda u, axis: u.narrow(axis, 0, length), axes, u)
+
+        ends = padded.ends.tolist()
+        for length in set(ends) - {width}:
+            rows = [row for row, end in enumerate(ends) if end == length]
+            before, after = (shortened(u, length) for u in (self.before, self.after))
+            if _same(before[rows], after[rows]) and not _same(self.before[rows], self.after[rows]):
+                return True
+            try:
+                alone = self.tape.replay(before, self.result)
+            except IndexError:
+                return True
+            except RuntimeError:  # Its constants have the padded shape, so they were made for that.
+                continue
+            is_comparable = alone.shape == after.shape
+            if is_comparable and not torch.allclose(alone[rows], after[rows], 1e-2, 1e-4, True):
+                return True
+        return False
 
 
 @contextmanager
@@ -123,9 +166,6 @@ class Changes:
 
     def __init__(self) -> None:
         self.waiting: list[Change] = []
-
-    def add(self, change: Change, _result: Tensor) -> None:
-        self.waiting.append(change)
 
     def origin(self, real: Tensor, value: Tensor) -> Tensor:
         """What `real`, which held `value`, was before the hooks that made it."""

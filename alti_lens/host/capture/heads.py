@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 Value = Float[Tensor, "batch src group d_head"]
 Heads = Float[Tensor, "batch dest head d_head"]
 _CHECKED_ROWS = 16  # of a pattern that is made on demand
+_LARGEST_SCORE = 2.0**18  # Past it, float32 rounds an attention weight by over 3%.
 _ROUNDING = 0.05  # the most that large scores may excuse
 
 
@@ -118,10 +119,19 @@ def read_factors(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         onto = (rows.amax(1) * padding[:, None]).amax(-1)
         onto = onto if mask is None else onto * moved(mask, onto.device)
         reader.ledger.expect(onto.float(), reader.where, reader.blame.padding)
+    if reader.is_taken_as_causal(wiring) and not getattr(pattern, "causal", False):
+        places = torch.arange(dests, device="cpu")[None] if columns is None else columns
+        ahead = (torch.arange(rows.shape[-1], device="cpu") > places[..., None]).to(rows.device)
+        onto = (rows.amax(1) * ahead).amax(-1).float()
+        onto = onto if mask is None else onto * moved(mask, onto.device)
+        reader.ledger.expect(onto, reader.where, reader.blame.looks_ahead)
     size, excused = checks.size(real), None
     excess = checks.excess(*_both(rows, value, real), reader.tolerance, size, mask)
     if mixed and isinstance(mixed.pattern, ComputedPattern):
         excused = partial(_excused, mixed.pattern.rounding(), columns, size)
+        if (totals := mixed.pattern.known_totals) is not None:
+            largest = totals.clamp_min(0).amax(1).nan_to_num(0, 0, 0)
+            reader.ledger.expect(largest - _LARGEST_SCORE, reader.where, reader.blame.huge_scores)
     if wiring.pattern and reader.host.hooks:
         _refuse_ignored_edit(reader, wiring, value, z, excess - (excused() if excused else 0))
     error = partial(

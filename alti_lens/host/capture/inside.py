@@ -23,6 +23,7 @@ def read_place(
     """
     assert place.site is not None
     assert start is not None
+    start = start.to(reader.device)
     if (shown := reader.seen.get(place.site)) is None:
         raise AltiError(
             f"The cache lacks {place.name}. Make it with names_filter=al.names_filter(model, "

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...errors import AltiError, warn
+from ...errors import AltiError
 from ...trace import Columns, Edit, pick
 
 # What is put in an activation's place counts as that activation up to the first of these
@@ -79,27 +79,30 @@ def linearise(
     before: Activation,
     after: Activation,
     dtype: torch.dtype,
-    left_torch: bool,
+    escape: str | None,
 ) -> Edit | None:
     """None if the hook changed no more than rounding does."""
     rounding, moved = max(torch.finfo(dtype).eps, 1e-5), _size(after - before)
     if (moved <= rounding * _size(before)).all():
         return None
+    if escape:
+        raise AltiError(
+            f"Your hook on {name} takes a value from the activation into {escape}, where its edit "
+            "cannot be followed. Compute it with torch alone, and log from a hook of its own."
+        )
     graph = _Graph(function, before)
     if (graph.output.detach() - after).norm() > 10 * rounding * after.norm():
         raise AltiError(
             f"What your hook on {name} did cannot be repeated, so it cannot be followed. Compute "
             "its result with torch, from the activation, and draw random numbers outside it."
         )
-    if left_torch and not graph.output.requires_grad:
-        warn(
-            f"Your hook on {name} takes the activation out of torch, so what it returns counts "
-            "as a replacement that no token made. If it is not one, compute it with torch."
-        )
-
     generator = torch.Generator().manual_seed(0)
-    probe = torch.randn(before.shape, generator=generator).to(before)
-    by_place = 1 + torch.rand(before.shape[:2], generator=generator).to(before)
+    probe = torch.randn(before.shape, generator=generator, dtype=torch.float32, device="cpu").to(
+        before
+    )
+    by_place = 1 + torch.rand(
+        before.shape[:2], generator=generator, dtype=torch.float32, device="cpu"
+    ).to(before)
     by_place = by_place.view(*before.shape[:2], *[1] * (before.ndim - 2))
     pulled, allowed = graph.pull(probe), 2 * rounding * _size(probe)
     factor = (pulled * probe).sum(-1, keepdim=True) / _size(probe) ** 2

@@ -46,7 +46,7 @@ class Run:
 
     def __post_init__(self) -> None:
         host = self.host
-        self.seen = Taps(host) if self.cache is None else Cached(host, self.cache)
+        self.seen = Taps(host, self.feed) if self.cache is None else Cached(host, self.cache)
         self.order = [(one, k) for s in host.wiring.stacks for k, one in enumerate(host.layers(s))]
         self.ran, self.done = 0, self.skipped  # blocks run, and blocks that need no more reading
         self.ledger, self.stop = checks.Ledger(), EarlyStop()
@@ -67,7 +67,7 @@ class Run:
             if isinstance(self.seen, Cached):
                 head = self.replay(self.seen)
             else:
-                with self.host.running(), self.seen, torch.no_grad():
+                with torch.no_grad(), self.host.running(), self.seen:
                     head = self.live(self.seen)
         except AltiError:
             self.ledger.settle()  # The first fault is the cause of the later ones.

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alti_lens.text.positions import Feed
+
 from ... import compat
 from ...errors import AltiError
 from ...kernels.buffers import moved
@@ -15,15 +17,15 @@ from ...trace import Columns, pick
 from ..adapters import Host
 from ..intercept.hooks import intercept
 from .attention import Mixed, Watch
-from .edits import Changes, watching
+from .edits import Change, Changes, watching
 
 
 class Taps:
     live = True
     narrowed = False
 
-    def __init__(self, host: Host) -> None:
-        self._host, self._hooks = host, ExitStack()
+    def __init__(self, host: Host, feed: Feed) -> None:
+        self._host, self._feed, self._hooks = host, feed, ExitStack()
         self.changes = Changes()
         # Each site's tensor and its values, which a hook may later change in place.
         self._seen: dict[str, tuple[Tensor, Tensor]] = {}
@@ -32,12 +34,21 @@ class Taps:
 
     def __enter__(self) -> "Taps":
         if self._host.hooks:
-            self._hooks.enter_context(watching(self._host, self.changes.add))
+            self._hooks.enter_context(watching(self._host, self._add_change))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._hooks.close()
         self.clear()
+
+    def _add_change(self, change: Change, _result: Tensor) -> None:
+        if any(one.is_ragged and change.depends_on_padding(one) for one in self._feed.values()):
+            raise AltiError(
+                f"The rows differ in length, and your hook on {change.name} counts positions from "
+                "the end or mixes them, so it would act on padding. Explain one row a call, or use "
+                "al.run."
+            )
+        self.changes.waiting.append(change)
 
     def add(self, site: str, then: Callable[[], None] | None = None, copy: bool = False) -> None:
         path, _, part = site.partition(":")

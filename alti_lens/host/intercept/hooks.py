@@ -49,11 +49,19 @@ def intercept(module: nn.Module, part: str, change: Change, first: bool = False)
 class Survey:
     hooked: dict[str, nn.Module] = field(default_factory=dict)  # by the user, under their names
     compiled: bool = False
+    checkpoints: bool = False  # whether a backward pass would run its blocks again
+    # The attention modules that say they are not causal, cross-attention among them.
+    looking_ahead: list[nn.Module] = field(default_factory=list)
     modules: int = 0  # a hash of which there are
 
 
 def survey(*roots: nn.Module | None) -> Survey:
     """One walk over every module. On the way, refuse active dropout."""
+    if any(map(_is_users, _hooks_on(None))):
+        raise AltiError(
+            "A global hook is registered for all of torch's modules, and its edits cannot be "
+            "followed. Remove it, or register it on the module that it is for."
+        )
     result, seen, pending = Survey(), set(), [(root, "") for root in roots]
     while pending:
         module, path = pending.pop()
@@ -70,6 +78,9 @@ def survey(*roots: nn.Module | None) -> Survey:
             result.hooked[own.get("name") or path.strip(".") or "the model"] = module
         elif "hook_" in path and is_spliced(path, module):
             result.hooked[path.strip(".")] = module
+        result.checkpoints |= module.training and own.get("gradient_checkpointing") is True
+        if own.get("is_causal") is False:
+            result.looking_ahead.append(module)
         result.compiled |= compat.is_compiled(module)
         pending += [(child, f"{path}.{name}") for name, child in compat.children(module).items()]
     result.modules = hash(frozenset(seen))
@@ -89,7 +100,11 @@ def is_hooked(module: nn.Module) -> bool:
         home = _home(getattr(handle, "user_hook", None))
         if not (handle.is_permanent and home.startswith("transformer_lens.model_bridge")):
             return True
-    return any(_home(hook).partition(".")[0] not in _LIBRARIES for hook in _hooks_on(module))
+    return any(map(_is_users, _hooks_on(module)))
+
+
+def _is_users(hook: Any) -> bool:
+    return _home(hook).partition(".")[0] not in _LIBRARIES
 
 
 def _hooks_on(module: nn.Module | None) -> list[Any]:

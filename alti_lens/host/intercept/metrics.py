@@ -32,6 +32,12 @@ def _value_and_slope(metric: Metric, activation: Tensor) -> tuple[Tensor, Tensor
             f"The metric failed on a float32 activation of shape {list(activation.shape)} on "
             f"{activation.device} ({error}). Check it against at=."
         ) from error
+    if isinstance(value, Tensor) and (place := tape.lost_on_the_way_to(value)):
+        raise AltiError(
+            f"The metric takes a value from its argument into {place}, where it cannot be "
+            "followed. Compute it with torch alone, without .item(), .numpy() or "
+            "torch.tensor([...])."
+        )
     if not isinstance(value, Tensor) or value.numel() != 1 or not tape.derives(value):
         kind = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise AltiError(
@@ -44,3 +50,11 @@ def _value_and_slope(metric: Metric, activation: Tensor) -> tuple[Tensor, Tensor
     if not (value.isfinite().all() and slope.isfinite().all()):
         raise AltiError("The metric or its gradient is NaN or infinite at the real run. Check it.")
     return value.reshape(()), slope
+
+
+def signature(metric: Metric, like: Tensor) -> str:
+    """Hash what a metric does to an activation of this shape, whatever it gives for real ones."""
+    probe = torch.linspace(-1, 1, like.numel(), device=like.device, dtype=like.dtype)
+    with torch.no_grad(), Tape(probe) as tape:
+        metric(probe)
+    return tape.signature()

@@ -111,10 +111,10 @@ def _pass(
     """One row holds all runs. Each sees the cache up to its first position, and then itself."""
     held, device = _held(cache).get_seq_length(), host.device
     spans = [(run, run.shape[1] - len(run)) for run in runs]
-    positions = torch.cat([torch.arange(start, run.shape[1]) for run, start in spans])
+    positions = torch.cat([torch.arange(start, run.shape[1], device="cpu") for run, start in spans])
     cached = torch.cat([pad(~run[:, :start], (0, held - start)) for run, start in spans])
     own = torch.block_diag(*(~run[:, start:] for run, start in spans)).tril()
-    distance = positions[:, None] - torch.cat([torch.arange(held), positions])
+    distance = positions[:, None] - torch.cat([torch.arange(held, device="cpu"), positions])
     mask = _as_the_model_takes(host, torch.cat([cached, own], 1), distance)
     kept = (positions >= len(ids) - head.features.shape[1]).nonzero().T
     features, stop = [], EarlyStop()
