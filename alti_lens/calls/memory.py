@@ -105,11 +105,23 @@ def available(device: torch.device) -> int:
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
     free = int(psutil.virtual_memory().available)
-    try:  # A container's limit, which psutil does not see.
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):
+    if (limit := _group_limit()) is None:
         return free
     return min(free, limit - int(psutil.Process().memory_full_info().uss))
+
+
+def _group_limit(root: Path = Path("/")) -> int | None:
+    """Give the memory that a container or a Slurm job allows, which psutil does not see."""
+    listing, limits = root / "proc/self/cgroup", []
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        file = "memory.limit_in_bytes" if controllers else "memory.max"
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):  # A limit may stand at any level above.
+            path = root / "sys/fs/cgroup" / controllers / level / file
+            if path.is_file() and (limit := path.read_text().strip()).isdecimal():
+                limits.append(int(limit))
+    return min(limits, default=None)
 
 
 def _gb(size: int) -> str:

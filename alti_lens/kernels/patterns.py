@@ -209,9 +209,15 @@ def transient_block(pattern: Pattern, rows: slice, dests: slice, sources: slice)
     return pattern.block(rows, dests, sources)
 
 
+def is_recent_card(device: torch.device) -> bool:
+    """Tell whether a CUDA card has tensor cores for bfloat16, which a T4 has not."""
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _products(left: Tensor, right: Tensor) -> Tensor:
     """In float32."""
-    if left.is_cuda and left.element_size() == 2 and left.dtype == right.dtype and _WIDE_PRODUCT:
+    is_half = left.element_size() == 2 and left.dtype == right.dtype
+    if is_half and left.is_cuda and _WIDE_PRODUCT and is_recent_card(left.device):
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
 

@@ -17,6 +17,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from alti_lens.errors import log
+from alti_lens.kernels.patterns import is_recent_card
+
 from ..errors import check_choice
 from ..trace import Pattern, Stream
 from . import cpu, reference
@@ -78,8 +81,18 @@ def chosen_kernel() -> str:
 
 def _kernel(work: Work, squares: bool) -> Callable[[Work], None]:
     choice, fused = chosen_kernel(), None
-    if choice == "triton" or (choice == "fused" and work.whole.is_cuda):
+    # On an older card, Triton finds no tensor-core code for our kernel, and spills its registers.
+    is_suited = choice == "fused" and work.whole.is_cuda and is_recent_card(work.whole.device)
+    if choice == "triton" or is_suited:
         fused = launch.kernel(launch.Variant.of(work, squares))
     elif choice == "fused" and work.whole.is_cpu:
         fused = cpu.kernel(len(work.W_O), squares, work.W_O.dtype == torch.bfloat16)
+    name = (
+        "torch"
+        if fused is None
+        else "fused CPU"
+        if choice == "fused" and work.whole.is_cpu
+        else "Triton"
+    )
+    log.debug("Scoring %s pairs with the %s kernel", list(work.out.shape), name)
     return fused or partial(by_tiles, partial(reference.reduce, squares=squares))

@@ -14,7 +14,9 @@ EDGES = {"attention": "#0072b2", "mlp": "#d55e00", "residual": "#999999"}
 
 
 def _ramp(anchors: tuple[str, ...]) -> list[str]:
-    table = torch.tensor([list(bytes.fromhex(a)) for a in anchors], dtype=torch.float32)
+    table = torch.tensor(
+        [list(bytes.fromhex(a)) for a in anchors], dtype=torch.float32, device="cpu"
+    )
     ramp = torch.nn.functional.interpolate(table.T[None], LEVELS, mode="linear", align_corners=True)
     return ["#" + bytes(rgb).hex() for rgb in ramp[0].T.round().int().tolist()]
 

@@ -64,7 +64,11 @@ def colour_bar(scale: Scale) -> Drawing:
     left = _width(low) + 6
     steps = "".join(
         f'<rect x="{left + 5 * k:.1f}" y="3" width="5.5" height="10" fill="{colour}"/>'
-        for k, colour in enumerate(scale.colours(torch.linspace(scale.low, scale.high, 25)))
+        for k, colour in enumerate(
+            scale.colours(
+                torch.linspace(scale.low, scale.high, 25, dtype=torch.float32, device="cpu")
+            )
+        )
     )
     frame = f'<rect x="{left:.1f}" y="3" width="125.5" height="10" fill="none" stroke="{RULE}"/>'
     body = _text(0, 12, low) + steps + frame + _text(left + 132, 12, high)

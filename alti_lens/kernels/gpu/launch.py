@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from alti_lens.errors import is_out_of_memory, log
+
 from ...errors import warn
 from ...trace import StoredPattern
 from .. import reference
@@ -109,6 +111,9 @@ def kernel(variant: Variant) -> Callable[[Work], None] | None:
             return functools.partial(reduce, squares=variant.squares)
         reason = f"it differs from the torch path by {error:.2g}"
     except Exception as error:  # Triton's compiler and its drivers raise errors of their own.
+        if is_out_of_memory(error):
+            raise
+        log.info("Triton failed", exc_info=True)
         reason = (str(error).strip() or type(error).__name__).splitlines()[-1]
     warn(
         f"The Triton kernel is not used ({reason}). The torch path gives the numbers more slowly. "
