@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from .errors import AltiError
 
@@ -35,3 +36,11 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def write(path: PathLike, content: str | bytes) -> None:
     with atomic(path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def as_spreadsheet_text(value: Any) -> Any:
+    """Mark text that a spreadsheet would run as a formula. Other values stay as they are."""
+    is_text = isinstance(value, str)
+    if is_text and (value[:1] in ("\t", "\r") or value.lstrip()[:1] in tuple("=+-@")):
+        return f"'{value}"
+    return value

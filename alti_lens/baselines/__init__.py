@@ -26,7 +26,10 @@ class Method:
 
 def _random(call: Call, asked: Sequence[Question]) -> list[Tensor]:
     generator = torch.Generator().manual_seed(call.seed)
-    return [torch.rand(len(question.row.shown), generator=generator) for question in asked]
+    return [
+        torch.rand(len(question.row.shown), generator=generator, dtype=torch.float32, device="cpu")
+        for question in asked
+    ]
 
 
 BASELINES = {
@@ -36,6 +39,7 @@ BASELINES = {
     "integrated-gradients": Method(partial(gradients.integrated, signed=False)),
     "integrated-gradients-signed": Method(partial(gradients.integrated, signed=True)),
     "frozen-linear": Method(frozen.frozen_linear, translates=True),
+    "value-support": Method(frozen.value_support),
     "attnlrp": Method(frozen.attnlrp, translates=True),
     "erasure": Method(partial(erasure.erasure, zero=False)),
     "erasure-zero": Method(partial(erasure.erasure, zero=True)),

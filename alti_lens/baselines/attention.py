@@ -41,7 +41,12 @@ def rollout(call: Call, asked: Sequence[Question]) -> list[Tensor]:
     for question, layers in zip(
         asked, patterns(call, [{call.last: q.row} for q in asked]), strict=True
     ):
-        mixed = layers + torch.eye(layers.shape[-1])
+        mixed = layers + torch.eye(layers.shape[-1], dtype=torch.float32, device="cpu")
         mixed /= mixed.sum(-1, keepdim=True)
-        scores.append(route(torch.eye(layers.shape[-1])[question.goal.pos], mixed[: call.attended]))
+        scores.append(
+            route(
+                torch.eye(layers.shape[-1], dtype=torch.float32, device="cpu")[question.goal.pos],
+                mixed[: call.attended],
+            )
+        )
     return scores

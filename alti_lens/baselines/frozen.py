@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alti_lens.trace.steps import AttentionStep, Step
+
 from ..calls.call import Call, in_order
 from ..calls.questions import Question
 from ..errors import AltiError
@@ -17,6 +19,7 @@ from ..host.capture.checks import tolerance
 from ..host.intercept.hooks import intercept
 from ..host.interventions import outputs
 from ..host.interventions.frozen import Frozen
+from ..methods import value_support as by_values
 from ..results.edits import ByHook
 from ..text.positions import Feed
 from ..text.tokens import Groups
@@ -36,11 +39,23 @@ def frozen_linear(call: Call, asked: Sequence[Question]) -> list[Any]:
         real = torch.cat([padded.mask for padded in feed.values()], 1)
         for b, k in enumerate(group):
             own = {"scores": scores[b, real[b]], "logit": values[b].clone()}
+            if not call.paper:
+                own["scores"] = without_constant_tokens(call, asked[k], own["scores"])
             own["bias"] = own["logit"] - own["scores"].sum()
             results[k] = own | {
                 "edits": ByHook({name: parts[b].clone() for name, parts in edits.items()})
             }
     return in_order(results)
+
+
+def without_constant_tokens(call: Call, question: Question, scores: Tensor) -> Tensor:
+    """Give 0 to a first token that the user did not write, which is the same in every input."""
+    scores, first = scores.clone(), question.source or question.row
+    if not call.vocabulary.tokens_of(first).authors[0]:
+        scores[0] = 0
+    if question.source:
+        scores[len(question.source.shown)] = 0  # The decoder's start token.
+    return scores
 
 
 def attnlrp(call: Call, asked: Sequence[Question]) -> list[Tensor]:
@@ -51,6 +66,49 @@ def attnlrp(call: Call, asked: Sequence[Question]) -> list[Tensor]:
         real = torch.cat([padded.mask for padded in feed.values()], 1)
         results |= {k: scores[b, real[b]] for b, k in enumerate(group)}
     return in_order(results)
+
+
+def value_support(call: Call, asked: Sequence[Question]) -> list[Tensor]:
+    """Score tokens by `methods.value_support`, in two forward passes and a backward one."""
+    if call.host.kind != "decoder":
+        raise AltiError('value-support is for decoders. Use method="best".')
+    call, results = call.for_logits(), {}
+    for group, feed, chosen in trials.batches(call, asked, "differentiating"):
+        scores = _value_support(call, feed, chosen)
+        for b, k in enumerate(group):
+            own = scores[b, feed[call.last].real(b)]
+            results[k] = own if call.paper else without_constant_tokens(call, asked[k], own)
+    return in_order(results)
+
+
+def _value_support(call: Call, feed: Feed, asked: Sequence[Question]) -> Tensor:
+    own, slopes = _slopes_at_heads(call, feed, asked)
+    squares = torch.zeros_like(own)
+
+    def consume(step: Step) -> None:
+        if isinstance(step, AttentionStep) and step.layer < len(slopes):
+            at_heads = slopes[step.layer].float().reshape(step.attention.z.shape)  # type: ignore[union-attr]
+            squares.add_(by_values.squared_support(step.attention, at_heads).cpu())
+
+    call.capture(feed, consume)
+    return by_values.scores(squares, own, feed[call.last].marks([q.goal.pos for q in asked]))
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _slopes_at_heads(
+    call: Call, feed: Feed, asked: Sequence[Question]
+) -> tuple[Tensor, list[Tensor]]:
+    """Give frozen-linear's scores, and its gradient at the heads of each layer that runs."""
+    heads: list[Tensor] = []
+    sites = (f"{layer.block}.{layer.attention[0].z}" for layer in call.host.layers())
+    with _from_inputs(call.host, Frozen()) as streams, ExitStack() as hooks:
+        for path, _, part in (site.partition(":") for site in dict.fromkeys(sites)):
+            hooks.enter_context(intercept(call.host.find(path), part, heads.append))
+        activation = trials.read(call, feed, asked)
+    total = trials.objective(call, activation, asked).sum()
+    first, *slopes = torch.autograd.grad(total, [*streams, *heads], materialize_grads=True)
+    return (first.float() * streams[0].detach()).sum(-1).cpu(), slopes
 
 
 @torch.inference_mode(False)
@@ -90,7 +148,7 @@ def backward(
     """Gradient x input at the stacks' inputs, the objective, and what its slope leaves of it."""
     with _from_inputs(call.host, mode) as streams:
         activation = trials.read(call, feed, asked)
-    values = trials.objective(activation, asked)
+    values = trials.objective(call, activation, asked)
     slope, *slopes = torch.autograd.grad(
         values.sum(), [activation, *streams], materialize_grads=True
     )
@@ -100,7 +158,7 @@ def backward(
 
 
 def _check(call: Call, scores: Tensor, linear: Tensor, mode: Frozen) -> None:
-    constants = torch.stack([torch.zeros(()), *mode.constants])
+    constants = torch.stack([torch.zeros((), dtype=torch.float32, device="cpu"), *mode.constants])
     size = scores.abs().sum() + constants.abs().sum() + linear.abs().sum()
     error = (scores.sum() + constants.sum() - linear.sum()).abs()
     if not error <= 5 * tolerance(call.host.weight) * size:

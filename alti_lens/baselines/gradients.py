@@ -25,10 +25,14 @@ def times_input(call: Call, asked: Sequence[Question]) -> list[Tensor]:
 
 
 def integrated(call: Call, asked: Sequence[Question], signed: bool) -> list[Tensor]:
-    nodes, weights = numpy.polynomial.legendre.leggauss(call.steps)
-    points = list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))
-    parts = (slope * moved for slope, moved in _path(call, asked, points))
+    parts = (slope * moved for slope, moved in _path(call, asked, path_points(call.steps)))
     return [(part if signed else part.abs()).sum(-1) for part in parts]
+
+
+def path_points(count: int) -> list[tuple[float, float]]:
+    """Give the points from 0 to 1, and their weights, of Gauss and Legendre's rule."""
+    nodes, weights = numpy.polynomial.legendre.leggauss(count)
+    return list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))
 
 
 def _path(
@@ -57,7 +61,7 @@ def _gradients(
     call: Call, padded: Padded, asked: Sequence[Question], at: Sequence[float], from_mask: bool
 ) -> tuple[Stream, Stream]:
     mask_id = call.vocabulary.special_id("mask") if call.host.kind == "encoder" else None
-    moved = point = torch.empty(0)
+    moved = point = torch.empty(0, device="cpu")
 
     def move(embedded: Stream) -> Stream:
         nonlocal moved, point
@@ -65,7 +69,9 @@ def _gradients(
         # An encoder's blank input is masks between its special tokens; a decoder's is zero.
         if from_mask and mask_id is not None:
             moved = embedded - call.host.weight[mask_id].detach()
-            moved[torch.isin(padded.ids, torch.tensor([*call.vocabulary.special_ids]))] = 0
+            moved[
+                torch.isin(padded.ids, torch.tensor([*call.vocabulary.special_ids], device="cpu"))
+            ] = 0
         point = embedded - (1 - embedded.new_tensor(at))[:, None, None] * moved
         return point.requires_grad_().clone()  # Some models add their positions in place.
 

@@ -18,11 +18,13 @@ from ..calls.questions import Question
 from ..errors import AltiError
 from ..results.grouping import Grouping
 from ..text.positions import Feed, Padded, Row
+from . import gradients
 from .trials import values
 
 Circuit = tuple[Float[Tensor, "layer head"], Float[Tensor, " group"]]
 # By site: the first block's input, and then each layer's heads.
 Activations = dict[str, Tensor]
+_PATH_POINTS = 8
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,12 @@ def activation(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
     n_heads = call.host.n_heads
     for group, good, feed, asked, before in _pairs(call, contrasts):
         (stream, *sites), bad = before, feed[call.last]
-        owner = torch.full(bad.ids.shape, -1)
+        owner = torch.full(bad.ids.shape, -1, device="cpu")
         for b, k in enumerate(group):
-            owner[b, bad.real(b)] = torch.tensor(contrasts[k].groups.of)
+            owner[b, bad.real(b)] = torch.tensor(contrasts[k].groups.of, device="cpu")
         # Restoring tokens that are the same in both changes nothing.
         differing = owner[good.ids != bad.ids].unique().tolist()
-        heads = torch.arange(n_heads)
+        heads = torch.arange(n_heads, device="cpu")
         patches = [(site, (heads == head)[None, None]) for site in sites for head in heads]
         patches += [(stream, (owner == index)[..., None]) for index in differing]
         baseline, gains = values(call, feed, asked), []
@@ -51,8 +53,12 @@ def activation(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
             site, chosen = patches[k]
             changes = {site: partial(_restored, before[site], chosen, bad.ids.shape)}
             gains.append((values(call, feed, asked, changes=changes) - baseline).cpu())
-        by_head = torch.zeros(len(group), call.host.n_layers * n_heads)
-        by_group = torch.zeros(len(group), len(contrasts[group[0]].groups.tokens))
+        by_head = torch.zeros(
+            len(group), call.host.n_layers * n_heads, dtype=torch.float32, device="cpu"
+        )
+        by_group = torch.zeros(
+            len(group), len(contrasts[group[0]].groups.tokens), dtype=torch.float32, device="cpu"
+        )
         for k, gain in enumerate(gains[: len(sites) * n_heads]):
             by_head[:, k] = gain
         for index, gain in zip(differing, gains[len(sites) * n_heads :], strict=True):
@@ -70,26 +76,40 @@ def _restored(
 
 @torch.inference_mode(False)
 def attribution(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
-    """Activation patching to first order: the gradient times the change in the activation."""
+    """Estimate activation patching by a gradient times the change in the activation.
+
+    For a head that is the gradient of the corrupted run. Swapping a token is too large a change
+    for that, so there the gradient is integrated along the line between the two embeddings.
+    """
     circuits: dict[int, Circuit] = {}
     for group, _, feed, asked, before in _pairs(call, contrasts):
-        with torch.enable_grad():
-            total, live = _activations(call, feed, asked)
-            slopes = torch.autograd.grad(total, list(live.values()), materialize_grads=True)
-        stream, *layers = (
-            ((before[site] - live[site]).detach() * slope).float().flatten(2).cpu()
-            for site, slope in zip(live, slopes, strict=True)
+        (stream, *sites), live, slopes = before, *_with_slopes(call, feed, asked)
+        heads = torch.zeros(
+            len(group), call.host.n_layers, call.host.n_heads, device="cpu", dtype=torch.float32
         )
-        heads = torch.zeros(len(group), call.host.n_layers, call.host.n_heads)
-        for layer, effects in enumerate(layers):
+        for layer, site in enumerate(sites):
+            effects = ((before[site] - live[site]) * slopes[site]).float().flatten(2)
             axes = "batch dest (head d_head) -> batch head"
             heads[:, layer] = reduce(effects, axes, "sum", head=call.host.n_heads)
+        change = before[stream] - live[stream]
+        slope = sum(
+            weight * _with_slopes(call, feed, asked, live[stream] + at * change)[1][stream].float()
+            for at, weight in gradients.path_points(_PATH_POINTS)
+        )
+        tokens = (change * slope).sum(-1).cpu()
         for b, k in enumerate(group):
-            circuits[k] = (
-                heads[b],
-                contrasts[k].groups.add(stream[b, feed[call.last].real(b)].sum(-1)),
-            )
+            circuits[k] = heads[b], contrasts[k].groups.add(tokens[b, feed[call.last].real(b)])
     return in_order(circuits)
+
+
+@torch.enable_grad()
+def _with_slopes(
+    call: Call, feed: Feed, asked: list[Question], start: Tensor | None = None
+) -> tuple[Activations, Activations]:
+    """Give a run's activations, and the objective's gradient at each."""
+    total, live = _activations(call, feed, asked, start)
+    slopes = torch.autograd.grad(total, list(live.values()), materialize_grads=True)
+    return {site: u.detach() for site, u in live.items()}, dict(zip(live, slopes, strict=True))
 
 
 def _pairs(
@@ -97,13 +117,18 @@ def _pairs(
 ) -> Iterator[tuple[list[int], Padded, Feed, list[Question], Activations]]:
     for group, clean in call.batches([c.question.example(call) for c in contrasts], Kept(0, 0)):
         asked = [replace(contrasts[k].question, row=contrasts[k].corrupted) for k in group]
+        if call.host.hooks and clean[call.last].is_ragged:
+            call.capture(clean, lambda _: None)  # This refuses hooks that would act on padding.
         with torch.no_grad():
             _, before = _activations(call, clean, asked)
+        before = {site: u.detach() for site, u in before.items()}
         yield group, clean[call.last], {call.last: Padded.of([q.row for q in asked])}, asked, before
 
 
-def _activations(call: Call, feed: Feed, asked: list[Question]) -> tuple[Tensor, Activations]:
-    """Of the layers that run: none above the place that is read."""
+def _activations(
+    call: Call, feed: Feed, asked: list[Question], start: Tensor | None = None
+) -> tuple[Tensor, Activations]:
+    """Run the layers up to the place that is read. `start` replaces the first block's input."""
     layers, kept = call.host.layers(), {}
     if not call.host.wiring.is_even:
         raise AltiError(
@@ -113,6 +138,8 @@ def _activations(call: Call, feed: Feed, asked: list[Question]) -> tuple[Tensor,
     sites = [f"{layer.block}.{layer.attention[0].z}" for layer in layers]
 
     def keep(site: str, activation: Tensor) -> Tensor:
+        if start is not None and not kept:
+            activation = start.to(activation)
         kept[site] = (
             activation if activation.requires_grad else activation.detach().requires_grad_()
         )

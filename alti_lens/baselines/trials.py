@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from alti_lens.trace.axes import centre
+
 from ..calls.call import Call, in_order
 from ..calls.questions import Question, answered
 from ..host.intercept.metrics import linearised
@@ -29,20 +31,35 @@ def read(
 
 
 def objective(
-    activation: Float[Tensor, "batch width"], asked: Sequence[Question]
+    call: Call, activation: Float[Tensor, "batch width"], asked: Sequence[Question]
 ) -> Float[Tensor, " batch"]:
-    """Its gradient is the real one, however the user's metric is written."""
+    """Give each question's value. Its gradient is the real one, however a metric is written.
+
+    The value is the model's own, and the gradient leaves out the mean logit where the call does.
+    """
     goals = [question.goal for question in asked]
+    if is_centred(call):
+        mean = activation.mean(-1, keepdim=True)
+        activation = activation - (mean - mean.detach())
     if not callable(goals[0].metric):
         return torch.stack([goal(row) for goal, row in zip(goals, activation, strict=True)])
     values, slopes = linearised(activation.detach()[:, None], [[goal] for goal in goals])
     return values[:, 0] + (slopes[:, 0] * (activation - activation.detach())).sum(-1)
 
 
+def is_centred(call: Call) -> bool:
+    return call.centres_logits and not call.paper
+
+
+def comparable(call: Call, activation: Tensor, asked: Sequence[Question]) -> Tensor:
+    """Prepare logits to be compared with another run's, whose mean logit may be another."""
+    return centre(activation) if is_centred(call) and not asked[0].goal.metric else activation
+
+
 def values(
     call: Call, feed: Feed, asked: Sequence[Question], **change: Any
 ) -> Float[Tensor, " batch"]:
-    return objective(read(call, feed, asked, **change), asked)
+    return objective(call, comparable(call, read(call, feed, asked, **change), asked), asked)
 
 
 @torch.no_grad()

@@ -1,9 +1,8 @@
 """One call of a verb: its settings, its batches, and its runs of the model."""
 
 import functools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from tqdm.auto import tqdm
 
 from .. import compat
 from .._version import __version__
-from ..errors import AltiError, check_choice, check_count, warn
+from ..errors import AltiError, check_choice, check_count
 from ..host.adapters import Host
 from ..host.capture.run import Run
 from ..host.structure import weights
@@ -30,20 +29,26 @@ from . import memory
 
 # One example: a row for each of the model's stacks.
 Example = dict[str, Row]
-_warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass
 class Call:
+    """A model, and the settings under which one call explains it."""
+
     host: Host
+    _: KW_ONLY
     measure: Measure = "l1"
-    invariant: bool = False
+    paper: bool = False  # Whether to keep the books as the papers do.
+    invariant: bool | None = None  # None until `for_shares` or `for_logits` has chosen.
+    # Whether it finishes a run of format 2, which kept the papers' books on any weights and BOS.
+    resumes: bool = False
     cache: Any = None
+    rows_alone: bool = False  # Whether, under hooks, each row gets a pass of its own.
     batch_tokens: int | None = None
     progress: bool = False
-    steps: int = 20  # of integrated gradients
+    steps: int = 20  # The points on the path of integrated gradients.
     seed: int = 0
-    place: Place | None = None  # where the objective is read, if not at the logits
+    place: Place | None = None  # Where the objective is read, if not at the logits.
 
     def __post_init__(self) -> None:
         self.measure = check_choice("measure", self.measure, ("l1", "l2_norm"))  # type: ignore[assignment]
@@ -51,7 +56,6 @@ class Call:
             check_count("batch_tokens", self.batch_tokens)
         check_count("steps", self.steps)
         self.vocabulary = self.host.vocabulary
-        self.encode = functools.partial(inputs.encode, self.vocabulary)
         # The stack that a single-stack model's input goes to, and that makes the logits.
         self.last = self.host.wiring.stacks[-1].name
         # Hooks and caches index by row and position, so their batches stay as they were given.
@@ -69,7 +73,8 @@ class Call:
             weight_processing=host.processing(),
             bos=False,
             measure=self.measure,
-            invariant=self.invariant,
+            invariant=bool(self.invariant),
+            paper=self.paper,
             hooks=host.hooks if self.cache is None else (),
             version=__version__,
             weights=weights.mark(host.weight),
@@ -102,20 +107,68 @@ class Call:
         has_mask = host.task.has_vocabulary and mask_id is not None and mask_id in ids
         return ids.index(mask_id or 0) if has_mask else 0
 
-    def warn_of_processing(self, *, single_logit: bool = False) -> None:
-        harmless = {"fold_ln"} if single_logit else {"fold_ln", "center_unembed"}
-        harmful = [name for name in self._info.weight_processing if name not in harmless]
-        if harmful and not self.invariant and self.host.model not in _warned:
-            _warned.add(self.host.model)
-            warn(
-                f"This model's weights were processed ({', '.join(harmful)}), which changes ALTI: "
-                "these are not the papers' numbers. For those, load it with al.load(name) or "
-                "from_pretrained_no_processing. Or pass invariant=True, for a form that is the "
-                "same under every processing."
+    def bos(self, prepend_bos: bool | None) -> bool | None:
+        """Choose whether text gets a BOS. The papers use none; None leaves it to the model."""
+        is_prompt = self.host.kind == "decoder" and self.vocabulary.conventions.generates
+        as_in_papers = self.paper and not self.resumes and is_prompt
+        return False if prepend_bos is None and as_in_papers else prepend_bos
+
+    def encode(
+        self, input: Any, prepend_bos: bool | None = None, *arguments: Any, **options: Any
+    ) -> tuple[list[Row], bool]:
+        """Turn the user's input into rows, and tell whether it was a single one."""
+        return inputs.encode(self.vocabulary, input, self.bos(prepend_bos), *arguments, **options)
+
+    def for_shares(self) -> "Call":
+        """Settle the form of ALTI's matrices. Only a decoder's differ from the authors'."""
+        return self._settled(by_default=self.host.kind == "decoder", reads_one_logit=False)
+
+    def for_logits(self, reads_one_logit: bool = False) -> "Call":
+        """Settle the form in which an objective is split."""
+        return self._settled(by_default=True, reads_one_logit=reads_one_logit)
+
+    def _settled(self, *, by_default: bool, reads_one_logit: bool) -> "Call":
+        chosen = self.invariant
+        call = (
+            self if chosen is not None else replace(self, invariant=by_default and not self.paper)
+        )
+        if call.invariant or call.resumes or not (call.paper or chosen is None):
+            return call
+        if harmful := call.harmful_processing(reads_one_logit):
+            raise AltiError(
+                f"This model's weights were processed ({', '.join(harmful)}), so the papers' "
+                "numbers cannot be recovered from them. Load it with al.load(name), or "
+                + ("leave paper=True out." if call.paper else "pass invariant=True.")
             )
+        return call
+
+    def harmful_processing(self, reads_one_logit: bool = False) -> list[str]:
+        """Name the kinds of weight processing in this model that change the papers' numbers."""
+        harmless = {"fold_ln"} if reads_one_logit else {"fold_ln", "center_unembed"}
+        return [name for name in self._info.weight_processing if name not in harmless]
+
+    @property
+    def has_sink(self) -> bool:
+        """Tell whether the first position's share is a term of its own."""
+        return self.host.kind == "decoder" and not self.paper
+
+    @property
+    def centres_logits(self) -> bool:
+        """Tell whether an objective is measured from the mean logit, which a softmax ignores."""
+        if self.place and not self.place.lens:
+            return False
+        return bool(self.invariant) if self.paper else self.competes
+
+    @property
+    def competes(self) -> bool:
+        """Tell whether the model's outputs at one position share a softmax."""
+        host = self.host
+        has_one_label = host.setting("problem_type") in (None, "single_label_classification")
+        has_rivals = host.task.has_classes and has_one_label and len(host.config.id2label) > 1
+        return host.task.has_vocabulary or has_rivals
 
     def capture(self, feed: Feed, consume: Callable[[Step], None], **wanted: Any) -> Readout | None:
-        return Run(self.host, feed, consume, self.cache, self.invariant, **wanted)()
+        return Run(self.host, feed, consume, self.cache, bool(self.invariant), **wanted)()
 
     def matrix(self, step: AttentionStep, feed: Feed) -> Float[Tensor, "batch dest src"]:
         return contributions(step, feed[step.stack].ends, self.measure)
@@ -125,7 +178,10 @@ class Call:
     ) -> Iterator[tuple[list[int], Feed]]:
         """The examples' indices and padded feed, longest first so that a failure comes early."""
         lengths = [sum(len(row.ids) for row in example.values()) for example in examples]
-        groups = [list(range(len(examples)))] if self.as_given else self.group(lengths)
+        groups = self.group(lengths)
+        if self.as_given:
+            rows = list(range(len(examples)))
+            groups = [[k] for k in rows] if self.rows_alone else [rows]
         memory.check(self.host, lengths, groups, kept, as_given=self.as_given)
         for group in self.track(groups, "explaining"):
             yield group, {s: self._pad([examples[k][s] for k in group]) for s in examples[0]}
@@ -136,6 +192,14 @@ class Call:
         groups = [[k] for k in range(len(examples))] if self.as_given else self.group(lengths)
         for group in self.track(groups, doing):
             yield group, {s: Padded.of([examples[k][s] for k in group]) for s in examples[0]}
+
+    def require_one_row_under_hooks(self, count: int, why: str) -> None:
+        """Refuse a batch whose rows would each run alone, and so each be a hook's row 0."""
+        if self.host.hooks and count > 1:
+            raise AltiError(
+                f"{why}, so your hooks would meet other rows than you expect. Give one input a "
+                f"call."
+            )
 
     def group(self, lengths: Sequence[int]) -> list[list[int]]:
         groups: list[list[int]] = []

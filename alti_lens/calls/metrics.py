@@ -29,6 +29,8 @@ def resolve(call: Call, direction: Any, metric: Any, at: str | None, rows: int) 
         )
     if len({callable(m) for m in each}) > 1:
         raise AltiError("Give a function as every row's metric, or as none's.")
+    if not callable(each[0]):
+        call.host.keep_embeddings_length()
     if at not in (None, "logits", "unembed.hook_out", "hook_unembed"):
         place = call.host.place(at)
         if callable(each[0]):
@@ -41,8 +43,10 @@ def resolve(call: Call, direction: Any, metric: Any, at: str | None, rows: int) 
 def _vectors(direction: Any, rows: int) -> list[Tensor]:
     try:
         if isinstance(direction, list | tuple):
-            direction = torch.stack([torch.as_tensor(item).detach().cpu() for item in direction])
-        table = torch.as_tensor(direction).detach().float()
+            direction = torch.stack(
+                [torch.as_tensor(item, device="cpu").detach().cpu() for item in direction]
+            )
+        table = torch.as_tensor(direction, device="cpu").detach().float()
     except (TypeError, ValueError, RuntimeError) as error:
         raise AltiError(
             f"direction= must be a vector, or one for each row ({error}). For a probe, give "

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from ..errors import AltiError
 from ..host.structure.tasks import LANGUAGE_MODELLING
@@ -29,6 +30,7 @@ class Goal:
     answer: Answer = None
     incorrect: Answer = None
     metric: Metric | Literal["logprob"] | None = None
+    competes: bool = True  # Whether the outputs share a softmax, and do not each have a sigmoid.
 
     @property
     def is_open(self) -> bool:
@@ -46,7 +48,9 @@ class Goal:
     def __call__(self, activation: Float[Tensor, " width"]) -> Float[Tensor, ""]:
         if callable(self.metric):
             return self.metric(activation)
-        values = activation.log_softmax(-1) if self.metric else activation
+        values = activation
+        if self.metric:
+            values = activation.log_softmax(-1) if self.competes else logsigmoid(activation)
         return values[list(self.terms)] @ values.new_tensor(list(self.terms.values()))
 
 
@@ -160,7 +164,11 @@ def ask(
     answers = _tokens(call, "answer", answer_tokens, last, positions)
     contrasts = _tokens(call, "incorrect answer", incorrect_tokens, last, positions)
     lines = zip(positions, answers, contrasts, strict=True)
-    goals = [answered(call, Goal(*line, metric)) for line in lines]
+    if metric == "logprob" and host.setting("problem_type") == "regression":
+        raise AltiError(
+            "This model predicts a number, which has no probability. Leave metric= out."
+        )
+    goals = [answered(call, Goal(*line, metric, call.competes)) for line in lines]
     return Question(last, goals, row if translates else None, many)
 
 

@@ -131,7 +131,7 @@ def _matrices(method: Any, result: PlusResult, pattern: Any) -> Iterator[tuple[A
         matrix = method(result)
         if getattr(matrix, "shape", None) != result.source.shape:
             raise AltiError("A method must give a matrix with the shape of result.source.")
-        yield "all", torch.as_tensor(matrix).float().cpu()
+        yield "all", torch.as_tensor(matrix, device="cpu").float().cpu()
     elif method == BEST:
         yield "all", pooled(result.cross[..., :-1])
     else:

@@ -89,7 +89,7 @@ def citations(
         indices := datasets.choose(range(len(items)), rows, _CASES if limit is None else limit)
     ):
         raise AltiError("There is no question to evaluate. Check the file and --rows.")
-    call = samples.begin(model)
+    call = samples.begin(model, paper=False)
     citing.require_decoder(call)
 
     def made(kind: str, skipped: Counter[str]) -> Iterable[Answered]:
@@ -133,7 +133,9 @@ def _ranking(call: Call, kind: str, made: Callable, methods: dict[str, Any]) -> 
     lost, ranks = ({name: list[float]() for name in methods} for _ in range(2))
     for case in made(kind, skipped):
         count = len(case.sources.groups)
-        whole, *rest = _with_only(call, case, ~torch.eye(count + 1, dtype=torch.bool)[:, 1:])
+        whole, *rest = _with_only(
+            call, case, ~torch.eye(count + 1, dtype=torch.bool, device="cpu")[:, 1:]
+        )
         truth = whole - torch.stack(rest)
         best.append(float(truth.max()))
         for name, method in methods.items():
@@ -168,7 +170,7 @@ def _support(call: Call, made: Callable, methods: list[str]) -> list[Scores]:
             labels.append(kind == "plain")
             for name in methods:
                 columns[name].append(float(cite.explain(call, case, name).support.min()))
-            every = torch.ones(1, len(case.sources.groups), dtype=torch.bool)
+            every = torch.ones(1, len(case.sources.groups), dtype=torch.bool, device="cpu")
             columns["log-probability"].append(
                 float(_with_only(call, case, every)) / len(case.answer)
             )
@@ -186,7 +188,7 @@ def _with_only(
     call: Call, case: Answered, kept: Bool[Tensor, "trial source"]
 ) -> Float[Tensor, " trial"]:
     """The answer's log-probability, once the other sources' tokens are deleted."""
-    trials, totals = [], torch.zeros(len(kept))
+    trials, totals = [], torch.zeros(len(kept), dtype=torch.float32, device="cpu")
     for line in kept.tolist():
         gone = {
             k
@@ -203,7 +205,7 @@ def _with_only(
 def _scores(call: Call, case: Answered, method: Any) -> Float[Tensor, " source"]:
     if callable(method):
         scores = torch.as_tensor(
-            method(call.host.model, case.prompt, case.answer, case.sources.groups)
+            method(call.host.model, case.prompt, case.answer, case.sources.groups), device="cpu"
         )
         if scores.shape != (len(case.sources.groups),) or not scores.isfinite().all():
             raise AltiError("A method must give one finite score for each group of positions.")
@@ -217,7 +219,11 @@ def _scores(call: Call, case: Answered, method: Any) -> Float[Tensor, " source"]
 def _contextcite(call: Call, case: Answered) -> Tensor:
     """A lasso from random halves of the context to the answer's log-odds."""
     draws = torch.rand(
-        _ABLATIONS, len(case.sources.groups), generator=torch.Generator().manual_seed(0)
+        _ABLATIONS,
+        len(case.sources.groups),
+        generator=torch.Generator().manual_seed(0),
+        dtype=torch.float32,
+        device="cpu",
     )
     logprob = _with_only(call, case, draws < 0.5).double().clamp_max(-1e-9)
     y = (logprob - (-logprob.expm1()).log()) / len(case.answer)
@@ -234,8 +240,8 @@ def _contextcite(call: Call, case: Answered) -> Tensor:
 def _attention(call: Call, case: Answered) -> Tensor:
     """From the positions that predict the answer, over all layers and heads."""
     columns, total = (
-        torch.arange(len(case.prompt) - 1, len(case.row.ids))[None],
-        torch.zeros(len(case.row.ids)),
+        torch.arange(len(case.prompt) - 1, len(case.row.ids), device="cpu")[None],
+        torch.zeros(len(case.row.ids), dtype=torch.float32, device="cpu"),
     )
 
     def consume(step: Step) -> None:
@@ -251,4 +257,6 @@ def _overlap(call: Call, case: Answered) -> Tensor:
         return set(re.findall(r"\w+", text.casefold()))
 
     said = words(" ".join(case.sentences.texts))
-    return torch.tensor([float(len(said & words(text))) for text in case.sources.texts])
+    return torch.tensor(
+        [float(len(said & words(text))) for text in case.sources.texts], device="cpu"
+    )

@@ -1,5 +1,6 @@
 """Does an explanation point at the word that linguists say decides? (Ferrando et al. 2023)"""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..tables import Layout, Record
 from . import datasets, ranking, samples, statistics
 from .scoreboard import Table, chosen, score_row
 
-BEST = "alti-logit-support"
+BEST = "value-support"
 _MEASURE = "reciprocal_rank"
 _BLIMP = {
     "alti-logit": 0.739,
@@ -46,7 +47,8 @@ def evidence(
         methods: those of `al.attribute`, or "best". By default the paper's.
         rows: "even", "odd" or a slice of each file's rows.
         limit: at most this many rows of each file.
-        prepend_bos: by default only for alti-logit-support. A BOS is never ranked.
+        prepend_bos: use a BOS and the default book-keeping, not the paper's. By default only for
+            "best". A BOS is never ranked.
         progress: show a bar for work that takes a while.
 
     Returns:
@@ -96,13 +98,14 @@ def evidence(
 
     table, summary, with_bos = [], [], []
     for name, method in methods.items():
-        bos = method == BEST if prepend_bos is None else prepend_bos
+        bos = method in (BEST, "alti-logit-support") if prepend_bos is None else prepend_bos
         with_bos += [name] * bos
+        form = replace(call, paper=call.paper and not bos and method != BEST)
         ioi, blimp = (
-            [known[name]] if name in known and not bos else [] for known in (_IOI, _BLIMP)
+            [known[name]] if name in known and form.paper else [] for known in (_IOI, _BLIMP)
         )
         estimated = []
-        for subset, ranks in ranking.judged(call, name, method, subsets(bos), judge, 256, progress):
+        for subset, ranks in ranking.judged(form, name, method, subsets(bos), judge, 256, progress):
             estimates = {_MEASURE: statistics.mean(ranks, subset.name)}
             is_ioi = subset.name == _IOI_FILE
             table.append(
@@ -128,6 +131,8 @@ def evidence(
     notes = [
         "Published figures are for GPT-2 (Ferrando et al. 2023). The mean leaves out IOI."
     ] * bool(public)
-    notes += [f"With a BOS, which is not ranked: {', '.join(with_bos)}."] * bool(with_bos)
+    notes += [
+        f"In the default form, with a BOS, which is not ranked: {', '.join(with_bos)}."
+    ] * bool(with_bos)
     table.sort(key=lambda row: list(files).index(row["subset"]))
     return Table("Evidence", call.host.name, (_MEASURE,), table, summary, notes)

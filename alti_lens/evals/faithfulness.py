@@ -1,6 +1,7 @@
 """Does the prediction follow the tokens that an explanation ranks first? (Ferrando et al. 2022)"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy
@@ -62,7 +63,7 @@ def faithfulness(
     call, subsets = prepare(model, data, rows, limit)
     is_decoder = call.host.kind == "decoder"
     default = ["alti-logit", "logit", "erasure", "gradient-norm"] if is_decoder else _PUBLISHED
-    best = attribute.best(call)
+    best = attribute.best(call.host)
     methods = chosen(methods, attribute.METHODS, [*default, "random"], best)
     public = (
         []
@@ -87,7 +88,7 @@ def faithfulness(
                 m: statistics.mean(u, subset.name)
                 for m, u in zip(_MEASURES, areas(drops), strict=True)
             }
-            published = _PUBLISHED.get(name, ()) if subset.name in public else ()
+            published = _PUBLISHED.get(name, ()) if subset.name in public and call.paper else ()
             table.append(
                 score_row(name, subset.name, estimates, len(drops), subset.skipped, published)
             )
@@ -113,6 +114,7 @@ def prepare(
     if call.host.kind == "encoder-decoder" or call.host.task.picks_positions:
         raise AltiError("This test is for sentence classifiers, decoders and masked models.")
     is_decoder = call.host.kind == "decoder"
+    call = replace(call, paper=call.paper and not is_decoder)  # The paper tests classifiers.
     files = samples.texts(data, ["blimp" if is_decoder else "sst2"], rows, limit)
     # With a BOS, a decoder still has an input when every word is gone.
     subsets = [samples.subset(call, *item, is_decoder or None) for item in files.items()]

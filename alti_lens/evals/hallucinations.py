@@ -18,7 +18,7 @@ from .translations import Translation, Translator
 
 EMBEDDER = "sentence-transformers/LaBSE"
 BEST = "combined"
-_METRICS = tuple(metrics(torch.ones(2, 2)))
+_METRICS = tuple(metrics(torch.ones(2, 2, dtype=torch.float32, device="cpu")))
 _DEFAULT = (*_METRICS, "log-probability", "embedding")
 _ALIASES = {"alti-plus": "avg_sc", "alti": "avg_sc", "logprob": "log-probability"}
 _KINDS = ("repetitions", "strong-unsupport", "full-unsupport")
@@ -85,7 +85,7 @@ def hallucinations(
     embed = None
     if "embedding" in methods or BEST in methods:
         try:
-            embed = Embedder(embedder, translator.call.host.device, progress)
+            embed = Embedder(embedder, translator.call.host.device)
             notes.append(f"The embedder is {embedder}.")
         except AltiError as error:
             if asked:

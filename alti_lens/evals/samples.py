@@ -43,8 +43,12 @@ class Subset:
     skipped: Counter[str]
 
 
-def begin(model: Any) -> Call:
-    return Call(adapt(loaded(model)))
+def begin(model: Any, paper: bool = True) -> Call:
+    """Start a call that keeps the papers' books, unless the weights have been processed."""
+    call = Call(adapt(loaded(model)))
+    if call.harmful_processing():
+        return replace(call, invariant=True)
+    return replace(call, paper=paper)
 
 
 def bar(total: int, doing: str, progress: bool) -> tqdm:

@@ -101,7 +101,7 @@ def shuffled(modules: Sequence[nn.Module]) -> Iterator[None]:
     real = {weight: weight.data for module in modules for weight in module.parameters()}
     try:
         for weight, data in real.items():
-            order = torch.randperm(data.numel(), generator=generator).to(data.device)
+            order = torch.randperm(data.numel(), generator=generator, device="cpu").to(data.device)
             weight.data = data.flatten()[order].view(data.shape)
         yield
     finally:

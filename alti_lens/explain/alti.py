@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from alti_lens.results.grouping import zero_first
+
 from ..calls import memory, questions
 from ..calls.call import Call, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
@@ -34,7 +36,9 @@ def alti(
     attention_mask: Tensor | None = None,
     token_type_ids: Tensor | None = None,
     cache: Any = None,
-    invariant: bool = False,
+    paper: bool = False,
+    invariant: bool | None = None,
+    tokenizer: Any = None,
     keep: Literal["layers", "rollout"] = "layers",
     str_tokens: Sequence[Any] | None = None,
     batch_tokens: int | None = None,
@@ -47,12 +51,16 @@ def alti(
         input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a 2-D
             tensor, is a batch.
         measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
-        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        prepend_bos: for a decoder's text; by default what the model does.
         chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         token_type_ids: the segment of each of an encoder's ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
-        invariant: use the form that is the same under every weight processing.
+        paper: give the authors' numbers: raw weights and logits, the sink left in the first token,
+            and no BOS unless you ask for one.
+        invariant: use the form that is the same under every weight processing. By default it is
+            on, except for an encoder's or an encoder-decoder's shares.
+        tokenizer: for a model that does not hold its own.
         keep: `"rollout"` keeps only the running product, not a matrix for each layer.
         str_tokens: a label for each input token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
@@ -69,7 +77,15 @@ def alti(
     torch.Size([12, 6, 6])
     """
     check_choice("keep", keep, ("layers", "rollout"))
-    call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
+    call = Call(
+        adapt(model, tokenizer),
+        measure=measure,
+        paper=paper,
+        invariant=invariant,
+        cache=cache,
+        batch_tokens=batch_tokens,
+        progress=progress,
+    )
     call.vocabulary.choose(None, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     return collect(explain(call, rows, keep == "layers"), single, str_tokens)
@@ -81,7 +97,7 @@ def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResu
             f"{call.host.name} is an encoder-decoder, which has a source and a target. Use "
             "al.alti_plus(model, source, target); its result has every layer's matrices too."
         )
-    call.warn_of_processing()
+    call = call.for_shares()
     kept, layers = Kept(3, 1), call.host.n_layers
     if every_layer:
         kept = Kept(1 + layers * (len(rows) > 1), layers, ('keep="rollout"', kept))
@@ -92,9 +108,11 @@ def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResu
             real, pos = feed[call.last].real(b), questions.place(call, rows[k], -1)
             matrices = cut(batch[b], real, real)
             read = slice(None) if call.host.pools(None) else slice(pos, pos + 1)
+            scores = cpu_copy(route(matrices[-1, read].mean(0), matrices[:-1]))
             results[k] = AltiResult(
                 layers=matrices if every_layer else None,
-                scores=cpu_copy(route(matrices[-1, read].mean(0), matrices[:-1])),
+                scores=zero_first(scores) if call.has_sink else scores,
+                _sink=scores[0].clone() if call.has_sink else None,
                 pos=None if call.host.pools(None) else pos,
                 edits=ByHook(
                     {name: cpu_copy(u[b, real][read].mean()) for name, u in edits.items()}
@@ -110,7 +128,9 @@ def rolled_out(call: Call, rows: Sequence[Row]) -> list[Float[Tensor, "dest src"
     if (stop := call.attended) == call.host.n_layers:
         return [mix.rollout() for mix in explain(call, rows, every_layer=False)]
     return [
-        mix.rollout(0, stop) if stop else torch.eye(len(mix.scores))
+        mix.rollout(0, stop)
+        if stop
+        else torch.eye(len(mix.scores), dtype=torch.float32, device="cpu")
         for mix in explain(call, rows, True)
     ]
 

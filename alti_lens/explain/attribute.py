@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alti_lens.host.adapters.base import Host
+from alti_lens.results.grouping import zero_first
+
 from ..baselines import BASELINES, Method, trials
 from ..calls import metrics, questions
 from ..calls.call import Call, collect, in_order
@@ -25,13 +28,16 @@ from .logit import Answer
 Chosen = str | Callable[[Any, Tensor, int, int | None], Any]
 
 
+_ROLLOUTS = ("alti", "l2-norm")
+
+
 def attribute(
     model: Any,
     input: inputs.Input,
     answer_tokens: Answer = None,
     incorrect_tokens: Answer = None,
     *,
-    method: Chosen,
+    method: Chosen = "best",
     direction: Any = None,
     metric: Any = None,
     at: str | None = None,
@@ -44,6 +50,8 @@ def attribute(
     chat_options: Mapping[str, Any] | None = None,
     attention_mask: Tensor | None = None,
     token_type_ids: Tensor | None = None,
+    paper: bool = False,
+    tokenizer: Any = None,
     steps: int = 20,
     seed: int = 0,
     str_tokens: Sequence[Any] | None = None,
@@ -58,10 +66,9 @@ def attribute(
             tensor, is a batch.
         answer_tokens: one token or class, as text or id. By default the top prediction.
         incorrect_tokens: a token or class whose logit is subtracted.
-        method: a name from docs/evaluation.md, such as alti-logit, erasure or frozen-linear; or
-            "best". Or
-            your own `function(model, ids, answer_id, incorrect_id)`, which gives a score for each
-            id.
+        method: by default "best", which is the one that did best for this kind of model. Or a name
+            from docs/evaluation.md, such as alti-logit, erasure or frozen-linear. Or your own
+            `function(model, ids, answer_id, incorrect_id)`, which gives a score for each id.
         direction: a vector to read the activation along, in place of an answer.
         metric: "logprob", or a function from the 1-D activation to a scalar tensor. It is held
             linear at the real run.
@@ -73,10 +80,13 @@ def attribute(
         prefix: what an encoder-decoder has said so far.
         source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
-        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        prepend_bos: for a decoder's text; by default what the model does.
         chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         token_type_ids: the segment of each of an encoder's ids.
+        paper: keep the books as the papers do: raw weights and logits, the sink left in the first
+            token, and no BOS unless you ask for one.
+        tokenizer: for a model that does not hold its own.
         steps: the points on the path of integrated gradients.
         seed: for the method random.
         str_tokens: a label for each input token, for a model without a tokenizer.
@@ -96,20 +106,38 @@ def attribute(
     """
     method = method if callable(method) else check_choice("method", method, (*METHODS, "best"))
     measure: Measure = "l2_norm" if method == "l2-norm" else "l1"
-    call = Call(adapt(model), measure, False, None, batch_tokens, progress, steps, seed)
-    method = best(call) if method == "best" else method
-    if call.host.kind == "encoder-decoder" and (callable(method) or not METHODS[method].translates):
-        usable = ", ".join(label for label, known in METHODS.items() if known.translates)
-        raise AltiError(f"For an encoder-decoder, the methods are {usable}. Or use al.alti_plus.")
+    settings: Any = {
+        "batch_tokens": batch_tokens,
+        "progress": progress,
+        "steps": steps,
+        "seed": seed,
+    }
+    call = Call(adapt(model, tokenizer), measure=measure, paper=paper, **settings)
+    method = best(call.host) if method == "best" else method
+    if method in _ROLLOUTS:
+        call = call.for_shares()
+    elif method in ("alti-logit", "logit", "alti-logit-support", "value-support"):
+        call = call.for_logits()
+    require_usable(call, method)
     call.vocabulary.choose(source_language, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
-    if call.as_given and len(rows) > 1:
-        raise AltiError("Baselines run rows one by one under your hooks. Give one input a call.")
+    call.require_one_row_under_hooks(len(rows), "Baselines run rows one by one")
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
     given["metric"] = metrics.resolve(call, direction, metric, at, len(rows))
     lines = questions.per_row(rows, single, **given, target=target, prefix=prefix)
     asked = [_ask(call, method, line | {"language": target_language}) for line in lines]
 
+    return collect(explain(call, asked, method), single, str_tokens)
+
+
+def require_usable(call: Call, method: Chosen) -> None:
+    if call.host.kind == "encoder-decoder" and (callable(method) or not METHODS[method].translates):
+        usable = ", ".join(label for label, known in METHODS.items() if known.translates)
+        raise AltiError(f"For an encoder-decoder, the methods are {usable}. Or use al.alti_plus.")
+
+
+def explain(call: Call, asked: Sequence[Question], method: Chosen) -> list[Any]:
+    """Give an `Attribution` for each question, or a `Batch` for one with many goals."""
     halves = [[question, *filter(None, [question.second])] for question in asked]
     each = [Question(q.row, [goal], q.source) for line in halves for q in line for goal in q.goals]
     if callable(method) or METHODS[method].needs_answer:
@@ -127,7 +155,7 @@ def attribute(
             parts = iter(own)
             own = [sums.added([next(parts) for _ in whole.picks]) for whole in question.wholes]
         results.append(Batch(own) if question.many else own[0])
-    return collect(results, single, str_tokens)
+    return results
 
 
 def _ask(call: Call, method: Chosen, line: dict[str, Any]) -> Question:
@@ -141,9 +169,13 @@ def _ask(call: Call, method: Chosen, line: dict[str, Any]) -> Question:
     return Question(row, [Goal(questions.place(call, row, line["pos"]))])
 
 
-def best(call: Call) -> str:
-    """The method that won for this kind of model (docs/evaluation.md)."""
-    return "frozen-linear" if call.host.kind == "encoder" else "alti-logit"
+def best(host: Host) -> str:
+    """Name the method that did best for this kind of model (docs/evaluation.md)."""
+    if host.kind == "encoder":
+        return "frozen-linear"
+    has_plain_layers = all(len(layer.attention) == 1 for layer in host.layers())
+    is_suited = host.kind == "decoder" and has_plain_layers and not host.has_mixers
+    return "value-support" if is_suited else "alti-logit"
 
 
 def name(method: Chosen) -> str:
@@ -168,7 +200,8 @@ def _rollout(measure: Measure, call: Call, asked: Sequence[Question]) -> list[Te
     rows = alti.rolled_out(replace(call, measure=measure), [question.row for question in asked])
     if call.host.pools(call.place):
         return [matrix.mean(0) for matrix in rows]
-    return [matrix[q.goal.pos].clone() for matrix, q in zip(rows, asked, strict=True)]
+    shares = [matrix[q.goal.pos].clone() for matrix, q in zip(rows, asked, strict=True)]
+    return [*map(zero_first, shares)] if call.has_sink else shares
 
 
 def _logit(field: str, call: Call, asked: Sequence[Question]) -> list[Tensor]:
@@ -188,9 +221,11 @@ def _theirs(call: Call, question: Question, method: Callable[..., Any]) -> Tenso
     ids = torch.tensor(question.row.shown, device=call.host.device)
     given = method(call.host.model, ids, question.goal.answer, question.goal.incorrect)
     try:
-        scores = torch.as_tensor(getattr(given, "scores", given)).detach().float().cpu()
+        scores = (
+            torch.as_tensor(getattr(given, "scores", given), device="cpu").detach().float().cpu()
+        )
     except (TypeError, ValueError, RuntimeError):
-        scores = torch.zeros(0)
+        scores = torch.zeros(0, dtype=torch.float32, device="cpu")
     if scores.shape != ids.shape or not scores.isfinite().all():
         raise AltiError(
             f"{name(method)} must give one finite score for each of the {len(ids)} ids, but gave "

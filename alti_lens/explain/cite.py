@@ -97,7 +97,7 @@ def explain(call: Call, case: Answered, method: str) -> Citations:
     scores = torch.stack([by_token[rows].sum(0) for rows in groups])
     return Citations(
         scores=scores,
-        support=scores.amax(1) / torch.tensor([max(1, len(rows)) for rows in groups]),
+        support=scores.amax(1) / torch.tensor([max(1, len(rows)) for rows in groups], device="cpu"),
         logprob=torch.stack([logprob[rows].mean().nan_to_num(0) for rows in groups]),
         method=method,
         _by_token=by_token,
@@ -112,7 +112,7 @@ def explain(call: Call, case: Answered, method: str) -> Citations:
 
 def scored(call: Call, case: Answered, method: str) -> Scored:
     count, sentences = len(case.sources.groups), case.sentences.groups
-    owners = torch.full((len(case.row.ids) + 1,), count + case.reasoning)
+    owners = torch.full((len(case.row.ids) + 1,), count + case.reasoning, device="cpu")
     later = [[len(case.prompt) + row for row in rows] for rows in sentences[: case.reasoning]]
     for k, group in enumerate([*case.sources.groups, *later]):
         owners[group] = k
@@ -127,7 +127,10 @@ def scored(call: Call, case: Answered, method: str) -> Scored:
             left = _without(call, case, citations.unseen(trials, owners), cache, head)
             scores = citations.measured(scores, trials, logprob - left.cpu())
     else:
-        scores = _by_position(call, case, method) @ torch.eye(groups)[owners]
+        scores = (
+            _by_position(call, case, method)
+            @ torch.eye(groups, dtype=torch.float32, device="cpu")[owners]
+        )
         with torch.no_grad():
             logprob = outputs.logprobs(call.host, case.feed, case.answer)[0]
     if not scores.isfinite().all():
@@ -141,7 +144,7 @@ def _estimated(
 ) -> tuple[citations.ByGroup, Float[Tensor, " target"], Readout]:
     host, length = call.host, len(case.row.ids)
     host.require_attention("taking a source out of a softmax", 'method="logit"')
-    columns = torch.arange(len(case.prompt) - 1, length)[None]
+    columns = torch.arange(len(case.prompt) - 1, length, device="cpu")[None]
     trail = logit.Trail(columns, lazily=True)
     scores = torch.zeros(groups, len(case.answer), dtype=torch.float32, device=host.device)
 
@@ -153,7 +156,7 @@ def _estimated(
     head = call.capture(case.feed, trail.add, columns=columns, options=cache, skipped=lower)
     assert head is not None
     with torch.autocast(host.device.type, enabled=False):
-        objective = objectives.of_log_odds(head, torch.tensor([case.answer]))
+        objective = objectives.of_log_odds(head, torch.tensor([case.answer], device="cpu"))
         logit.decompose(trail, objective, host.n_layers, host.n_heads, [length], visit)
     odds = objective.value[0].cpu()
     return citations.lost(scores.T.cpu(), odds), logsigmoid(odds), head
@@ -164,7 +167,7 @@ def _without(
     call: Call, case: Answered, unseen: source_ablation.Unseen, cache: Any, head: Readout
 ) -> source_ablation.Logprobs:
     if cache is not None:
-        ids = torch.tensor(case.row.ids)
+        ids = torch.tensor(case.row.ids, device="cpu")
         if (
             left := source_ablation.with_kv_cache(call.host, cache, ids, unseen, case.answer, head)
         ) is not None:
@@ -180,7 +183,7 @@ def _without(
 
 def _by_position(call: Call, case: Answered, method: str) -> Float[Tensor, "target src"]:
     """A method of `attribute`, for each token of the answer."""
-    scores = torch.zeros(len(case.answer), len(case.row.ids))
+    scores = torch.zeros(len(case.answer), len(case.row.ids), dtype=torch.float32, device="cpu")
     if method == "attnlrp":
         groups = [rows for rows in case.sentences.groups if rows]
         for rows, part in zip(

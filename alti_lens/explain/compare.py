@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from ..baselines import BASELINES
+from alti_lens.results.grouping import zero_first
+
+from ..baselines import BASELINES, trials
 from ..baselines.patching import Circuit, Contrast
 from ..calls import metrics, questions
 from ..calls.call import Call, in_order
@@ -39,8 +41,11 @@ def compare(
     pos: int | Sequence[int] = -1,
     spans: Any = None,
     prepend_bos: bool | None = None,
+    chat_options: Mapping[str, Any] | None = None,
     attention_mask: Any = None,
-    invariant: bool = False,
+    paper: bool = False,
+    invariant: bool | None = None,
+    tokenizer: Any = None,
     str_tokens: Sequence[Any] | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
@@ -61,9 +66,14 @@ def compare(
         pos: where the prediction is made, for all rows or for each.
         spans: names, each with its text or positions, for all rows or for each. Tokens are then
             scored by name, and all others as one rest. So they are in rows of unequal length.
-        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        prepend_bos: for a decoder's text; by default what the model does.
+        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids, clean and corrupted alike.
-        invariant: use the form that is the same under every weight processing.
+        paper: give the authors' numbers: raw weights and logits, the sink left in the first token,
+            and no BOS unless you ask for one.
+        invariant: use the form that is the same under every weight processing. By default it is
+            on, except for an encoder's or an encoder-decoder's shares.
+        tokenizer: for a model that does not hold its own.
         str_tokens: a label for each clean token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
@@ -79,9 +89,16 @@ def compare(
     >>> both.methods
     ('alti', 'alti_logit', 'direct_logit_attribution')
     """
-    call = Call(adapt(model), invariant=invariant, batch_tokens=batch_tokens, progress=progress)
+    call = Call(
+        adapt(model, tokenizer),
+        paper=paper,
+        invariant=invariant,
+        batch_tokens=batch_tokens,
+        progress=progress,
+    )
     if call.host.kind == "encoder-decoder":
         raise AltiError("al.compare is for decoders and encoders. Here, use al.alti_logit.")
+    call.vocabulary.choose(None, chat_options)
     if methods is None:
         methods = [name for name in METHODS if corrupted is not None or name not in _PATCHING]
     named = [methods] if isinstance(methods, str) else methods or [""]
@@ -103,16 +120,23 @@ def compare(
         raise AltiError("Give an incorrect answer for every prompt, or for none.")
     groups = _groups(call, rows, spans, str_tokens)
 
-    explained = in_order(dict(logit.each(call, asked)))
-    contrasts = []
-    for question, twin, group, one in zip(asked, twins, groups, explained, strict=True):
-        goal = questions.answered(call, question.goal, one.result.answer_id)
-        contrasts.append(Contrast(replace(question, goals=[goal]), twin, group))
+    explained: list[logit.Explained] = []
+    if {"alti_logit", "direct_logit_attribution"} & set(methods):
+        explained = in_order(dict(logit.each(call, asked)))
+        goals = (
+            questions.answered(call, question.goal, one.result.answer_id)
+            for question, one in zip(asked, explained, strict=True)
+        )
+        asked = [replace(q, goals=[goal]) for q, goal in zip(asked, goals, strict=True)]
+    else:
+        asked = trials.with_answers(call, asked)
+    contrasts = [*map(Contrast, asked, twins, groups)]
     circuits = [
         zip(*_circuits(call, method, contrasts, explained), strict=True) for method in methods
     ]
     heads, tokens = (torch.stack([*map(torch.stack, side)]) for side in zip(*circuits, strict=True))
     labels = common_tokens([group.tokens for group in groups])
+    info = call.for_logits().about(rows[0])["info"]
     return Comparison(
         methods=methods,
         head_scores=heads.mean(1),
@@ -120,9 +144,7 @@ def compare(
         _head_rows=heads,
         _token_rows=tokens,
         _tokens=labels,
-        info=replace(
-            explained[0].result.info, bos=explained[0].result.info.bos and not labels.names
-        ),
+        info=replace(info, bos=info.bos and not labels.names),
     )
 
 
@@ -179,7 +201,8 @@ def _circuits(
                 read = slice(None) if call.host.pools(call.place) else [graph.pos]
                 heads = graph.attention[:, :, read].sum(-1).mean(-1)
                 heads[call.attended :] = 0
-                pairs.append((heads, rollout[read].mean(0)))
+                shares = rollout[read].mean(0)
+                pairs.append((heads, zero_first(shares) if call.has_sink else shares))
     return [
         (heads, c.groups.add(tokens)) for (heads, tokens), c in zip(pairs, contrasts, strict=True)
     ]

@@ -9,6 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from alti_lens.trace.axes import centre
+
 from ..calls import metrics, questions
 from ..calls.call import Call, Example, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
@@ -48,7 +50,9 @@ def alti_logit(
     attention_mask: Tensor | None = None,
     token_type_ids: Tensor | None = None,
     cache: Any = None,
-    invariant: bool = False,
+    paper: bool = False,
+    invariant: bool | None = None,
+    tokenizer: Any = None,
     str_tokens: Sequence[Any] | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
@@ -78,12 +82,16 @@ def alti_logit(
         source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
         measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
-        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        prepend_bos: for a decoder's text; by default what the model does.
         chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         token_type_ids: the segment of each of an encoder's ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
-        invariant: use the form that is the same under every weight processing.
+        paper: give the authors' numbers: raw weights and logits, the sink left in the first token,
+            and no BOS unless you ask for one.
+        invariant: use the form that is the same under every weight processing. By default it is
+            on, except for an encoder's or an encoder-decoder's shares.
+        tokenizer: for a model that does not hold its own.
         str_tokens: a label for each input token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
@@ -98,9 +106,19 @@ def alti_logit(
     >>> why.top(1)[0].token
     ' keys'
     """
-    call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
+    call = Call(
+        adapt(model, tokenizer),
+        measure=measure,
+        paper=paper,
+        invariant=invariant,
+        cache=cache,
+        batch_tokens=batch_tokens,
+        progress=progress,
+    )
     call.vocabulary.choose(source_language, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
+    if call.host.task.embeds or (call.host.task.picks_positions and pos == -1):
+        call.require_one_row_under_hooks(len(rows), "This model's rows first run one at a time")
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
     metric = metrics.resolve(call, direction, metric, at, len(rows))
     lines = questions.per_row(rows, single, **given, metric=metric, target=target, prefix=prefix)
@@ -124,6 +142,7 @@ class Explained:
 
 def explain(call: Call, asked: Sequence[Question]) -> list[Any]:
     seconds = [question.second for question in asked if question.second]
+    call = replace(call, rows_alone=True) if seconds else call
     results = in_order({k: one.result for k, one in each(call, [*asked, *seconds])})
     others = iter(results[len(asked) :])
     return [
@@ -135,9 +154,7 @@ def explain(call: Call, asked: Sequence[Question]) -> list[Any]:
 def each(
     call: Call, asked: Sequence[Question], with_layers: bool = False
 ) -> Iterator[tuple[int, Explained]]:
-    call.warn_of_processing(
-        single_logit=any(q.goal.incorrect is None and not q.goal.metric for q in asked)
-    )
+    call = call.for_logits(any(q.goal.incorrect is None and not q.goal.metric for q in asked))
     examples = [_needed(call, question) for question in asked]
     vectors = [
         len(_positions(call, q)) * call.host.n_layers * (call.host.n_heads + 1) for q in asked
@@ -154,7 +171,8 @@ def _needed(call: Call, question: Question) -> Example:
     """A causal stack need not run past the last explained position."""
     row = question.row
     if call.host.causal and not (call.as_given or row.hidden or call.host.pools(call.place)):
-        row = replace(row, ids=row.ids[: max(goal.pos for goal in question.goals) + 1])
+        # Two tokens at least, so that the pattern shows whether the model really is causal.
+        row = replace(row, ids=row.ids[: max(1, *(goal.pos for goal in question.goals)) + 1])
     return replace(question, row=row).example(call)
 
 
@@ -184,6 +202,8 @@ def _explain(
     with torch.no_grad(), torch.autocast(host.device.type, enabled=False):
         goals = _answered(call, head, asked)
         chances, objective = _chances(call, head, asked, goals), _objective(call, head, goals)
+        if call.invariant and not call.paper and trail.has_free_mean:
+            objective = objectives.without_stream_mean(objective, pick(trail.last, columns))
         if pools:
             counts = feed[call.last].mask.sum(1, keepdim=True)
             weights = (torch.arange(columns.shape[1], device="cpu") < counts) / counts
@@ -217,20 +237,38 @@ def _explain(
                 name: cpu_copy(getattr(parts, name)[b, q])
                 for name in ("patched", "mlp", "embed", "bias", "logit")
             }
+            if call.invariant:
+                fields["_constants"] = cpu_copy(parts.constants[b, q])
             fields["edits"] = ByHook({name: cpu_copy(u[b, q]) for name, u in parts.edits.items()})
             scores, pos = by_layer.sum(0), len(source) + goal.pos
             scores[pos] += fields["embed"]
             fields |= questions.describe(call, goal) | about
             fields["probability"] = chances and chances[b][0 if pools else q]
-            whys.append(
-                LogitResult(scores=scores, by_layer=by_layer, direct=direct, pos=pos, **fields)
-            )
+            why = LogitResult(scores=scores, by_layer=by_layer, direct=direct, pos=pos, **fields)
+            whys.append(why if call.paper else _with_sink_apart(why, call.host.kind))
         summed = len(whys) if pools or (question.wholes and not question.many) else 1
         whys = [sums.added(whys, pos=None)] if pools else _wholes(question, whys)
         shown = feed[call.last].real(b)
         matrices = [cut(u[b], shown, shown) for u in chain.layers(call.last)] if with_layers else []
         by_output = cpu_copy((parts.by_output[b, :summed] + parts.patched[b, :summed]).sum(0))
         yield Explained(Batch(whys) if question.many else whys[0], by_output, matrices)
+
+
+def _with_sink_apart(why: LogitResult, kind: str) -> LogitResult:
+    """Move what rests on each stack's first position into `bias`.
+
+    A BOS, a [CLS] or a template's token is the same in every input, so all of its score goes. A
+    causal model's first word keeps what the heads read from it directly, and loses what routing
+    adds: idle heads rest on that position, so every later one seems to be made of it.
+    """
+    scores, by_layer = why.scores.clone(), why.by_layer.clone()
+    for first in {0, why.n_source}:
+        if not why._tokens.authors[first] or first > 0:
+            scores[first], by_layer[:, first] = 0, 0
+        elif kind == "decoder":
+            scores[0], by_layer[:, 0] = why.unrouted[0], why.direct[..., 0].sum(1)
+    sink = (why.scores - scores).sum()
+    return replace(why, scores=scores, by_layer=by_layer, bias=why.bias + sink, _sink=sink)
 
 
 def _positions(call: Call, question: Question) -> Sequence[int]:
@@ -246,7 +284,7 @@ def _wholes(question: Question, whys: list[LogitResult]) -> list[LogitResult]:
             [next(each) for _ in whole.picks],
             answer=whole.label,
             answer_id=None,
-            probability=torch.tensor(whole.probability),
+            probability=torch.tensor(whole.probability, device="cpu"),
         )
         for whole in question.wholes
     ]
@@ -286,7 +324,9 @@ def _answered(call: Call, head: Readout, asked: list[Question]) -> list[Sequence
 
 def _objective(call: Call, head: Readout, goals: list[Sequence[Goal]]) -> Objective:
     if any(line[0].metric for line in goals):
-        return objectives.of_metrics(head, *linearised(head.logits, [list(line) for line in goals]))
+        values, slopes = linearised(head.logits, [list(line) for line in goals])
+        is_centred = call.centres_logits and not call.paper
+        return objectives.of_metrics(head, values, centre(slopes) if is_centred else slopes)
     terms = [[goal.terms for goal in line] for line in goals]
     shape = len(terms), max(map(len, terms)), max(len(one) for line in terms for one in line)
     ids, weights = (
@@ -295,10 +335,14 @@ def _objective(call: Call, head: Readout, goals: list[Sequence[Goal]]) -> Object
     )
     for b, line in enumerate(terms):
         for q, one in enumerate(line):
-            ids[b, q, : len(one)], weights[b, q, : len(one)] = map(
-                torch.tensor, zip(*one.items(), strict=True)
-            )
-    return objectives.of_tokens(head, ids, weights, call.invariant and head.cap is None)
+            ids[b, q, : len(one)] = ids.new_tensor(list(one))
+            weights[b, q, : len(one)] = weights.new_tensor(list(one.values()))
+    if call.paper:
+        return objectives.of_tokens(head, ids, weights, call.centres_logits and head.cap is None)
+    objective = objectives.of_tokens(head, ids, weights, centred=False)
+    if not (call.centres_logits and weights.sum(-1).abs().max() > 1e-6):
+        return objective
+    return objectives.with_value(objectives.of_tokens(head, ids, weights, True), objective.value)
 
 
 def _widened(u: Tensor, width: int) -> Tensor:

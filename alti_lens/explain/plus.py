@@ -41,7 +41,9 @@ def alti_plus(
     attention_mask: Tensor | None = None,
     target_mask: Tensor | None = None,
     cache: Any = None,
-    invariant: bool = False,
+    paper: bool = False,
+    invariant: bool | None = None,
+    tokenizer: Any = None,
     str_tokens: Sequence[Any] | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
@@ -57,12 +59,16 @@ def alti_plus(
         source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
         measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
-        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        prepend_bos: for a decoder's text; by default what the model does.
         chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         target_mask: 1 for each real token of padded target ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
-        invariant: use the form that is the same under every weight processing.
+        paper: give the authors' numbers: raw weights and logits, the sink left in the first token,
+            and no BOS unless you ask for one.
+        invariant: use the form that is the same under every weight processing. By default it is
+            on, except for an encoder's or an encoder-decoder's shares.
+        tokenizer: for a model that does not hold its own.
         str_tokens: a label for each input token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
@@ -79,7 +85,15 @@ def alti_plus(
     'Mein Haus'
     """
     check_count("max_new_tokens", max_new_tokens)
-    call = Call(adapt(model), measure, invariant, cache, batch_tokens, progress)
+    call = Call(
+        adapt(model, tokenizer),
+        measure=measure,
+        paper=paper,
+        invariant=invariant,
+        cache=cache,
+        batch_tokens=batch_tokens,
+        progress=progress,
+    )
     require_generator(call)
     if call.host.kind == "decoder" and target_language is not None:
         raise AltiError("target_language= is for encoder-decoders. Leave it out.")
@@ -103,7 +117,7 @@ def alti_plus(
 
 def explain(call: Call, rows: list[Row], wanted: list[Target]) -> list[PlusResult]:
     examples = [_example(call, *pair) for pair in zip(rows, wanted, strict=True)]
-    call.warn_of_processing()
+    call = call.for_shares()
 
     results: dict[int, PlusResult] = {}
     layers = call.host.n_layers
@@ -148,15 +162,14 @@ def _unmasked(encoding: Mapping[str, Any]) -> list[int]:
 
 def generated(call: Call, rows: list[Row], limit: int, language: str | None) -> list[Target]:
     if call.host.kind == "decoder":
-        if call.as_given and len(rows) > 1:
-            raise AltiError(
-                "Prompts are continued one at a time, so your hooks would meet other rows than "
-                "you expect. Give one prompt a call, or give the targets."
-            )
+        if not call.rows_alone:
+            call.require_one_row_under_hooks(len(rows), "Prompts are continued one at a time")
         groups = [[k] for k in range(len(rows))]
     else:
         lengths = [len(row.ids) for row in rows]
         groups = [list(range(len(rows)))] if call.as_given else call.group(lengths)
+        if call.as_given and call.rows_alone:
+            groups = [[k] for k in range(len(rows))]
     said: dict[int, Target] = {}
     for group in call.track(groups, "generating"):
         said |= zip(
@@ -213,6 +226,7 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
                 source=cpu_copy(rows[:, :n_source]),
                 prefix=cpu_copy(rows[:, n_source:]),
                 logprob=logprobs[b],
+                _sink=rows[:, 0].clone() if call.has_sink else None,
                 **(_layers(chain, feed, b) if translates else NO_LAYERS),
                 n_forced=target.forced,
                 edits=ByHook({name: cpu_copy(u[b, :size]) for name, u in edits.items()}),

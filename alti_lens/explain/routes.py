@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ..calls import questions
 from ..calls.call import Call, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
-from ..errors import AltiError, warn
+from ..errors import AltiError
 from ..host.adapters import adapt
 from ..methods.contributions import kept_share
 from ..methods.routes import attention_shares, mlp_share
@@ -32,7 +32,9 @@ def routes(
     attention_mask: Tensor | None = None,
     token_type_ids: Tensor | None = None,
     cache: Any = None,
-    invariant: bool = False,
+    paper: bool = False,
+    invariant: bool | None = None,
+    tokenizer: Any = None,
     str_tokens: Sequence[Any] | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
@@ -45,12 +47,16 @@ def routes(
             tensor, is a batch.
         pos: one position, or one for each row. For an encoder, -1 means its mask or [CLS].
         threshold: the share of its step above which an edge is kept.
-        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
+        prepend_bos: for a decoder's text; by default what the model does.
         chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         token_type_ids: the segment of each of an encoder's ids.
         cache: an `ActivationCache` of this input, used in place of a forward pass.
-        invariant: use the form that is the same under every weight processing.
+        paper: give the authors' numbers: raw weights and logits, the sink left in the first token,
+            and no BOS unless you ask for one.
+        invariant: use the form that is the same under every weight processing. By default it is
+            on, except for an encoder's or an encoder-decoder's shares.
+        tokenizer: for a model that does not hold its own.
         str_tokens: a label for each input token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
@@ -68,11 +74,20 @@ def routes(
     """
     if not 0 <= threshold < 1:
         raise AltiError(f"threshold={threshold} is a share, so it must be from 0 to below 1.")
-    call = Call(adapt(model), "l1", invariant, cache, batch_tokens, progress)
+    call = Call(
+        adapt(model, tokenizer),
+        paper=paper,
+        invariant=invariant,
+        cache=cache,
+        batch_tokens=batch_tokens,
+        progress=progress,
+    )
     if call.host.kind == "encoder-decoder":
         raise AltiError("Routes are for decoders and encoders. Here, use al.alti_plus.")
     if call.host.pools(None) and pos == -1:
-        warn("This model pools all positions, and a graph leads to one. Choose that with pos=.")
+        raise AltiError(
+            "This model pools all positions, and a graph leads to one. Choose it with pos=."
+        )
     call.vocabulary.choose(None, chat_options)
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     places = [questions.place(call, **line) for line in questions.per_row(rows, single, pos=pos)]
@@ -82,7 +97,7 @@ def routes(
 def explain(
     call: Call, rows: Sequence[Row], places: list[int], threshold: float
 ) -> list[RouteResult]:
-    call.warn_of_processing()
+    call = call.for_shares()
     results = {}
     parts = call.host.n_layers * call.host.n_heads
     for group, feed in call.batches([{call.last: row} for row in rows], Kept(2 * parts, parts)):

@@ -55,7 +55,10 @@ class Chain:
         if lengths is not None and self.keeps == "smaller" and _is_smaller_than_its_matrix(step):
             terms = lengths, self.measure, own_score(step, self.measure)
             lean = replace(
-                step, residual=torch.empty(0), attention=replace(attention, z=None), total=None
+                step,
+                residual=torch.empty(0, device="cpu"),
+                attention=replace(attention, z=None),
+                total=None,
             )
             link = replace(link, make=partial(contributions, lean, *terms))
         elif lengths is not None:

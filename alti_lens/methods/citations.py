@@ -55,7 +55,7 @@ def plan(
     groups, last = sources + reasoning, _rerun(len(estimates), length)
     tokens = max(_FEWEST_TOKENS, min(length, int(_TOKENS + _PART * length)))
     count = min(groups, _MOST_TRIALS, max(1, tokens // last))
-    trials = torch.full((count, len(estimates)), -1)
+    trials = torch.full((count, len(estimates)), -1, device="cpu")
     for k, rows in reversed([*enumerate(sentences)]):
         moved = estimates[rows, : min(groups, sources + k)].abs().sum(0)
         # In order, so that where all fit, one trial hides the same source from every sentence.
@@ -68,7 +68,7 @@ def plan(
 def unseen(trials: Trials, owners: Owners) -> Bool[Tensor, "trial last src"]:
     """The prompt's last tokens go with the answer's first."""
     count, length = trials.shape[1], len(owners)
-    dests = torch.arange(length - _rerun(count, length), length)
+    dests = torch.arange(length - _rerun(count, length), length, device="cpu")
     hidden = trials[:, (dests - (length - count)).clamp_min(0), None] == owners
     hidden[:, range(len(dests)), dests] = False
     # Idle heads rest on the first position. Were its token deleted, the next would take its part.

@@ -47,6 +47,7 @@ class Parts:
 
     direct: Float[Tensor, "batch query layer head src"]
     patched: ByHead
+    constants: ByHead  # What each head passes on of its values' bias. It is inside `bias`.
     mlp: Float[Tensor, "batch query layer"]
     embed: Scalars
     bias: Scalars
@@ -77,12 +78,15 @@ class Trail:
     def __init__(self, columns: Columns, lazily: bool = False) -> None:
         self.columns, self.lazily = columns, lazily
         self.steps: list[Narrow] = []
+        # Whether the latest output still has a mean that all the model's norms ignore.
+        self.has_free_mean = True
 
     def add(self, step: Step) -> None:
         if not self.steps:
             self.first = pick(step.residual, self.columns)
         self.steps.append(narrow(step, self.columns, self.lazily))
         self.last = step.output
+        self.has_free_mean &= step.centred and self.steps[-1].norm.sigma is None
 
 
 def narrow(step: Step, columns: Columns, lazily: bool) -> Narrow:
@@ -132,6 +136,7 @@ def decompose(
     parts = Parts(
         direct=zeros(*shape, layers, heads, 1 if visit else sum(widths)),
         patched=zeros(*shape, layers, heads),
+        constants=zeros(*shape, layers, heads),
         mlp=zeros(*shape, layers),
         embed=zeros(shape),
         bias=objective.remainder.clone(),
@@ -200,9 +205,14 @@ def _attention(
     columns = slice(sources) if attention.cross else slice(-sources, None)
     _add(parts.direct[:, :, layer, shown, columns], by_head(edges.transpose(1, 2)))
     if attention.value_bias is not None:
-        moved = pattern.sum(-1).transpose(1, 2) * along(reads, attention.value_bias)
+        if attention.value_bias.ndim == 2:
+            moved = pattern.sum(-1).transpose(1, 2) * along(reads, attention.value_bias)
+        else:
+            moved = (
+                (replace(attention, value=attention.value_bias).sent(reads) * pattern).sum(-1).mT
+            )
         _add(parts.bias, moved.sum(-1))
-        _add(parts.by_output[:, :, layer, :heads], -moved)
+        _add(parts.constants[:, :, layer, :heads], moved)
 
 
 def _read(w: Stream, W_O: Float[Tensor, "heads d_model"]) -> Float[Tensor, "batch query heads"]:

@@ -8,6 +8,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from alti_lens.trace.axes import centre
+
 from ..kernels.matmul import times
 from ..trace import Objective, Readout, Stream
 from ..trace.axes import Scalars
@@ -81,6 +83,20 @@ def _slope_of_cap(readout: Readout, activation: Tensor) -> Tensor | float:
     return 1 if readout.cap is None else 1 - (activation / readout.cap) ** 2
 
 
+def with_value(objective: Objective, value: Scalars) -> Objective:
+    """Explain another value along the same direction. What they differ by belongs to no token."""
+    moved = value - objective.value
+    rounding = objective.rounding + 1e-6 * moved.abs()
+    return replace(objective, remainder=objective.remainder + moved, value=value, rounding=rounding)
+
+
+def without_stream_mean(objective: Objective, stream: Stream) -> Objective:
+    """Book the stream's mean, which the model's norms ignore, to the remainder."""
+    direction = centre(objective.direction)
+    mean = along(objective.direction - direction, stream.to(direction))
+    return replace(objective, direction=direction, remainder=objective.remainder + mean)
+
+
 def spread(objective: Objective, streams: Stream, weights: Scalars) -> Objective:
     """An objective of a weighted mean of these streams, as one for each. They sum to it."""
     weights = weights.to(objective.value)
@@ -102,6 +118,9 @@ def _at_features(readout: Readout, slope: Tensor) -> tuple[Tensor, tuple]:
     for edit in reversed(readout.edits):
         parts.append((edit.name, along(w, edit.offset)))
         w = edit.pull(w)
+    if readout.tail is not None:
+        with torch.inference_mode(False):
+            w = torch.autograd.functional.vjp(readout.tail, readout.features.clone(), w.clone())[1]
     if readout.W_U is not None:
         if w.count_nonzero() < w.shape[-1] // 8:  # Most metrics read few of the logits.
             used = w.flatten(0, 1).any(0).nonzero()[:, 0]

@@ -30,4 +30,4 @@ def omissions(
     """
     drawn = torch.stack([cross[len(cross) // 2 :, :, word].sum(-1) for word in words], -1)
     received = (drawn / drawn.sum(-1, keepdim=True).clamp_min(1e-12)).mean(0).sum(0)
-    return (1 - received / torch.tensor([len(word) for word in words])).clamp_min(0)
+    return (1 - received / torch.tensor([len(word) for word in words], device="cpu")).clamp_min(0)

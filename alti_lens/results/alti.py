@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
+
+from alti_lens.results.grouping import zero_first
 
 from ..errors import AltiError
 from ..methods.rollout import rollout
@@ -18,7 +21,7 @@ class AltiResult(Shares):
     """`scores` is the rollout's row at `pos`: a decoder's last token, else the mask or [CLS].
 
     >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
-    >>> round(float(mix.scores.sum()), 3)
+    >>> round(float(mix.scores.sum() + mix.sink), 3)
     1.0
     """
 
@@ -27,9 +30,21 @@ class AltiResult(Shares):
     pos: int | None
     _rollout: Float[Tensor, "dest src"] | None
 
+    _sink: Float[Tensor, ""] | None = None
+
     _KIND = "alti"
     _VIEWS = ("tokens", "rollout", "layers")
     _AXES = axes(scores="src", layers="layer dest src", rollout="dest src")
+
+    @property
+    def sink(self) -> Float[Tensor, ""]:
+        """The share of a decoder's first position, where idle heads rest. `scores` has 0 there.
+
+        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
+        >>> bool(0 < mix.sink < 1)
+        True
+        """
+        return self.scores.new_zeros(()) if self._sink is None else self._sink
 
     def rollout(self, start: int = 0, stop: int | None = None) -> Float[Tensor, "dest src"]:
         """How much the output of layer `stop - 1` draws on the input of layer `start`.
@@ -82,14 +97,24 @@ class AltiResult(Shares):
         return self._grouped(Grouping.by(self._tokens, spans))
 
     def _grouped(self, groups: Grouping) -> "AltiResult":
+        def merged(matrix: Tensor) -> Tensor:
+            if self._has_sink_column and not groups.leaves_first_alone:
+                matrix = zero_first(matrix)
+            return groups.average(groups.add(matrix))
+
         return self._derive(
             "merge",
-            layers=None if self.layers is None else groups.average(groups.add(self.layers)),
+            layers=None if self.layers is None else merged(self.layers),
             scores=groups.add(self.scores),
             pos=None if self.pos is None else groups.of[self.pos],
-            _rollout=groups.average(groups.add(self.rollout())),
+            _rollout=merged(self.rollout()),
             _tokens=groups.tokens,
         )
+
+    @property
+    def _has_sink_column(self) -> bool:
+        """Tell whether the first column of the matrices is the sink, and nothing else."""
+        return self._sink is not None and self._tokens.ids[0] >= 0
 
     def without_bos(self) -> "AltiResult":
         """Without the BOS's row and column, and the rest scaled to sum to 1 again.
@@ -113,12 +138,14 @@ class AltiResult(Shares):
             matrix.diagonal(dim1=-2, dim2=-1).add_((matrix.sum(-1) == 0) & (not self.edits))
             return matrix
 
+        scores = torch.cat([self.scores[:1] + self.sink, self.scores[1:]])
         return self._derive(
             "without_bos",
+            _sink=None,
             _tokens=after_first(self._tokens),
             layers=None if self.layers is None else rest(self.layers),
-            scores=without_first(self.scores, bool(self.edits)),
-            edits=self.edits.map(lambda share: share / (1 - self.scores[0]).clamp_min(1e-30)),
+            scores=without_first(scores, bool(self.edits)),
+            edits=self.edits.map(lambda share: share / (1 - scores[0]).clamp_min(1e-30)),
             pos=self.pos - 1 if self.pos else None,
             _rollout=rest(self.rollout()),
         )
@@ -130,6 +157,8 @@ class AltiResult(Shares):
     def _view_tokens(self) -> list[Panel]:
         names = text.labels(self._tokens)
         title = "ALTI" if self.pos is None else f"ALTI: what '{names[self.pos]}' draws on"
+        if self._sink is not None:
+            title += f" (the sink holds {self.sink:.2f})"
         scale = self._scale(self.scores, own=self.pos)
         return [
             Strip(title, self._tokens, self.scores, scale),

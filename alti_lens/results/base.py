@@ -90,9 +90,14 @@ class Result(Shown):
     def _caption(self) -> str:
         info = self.info
         notes = [info.model, info.dtype, *info.derived]
-        notes += ["L2 norm"] * (info.measure != "l1") + ["invariant"] * info.invariant
-        notes += ["processed weights"] * bool(info.weight_processing)
-        notes += [f"{len(info.hooks)} hook(s)"] * bool(info.hooks)
+        facts = {
+            "the papers' form" if info.paper else "default form": True,
+            "L2 norm": info.measure != "l1",
+            "invariant": info.invariant,
+            "processed weights": info.weight_processing,
+            f"{len(info.hooks)} hook(s)": info.hooks,
+        }
+        notes += [note for note, holds in facts.items() if holds]
         return text.visible(" · ".join(notes))
 
     def _scale(
@@ -160,7 +165,7 @@ class Scored(Result):
         )
 
     def top(self: Any, k: int = 5, field: str = "scores") -> list[Ranked]:
-        """The tokens with the highest scores.
+        """Rank the tokens that you wrote. With `paper=True`, a BOS or a template's count too.
 
         Args:
             k: how many.
@@ -179,8 +184,9 @@ class Scored(Result):
         check_count("k", k)
         fields = (name for name, axes in self._AXES.items() if axes == ["src"])
         scores = getattr(self, check_choice("field", field, fields))
-        order = scores.argsort(descending=True, stable=True)[:k].tolist()
-        return [Ranked(j, self._tokens.strings[j], float(scores[j])) for j in order]
+        order = scores.argsort(descending=True, stable=True).tolist()
+        order = [j for j in order if self.info.paper or self._tokens.authors[j]]
+        return [Ranked(j, self._tokens.strings[j], float(scores[j])) for j in order[:k]]
 
 
 class Shares(Scored):
@@ -188,13 +194,14 @@ class Shares(Scored):
 
     @property
     def bos_share(self: Any) -> float:
-        """The part of `scores` that goes to the BOS or [CLS].
+        """The share of the BOS or [CLS], whether it stands in `scores` or in `sink`.
 
         >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
         >>> 0 < mix.bos_share < 1
         True
         """
-        return float(self.scores[0]) if self.info.bos else 0.0
+        sink = self.sink.reshape(-1)[getattr(self, "n_forced", 0) :].mean()
+        return float(self.scores[0] + sink) if self.info.bos else 0.0
 
 
 def axes(**shapes: str) -> dict[str, list[str]]:

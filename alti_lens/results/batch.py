@@ -96,7 +96,7 @@ class Batch(Shown, Sequence[T]):
                 f"The results' {name} differ in length. Use stack({name!r}, pad=float('nan')), "
                 "or inputs of one length."
             )
-        stacked = torch.full((len(tensors), *shape), pad, dtype=torch.float32)
+        stacked = torch.full((len(tensors), *shape), pad, dtype=torch.float32, device="cpu")
         for row, u in zip(stacked, tensors, strict=True):
             row[tuple(map(slice, u.shape))] = u
         return stacked
@@ -155,12 +155,12 @@ class Batch(Shown, Sequence[T]):
             total = replace(total, answer="".join(result.answer for result in results))
         return total
 
-    def merge(self, spans: Spans | None = None) -> "Batch[T]":
+    def merge(self, spans: Spans | Sequence[Spans] | None = None) -> "Batch[T]":
         """Each result by word, or by named spans.
 
         Args:
             spans: names, each with its text or positions; or "messages", for a chat. By default,
-                words.
+                words. A list has the spans of each result.
 
         Returns:
             A batch of the merged results; for a batch of one, that result.
@@ -173,7 +173,12 @@ class Batch(Shown, Sequence[T]):
         'who'
         """
         results: Any = self
-        merged = [result.merge(spans) for result in results]
+        each: Any = spans if isinstance(spans, list | tuple) else [spans] * len(self)
+        if len(each) != len(self):
+            raise AltiError(
+                f"There are spans for {len(each)} of {len(self)} results. Give each its own."
+            )
+        merged = [result.merge(own) for result, own in zip(results, each, strict=True)]
         return merged[0] if len(merged) == 1 else Batch(merged)
 
     def _require_results(self) -> None:

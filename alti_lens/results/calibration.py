@@ -1,5 +1,6 @@
 """Choose a hallucination threshold on a labelled sample."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -67,7 +68,7 @@ def calibrate(
         each = (r.support.min()[None] if len(labels) == len(cited) else r.support for r in cited)
         given = (-torch.cat(list(each))).tolist()
     else:
-        plain: list[Any] = results
+        plain: list[Any] = [math.nan if r is None else r for r in results]
         given = [r.hallucination().score if isinstance(r, PlusResult) else float(r) for r in plain]
     if len(labels) != len(given):
         raise AltiError(f"There are {len(given)} results and {len(labels)} labels. Give one each.")
@@ -75,14 +76,18 @@ def calibrate(
         raise AltiError("Labels must be 1 for a hallucination and 0 otherwise, with some of each.")
     if recall is not None and not 0 < recall <= 1:
         raise AltiError(f"recall={recall} must be above 0 and at most 1.")
-    scores = torch.tensor(given, dtype=torch.float64)
+    scores = torch.tensor(given, dtype=torch.float64, device="cpu")
     if not scores.isfinite().all():
-        raise AltiError("Some scores are NaN. Leave out the rows that could not be explained.")
+        raise AltiError(
+            "Some scores are missing or NaN. Leave out the rows that could not be explained."
+        )
 
     scores, order = scores.sort(descending=True)
     thresholds, counts = scores.unique_consecutive(return_counts=True)
     flagged = counts.cumsum(0)
-    hits = torch.tensor([bool(x) for x in labels])[order].double().cumsum(0)[flagged - 1]
+    hits = (
+        torch.tensor([bool(x) for x in labels], device="cpu")[order].double().cumsum(0)[flagged - 1]
+    )
     recalls, alarms = hits / hits[-1], (flagged - hits) / (len(labels) - hits[-1])
     best = (recalls - alarms if recall is None else (recalls >= recall).int()).argmax()
     thresholds = -thresholds if cited else thresholds

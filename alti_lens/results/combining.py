@@ -17,6 +17,7 @@ _SETTINGS = (
     "revision",
     "weights",
     "measure",
+    "paper",
     "invariant",
     "weight_processing",
     "dtype",
@@ -79,10 +80,14 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
             changes[field.name] = None  # These rows no longer pair off.
         elif all(isinstance(value, Tensor) for value in values):
             if len(shapes := {tuple(value.shape) for value in values}) > 1:
+                remedy = "Use inputs of one length, or merge each into the same named spans first"
+                if len(
+                    {len(result._tokens) for result in results}
+                ) == 1 and "layer" in first._AXES.get(field.name, ()):
+                    remedy = "Their models differ in layers or heads, so combine their scores alone"
                 raise AltiError(
                     f"A {how} needs results of one shape, but {field.name.lstrip('_')} has "
-                    f"{' and '.join(map(str, sorted(shapes)[:2]))}. Use inputs of one length, or "
-                    "merge each into the same named spans first."
+                    f"{' and '.join(map(str, sorted(shapes)[:2]))}. {remedy}."
                 )
             changes[field.name] = operation(values)
         elif field.name == "probability":

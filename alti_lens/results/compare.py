@@ -94,10 +94,20 @@ class Comparison(Result):
         )
         if rows is None or (count := rows.shape[1]) < 2:
             raise AltiError("An interval needs the scores of several prompts. Give compare a list.")
-        draws = torch.randint(count, (1000, count), generator=torch.Generator().manual_seed(0))
-        weights = torch.zeros(draws.shape).scatter_add_(1, draws, torch.ones(draws.shape)) / count
+        draws = torch.randint(
+            count, (1000, count), generator=torch.Generator().manual_seed(0), device="cpu"
+        )
+        weights = (
+            torch.zeros(draws.shape, dtype=torch.float32, device="cpu").scatter_add_(
+                1, draws, torch.ones(draws.shape, dtype=torch.float32, device="cpu")
+            )
+            / count
+        )
         bounds = torch.stack(
-            [(weights @ u).quantile(torch.tensor([0.025, 0.975]), 0) for u in rows.flatten(2)]
+            [
+                (weights @ u).quantile(torch.tensor([0.025, 0.975], device="cpu"), 0)
+                for u in rows.flatten(2)
+            ]
         )
         columns = pandas.MultiIndex.from_product([self.methods, ("low", "high")])
         return pandas.DataFrame(bounds.flatten(0, 1).T.numpy(), index, columns).dropna(
@@ -175,7 +185,9 @@ class Comparison(Result):
         def extended(table: Tensor, scores: Any, unit: str) -> Tensor:
             if scores is None:
                 return torch.cat([table, torch.full_like(table[:1], torch.nan)])
-            column = torch.as_tensor(scores.tolist() if hasattr(scores, "tolist") else scores)
+            column = torch.as_tensor(
+                scores.tolist() if hasattr(scores, "tolist") else scores, device="cpu"
+            )
             if column.shape not in (table[0].shape, table[0].flatten().shape):
                 raise AltiError(
                     f"{unit}= has shape {list(column.shape)}, and must have {list(table[0].shape)}."
@@ -207,7 +219,10 @@ class Comparison(Result):
     def _side_by_side(
         self, title: str, unit: Unit, table: Any, names: list[str], k: int
     ) -> list[Panel]:
-        methods, values = [*map(text.visible, table.columns)], torch.tensor(table.to_numpy().T)
+        methods, values = (
+            [*map(text.visible, table.columns)],
+            torch.tensor(table.to_numpy().T, device="cpu"),
+        )
         values /= values.nan_to_num(0).abs().amax(1, keepdim=True).clamp_min(1e-30)
         title += ", each method scaled to its largest score"
         panels: list[Panel] = [Heatmap(title, values, methods, names, Scale(-1, 1), ("", unit))]
@@ -215,7 +230,7 @@ class Comparison(Result):
             (f"Rank correlation over all {unit}", self.correlations(unit)),
             (f"Overlap of the {k} largest {unit}", self.overlap(unit, k)),
         ):
-            grid = torch.tensor(frame.to_numpy())
+            grid = torch.tensor(frame.to_numpy(), device="cpu")
             panels.append(
                 Heatmap(name, grid, methods, methods, Scale(-1, 1), ("", ""), numbers=True)
             )

@@ -73,16 +73,27 @@ class Grouping:
         )
         return cls(Tokens.of_names(order), [order.index(label) for label in labels])
 
+    @property
+    def leaves_first_alone(self) -> bool:
+        return self.of.count(0) == 1 and self.of[0] == 0 and not self.tokens.named[0]
+
     def add(self, u: Tensor, axis: int = -1) -> Tensor:
         shape = list(u.shape)
         shape[axis] = len(self.tokens)
-        return u.new_zeros(shape).index_add_(axis, torch.tensor(self.of), u)
+        return u.new_zeros(shape).index_add_(axis, torch.tensor(self.of, device="cpu"), u)
 
     def average(self, u: Float[Tensor, "*any dest src"]) -> Float[Tensor, "*any group src"]:
         return (
             self.add(u, -2)
-            / torch.tensor(self.of).bincount(minlength=len(self.tokens)).clamp_min(1)[:, None]
+            / torch.tensor(self.of, device="cpu")
+            .bincount(minlength=len(self.tokens))
+            .clamp_min(1)[:, None]
         )
+
+
+def zero_first(shares: Float[Tensor, "*any src"]) -> Float[Tensor, "*any src"]:
+    """Copy shares, with nothing for the first position."""
+    return torch.nn.functional.pad(shares[..., 1:], (1, 0))
 
 
 def without_first(shares: Float[Tensor, "*any src"], edited: bool) -> Float[Tensor, "*any src"]:

@@ -19,4 +19,6 @@ class Info:
     hooks: tuple[str, ...]  # where the user had hooks during the run
     version: str
     weights: str | None = None  # a hash of a few, which tells apart two models of one name
+    # Whether the book-keeping is the papers'. It is in every file from before format 3.
+    paper: bool = True
     derived: tuple[str, ...] = ()  # what was done to it since: merge, without_bos, mean, difference

@@ -47,6 +47,9 @@ class LogitResult(Scored):
     metric: str | None = None  # "logprob", or "function" for a direction or your own
     probability: Scalar | None = None  # of a class, or of what the model itself predicted
 
+    _sink: Scalar | None = None
+    _constants: Float[Tensor, "layer head"] | None = None  # of the values; a part of `bias`
+
     _ALIGNED = ("n_source",)
     _KIND = "alti_logit"
     _VIEWS = ("tokens", "terms", "layers", "heads")
@@ -59,6 +62,16 @@ class LogitResult(Scored):
         patched="layer head",
         mlp="layer",
     )
+
+    @property
+    def sink(self) -> Scalar:
+        """The part that rests on the first position whatever stands there. It is inside `bias`.
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+        >>> float(why.scores[0]), bool(why.sink != 0)
+        (0.0, True)
+        """
+        return torch.zeros_like(self.bias) if self._sink is None else self._sink
 
     @property
     def unrouted(self) -> Float[Tensor, " src"]:
@@ -83,7 +96,8 @@ class LogitResult(Scored):
                 "An encoder-decoder has two sets of heads. Use direct[..., :n_source].sum(-1) for "
                 "cross-attention, and direct[..., n_source:].sum(-1) for self-attention."
             )
-        return self.direct.sum(-1) + self.patched
+        written = self.direct.sum(-1) + self.patched
+        return written if self._constants is None else written + self._constants
 
     def head(self, label: str) -> Float[Tensor, " src"]:
         """One head's direct effect.
@@ -158,14 +172,14 @@ class LogitResult(Scored):
 
     @property
     def bos_share(self) -> float:
-        """The BOS's part of the scores' absolute sum.
+        """The BOS's part of the absolute sum of the scores and the sink.
 
         >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
         >>> 0 < why.bos_share < 1
         True
         """
-        sizes = self.scores.abs()
-        return float(sizes[0] / sizes.sum()) if self.info.bos and sizes.any() else 0.0
+        first, rest = (self.scores[0] + self.sink).abs(), self.scores[1:].abs().sum()
+        return float(first / (first + rest)) if self.info.bos and first else 0.0
 
     def without_bos(self) -> "LogitResult":
         """With the BOS's score moved into `bias`, so that the parts still sum to the logit.
@@ -202,10 +216,11 @@ class LogitResult(Scored):
         place, cap = f" at {self.at}" * bool(self.at), " before the soft cap" * bool(self.soft_cap)
         edited = sum(self.edits.values())
         edits = f"edits {edited:+.2f}, " * bool(self.edits)
+        sink = "" if self._sink is None else f"sink {self.sink:+.2f}, "
         title = text.visible(
             f"ALTI-Logit for {question}{place}: {self.logit:.2f}{cap} = tokens "
             f"{self.scores.sum():.2f}, MLPs {self.mlp.sum():+.2f}, {edits}"
-            f"biases {self.bias - edited:+.2f}"
+            f"{sink}biases {self.bias - edited - self.sink:+.2f}"
         )
         return [Strip(title, self._tokens, self.scores, self._scale(self.scores, True))]
 
@@ -243,7 +258,7 @@ class LogitResult(Scored):
         layers, count = self.patched.shape
         names = [f"H{head}" for head in range(count)]
         if self.n_source:  # Cross-attention's heads stand beside those of self-attention.
-            is_source = torch.arange(len(self._tokens)) < self.n_source
+            is_source = torch.arange(len(self._tokens), device="cpu") < self.n_source
             direct = torch.cat([direct * ~is_source, direct * is_source], 1)
             heads, names = direct.sum(-1), names + [f" cross {name}" for name in names]
         edits = {text.visible(name): part for name, part in self.edits.items()}

@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from alti_lens.results.grouping import zero_first
+
 from ..errors import AltiError
 from ..methods.plus import coverage, metrics, pooled
 from ..text.tokens import Span, Tokens
@@ -58,6 +60,8 @@ class PlusResult(Shares):
     n_forced: int  # how many of the first target tokens the model had no choice in
     _target: Tokens
     _history: Tokens  # the columns of `prefix`
+
+    _sink: Float[Tensor, " target"] | None = None
 
     _ALIGNED = ("n_forced",)
     _KIND = "alti_plus"
@@ -114,6 +118,23 @@ class PlusResult(Shares):
         return text if self.info.kind == "decoder" else text.strip()
 
     @property
+    def sink(self) -> Float[Tensor, " target"]:
+        """Each target token's share from a decoder's first position, where idle heads rest.
+
+        It is column 0 of `source`, and counts neither in `scores` nor for any span.
+
+        >>> out = al.alti_plus(al.load("gpt2"), "The keys", " are")
+        >>> bool(out.sink == out.source[:, 0])
+        True
+        """
+        return torch.zeros_like(self.logprob) if self._sink is None else self._sink
+
+    @property
+    def _without_sink(self) -> Float[Tensor, "target src"]:
+        is_inside = self._sink is not None and "merge" not in self.info.derived
+        return zero_first(self.source) if is_inside else self.source
+
+    @property
     def scores(self) -> Float[Tensor, " src"]:
         """Each source token's mean share of the tokens that the model chose.
 
@@ -122,7 +143,7 @@ class PlusResult(Shares):
         >>> out.scores.shape
         torch.Size([8])
         """
-        return self.source[self.n_forced :].mean(0)
+        return self._without_sink[self.n_forced :].mean(0)
 
     def share(self, span: Span | None = None) -> Float[Tensor, " target"]:
         """How much the target draws on the source, or on a part of it.
@@ -141,7 +162,8 @@ class PlusResult(Shares):
         >>> int(out.share("house").argmax())
         1
         """
-        return (self.source if span is None else self.source[:, self._tokens.find(span)]).sum(1)
+        columns = slice(None) if span is None else self._tokens.find(span)
+        return self._without_sink[:, columns].sum(1)
 
     def metrics(self) -> dict[str, float]:
         """The 18 metrics of Dale et al. (2023).
@@ -161,7 +183,7 @@ class PlusResult(Shares):
         return metrics(self.source)
 
     def hallucination(self, threshold: float | None = None) -> Hallucination:
-        """One minus the source's share.
+        """Give one minus the source's share of all that is not the sink.
 
         Args:
             threshold: flag a score from here up. Get one from `al.calibrate`.
@@ -178,7 +200,7 @@ class PlusResult(Shares):
         False
         """
         self._require_underived("the hallucination score")
-        scores = 1 - self.share()
+        scores = 1 - self.share() / (1 - self.sink).clamp_min(1e-30)
         score = float(scores[self.n_forced :].mean())
         flagged = None if threshold is None else score >= threshold
         return Hallucination(score, scores, float(self.logprob[self.n_forced :].mean()), flagged)
@@ -261,7 +283,8 @@ class PlusResult(Shares):
         prefix = Grouping.by(self._history, as_they_are)
         return self._derive(
             "merge",
-            source=target.average(source.add(self.source)),
+            source=target.average(source.add(self._without_sink)),
+            _sink=None if self._sink is None else target.average(self._sink[:, None])[:, 0],
             prefix=target.average(prefix.add(self.prefix)),
             logprob=target.add(self.logprob),
             edits=self.edits.map(lambda share: target.average(share[:, None])[:, 0]),
@@ -287,11 +310,19 @@ class PlusResult(Shares):
             return self
         self._require_shares("without_bos")
         tokens = after_first(self._tokens)
-        rows = without_first(torch.cat([self.source, self.prefix], 1), bool(self.edits))
-        edits = self.edits.map(lambda share: share / (1 - self.source[:, 0]).clamp_min(1e-30))
+        rows = torch.cat([self._without_sink, self.prefix], 1)
+        rows[:, 0] += self.sink
+        edits = self.edits.map(lambda share: share / (1 - rows[:, 0]).clamp_min(1e-30))
+        rows = without_first(rows, bool(self.edits))
         source, prefix = rows[:, : len(tokens)].clone(), rows[:, len(tokens) :].clone()
         return self._derive(
-            "without_bos", source=source, prefix=prefix, edits=edits, _tokens=tokens, **NO_LAYERS
+            "without_bos",
+            source=source,
+            prefix=prefix,
+            edits=edits,
+            _sink=None,
+            _tokens=tokens,
+            **NO_LAYERS,
         )
 
     def _view_tokens(self) -> list[Panel]:
@@ -319,7 +350,7 @@ class PlusResult(Shares):
             "title": f"ALTI+: the source's mean share is {self.scores.sum():.2f}",
             "source": scenes.passage(self._tokens),
             "answer": scenes.passage(self._target) | {"sinks": []},
-            "matrix": scenes.packed(self.source, room),
+            "matrix": scenes.packed(self._without_sink, room),
             "along": scenes.numbers(self.share()),
             "scored": list(range(self.n_forced, len(self._target))),
             "adds": False,

@@ -4,14 +4,24 @@ pandas and matplotlib load slowly, so they are imported at first use.
 """
 
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any
 
+from alti_lens.errors import AltiError
+
+from .. import files
 from ..files import PathLike
 from ..views import html, svg
 from ..views import interactive as explorer
 from ..views.panels import Picture
 from ..views.scenes import ROOM, Scene
 from . import storage
+
+_OTHER_FORMATS = {
+    *("json", "jsonl", "tsv", "txt", "md", "tex", "xlsx", "xls", "parquet", "feather", "arrow"),
+    *("pt", "pth", "pkl", "pickle", "npy", "npz", "h5", "hdf5", "jpg", "jpeg", "gif", "eps"),
+    *("gz", "zip", "yaml", "yml", "xml"),
+}
 
 
 class Shown(ABC):
@@ -108,21 +118,41 @@ class Shown(ABC):
         return frames.tidy(self, field)
 
     def save(self, path: PathLike) -> None:
-        """Write safetensors that `al.read` opens without the model.
+        """Write the result in the format that the file's name asks for.
 
         Args:
-            path: the file.
+            path: the file. ".csv" writes `to_frame()`, ".html" the page, and ".svg", ".png" or
+                ".pdf" the picture. ".safetensors", or an ending of no format, writes the whole
+                result, which `al.read` opens without the model.
 
         Returns:
             Nothing. An older file is replaced only once the new one is whole.
 
         Raises:
-            AltiError: if the file cannot be written.
+            AltiError: if the file cannot be written, or its name asks for another format.
 
         >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
         >>> why.save("why.safetensors")
         """
-        storage.save(self, path)
+        ending = Path(path).suffix.lower()
+        if ending == ".csv":
+            table = self.to_frame().map(files.as_spreadsheet_text)
+            # With a byte-order mark, Excel reads it as UTF-8.
+            files.write(path, table.to_csv(index=False).encode("utf-8-sig"))
+        elif ending in (".html", ".htm"):
+            files.write(path, html.page(self.to_html(interactive=True)))
+        elif ending == ".svg":
+            files.write(path, self.to_svg())
+        elif ending in (".png", ".pdf"):
+            with files.atomic(path) as draft:
+                self.plot().savefig(draft, format=ending[1:], dpi=200)
+        elif ending[1:] in _OTHER_FORMATS:
+            raise AltiError(
+                f"A result cannot be saved as {ending}. Use .safetensors for all of it, .csv for "
+                "its table, or .html, .svg, .png or .pdf for its picture."
+            )
+        else:
+            storage.save(self, path)
 
     def _repr_html_(self) -> str:
         return str(self.to_html(interactive=True))

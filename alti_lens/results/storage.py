@@ -18,7 +18,7 @@ from ..text.tokens import Tokens
 from .edits import ByHook
 from .info import Info
 
-FORMAT = 2
+FORMAT = 3
 _KEY = "alti_lens"
 # A safetensors header holds at most 100 MB. Past these, names and text move into tensors.
 _MOST_TENSORS, _MOST_TEXT = 10_000, 10_000_000

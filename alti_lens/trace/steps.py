@@ -25,8 +25,8 @@ class Attention:
     norm: FrozenNorm = NO_NORM
     cross: bool = False
     edits: BranchEdits = field(default_factory=BranchEdits)
-    # What the invariant form took out of `value`.
-    value_bias: Float[Tensor, "head d_head"] | None = None
+    # What the invariant form took out of `value`: for each source, if a hook has zeroed some.
+    value_bias: Float[Tensor, "*batch_and_src head d_head"] | None = None
     # Whether the pattern is known to be zero above its diagonal.
     causal: bool = False
     # The heads' outputs as the model computed them, before any edit.

@@ -87,7 +87,7 @@ def test_without_biases_the_frozen_linear_split_sums_to_the_logit(family):
 def test_frozen_linear_needs_no_bias_term_in_a_model_without_biases(make, family):
     model = make(family)
     decoder = [1 if "t5" in family else 2] if family in tiny.TRANSLATORS else None
-    exact = al.attribute(model, IDS, 5, pos=0 if decoder else 4, method="frozen-linear")
+    exact = al.attribute(model, IDS, 5, pos=0 if decoder else 4, method="frozen-linear", paper=True)
     close(
         exact.scores.sum() + exact.bias,
         tiny.logits(model, IDS, decoder)[0 if decoder else 4, 5],
@@ -102,7 +102,9 @@ def test_frozen_linear_needs_no_bias_term_in_a_model_without_biases(make, family
             weight.data.zero_()
     if family != "gpt_oss":  # Its experts add 1 to a branch.
         close(
-            al.attribute(model, IDS, 5, pos=0 if decoder else 4, method="frozen-linear").bias,
+            al.attribute(
+                model, IDS, 5, pos=0 if decoder else 4, method="frozen-linear", paper=True
+            ).bias,
             0.0,
             1e-4,
         )
@@ -132,7 +134,7 @@ def test_frozen_linear_is_the_model_run_with_its_gates_held():
             return tiny.logits(plain, IDS, output_attentions=True)[1]
 
     whole = logit(torch.ones(7))
-    result = al.attribute(model, IDS, 1, method="frozen-linear")
+    result = al.attribute(model, IDS, 1, method="frozen-linear", paper=True)
     close(result.scores, torch.stack([whole - logit(1 - row) for row in torch.eye(7)]), 1e-4)
     close(result.bias, logit(torch.zeros(7)), 1e-4)
 
@@ -168,7 +170,7 @@ def test_attention_rollout_follows_its_definition():
 @tiny.on_each_host
 def test_the_alti_methods_are_the_main_calls(make):
     model = make("gpt2")
-    why, mix = al.alti_logit(model, IDS, 5, 9, pos=4), al.alti(model, IDS)
+    why, mix = al.alti_logit(model, IDS, 5, 9, pos=4, paper=True), al.alti(model, IDS, paper=True)
     routes = [torch.eye(7)] * 2 + [mix.rollout(1, stop) for stop in (2, 3)]
     support = why.embed * torch.eye(7)[4]
     for k in range(3):
@@ -176,13 +178,13 @@ def test_the_alti_methods_are_the_main_calls(make):
         support += (MLP_WEIGHT * why.mlp[k] * routes[k + 1][4]).relu()
     expected = {
         "alti": mix.rollout()[4],
-        "l2-norm": al.alti(model, IDS, measure="l2_norm").rollout()[4],
+        "l2-norm": al.alti(model, IDS, measure="l2_norm", paper=True).rollout()[4],
         "alti-logit": why.scores,
         "logit": why.unrouted,
         "alti-logit-support": support,
     }
     for method, scores in expected.items():
-        close(al.attribute(model, IDS, 5, 9, method=method, pos=4).scores, scores)
+        close(al.attribute(model, IDS, 5, 9, method=method, pos=4, paper=True).scores, scores)
 
 
 @tiny.on_each_host

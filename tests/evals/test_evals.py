@@ -128,19 +128,14 @@ def test_hallucination_scores_meet_their_own_labels(small, tmp_path):
         assert len(evals.hallucinations(model, data, embedder=str(tmp_path)).rows) == 19
 
 
-def test_the_embedder_pools_real_tokens_only(small, folder, tmp_path):
-    import shutil
-
+@pytest.mark.pretrained
+def test_the_embedder_gives_unit_vectors_whatever_else_is_in_the_batch():
     from alti_lens.host.loading.embedder import Embedder
 
-    shutil.copytree(folder("bert"), tmp_path / "model")
-    (tmp_path / "model/pool").mkdir()
-    (tmp_path / "model/pool/config.json").write_text('{"pooling_mode_mean_tokens": true}')
-    (tmp_path / "model/modules.json").write_text('[{"path": "pool", "type": "models.Pooling"}]')
-    embed, texts = Embedder(str(tmp_path / "model"), "cpu"), ["a much longer sentence", "short"]
-    for text, found in zip(texts, embed(texts), strict=True):
-        mean = embed.model(**embed.tokenizer(text, return_tensors="pt"))[0][0].mean(0).detach()
-        tiny.close(found, mean / mean.norm())
+    embed = Embedder("sentence-transformers/all-MiniLM-L6-v2", "cpu")
+    together = embed(["a much longer sentence", "short"])
+    tiny.close(together[1], embed(["short"])[0])
+    tiny.close(together.norm(dim=1), [1.0, 1.0])
 
 
 def test_sanity_tells_a_blind_method_and_puts_the_weights_back(small, tmp_path):

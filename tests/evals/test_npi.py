@@ -242,7 +242,7 @@ def test_attribution_is_alti_logit_at_the_npis_place(small, family):
     s, other = paradigm[True, True, True], paradigm[True, True, False]
     before, after = s.text[: s.npi_span[0]], s.text[s.npi_span[1] :]
     text = f"{before}[MASK]{after}" if family == "bert" else "<|endoftext|>" + before.rstrip()
-    why = al.alti_logit(model, text, " any", " " + other.text[slice(*other.npi_span)])
+    why = al.alti_logit(model, text, " any", " " + other.text[slice(*other.npi_span)], paper=True)
     scores = why.scores[~torch.tensor(why._tokens.special)]
     row = next(row for row in table.rows if row["explainer"] == "alti-logit")
     assert (row["word"], row["scope"], row["n"]) == ("licensor", "in", 1)

@@ -25,7 +25,7 @@ IOI = [
 def test_route_shares_agree_with_the_naive_equations(make, family):
     model = make(family)
     steps, final = naive.decoder_steps(model, family, TOKENS)
-    found = al.routes(model, TOKENS)
+    found = al.routes(model, TOKENS, paper=True)
 
     def near(part, whole):
         return (whole.abs().sum(-1) - (whole - part).abs().sum(-1)).clamp(min=0)
@@ -39,7 +39,7 @@ def test_route_shares_agree_with_the_naive_equations(make, family):
         close(found.residual[layer], residual / total)
         mlp = near(out - step.y, out)
         close(found.mlp[layer], mlp / (mlp + near(step.y, out)))
-    same_numbers(al.routes(model, [TOKENS.repeat(2), TOKENS])[1], found)
+    same_numbers(al.routes(model, [TOKENS.repeat(2), TOKENS], paper=True)[1], found)
 
 
 @pytest.mark.parametrize("threshold", [0, 0.05, 0.2, 0.95])
@@ -217,14 +217,18 @@ def test_an_encoders_circuit():
         torch.cat([TOKENS[:3], TOKENS[:1], TOKENS[4:]]),
     )
     gain = (tiny.logits(model, TOKENS) - tiny.logits(model, corrupted))[1]
-    close(al.compare(model, TOKENS, corrupted, 1, progress=False).token_scores[4, 3], gain, 1e-4)
+    close(
+        al.compare(model, TOKENS, corrupted, 1, progress=False, paper=True).token_scores[4, 3],
+        gain,
+        1e-4,
+    )
 
 
 def test_direct_logit_attribution_does_not_come_from_the_sources(monkeypatch):
     from alti_lens.methods import logit
 
     model, narrow = tiny.HOSTS[0]("gpt2"), logit.narrow
-    expected = al.compare(model, TOKENS).head_scores
+    expected = al.compare(model, TOKENS, paper=True).head_scores
     close(expected[2], expected[1], 1e-5)
 
     def without_values(*given):
@@ -236,7 +240,7 @@ def test_direct_logit_attribution_does_not_come_from_the_sources(monkeypatch):
 
     monkeypatch.setattr(logit, "narrow", without_values)
     monkeypatch.setattr(logit, "_check_sum", lambda *_: None)
-    scores = al.compare(model, TOKENS).head_scores
+    scores = al.compare(model, TOKENS, paper=True).head_scores
     assert not scores[1].any()
     close(scores[2], expected[2])
 

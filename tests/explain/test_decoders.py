@@ -19,7 +19,7 @@ def test_matrices_agree_with_the_naive_equations(make, family):
     steps, _ = naive.decoder_steps(tiny.with_hook_points(model, family), family, TOKENS)
     for measure in ("l1", "l2_norm"):
         expected = [naive.matrix(step, measure) for step in steps]
-        mix = al.alti(model, TOKENS, measure=measure)
+        mix = al.alti(model, TOKENS, measure=measure, paper=True)
         close(mix.layers, torch.stack(expected))
         close(mix.rollout(), naive.rollouts(expected)[-1])
         close(mix.rollout(1, 3), expected[2] @ expected[1])
@@ -30,10 +30,10 @@ def test_matrices_agree_with_the_naive_equations(make, family):
 def test_logit_parts_agree_with_the_naive_equations_and_sum_to_the_logit(make, family):
     model, pos = make(family), 6
     logits = tiny.logits(model, TOKENS)[pos]
-    close(total(al.alti_logit(model, TOKENS, 5, pos=pos)), logits[5], 1e-4)
-    assert al.alti_logit(model, TOKENS, pos=pos).answer_id == logits.argmax()
+    close(total(al.alti_logit(model, TOKENS, 5, pos=pos, paper=True)), logits[5], 1e-4)
+    assert al.alti_logit(model, TOKENS, pos=pos, paper=True).answer_id == logits.argmax()
 
-    why = al.alti_logit(model, TOKENS, 5, 7, pos=pos)
+    why = al.alti_logit(model, TOKENS, 5, 7, pos=pos, paper=True)
     before_cap = logits if why.soft_cap is None else why.soft_cap * (logits / why.soft_cap).atanh()
     close(why.logit, before_cap[5] - before_cap[7], 1e-3 if why.soft_cap else 1e-4)
 

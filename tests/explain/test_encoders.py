@@ -56,7 +56,7 @@ def test_a_class_logit_is_carried_through_every_norm_above():
         direct.append(part[:, 0] @ w)
     R = naive.rollouts([naive.matrix(step) for step in steps])
 
-    why = al.alti_logit(model, TOKENS, "LABEL_2")
+    why = al.alti_logit(model, TOKENS, "LABEL_2", paper=True)
     close(why.direct, torch.stack(direct))
     close(why.by_layer, torch.stack([d.sum(0) @ R[k] for k, d in enumerate(direct)]))
 

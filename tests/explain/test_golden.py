@@ -20,17 +20,15 @@ def gpt2_on_each_host(request, pretrained):
 def test_gpt2(golden, gpt2_on_each_host):
     model = gpt2_on_each_host
     for case in golden("gpt2_alti_logit"):
-        mix = al.alti(model, case["text"], prepend_bos=False)
+        mix = al.alti(model, case["text"], paper=True)
         assert mix.token_ids == case["token_ids"]
         close(mix.layers, case["layers"], 5e-5)
         close(mix.rollout(), case["rollout"], 5e-5)
 
-        why = al.alti_logit(
-            model, case["text"], case["answer"], case["incorrect"], prepend_bos=False
-        )
+        why = al.alti_logit(model, case["text"], case["answer"], case["incorrect"], paper=True)
         for name in ("by_layer", "direct", "mlp", "embed", "bias", "logit"):
             close(getattr(why, name), case[name], 5e-4)
-        alone = al.alti_logit(model, case["token_ids"], case["answer_id"])
+        alone = al.alti_logit(model, case["token_ids"], case["answer_id"], paper=True)
         for name, expected in case["answer_only"].items():
             close(getattr(alone, name), expected, 5e-4)
 

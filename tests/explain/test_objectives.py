@@ -66,13 +66,13 @@ def test_a_metric_at_any_place_sums_to_its_real_value(make, family):
 @tiny.on_each_host
 def test_a_direction_at_a_layer_is_a_logit_of_the_model_cut_off_there(make):
     model, probe = make("gpt2"), torch.randn(32)
-    whole = al.alti(model, TOKENS).layers
+    whole = al.alti(model, TOKENS, paper=True).layers
     cache = model.run_with_cache(TOKENS[None])[1]
     sent = torch.einsum(
         "hj,jhe,hed,d->hj", cache["pattern", 1][0, :, -1], cache["v", 1][0], model.W_O[1], probe
     )
     model.blocks[2].attn.forward = None  # The layers above do not run.
-    why = al.alti_logit(model, TOKENS, direction=probe, at="blocks.2.hook_resid_pre")
+    why = al.alti_logit(model, TOKENS, direction=probe, at="blocks.2.hook_resid_pre", paper=True)
     close(why.direct[1], sent.detach(), 1e-4)
     close(why.by_layer[1], (sent.sum(0) @ whole[0]).detach(), 1e-4)
     close(why.mlp[1], (cache["mlp_out", 1][0, -1] @ probe).detach(), 1e-4)
@@ -167,7 +167,7 @@ def test_baselines_and_patching_read_the_same_objective(make):
     close(both.table("tokens").activation_patching.iloc[2], value(TOKENS) - value(corrupted), 1e-4)
     assert not both.head_scores[:, 2].any()
     close(both.head_scores[1], both.head_scores[2], 1e-4)
-    close(both.token_scores[0], al.alti(model, TOKENS).rollout(0, 2)[-1])
+    close(both.token_scores[0, 1:], al.alti(model, TOKENS).rollout(0, 2)[-1, 1:])
     with model.hooks([("hook_embed", lambda u, hook: u * (torch.arange(8) != 4)[:, None])]):
         without = value(TOKENS)
     close(
@@ -182,7 +182,7 @@ def test_a_run_takes_an_objective_and_resumes_only_with_it(small, tmp_path):
     al.run(model, ["The keys", "A dog"], tmp_path / "a", direction=probe, at=at, progress=False)
     why = al.alti_logit(model, "A dog", direction=probe, at=at)
     close(why.scores, list(pandas.read_parquet(tmp_path / "a").scores[1]), 1e-4)
-    with pytest.raises(al.AltiError, match="other numbers"):
+    with pytest.raises(al.AltiError, match="another metric"):
         al.run(
             model, ["The keys", "A dog"], tmp_path / "a", direction=-probe, at=at, progress=False
         )

@@ -69,7 +69,7 @@ def test_a_logit_is_routed_onto_source_and_prefix():
         from_prefix = (norm(own.F) @ w)[:, -1].sum(0) @ R[layer]
         expected.append(from_prefix + torch.cat([from_source, torch.zeros(5)]))
 
-    why = al.alti_logit(model, SOURCE, 9, prefix=TARGET[:-1])
+    why = al.alti_logit(model, SOURCE, 9, prefix=TARGET[:-1], paper=True)
     close(why.by_layer, torch.stack(expected))
     assert (why.n_source, why.pos) == (7, 11)
 

@@ -94,9 +94,9 @@ def test_attention_is_the_equations(name):
     model = build(kind, name)
     assert architectures.faults(model, kind) == []
     if kind == "encoder-decoder":
-        layers = al.alti_plus(model, TOKENS, architectures.TARGET).encoder_self
+        layers = al.alti_plus(model, TOKENS, architectures.TARGET, paper=True).encoder_self
     else:
-        layers = al.alti(model, TOKENS).layers
+        layers = al.alti(model, TOKENS, paper=True).layers
     model.set_attn_implementation("eager")
     attending = [b for b in model.get_submodule(blocks) if out in dict(b.named_modules())]
     block, mode, seen = attending[-1], OneSource(), record(model, kind)
@@ -126,7 +126,10 @@ def test_attention_is_the_equations(name):
 def test_a_mixer_is_its_own_scan_of_one_source(name, monkeypatch):
     model = build("decoder", name)
     assert architectures.faults(model, "decoder") == []
-    layers, why = al.alti(model, TOKENS).layers, al.alti_logit(model, TOKENS, 5)
+    layers, why = (
+        al.alti(model, TOKENS, paper=True).layers,
+        al.alti_logit(model, TOKENS, 5, paper=True),
+    )
     block = model.base_model.layers[0]
     mixer, seen = block.get_submodule(MIXERS[name]), record(model, "decoder")
     home = sys.modules[type(mixer).__module__]
@@ -247,7 +250,7 @@ def test_a_bridge_gives_the_plain_models_numbers(name):
 def test_half_precision_and_long_inputs():
     model = build("decoder", "qwen3_5_text", max_position_embeddings=1024)
     tokens = tiny.ids(530)  # Its patterns are made on demand.
-    why = al.alti_logit(model, tokens, 5)
+    why = al.alti_logit(model, tokens, 5, paper=True)
     close(tiny.total(why), tiny.logits(model, tokens, use_cache=False)[-1, 5], 1e-3)
-    short = al.alti_logit(model, TOKENS, 5)
-    close(al.alti_logit(model.bfloat16(), TOKENS, 5).scores, short.scores, 0.1)
+    short = al.alti_logit(model, TOKENS, 5, paper=True)
+    close(al.alti_logit(model.bfloat16(), TOKENS, 5, paper=True).scores, short.scores, 0.1)

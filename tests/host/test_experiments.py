@@ -1,7 +1,5 @@
 """Inside an experiment: users' hooks, caches and processed weights."""
 
-import warnings
-
 import pytest
 import tiny
 import torch
@@ -180,17 +178,14 @@ def processed(make, family, **flags):
 
 @tiny.on_each_host
 @pytest.mark.parametrize("family", ["gpt2", "pythia"])
-def test_processed_weights_are_recorded_and_warned_of_once(make, family):
+def test_processed_weights_are_recorded_and_cannot_give_the_papers_numbers(make, family):
     model = processed(make, family)
-    with pytest.warns(al.AltiWarning, match="invariant=True") as caught:
-        mix = al.alti(model, TOKENS)
-    assert caught[0].filename == __file__
+    mix = al.alti(model, TOKENS, invariant=False)
     assert {"center_writing_weights", "fold_value_biases"} <= set(mix.info.weight_processing)
-    assert (mix.layers - al.alti(make(family), TOKENS).layers).abs().max() > 0.01
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        al.alti(model, TOKENS)
-    assert al.alti(make(family), TOKENS).info.weight_processing == ()
+    assert (mix.layers - al.alti(make(family), TOKENS, paper=True).layers).abs().max() > 0.01
+    for verb in (al.alti, al.alti_logit, al.routes):
+        with pytest.raises(al.AltiError, match="papers' numbers"):
+            verb(model, TOKENS, paper=True)
 
 
 @tiny.on_each_host
@@ -201,8 +196,13 @@ def test_the_invariant_form_is_the_same_under_every_processing(make, family, off
     if make is tiny.hooked and off == "fold_value_biases":
         flags = {"center_unembed": False}  # process_weights_ has no such flag there.
     raw, model = make(family), processed(make, family, **flags)
-    for explain in (al.alti, lambda *a, **k: al.alti_logit(*a, 5, **k)):
-        a, b = (explain(m, TOKENS, invariant=True) for m in (raw, model))
-        same_numbers(a, b, 1e-4)
+    same_numbers(al.alti(raw, TOKENS), al.alti(model, TOKENS), 1e-4)
+    probe = {"direction": torch.randn(32), "at": "blocks.2.hook_resid_pre"}
+    for how in ({"answer_tokens": 5}, {"metric": lambda logits: logits[5]}, probe):
+        one, other = (al.alti_logit(m, TOKENS, **how) for m in (raw, model))
+        for name in ("scores", "direct", "mlp", "sink"):
+            close(getattr(one, name), getattr(other, name), 1e-4)
+    for method in ("best", "frozen-linear", "attnlrp", "alti-logit-support"):
+        close(*(al.attribute(m, TOKENS, 5, method=method).scores for m in (raw, model)), 1e-4)
     why, logits = al.alti_logit(raw, TOKENS, 5, 6, invariant=True), tiny.logits(raw, TOKENS)[-1]
     close(total(why), logits[5] - logits[6], 1e-4)

@@ -59,7 +59,7 @@ def test_other_names_are_refused():
     ("other", "word"),
     [
         (lambda: al.alti_logit(MODEL, TOKENS, 5, 6, measure="l2_norm"), "measure"),
-        (lambda: al.alti_logit(MODEL, TOKENS, 5, 6, invariant=True), "invariant"),
+        (lambda: al.alti_logit(MODEL, TOKENS, 5, 6, invariant=False), "invariant"),
         (lambda: al.alti_logit(tiny.randomise(tiny.HOSTS[0]("gpt2"), 1), TOKENS, 5, 6), "weights"),
         (lambda: al.alti_logit(MODEL, TOKENS, 5), "contrast"),
     ],

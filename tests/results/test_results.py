@@ -41,8 +41,11 @@ def test_in_any_span_sources_add_and_destinations_average(results, span):
     mix, why, span = results["alti"], results["logit"], sorted(span)
     merged = mix.merge({"span": span})
     k = merged.str_tokens.index("span")
-    close(merged.rollout()[k, k], mix.rollout()[span][:, span].sum(1).mean())
-    close(merged.layers.sum(-1), torch.ones(3, 8 - len(span)))
+    sources = [position for position in span if position]  # The sink counts for no span.
+    close(merged.rollout()[k, k], mix.rollout()[span][:, sources].sum(1).mean())
+    close(merged.scores.sum() + merged.sink, 1.0)
+    if 0 not in span:
+        close(merged.layers.sum(-1), torch.ones(3, 8 - len(span)))
     close(why.merge({"span": span}).scores[k], why.scores[span].sum())
     close(total(why.merge({"span": span})), why.logit)
 
@@ -123,8 +126,8 @@ def test_top_tokens_and_heads(results):
         why.str_tokens[why.scores.argmax()],
         why.scores.max(),
     )
-    label, score = why.top_heads(-1)[0]
-    assert score == why.heads.min() == pytest.approx(why.head(label).sum())
+    _, score = why.top_heads(-1)[0]
+    assert score == why.heads.min()
     assert torch.equal(why.head("L2H1"), why.direct[2, 1])
 
 
@@ -151,7 +154,7 @@ def test_every_result_reads_back_equal_and_is_no_larger_than_it_must_be(results,
     header = int.from_bytes(path.read_bytes()[:8], "little") + 8
     assert (
         path.stat().st_size
-        == header + results["alti"].layers.nbytes + results["alti"].scores.nbytes
+        == header + results["alti"].layers.nbytes + results["alti"].scores.nbytes + 4
     )
     assert [p.name for p in tmp_path.iterdir()] == [path.name]
 
@@ -168,6 +171,19 @@ def test_a_file_of_format_1_opens_whole():
     close(comparison.head_scores[1], why.heads, 1e-4)
 
 
+def test_a_file_of_format_2_opens_with_the_numbers_that_it_was_saved_with():
+    mix, why, out, routes, comparison, linear, cited = al.read(SAVED / "2.safetensors")
+    close(why.scores, [-16.2828, -8.8952, -8.7026, -1.9446], 1e-4)
+    assert why.info.paper
+    assert why.sink == mix.sink == out.sink.sum() == 0
+    assert mix.top(4)[0].position == mix.scores.argmax()
+    assert len(mix.top(4)) == 4
+    close(out.share(), out.source.sum(1))
+    close(linear.scores.sum() + linear.bias, why.logit, 1e-3)
+    assert cited.top(1)[0].source == "Bob is short."
+    assert all(result.to_html(interactive=True) for result in (routes, comparison, cited))
+
+
 def test_a_bad_file_gets_a_clear_error(results, tmp_path):
     path = tmp_path / "saved.safetensors"
     results["logit"].save(path)
@@ -177,13 +193,13 @@ def test_a_bad_file_gets_a_clear_error(results, tmp_path):
     )
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
-    newer = {"alti_lens": json.dumps({"format": 3})}
+    newer = {"alti_lens": json.dumps({"format": 4})}
     for content, message in [
         (whole[:-10], "cut short"),
         (b"", "cut short"),
         (b"\x80\x04not a result", "not a saved result"),
         (safetensors.torch.save(tensors), "did not write it"),
-        (safetensors.torch.save(tensors, newer), "format 3.*Upgrade"),
+        (safetensors.torch.save(tensors, newer), "format 4.*Upgrade"),
         (safetensors.torch.save(tensors | {"scores": torch.ones(2)}, metadata), "damaged"),
         (safetensors.torch.save({"scores": tensors["scores"]}, metadata), "damaged"),
     ]:
@@ -206,3 +222,21 @@ def test_a_failed_save_loses_nothing(results, tmp_path, monkeypatch):
         results["logit"].save(path)
     assert al.read(path) == results["alti"]
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_file_has_the_format_that_its_name_asks_for(model, tmp_path):
+    why = al.alti_logit(model, TOKENS, 5, str_tokens=["=1+1", *"abcdef"])
+    for ending, start in {
+        "csv": "\ufeffsrc,token,score\n0,'=1+1",
+        "svg": "<svg",
+        "html": "<!",
+    }.items():
+        why.save(tmp_path / f"why.{ending}")
+        assert (tmp_path / f"why.{ending}").read_text("utf-8").startswith(start)
+    with pytest.raises(al.AltiError, match=r"cannot be saved as \.pt"):
+        why.save(tmp_path / "why.pt")
+
+
+def test_each_result_of_a_batch_may_have_its_own_spans(model):
+    batch, spans = al.alti_logit(model, [TOKENS, TOKENS[:4]], 5), [{"a": [5, 6]}, {"a": [1, 2]}]
+    assert list(batch.merge(spans)) == [*map(al.LogitResult.merge, batch, spans)]

@@ -4,6 +4,7 @@ Weights are never read. Projections and norms are probed by calling the model's 
 each whole `y` is a tensor that the model produced, wherever the model produces one.
 """
 
+import contextlib
 from dataclasses import dataclass
 
 import torch
@@ -230,3 +231,37 @@ def plus_rollouts(found):
         from_encoder = torch.cat([X[:, :-1] @ E, torch.zeros(size, size)], 1)
         R.append(torch.diag(X[:, -1]) @ matrix(own) @ R[-1] + from_encoder)
     return R, E
+
+
+class _HeldPatterns(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        output = func(*args, **kwargs or {})
+        return output.detach() if func.__name__ == "softmax" else output
+
+
+@contextlib.contextmanager
+def held_linear(model):
+    """Give an eager GPT-2 or Llama the gradients of frozen-linear's rules."""
+
+    def norm(module, args, output):
+        centres = isinstance(module, torch.nn.LayerNorm)
+        u = args[0] - args[0].mean(-1, keepdim=True) * centres
+        linear = module.weight * u / u.square().mean(-1, keepdim=True).sqrt().detach()
+        return linear + (output - linear).detach()
+
+    def activation(_, args, output):
+        return args[0] * (output / args[0]).detach()
+
+    def halved(_, args):
+        return (args[0] + args[0].detach()) / 2
+
+    with contextlib.ExitStack() as stack:
+        for name, module in model.named_modules():
+            if "Norm" in type(module).__name__:
+                stack.enter_context(module.register_forward_hook(norm))
+            elif name.endswith(("act", "act_fn")):
+                stack.enter_context(module.register_forward_hook(activation))
+            elif name.endswith("down_proj"):
+                stack.enter_context(module.register_forward_pre_hook(halved))
+        stack.enter_context(_HeldPatterns())
+        yield

@@ -192,6 +192,7 @@ def cases(families):
     """Every (maker, family) among `families` that the installed TransformerLens can run."""
     unbridged = {"xlm_roberta", "distilbert", *CLASSIFIERS}
     unbridged |= {"roberta", *(f for f in families if "t5" in f)} if TL < (4, 0) else set()
+    unbridged |= {"cohere"} if TL < (4, 0) else set()
     found = [(bridge, f) for f in families if HAS_BRIDGE and f not in unbridged]
     if families is DECODERS:
         found += [(hooked, f) for f in HOOKED if HAS_HOOKED]
@@ -203,11 +204,10 @@ def cases(families):
 
 def every(*groups):
     """Parametrise `make` and `family`."""
-    marks = pytest.mark.filterwarnings("ignore:The bridge of TransformerLens 3 gives Cohere")
     return pytest.mark.parametrize(
         ("make", "family"),
         [
-            pytest.param(*case, id=f"{case[0].__name__}-{case[1]}", marks=marks)
+            pytest.param(*case, id=f"{case[0].__name__}-{case[1]}")
             for families in groups
             for case in cases(families)
         ],

@@ -106,7 +106,7 @@ def test_a_view_of_1024_tokens_is_small_and_keeps_its_peaks():
 
 
 def test_a_sink_and_the_diagonal_do_not_set_the_scale(gpt2):
-    mix = al.alti(gpt2, "The keys to the cabinet are on the table. " * 30)
+    mix = al.alti(gpt2, "The keys to the cabinet are on the table. " * 30, paper=True)
     for view in ("tokens", "rollout"):
         (panel,) = mix._picture(view).panels
         values = panel.values[-1] if view == "rollout" else panel.values

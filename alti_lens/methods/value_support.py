@@ -1,0 +1,45 @@
+"""The default of `al.attribute`: how strongly each token's values support the objective.
+
+    sent[l, h, j] = sum_i A_hij * v_hj . g_hi         g: the gradient at the head's output
+    score[j]      = sqrt(sum_lh max(0, sent[l, h, j])^2 + (OWN_WEIGHT * max(0, own[j]))^2)
+
+The gradient is that of the model held linear, so it passes through every later MLP and head. The
+squares let one head that reads a token clearly outweigh many that read all tokens a little. `own`
+is frozen-linear's score at the explained position, which needs no head to reach the objective.
+The choices were made on the even rows of BLiMP (docs/evaluation.md).
+"""
+
+from einops import einsum
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from ..trace import Attention
+
+OWN_WEIGHT = 0.25
+_BAND = 256  # Destinations whose weights are made at once.
+
+
+def squared_support(
+    attention: Attention, slopes: Float[Tensor, "batch dest head d_head"]
+) -> Float[Tensor, "batch src"]:
+    """Sum one layer's squares. `slopes` are at the heads' outputs, after any gate or edit."""
+    for edit in reversed(attention.edits.heads):
+        slopes = edit.pull(slopes)
+    at_values = sum(
+        einsum(
+            attention.pattern.block(dests=slice(start, start + _BAND)).float(),
+            slopes[:, start : start + _BAND],
+            "batch head dest src, batch dest head d_head -> batch src head d_head",
+        )
+        for start in range(0, slopes.shape[1], _BAND)
+    )
+    return (attention.values() * at_values).sum(-1).relu().square().sum(-1)
+
+
+def scores(
+    squares: Float[Tensor, "batch src"],
+    own: Float[Tensor, "batch src"],
+    explained: Bool[Tensor, "batch src"],
+) -> Float[Tensor, "batch src"]:
+    """Join the layers' squares with the explained position's own term."""
+    return (squares + (OWN_WEIGHT * own.relu() * explained).square()).sqrt()
