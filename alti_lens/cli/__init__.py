@@ -10,6 +10,7 @@ from typing import NoReturn
 from .._version import __version__
 from ..errors import AltiError, AltiWarning
 from . import cite, evaluate, explain, run
+from .flags import with_flags
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,4 +47,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"alti-lens: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    text = with_flags(" ".join(str(message).splitlines()))
+    print(f"alti-lens: {kind}: {text}", file=sys.stderr)

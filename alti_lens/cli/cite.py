@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
     case = citing.retrieval(call, *asked, options.max_new_tokens, options.sources)
     cited = cite.explain(call, case, method)
     if options.out:
-        shared.write(cited, options.out)
+        cited.save(options.out)
     if options.json:
         fields = {name: getattr(cited, name) for name in ("answer", "sources", "statements")}
         fields |= {n: getattr(cited, n).tolist() for n in ("scores", "support", "logprob")}

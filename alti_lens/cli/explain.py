@@ -30,7 +30,12 @@ def register(commands: Any) -> None:
         "--pair", help="the second text of a pair: a passage, a context to answer from"
     )
     parser.add_argument("--pos", type=int, metavar="N", help="the position to explain, from 0")
-    parser.add_argument("--chat", action="store_true", help="send TEXT through the chat template")
+    parser.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="send TEXT through the chat template (default: for a chat model, unless TEXT is no "
+        "question and you say what follows it)",
+    )
     shared.add_method(parser)
     parser.add_argument("--threshold", type=float, help="flag a hallucination score from here up")
     parser.add_argument("--words", action="store_true", help="merge tokens into words")
@@ -49,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
     verdict = result.hallucination(options.threshold) if method == "alti-plus" else None
     shown = result.merge() if options.words else result
     if options.out:
-        shared.write(shown, options.out)
+        shown.save(options.out)
     each = shown if isinstance(shown, Sequence) else [shown]  # a result for each entity
     if options.json:
         objects = [_as_json(method, one, result, verdict) for one in each]
@@ -75,6 +80,7 @@ def run(options: argparse.Namespace) -> None:
 def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, Any]:
     from ..explain import choose
     from ..explain.alti import alti
+    from ..explain.attribute import attribute
     from ..explain.logit import alti_logit
     from ..explain.plus import alti_plus
     from ..host.adapters import adapt
@@ -82,19 +88,26 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
     host = adapt(model)
     kind, has_pair = host.kind, options.pair is not None
     has_answer = any(x is not None for x in (options.answer, options.incorrect, options.pos))
+    if options.chat is None:
+        can_chat = kind == "decoder" and host.vocabulary.conventions.generates
+        can_chat = can_chat and getattr(host.vocabulary.optional, "chat_template", None)
+        is_continued = has_answer or options.target is not None or options.bos is not None
+        is_question = text.rstrip().endswith(("?", "\uff1f"))
+        is_rendered = can_chat and host.vocabulary.written_in(text) is not None
+        options.chat = bool(can_chat and not is_rendered and (is_question or not is_continued))
     method = options.method or choose(
         host, has_answer, options.target is not None or options.chat, has_pair
     )
     usable = {
-        "answer": method == "alti-logit",
-        "incorrect": method == "alti-logit",
+        "answer": method not in ("alti", "alti-plus"),
+        "incorrect": method not in ("alti", "alti-plus"),
         "target": method == "alti-plus",
         "threshold": method == "alti-plus",
         "target_language": kind == "encoder-decoder",
         "source_language": kind == "encoder-decoder",
         "chat_options": options.chat,
         "pair": host.vocabulary.conventions.reads_pairs and not options.chat,
-        "pos": method == "alti-logit",
+        "pos": method not in ("alti", "alti-plus"),
     }
     for name, fits in usable.items():
         if not fits and getattr(options, name) is not None:
@@ -105,35 +118,39 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
         text = (text, options.pair)
     elif options.chat:
         text = [{"role": "user", "content": text}]
-    common = {"prepend_bos": options.bos, "chat_options": options.chat_options}
+    common = {
+        "prepend_bos": options.bos,
+        "chat_options": options.chat_options,
+        "paper": options.paper,
+    }
     if method == "alti":
         return method, alti(model, text, **common)
     common |= {side: getattr(options, side) for side in ("source_language", "target_language")}
+    if method == "alti-plus":
+        limit = options.max_new_tokens
+        return method, alti_plus(model, text, options.target, max_new_tokens=limit, **common)
+    common["pos"] = -1 if options.pos is None else options.pos
     if method == "alti-logit":
-        return method, alti_logit(
-            model,
-            text,
-            options.answer,
-            options.incorrect,
-            pos=-1 if options.pos is None else options.pos,
-            **common,
-        )
-    return method, alti_plus(
-        model, text, options.target, max_new_tokens=options.max_new_tokens, **common
+        return method, alti_logit(model, text, options.answer, options.incorrect, **common)
+    return method, attribute(
+        model, text, options.answer, options.incorrect, method=method, **common
     )
 
 
 def _as_json(method: str, shown: Any, result: Any, verdict: Any) -> dict[str, Any]:
     names = {
-        "alti": "pos",
-        "alti-logit": "answer incorrect pos logit probability embed bias mlp by_layer soft_cap",
-        "alti-plus": "target_text target_tokens n_forced source prefix logprob",
-    }[method]
+        "alti": "pos sink",
+        "alti-logit": "answer incorrect pos logit probability embed bias sink mlp by_layer "
+        "soft_cap",
+        "alti-plus": "target_text target_tokens n_forced source prefix sink logprob",
+    }.get(method, "method")
     fields = {
         name: getattr(shown, name) for name in ["str_tokens", "token_ids", "scores", *names.split()]
     }
     if verdict:
         fields["metrics"] = {k: None if math.isnan(v) else v for k, v in result.metrics().items()}
-        fields["hallucination"] = vars(verdict) | {"token_scores": (1 - shown.share()).tolist()}
+        fields["hallucination"] = vars(verdict) | {
+            "token_scores": (1 - shown.share() / (1 - shown.sink)).tolist()
+        }
     fields = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in fields.items()}
     return {"method": method, **fields, "info": asdict(shown.info)}

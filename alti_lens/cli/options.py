@@ -11,8 +11,22 @@ from .. import files
 from ..errors import AltiError, warn
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-METHODS = ("alti", "alti-logit", "alti-plus")
-_ENDINGS = (".svg", ".html", ".png", ".pdf", ".safetensors")
+VERBS = ("alti", "alti-logit", "alti-plus")
+# Those of `al.attribute`. They are listed here, so that `--help` need not import torch.
+ATTRIBUTIONS = (
+    *(
+        "best",
+        "value-support",
+        "alti-logit-support",
+        "logit",
+        "l2-norm",
+        "attention-rollout",
+        "gradient-norm",
+    ),
+    *("gradient-x-input", "integrated-gradients", "integrated-gradients-signed", "frozen-linear"),
+    *("attnlrp", "erasure", "erasure-zero", "random"),
+)
+_ENDINGS = (".svg", ".html", ".png", ".pdf", ".csv", ".safetensors")
 
 
 def add_model(parser: argparse.ArgumentParser, default: str = "gpt2") -> None:
@@ -30,14 +44,18 @@ def add_model(parser: argparse.ArgumentParser, default: str = "gpt2") -> None:
 def add_method(parser: argparse.ArgumentParser, *more: str) -> None:
     parser.add_argument(
         "--method",
-        choices=(*METHODS, *more),
+        choices=(*VERBS, *more, *ATTRIBUTIONS),
+        metavar="NAME",
         type=lambda name: name.replace("_", "-"),
-        help="default: the one that fits the model",
+        help=f"{', '.join((*VERBS, *more, *ATTRIBUTIONS))} (default: the one that fits the model)",
+    )
+    parser.add_argument(
+        "--paper", action="store_true", help="give the authors' numbers, and no BOS unless --bos"
     )
     parser.add_argument(
         "--bos",
         action=argparse.BooleanOptionalAction,
-        help="start a decoder's text with a BOS (default: as the model does; the papers do not)",
+        help="start a decoder's text with a BOS (default: as the model does)",
     )
     parser.add_argument("--source-language", metavar="TAG", help="such as deu_Latn for NLLB")
     parser.add_argument("--target-language", metavar="TAG", help="such as eng_Latn")
@@ -88,20 +106,6 @@ def check_output(path: Path | None) -> None:
         raise AltiError(f"--out must end in one of {', '.join(_ENDINGS)}.")
     if path:
         require_folder(path)
-
-
-def write(result: Any, path: Path) -> None:
-    from ..views import html
-
-    ending = path.suffix.lower()
-    if ending == ".safetensors":
-        result.save(path)
-    elif ending == ".svg":
-        files.write(path, result.to_svg())
-    elif ending == ".html":
-        files.write(path, html.page(result.to_html(interactive=True)))
-    else:
-        write_plot(result, path)
 
 
 def write_plot(result: Any, path: Path) -> None:

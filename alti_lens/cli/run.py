@@ -68,7 +68,7 @@ def run(options: argparse.Namespace) -> None:
     columns = {role: getattr(options, f"{role}_column") for role in (*_ROLES, "label")}
     passed = "method matrices verbatim target_language max_new_tokens format encoding quotes sheet"
     passed += " header_row csv shard_rows batch_tokens source_language chat_options sources"
-    passed += " prefix embedder threshold"
+    passed += " prefix embedder threshold paper"
     summary = runner.run(
         lambda: shared.load(options),
         (options.file, options.targets) if options.targets else options.file,

@@ -1,20 +1,26 @@
 """Explain a shard's rows. A row that fails gets its reason, and the others go on."""
 
+import hashlib
 import json
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import pyarrow as pa
 import torch
 
+from alti_lens.errors import is_out_of_memory
+
+from ..baselines import trials
 from ..calls import citing, metrics, questions
 from ..calls.call import Call
 from ..calls.questions import Question
 from ..errors import AltiError, check_choice, check_count, warn
-from ..explain import alti, choose, cite, logit, plus
+from ..explain import alti, attribute, choose, cite, logit, plus
 from ..host.adapters import Host
+from ..host.intercept.metrics import signature
 from ..results import Batch, sums
 from ..text import inputs, sources, targets
 from ..text.positions import Row
@@ -26,11 +32,11 @@ _NUMBER, _NUMBERS, _TEXTS = pa.float32(), pa.list_(pa.float32()), pa.list_(pa.st
 _MATRIX = pa.list_(_NUMBERS)
 _COMMON = {"str_tokens": _TEXTS, "token_ids": pa.list_(pa.int32()), "scores": _NUMBERS}
 _COLUMNS = {
-    "alti": {"pos": pa.int32(), "top_share": _NUMBER},
+    "alti": {"pos": pa.int32(), "top_share": _NUMBER, "sink": _NUMBER},
     "alti-logit": {
         "answer_token": pa.string(),
         "incorrect_token": pa.string(),
-        **dict.fromkeys(("logit", "bias", "probability"), _NUMBER),
+        **dict.fromkeys(("logit", "bias", "sink", "probability"), _NUMBER),
         "mlp": _NUMBERS,
     },
     "alti-plus": {
@@ -39,6 +45,7 @@ _COLUMNS = {
         "target_ids": pa.list_(pa.int32()),
         **dict.fromkeys(("hallucination", "logprob"), _NUMBER),
         "token_hallucination": _NUMBERS,
+        "sink": _NUMBERS,
         "flagged": pa.bool_(),
     },
     "cite": {
@@ -49,7 +56,9 @@ _COLUMNS = {
         "least_support": _NUMBER,
     },
 }
-METHODS = tuple(_COLUMNS)
+# Every other method of `al.attribute` has these.
+_ATTRIBUTED = {"answer_token": pa.string(), "incorrect_token": pa.string(), "top_score": _NUMBER}
+METHODS = tuple(dict.fromkeys((*_COLUMNS, *attribute.METHODS, "best")))
 _MATRICES = {
     "alti": {"rollout": _MATRIX, "layers": pa.list_(_MATRIX)},
     "alti-logit": {"by_layer": _MATRIX, "direct": pa.list_(_MATRIX)},
@@ -58,12 +67,11 @@ _MATRICES = {
 }
 MATRIX_COLUMNS = {name for columns in _MATRICES.values() for name in columns}
 _SECOND_TEXTS = ("pair", "text_pair", "text2", "hypothesis", "passage", "context")
-_NEW_IN_2 = ("target_ids", "probability", "flagged")
 # Forward passes between two updates of the progress bar.
 _PASSES = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """All that changes a run's table, apart from the model and the input."""
 
@@ -71,13 +79,14 @@ class Settings:
     prepend_bos: bool | None
     verbatim: bool
     matrices: bool
-    invariant: bool
+    paper: bool
+    invariant: bool | None
     target_language: str | None
     max_new_tokens: int
     source_language: str | None
     chat_options: Mapping[str, Any] | None
     at: str | None
-    metric: str | None  # "logprob", or "function": the probe tells one function from another
+    metric: str | None  # "logprob", or "function"
     sources: str | None
     prefix: str | None
     embedder: str | None
@@ -106,8 +115,10 @@ def roles_for(host: Host, rows: Source) -> Sequence[str]:
         return rows.roles
     if name == "pair" and rows.types[name] == pa.string():
         return (*rows.roles, "pair")
-    warn(f"The column {name!r} is only carried along. For a pair, give --pair-column {name}.")
-    return rows.roles
+    raise AltiError(
+        f"The column {name!r} may be the second text of a pair. If so, say --pair-column {name} "
+        "(in Python, columns=). If not, give it another name."
+    )
 
 
 def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
@@ -115,11 +126,14 @@ def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
         bool({"answer", "incorrect"} & rows.types.keys()),
         "target" in rows.types,
     )
-    if aims and check_choice("method", method or "alti-logit", _COLUMNS) != "alti-logit":
+    method = method and check_choice("method", method, METHODS)
+    if aims and method in ("alti", "alti-plus", "cite"):
+        raise AltiError(f"{method} takes no direction=, metric= or at=. Leave them or it out.")
+    method = method or ("alti-logit" if aims else None)
+    if has_target and not host.task.has_vocabulary and "target" in rows.layout.required:
         raise AltiError(
-            "direction=, metric= and at= are for alti-logit. Leave them or the method out."
+            "This model generates no target. For the second text of a pair, use --pair-column."
         )
-    method = "alti-logit" if aims else method
     if method is None and has_answer and has_target:
         raise AltiError("The input has both answers and targets. Choose with --method.")
     if method is None and has_target and host.kind != "encoder":
@@ -130,18 +144,21 @@ def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
                 "alti-plus if they are text."
             )
     generates = (has_target or ("text", "chat") in rows.forms) and host.kind != "encoder"
-    return check_choice(
-        "method", method or choose(host, has_answer, generates, "pair" in rows.roles), _COLUMNS
-    )
+    if method == "best":
+        return attribute.best(host)
+    return method or choose(host, has_answer, generates, "pair" in rows.roles)
 
 
-def warn_of_forms(host: Host, rows: Source) -> None:
+def check_forms(host: Host, rows: Source, verbatim: bool) -> None:
+    """Refuse integers that could be token ids or digits, and warn of blank contrasts."""
     for role in ("answer", "incorrect"):
-        if (role, "integer") in rows.forms and host.task.has_vocabulary:
-            warn(
-                f"The column {role!r} holds integers, which are token ids here, as in alti_logit. "
-                "For digits, store the column as text."
-            )
+        if (role, "integer") in rows.forms and host.task.has_vocabulary and not verbatim:
+            cells = {cell for cell in rows.shard(0)[role].to_pylist() if cell}
+            if all(len(host.vocabulary.token_after("a", f" {cell}")) == 1 for cell in cells):
+                raise AltiError(
+                    f"The column {role!r} holds integers, which could be digits or token ids. For "
+                    "digits, store the column as text. For ids, pass verbatim=True."
+                )
     if ("incorrect", "blank") in rows.forms:
         warn(
             "Some rows have a blank incorrect answer, so theirs is a lone logit, not a difference."
@@ -153,31 +170,56 @@ class Explainer:
         self, host: Host, settings: Settings, batch_tokens: int | None, format: int, aim: Any
     ) -> None:
         check_count("max_new_tokens", settings.max_new_tokens)
-        self.settings, self.format = settings, format
-        self.call = Call(host, invariant=settings.invariant, batch_tokens=batch_tokens)
+        self.settings = settings
+        call = Call(
+            host,
+            measure="l2_norm" if settings.method == "l2-norm" else "l1",
+            paper=settings.paper,
+            invariant=settings.invariant,
+            resumes=format == 2,
+            rows_alone=True,
+            batch_tokens=batch_tokens,
+        )
+        is_shares = settings.method in ("alti", "alti-plus", "l2-norm")
+        self.call = call.for_shares() if is_shares else call.for_logits()
         self.metric = metrics.resolve(self.call, *aim)
-        self.columns = _COMMON | _COLUMNS[settings.method]
+        self.bos = self.call.bos(settings.prepend_bos)
+        self.columns = _COMMON | _COLUMNS.get(settings.method, _ATTRIBUTED)
+        if settings.method not in _COLUMNS:
+            attribute.require_usable(self.call, settings.method)
         if settings.method == "alti-plus":
             plus.require_generator(self.call)
             self.screen = Screen(self.call, settings.prefix, settings.embedder)
-            self.screen.columns = self.screen.columns if format > 1 else {}
             self.columns |= self.screen.columns
-        self.columns |= _MATRICES[settings.method] if settings.matrices else {}
+        self.columns |= _MATRICES.get(settings.method, {}) if settings.matrices else {}
         self.columns["error"] = pa.string()
-        if format == 1:  # Every shard of a run has the same columns.
-            self.columns = {k: v for k, v in self.columns.items() if k not in _NEW_IN_2}
+        if format == 2:  # Every shard of a run has the same columns.
+            self.columns.pop("sink", None)
         self.call.vocabulary.choose(settings.source_language, settings.chat_options)
         if settings.method == "cite":
             citing.require_decoder(self.call)
             check_choice("sources", settings.sources or "passages", (*sources.UNITS, "passages"))
         self.info = self.call.about(self._job(0, self._trial()).row)["info"]
 
+    def signature(self) -> str | None:
+        """Hash the user's metrics. Two features that are off in the first rows differ by this."""
+        each = self.metric if isinstance(self.metric, list | tuple) else [self.metric]
+        if not callable(each[0]):
+            return None
+        question = self._job(0, self._trial()).question
+        assert question is not None
+        ((_, feed, asked),) = trials.batches(self.call, [question], "")
+        with torch.no_grad():
+            like = trials.read(self.call, feed, asked)[0]
+        signatures = {metric: signature(metric, like) for metric in dict.fromkeys(each)}
+        return hashlib.sha256("".join(map(signatures.__getitem__, each)).encode()).hexdigest()[:32]
+
     def probe(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         """Some of what the model computes for these rows, by which a resumed run knows it."""
         numbers: list[float] = []
         for row in rows:
             cells = self.explain([row], lambda _: None).to_pylist()[0]
-            numbers += torch.tensor(cells["scores"] or []).flatten()[-32:].tolist()
+            numbers += torch.tensor(cells["scores"] or [], device="cpu").flatten()[-32:].tolist()
             numbers += [cells.get(k) or 0 for k in ("logit", "logprob")]
         if not any(numbers):
             # What is wrong with the model or the settings must stop the run, not fail every row.
@@ -228,10 +270,10 @@ class Explainer:
             text = self.screen.prompt(text)
         given = json.loads(text) if is_chat else text
         given = (given, cells["pair"] or "") if "pair" in cells else given
-        row = inputs.one(vocabulary, given, None if is_chat else settings.prepend_bos)
+        row = inputs.one(vocabulary, given, None if is_chat else self.bos)
         context = vocabulary.tokens(row.ids[-1:]).pieces[0] if is_chat else text
-        if settings.method == "alti-logit":
-            if forms.get("answer") == "blank" and self.format > 1:
+        if settings.method not in ("alti", "alti-plus"):
+            if forms.get("answer") == "blank":
                 raise AltiError(
                     "The answer is blank. Fill it in, or remove the column to explain each "
                     "top prediction."
@@ -268,7 +310,7 @@ class Explainer:
 
     def _case(self, text: Any, cells: dict[str, Any], forms: dict[str, str]) -> citing.Answered:
         settings, answer = self.settings, cells.get("answer")
-        limit, unit, bos = settings.max_new_tokens, settings.sources, settings.prepend_bos
+        limit, unit, bos = settings.max_new_tokens, settings.sources, self.bos
         if forms.get("answer") in ("set", "blank"):
             raise AltiError(
                 "The answer must be one text. Give it, or remove the column for the model's own."
@@ -293,7 +335,7 @@ class Explainer:
                 self._spaced(item, context) if isinstance(item, str) else item
                 for item in json.loads(cell)
             }
-        return int(cell) if form == "integer" and self.format > 1 else self._spaced(cell, context)
+        return int(cell) if form == "integer" else self._spaced(cell, context)
 
     def _spaced(self, cell: str | None, text: str) -> str | None:
         """Spreadsheets lose a leading space, so a word gets one unless the text ends in one."""
@@ -321,7 +363,7 @@ class Explainer:
                 }
             return
         except (AltiError, MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not _is_out_of_memory(error):
+            if isinstance(error, RuntimeError) and not is_out_of_memory(error):
                 raise
             reason = str(error) if isinstance(error, AltiError) else "Out of memory, even alone."
         # Outside the handler, so that the failed pass's tensors are freed first.
@@ -340,19 +382,46 @@ class Explainer:
         if settings.method == "alti-logit":
             whys = logit.explain(self.call, [job.question for job in jobs if job.question])
             return [sums.of_entities(why) if isinstance(why, Batch) else why for why in whys]
+        if settings.method != "alti-plus":
+            return self._attributed([job.question for job in jobs if job.question])
         wanted = [job.target for job in jobs if job.target]
         limit, language = settings.max_new_tokens, settings.target_language
         return plus.explain(
             self.call, rows, wanted or plus.generated(self.call, rows, limit, language)
         )
 
+    def _attributed(self, asked: list[Question]) -> list[Any]:
+        """Give each row's attribution, with the fields of the table that it lacks."""
+        if attribute.METHODS[self.settings.method].needs_answer:
+            asked = [
+                replace(old, goals=new.goals) if old.goal.is_open else old
+                for old, new in zip(asked, trials.with_answers(self.call, asked), strict=True)
+            ]
+        results = attribute.explain(self.call, asked, self.settings.method)
+        rows = []
+        for question, result in zip(asked, results, strict=True):
+            result = sums.added(result) if isinstance(result, Batch) else result
+            named = questions.describe(self.call, question.goal)
+            rows.append(
+                SimpleNamespace(
+                    **{name: getattr(result, name) for name in _COMMON},
+                    answer="; ".join(whole.label for whole in question.wholes) or named["answer"],
+                    incorrect=named["incorrect"],
+                    top_score=next((ranked.score for ranked in result.top(1)), 0),
+                )
+            )
+        return rows
+
     def _cells(self, result: Any) -> dict[str, Any]:
         """Those that are not a field of the result."""
         if self.settings.method == "alti":
-            special = torch.tensor(result._tokens.special)
-            own = {"top_share": result.scores.masked_fill(special, 0).max()}
+            tokens = result._tokens
+            shares = zip(result.scores.tolist(), tokens.special, tokens.authors, strict=True)
+            is_paper = self.settings.paper
+            ranked = (s for s, special, author in shares if not special and (author or is_paper))
+            own = {"top_share": max(ranked, default=0)}
             return own | ({"rollout": result.rollout()} if self.settings.matrices else {})
-        if self.settings.method == "alti-logit":
+        if self.settings.method != "cite":
             return {"answer_token": result.answer, "incorrect_token": result.incorrect}
         return {
             "answer_text": result.answer,
@@ -360,8 +429,3 @@ class Explainer:
             "least_support": result.support.min(),
             "by_token": result._by_token,
         }
-
-
-def _is_out_of_memory(error: RuntimeError) -> bool:
-    words = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in words)

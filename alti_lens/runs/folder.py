@@ -18,11 +18,15 @@ from .. import files
 from ..errors import AltiError
 from .workers import Worker
 
-FORMAT = 2
+FORMAT = 3
 # A newer release or another host of the same model may finish a run.
 _FREE = ("version", "host")
 _PATIENCE = 600  # seconds
-_IN_WORDS = {"fingerprint": "other input", "weights": "other weights"}
+_IN_WORDS = {
+    "fingerprint": "other input",
+    "weights": "other weights",
+    "signature": "another metric",
+}
 
 
 class Folder:
@@ -140,8 +144,9 @@ class Folder:
         """A shard that a bad copy has cut short or damaged is written again."""
         if index not in self._sound:
             try:
-                self.read(index).validate(full=True)
-            except (OSError, pa.ArrowException, ValueError):
+                (table := self.read(index)).validate(full=True)
+                table.select(["row", "error"])  # Another table may have been copied over it.
+            except (OSError, pa.ArrowException, ValueError, KeyError):
                 return False
             self._sound.add(index)
         return True

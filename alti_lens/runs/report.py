@@ -36,7 +36,7 @@ Cells = dict[str, Any]
 def summarise(
     folder: Folder, shards: int, method: str, vocabulary: Vocabulary, flags: dict[str, Any]
 ) -> dict[str, Any]:
-    column, high_is_bad, called = _RANKING[method]
+    column, high_is_bad, called = _RANKING.get(method, ("top_score", False, "lowest top scores"))
     if method == "alti-plus":
         column = ranked_by(folder)
     rows, failed, total = 0, 0, 0.0
@@ -112,31 +112,30 @@ def _page(
 
 def _strips(row: Cells, column: str, vocabulary: Vocabulary) -> list[Strip]:
     def strip(title: str, tokens: Tokens, values: Any) -> Strip:
-        scores = torch.as_tensor(values)
+        scores = torch.as_tensor(values, device="cpu")
         return Strip(
             title, tokens, scores, Scale.beside(scores, bool(scores.min() < 0), tokens.sinks)
         )
 
     if "sources" in row:
         return [
-            strip("Sources", Tokens.of_names(row["sources"]), torch.tensor(row["scores"]).sum(0)),
+            strip(
+                "Sources",
+                Tokens.of_names(row["sources"]),
+                torch.tensor(row["scores"], device="cpu").sum(0),
+            ),
             strip("Each statement's support", Tokens.of_names(row["statements"]), row["support"]),
         ]
     strips = [strip("Scores", vocabulary.tokens(row["token_ids"]), row["scores"])]
     if "token_hallucination" in row:
-        said = row["target_tokens"]  # Format 1 has no ids for them.
-        target = (
-            vocabulary.tokens(row["target_ids"])
-            if "target_ids" in row
-            else Tokens((-1,) * len(said), said, said, *[(False,) * len(said)] * 2)
-        )
-        scores = torch.tensor(row["token_hallucination"])
+        target = vocabulary.tokens(row["target_ids"])
+        scores = torch.tensor(row["token_hallucination"], device="cpu")
         strips.append(
             Strip("The share that is not the source's", target, scores, Scale(0, 1), True)
         )
     if "word_omission" in row:
         words = Tokens.of_names(row["source_words"])
-        scores = torch.tensor(row["word_omission"])
+        scores = torch.tensor(row["word_omission"], device="cpu")
         strips.append(Strip("Source words that go unused", words, scores, Scale(0, 1), True))
     return strips
 
@@ -162,8 +161,4 @@ def export_csv(folder: Folder, shards: int, path: files.PathLike) -> None:
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    if isinstance(value, str) and (
-        value[:1] in ("\t", "\r") or value.lstrip()[:1] in tuple("=+-@")
-    ):
-        return f"'{value}"  # Or a spreadsheet would run it as a formula.
-    return value
+    return files.as_spreadsheet_text(value)

@@ -1,5 +1,7 @@
 """`al.run`: a data set to a folder of Parquet shards."""
 
+import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -9,12 +11,14 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
+from alti_lens.runs.explainer import check_forms
+
 from ..errors import AltiError, check_choice, check_count
 from ..files import PathLike
 from ..host.adapters import adapt, loaded
 from ..host.structure import weights
 from . import records, report, screening, source
-from .explainer import METHODS, Explainer, Settings, method_for, roles_for, warn_of_forms
+from .explainer import METHODS, Explainer, Settings, method_for, roles_for
 from .folder import FORMAT, Folder
 from .workers import Worker
 
@@ -47,7 +51,9 @@ def run(
     matrices: bool = False,
     verbatim: bool = False,
     prepend_bos: bool | None = None,
-    invariant: bool = False,
+    paper: bool = False,
+    invariant: bool | None = None,
+    tokenizer: Any = None,
     chat_options: Mapping[str, Any] | None = None,
     source_language: str | None = None,
     target_language: str | None = None,
@@ -69,8 +75,8 @@ def run(
         data: a file; a pair of `Path`s of parallel files; a DataFrame, a Dataset, or any iterable
             of strings or dicts.
         out: the folder.
-        method: "alti", "alti-logit", "alti-plus" or "cite". By default what fits the model and
-            columns, which is never "cite".
+        method: "alti", "alti-logit", "alti-plus", "cite", or any method of `attribute`. By default
+            what fits the model and columns, which is never "cite".
         direction: as in `alti_logit`.
         metric: as in `alti_logit`.
         at: as in `alti_logit`.
@@ -83,9 +89,11 @@ def run(
         threshold: the column `flagged` is true from this `suspicion` up; for a decoder-only
             model, from this `hallucination` up. It may change when a run is called again.
         matrices: store the matrices too, not only the scores.
-        verbatim: add no leading space to answers and targets.
-        prepend_bos: for a decoder's text; by default what the model does. The papers use False.
-        invariant: use the form that is the same under every weight processing.
+        verbatim: add no leading space to answers and targets, and take integers as token ids.
+        prepend_bos: for a decoder's text; by default what the model does.
+        paper: give the authors' numbers, as in `alti_logit`.
+        invariant: as in `alti_logit`.
+        tokenizer: for a model that does not hold its own.
         chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
@@ -112,6 +120,14 @@ def run(
     """
     folder, worker = Folder(out), Worker.from_environment()
     before = folder.manifest()
+    if before and (before["format"] == 1 or (before["format"], method) == (2, "cite")):
+        raise AltiError(
+            f"{folder.path} was begun by an older release, whose numbers for it had faults, so it "
+            "cannot be resumed. Its rows still open with pandas.read_parquet. Use a new folder."
+        )
+    stored_format = before["format"] if before else FORMAT
+    if stored_format == 2:  # It goes on in the form in which it began.
+        paper, invariant = True, bool(invariant)
     if shard_rows is not None:
         check_count("shard_rows", shard_rows)
     shard_rows = shard_rows or (before["shard_rows"] if before else _SHARD_ROWS)
@@ -128,8 +144,6 @@ def run(
             "A prefix, embedder, threshold or label is for the method alti-plus. Leave it or "
             "the method out."
         )
-    if screens and before and before["format"] == 1:
-        raise AltiError(f"{folder.path} has no columns for screening. Use another folder.")
     method = "alti-plus" if screens else method
     if sources is not None and method != "cite":
         raise AltiError("The sources are for the method cite. Choose it, or leave them out.")
@@ -153,36 +167,34 @@ def run(
         if method == "cite" and "context" not in rows.types and layout.took("question"):
             raise layout.missing("context", list(rows.types), "The input")
         screening.check(threshold, rows)
-        host = adapt(loaded(model))
-        if before and before["format"] == 1 and host.kind == "encoder":
-            method = method or before["settings"]["method"]  # Task heads had another default.
-        else:
-            rows.roles = roles_for(host, rows)
+        host = adapt(loaded(model), tokenizer)
+        rows.roles = roles_for(host, rows)
         method = method_for(host, method, rows, any(x is not None for x in (direction, metric, at)))
-        options = prepend_bos, verbatim, matrices, invariant, target_language, max_new_tokens
-        kind = (
-            metric
-            if isinstance(metric, str)
-            else None
-            if metric is direction is None
-            else "function"
-        )
+        is_function = direction is not None or not isinstance(metric, str | None)
         settings = Settings(
-            method, *options, source_language, chat_options, at, kind, sources, prefix, embedder
+            method=method,
+            prepend_bos=prepend_bos,
+            verbatim=verbatim,
+            matrices=matrices,
+            paper=paper,
+            invariant=invariant,
+            target_language=target_language,
+            max_new_tokens=max_new_tokens,
+            source_language=source_language,
+            chat_options=chat_options,
+            at=at,
+            metric="function" if is_function else metric,
+            sources=sources,
+            prefix=prefix,
+            embedder=embedder,
         )
         if isinstance(metric, list | tuple) and len(metric) != rows.rows:
             raise AltiError(f"There are {len(metric)} metrics for {rows.rows} rows. Give one each.")
-        explainer = Explainer(
-            host,
-            settings,
-            batch_tokens,
-            before["format"] if before else FORMAT,
-            (direction, metric, at, rows.rows),
-        )
-        if method == "alti-logit" and explainer.format > 1:
-            warn_of_forms(host, rows)
-        folder.begin({**_identity(explainer, rows), "settings": asdict(settings), **described})
-
+        aim = direction, metric, at, rows.rows
+        explainer = Explainer(host, settings, batch_tokens, stored_format, aim)
+        if method not in ("alti", "alti-plus", "cite"):
+            check_forms(host, rows, verbatim or stored_format == 2)
+        folder.begin(_identity(explainer, rows, stored_format) | described)
         mine = [k for k in range(worker.rank, len(rows), worker.count) if not folder.has(k)]
         total = sum(min(shard_rows, rows.rows - k * shard_rows) for k in mine)
         name = f"worker {worker.rank}" if worker.count > 1 else None
@@ -203,18 +215,30 @@ def run(
     return Summary(folder.path, rows.rows, failed)
 
 
-def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
-    """The model, by all of its weights and by what it computes for the first rows."""
+def _identity(explainer: Explainer, rows: source.Source, stored_format: int) -> dict[str, Any]:
+    """Describe the settings, and the model by all its weights and its results on the first rows."""
     host, first = explainer.call.host, rows.shard(0).slice(0, _PROBED_ROWS)
-    about = {k: v for k, v in asdict(explainer.info).items() if k not in ("derived", "invariant")}
-    if explainer.format == 1:
-        about["weights"] = weights.fingerprint(host.inner or host.model)
+    about = asdict(explainer.info)
+    about = {k: v for k, v in about.items() if k not in ("derived", "invariant", "paper")}
+    has_classes = host.task.has_classes and host.task.reads_whole_text
+    about["weights"] = weights.digest(
+        host.model, host.inner, unused="" if has_classes else "pooler"
+    )
+    settings = vars(explainer.settings) | {"invariant": explainer.call.invariant}
+    settings = json.loads(json.dumps(settings, default=_as_json))
+    probe = explainer.probe(_cells(rows, first, 0))
+    if stored_format == 2:
+        del settings["paper"]
     else:
-        has_classes = host.task.has_classes and host.task.reads_whole_text
-        about["weights"] = weights.digest(
-            host.model, host.inner, unused="" if has_classes else "pooler"
-        )
-    return {"model": about, "probe": explainer.probe(_cells(rows, first, 0))}
+        settings["signature"] = explainer.signature()
+    return {"model": about, "probe": probe, "settings": settings}
+
+
+def _as_json(option: Any) -> Any:
+    """Describe a chat option that is no JSON, such as a date or a function that is a tool."""
+    if callable(option) and hasattr(option, "__name__"):
+        return [option.__name__, str(inspect.signature(option)), option.__doc__]
+    return dict(option) if isinstance(option, Mapping) else str(option)
 
 
 def _cells(rows: source.Source, table: pa.Table, first: int) -> list[dict[str, Any]]:

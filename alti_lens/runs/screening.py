@@ -32,7 +32,7 @@ class Screen:
             )
         prefix = (prefix or "").lstrip()
         self.prefix = prefix + " " * bool(prefix[-1:].strip())
-        self.embed = Embedder(embedder, call.host.device, progress=False) if embedder else None
+        self.embed = Embedder(embedder, call.host.device) if embedder else None
         self.columns = _COLUMNS if has_cross else {}
         self.columns = self.columns | ({"similarity": _NUMBER} if embedder else {})
 

@@ -23,7 +23,7 @@ class Source:
     """The rows, in shards that can be read in any order."""
 
     def __init__(self, data: Any, layout: Layout, roles: Sequence[str], shard_rows: int) -> None:
-        self.roles = roles
+        self.roles, self.layout = roles, layout
         self.shard_rows, self.rows = shard_rows, 0
         self.types: dict[str, pa.DataType] = {}
         self.forms: set[tuple[str, str]] = set()
@@ -98,6 +98,8 @@ class Source:
 
 
 def _common(a: pa.DataType, b: pa.DataType) -> pa.DataType:
+    if pa.null() not in (a, b) and pa.types.is_decimal(a) != pa.types.is_decimal(b):
+        return pa.string()  # No other type holds both a decimal and a float as they were.
     try:
         schemas = [pa.schema([("column", kind)]) for kind in (a, b)]
         unified = pa.unify_schemas(schemas, promote_options="permissive")[0].type

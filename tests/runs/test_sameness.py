@@ -66,9 +66,10 @@ def test_blank_and_integer_answers(small, tmp_path):
         {"text": "The key", "answer": ""},
         {"text": "A", "answer": "7"},
     ]
-    with pytest.warns(al.AltiWarning, match="token ids"):
-        result = table(model, rows, tmp_path)
-    assert result.answer_token[[0, 2]].tolist() == [al.alti_logit(model, "a", 389).answer, " 7"]
+    with pytest.raises(al.AltiError, match="digits or token ids"):
+        table(model, rows, tmp_path)
+    result = table(model, rows, tmp_path, verbatim=True)
+    assert result.answer_token[[0, 2]].tolist() == [" are", "7"]
     assert "blank" in result.error[1]
     with pytest.raises(al.AltiError, match="holds labels"):
         al.run(model, [{"text": "a", "target": k} for k in (0, 1)], tmp_path / "labels")
@@ -106,14 +107,23 @@ def test_a_run_resumes_only_with_the_same_hooks_and_weights(
         table(model, TEXTS, out)
 
 
-def test_an_unfinished_run_of_format_1_resumes(folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(folder("gpt2"), "tiny-gpt2")
-    shutil.copytree(Path(__file__).parents[1] / "formats/run-1-unfinished", "out")
-    cells = [("Two and two is", 4), ("The keys", "are"), ("Two and three is", 5)]
-    rows = [{"text": text, "answer": answer, "id": k} for k, (text, answer) in enumerate(cells, 1)]
-    result = table(al.load("tiny-gpt2", device="cpu"), rows, "out")
-    assert result.answer_token.tolist() == [" 4", " are", " 5"]
+def test_an_unfinished_run_of_format_1_opens_and_is_not_resumed(small, tmp_path):
+    out = shutil.copytree(Path(__file__).parents[1] / "formats/run-1-unfinished", tmp_path / "out")
+    with pytest.raises(al.AltiError, match="cannot be resumed"):
+        table(small("gpt2"), TEXTS, out)
+    assert pandas.read_parquet(out).text[0] == "Two and two is"
+
+
+@pytest.mark.parametrize("name", ["run-2-unfinished", "run-2-invariant-unfinished"])
+def test_an_unfinished_run_of_format_2_resumes_as_it_began(gpt2, tmp_path, name):
+    out = shutil.copytree(Path(__file__).parents[1] / "formats" / name, tmp_path / "out")
+    cells = [("The keys to", "the"), ("The dog", "is"), ("Two and two is", "four")]
+    rows = [{"text": text, "answer": answer} for text, answer in [*cells, cells[0]]]
+    found = table(gpt2, rows, out, **({"invariant": True} if "invariant" in name else {}))
+    # The release wrote the first row, and the last is the same question.
+    for column in ("scores", "logit", "bias"):
+        close(torch.tensor(found[column][3]), torch.tensor(found[column][0]), 2e-3)
+    assert "sink" not in found
 
 
 def test_a_shard_with_damaged_pages_is_written_again(small, tmp_path):
