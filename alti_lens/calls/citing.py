@@ -1,131 +1,246 @@
 """A prompt cut into its sources, and its answer into statements."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ..errors import AltiError, warn
+from ..errors import AltiError, check_choice, warn
 from ..host.interventions.generation import generate
 from ..text import inputs, sources, targets
+from ..text.chats import Rendered, Stretch
 from ..text.positions import Feed, Padded, Row
-from ..text.sources import Parts
+from ..text.sources import Parts, Source
+from ..text.vocabulary import Vocabulary
 from .call import Call
 
 
 @dataclass(frozen=True)
 class Answered:
-    prompt: list[int]
+    """A prompt with its answer, ready to be cited."""
+
+    prompt: Row
     answer: list[int]
     sources: Parts
-    sentences: Parts  # by positions of the answer
-    reasoning: int  # how many of the first sentences are no statements
-    names: tuple[str, ...] = ()
+    sentences: Parts  # By positions of the answer.
+    reasoning: int = 0  # How many of the first sentences are no statements.
+    names: tuple[str, ...] = ()  # Of each source's passage or file, where those have names.
+    asked: str = ""  # The final question, to show.
+    # Positions of the system message, and of a final question that is among the sources.
+    system: frozenset[int] = field(default_factory=frozenset)
+    question: frozenset[int] = field(default_factory=frozenset)
 
     @property
     def row(self) -> Row:
-        return Row(self.prompt + self.answer[:-1])
+        return replace(self.prompt, ids=self.prompt.ids + self.answer[:-1])
 
     @property
     def feed(self) -> Feed:
         return {"decoder": Padded.of([self.row])}
 
+    @property
+    def supporting(self) -> list[int]:
+        """The positions whose loss is a statement's support."""
+        return sorted({k for group in self.sources.groups for k in group} - self.question)
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    row: Row
+    text: str
+    characters: list[Stretch]  # Of each token. A special token has none.
+    written: list[tuple[Stretch, str]]  # What the user wrote, each with its role.
+    is_chat: bool
+
 
 def require_decoder(call: Call) -> None:
-    if call.host.kind != "decoder" or not call.host.head.task.has_vocabulary:
+    host = call.host
+    if host.kind != "decoder" or not host.head.task.has_vocabulary:
         raise AltiError(
-            f"Citations need a decoder that generates text, and {call.host.name} is none. For an "
+            f"Citations need a decoder that generates text, and {host.name} is none. For an "
             "encoder-decoder, use al.alti_plus(model, source).share(passage)."
+        )
+    if host.looks_ahead:
+        raise AltiError(
+            f"{host.name} is bidirectional, so each token of an answer would see the later ones. "
+            "Citations need a causal model."
         )
 
 
 def retrieval(
     call: Call,
     question: str,
-    passages: list[str],
-    system: str | None,
-    answer: str | None,
-    limit: int,
+    passages: Sequence[str] | Mapping[str, str],
+    *,
+    system: str | None = None,
     unit: str | None = None,
-    prepend_bos: bool | None = None,
+    answer: str | None = None,
+    **options: Any,
 ) -> Answered:
-    """The usual retrieval prompt: the passages, which alone are cited, and then the question."""
-    text = "\n\n".join([*(passage.strip() for passage in passages), question.strip()])
-    unit = "messages" if unit == "passages" else unit or "sentences"
+    """Make the usual retrieval prompt: the passages, which alone are cited, and the question."""
+    texts = passages.values() if isinstance(passages, Mapping) else passages
+    text = "\n\n".join([*(passage.strip() for passage in texts), question.strip()])
+    options["unit"] = None if unit == "passages" else unit or "sentences"
     answer = answer and answer.strip()
     if getattr(call.vocabulary.tokenizer, "chat_template", None):
-        opening = [{"role": "system", "content": system}] * bool(system)
+        opening = [{"role": "system", "content": system}] if system else []
         chat = [*opening, {"role": "user", "content": text}]
-        return prepare(call, chat, answer, passages, limit, None, unit, len(opening))
-    start = f"{system}\n\n" * bool(system)
-    answer = answer and f" {answer}"
-    prompt = f"{start}{text}\nAnswer:"
-    return prepare(call, prompt, answer, passages, limit, prepend_bos, unit, len(start))
+        return prepare(call, chat, answer, passages, **options | {"prepend_bos": None})
+    prompt = f"{system}\n\n{text}\nAnswer:" if system else f"{text}\nAnswer:"
+    return prepare(call, prompt, answer and f" {answer}", passages, **options)
 
 
 def prepare(
     call: Call,
     given: Any,
-    answer: str | None,
+    answer: Any,
     chosen: Any,
+    *,
     limit: int,
     prepend_bos: bool | None = None,
     unit: str | None = None,
-    skipped: int = 0,
 ) -> Answered:
-    """`chosen` is `sources=`. Passages are split further by a `unit`, and are not looked for in
-    the first `skipped` messages of a chat, or characters of a text."""
-    vocabulary = call.vocabulary
-    if isinstance(given, str):
-        prompt, reply, inside = given, "", [(skipped, len(given))]
-        ids = inputs.one(vocabulary, given, prepend_bos).ids
-    elif given and inputs.is_chat(given):
-        inputs.check_chat(given, "The prompt")
-        if given[-1]["role"] == "assistant":
-            rendered, reply = vocabulary.template.prompt_and_reply(given)
-        else:
-            rendered, reply = vocabulary.template.render(given, add_generation_prompt=True), ""
-        prompt, inside = rendered.text, [stretch for stretch, _ in rendered.written][skipped:]
-        ids = vocabulary.bare(prompt)
-        inputs.check(vocabulary, ids, "The prompt")
+    """Read a prompt and its answer. `chosen` is `sources=`, and a `unit` cuts passages further."""
+    vocabulary, answer = call.vocabulary, inputs.plain(answer)
+    if given and inputs.is_chat(given):
+        prompt, answer = _of_chat(vocabulary, given, answer)
     else:
-        raise AltiError("Sources are found in text, so give the prompt as a string or a chat.")
-    if reply and answer is not None:
-        raise AltiError(
-            "The chat ends with the assistant's message, and answer= is given. Give one."
-        )
-    if not isinstance(answer, str | None):
-        raise AltiError(f"answer= must be text, not a {type(answer).__name__}.")
-
-    offsets = vocabulary.offsets(prompt)
-    first = len(ids) - len(offsets)
-    # A marker that is typed into the text is the template's, too.
-    marks = zip(offsets, vocabulary.tokens(ids[first:]).special, strict=True)
-    offsets = [(0, 0) if is_special else offset for offset, is_special in marks]
-    cited = sources.parts(prompt, sources.choose(prompt, inside, chosen, unit), offsets, first)
+        prompt = _of_text(vocabulary, given, prepend_bos)
+    found = _sources(prompt, chosen, unit)
+    turns = [stretch for stretch, role in prompt.written if role == "user"]
+    asking = sources.final_question(prompt.text, turns[-1], prompt.is_chat) if turns else []
+    cited = sources.parts(found, prompt.characters)
     if not any(cited.groups):
         raise AltiError(
             "The prompt has no source to cite. Give it some context, or other sources=."
         )
-
-    if answer is None and not reply:
-        said = _own_answer(call, ids, limit)
+    if answer is None:
+        said = _own_answer(call, prompt.row, limit)
     else:
-        said = targets.given(vocabulary, Row(ids), reply or answer, None, "The answer").ids
-    inputs.check(vocabulary, ids + said[:-1], "The prompt with its answer")
-    pieces = vocabulary.tokens(said).pieces
-    text, ends = "".join(pieces), list(pairwise([0, *accumulate(map(len, pieces))]))
+        said = _given_answer(vocabulary, prompt.row, answer)
+    inputs.check(vocabulary, prompt.row.ids + said[:-1], "The prompt with its answer")
+    markers = [
+        *sources.REASONING,
+        *(vocabulary.template.reasoning_markers() if prompt.is_chat else ()),
+    ]
+    is_opened = prompt.text.rstrip().endswith(tuple(start for start, _ in markers))
+    text, characters = _spelt(vocabulary, said)
+    stretches, reasoning = sources.statements(text, markers, is_opened and answer is None)
+
+    def positions(stretches: list[Stretch]) -> frozenset[int]:
+        groups = sources.parts(sources.each_alone(prompt.text, stretches), prompt.characters).groups
+        return frozenset(k for group in groups for k in group)
+
+    return Answered(
+        prompt=prompt.row,
+        answer=said,
+        sources=cited,
+        sentences=sources.parts(sources.each_alone(text, stretches), characters),
+        reasoning=reasoning,
+        names=tuple(str(source.name) for source in found) if isinstance(chosen, Mapping) else (),
+        system=positions([one for one, role in prompt.written if role in ("system", "developer")]),
+        asked=prompt.text[slice(*asking[0])] if asking else "",
+        question=positions(asking if isinstance(chosen, str) else []),
+    )
+
+
+def _of_chat(vocabulary: Vocabulary, chat: Any, answer: Any) -> tuple[_Prompt, Any]:
+    """Render a chat. An answer in words is written as the template writes a reply."""
+    inputs.check_chat(chat, "The prompt")
+    if chat[-1]["role"] == "assistant" and not (
+        chat[-1].get("content") or chat[-1].get("tool_calls")
+    ):
+        chat = chat[:-1]
+    if chat[-1]["role"] == "assistant" and answer is not None:
+        raise AltiError(
+            "The chat ends with the assistant's message, and answer= is given. Give one."
+        )
+    if isinstance(answer, str):
+        inputs.check_text(answer.strip(), "The answer")
+        chat = [*chat, {"role": "assistant", "content": answer}]
+    if chat[-1]["role"] == "assistant":
+        rendered, answer = vocabulary.template.prompt_and_reply(chat)
+    else:
+        rendered = vocabulary.template.render(chat, add_generation_prompt=True)
+    row = vocabulary.row_of(rendered)
+    inputs.check(vocabulary, row.ids, "The prompt")
+    roles = [(stretch, author.rpartition(" ")[2]) for stretch, author in rendered.written]
+    return _prompt(vocabulary, row, Rendered(rendered.text, roles), is_chat=True), answer
+
+
+def _of_text(vocabulary: Vocabulary, given: Any, prepend_bos: bool | None) -> _Prompt:
+    """Read text or ids, which may be a chat that the user has rendered."""
+    row = inputs.one(vocabulary, given, prepend_bos)
+    row = Row(row.shown)
+    text = given if isinstance(given, str) else _spelt(vocabulary, row.ids)[0]
+    if (stretches := vocabulary.written_in(text)) is None:
+        rendered = Rendered(text, [((0, len(text)), "user")])
+    else:
+        # The template's last word of a role before each message says whose it is.
+        markers = (text[a[1] : b[0]] for a, b in pairwise([(0, 0), *stretches]))
+        roles = (re.findall("system|user|assistant|model|tool", one.lower()) for one in markers)
+        each = [["user", *found][-1] for found in roles]
+        rendered = Rendered(text, list(zip(stretches, each, strict=True)))
+    return _prompt(vocabulary, row, rendered, stretches is not None, isinstance(given, str))
+
+
+def _prompt(
+    vocabulary: Vocabulary, row: Row, rendered: Rendered, is_chat: bool, was_text: bool = True
+) -> _Prompt:
+    text = rendered.text
+    characters = vocabulary.offsets(text) if was_text else _spelt(vocabulary, row.ids)[1]
+    characters = [(0, 0)] * (len(row.ids) - len(characters)) + characters  # A BOS has none.
+    # A marker that is typed into the text is the template's too, and divides what is round it.
+    is_special = vocabulary.tokens(row.ids).special
+    markers = [stretch for stretch, special in zip(characters, is_special, strict=True) if special]
+    written = []
+    for (start, stop), role in rendered.written:
+        edges = [start, *(k for a, b in markers if start <= a < b <= stop for k in (a, b)), stop]
+        written += [((a, b), role) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
+    characters = [(0, 0) if s else one for one, s in zip(characters, is_special, strict=True)]
+    return _Prompt(row, text, characters, written, is_chat)
+
+
+def _spelt(vocabulary: Vocabulary, ids: list[int]) -> tuple[str, list[Stretch]]:
+    """Give the text of some ids, and each one's characters in it."""
+    pieces = vocabulary.tokens(ids).pieces
+    ends = pairwise([0, *accumulate(map(len, pieces))])
     # The later bytes of a character have no text of their own, and go with the first.
-    ends = [(min(start, stop - 1), stop) for start, stop in ends]
-    stretches, reasoning = sources.statements(text)
-    names = tuple(map(str, chosen)) if isinstance(chosen, Mapping) and not unit else ()
-    return Answered(ids, said, cited, sources.parts(text, stretches, ends), reasoning, names)
+    return "".join(pieces), [(min(start, stop - 1), stop) for start, stop in ends]
 
 
-def _own_answer(call: Call, prompt: list[int], limit: int) -> list[int]:
-    said = generate(call.host, [Row(prompt)], limit, None)[0].ids
+def _sources(prompt: _Prompt, chosen: Any, unit: str | None) -> list[Source]:
+    inside = [stretch for stretch, _ in prompt.written]
+    if isinstance(chosen, str):
+        unit = check_choice("sources", chosen, sources.UNITS)
+        return sources.by_unit(prompt.text, sources.each_alone(prompt.text, inside), unit)
+    is_list = isinstance(chosen, list | tuple)
+    passages = list(chosen.items()) if isinstance(chosen, Mapping) else None
+    passages = [(None, text) for text in chosen] if is_list else passages
+    if passages is None or not all(isinstance(text, str) for _, text in passages):
+        raise AltiError(
+            f"sources= must be {', '.join(sources.UNITS)}, or a list or dict of strings."
+        )
+    found = sources.located(prompt.text, inside, passages)
+    return sources.by_unit(prompt.text, found, unit) if unit else found
+
+
+def _given_answer(vocabulary: Vocabulary, prompt: Row, answer: Any) -> list[int]:
+    if isinstance(answer, list) and len(answer) == 1 and not inputs.is_ids(answer):
+        answer = answer[0]  # `generate` gives a batch of one.
+    said = targets.given(vocabulary, prompt, answer, None, "The answer").ids
+    return said[:-1] if len(said) > 1 and said[-1] in vocabulary.special_ids else said
+
+
+def _own_answer(call: Call, prompt: Row, limit: int) -> list[int]:
+    said = generate(call.host, [prompt], limit, None)[0].ids
     if said[-1] in call.vocabulary.special_ids:
         return said[:-1]
     if len(said) == limit:
         warn(f"The answer was cut at {limit} tokens. For more of it, raise max_new_tokens.")
+    elif len(prompt.ids) + len(said) == call.host.n_ctx:
+        warn(
+            "The answer was cut where the model's context ends. For more of it, shorten the prompt."
+        )
     return said

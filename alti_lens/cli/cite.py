@@ -18,13 +18,15 @@ def register(commands: Any) -> None:
         "each sentence of the answer.",
     )
     add = parser.add_argument
-    add("question", metavar="QUESTION", help="- reads standard input")
-    files = "a text file, or - for standard input; repeat it for more"
-    add("--context", action="append", required=True, metavar="FILE", help=files)
+    add("question", metavar="QUESTION", nargs="?", help="- reads standard input")
+    files = "text files, or - for standard input"
+    add("--context", action="extend", nargs="+", required=True, metavar="FILE", help=files)
     add("--answer", help="the answer to force (default: the model's own)")
+    add("--incorrect", help="another answer, whose scores are subtracted")
+    add("--trials", type=_trials, metavar="N", help="how many sources to measure, or all")
     add("--system", help="a system prompt")
     shared.add_sources(parser)
-    add("--method", help="removal (the default), removal-direct, or one of al.attribute's")
+    add("--method", help="removal (the default), delete, removal-direct, or one of al.attribute's")
     add("--encoding", help="the files' (default: UTF-8 or UTF-16, else Windows-1252)")
     shared.add_generation(parser)
     shared.add_output(parser)
@@ -42,28 +44,46 @@ def run(options: argparse.Namespace) -> None:
     from ..views import terminal
 
     shared.check_output(options.out)
+    if options.question is None:  # It stands after the files.
+        if len(options.context) < 2:
+            raise AltiError("Give a question, and at least one file after --context.")
+        options.question = options.context.pop()
     if [options.question, *options.context].count("-") > 1:
         raise AltiError("Standard input can be read only once. Give - for one thing.")
-    question, method = shared.text(options.question), cite.choose(options.method)
+    question, method = shared.text(options.question), cite.choose(options.method, options.trials)
     if not question.strip():
         raise AltiError("The question is empty. Give one.")
-    passages = [_passage(name, options.encoding) for name in options.context]
+    names = ["standard input" if name == "-" else Path(name).name for name in options.context]
+    names = names if len(set(names)) == len(names) else options.context
+    files = zip(names, options.context, strict=True)
+    passages = {name: _passage(path, options.encoding) for name, path in files}
 
     call = Call(adapt(shared.load(options)))
     citing.require_decoder(call)
     call.vocabulary.choose(None, options.chat_options)
-    asked = question, passages, options.system, options.answer
-    case = citing.retrieval(call, *asked, options.max_new_tokens, options.sources)
-    cited = cite.explain(call, case, method)
+    how = {"system": options.system, "unit": options.sources, "limit": options.max_new_tokens}
+
+    def cited_for(answer: str | None) -> Any:
+        case = citing.retrieval(call, question, passages, answer=answer, **how)
+        return cite.explain(call, case, method, options.trials)
+
+    cited = cited_for(options.answer)
+    if options.incorrect is not None:
+        cited = cite.contrasted(cited, cited_for(options.incorrect))
     if options.out:
         cited.save(options.out)
     if options.json:
-        fields = {name: getattr(cited, name) for name in ("answer", "sources", "statements")}
-        fields |= {n: getattr(cited, n).tolist() for n in ("scores", "support", "logprob")}
-        print(json.dumps({"method": method, **fields, "info": asdict(cited.info)}))
+        texts = "method", "answer", "incorrect", "sources", "names", "statements"
+        fields = {name: getattr(cited, name) for name in texts}
+        numbers = "scores", "measured", "support", "logprob"
+        fields |= {name: getattr(cited, name).tolist() for name in numbers}
+        print(json.dumps({**fields, "info": asdict(cited.info)}))
     else:
-        terms = cited.statements, cited.sources, cited.scores, cited.support
-        terminal.show_citations(*terms, cited._caption(), Console())
+        terminal.show_citations(cited, Console())
+
+
+def _trials(text: str) -> int | str:
+    return text if text == "all" else shared.count(text)
 
 
 def _passage(name: str, encoding: str | None) -> str:

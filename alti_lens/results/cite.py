@@ -1,12 +1,18 @@
 """The result of `al.cite`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Literal
 
-from jaxtyping import Float
+import torch
+from jaxtyping import Bool, Float
 from torch import Tensor
 
+from alti_lens.errors import check_choice
+
 from ..errors import AltiError, check_count
-from ..text.tokens import Tokens
+from ..text.tokens import USER, Span, Tokens
 from ..views import scenes, text
 from ..views.colours import Scale
 from ..views.panels import Heatmap, Panel, Strip
@@ -14,11 +20,18 @@ from .base import Ranked, Result, axes
 
 
 class Cited(Ranked):
-    """`position` counts the sources."""
+    """A source with its score. `position` counts the sources."""
+
+    name: str  # The passage's or file's, or else its number.
+    measured: bool  # Whether a trial gave the score.
 
     @property
     def source(self) -> str:
         return self.token
+
+    def __repr__(self) -> str:
+        fields = ("position", "name", "source", "score", "measured")
+        return f"Cited({', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -31,7 +44,7 @@ class Citations(Result):
     """
 
     scores: Float[Tensor, "statement source"]
-    support: Float[Tensor, " statement"]  # the best source's score, for each token
+    support: Float[Tensor, " statement"]  # what it loses with all sources, for each token
     logprob: Float[Tensor, " statement"]  # the mean over tokens
     method: str
     _by_token: Float[Tensor, "target source"]
@@ -41,15 +54,33 @@ class Citations(Result):
     _said: tuple[int, ...]  # the answer's positions that are in statements
     _target: Tokens
 
+    incorrect: str | None = None  # the answer whose scores were subtracted
+    _measured: Float[Tensor, "statement source"] | None = None  # Format 2 did not record it.
+    _lengths: tuple[int, ...] | None = None  # of each statement, in tokens
+    _authors: tuple[str, ...] = ()  # of each source, as in `Tokens`
+    _asked: str = ""  # the prompt's final question
+
     _ALIGNED = ("_sources", "_statements", "_said")
     _KIND = "citations"
     _VIEWS = ("sources", "statements")
     _AXES = axes(
         scores="statement source",
+        measured="statement source",
         support="statement",
         logprob="statement",
         by_token="target source",
     )
+
+    @property
+    def measured(self) -> Bool[Tensor, "statement source"]:
+        """True where a trial gave the score, and False where it is an estimate.
+
+        >>> al.cite(al.load("gpt2"), "Ann is tall. Bob is short.", " So Bob is short.").measured
+        tensor([[True, True]])
+        """
+        return (
+            torch.zeros_like(self.scores).bool() if self._measured is None else self._measured >= 1
+        )
 
     @property
     def answer(self) -> str:
@@ -87,15 +118,18 @@ class Citations(Result):
         """
         return list(self._statements)
 
-    def top(self, k: int = 3, statement: int | None = None) -> list[Cited]:
+    def top(
+        self, k: int = 3, statement: int | None = None, *, of: Span | None = None
+    ) -> list[Cited]:
         """The sources with the highest scores.
 
         Args:
             k: how many.
             statement: the index of one. By default the whole answer.
+            of: words of the answer, as text or positions, in place of a statement.
 
         Returns:
-            The `position`, `source` and `score` of each.
+            The `position`, `name`, `source` and `score` of each, and whether it was `measured`.
 
         Raises:
             AltiError: if `k` is below 1, or there is no such statement.
@@ -108,8 +142,86 @@ class Citations(Result):
         if statement is not None and statement not in range(-len(self.scores), len(self.scores)):
             raise AltiError(f"statement={statement!r} is not one of 0 to {len(self.scores) - 1}.")
         scores = self.scores.sum(0) if statement is None else self.scores[statement]
-        order = scores.argsort(descending=True, stable=True)[:k].tolist()
-        return [Cited(j, self._sources[j], float(scores[j])) for j in order]
+        if of is not None:
+            if statement is not None:
+                raise AltiError("Give statement= or of=, not both.")
+            scores = self._by_token[self._target.find(of)].sum(0)
+        ranked = []
+        for j in scores.argsort(descending=True, stable=True)[:k].tolist():
+            ranked.append(one := Cited(j, self._sources[j], float(scores[j])))
+            one.name, one.measured = self.names[j], bool(self.measured[:, j].all())
+        return ranked
+
+    def merge(self, spans: Literal["messages"] = "messages") -> "Citations":
+        """Add up the sources of each message of a chat.
+
+        Args:
+            spans: only "messages".
+
+        Returns:
+            Citations with a source for each message. A sum of several is no trial's score, so it
+            does not count as measured: `sources="messages"` measures whole messages.
+
+        Raises:
+            AltiError: if the prompt was no chat.
+
+        >>> model = al.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> chat = [{"role": "user", "content": "Ann is tall. Is she?"}]
+        >>> al.cite(model, chat, "Yes.").merge("messages").names
+        ['0: user']
+        """
+        check_choice("spans", spans, ["messages"])
+        names = [name for name in dict.fromkeys(self._authors) if name not in ("", USER)]
+        if not names:
+            raise AltiError("This result's prompt was no list of messages. Cite the chat itself.")
+        # Two copies of a source each hold the score of both, so only the first counts.
+        first = [self._sources.index(source) == j for j, source in enumerate(self._sources)]
+        member = torch.tensor(
+            [[author == name for name in names] for author in self._authors], device="cpu"
+        )
+        adds = (member & torch.tensor(first, device="cpu")[:, None]).float()
+        is_whole = (self.measured.float() @ adds == 1) & (member.sum(0) == 1)
+        texts = (" ".join(compress(self._sources, column)) for column in member.T)
+        return self._derive(
+            "merge",
+            scores=self.scores @ adds,
+            _by_token=self._by_token @ adds,
+            _measured=is_whole.float(),
+            _sources=tuple(texts),
+            _names=tuple(names),
+            _authors=tuple(names),
+        )
+
+    def __sub__(self, other: "Citations") -> "Citations":  # type: ignore[override]
+        """Subtract source by source. Sources pair off by their names, or else by their texts."""
+        other = other[0] if isinstance(other, Sequence) and len(other) == 1 else other
+        if not isinstance(other, Citations):
+            return super().__sub__(other)
+        is_named = self._names and self._names == other._names
+        if not is_named and self._sources != other._sources:
+            raise AltiError(
+                "These citations have other sources. Give both calls their passages in a dict with "
+                "the same names, in the same order."
+            )
+        if self.statements != other.statements:
+            raise AltiError("These citations have other statements. Give both calls one answer=.")
+        alike = replace(other, _sources=self._sources, _tokens=self._tokens, _authors=self._authors)
+        difference = super().__sub__(replace(alike, _asked=self._asked))
+        return replace(difference, _measured=(self.measured & other.measured).float())
+
+    def _settled(self) -> "Citations":
+        return replace(self, _measured=self.measured.float())
+
+    def __repr__(self) -> str:
+        lines = [f"Citations({self.info.model!r}, {len(self._sources)} sources, by {self.method})"]
+        for k, statement in enumerate(self._statements):
+            lines.append(f"{text.clipped(statement, 80)}  (support {self.support[k]:.2f})")
+            lines += [
+                f"  {one.score:7.2f}{'' if one.measured else ' (estimate)'}  "
+                f"[{text.visible(one.name)}] {text.clipped(one.source, 80)}"
+                for one in self.top(3, k)
+            ]
+        return "\n".join(lines)
 
     def _axis_tokens(self, axis: str) -> Tokens | None:
         texts = {"source": self._sources, "statement": self._statements}
@@ -117,8 +229,10 @@ class Citations(Result):
 
     def _passage(self) -> Tokens:
         """The sources as running text, one a line."""
+        notes = ("" if is_measured else " (estimate)" for is_measured in self.measured.all(0))
         lines = (
-            f"[{n}] {' '.join(s.split())}\n" for n, s in zip(self.names, self._sources, strict=True)
+            f"[{name}] {' '.join(source.split())}{note}\n"
+            for name, source, note in zip(self.names, self._sources, notes, strict=True)
         )
         tokens = Tokens.of_names(list(lines))
         return replace(tokens, pieces=tokens.strings)
@@ -138,7 +252,9 @@ class Citations(Result):
 
     def _view_statements(self) -> list[Panel]:
         rows = [text.clipped(statement, 32) for statement in self._statements]
-        columns, scale = [*map(text.visible, self.names)], Scale.of(self.scores, True)
+        notes = ("" if is_measured else " (estimate)" for is_measured in self.measured.all(0))
+        columns = [text.visible(name) + note for name, note in zip(self.names, notes, strict=True)]
+        scale = Scale.of(self.scores, True)
         return [Heatmap("By statement", self.scores, rows, columns, scale, ("", "source"))]
 
     def _scene(self, room: int) -> scenes.Scene:

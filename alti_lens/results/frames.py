@@ -32,6 +32,9 @@ def tidy(result: Any, field: str | None = None) -> pandas.DataFrame:
         if (tokens := result._axis_tokens(axis)) is not None:
             name = _NAMES.get(axis, f"{axis}_token")
             columns[name] = numpy.array(tokens.strings, object)[index]
+    if "source" in columns:
+        columns["source_name"] = numpy.array(result.names, object)[columns["source"]]
+        columns["measured"] = result.measured.all(0).numpy()[columns["source"]]
     if "head" in columns:
         pairs = zip(columns["layer"], columns["head"], strict=True)
         columns["label"] = [f"L{layer}H{head}" for layer, head in pairs]

@@ -52,6 +52,8 @@ _COLUMNS = {
         "answer_text": pa.string(),
         **dict.fromkeys(("sources", "statements", "top_sources"), _TEXTS),
         "scores": _MATRIX,
+        "measured": pa.list_(pa.list_(pa.bool_())),
+        "asked": pa.string(),
         "support": _NUMBERS,
         "least_support": _NUMBER,
     },
@@ -320,13 +322,20 @@ class Explainer:
         if not text or "context" not in cells or not isinstance(text, str):
             answer = self._spaced(answer, text if isinstance(text, str) else " ")
             unit = "messages" if unit == "passages" else unit or "sentences"
-            return citing.prepare(self.call, text, answer, unit, limit, bos)
+            return citing.prepare(self.call, text, answer, unit, limit=limit, prepend_bos=bos)
         given = cells["context"] or ""
         passages = json.loads(given) if forms.get("context") == "passages" else [given]
         if not (passages := [passage for passage in passages if passage.strip()]):
             raise AltiError("The context is blank, so there is nothing to cite. Fill it in.")
         return citing.retrieval(
-            self.call, text, passages, cells.get("system"), answer, limit, unit, bos
+            self.call,
+            text,
+            passages,
+            system=cells.get("system"),
+            unit=unit,
+            answer=answer,
+            limit=limit,
+            prepend_bos=bos,
         )
 
     def _answer(self, cell: Any, form: str | None, context: str) -> Any:
@@ -376,7 +385,7 @@ class Explainer:
     def _explain(self, jobs: list[_Job]) -> list[Any]:
         settings, rows = self.settings, [job.row for job in jobs]
         if settings.method == "cite":
-            return [cite.explain(self.call, job.case, cite.BEST) for job in jobs if job.case]
+            return [cite.explain(self.call, job.case, None) for job in jobs if job.case]
         if settings.method == "alti":
             return alti.explain(self.call, rows, every_layer=True)
         if settings.method == "alti-logit":
@@ -425,6 +434,7 @@ class Explainer:
             return {"answer_token": result.answer, "incorrect_token": result.incorrect}
         return {
             "answer_text": result.answer,
+            "asked": result._asked,
             "top_sources": [result.sources[k] for k in result.scores.argmax(1)],
             "least_support": result.support.min(),
             "by_token": result._by_token,

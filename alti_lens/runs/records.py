@@ -1,5 +1,6 @@
 """Any input as checked records, with our names for its columns."""
 
+import ast
 import json
 import math
 import os
@@ -23,6 +24,7 @@ ROLES = ("text", "answer", "incorrect", "target")
 PAIR_ROLES = (*ROLES, "pair")
 CITING_ROLES = ("text", "context", "system", "answer")
 _DEEPEST = 32
+_PYTHON_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _OTHER_NAMES_FOR_TEXT = {
     "prompt",
     "question",
@@ -181,7 +183,7 @@ def checked(record: Record, roles: Sequence[str]) -> tuple[dict[str, Any], dict[
         elif role == "text" and value and inputs.is_chat(value):
             messages = [{k: v for k, v in message.items() if v is not None} for message in value]
             value, forms[role] = json.dumps(messages, ensure_ascii=False, default=str), "chat"
-        elif role == "context" and _passages(value):
+        elif role == "context" and _passages(value) is not None:
             value, forms[role] = json.dumps(_passages(value), ensure_ascii=False), "passages"
         elif (
             role in ("answer", "incorrect") and isinstance(value, set | frozenset | list) and value
@@ -211,10 +213,15 @@ def checked(record: Record, roles: Sequence[str]) -> tuple[dict[str, Any], dict[
 
 
 def _passages(cell: Any) -> list[str] | None:
-    """A list of texts, which a CSV holds as JSON."""
+    """Read a list of texts, which a CSV holds as JSON or as pandas prints a list or an array."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
+        try:
             cell = json.loads(cell)
+        except (ValueError, RecursionError):
+            # An array has no commas, so Python would join its strings into one.
+            if re.fullmatch(rf"\s*\[\s*(?:(?:{_PYTHON_STRING})\s*,?\s*)*+\]\s*", cell):
+                with suppress(ValueError, SyntaxError):
+                    cell = [*map(ast.literal_eval, re.findall(_PYTHON_STRING, cell))]
     is_list = isinstance(cell, list | tuple) and all(isinstance(item, str) for item in cell)
     return list(cell) if is_list else None
 

@@ -111,6 +111,20 @@ class Template:
                 others.update(rest)
         return _longest_first(starts), _longest_first(starts | others)
 
+    def reasoning_markers(self) -> list[tuple[str, str]]:
+        """Give what this template writes before and after the reasoning of a reply, if anything."""
+        asked = [{"role": "user", "content": "?"}]
+        thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _OTHER_MARK)
+        try:
+            prompt = self.text(asked, add_generation_prompt=True)
+            whole = self.text([*asked, {"role": "assistant", "content": _MARK, **thought}])
+        except AltiError:
+            return []
+        before, is_written, rest = whole.partition(_OTHER_MARK)
+        opening = before.removeprefix(prompt).strip() or before.strip().rpartition("\n")[2]
+        ending = rest.partition(_MARK)[0].strip()
+        return [(opening, ending)] if is_written and opening and ending else []
+
     def _without_closing(self, turn: str, closing: str) -> str:
         if turn.endswith(closing):
             return turn.removesuffix(closing)

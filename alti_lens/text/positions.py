@@ -5,7 +5,7 @@ counts padding and masked tokens too. Only `Padded` knows both.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -67,6 +67,10 @@ class Row:
     def without_reply(self) -> tuple["Row", list[int]]:
         """Give the prompt and the reply of a chat, or else this row and no ids."""
         return self.reply or (self, [])
+
+    def without(self, positions: Collection[int]) -> "Row":
+        """Delete some tokens."""
+        return Row([id for k, id in enumerate(self.ids) if k not in positions])
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """A result's tokens in colour, with their scores as a table that also reads without colour."""
 
-from jaxtyping import Float
+from typing import Any
+
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
-from torch import Tensor
 
 from . import text
 from .colours import ink
@@ -37,23 +37,19 @@ def show(picture: Picture, console: Console) -> None:
     console.print(Text(picture.caption, "dim"))
 
 
-def show_citations(
-    statements: list[str],
-    sources: list[str],
-    scores: Float[Tensor, "statement source"],
-    support: Float[Tensor, " statement"],
-    caption: str,
-    console: Console,
-) -> None:
-    """Each statement, and under it the sources that it rests on most."""
-    for statement, line, held in zip(statements, scores, support.tolist(), strict=True):
-        console.print(Text.assemble((_line(statement), "bold"), (f"  support {held:.2f}", "dim")))
+def show_citations(cited: Any, console: Console) -> None:
+    """Print each statement, and under it the sources that it rests on most."""
+    for k, statement in enumerate(cited.statements):
+        support = f"  support {cited.support[k]:.2f}"
+        console.print(Text.assemble((_line(statement), "bold"), (support, "dim")))
         table = Table(Column(justify="right"), "", "", box=None, show_header=False)
-        for k in line.argsort(descending=True, stable=True)[:_CITED].tolist():
-            if line[k] > _MINOR * line.max() > 0:
-                table.add_row(f"{line[k]:.2f}", Text(f"[{k}]"), Text(_line(sources[k])))
+        ranked = cited.top(_CITED, k)
+        for one in ranked:
+            if one.score > _MINOR * ranked[0].score > 0:
+                score = f"{one.score:.2f}" if one.measured else f"{one.score:.2f} (estimate)"
+                table.add_row(score, Text(f"[{_line(one.name)}]"), Text(_line(one.source)))
         console.print(table if table.row_count else "  No source raises it.", end="\n\n")
-    console.print(Text(caption, "dim"))
+    console.print(Text(cited._caption(), "dim"))
 
 
 def _line(sentence: str) -> str:

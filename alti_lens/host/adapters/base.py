@@ -169,15 +169,21 @@ class Host(ABC):
         return sum(len(self.layers(stack)) for stack in self.wiring.stacks)
 
     @functools.cached_property
-    def causal(self) -> bool:
-        """Tell whether the last stack says that it looks only backwards. Each run checks that."""
-        both_ways = self.kind == "encoder" or self.setting("use_bidirectional_attention")
-        both_ways = both_ways or self.setting("is_causal") is False
+    def looks_ahead(self) -> bool:
+        """Tell whether the last stack, or one of its modules, says that it is not causal."""
+        if self.kind == "encoder" or self.setting("use_bidirectional_attention"):
+            return True
         if self.kind == "decoder" and self.survey.looking_ahead:
             blocks = (self.find(layer.block) for layer in self.layers())
             inside = {module for block in blocks for module in block.modules()}
-            both_ways = both_ways or not inside.isdisjoint(self.survey.looking_ahead)
-        return self.family.has_plain_ending and not both_ways
+            if not inside.isdisjoint(self.survey.looking_ahead):
+                return True
+        return self.setting("is_causal") is False
+
+    @functools.cached_property
+    def causal(self) -> bool:
+        """Tell whether later positions may be left out. Each run checks that in its patterns."""
+        return self.family.has_plain_ending and not self.looks_ahead
 
     @functools.cached_property
     def branch_scale(self) -> float:

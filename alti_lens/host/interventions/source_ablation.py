@@ -7,6 +7,7 @@ values. A model that cannot do that gets a whole pass for each trial.
 from collections.abc import Callable
 from dataclasses import replace
 from inspect import signature
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
+
+from alti_lens.errors import is_out_of_memory, log
 
 from ...errors import AltiError
 from ...text.positions import Feed
@@ -36,6 +39,10 @@ _PLAINLY_CACHED = {"full_attention", "sliding_attention", "chunked_attention"}
 _OF_SCORES = {*SOFTMAX, torch.logsumexp, Tensor.logsumexp}  # Some weigh their sinks by the latter.
 
 
+class _Unfit(Exception):
+    """The model's own code fails on a cache and a mask of ours."""
+
+
 def new_cache(host: Host) -> Cached | None:
     """Arguments with which the first pass fills a cache. Hooks must meet whole passes."""
     from transformers import DynamicCache
@@ -52,28 +59,43 @@ def new_cache(host: Host) -> Cached | None:
 def with_kv_cache(
     host: Host, cache: Cached, ids: Ids, unseen: Unseen, answer: list[int], head: Readout
 ) -> Logprobs | None:
-    """None unless, with nothing hidden, the model gives `head`'s logits again."""
+    """Run trials on the first pass's cache, which is left as it was.
+
+    Gives None unless, with nothing hidden, the model gives `head`'s logits again.
+    """
     how = _side_by_side if unseen.shape[1] <= _PACKED else _in_pieces
     try:
-        return how(host, cache, ids, unseen, answer, head)
-    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
-        return None  # Each model that makes its own masks refuses ours in another way.
+        left = how(host, cache, ids, unseen, answer, head)
+    except _Unfit as reason:
+        log.info("%s does not take our mask: %r", host.name, reason.__cause__)
+        left = None
+    log.info("Trials run %s", "as whole passes" if left is None else "on the key-value cache")
+    return left
 
 
 def _side_by_side(
     host: Host, cache: Cached, ids: Ids, unseen: Unseen, answer: list[int], head: Readout
 ) -> Logprobs | None:
-    (_, last, length), count, parts = unseen.shape, len(answer), []
+    length, count, parts = unseen.shape[2], len(answer), []
     control = min(_CONTROL, count)
     expected = _as_before(head, slice(-control, None))
-    for some in unseen.chunk(-(-len(unseen) * last // _PACKED)):
-        runs = [*(_needed(trial, count) for trial in some), some.new_zeros(control, length)]
+    for some in _packed([_needed(trial, count) for trial in unseen]):
+        runs = [*some, unseen.new_zeros(control, length)]
         logits = _pass(host, cache, ids, runs, head)
         _shorten(cache, length)
         if not _agree(host, logits[-control:], expected):
             return None
         parts.append(_logprobs(logits[:-control].unflatten(0, (len(some), count)), answer))
     return torch.cat(parts)
+
+
+def _packed(runs: list[Tensor]) -> list[list[Tensor]]:
+    """Share runs among as few passes as hold them, in order and about evenly."""
+    total = sum(map(len, runs))
+    size = total / -(-total // _PACKED)
+    ends = accumulate(map(len, runs))
+    by_pass = groupby(zip(runs, ends, strict=True), lambda pair: (pair[1] - 1) // size)
+    return [[run for run, _ in pairs] for _, pairs in by_pass]
 
 
 def _needed(trial: Bool[Tensor, "last src"], read: int) -> Bool[Tensor, "needed src"]:
@@ -102,6 +124,11 @@ def _in_pieces(
             _shorten(cache, start)
             logits = _pass(host, cache, ids, [piece[:, :stop], end], head)[:-1]
             parts.append(_logprobs(logits, answer[max(0, start - first) :][: len(logits)]))
+    _shorten(cache, length - last)  # It now holds the last trial, so the real run goes back in.
+    for stop in (*range(length - last + _PACKED, length, _PACKED), length):
+        held = _held(cache).get_seq_length()
+        _pass(host, cache, ids, [unseen.new_zeros(stop - held, stop), end], head)
+        _shorten(cache, stop)
     return torch.cat(parts).view(len(unseen), -1)
 
 
@@ -130,12 +157,13 @@ def _pass(
         intercept(host.find(host.head.unembed), "in", at_unembedding),
         stop,
     ):
-        return host.inner(
-            ids[positions][None].to(device),
-            attention_mask=mask,
-            position_ids=positions[None].to(device),
-            **cache,
-        ).logits[0]
+        given = {"attention_mask": mask, "position_ids": positions[None].to(device), **cache}
+        try:
+            return host.inner(ids[positions][None].to(device), **given).logits[0]
+        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise _Unfit from error  # Each model that makes its own masks refuses ours in its way.
     return replace(head, features=features[0]).activation()[0]
 
 
@@ -191,7 +219,7 @@ def with_full_passes(host: Host, feed: Feed, unseen: Unseen, answer: list[int]) 
     if mode.count < sum(len(layer.attention) for layer in host.layers()):
         raise AltiError(
             f"{host.name} has attention without torch's softmax, so no source can be hidden from "
-            'it. Use method="removal-direct".'
+            'it. Use method="delete".'
         )
     return logprobs
 
