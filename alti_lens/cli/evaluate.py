@@ -46,7 +46,7 @@ def register(commands: Any) -> None:
         else:
             parser.add_argument("--rows", help="even, odd, or a slice such as ::3")
         if name == "citations":
-            kinds = "plain, decoy, two, own, long or support (default: all)"
+            kinds = "such as plain, instruction, repeated or made-up (default: all)"
             parser.add_argument("--cases", **_MANY, help=kinds)
         if name == "evidence":
             parser.add_argument(

@@ -35,7 +35,8 @@ _DEFAULT = (
 )
 _ABLATIONS, _PENALTY = 32, 0.01  # ContextCite's (Cohen-Wang et al. 2024)
 _CASES, _LONG_CASES, _OWN_TOKENS = 40, 3, 32
-_SUPPORT = "support"
+# The kinds of grounded answer that each test of the support score sets against made-up ones.
+_SUPPORT = {"support": "plain", "made-up": "plain", "made-up-repeated": "repeated"}
 
 
 def citations(
@@ -55,8 +56,8 @@ def citations(
         data: a JSON file in SQuAD's format, such as XQuAD's, or its folder.
         methods: those of `al.cite`; leave-one-out, contextcite, attention or overlap. Or your
             `function(model, prompt_ids, answer_ids, groups)`, which scores each group of positions.
-        cases: plain, decoy, two, own or long; or support, for the ROC AUC of the support score. By
-            default all.
+        cases: plain, decoy, two, own, long, instruction, planted, repeated, statements or turns.
+            Or support and made-up, for the ROC AUC of the support score. By default all.
         rows: "even", "odd" or a slice of the questions.
         limit: this many cases of each kind. By default 40; of long ones, never more than 3.
         progress: show a bar for work that takes a while.
@@ -75,7 +76,7 @@ def citations(
     3
     """
     methods = chosen(methods, {*_DEFAULT, *cite.METHODS}, _DEFAULT, cite.BEST)
-    known = (*citation_cases.KINDS, _SUPPORT)
+    known = (*citation_cases.KINDS, *_SUPPORT)
     given = [cases] if isinstance(cases, str) else cases or known
     kinds = [check_choice("cases", kind, known) for kind in given]
     if data is None:
@@ -92,16 +93,15 @@ def citations(
     call = samples.begin(model, paper=False)
     citing.require_decoder(call)
 
-    def made(kind: str, skipped: Counter[str]) -> Iterable[Answered]:
+    def made(kind: str, skipped: Counter[str], as_typed: bool = False) -> Iterable[Answered]:
         some = indices[: _LONG_CASES if kind == "long" else None]
         with samples.bar(len(some), kind, progress) as bar:
             for index in some:
                 case = citation_cases.make(items, index, kind)
-                asked = case.question, case.paragraphs, None, case.answer
                 try:
                     with warnings.catch_warnings():
                         warnings.simplefilter("ignore", AltiWarning)  # Answers are cut on purpose.
-                        ready = citing.retrieval(call, *asked, _OWN_TOKENS)
+                        ready = _prepared(call, case, as_typed)
                 except AltiError:
                     skipped["the case is longer than the context, or has no answer"] += 1
                 else:
@@ -109,22 +109,41 @@ def citations(
                 bar.update()
 
     table = [
-        row for kind in kinds if kind != _SUPPORT for row in _ranking(call, kind, made, methods)
+        row for kind in kinds if kind not in _SUPPORT for row in _ranking(call, kind, made, methods)
     ]
     notes = [
         "Share: the log-probability lost by deleting the top sentence, over that of the best "
         "deletions. Rank: the mean rank correlation with all single deletions."
     ] * bool(table)
-    if _SUPPORT in kinds:
-        table += _support(call, made, [name for name in methods if name in cite.METHODS])
+    measures: tuple[str, ...] = ("share", "rank") if table else ()
+    if tests := [kind for kind in kinds if kind in _SUPPORT]:
+        usable = [name for name in methods if name in cite.METHODS]
+        table += [row for kind in tests for row in _support(call, kind, made, usable)]
+        measures += ("auc",)
         notes.append(
-            "AUC: telling answers whose paragraph is present from those where it is swapped."
+            "AUC: telling answers whose paragraph is present from those where it is swapped. In "
+            "made-up, the answer echoes the question, which is among the sources."
         )
-    measures = ("share", "rank") * (kinds != [_SUPPORT]) + ("auc",) * (_SUPPORT in kinds)
     endings = ("", "_low", "_high", "_published")
     blank = {name + ending: None for name in measures for ending in endings}
     table = [row | blank | row for row in table]
     return Table("Citations", call.host.name, measures, table, [], notes)
+
+
+def _prepared(call: Call, case: citation_cases.Case, as_typed: bool) -> Answered:
+    """Cite the sentences of all that is not the question; or `as_typed`, the default sources."""
+    has_template = getattr(call.vocabulary.tokenizer, "chat_template", None)
+    prompt: Any = case.chat
+    answer = case.answer
+    if as_typed:
+        answer = f"{case.question.rstrip('?')}: {answer}"
+    if not has_template:
+        prompt = "\n\n".join(message["content"] for message in prompt) + "\nAnswer:"
+        answer = answer and f" {answer}"
+    if as_typed:
+        return citing.prepare(call, prompt, answer, "sentences", limit=_OWN_TOKENS)
+    passages = [*filter(None, [case.system]), *case.earlier[:1], *case.paragraphs]
+    return citing.prepare(call, prompt, answer, passages, limit=_OWN_TOKENS, unit="sentences")
 
 
 def _ranking(call: Call, kind: str, made: Callable, methods: dict[str, Any]) -> list[Scores]:
@@ -132,18 +151,15 @@ def _ranking(call: Call, kind: str, made: Callable, methods: dict[str, Any]) -> 
     best: list[float] = []
     lost, ranks = ({name: list[float]() for name in methods} for _ in range(2))
     for case in made(kind, skipped):
-        count = len(case.sources.groups)
-        whole, *rest = _with_only(
-            call, case, ~torch.eye(count + 1, dtype=torch.bool, device="cpu")[:, 1:]
-        )
-        truth = whole - torch.stack(rest)
-        best.append(float(truth.max()))
+        truth = _scores(call, case, cite.DELETE)
+        best.append(float(truth.amax(1).sum()))
         for name, method in methods.items():
             scores = truth if method == "leave-one-out" else _scores(call, case, method)
-            lost[name].append(float(truth[scores == scores.max()].mean()))  # Ties share.
-            ranks[name].append(
-                statistics.correlation(*(statistics.ranks(u.numpy()) for u in (scores, truth)))
-            )
+            pairs = list(zip(scores.expand_as(truth), truth, strict=True))
+            # Ties share.
+            lost[name].append(sum(float(real[own == own.max()].mean()) for own, real in pairs))
+            ranked = ((statistics.ranks(u.numpy()) for u in pair) for pair in pairs)
+            ranks[name].append(float(numpy.mean([statistics.correlation(*one) for one in ranked])))
     return [
         score_row(
             name,
@@ -161,24 +177,22 @@ def _ranking(call: Call, kind: str, made: Callable, methods: dict[str, Any]) -> 
     ]
 
 
-def _support(call: Call, made: Callable, methods: list[str]) -> list[Scores]:
+def _support(call: Call, test: str, made: Callable, methods: list[str]) -> list[Scores]:
     skipped: Counter[str] = Counter()
     columns: dict[str, list[float]] = {name: [] for name in (*methods, "log-probability")}
     labels = []
-    for kind in ("plain", "swapped"):
-        for case in made(kind, skipped):
-            labels.append(kind == "plain")
+    for kind in (_SUPPORT[test], "swapped"):
+        for case in made(kind, skipped, as_typed=test != "support"):
+            labels.append(kind != "swapped")
             for name in methods:
                 columns[name].append(float(cite.explain(call, case, name).support.min()))
             every = torch.ones(1, len(case.sources.groups), dtype=torch.bool, device="cpu")
             columns["log-probability"].append(
                 float(_with_only(call, case, every)) / len(case.answer)
             )
-    auc = partial(statistics.bootstrap, statistics.roc_auc, seed=_SUPPORT)
+    auc = partial(statistics.bootstrap, statistics.roc_auc, seed=test)
     return [
-        score_row(
-            name, _SUPPORT, {"auc": auc(column, numpy.array(labels, bool))}, len(labels), skipped
-        )
+        score_row(name, test, {"auc": auc(column, numpy.array(labels, bool))}, len(labels), skipped)
         for name, column in columns.items()
     ]
 
@@ -202,17 +216,18 @@ def _with_only(
     return totals
 
 
-def _scores(call: Call, case: Answered, method: Any) -> Float[Tensor, " source"]:
+def _scores(call: Call, case: Answered, method: Any) -> Float[Tensor, "#statement source"]:
+    """Score the sources for each statement, or for the whole answer."""
     if callable(method):
         scores = torch.as_tensor(
-            method(call.host.model, case.prompt, case.answer, case.sources.groups), device="cpu"
+            method(call.host.model, case.prompt.ids, case.answer, case.sources.groups), device="cpu"
         )
         if scores.shape != (len(case.sources.groups),) or not scores.isfinite().all():
             raise AltiError("A method must give one finite score for each group of positions.")
-        return scores.detach().float().cpu()
+        return scores.detach().float().cpu()[None]
     own = {"contextcite": _contextcite, "attention": _attention, "overlap": _overlap}
     return (
-        own[method](call, case) if method in own else cite.explain(call, case, method).scores.sum(0)
+        own[method](call, case)[None] if method in own else cite.explain(call, case, method).scores
     )
 
 
@@ -240,7 +255,7 @@ def _contextcite(call: Call, case: Answered) -> Tensor:
 def _attention(call: Call, case: Answered) -> Tensor:
     """From the positions that predict the answer, over all layers and heads."""
     columns, total = (
-        torch.arange(len(case.prompt) - 1, len(case.row.ids), device="cpu")[None],
+        torch.arange(len(case.prompt.ids) - 1, len(case.row.ids), device="cpu")[None],
         torch.zeros(len(case.row.ids), dtype=torch.float32, device="cpu"),
     )
 
