@@ -127,11 +127,11 @@ def explain(call: Call, case: Answered, method: str | None, trials: Trials = Non
     rows = case.sentences.groups[case.reasoning :]
     scores = torch.stack([found.by_token[some].sum(0) for some in rows])
     is_asked = [case.question.issuperset(group) for group in case.sources.groups]
-    lost = best = scores.masked_fill(torch.tensor(is_asked, device="cpu"), 0).amax(1)
+    lost = scores.masked_fill(torch.tensor(is_asked, device="cpu"), 0).amax(1)
     if found.without_all is not None:
-        lost = torch.stack([found.without_all[some].sum() for some in rows])
-        if case.reasoning:  # It may repeat a source and stand in for it, so its sources count too.
-            lost = torch.maximum(lost, best)
+        # Hiding all also hides what misled the model, so one source alone can cost more.
+        together = torch.stack([found.without_all[some].sum() for some in rows])
+        lost = torch.maximum(lost, together)
     about = call.about(case.prompt)
     authors = about["_tokens"].authors
     return Citations(

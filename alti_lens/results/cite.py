@@ -44,7 +44,7 @@ class Citations(Result):
     """
 
     scores: Float[Tensor, "statement source"]
-    support: Float[Tensor, " statement"]  # what it loses with all sources, for each token
+    support: Float[Tensor, " statement"]  # what it loses without its sources, a token
     logprob: Float[Tensor, " statement"]  # the mean over tokens
     method: str
     _by_token: Float[Tensor, "target source"]

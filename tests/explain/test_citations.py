@@ -203,7 +203,7 @@ def test_a_trial_hides_one_source_from_the_whole_answer(saved, monkeypatch):
     for scores, group in zip(every._by_token.T, groups, strict=True):
         close(scores, lost(model, few.token_ids, said, lambda _, g=group: g, 32), 1e-4)
     together = lost(model, few.token_ids, said, lambda _: [k for g in groups for k in g], 32)
-    close(few.support[0], together[:3].mean(), 1e-4)
+    close(every.support[0], max(together[:3].sum(), every.scores[0].max()) / 3, 1e-4)
     assert "(estimate)" in str(few) + few.to_svg()
     assert "(estimate)" not in str(every) + every.to_svg()
 
@@ -232,7 +232,8 @@ def test_a_source_covers_its_copies_and_the_question_is_no_support(saved):
         1e-4,
     )
     close(al.cite(model, story, " Ann", ["Ann is tall."]).scores[0, 0], cited.scores[0, 1], 1e-4)
-    close(cited.support, lost(model, cited.token_ids, said, lambda _: range(14)), 1e-4)
+    together = lost(model, cited.token_ids, said, lambda _: range(14))
+    close(cited.support[0], max(together[0], cited.scores[0, :-1].max()), 1e-4)
     with pytest.raises(al.AltiError, match="ambiguous"):
         al.cite(model, story, " Ann", ["is tall"])
 
