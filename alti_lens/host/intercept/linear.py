@@ -6,15 +6,15 @@ input, so gradient x input splits it exactly, up to what the constants add. That
 way back, so the split can be checked.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...trace import centre
 from ..intercept import operators
+from .rules import PRODUCTS, GradientRules, is_live, with_gradient
 
 # By name, which a function, its method and its operator share.
 _CONSTANT = {
@@ -31,27 +31,7 @@ _CONSTANT = {
     "linalg_vector_norm",
 }
 _ELEMENTWISE = {"gelu", "silu", "mish", "elu", "tanh", "pow", "square", "clamp", "clip", "hardtanh"}
-_PRODUCTS = {"matmul", "bmm", "einsum"}
-_REWRITTEN = {*_CONSTANT, *_ELEMENTWISE, "mul"}
 _BIAS_ARGUMENT = {"linear": 2, "addmm": 0, "conv1d": 2}
-
-
-class _Gradient(torch.autograd.Function):
-    """`value`, whose gradient goes to `source` through `pull`."""
-
-    @staticmethod
-    def forward(context: Any, source: Tensor, value: Tensor, pull: Any) -> Tensor:
-        context.pull = pull
-        return value
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.pull(gradient), None, None
-
-
-def with_gradient(source: Tensor, value: Tensor, pull: Any) -> Tensor:
-    # A copy, since autograd forbids edits in place of what a function merely hands on.
-    return _Gradient.apply(source, value.detach(), pull).clone()
 
 
 def by_ratio(source: Tensor, value: Tensor) -> Tensor:
@@ -61,38 +41,16 @@ def by_ratio(source: Tensor, value: Tensor) -> Tensor:
     return with_gradient(source, value, lambda g: g * ratio)
 
 
-def is_live(u: Any) -> bool:
-    return isinstance(u, Tensor) and u.requires_grad
-
-
-class HeldLinear(TorchFunctionMode):
+class HeldLinear(GradientRules):
     """With `patterns`, gradients also go through the attention's softmax, as in AttnLRP."""
+
+    rewritten: ClassVar = {*_CONSTANT, *_ELEMENTWISE, "mul"}
 
     def __init__(self, patterns: bool = False) -> None:
         super().__init__()
-        self.patterns, self.paused = patterns, False
+        self.patterns = patterns
         self.constants: list[Tensor] = []  # what each added, once the gradient has passed it
         self._gates = WeakIdKeyDictionary()  # the `1 + tanh(...)` of a GELU that is written out
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.paused or not torch.is_grad_enabled():
-            return func(*args, **kwargs)
-        # Without the weights' own gradients, whatever requires one comes from the input.
-        args = [
-            u.detach() if isinstance(u, nn.Parameter) and operators.parse(func).name != "set" else u
-            for u in args
-        ]
-        kwargs = {k: u.detach() if isinstance(u, nn.Parameter) else u for k, u in kwargs.items()}
-        if not (live := [u for u in (*args, *kwargs.values()) if is_live(u)]):
-            return func(*args, **kwargs)
-        name, in_place = operators.parse(func)
-        if (in_place or kwargs.get("inplace")) and name in _REWRITTEN:
-            # The rules work on copies, and the model goes on with the tensor that it gave.
-            target, args[0] = args[0], args[0].clone()
-            live = [args[0] if u is target else u for u in live]
-            return target.copy_(self._rule(func, args, kwargs, live))
-        return self._rule(func, args, kwargs, live)
 
     def _rule(self, func: Any, args: list[Any], kwargs: dict[str, Any], live: list[Tensor]) -> Any:
         name, in_place = operators.parse(func)
@@ -108,7 +66,7 @@ class HeldLinear(TorchFunctionMode):
             return self._norm(func, args, kwargs)
         if name == "scaled_dot_product_attention":
             return self._attention(func, args, kwargs)
-        if name in ("mul", "rmul") or name in _PRODUCTS or name == "baddbmm":
+        if name in ("mul", "rmul") or name in PRODUCTS:
             return self._product(func, args, kwargs, live)
         if name == "div" and is_live(args[1]):
             args[1] = args[1].detach()

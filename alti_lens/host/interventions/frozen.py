@@ -6,12 +6,11 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from ... import compat
 from ...trace import Edit
 from ..adapters import Host
 from ..capture.edits import Change, watching
-from ..intercept.hooks import intercept
-from ..intercept.linear import HeldLinear, by_ratio, is_live, with_gradient
+from ..intercept.linear import HeldLinear, by_ratio
+from ..intercept.rules import gelus_as_wholes, is_live, with_gradient
 
 
 class Frozen(HeldLinear):
@@ -38,19 +37,9 @@ class Frozen(HeldLinear):
             finally:
                 self.paused = bool(lent)
 
-        def before_gelu(given: Tensor) -> Tensor:
-            lent.append(given)
-            return given.detach()
-
-        def after_gelu(value: Tensor) -> Tensor:
-            return by_ratio(lent.pop(), value)
-
         with ExitStack() as stack:
-            # Some have a backward pass of their own, which no rule above would meet.
-            for module in (host.inner or host.model).modules():
-                if "gelu" in type(module).__name__.lower() and not compat.children(module):
-                    stack.enter_context(intercept(module, "in", before_gelu))
-                    stack.enter_context(intercept(module, "", after_gelu, first=True))
+            model = host.inner or host.model
+            stack.enter_context(gelus_as_wholes(model, lambda _, *both: by_ratio(*both)))
             if host.hooks:
                 stack.enter_context(watching(host, report, given))
             with self:
