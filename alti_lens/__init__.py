@@ -16,14 +16,27 @@ if TYPE_CHECKING:
     from . import evals
     from .explain.alti import alti
     from .explain.attribute import attribute
+    from .explain.circuit import circuit
     from .explain.cite import cite
     from .explain.compare import compare
+    from .explain.evaluate_circuit import evaluate_circuit
     from .explain.logit import alti_logit
     from .explain.plus import alti_plus
+    from .explain.qk import qk
     from .explain.routes import routes
     from .host.load import load
     from .host.names import names_filter
-    from .results import AltiResult, Attribution, Batch, Citations, Comparison, read
+    from .results import (
+        AltiResult,
+        Attribution,
+        Batch,
+        Circuit,
+        CircuitTest,
+        Citations,
+        Comparison,
+        QKResult,
+        read,
+    )
     from .results.calibration import calibrate
     from .results.logit import LogitResult
     from .results.plus import PlusResult
@@ -33,6 +46,8 @@ if TYPE_CHECKING:
 # Imported at first use, so that `alti-lens --help` does not wait for torch.
 _HOMES = {
     **{verb: f"explain.{verb}" for verb in ("alti", "attribute", "cite", "compare", "routes")},
+    **{verb: f"explain.{verb}" for verb in ("circuit", "evaluate_circuit", "qk")},
+    **dict.fromkeys(("Circuit", "CircuitTest", "QKResult"), "results"),
     "alti_logit": "explain.logit",
     "alti_plus": "explain.plus",
     "load": "host.load",

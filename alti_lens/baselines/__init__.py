@@ -46,4 +46,5 @@ BASELINES = {
     "random": Method(_random, needs_answer=False),
     "attribution-patching": Method(circuit=patching.attribution),
     "activation-patching": Method(circuit=patching.activation),
+    "secants": Method(circuit=patching.secants),
 }

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -11,7 +10,7 @@ from ..calls.call import Call
 from ..calls.questions import Question
 from ..text.positions import Padded
 from ..trace import Stream
-from .trials import batches, values
+from .trials import batches, path_points, values
 
 Embeddings = Float[Tensor, "src d_model"]
 
@@ -27,12 +26,6 @@ def times_input(call: Call, asked: Sequence[Question]) -> list[Tensor]:
 def integrated(call: Call, asked: Sequence[Question], signed: bool) -> list[Tensor]:
     parts = (slope * moved for slope, moved in _path(call, asked, path_points(call.steps)))
     return [(part if signed else part.abs()).sum(-1) for part in parts]
-
-
-def path_points(count: int) -> list[tuple[float, float]]:
-    """Give the points from 0 to 1, and their weights, of Gauss and Legendre's rule."""
-    nodes, weights = numpy.polynomial.legendre.leggauss(count)
-    return list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))
 
 
 def _path(

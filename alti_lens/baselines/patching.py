@@ -12,19 +12,22 @@ from einops import reduce
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from alti_lens.host.capture.checks import tolerance
+from alti_lens.host.intercept.secants import Secants
+
 from ..calls.call import Call, in_order
 from ..calls.memory import Kept
 from ..calls.questions import Question
 from ..errors import AltiError
 from ..results.grouping import Grouping
 from ..text.positions import Feed, Padded, Row
-from . import gradients
-from .trials import values
+from .trials import comparable, objective, path_points, read, secant, values
 
 Circuit = tuple[Float[Tensor, "layer head"], Float[Tensor, " group"]]
 # By site: the first block's input, and then each layer's heads.
 Activations = dict[str, Tensor]
 _PATH_POINTS = 8
+_BY_HEAD = "batch dest (head d_head) -> batch head"
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,11 @@ def attribution(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
         )
         for layer, site in enumerate(sites):
             effects = ((before[site] - live[site]) * slopes[site]).float().flatten(2)
-            axes = "batch dest (head d_head) -> batch head"
-            heads[:, layer] = reduce(effects, axes, "sum", head=call.host.n_heads)
+            heads[:, layer] = reduce(effects, _BY_HEAD, "sum", head=call.host.n_heads)
         change = before[stream] - live[stream]
         slope = sum(
             weight * _with_slopes(call, feed, asked, live[stream] + at * change)[1][stream].float()
-            for at, weight in gradients.path_points(_PATH_POINTS)
+            for at, weight in path_points(_PATH_POINTS)
         )
         tokens = (change * slope).sum(-1).cpu()
         for b, k in enumerate(group):
@@ -102,12 +104,48 @@ def attribution(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
     return in_order(circuits)
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
+def secants(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
+    """Split the gap between the two runs among the tokens exactly, and give each head's part."""
+    circuits: dict[int, Circuit] = {}
+    for group, good, feed, asked, _ in _pairs(call, contrasts):
+        mode, runs = Secants(), []
+        for given in (feed, {call.last: good}):
+            with mode.on(call.host.inner or call.host.model):
+                runs.append(_activations(call, given, asked))
+        (start, before), (end, live) = runs
+        slope, gaps = secant(partial(_value, call, asked), end, start)
+        slopes = torch.autograd.grad(end, list(live.values()), slope, materialize_grads=True)
+        stream, *layers = (
+            ((live[site] - before[site]).detach() * g).float().flatten(2).cpu()
+            for site, g in zip(live, slopes, strict=True)
+        )
+        tokens = stream.sum(-1)
+        allowed = 5 * tolerance(call.host.weight) * (1 + tokens.abs().sum(1))
+        if not ((tokens.sum(1) - gaps.cpu()).abs() <= allowed).all():
+            raise AltiError("This model has a step without a secant. Leave that method out.")
+        heads = torch.zeros(
+            len(group), call.host.n_layers, call.host.n_heads, dtype=torch.float32, device="cpu"
+        )
+        for layer, effects in enumerate(layers):
+            heads[:, layer] = reduce(effects, _BY_HEAD, "sum", head=call.host.n_heads)
+        for b, k in enumerate(group):
+            circuits[k] = heads[b], contrasts[k].groups.add(tokens[b, good.real(b)])
+    return in_order(circuits)
+
+
+def _value(call: Call, asked: list[Question], activation: Tensor) -> Tensor:
+    return objective(call, comparable(call, activation, asked), asked)
+
+
 @torch.enable_grad()
 def _with_slopes(
     call: Call, feed: Feed, asked: list[Question], start: Tensor | None = None
 ) -> tuple[Activations, Activations]:
     """Give a run's activations, and the objective's gradient at each."""
-    total, live = _activations(call, feed, asked, start)
+    activation, live = _activations(call, feed, asked, start)
+    total = _value(call, asked, activation).sum()
     slopes = torch.autograd.grad(total, list(live.values()), materialize_grads=True)
     return {site: u.detach() for site, u in live.items()}, dict(zip(live, slopes, strict=True))
 
@@ -148,4 +186,4 @@ def _activations(
     changes = {
         site: partial(keep, site) for site in (f"{layers[0].block}.{layers[0].input}", *sites)
     }
-    return values(call, feed, asked, changes=changes).sum(), kept
+    return read(call, feed, asked, changes=changes), kept

@@ -1,9 +1,10 @@
 """What the model itself answers to questions, in runs that a baseline may have changed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -76,3 +77,31 @@ def with_answers(call: Call, asked: Sequence[Question], runner_up: bool = False)
             )
             filled[blank[k]] = replace(question, goals=[answered(call, goal, top)])
     return in_order(filled)
+
+
+@torch.enable_grad()
+def secant(
+    values: Callable[[Tensor], Tensor], end: Float[Tensor, "batch width"], start: Tensor
+) -> tuple[Float[Tensor, "batch width"], Float[Tensor, " batch"]]:
+    """Give a slope that takes the change of an activation to that of its objective, and the latter.
+
+    It is the mean gradient along the line between the two, corrected along that line to be exact.
+    """
+    start, change = start.detach(), end.detach() - start.detach()
+    gaps = (values(start + change) - values(start)).detach()
+
+    def gradient(at: float) -> Tensor:
+        point = (start + at * change).requires_grad_()
+        return torch.autograd.grad(values(point).sum(), point)[0]
+
+    slope = gradient(0.5)
+    if not torch.allclose((slope * change).sum(-1), gaps, 1e-4, 1e-5):  # It is not linear.
+        slope = sum(weight * gradient(at) for at, weight in path_points(3))  # type: ignore[assignment]
+    missing = (gaps - (slope * change).sum(-1)) / change.square().sum(-1).clamp_min(1e-30)
+    return slope + missing[:, None] * change, gaps
+
+
+def path_points(count: int) -> list[tuple[float, float]]:
+    """Give the points from 0 to 1, and their weights, of Gauss and Legendre's rule."""
+    nodes, weights = numpy.polynomial.legendre.leggauss(count)
+    return list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))

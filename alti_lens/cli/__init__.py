@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .._version import __version__
 from ..errors import AltiError, AltiWarning
-from . import cite, evaluate, explain, run
+from . import circuit, cite, evaluate, explain, run
 from .flags import with_flags
 
 
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="alti-lens", description="Show how information moves between tokens.")
     parser.add_argument("--version", action="version", version=f"alti-lens {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (explain, cite, run, evaluate):
+    for command in (explain, cite, circuit, run, evaluate):
         command.register(commands)
     options = parser.parse_args(arguments)
 

@@ -15,6 +15,7 @@ _EVALUATIONS = {
     "hallucinations": (_TRANSLATOR, "find hallucinated translations"),
     "alignment": (_TRANSLATOR, "align the words of translations"),
     "citations": (shared.CHAT_MODEL, "find the sentences that an answer needs, on SQuAD's format"),
+    "circuits": ("gpt2", "test each method's top edges, on MIB's curve"),
     "sanity": ("gpt2", "check that attributions change with the weights"),
     "npi": ("google-bert/bert-base-cased", 'six tests of knowing where "any" and "ever" fit'),
 }
@@ -43,7 +44,7 @@ def register(commands: Any) -> None:
         parser.add_argument("--plot", type=Path, metavar="FILE", help="write .png, .pdf or .svg")
         if name == "npi":
             _add_npi(parser)
-        else:
+        elif name != "circuits":
             parser.add_argument("--rows", help="even, odd, or a slice such as ::3")
         if name == "citations":
             kinds = "such as plain, instruction, repeated or made-up (default: all)"

@@ -2,6 +2,7 @@
 
 from . import npi
 from .alignment import alignment
+from .circuits import circuits
 from .citations import citations
 from .evidence import evidence
 from .faithfulness import faithfulness
@@ -12,6 +13,7 @@ from .scoreboard import Table
 __all__ = [
     "Table",
     "alignment",
+    "circuits",
     "citations",
     "evidence",
     "faithfulness",

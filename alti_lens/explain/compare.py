@@ -6,20 +6,18 @@ from typing import Any
 
 import torch
 
+from alti_lens.errors import log
 from alti_lens.results.grouping import zero_first
 
 from ..baselines import BASELINES, trials
 from ..baselines.patching import Circuit, Contrast
-from ..calls import metrics, questions
+from ..calls import pairs, questions
 from ..calls.call import Call, in_order
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
 from ..results import Comparison
 from ..results.combining import common_tokens
-from ..results.grouping import Grouping
 from ..text import inputs
-from ..text.positions import Row
-from ..text.tokens import Tokens
 from . import alti, logit, routes
 from .logit import Answer
 
@@ -58,8 +56,8 @@ def compare(
         corrupted: each with its evidence changed, and as long. The patching methods need it.
         answer_tokens: as in `alti_logit`.
         incorrect_tokens: as in `alti_logit`.
-        methods: any of alti, alti_logit, direct_logit_attribution, attribution_patching and
-            activation_patching. By default all that the arguments allow.
+        methods: any of alti, alti_logit, direct_logit_attribution, attribution_patching,
+            activation_patching and secants. By default all that the arguments and model allow.
         direction: as in `alti_logit`.
         metric: as in `alti_logit`.
         at: as in `alti_logit`.
@@ -99,6 +97,7 @@ def compare(
     if call.host.kind == "encoder-decoder":
         raise AltiError("al.compare is for decoders and encoders. Here, use al.alti_logit.")
     call.vocabulary.choose(None, chat_options)
+    is_chosen = methods is not None
     if methods is None:
         methods = [name for name in METHODS if corrupted is not None or name not in _PATCHING]
     named = [methods] if isinstance(methods, str) else methods or [""]
@@ -106,19 +105,17 @@ def compare(
     if corrupted is None and set(methods) & set(_PATCHING):
         raise AltiError("Patching needs a corrupted prompt of the same length. Give corrupted=.")
 
-    rows, _ = call.encode(clean, prepend_bos, attention_mask, what="clean input")
-    twins = rows
-    if corrupted is not None:
-        twins, _ = call.encode(corrupted, prepend_bos, attention_mask, what="corrupted input")
-        _check_twins(rows, twins)
-    given = questions.answers(answer_tokens, incorrect_tokens, pos)
-    given["metric"] = metrics.resolve(call, direction, metric, at, len(rows))
-    asked = [questions.ask(call, **line) for line in questions.per_row(rows, False, **given)]
-    if any(question.many or question.wholes or question.second for question in asked):
-        raise AltiError("Each prompt must be one text, with one position to explain. Give pos=.")
-    if len({question.goal.incorrect is None for question in asked}) > 1:
-        raise AltiError("Give an incorrect answer for every prompt, or for none.")
-    groups = _groups(call, rows, spans, str_tokens)
+    asked, twins = pairs.ask(
+        call,
+        clean,
+        corrupted,
+        questions.answers(answer_tokens, incorrect_tokens, pos),
+        (direction, metric, at),
+        prepend_bos,
+        attention_mask,
+    )
+    rows = [question.row for question in asked]
+    groups = pairs.groups(call, rows, spans, str_tokens)
 
     explained: list[logit.Explained] = []
     if {"alti_logit", "direct_logit_attribution"} & set(methods):
@@ -131,14 +128,22 @@ def compare(
     else:
         asked = trials.with_answers(call, asked)
     contrasts = [*map(Contrast, asked, twins, groups)]
-    circuits = [
-        zip(*_circuits(call, method, contrasts, explained), strict=True) for method in methods
-    ]
-    heads, tokens = (torch.stack([*map(torch.stack, side)]) for side in zip(*circuits, strict=True))
+    circuits = {}
+    for method in methods:
+        try:
+            circuits[method] = _circuits(call, method, contrasts, explained)
+        except AltiError as reason:
+            if is_chosen or method != "secants":
+                raise
+            log.info("Secants are left out: %s", reason)
+    heads, tokens = (
+        torch.stack([torch.stack([one[side] for one in rows]) for rows in circuits.values()])
+        for side in (0, 1)
+    )
     labels = common_tokens([group.tokens for group in groups])
     info = call.for_logits().about(rows[0])["info"]
     return Comparison(
-        methods=methods,
+        methods=tuple(circuits),
         head_scores=heads.mean(1),
         token_scores=tokens.mean(1),
         _head_rows=heads,
@@ -148,49 +153,17 @@ def compare(
     )
 
 
-def _check_twins(rows: list[Row], twins: list[Row]) -> None:
-    if len(rows) != len(twins):
-        raise AltiError(
-            f"There are {len(rows)} clean prompts and {len(twins)} corrupted. Give one each."
-        )
-    for k, (row, twin) in enumerate(zip(rows, twins, strict=True)):
-        if len(row.ids) != len(twin.ids):
-            raise AltiError(
-                f"Row {k} has {len(row.ids)} tokens when clean and {len(twin.ids)} when corrupted. "
-                "Patching goes by position: swap words of equal length."
-            )
-    if all(row.ids == twin.ids for row, twin in zip(rows, twins, strict=True)):
-        raise AltiError("The corrupted input equals the clean one. Change its evidence.")
-
-
-def _groups(call: Call, rows: list[Row], spans: Any, str_tokens: Any) -> list[Grouping]:
-    each: list[Tokens] = [call.vocabulary.tokens_of(row) for row in rows]
-    if str_tokens is not None:
-        each = [*map(Tokens.labelled, each, inputs.labels(str_tokens, len(rows)))]
-    if spans is None and len({*map(len, each)}) == 1:
-        return [Grouping(tokens, list(range(len(tokens)))) for tokens in each]
-    given = [line["spans"] for line in questions.per_row(rows, False, spans=spans or {})]
-    if not all(isinstance(one, Mapping) and one.keys() == given[0].keys() for one in given):
-        raise AltiError('Every row needs the same names as its spans: {"IO": "Mary", "S": 3}.')
-    groups = []
-    for tokens, one in zip(each, given, strict=True):
-        merged = Grouping.by(tokens, one)
-        by_name = Grouping.by_name(merged.tokens, [*map(str, given[0])])
-        groups.append(Grouping(by_name.tokens, [by_name.of[k] for k in merged.of]))
-    return groups
-
-
 def _circuits(
     call: Call, method: str, contrasts: list[Contrast], explained: list[logit.Explained]
 ) -> list[Circuit]:
     if method in _PATCHING:
         return _PATCHING[method](call, contrasts)
     if method == "alti_logit":
-        pairs = [(one.result.heads, one.result.scores) for one in explained]
+        found = [(one.result.heads, one.result.scores) for one in explained]
     elif method == "direct_logit_attribution":
-        pairs = [(one.by_output, one.result.unrouted) for one in explained]
+        found = [(one.by_output, one.result.unrouted) for one in explained]
     else:
-        pairs = []
+        found = []
         # A few rows at a time, since a graph holds every head's whole pattern.
         for start in range(0, len(contrasts), size := len(contrasts) if call.as_given else 64):
             asked = [contrast.question for contrast in contrasts[start : start + size]]
@@ -202,7 +175,7 @@ def _circuits(
                 heads = graph.attention[:, :, read].sum(-1).mean(-1)
                 heads[call.attended :] = 0
                 shares = rollout[read].mean(0)
-                pairs.append((heads, zero_first(shares) if call.has_sink else shares))
+                found.append((heads, zero_first(shares) if call.has_sink else shares))
     return [
-        (heads, c.groups.add(tokens)) for (heads, tokens), c in zip(pairs, contrasts, strict=True)
+        (heads, c.groups.add(tokens)) for (heads, tokens), c in zip(found, contrasts, strict=True)
     ]

@@ -7,18 +7,24 @@ from . import storage
 from .alti import AltiResult
 from .attribute import Attribution
 from .batch import Batch
+from .circuit import Circuit
+from .circuit_test import CircuitTest
 from .cite import Citations
 from .compare import Comparison
 from .logit import LogitResult
 from .plus import PlusResult
+from .qk import QKResult
 from .routes import RouteResult
 
 _KINDS = (
     AltiResult,
     Attribution,
     Batch,
+    Circuit,
+    CircuitTest,
     Citations,
     Comparison,
+    QKResult,
     LogitResult,
     PlusResult,
     RouteResult,

@@ -87,6 +87,9 @@ class Result(Shown):
         panels = [panel for name in names for panel in getattr(self, f"_view_{name}")()]
         return Picture(panels, self._caption())
 
+    def _scene(self, room: int) -> Any:
+        return {}
+
     def _caption(self) -> str:
         info = self.info
         notes = [info.model, info.dtype, *info.derived]
@@ -113,6 +116,10 @@ class Result(Shown):
 
     def _axis_tokens(self, axis: str) -> Tokens | None:
         return self._tokens if axis in ("src", "dest") else None
+
+    def _axis_names(self, axis: str) -> list[Any] | None:
+        """Name the places along an axis, where a table should not give their numbers."""
+        return None
 
     def _check_axes(self) -> None:
         sizes: dict[str, int] = {}

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..errors import AltiError
-from ..views.panels import Picture
+from ..views.panels import Bars, Picture
 from ..views.scenes import Scene
 from .base import Result, Scored, Shares
 from .combining import aligned, combine, warn_of_unlike
 from .grouping import Spans
+from .intervals import RunningMean, with_bounds
 from .shown import Shown
 
 T = TypeVar("T")
@@ -130,6 +131,61 @@ class Batch(Shown, Sequence[T]):
         if len(results) != len(self):
             raise AltiError("This batch holds batches. Take the mean of each, or name a field.")
         return combine(results, lambda values: sum(values[1:], values[0]) / len(values), "mean")
+
+    def intervals(self, name: str = "scores") -> Any:
+        """Give 95% intervals of one field's mean over the results.
+
+        Args:
+            name: the field, such as "heads".
+
+        Returns:
+            A tidy table of the mean `score`, with the columns `low` and `high`.
+
+        Raises:
+            AltiError: for fewer than two results, or results that differ in kind or length.
+
+        >>> batch = al.alti_logit(al.load("gpt2"), ["The keys", "The dogs"], " are", " is")
+        >>> list(batch.intervals())
+        ['src', 'token', 'score', 'low', 'high']
+        """
+        running = RunningMean().add(self.stack(name))
+        if running.mean.ndim == 0:
+            import pandas
+
+            return with_bounds(pandas.DataFrame({"score": [float(running.mean)]}), running.error)
+        first: Any = self.mean() if _has_positions(self[0], name) else self[0]
+        frame = first.to_frame(name).assign(score=running.mean.flatten().numpy())
+        return with_bounds(frame, running.error)
+
+    def plot_intervals(self, name: str = "scores", k: int = 20, *, ax: Any = None) -> Any:
+        """Draw the largest means of one field, with their 95% intervals as error bars.
+
+        Args:
+            name: the field, such as "heads".
+            k: how many bars.
+            ax: the matplotlib axes to draw in.
+
+        Returns:
+            A matplotlib figure.
+
+        Raises:
+            AltiError: without matplotlib, or as `intervals` does.
+
+        >>> batch = al.alti_logit(al.load("gpt2"), ["The keys", "The dogs"], " are", " is")
+        >>> batch.plot_intervals("heads").savefig("heads.pdf")
+        """
+        from ..views import figure
+
+        table = self.intervals(name)
+        keys = [key for key in table if key not in ("score", "low", "high")]
+        shown = table[["label"] if "label" in keys else keys].astype(str)
+        labels = [" ".join(row) or name for row in shown.to_numpy()]
+        means, errors = (
+            torch.tensor(u.to_numpy(), device="cpu")
+            for u in (table.score, table.high - table.score)
+        )
+        bars = Bars.largest(f"The mean of {name}, with 95% intervals", labels, means, k, errors)
+        return figure.draw(Picture([bars], self._caption()), ax)
 
     def sum(self) -> T:
         """The sum of the results, such as those for the tokens of a `target`.

@@ -74,7 +74,9 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
     changes: dict[str, Any] = {}
     for field in fields(first):
         values = [getattr(result, field.name) for result in results]
-        if field.name.endswith("_rows") and (
+        if field.name.endswith("_error"):
+            changes[field.name] = None  # The rows that it came from are gone.
+        elif field.name in ("_head_rows", "_token_rows") and (
             how == "mean" or len({getattr(u, "shape", 0) for u in values}) > 1
         ):
             changes[field.name] = None  # These rows no longer pair off.

@@ -203,6 +203,9 @@ class Comparison(Result):
             _token_rows=None if self._token_rows is None else extended(self._token_rows, None, ""),
         )
 
+    def _axis_names(self, axis: str) -> list[Any] | None:
+        return list(self.methods) if axis == "method" else None
+
     def _view_heads(self) -> list[Panel]:
         sizes = (table := self.table("heads")).abs()
         leading = (sizes / sizes.max()).max(axis=1).rank(method="first", ascending=False) <= 20

@@ -19,6 +19,9 @@ def tidy(result: Any, field: str | None = None) -> pandas.DataFrame:
     if field is None and result._KIND == "alti_plus":
         sides = {s: tidy(result, s).rename(columns=_AS_SOURCE) for s in ("source", "prefix")}
         return _joined(sides, "side")
+    if field == "edits" and hasattr(result, "edits"):
+        rows = [(hook, float(part.mean())) for hook, part in result.edits.items()]
+        return pandas.DataFrame(rows, columns=["hook", "score"])
     field = check_choice("field", field or result._TABLE, result._AXES)
     values = result.rollout() if field == "rollout" else getattr(result, field, None)
     values = vars(result).get(f"_{field}") if values is None else values
@@ -28,7 +31,8 @@ def tidy(result: Any, field: str | None = None) -> pandas.DataFrame:
     columns: dict[str, Any] = {}
     indices = numpy.indices(values.shape).reshape(values.ndim, -1)
     for axis, index in zip(result._AXES[field], indices, strict=True):
-        columns[axis] = numpy.array(result.methods, object)[index] if axis == "method" else index
+        names = result._axis_names(axis)
+        columns[axis] = index if names is None else pandas.Series(names).to_numpy()[index]
         if (tokens := result._axis_tokens(axis)) is not None:
             name = _NAMES.get(axis, f"{axis}_token")
             columns[name] = numpy.array(tokens.strings, object)[index]
@@ -38,7 +42,10 @@ def tidy(result: Any, field: str | None = None) -> pandas.DataFrame:
     if "head" in columns:
         pairs = zip(columns["layer"], columns["head"], strict=True)
         columns["label"] = [f"L{layer}H{head}" for layer, head in pairs]
-    return pandas.DataFrame(columns | {"score": values.flatten().numpy()})
+    frame = pandas.DataFrame(columns | {"score": values.flatten().numpy()})
+    if "receiver" in columns:
+        return frame[result._graph.edges.flatten().numpy()].reset_index(drop=True)
+    return frame
 
 
 _NAMES = {"src": "token", "source": "source_text", "statement": "statement_text"}

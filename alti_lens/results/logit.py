@@ -6,6 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from alti_lens.trace.graph import head_name
+
 from ..errors import AltiError
 from ..text.tokens import Tokens
 from ..views import scenes, text
@@ -99,11 +101,11 @@ class LogitResult(Scored):
         written = self.direct.sum(-1) + self.patched
         return written if self._constants is None else written + self._constants
 
-    def head(self, label: str) -> Float[Tensor, " src"]:
+    def head(self, label: str | tuple[int, int]) -> Float[Tensor, " src"]:
         """One head's direct effect.
 
         Args:
-            label: TransformerLens's, such as "L9H9".
+            label: TransformerLens's, such as "L9H9"; or `(layer, head)`.
 
         Returns:
             Its part from each source.
@@ -116,9 +118,9 @@ class LogitResult(Scored):
         torch.Size([6])
         """
         labels = head_labels(*self.patched.shape)
-        if label not in labels:
+        if (label := head_name(label)) not in labels:
             raise AltiError(f"{label!r} is not a head. Use {labels[0]!r} to {labels[-1]!r}.")
-        return self.direct.flatten(0, 1)[labels.index(label)]
+        return self.direct.flatten(0, 1)[labels.index(str(label))]
 
     def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
         """The heads that add most to the logit.

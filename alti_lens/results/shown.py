@@ -101,7 +101,7 @@ class Shown(ABC):
         """A tidy table: a row for each number, and a column for each of its axes.
 
         Args:
-            field: by default the main one.
+            field: by default the main one. "edits" has a row for each of your hooks.
 
         Returns:
             A pandas DataFrame.

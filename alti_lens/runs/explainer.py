@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -350,13 +349,9 @@ class Explainer:
         """Spreadsheets lose a leading space, so a word gets one unless the text ends in one."""
         if cell is None or self.settings.verbatim or not cell.strip():
             return cell
-        cell = cell.rstrip()
         if self.call.vocabulary.conventions.reads_pairs or self.call.host.kind != "decoder":
             return cell.strip()
-        word = cell.lstrip()
-        if word[0].isalnum() and unicodedata.east_asian_width(word[0]) != "W":
-            return word if text[-1:].isspace() else f" {word}"
-        return cell
+        return inputs.spaced(cell, text)
 
     def _fill(self, jobs: list[_Job], cells: dict[int, dict[str, Any]]) -> None:
         try:

@@ -41,6 +41,26 @@ class FrozenNorm:
         w = centre(w) if self.centres else w
         return w if self.sigma is None else w / self.sigma
 
+    def pull_between(
+        self, direction: Tensor, u: Tensor, other: Tensor, other_sigma: Tensor
+    ) -> Tensor:
+        """Pull a direction through the norm's secant from another run's input to this one's, `u`.
+
+        With `c` an input (centred if the norm centres), `s` its scale and `m()` the mean of the
+        runs:
+
+            d(c/s) = m(1/s) dc - m(c) * 2 mean(m(c) dc) / (s s' (s + s'))
+
+        Between a run and itself, that is the gradient.
+        """
+        assert self.sigma is not None
+        w = direction if self.gain is None else direction * self.gain
+        mean, (s, t) = (u + other) / 2, (self.sigma, other_sigma)
+        mean = centre(mean) if self.centres else mean
+        along = 2 * (w * mean).mean(-1, keepdim=True) / (s * t * (s + t))
+        pulled = w * ((1 / s + 1 / t) / 2) - mean * along
+        return centre(pulled) if self.centres else pulled
+
     def at(self, columns: Columns) -> "FrozenNorm":
         return self if self.sigma is None else replace(self, sigma=pick(self.sigma, columns))
 

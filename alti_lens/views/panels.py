@@ -1,5 +1,6 @@
 """The plain description of a picture, which a result gives and any renderer can draw."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxtyping import Float
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from ..methods.routes import Edge
 from ..text.tokens import Tokens
+from . import text
 from .colours import Scale
 
 
@@ -69,7 +71,63 @@ class Graph:
         return position + 0.3 * (kind == "mlp"), layer + {"attn": 0.55, "mlp": 0.78}.get(kind, 1)
 
 
-Panel = Strip | Heatmap | Multiples | Graph
+Point = tuple[float, float]
+Axis = tuple[float, float, list[tuple[float, str]]]  # Its ends, and its ticks with their labels.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    points: tuple[Point, ...]
+    kind: str  # It chooses the colour, and stands in the legend.
+    weight: float  # From -1 to 1. Its size is the thickness, and a negative line is dashed.
+    label: str = ""
+    value: float | None = None
+    ends: tuple[str, ...] = ()  # The names to write at its points.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagram:
+    """Lines on two axes: a graph, or a curve. The first lines matter most."""
+
+    title: str
+    lines: list[Line]
+    across: Axis
+    up: Axis
+    axes: tuple[str, str]  # What the height is, and the width.
+
+    @property
+    def nodes(self) -> dict[str, Point]:
+        return {
+            name: at
+            for line in self.lines
+            for name, at in zip(line.ends, line.points, strict=False)
+        }
+
+
+@dataclass(frozen=True)
+class Bars:
+    """Named numbers, perhaps with the half widths of their intervals."""
+
+    title: str
+    labels: list[str]
+    values: Float[Tensor, " bar"]
+    errors: Float[Tensor, " bar"] | None = None
+
+    @classmethod
+    def largest(
+        cls,
+        title: str,
+        labels: Sequence[str],
+        values: Tensor,
+        count: int,
+        errors: Tensor | None = None,
+    ) -> "Bars":
+        order = values.abs().argsort(descending=True, stable=True)[:count]
+        names = [text.visible(labels[k]) for k in order]
+        return cls(title, names, values[order], None if errors is None else errors[order])
+
+
+Panel = Strip | Heatmap | Multiples | Graph | Diagram | Bars
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 _AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow", "matmul")}
@@ -32,6 +35,19 @@ def parse(func: Any) -> Operator:
 def sdpa_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Give the arguments of a call to `scaled_dot_product_attention`, all by name."""
     return dict(zip(SDPA_ARGUMENTS, args, strict=False)) | dict(kwargs)
+
+
+def sdpa_scores(products: Tensor, query: Tensor, options: Mapping[str, Any]) -> Tensor:
+    """Scale and mask the products of queries and keys, as that function would with `options`."""
+    scores, mask = (
+        products * (options.get("scale") or query.shape[-1] ** -0.5),
+        options.get("attn_mask"),
+    )
+    if options.get("is_causal"):
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if mask is None:
+        return scores
+    return scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
 
 
 def leaves(value: Any) -> list[Any]:

@@ -1,0 +1,54 @@
+"""`alti-lens circuit`: the edges that matter for a file of prompts."""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from . import options as shared
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "circuit",
+        help="find a circuit",
+        description="Score the edges between heads and MLPs. The file has the column clean, and "
+        "perhaps corrupted, answer and incorrect.",
+    )
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="the rows")
+    methods = ("secants", "attribution-patching", "eap-ig", "activation-patching", "routes")
+    add("--method", choices=methods, default="secants", type=lambda name: name.replace("_", "-"))
+    add("--limit", type=shared.count, metavar="N", help="use only the first rows")
+    add("--top", type=shared.count, default=20, metavar="N", help="edges to print (default: 20)")
+    add("--mib", type=Path, metavar="FILE", help="also write MIB's importances.json")
+    shared.add_output(parser)
+    shared.add_model(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    from ..evals import circuit_tasks
+    from ..explain.circuit import circuit
+    from ..host.adapters import adapt
+
+    shared.check_output(options.out)
+    if options.mib:
+        shared.require_folder(options.mib)
+    records, model = circuit_tasks.read(options.file, limit=options.limit), shared.load(options)
+    pairs = circuit_tasks.pairs(adapt(model).vocabulary, records)
+    graph = circuit(model, pairs.clean, pairs.corrupted, method=options.method, **pairs.objective)
+    if options.out:
+        graph.save(options.out)
+    if options.mib:
+        graph.to_mib(options.mib)
+    top = graph.top(options.top)
+    if options.json:
+        about = {"method": graph.method, "rows": graph.n_rows, "gap": float(graph.gap)}
+        edges = [edge._asdict() for edge in top]
+        print(json.dumps({**about, "edges": edges, "info": asdict(graph.info)}))
+        return
+    print(f"Corrupting {graph.n_rows} prompt(s) lowers the {graph.objective} by {graph.gap:.3f}.")
+    for sender, receiver, score in top:
+        print(f"{score:9.3f}  {sender} -> {receiver}")

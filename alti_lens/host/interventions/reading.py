@@ -1,0 +1,143 @@
+"""Find what a decoder's layers read and write, for circuits.
+
+The model's own modules do all the work. We only need the linear maps at a head's two ends, and each
+is checked against what the model computes with it.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from ...errors import AltiError
+from ...trace import FrozenNorm, Stream
+from ...trace.graph import ROLES, Reading
+from ..adapters import Host
+from ..capture import checks
+from ..capture.norms import freeze
+from ..structure import norms, weights
+from ..structure.wiring import StackWiring
+
+# Where a block shows its MLP's neurons: the first of these that it has.
+_NEURONS = (
+    *("mlp.out:in", "mlp.hook_post", "mlp.c_proj:in", "mlp.down_proj:in", "mlp.dense_4h_to_h:in"),
+    *("mlp.fc2:in", "mlp.fc_out:in", "fc2:in"),
+)
+
+
+def refusal(host: Host, reason: str) -> AltiError:
+    return AltiError(
+        f"{host.name} cannot be split into a graph of heads: {reason}. al.compare and "
+        "al.alti_logit still score its heads."
+    )
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The layer that makes a query, a key or a value, perhaps among other things."""
+
+    site: str
+    columns: Any  # Of the layer's output.
+    weight: Float[Tensor, "d_model group d_head"]
+    bias: Float[Tensor, "group d_head"] | None
+
+    def of(self, output: Tensor, shape: torch.Size) -> Float[Tensor, "batch dest group d_head"]:
+        """Take this projection out of the layer's output, or out of its gradient."""
+        return output.reshape(*shape, -1)[..., self.columns].unflatten(-1, self.weight.shape[1:])
+
+    def made_from(self, u: Float[Tensor, "batch group dest d_model"]) -> Tensor:
+        """Project an input of its own for each group."""
+        axes = "batch group dest d_model, d_model group d_head -> batch dest group d_head"
+        made = einsum(u, self.weight.float(), axes)
+        return made if self.bias is None else made + self.bias
+
+
+class Layer:
+    """One block of a pre-norm decoder."""
+
+    def __init__(self, host: Host, index: int) -> None:
+        self.host, self.index = host, index
+        self.wiring: StackWiring = host.layers()[index]
+        if host.kind != "decoder" or host.has_mixers or not host.wiring.is_even:
+            raise refusal(host, "it is no decoder whose layers all have the same softmax heads")
+        (self.attention,) = self.wiring.attention
+        if self.attention.norm or self.wiring.mlp_norm or self.attention.residual_scale != 1:
+            raise refusal(host, "a norm or a scale stands on its residual stream")
+        self.block = host.find(self.wiring.block)
+        out = host.find(self.site(self.attention.weights))
+        self.W_O, self.bias = weights.projection(out, host.n_heads)
+        self.projections = [self._projection(role) for role in ROLES]
+        self.group_size = host.n_heads // self.projections[1].weight.shape[1]
+        found = (name for name in _NEURONS if host.find(self.site(name).partition(":")[0]))
+        self.neurons = next(map(self.site, found), None)
+        # The norm before the projections, if any. It is found by trial at first use.
+        self._norm: Any = None
+        self._is_norm_known = False
+
+    def site(self, name: str) -> str:
+        return f"{self.wiring.block}.{name}"
+
+    def _projection(self, role: str) -> Projection:
+        try:
+            place = self.host.place(f"blocks.{self.index}.attn.hook_{role}")
+        except AltiError as error:
+            raise refusal(self.host, "its queries, keys and values were not found") from error
+        if place.linear is None or place.site is None:
+            raise refusal(self.host, "its queries, keys and values come from no linear layers")
+        columns = slice(None) if place.part is None else place.part
+        if isinstance(columns, list) and columns == [*range(columns[0], columns[-1] + 1)]:
+            columns = slice(columns[0], columns[-1] + 1)  # A slice copies no weights.
+        weight, bias = (u if u is None else u.detach()[..., columns] for u in place.linear())
+        d_head = self.W_O.shape[1]
+        if weight.shape[1] % d_head or (role == "q" and weight.shape[1] != d_head * len(self.W_O)):
+            raise refusal(self.host, "its queries and values differ in width")
+        bias = None if bias is None else bias.view(-1, d_head)
+        return Projection(place.site, columns, weight.unflatten(1, (-1, d_head)), bias)
+
+    @functools.cached_property
+    def scale(self) -> float:
+        return self.attention.scale or self.host.branch_scale
+
+    def norm(self, stream: Stream) -> FrozenNorm:
+        """Give the norm before the projections, as it treats this stream."""
+        return FrozenNorm() if self._norm is None else freeze(self.host, self._norm, stream, None)
+
+    def reading(self, stream: Stream, shown: list[Tensor]) -> Reading:
+        """Say what the attention read, checked at first use against its `shown` outputs."""
+        if not self._is_norm_known:
+            candidates = [*filter(norms.is_norm, self.block.modules()), None]
+            if not (fitting := [m for m in candidates if self._gives(m, stream, shown)]):
+                raise refusal(self.host, "its queries are no linear map of the normalised stream")
+            self._norm, self._is_norm_known = fitting[0], True
+        maps = tuple(projection.weight for projection in self.projections)
+        return Reading(stream=stream, norm=self.norm(stream), weights=maps)
+
+    def _gives(self, module: Any, stream: Stream, shown: list[Tensor]) -> bool:
+        gain = weights.parameter(getattr(module, "original_component", module), "w", "weight")
+        if gain is not None and gain.shape != stream.shape[-1:]:
+            return False
+        normed = stream if module is None else freeze(self.host, module, stream, None)(stream)
+        last = normed[:, None, -1:]
+        for projection, output in zip(self.projections, shown, strict=False):
+            real = projection.of(output.detach(), stream.shape[:2])[:, -1:].float()
+            made = projection.made_from(last.expand(-1, real.shape[2], -1, -1))
+            if (made - real).norm() > 10 * checks.tolerance(self.host.weight) * real.norm():
+                return False
+        return True
+
+    def written(self, z: Tensor) -> tuple[Float[Tensor, "batch head dest d_model"], Stream]:
+        """Give what each head adds to the stream, and what they add together with the bias."""
+        by_head = z.detach().reshape(*z.shape[:2], *self.W_O.shape[:2]).float()
+        axes = "batch dest head d_head, head d_head d_model -> batch head dest d_model"
+        heads = einsum(by_head, self.W_O.detach().float(), axes)
+        whole = heads.sum(1) if self.bias is None else heads.sum(1) + self.bias.detach()
+        if self.attention.branch_norm:
+            norm = freeze(
+                self.host, self.host.find(self.site(self.attention.branch_norm)), whole, None
+            )
+            heads, whole = norm.linear(heads.transpose(0, 1)).transpose(0, 1), norm(whole)
+        return (heads, whole) if self.scale == 1 else (heads * self.scale, whole * self.scale)

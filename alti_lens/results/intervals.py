@@ -1,0 +1,50 @@
+"""Means over rows, with 95% intervals from their standard errors."""
+
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from ..errors import AltiError
+
+# Student's t at 97.5%, for 1 to 5 degrees of freedom. Past those, a series is within 0.01.
+_T = (12.706, 4.303, 3.182, 2.776, 2.571)
+
+
+class RunningMean:
+    """The mean of rows that come a few at a time, and are not kept."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._sum: Any = 0
+        self._squares: Any = 0
+
+    def add(self, rows: Float[Tensor, " rows *any"]) -> "RunningMean":
+        self.count += len(rows)
+        self._sum = self._sum + rows.double().sum(0)
+        self._squares = self._squares + rows.double().square().sum(0)
+        return self
+
+    @property
+    def mean(self) -> Tensor:
+        return (self._sum / self.count).float()
+
+    @property
+    def error(self) -> Tensor | None:
+        """The interval's half width. One row has none."""
+        if self.count < 2:
+            return None
+        freedom = self.count - 1
+        variance = (self._squares - self._sum.square() / self.count).clamp_min(0) / freedom
+        t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.37 / freedom + 3.2 / freedom**2
+        return (t * (variance / self.count).sqrt()).float()
+
+
+def with_bounds(frame: Any, error: Tensor | None) -> Any:
+    """Add the columns `low` and `high` to a tidy table of means."""
+    if error is None:
+        raise AltiError(
+            "An interval needs the scores of several prompts, and no difference of two."
+        )
+    half = error.flatten().numpy()
+    return frame.assign(low=frame["score"] - half, high=frame["score"] + half)

@@ -1,0 +1,75 @@
+"""The result of `al.qk`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from ..views.panels import Bars, Panel, Strip
+from .base import Result, axes
+
+_SHOWN = 8
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class QKResult(Result):
+    """One attention score, split in two ways: by what wrote its query, and what wrote its key.
+
+    >>> look = al.qk(al.load("gpt2"), "The keys to the cabinet", "L5H5", src=2)
+    >>> abs(sum(look.by_query.values()) - float(look.score)) < 1e-3
+    True
+    """
+
+    score: Float[Tensor, ""]  # The model's own, before the softmax and after its scale.
+    # All the parts but "bias", routed to the input tokens. The first position holds the sink.
+    query_tokens: Float[Tensor, " src"]
+    key_tokens: Float[Tensor, " src"]
+    head: str
+    dest: int
+    src: int
+    against: int | None
+    _query: Float[Tensor, " sender"]
+    _key: Float[Tensor, " sender"]
+    _senders: tuple[str, ...]
+
+    _ALIGNED = ("_senders",)
+    _KIND = "qk"
+    _TABLE = "query"
+    _VIEWS = ("senders", "tokens")
+    _AXES = axes(query="sender", key="sender", query_tokens="src", key_tokens="src")
+
+    @property
+    def by_query(self) -> dict[str, float]:
+        """The part of `score` that each sender, or "bias", wrote into the query.
+
+        >>> list(al.qk(al.load("gpt2"), "The keys to", "L0H1", src=2).by_query)
+        ['embed', 'bias']
+        """
+        return dict(zip(self._senders, self._query.tolist(), strict=True))
+
+    @property
+    def by_key(self) -> dict[str, float]:
+        """The part of `score` that each sender, or "bias", wrote into the key.
+
+        >>> list(al.qk(al.load("gpt2"), "The keys to", "L0H1", src=2).by_key)
+        ['embed', 'bias']
+        """
+        return dict(zip(self._senders, self._key.tolist(), strict=True))
+
+    def _axis_names(self, axis: str) -> list[Any] | None:
+        return list(self._senders) if axis == "sender" else None
+
+    def _view_senders(self) -> list[Panel]:
+        sides = {"query": self._query, "key": self._key}
+        return [
+            Bars.largest(f"What wrote the {side}", self._senders, u, _SHOWN)
+            for side, u in sides.items()
+        ]
+
+    def _view_tokens(self) -> list[Panel]:
+        sides = {"query": self.query_tokens, "key": self.key_tokens}
+        return [
+            Strip(f"The {side}'s parts, by input token", self._tokens, u, self._scale(u, True))
+            for side, u in sides.items()
+        ]

@@ -1,0 +1,233 @@
+"""Circuits: exact cuts, and an evaluator and attention scores that agree with naive ones."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import close
+
+import alti_lens as al
+from alti_lens import cli
+
+CLEANS = [tiny.ids(7).tolist(), tiny.ids(5, 1).tolist()]
+CORRUPTEDS = [[*ids[:1], 9, 10, *ids[3:]] for ids in CLEANS]
+PAIRS = CLEANS, CORRUPTEDS, [5, 7], [6, 8]
+EXPERTS = ("mixtral", "gpt_oss")
+IOI = "When Mary and John went to the store, John gave a drink to"
+
+
+def gap(model, value=lambda logits, a, b: logits[a] - logits[b]):
+    rows = zip(*PAIRS, strict=True)
+    each = [
+        value(tiny.logits(model, x)[-1], *t) - value(tiny.logits(model, y)[-1], *t)
+        for x, y, *t in rows
+    ]
+    return torch.stack(each).mean()
+
+
+def cuts(graph):
+    """The sum of the edges across each place in the model's order."""
+    order = {name: k for k, name in enumerate([*graph.senders, "logits"])}
+    owners = torch.tensor([order[name.partition(".")[0]] for name in graph.receivers])
+    ends = [k + 1 for k, name in enumerate(graph.senders) if "H" not in name]
+    return torch.stack([graph.scores[:end, owners >= end].sum() for end in ends])
+
+
+@tiny.every(tiny.DECODERS)
+def test_every_cut_sums_to_the_gap_and_the_extreme_circuits_are_the_two_runs(make, family):
+    model = make(family)
+    try:
+        graph = al.circuit(model, *PAIRS)
+    except al.AltiError:
+        assert family in EXPERTS
+        graph = al.circuit(model, *PAIRS, method="attribution-patching")
+    else:
+        close(cuts(graph), gap(model).expand(4), 1e-3)
+        close(graph.by_position.sum(1), gap(model).expand(3), 1e-3)
+    close(graph.gap, gap(model), 1e-4)
+    test = al.evaluate_circuit(model, graph, *PAIRS, fractions=[0, 1])
+    close(test.faithfulness, [0.0, 1.0])
+    close(test.whole - test.empty, gap(model), 1e-3)
+
+
+def naive_run(model, ids, kept=None, ablated=None):
+    """A Llama by its own modules, with a whole attention for each head. It gives all outputs."""
+    inner, outputs = model.model, {}
+    outputs["embed"] = inner.embed_tokens(torch.tensor([ids]))
+    turns = inner.rotary_emb(outputs["embed"], torch.arange(len(ids))[None])
+    mask = torch.full((len(ids),) * 2, -torch.inf).triu(1)[None, None]
+
+    def given(receiver, senders):
+        return sum(
+            outputs[s] if kept is None or (s, receiver) in kept else ablated[s] for s in senders
+        )
+
+    for layer, block in enumerate(inner.layers):
+        attention, earlier = block.self_attn, list(outputs)
+        for head in range(4):
+            name = f"L{layer}H{head}"
+            inputs = {r: block.input_layernorm(given(f"{name}.{r}", earlier)) for r in "qkv"}
+            own = (torch.arange(32) // 8 == head).float()
+            hooks = [
+                getattr(attention, f"{r}_proj").register_forward_pre_hook(lambda *_, u=u: (u,))
+                for r, u in inputs.items()
+            ]
+            hooks.append(
+                attention.o_proj.register_forward_pre_hook(lambda _, z, own=own: (z[0] * own,))
+            )
+            outputs[name] = attention(inputs["q"], position_embeddings=turns, attention_mask=mask)[
+                0
+            ]
+            for hook in hooks:
+                hook.remove()
+        outputs[f"MLP{layer}"] = block.mlp(
+            block.post_attention_layernorm(given(f"MLP{layer}", list(outputs)))
+        )
+    return model.lm_head(inner.norm(given("logits", list(outputs))))[0, -1], outputs
+
+
+@settings(max_examples=6)
+@given(seed=st.integers(0, 99), ablate=st.sampled_from(["counterfactual", "mean", "zero"]))
+@torch.no_grad()
+def test_the_evaluator_is_the_naive_one(seed, ablate):
+    model, pair = tiny.hugging_face("llama"), [side[0] for side in PAIRS]
+    edges = al.circuit(model, *pair, method="routes").top(999)
+    order = torch.randperm(len(edges), generator=torch.Generator().manual_seed(seed))
+    kept = {edges[k][:2] for k in order[: 3 * len(edges) // 4]}
+    outputs = naive_run(model, pair[ablate == "counterfactual"])[1]
+    change = {"mean": lambda u: u.mean(1, True).expand_as(u), "zero": torch.zeros_like}.get(
+        ablate, torch.clone
+    )
+    logits, _ = naive_run(model, pair[0], kept, {name: change(u) for name, u in outputs.items()})
+    test = al.evaluate_circuit(model, [f"{a}->{b}" for a, b in kept], *pair, ablate=ablate)
+    close(test.values[0], logits[5] - logits[6], 1e-4)
+
+
+def test_each_method_is_its_definition():
+    model, pair = tiny.hugging_face("llama"), [side[0] for side in PAIRS]
+    with torch.no_grad():
+        clean, corrupted = (naive_run(model, ids)[1] for ids in pair[:2])
+    slope = al.circuit(model, *pair, method="attribution-patching")
+    every = {edge[:2] for edge in slope.top(999)}
+    chosen = [("L0H1", "L2H3.k"), ("embed", "L1H0.v"), ("L1H2", "MLP1"), ("MLP0", "L1H1.q")]
+    real = al.circuit(model, *pair, method="activation-patching", edges=chosen)
+    assert len(real.top(99)) == 4
+
+    def value(edge, amount):
+        ablated = {edge[0]: clean[edge[0]] + amount * (corrupted[edge[0]] - clean[edge[0]])}
+        logits, _ = naive_run(model, pair[0], every - {edge}, ablated)
+        return logits[5] - logits[6]
+
+    for edge in chosen:
+        place = slope.senders.index(edge[0]), slope.receivers.index(edge[1])
+        close(real.scores[place], (value(edge, 0) - value(edge, 1)).detach(), 1e-4)
+        amount = torch.zeros((), requires_grad=True)
+        close(slope.scores[place], -torch.autograd.grad(value(edge, amount), amount)[0], 1e-4)
+    path = al.circuit(model, *pair, method="eap-ig", steps=200)
+    close(path.scores[0].sum(), path.gap, 0.05 * float(path.gap.abs()))
+    close(al.circuit(model, *pair, method="routes").scores.sum(0), torch.ones(40), 1e-4)
+    assert list(slope.table(real, path)) == [
+        "attribution-patching",
+        "activation-patching",
+        "eap-ig",
+    ]
+
+
+@tiny.on_each_host
+@pytest.mark.parametrize("family", ["gpt2", "pythia"])
+@pytest.mark.parametrize(
+    "at",
+    [
+        None,
+        "blocks.0.hook_resid_pre",
+        "blocks.2.hook_resid_pre",
+        "blocks.1.hook_resid_post",
+        "blocks.2.mlp.hook_pre",
+    ],
+)
+def test_a_metric_that_is_not_linear_at_any_place(make, family, at):
+    model, how = make(family), {"metric": lambda x: x.softmax(0)[:9].sum(), "at": at, "pos": [2, 2]}
+    graph = al.circuit(model, CLEANS, CORRUPTEDS, **how)
+    both = al.compare(model, CLEANS, CORRUPTEDS, methods=["secants", "activation_patching"], **how)
+    close(graph.gap, both.token_scores[1].sum())
+    close(graph.scores[0].sum(), graph.gap)
+    close(graph.heads, both.head_scores[0], 1e-4)
+    test = al.evaluate_circuit(model, graph, CLEANS, CORRUPTEDS, fractions=[1], **how)
+    close(test.whole - test.empty, graph.gap, 1e-4)
+
+
+def test_rows_spans_neurons_files_and_tables(tmp_path):
+    model = tiny.hugging_face("gpt2")
+    graph = al.circuit(model, *PAIRS, spans={"changed": [1, 2]})
+    rows = [al.circuit(model, *pair) for pair in zip(*PAIRS, strict=True)]
+    close(graph.scores, (rows[0].scores + rows[1].scores) / 2, 1e-4)
+    close(graph.by_position[0], [graph.gap, 0], 1e-4)
+    close(graph.neurons.sum(1), graph.scores[5::5].sum(1), 1e-4)
+    table = graph.intervals("heads")
+    half = 12.706 * (rows[0].heads - rows[1].heads).abs() / 2
+    close(half.flatten(), (table.high - table.score).tolist(), 1e-3)
+    assert len(graph.to_frame()) == len(graph.intervals()) == graph.to_networkx().number_of_edges()
+    assert {edge.receiver for edge in graph.upstream((1, 2), 99)} == {"L1H2.q", "L1H2.k", "L1H2.v"}
+    graph.to_mib(path := tmp_path / "importances.json")
+    assert "a0.h1->a2.h3<v>" in json.loads(path.read_text())["edges"]
+    test = al.evaluate_circuit(model, graph, *PAIRS)
+    assert al.evaluate_circuit(model, path, *PAIRS) == test
+    assert test.cmd > 0 < test.log_area
+    for result in (graph, test, al.qk(model, CLEANS[0], (1, 1), src=2)):
+        result.save(tmp_path / "saved")
+        assert al.read(tmp_path / "saved") == result
+        assert not (result - result).to_frame().score.any()
+    everything = al.evaluate_circuit(model, graph.senders, *PAIRS, ablate="mean")
+    close(everything.faithfulness, [1.0])
+    close(cuts(alone := al.circuit(model, CLEANS, None, *PAIRS[2:])), alone.gap.expand(4), 1e-3)
+    with pytest.raises(al.AltiError, match="must write before"):
+        al.evaluate_circuit(model, ["L2H0->L1H0.q"], *PAIRS)
+    with pytest.raises(al.AltiError, match="no decoder"):
+        al.circuit(tiny.hugging_face("bert"), *PAIRS, pos=1)
+
+
+@tiny.every(tiny.DECODERS)
+def test_a_difference_of_scores_is_the_log_of_the_patterns_ratio(make, family):
+    model = make(family)
+    look = al.qk(model, CLEANS[0], "L2H3", dest=5, src=3, against=4)
+    if make is tiny.hooked:
+        pattern = model.run_with_cache(torch.tensor(CLEANS[:1]))[1]["pattern", 2]
+    else:
+        pattern = tiny.hugging_face(family)(
+            torch.tensor(CLEANS[:1]), output_attentions=True
+        ).attentions[2]
+    close(look.score, (pattern[0, 3, 5, 3] / pattern[0, 3, 5, 4]).log().detach(), 1e-3)
+    for parts, tokens in ((look.by_query, look.query_tokens), (look.by_key, look.key_tokens)):
+        close(look.score, sum(parts.values()), 1e-4)
+        close(tokens.sum(), look.score - parts["bias"], 1e-4)
+        if make is not tiny.hooked and family in ("llama", "qwen3", "gemma2", "gemma3", "olmo2"):
+            assert abs(parts["bias"]) < 1e-3  # These have no biases, so the senders are all.
+    with pytest.raises(al.AltiError, match="mask hides"):
+        al.qk(model, CLEANS[0], "L2H3", dest=2, src=4)
+
+
+def test_gpt2s_known_heads(gpt2):
+    graph = al.circuit(gpt2, IOI, IOI.replace(", John", ", Mary"), " Mary", " John")
+    assert {edge.sender for edge in graph.upstream("L9H9.q", 4)} == {
+        "L7H3",
+        "L7H9",
+        "L8H6",
+        "L8H10",
+    }
+    ids = [50256, *(1000 + 37 * torch.arange(8)).tolist() * 2]
+    look = al.qk(gpt2, ids, "L5H5", dest=12, src=5)
+    assert max((name for name in look.by_key if "H" in name), key=look.by_key.get) == "L4H11"
+
+
+def test_the_command_gives_the_calls_edges(small, folder, tmp_path, capsys):
+    (path := tmp_path / "rows.csv").write_text(
+        "clean,corrupted,answer,incorrect\nThe keys,The key,are,is"
+    )
+    assert cli.main(["circuit", str(path), "--model", folder("gpt2"), "--json", "--top", "3"]) == 0
+    expected = al.circuit(small("gpt2"), "The keys", "The key", " are", " is").top(3)
+    assert [
+        tuple(edge.values()) for edge in json.loads(capsys.readouterr().out)["edges"]
+    ] == expected
