@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alti_lens.trace.steps import AttentionStep, Step
+from ..trace.steps import AttentionStep, Step
 
 from ..calls.call import Call, in_order
 from ..calls.questions import Question

@@ -12,8 +12,8 @@ from einops import reduce
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from alti_lens.host.capture.checks import tolerance
-from alti_lens.host.intercept.secants import Secants
+from ..host.capture.checks import tolerance
+from ..host.intercept.secants import Secants
 
 from ..calls.call import Call, in_order
 from ..calls.memory import Kept

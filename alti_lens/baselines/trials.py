@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.trace.axes import centre
+from ..trace.axes import centre
 
 from ..calls.call import Call, in_order
 from ..calls.questions import Question, answered

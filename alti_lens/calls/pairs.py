@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from alti_lens.calls.call import Call
-from alti_lens.calls.questions import Question
-from alti_lens.errors import AltiError
-from alti_lens.results.grouping import Grouping
-from alti_lens.text.positions import Row
-from alti_lens.text.tokens import Tokens
+from .call import Call
+from .questions import Question
+from ..errors import AltiError
+from ..results.grouping import Grouping
+from ..text.positions import Row
+from ..text.tokens import Tokens
 
 from ..text import inputs
 from . import metrics, questions

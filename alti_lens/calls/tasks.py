@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.text.tokens import Tokens
+from ..text.tokens import Tokens
 
 from ..errors import AltiError
 from ..text.positions import Padded, Row

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ..errors import AltiError
@@ -66,7 +66,9 @@ def run(options: argparse.Namespace) -> None:
     from ..views import terminal
 
     for one in each:
-        terminal.show(one._picture("tokens"), Console())
+        picture = one._picture("tokens")
+        terms = one._view_terms()[:1] if method == "alti-logit" else []
+        terminal.show(replace(picture, panels=[*picture.panels, *terms]), Console())
     if method == "alti-logit" and each[0]._advice():
         print(each[0]._advice())
     if verdict:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from alti_lens.errors import AltiError
-from alti_lens.text.vocabulary import Vocabulary
+from ..errors import AltiError
+from ..text.vocabulary import Vocabulary
 
 from ..tables import Layout, Record
 from ..text.inputs import spaced

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy
 
-from alti_lens.errors import AltiError
-from alti_lens.host.adapters import adapt, loaded
+from ..errors import AltiError
+from ..host.adapters import adapt, loaded
 
 from ..explain.circuit import METHODS, circuit
 from ..explain.evaluate_circuit import evaluate_circuit

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.results.grouping import zero_first
+from ..results.grouping import zero_first
 
 from ..calls import memory, questions
 from ..calls.call import Call, collect, cpu_copy, cut, in_order

@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alti_lens.host.adapters.base import Host
-from alti_lens.results.grouping import zero_first
-
 from ..baselines import BASELINES, Method, trials
 from ..calls import metrics, questions
 from ..calls.call import Call, collect, in_order
 from ..calls.questions import Goal, Question
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
+from ..host.adapters.base import Host
 from ..kernels.reduction import Measure
 from ..methods.support import support
 from ..results import Attribution, Batch, sums
+from ..results.grouping import zero_first
 from ..text import inputs
 from . import alti, logit
 from .logit import Answer
@@ -142,7 +141,14 @@ def explain(call: Call, asked: Sequence[Question], method: Chosen) -> list[Any]:
     each = [Question(q.row, [goal], q.source) for line in halves for q in line for goal in q.goals]
     if callable(method) or METHODS[method].needs_answer:
         each = trials.with_answers(call, each)
-    fields = iter(_fields(call, each, method))
+    found = _fields(call, each, method)
+    if callable(method) or METHODS[method].needs_answer:
+        described = (questions.describe(call, question.goal) for question in each)
+        found = [
+            one | {k: names[k] for k in ("answer", "incorrect")}
+            for one, names in zip(found, described, strict=True)
+        ]
+    fields = iter(found)
     results: list[Any] = []
     for question, line in zip(asked, halves, strict=True):
         own = []
@@ -153,7 +159,10 @@ def explain(call: Call, asked: Sequence[Question], method: Chosen) -> list[Any]:
             own = [sums.added(own, side_by_side=True)]
         elif question.wholes:
             parts = iter(own)
-            own = [sums.added([next(parts) for _ in whole.picks]) for whole in question.wholes]
+            own = [
+                sums.added([next(parts) for _ in whole.picks], answer=whole.label)
+                for whole in question.wholes
+            ]
         results.append(Batch(own) if question.many else own[0])
     return results
 

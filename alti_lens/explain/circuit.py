@@ -8,21 +8,20 @@ from typing import Any
 
 import torch
 
-from alti_lens.calls.call import Call
-from alti_lens.errors import AltiError, check_choice, check_count
-from alti_lens.host.adapters import adapt
-from alti_lens.host.interventions.edges import SplitModel
-from alti_lens.results.combining import common_tokens
-from alti_lens.results.grouping import Grouping
-from alti_lens.text.positions import Padded, Row
-
 from ..baselines import edges as by_edge
 from ..baselines import trials
 from ..calls import memory, pairs, questions
+from ..calls.call import Call
 from ..calls.questions import Question
+from ..errors import AltiError, check_choice, check_count
+from ..host.adapters import adapt
+from ..host.interventions.edges import SplitModel
 from ..results.circuit import Circuit, heads_of
+from ..results.combining import common_tokens
+from ..results.grouping import Grouping
 from ..results.intervals import RunningMean
 from ..text import inputs
+from ..text.positions import Padded, Row
 from .logit import Answer
 
 METHODS = ("secants", "attribution-patching", "eap-ig", "activation-patching", "routes")
@@ -161,7 +160,7 @@ class Task:
 
     def about(self, tokens: Any) -> dict[str, Any]:
         """Give the fields that a circuit and its test both have."""
-        info = self.call.about(self.asked[0].row)["info"]
+        written, info = self.call.about(self.asked[0].row).values()
         described = questions.describe(self.call, self.asked[0].goal)
         objective = "logit" if described["incorrect"] is None else "logit difference"
         objective = {"logprob": "log-probability", "function": "metric"}.get(
@@ -170,7 +169,7 @@ class Task:
         return {
             "objective": objective,
             "n_rows": len(self.asked),
-            "_prompt": "".join(self.call.vocabulary.tokens_of(self.asked[0].row).pieces),
+            "_prompt": written.text(k for k in range(len(written)) if written.authors[k]),
             "_tokens": tokens,
             "info": replace(info, bos=info.bos and not tokens.names),
         }

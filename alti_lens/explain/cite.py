@@ -145,7 +145,6 @@ def explain(call: Call, case: Answered, method: str | None, trials: Trials = Non
         _names=case.names,
         _statements=tuple(case.sentences.texts[case.reasoning :]),
         _said=tuple(row for some in rows for row in some),
-        _lengths=tuple(map(len, rows)),
         _asked=case.asked,
         _authors=tuple(authors[group[0]] if group else "" for group in case.sources.groups),
         _target=call.vocabulary.tokens(case.answer),

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from alti_lens.errors import log
-from alti_lens.results.grouping import zero_first
+from ..errors import log
+from ..results.grouping import zero_first
 
 from ..baselines import BASELINES, trials
 from ..baselines.patching import Circuit, Contrast

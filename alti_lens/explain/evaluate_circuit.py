@@ -11,10 +11,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from alti_lens.calls.call import Call
-from alti_lens.errors import AltiError, check_choice
-from alti_lens.host.adapters import adapt
-from alti_lens.trace.graph import head_name
+from ..calls.call import Call
+from ..errors import AltiError, check_choice
+from ..host.adapters import adapt
+from ..trace.graph import head_name
 
 from ..baselines.edges import Ablation
 from ..calls import questions

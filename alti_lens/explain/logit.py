@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.trace.axes import centre
+from ..trace.axes import centre
 
 from ..calls import metrics, questions
 from ..calls.call import Call, Example, collect, cpu_copy, cut, in_order

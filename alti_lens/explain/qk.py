@@ -9,11 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.calls.call import Call, collect, in_order
-from alti_lens.errors import AltiError
-from alti_lens.host.adapters import adapt
-from alti_lens.text.positions import Padded
-from alti_lens.text.tokens import Tokens
+from ..calls.call import Call, collect, in_order
+from ..errors import AltiError
+from ..host.adapters import adapt
+from ..text.positions import Padded
+from ..text.tokens import Tokens
 
 from ..calls.questions import Goal, Question
 from ..host.interventions.scores import score_and_directions

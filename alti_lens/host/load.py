@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from alti_lens.errors import log
+from ..errors import log
 
 from .. import compat
 from ..compat import version

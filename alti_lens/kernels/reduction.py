@@ -17,8 +17,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from alti_lens.errors import log
-from alti_lens.kernels.patterns import is_recent_card
+from ..errors import log
+from .patterns import is_recent_card
 
 from ..errors import check_choice
 from ..trace import Pattern, Stream

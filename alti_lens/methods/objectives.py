@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from alti_lens.trace.axes import centre
+from ..trace.axes import centre
 
 from ..kernels.matmul import times
 from ..trace import Objective, Readout, Stream

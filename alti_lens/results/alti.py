@@ -1,19 +1,18 @@
 """The result of `al.alti`."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.results.grouping import zero_first
-
 from ..errors import AltiError
 from ..methods.rollout import rollout
-from ..views import scenes, text
-from ..views.panels import Heatmap, Multiples, Panel, Strip
-from .base import Shares, axes
-from .grouping import Grouping, Spans, after_first, without_first
+from ..views import text
+from ..views.panels import Bars, Heading, Heatmap, Link, Multiples, Panel, Strip
+from .base import SINK_NOTE, Shares, axes, quoted
+from .grouping import Grouping, Spans, after_first, without_first, zero_first
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -154,16 +153,50 @@ class AltiResult(Shares):
         # The rollout of a mean is not the mean of the rollouts.
         return replace(self, _rollout=self.rollout())
 
+    def _heading(self) -> Heading:
+        subject = "the text" if self.pos is None else quoted(text.labels(self._tokens)[self.pos])
+        name, share = self._leader(self.scores)
+        answer = f"Mostly {name}, with a share of {share:.2f}."
+        if self._is_difference:
+            answer = f"{name} gains most, by {share:.2f}."
+        return Heading(f"Which tokens is {subject} made of?", answer, self._excerpt, "share of 1")
+
     def _view_tokens(self) -> list[Panel]:
-        names = text.labels(self._tokens)
-        title = "ALTI" if self.pos is None else f"ALTI: what '{names[self.pos]}' draws on"
-        if self._sink is not None:
-            title += f" (the sink holds {self.sink:.2f})"
+        note = "Each token's share in the last layer's vector, by ALTI through all layers."
         scale = self._scale(self.scores, own=self.pos)
-        return [
-            Strip(title, self._tokens, self.scores, scale),
-            *self._edits_strip("Your edits' shares", scale),
-        ]
+        panels: list[Panel] = [Strip("Input", self._tokens, self.scores, scale, note=note)]
+        others = {} if self._sink is None else {"sink": self.sink}
+        if self.edits:
+            others[f"your edits at {', '.join(self.edits)}"] = torch.stack(
+                [*self.edits.values()]
+            ).sum()
+        if others:
+            note = SINK_NOTE if "sink" in others else ""
+            panels.append(
+                Bars(
+                    "No token's",
+                    [*map(text.visible, others)],
+                    torch.stack([*others.values()]),
+                    note=note,
+                )
+            )
+        return panels
+
+    def _page(self) -> tuple[list[Panel], list[Link]]:
+        panels: Any = self._view_tokens()
+        # A merged or subtracted row no longer says what the sink and the edits hold.
+        knows_rest = len(panels) > 1 and not self.info.derived
+        link = Link(
+            panels[0],
+            panels[0],
+            self.rollout(),
+            "What {} is made of",
+            averages=True,
+            layers=None if self.info.derived else self.layers,
+            rest=panels[-1] if knows_rest else None,
+            has_sink=self._has_sink_column,
+        )
+        return panels, [link]
 
     def _view_rollout(self) -> list[Panel]:
         values, names, title = (
@@ -190,17 +223,3 @@ class AltiResult(Shares):
         scale = replace(scales[len(scales) // 2], clipped=True)
         labels, names = [f"layer {k}" for k in range(len(scales))], text.labels(self._tokens)
         return [Multiples("Each layer, on the same axes", labels, self.layers, names, names, scale)]
-
-    def _scene(self, room: int) -> scenes.Scene:
-        layers = [] if self.layers is None else list(self.layers)
-        for_whole = max(room // 3, room // (len(layers) + 1))
-        return {
-            "kind": "flow",
-            "text": scenes.passage(self._tokens),
-            "whole": scenes.packed(self.rollout(), for_whole),
-            "layers": [scenes.packed(m, (room - for_whole) // len(layers)) for m in layers],
-            "windows": not self.info.derived,
-            "bos": self.info.bos and not self.info.derived,
-            "signed": self._is_difference,
-            "pos": len(self._tokens) - 1 if self.pos is None else self.pos,
-        }

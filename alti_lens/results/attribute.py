@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor
 
-from ..views import scenes, text
-from ..views.panels import Panel, Strip
-from .base import Scored, axes
+from ..views.panels import Heading, Panel, Strip
+from .base import Scored, axes, quoted
 from .grouping import Grouping, Spans, after_first
 
 
@@ -22,6 +21,8 @@ class Attribution(Scored):
 
     scores: Float[Tensor, " src"]
     method: str
+    answer: str | None = None  # What is explained, for a method that needs an answer.
+    incorrect: str | None = None
     # For frozen-linear: the objective, and the part of it that comes from no token.
     logit: Float[Tensor, ""] | None = None
     bias: Float[Tensor, ""] | None = None
@@ -71,15 +72,19 @@ class Attribution(Scored):
         rest = after_first(self._tokens)
         return self._derive("without_bos", scores=self.scores[1:].clone(), bias=bias, _tokens=rest)
 
+    def _heading(self) -> Heading:
+        name, score = self._leader(self.scores)
+        answer = f"{name} matters most, with {score:.3g}."
+        if self.logit is not None and self.bias is not None:
+            answer += f" Tokens give {self.scores.sum():.2f} of {self.logit:.2f}, biases the rest."
+        subject = "the prediction" if self.answer is None else quoted(self.answer)
+        subject += "" if self.incorrect is None else f" over {quoted(self.incorrect)}"
+        question = f"Which tokens matter for {subject}, by {self.method}?"
+        return Heading(question, answer, self._excerpt, f"{self.method} score")
+
     def _view_tokens(self) -> list[Panel]:
         scale = self._scale(self.scores, bool((self.scores < 0).any()))
-        title = text.visible(self.method)
-        if self.logit is not None and self.bias is not None:
-            title += f": {self.logit:.2f} = tokens {self.scores.sum():.2f}, biases {self.bias:+.2f}"
         return [
-            Strip(title, self._tokens, self.scores, scale),
+            Strip("Input", self._tokens, self.scores, scale),
             *self._edits_strip("Your edits, among the biases", scale),
         ]
-
-    def _scene(self, room: int) -> scenes.Scene:
-        return scenes.strips([panel for panel in self._view_tokens() if isinstance(panel, Strip)])

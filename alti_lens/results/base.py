@@ -1,5 +1,6 @@
 """What every result has: its tokens, its settings, and arithmetic with its own kind."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -9,15 +10,16 @@ from torch import Tensor
 
 from ..errors import AltiError, check_choice, check_count
 from ..text.tokens import Tokens
-from ..views import text
+from ..views import scenes, text
 from ..views.colours import Scale
-from ..views.panels import Panel, Picture, Strip
+from ..views.panels import Heading, Link, Panel, Picture, Strip
 from .combining import combine
 from .edits import ByHook
 from .info import Info
 from .shown import Shown
 
 R = TypeVar("R", bound="Result")
+SINK_NOTE = "The sink is the first position, where idle heads rest whatever token stands there."
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -85,10 +87,46 @@ class Result(Shown):
             else [check_choice("view", view, self._VIEWS)]
         )
         panels = [panel for name in names for panel in getattr(self, f"_view_{name}")()]
-        return Picture(panels, self._caption())
+        return Picture(panels, self._caption(), self._heading())
 
-    def _scene(self, room: int) -> Any:
-        return {}
+    def _scene(self, view: str | None, room: int) -> scenes.Scene:
+        panels, links = self._page()
+        if view is not None:
+            titles = {panel.title for panel in self._picture(view).panels}
+            panels = [panel for panel in panels if panel.title in titles] or self._picture(
+                view
+            ).panels
+        return scenes.of_picture(Picture(panels, self._caption(), self._heading(), links), room)
+
+    def _page(self) -> tuple[list[Panel], list[Link]]:
+        """Give the panels of the interactive page, and what a selection in each does."""
+        return [*filter(scenes.can_draw, self._picture(None).panels)], []
+
+    @abstractmethod
+    def _heading(self) -> Heading:
+        """Give the question that this result answers, and its answer in a sentence."""
+
+    def _title(self) -> str:
+        return text.visible(self._heading().question)
+
+    def _row_name(self) -> str:
+        """Tell this result from the others of a batch."""
+        answer = getattr(self, "answer", None)
+        return f"{self._excerpt[-48:]} \u2192 {answer}" if answer else self._excerpt
+
+    @property
+    def _excerpt(self) -> str:
+        """The input as its user wrote it, shortened in the middle."""
+        tokens = self._tokens
+        words = " ".join(tokens.text(k for k in range(len(tokens)) if tokens.authors[k]).split())
+        return words if len(words) <= 160 else f"{words[:70]} \u2026 {words[-85:]}"
+
+    def _leader(self, scores: Tensor) -> tuple[str, float]:
+        """Name the written character or token with the highest score, in quotes, and give that."""
+        strip = Strip("", self._tokens, scores, Scale(0, 1)).by_character()
+        written = [k for k, author in enumerate(strip.tokens.authors) if author] or [0]
+        best = max(written, key=lambda k: float(strip.values[k]))
+        return quoted(strip.tokens.pieces[best]), float(strip.values[best])
 
     def _caption(self) -> str:
         info = self.info
@@ -213,3 +251,7 @@ class Shares(Scored):
 
 def axes(**shapes: str) -> dict[str, list[str]]:
     return {name: shape.split() for name, shape in shapes.items()}
+
+
+def quoted(words: str) -> str:
+    return f"\u201c{text.clipped(words, 60) or text.visible(words)}\u201d"

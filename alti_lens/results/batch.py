@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import AltiError
+from ..views import text
 from ..views.panels import Bars, Picture
 from ..views.scenes import Scene
 from .base import Result, Scored, Shares
@@ -207,7 +208,7 @@ class Batch(Shown, Sequence[T]):
         ):
             raise AltiError("Only results of alti_logit and attribute add up. Use mean().")
         total = combine(results, lambda values: sum(values[1:], values[0]), "sum")
-        if hasattr(total, "answer") and len({result._tokens for result in results}) == 1:
+        if getattr(total, "answer", None) and len({result._tokens for result in results}) == 1:
             total = replace(total, answer="".join(result.answer for result in results))
         return total
 
@@ -255,12 +256,21 @@ class Batch(Shown, Sequence[T]):
         shown = f"the first {_SHOWN} of " if len(self) > _SHOWN else ""
         return Picture(panels, f"{pictures[0].caption} · {shown}{len(self)} results")
 
-    def _scene(self, room: int) -> Scene:
+    def _scene(self, view: str | None, room: int) -> Scene:
         results: Any = self[:_STEPPED]
         if len(self) == 1:
-            return results[0]._scene(room)
-        scenes = [result._scene(room // len(results)) for result in results]
-        return {"kind": "batch", "scenes": scenes, "count": len(self)}
+            return results[0]._scene(view, room)
+        scenes = [result._scene(view, room // len(results)) for result in results]
+        names = [text.clipped(result._row_name(), 70) for result in results]
+        return {"kind": "batch", "scenes": scenes, "names": names, "count": len(self)}
+
+    def _title(self) -> str:
+        first: Any = self[0]
+        return first._title() if len(self) == 1 else f"{len(self)} results: {first._title()}"
+
+    def _row_name(self) -> str:
+        first: Any = self[0]
+        return first._row_name()
 
     def _caption(self) -> str:
         results: Any = self[:_STEPPED]

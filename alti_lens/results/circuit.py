@@ -10,13 +10,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.errors import AltiError, check_choice, check_count
-from alti_lens.views.colours import Scale
-
 from .. import files
+from ..errors import AltiError, check_choice, check_count
 from ..trace.graph import ROLES, Graph, head_name, mib_name
 from ..views import text
-from ..views.panels import Diagram, Heatmap, Line, Panel, head_map, numbered
+from ..views.colours import Scale
+from ..views.panels import Diagram, Heading, Heatmap, Line, Panel, head_map, numbered
 from .base import Result, axes
 from .intervals import with_bounds
 
@@ -279,7 +278,9 @@ class Circuit(Result):
                 )
             )
         return Diagram(
-            title=f"The {len(edges)} strongest edges. A dashed one lowers the {self.objective}",
+            title="The strongest edges",
+            shown=min(len(edges), _DRAWN),
+            note=f"Each edge's part of the gap. A dashed one lowers the {self.objective}.",
             lines=lines,
             across=(
                 -0.8,
@@ -290,8 +291,17 @@ class Circuit(Result):
             axes=("layer", "head"),
         )
 
+    def _heading(self) -> Heading:
+        (best,) = self.top(1)
+        answer = (
+            f"Corrupting {self.n_rows} prompt(s) lowers it by {self.gap:.2f}. By {self.method}, "
+            f"the strongest edge is {best.sender} \u2192 {best.receiver}, with {best.score:.2f}."
+        )
+        unit = "share of a receiver's input" if self.method == "routes" else self.objective
+        return Heading(f"Which edges carry the {self.objective}?", answer, self._prompt, unit)
+
     def _view_graph(self) -> list[Panel]:
-        return [self._diagram(_DRAWN)]
+        return [self._diagram(_MOST_DRAWN)]
 
     def _view_heads(self) -> list[Panel]:
         is_whole = not self.heads.isnan().any()

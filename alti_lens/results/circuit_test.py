@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..methods.circuits import area
-from ..views.panels import Diagram, Line, Panel
+from ..views.panels import Diagram, Heading, Line, Panel
 from .base import Result, axes
 from .intervals import with_bounds
 
@@ -100,6 +100,16 @@ class CircuitTest(Result):
 
     def _axis_names(self, axis: str) -> list[Any] | None:
         return list(self.fractions)
+
+    def _heading(self) -> Heading:
+        sizes = sorted(zip(self.n_edges, self.faithfulness.tolist(), strict=True))
+        count, kept = next((size for size in sizes if size[1] >= 0.9), sizes[-1])
+        answer = f"{count:,} edges keep {kept:.0%} of it, on {self.n_rows} prompt(s)."
+        answer += "" if self.cmd is None else f" The CMD is {self.cmd:.3f}."
+        question = f"How much of the {self.objective} does the circuit keep?"
+        return Heading(
+            question, answer, self._prompt, "faithfulness, 0 with no edges and 1 with all"
+        )
 
     def _view_curve(self) -> list[Panel]:
         sizes = [math.log10(max(fraction, 1e-4)) for fraction in self.fractions]

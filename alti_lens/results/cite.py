@@ -9,14 +9,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from alti_lens.errors import check_choice
-
-from ..errors import AltiError, check_count
+from ..errors import AltiError, check_choice, check_count
 from ..text.tokens import USER, Span, Tokens
-from ..views import scenes, text
+from ..views import text
 from ..views.colours import Scale
-from ..views.panels import Heatmap, Panel, Strip
-from .base import Ranked, Result, axes
+from ..views.panels import Bars, Heading, Heatmap, Link, Panel, Strip
+from .base import Ranked, Result, axes, quoted
+
+_FOOTNOTES, _MINOR = 3, 0.1  # The most for a statement, and the least part of its best score.
 
 
 class Cited(Ranked):
@@ -56,7 +56,6 @@ class Citations(Result):
 
     incorrect: str | None = None  # the answer whose scores were subtracted
     _measured: Float[Tensor, "statement source"] | None = None  # Format 2 did not record it.
-    _lengths: tuple[int, ...] | None = None  # of each statement, in tokens
     _authors: tuple[str, ...] = ()  # of each source, as in `Tokens`
     _asked: str = ""  # the prompt's final question
 
@@ -227,47 +226,71 @@ class Citations(Result):
         texts = {"source": self._sources, "statement": self._statements}
         return Tokens.of_names(texts[axis]) if axis in texts else self._target
 
-    def _passage(self) -> Tokens:
-        """The sources as running text, one a line."""
-        notes = ("" if is_measured else " (estimate)" for is_measured in self.measured.all(0))
-        lines = (
-            f"[{name}] {' '.join(source.split())}{note}\n"
-            for name, source, note in zip(self.names, self._sources, notes, strict=True)
+    def _heading(self) -> Heading:
+        (best,) = self.top(1)
+        subject = quoted(" ".join(self._statements))
+        subject += "" if self.incorrect is None else f" over {quoted(self.incorrect)}"
+        answer = f"Mostly on {quoted(best.source)}, with {best.score:.2f}"
+        answer += "." if best.measured else ", an estimate."
+        unit = (
+            "log-probability lost"
+            if self.method.startswith(("removal", "delete"))
+            else f"{self.method} score"
         )
-        tokens = Tokens.of_names(list(lines))
-        return replace(tokens, pieces=tokens.strings)
+        question = f"What does the answer {subject} rest on?"
+        return Heading(
+            question,
+            answer if best.score > 0 else "On no source.",
+            self._asked or self._excerpt,
+            unit,
+        )
+
+    def _source_labels(self) -> list[str]:
+        """Number the sources as footnotes, each with its file's name."""
+        labels = []
+        for k, (source, is_measured) in enumerate(
+            zip(self._sources, self.measured.all(0), strict=True)
+        ):
+            name = f" {self._names[k]}:" if self._names else ""
+            labels.append(
+                text.visible(
+                    f"[{k}]{'' if is_measured else ' (estimate)'}{name} {' '.join(source.split())}"
+                )
+            )
+        return labels
 
     def _view_sources(self) -> list[Panel]:
-        scores, said = self.scores.sum(0), Tokens.of_names(self._statements)
-        panels: list[Panel] = [
-            Strip("Each statement's support", said, self.support, Scale.of(self.support, True)),
+        lines = []
+        for k, statement in enumerate(self._statements):
+            ranked = self.top(_FOOTNOTES, k)
+            cited = (one for one in ranked if one.score > _MINOR * ranked[0].score > 0)
+            lines.append(f"{statement} {''.join(f'[{one.position}]' for one in cited)}".strip())
+        support = "Each statement's support: what it loses, for each token, without its sources."
+        lost = f"What the answer loses without each source, by {self.method}."
+        return [
             Strip(
-                f"The answer's sources, by {self.method}",
-                self._passage(),
-                scores,
-                Scale.of(scores, True),
+                "Statements",
+                Tokens.of_names(lines),
+                self.support,
+                Scale.of(self.support, True),
+                True,
+                support,
             ),
+            Bars("Sources", self._source_labels(), self.scores.sum(0), note=lost, is_ranked=True),
         ]
-        return panels
 
     def _view_statements(self) -> list[Panel]:
         rows = [text.clipped(statement, 32) for statement in self._statements]
-        notes = ("" if is_measured else " (estimate)" for is_measured in self.measured.all(0))
-        columns = [text.visible(name) + note for name, note in zip(self.names, notes, strict=True)]
-        scale = Scale.of(self.scores, True)
-        return [Heatmap("By statement", self.scores, rows, columns, scale, ("", "source"))]
+        columns = [text.clipped(label, 28) for label in self._source_labels()]
+        scale, axes = Scale.of(self.scores, True), ("statement", "source")
+        return [Heatmap("By statement", self.scores, rows, columns, scale, axes)]
 
-    def _scene(self, room: int) -> scenes.Scene:
-        labels = (text.clipped(statement, 48) for statement in self._statements)
-        return {
-            "kind": "answer",
-            "title": f"Citations, by {self.method}",
-            "source": scenes.passage(self._passage()),
-            "answer": scenes.passage(self._target) | {"sinks": []},
-            "matrix": scenes.packed(self._by_token, room),
-            "along": scenes.numbers(self._by_token.sum(1)),
-            "scored": self._said,
-            "adds": True,
-            "signed": True,
-            "statements": list(zip(labels, self.support.tolist(), strict=True)),
-        }
+    def _page(self) -> tuple[list[Panel], list[Link]]:
+        statements, sources = self._view_sources()
+        along, note = self._by_token.sum(1), "What each token loses, summed over the sources."
+        words = Strip("Words of the answer", self._target, along, Scale.of(along, True), note=note)
+        return [statements, sources, words], [
+            Link(statements, sources, self.scores, "What {} loses without each source"),
+            Link(words, sources, self._by_token, "What {} loses without each source"),
+            Link(sources, words, self._by_token.T, "What each token loses without {}"),
+        ]

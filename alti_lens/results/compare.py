@@ -8,9 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError, check_choice, check_count
-from ..views import scenes, text
+from ..views import text
 from ..views.colours import Scale
-from ..views.panels import Heatmap, Panel
+from ..views.panels import Heading, Heatmap, Link, Panel, Scatter, head_map
 from .base import Result, axes
 from .grouping import head_labels
 
@@ -239,15 +239,29 @@ class Comparison(Result):
             )
         return panels
 
-    def _scene(self, room: int) -> scenes.Scene:
-        def unit(labels: list[str], scores: Tensor) -> dict[str, Any]:
-            given = zip(map(text.visible, self.methods), scores, strict=True)
-            rows = [(name, scenes.numbers(u)) for name, u in given if not u.isnan().all()]
-            return {"labels": labels, "scores": rows}
+    def _heading(self) -> Heading:
+        leaders = self.table("heads").abs().idxmax()
+        answer = ", ".join(f"{head} by {method}" for method, head in leaders.items())
+        question = "Do the methods agree on the heads and tokens that matter?"
+        return Heading(
+            question, f"The largest head is {answer}.", self._excerpt, "each method's own"
+        )
 
-        return {
-            "kind": "compare",
-            "layers": self.head_scores.shape[1],
-            "heads": unit(head_labels(*self.head_scores.shape[1:]), self.head_scores),
-            "tokens": unit(text.numbered_labels(self._tokens), self.token_scores),
-        }
+    def _page(self) -> tuple[list[Panel], list[Link]]:
+        panels: list[Panel] = []
+        for unit, labels, scores in (
+            ("heads", head_labels(*self.head_scores.shape[1:]), self.head_scores.flatten(1)),
+            ("tokens", text.numbered_labels(self._tokens), self.token_scores),
+        ):
+            given = [k for k, row in enumerate(scores) if not row.isnan().all()]
+            methods = [text.visible(self.methods[k]) for k in given]
+            panels.append(
+                Scatter(f"Two methods' scores for the {unit}", labels, methods, scores[given])
+            )
+        maps = zip(self.methods, self.head_scores, strict=True)
+        heads = [
+            head_map(f"Heads by {text.visible(name)}", u, True)
+            for name, u in maps
+            if not u.isnan().all()
+        ]
+        return [panels[0], self._view_heads()[1], *heads, panels[1]], []

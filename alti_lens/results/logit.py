@@ -6,14 +6,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.trace.graph import head_name
-
 from ..errors import AltiError
-from ..text.tokens import Tokens
-from ..views import scenes, text
-from ..views.colours import Scale
-from ..views.panels import Heatmap, Panel, Strip, head_map, numbered
-from .base import Scored, axes
+from ..trace.graph import head_name
+from ..views import text
+from ..views.panels import Bars, Heading, Heatmap, Link, Panel, Strip, head_map, numbered
+from .base import SINK_NOTE, Scored, axes, quoted
 from .grouping import REST, Grouping, Spans, after_first, head_labels, top_heads
 
 Scalar = Float[Tensor, ""]
@@ -209,37 +206,50 @@ class LogitResult(Scored):
             n_source=max(0, self.n_source - 1),
         )
 
-    def _view_tokens(self) -> list[Panel]:
-        question = f"'{self.answer}'" + (f" over '{self.incorrect}'" if self.incorrect else "")
-        question = f"the log-probability of {question}" if self.metric == "logprob" else question
-        question = self.answer if self.metric == "function" else question
-        if self.probability is not None and not self._is_difference:
-            question += f" (p = {self.probability:.3g})"
-        place, cap = f" at {self.at}" * bool(self.at), " before the soft cap" * bool(self.soft_cap)
-        edited = sum(self.edits.values())
-        edits = f"edits {edited:+.2f}, " * bool(self.edits)
-        sink = "" if self._sink is None else f"sink {self.sink:+.2f}, "
-        title = text.visible(
-            f"ALTI-Logit for {question}{place}: {self.logit:.2f}{cap} = tokens "
-            f"{self.scores.sum():.2f}, MLPs {self.mlp.sum():+.2f}, {edits}"
-            f"{sink}biases {self.bias - edited - self.sink:+.2f}"
+    def _heading(self) -> Heading:
+        subject = quoted(self.answer) + (
+            f" over {quoted(self.incorrect)}" if self.incorrect else ""
         )
-        return [Strip(title, self._tokens, self.scores, self._scale(self.scores, True))]
+        unit = "logit difference" if self.incorrect else "logit"
+        if self.metric:
+            unit = "log-probability" if self.metric == "logprob" else "value"
+            subject = self.answer if self.metric == "function" else subject
+        place = f" at {self.at}" if self.at else ""
+        name, score = self._leader(self.scores)
+        cap = " before the soft cap" if self.soft_cap else ""
+        answer = (
+            f"Of the tokens, {name} adds most: {score:.2f}, to a {unit} of {self.logit:.2f}{cap}."
+        )
+        if self.probability is not None and not self._is_difference:
+            answer += f" The probability is {self.probability:.3g}."
+        return Heading(f"Why {subject}{place}?", answer, self._excerpt, unit)
+
+    def _view_tokens(self) -> list[Panel]:
+        note = (
+            "What the heads add by reading each position, routed: traced back through the lower "
+            "layers to the input tokens that this position was made of."
+        )
+        return [
+            Strip("Input", self._tokens, self.scores, self._scale(self.scores, True), note=note)
+        ]
 
     def _view_terms(self) -> list[Panel]:
-        """The parts that reach no token."""
-        rest = (self.bias - sum(self.edits.values()))[None]
-        values = torch.cat([self.mlp, *(part[None] for part in self.edits.values()), rest])
-        names = [*(f"MLP{layer}" for layer in range(len(self.mlp))), *self.edits, "biases"]
-        scale = Scale.of(torch.cat([self.scores, values[:-1]]), True)
+        terms = {"tokens": self.scores.sum(), "MLPs": self.mlp.sum()}
+        terms |= {f"your edit at {text.visible(name)}": part for name, part in self.edits.items()}
+        terms |= {} if self._sink is None else {"sink": self.sink}
+        terms |= {"biases": self.bias - sum(self.edits.values()) - self.sink, "= all": self.logit}
+        notes = [] if self._sink is None else [SINK_NOTE]
+        note = " ".join([*notes, "Biases are constants that belong to no token.", self._advice()])
+        mlps = [f"MLP{layer}" for layer in range(len(self.mlp))]
         return [
-            Strip(self._advice() or "What reaches no token", Tokens.of_names(names), values, scale)
+            Bars("The whole", list(terms), torch.stack([*terms.values()]), note=note.strip()),
+            Bars("Each MLP", mlps, self.mlp, is_ranked=True),
         ]
 
     def _advice(self) -> str:
         if self.mlp.sum().abs() <= max(self.scores.sum().abs(), self.logit.abs() / 2):
             return ""
-        return 'MLPs hold most of it. al.attribute(..., method="frozen-linear") traces them too'
+        return 'MLPs hold most of it. al.attribute(..., method="frozen-linear") traces them too.'
 
     def _view_layers(self) -> list[Panel]:
         title, values = "Each layer's attention, routed to the input", self.by_layer
@@ -247,35 +257,31 @@ class LogitResult(Scored):
         return [Heatmap(title, values, *labels, self._scale(values, True), axes, self.n_source)]
 
     def _view_heads(self) -> list[Panel]:
+        note = "What each head writes directly towards the answer."
         if not self.n_source:
-            return [head_map("Each head's direct effect", self.heads, True)]
+            return [head_map("Heads", self.heads, True, note)]
         cross, own = (side.sum(-1) for side in self.direct.tensor_split([self.n_source], -1))
         return [
-            head_map("Cross-attention heads", cross, True),
-            head_map("Self-attention heads", own, True),
+            head_map("Cross-attention heads", cross, True, f"{note} These read the source."),
+            head_map("Self-attention heads", own, True, f"{note} These read the output so far."),
         ]
 
-    def _scene(self, room: int) -> scenes.Scene:
-        direct, heads = self.direct, self.direct.sum(-1) + self.patched
-        layers, count = self.patched.shape
-        names = [f"H{head}" for head in range(count)]
-        if self.n_source:  # Cross-attention's heads stand beside those of self-attention.
-            is_source = torch.arange(len(self._tokens), device="cpu") < self.n_source
-            direct = torch.cat([direct * ~is_source, direct * is_source], 1)
-            heads, names = direct.sum(-1), names + [f" cross {name}" for name in names]
-        edits = {text.visible(name): part for name, part in self.edits.items()}
-        terms = {"tokens": self.scores.sum()}
-        terms |= {f"MLP{layer}": part for layer, part in enumerate(self.mlp)} | edits
-        terms |= {"biases": self.bias - sum(edits.values()), "= the logit": self.logit}
-        return {
-            "kind": "logit",
-            "title": self._view_tokens()[0].title,
-            "text": scenes.passage(self._tokens),
-            "scores": scenes.numbers(self.scores),
-            "routed": scenes.packed(self.by_layer, room // 5),
-            "direct": scenes.packed(direct.flatten(0, 1), 4 * room // 5),
-            "labels": [f"L{layer}{name}" for layer in range(layers) for name in names],
-            "heads": scenes.numbers(heads),
-            "terms": [(name, float(part)) for name, part in terms.items()],
-            "advice": self._advice(),
-        }
+    def _page(self) -> tuple[list[Panel], list[Link]]:
+        (tokens,), maps = self._view_tokens(), self._view_heads()
+        by_layer = torch.cat([(self.scores - self.by_layer.sum(0))[None], self.by_layer])
+        names = ["embedding", *(f"layer {k}" for k in range(len(self.by_layer)))]
+        layers = Bars(
+            "By layer",
+            names,
+            by_layer.sum(1),
+            note="The tokens' scores, by the layer that read them.",
+        )
+        links = [Link(tokens, layers, by_layer.T, "The score of {}, by the layer that read it")]
+        is_source = torch.arange(len(self._tokens), device="cpu") < self.n_source
+        for heads, side in zip(maps, (is_source, ~is_source)[-len(maps) :], strict=True):
+            direct = (self.direct * side).flatten(0, 1)
+            links.append(
+                Link(heads, tokens, direct, "What {} reads from each position, not routed")
+            )
+            links.append(Link(tokens, heads, direct.T, "What each head reads from {}, not routed"))
+        return [tokens, *maps, *self._view_terms(), layers], links

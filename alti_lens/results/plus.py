@@ -7,16 +7,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.results.grouping import zero_first
-
 from ..errors import AltiError
 from ..methods.plus import coverage, metrics, pooled
 from ..text.tokens import Span, Tokens
-from ..views import scenes, text
+from ..views import panels, text
 from ..views.colours import Scale
-from ..views.panels import Heatmap, Panel, Strip
-from .base import Shares, axes
-from .grouping import Grouping, Spans, after_first, without_first
+from ..views.panels import Heading, Heatmap, Panel, Strip
+from .base import SINK_NOTE, Shares, axes, quoted
+from .grouping import Grouping, Spans, after_first, without_first, zero_first
 
 
 class Link(NamedTuple):
@@ -325,16 +323,37 @@ class PlusResult(Shares):
             **NO_LAYERS,
         )
 
+    def _heading(self) -> Heading:
+        name, share = self._leader(self.scores)
+        answer = f"The source has a share of {self.scores.sum():.2f}. {name} leads: {share:.2f}."
+        if self._is_difference:
+            answer = f"The source's share differs by {self.scores.sum():.2f}."
+        question = f"How far does {quoted(self.target_text)} rest on its source?"
+        return Heading(question, answer, self._excerpt, "share of 1")
+
     def _view_tokens(self) -> list[Panel]:
         scores, share = self.scores, self.share()
         scale = Scale.of(share, True) if self._is_difference else Scale(0, 1)
-        mean = f"mean {share[self.n_forced :].mean():.2f}"
+        note = "Each token's share from the source. The rest is from the answer so far"
+        note += "." if self._sink is None else f", or the sink's. {SINK_NOTE}"
         return [
-            Strip("ALTI+: each source token's share", self._tokens, scores, self._scale(scores)),
+            Strip("Answer", self._target, share, scale, is_rate=True, note=note),
             Strip(
-                f"Each target token's share from the source ({mean})", self._target, share, scale
+                "Source",
+                self._tokens,
+                scores,
+                self._scale(scores),
+                note="Each token's mean share in the answer.",
             ),
             *self._edits_strip("Your edits' mean shares", scale),
+        ]
+
+    def _page(self) -> tuple[list[Panel], list[panels.Link]]:
+        answer, source, *_ = shown = self._view_tokens()
+        shares = self._without_sink
+        return shown, [
+            panels.Link(answer, source, shares, "Each token's share in {}", averages=True),
+            panels.Link(source, answer, shares.T, "Each token's share from {}"),
         ]
 
     def _view_shares(self) -> list[Panel]:
@@ -343,20 +362,6 @@ class PlusResult(Shares):
         columns, axes = text.labels(self._tokens + self._history), ("target", "source | prefix")
         scale, divider = self._scale(values), len(self._tokens)
         return [Heatmap("Source and prefix", values, rows, columns, scale, axes, divider)]
-
-    def _scene(self, room: int) -> scenes.Scene:
-        return {
-            "kind": "answer",
-            "title": f"ALTI+: the source's mean share is {self.scores.sum():.2f}",
-            "source": scenes.passage(self._tokens),
-            "answer": scenes.passage(self._target) | {"sinks": []},
-            "matrix": scenes.packed(self._without_sink, room),
-            "along": scenes.numbers(self.share()),
-            "scored": list(range(self.n_forced, len(self._target))),
-            "adds": False,
-            "signed": self._is_difference,
-            "statements": [],
-        }
 
 
 NO_LAYERS: dict[str, Any] = dict.fromkeys(("encoder_self", "decoder_self", "cross"))

@@ -6,8 +6,9 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from ..views.panels import Bars, Panel, Strip
-from .base import Result, axes
+from ..views import text
+from ..views.panels import Bars, Heading, Panel, Strip
+from .base import Result, axes, quoted
 
 _SHOWN = 8
 
@@ -59,6 +60,18 @@ class QKResult(Result):
 
     def _axis_names(self, axis: str) -> list[Any] | None:
         return list(self._senders) if axis == "sender" else None
+
+    def _heading(self) -> Heading:
+        names = [quoted(label) for label in text.labels(self._tokens)]
+        rival = "" if self.against is None else f", and not to {names[self.against]}"
+        question = (
+            f"Why does {self.head} attend from {names[self.dest]} to {names[self.src]}{rival}?"
+        )
+        query, key = (self._senders[int(u.argmax())] for u in (self._query, self._key))
+        answer = (
+            f"The score is {self.score:.2f}. {query} adds most to the query, and {key} to the key."
+        )
+        return Heading(question, answer, self._excerpt, "attention score, before the softmax")
 
     def _view_senders(self) -> list[Panel]:
         sides = {"query": self._query, "key": self._key}

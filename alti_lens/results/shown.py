@@ -7,14 +7,13 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from alti_lens.errors import AltiError
-
 from .. import files
+from ..errors import AltiError
 from ..files import PathLike
-from ..views import html, svg
+from ..views import html, scenes, svg
 from ..views import interactive as explorer
 from ..views.panels import Picture
-from ..views.scenes import ROOM, Scene
+from ..views.scenes import Scene
 from . import storage
 
 _OTHER_FORMATS = {
@@ -46,9 +45,9 @@ class Shown(ABC):
         '<div'
         """
         picture = self._picture(view)
-        if not interactive:
+        if not interactive or (view and not all(map(scenes.can_draw, picture.panels))):
             return html.draw(picture)
-        return explorer.draw(self._scene(ROOM) | {"caption": self._caption()}, html.draw(picture))
+        return explorer.draw(self._scene(view, scenes.ROOM), html.draw(picture))
 
     def to_svg(self, view: str | None = None) -> str:
         """The picture as SVG.
@@ -140,7 +139,7 @@ class Shown(ABC):
             # With a byte-order mark, Excel reads it as UTF-8.
             files.write(path, table.to_csv(index=False).encode("utf-8-sig"))
         elif ending in (".html", ".htm"):
-            files.write(path, html.page(self.to_html(interactive=True)))
+            files.write(path, html.page(self.to_html(interactive=True), self._title()))
         elif ending == ".svg":
             files.write(path, self.to_svg())
         elif ending in (".png", ".pdf"):
@@ -162,8 +161,11 @@ class Shown(ABC):
         """`brief` keeps to the first view."""
 
     @abstractmethod
-    def _scene(self, room: int) -> Scene:
+    def _scene(self, view: str | None, room: int) -> Scene:
         """`room` is the bytes that its matrices may take."""
+
+    @abstractmethod
+    def _title(self) -> str: ...
 
     @abstractmethod
     def _caption(self) -> str: ...

@@ -4,19 +4,16 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 import pyarrow as pa
 import torch
 
-from alti_lens.errors import is_out_of_memory
-
 from ..baselines import trials
 from ..calls import citing, metrics, questions
 from ..calls.call import Call
 from ..calls.questions import Question
-from ..errors import AltiError, check_choice, check_count, warn
+from ..errors import AltiError, check_choice, check_count, is_out_of_memory, warn
 from ..explain import alti, attribute, choose, cite, logit, plus
 from ..host.adapters import Host
 from ..host.intercept.metrics import signature
@@ -395,26 +392,13 @@ class Explainer:
         )
 
     def _attributed(self, asked: list[Question]) -> list[Any]:
-        """Give each row's attribution, with the fields of the table that it lacks."""
-        if attribute.METHODS[self.settings.method].needs_answer:
-            asked = [
-                replace(old, goals=new.goals) if old.goal.is_open else old
-                for old, new in zip(asked, trials.with_answers(self.call, asked), strict=True)
-            ]
         results = attribute.explain(self.call, asked, self.settings.method)
-        rows = []
-        for question, result in zip(asked, results, strict=True):
-            result = sums.added(result) if isinstance(result, Batch) else result
-            named = questions.describe(self.call, question.goal)
-            rows.append(
-                SimpleNamespace(
-                    **{name: getattr(result, name) for name in _COMMON},
-                    answer="; ".join(whole.label for whole in question.wholes) or named["answer"],
-                    incorrect=named["incorrect"],
-                    top_score=next((ranked.score for ranked in result.top(1)), 0),
-                )
-            )
-        return rows
+        return [
+            sums.added(one, answer="; ".join(filter(None, (r.answer for r in one))))
+            if isinstance(one, Batch)
+            else one
+            for one in results
+        ]
 
     def _cells(self, result: Any) -> dict[str, Any]:
         """Those that are not a field of the result."""
@@ -426,7 +410,12 @@ class Explainer:
             own = {"top_share": max(ranked, default=0)}
             return own | ({"rollout": result.rollout()} if self.settings.matrices else {})
         if self.settings.method != "cite":
-            return {"answer_token": result.answer, "incorrect_token": result.incorrect}
+            best = next((ranked.score for ranked in result.top(1)), 0)
+            return {
+                "answer_token": result.answer,
+                "incorrect_token": result.incorrect,
+                "top_score": best,
+            }
         return {
             "answer_text": result.answer,
             "asked": result._asked,

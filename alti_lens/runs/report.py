@@ -11,11 +11,12 @@ import torch
 
 from .. import files
 from ..results.grouping import Grouping
+from ..text.positions import Row
 from ..text.tokens import Tokens
 from ..text.vocabulary import Vocabulary
 from ..views import html, interactive, scenes, text
 from ..views.colours import Scale
-from ..views.panels import Strip
+from ..views.panels import Heading, Picture, Strip
 from .explainer import MATRIX_COLUMNS
 from .folder import Folder
 from .screening import ranked_by
@@ -34,7 +35,12 @@ Cells = dict[str, Any]
 
 
 def summarise(
-    folder: Folder, shards: int, method: str, vocabulary: Vocabulary, flags: dict[str, Any]
+    folder: Folder,
+    shards: int,
+    method: str,
+    model: str,
+    vocabulary: Vocabulary,
+    flags: dict[str, Any],
 ) -> dict[str, Any]:
     column, high_is_bad, called = _RANKING.get(method, ("top_score", False, "lowest top scores"))
     if method == "alti-plus":
@@ -71,10 +77,18 @@ def summarise(
         summary["worst"] = [_in_words(row, column) for row in highest[:_PRINTED]]
     worst, best = (highest, lowest) if high_is_bad else (lowest, highest)
     listed = list({row["row"]: row for row in worst + best[::-1]}.values())
-    title = f"{rows:,} rows, {failed:,} failed. The {called} come first."
+    has_contrast = any(row.get("incorrect_token") for row in listed)
+    measure = "logit difference" if column == "logit" and has_contrast else column.replace("_", " ")
+    settings = (folder.manifest() or {})["settings"]
+    if column == "logit" and settings["metric"]:
+        measure = "log-probability" if settings["metric"] == "logprob" else "metric"
+    called = f"lowest values of the {measure}" if column == "logit" else called
+    answer = f"{rows:,} rows, of which {failed:,} failed. The {called} come first."
     if len(listed) < rows - failed:
-        title += f" This page keeps the worst {_LISTED} and the best {_SHOWN}."
-    files.write(folder.path / "_report.html", _page(title, listed, column, errors, vocabulary))
+        answer += f" This page keeps the worst {_LISTED} and the best {_SHOWN}."
+    heading = Heading(f"Which rows stand out, by {method} on {model}?", answer, unit=measure)
+    page = _page(heading, listed, column, _failures(errors, failed), vocabulary)
+    files.write(folder.path / "_report.html", page)
     files.write(folder.path / "_summary.json", json.dumps(summary, indent=2) + "\n")
     return summary
 
@@ -90,24 +104,44 @@ def _in_words(row: Cells, column: str) -> Cells:
     }
 
 
+def _failures(errors: list[Cells], failed: int) -> list[str]:
+    lines = [text.visible(f"Row {error['row']} failed: {error['error']}") for error in errors]
+    if failed > len(errors):
+        lines.append(f"Those are the first {len(errors)} of {failed:,}. The column error has all.")
+    return lines
+
+
 def _page(
-    title: str, rows: list[Cells], column: str, errors: list[Cells], vocabulary: Vocabulary
+    heading: Heading, rows: list[Cells], column: str, failures: list[str], vocabulary: Vocabulary
 ) -> str:
-    lines, still = [], [f"<h3>{title}</h3>"]
+    title = text.visible(heading.question)
+    lines, still = [], [f"<h3>{escape(title)} {escape(heading.answer)}</h3>"]
     for k, row in enumerate(rows):
         strips = _strips(row, column, vocabulary)
-        given = strips[0].tokens
-        said = row.get("target_text", row.get("answer_token", row.get("answer_text")))
-        quotes = [given.text(j for j in range(len(given)) if not given.special[j]), said or ""]
-        cells = [row["row"], row[column], *(text.clipped(q, _QUOTED) for q in quotes)]
-        lines.append({"cells": cells, "scene": scenes.strips(strips, words=True)})
+        tokens = strips[0].tokens
+        given = tokens.text(j for j in range(len(tokens)) if tokens.authors[j])
+        given = row.get("asked") or row["text"] if "sources" in row else given
+        said = row.get("target_text", row.get("answer_token", row.get("answer_text"))) or ""
+        said += f" over {row['incorrect_token']}" if row.get("incorrect_token") else ""
+        cells = [row["row"], row[column], *(text.clipped(q, _QUOTED) for q in (given, said))]
+        lines.append({"cells": cells, "scene": scenes.of_picture(Picture([*strips], ""))})
         if k < _SHOWN:
-            heading = escape(f"Row {row['row']}: {column} {row[column]:.3f} {cells[-1]}")
-            still += [f"<b>{heading}</b>", *(html.strip(_by_word(strip)) for strip in strips)]
-    columns = ["row", column, "input", "output"]
-    scene = {"kind": "report", "title": title, "columns": columns, "rows": lines}
-    failures = (f"<p>Row {e['row']} failed: {escape(text.visible(e['error']))}</p>" for e in errors)
-    return html.page(interactive.draw(scene, html.card("".join(still))) + "".join(failures))
+            name = escape(f"Row {row['row']}: {heading.unit} {row[column]:.3f} {cells[-1]}")
+            still += [f"<b>{name}</b>", *(html.strip(_by_word(strip)) for strip in strips)]
+    still += [f"<p>{escape(line)}</p>" for line in failures]
+    scene = {
+        "kind": "report",
+        "heading": {"question": title, "answer": heading.answer},
+        "columns": [
+            "row",
+            heading.unit,
+            "question" if "asked" in (rows or [{}])[0] else "input",
+            "output",
+        ],
+        "rows": lines,
+        "failures": failures,
+    }
+    return html.page(interactive.draw(scene, html.card("".join(still))), title)
 
 
 def _strips(row: Cells, column: str, vocabulary: Vocabulary) -> list[Strip]:
@@ -126,7 +160,7 @@ def _strips(row: Cells, column: str, vocabulary: Vocabulary) -> list[Strip]:
             ),
             strip("Each statement's support", Tokens.of_names(row["statements"]), row["support"]),
         ]
-    strips = [strip("Scores", vocabulary.tokens(row["token_ids"]), row["scores"])]
+    strips = [strip("Scores", vocabulary.tokens_of(Row(row["token_ids"])), row["scores"])]
     if "token_hallucination" in row:
         target = vocabulary.tokens(row["target_ids"])
         scores = torch.tensor(row["token_hallucination"], device="cpu")

@@ -11,14 +11,12 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from alti_lens.runs.explainer import check_forms
-
 from ..errors import AltiError, check_choice, check_count
 from ..files import PathLike
 from ..host.adapters import adapt, loaded
 from ..host.structure import weights
 from . import records, report, screening, source
-from .explainer import METHODS, Explainer, Settings, method_for, roles_for
+from .explainer import METHODS, Explainer, Settings, check_forms, method_for, roles_for
 from .folder import FORMAT, Folder
 from .workers import Worker
 
@@ -209,7 +207,9 @@ def run(
             flags = {}
             if "flagged" in explainer.columns:
                 flags = screening.flag(folder, len(rows), threshold, "label" in roles)
-            failed = report.summarise(folder, len(rows), method, host.vocabulary, flags)["failed"]
+            failed = report.summarise(folder, len(rows), method, host.name, host.vocabulary, flags)[
+                "failed"
+            ]
             if csv is not None:
                 report.export_csv(folder, len(rows), csv)
     return Summary(folder.path, rows.rows, failed)

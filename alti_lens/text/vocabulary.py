@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
-from alti_lens.text.positions import Origins, Row
+from .positions import Origins, Row
 
 from ..errors import AltiError
 from ..trace import Kind

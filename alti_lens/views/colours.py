@@ -10,7 +10,9 @@ _SIGNED = ("2166ac", "67a9cf", "d1e5f0", "ffffff", "fddbc7", "ef8a62", "b2182b")
 _UNSIGNED = ("ffffff", "dadaeb", "9e9ac8", "6a51a3", "3f007d")
 LEVELS = 255  # Odd, so that zero has a level of its own.
 INK, PAPER, RULE = "#1a1a1a", "#ffffff", "#b0b0b0"
-EDGES = {"attention": "#0072b2", "mlp": "#d55e00", "residual": "#999999"}
+# For kinds of line, after Okabe and Ito.
+_KINDS = {"query": "#d55e00", "key": "#009e73", "value": "#0072b2", "attention": "#0072b2"}
+_KINDS |= {"circuit": "#0072b2", "95% interval": "#0072b2", "MLP": "#d55e00"}
 
 
 def _ramp(anchors: tuple[str, ...]) -> list[str]:
@@ -69,3 +71,7 @@ def ink(background: str) -> str:
     """Black or white, whichever has more contrast."""
     red, green, blue = ((channel / 255) ** 2.2 for channel in bytes.fromhex(background[1:]))
     return "#000000" if 0.2126 * red + 0.7152 * green + 0.0722 * blue > 0.179 else "#ffffff"
+
+
+def of_kind(kind: str) -> str:
+    return _KINDS.get(kind, "#8a8a8a")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy
 
 from ..errors import AltiError
-from . import svg
-from .colours import EDGES, LEVELS, Scale, ink
-from .panels import Graph, Heatmap, Multiples, Panel, Picture, Strip
+from . import svg, text
+from .colours import LEVELS, Scale, ink, of_kind
+from .panels import Bars, Diagram, Heatmap, Multiples, Panel, Picture, Strip
 
 try:
     from matplotlib import cm, colormaps, colors, font_manager, patches
@@ -40,7 +40,7 @@ class NotebookFigure(Figure):
 def draw(picture: Picture, ax: Any = None, vmax: float | None = None, cmap: Any = None) -> Figure:
     if not picture.panels:
         raise AltiError('This result has no layers. Call al.alti without keep="rollout".')
-    panels = [_restyled(panel, vmax, cmap) for panel in picture.panels]
+    panels = [_restyled(panel, vmax, cmap) for panel in picture.panels if svg.can_draw(panel)]
     heights = [_height(panel) for panel in panels]
     if ax is None:
         figure: Figure = NotebookFigure(figsize=(_WIDTH, sum(heights)), layout="constrained")
@@ -61,8 +61,9 @@ def draw(picture: Picture, ax: Any = None, vmax: float | None = None, cmap: Any 
 def _restyled(panel: Panel, vmax: float | None, cmap: Any) -> Panel:
     if vmax is not None and not (isinstance(vmax, Real) and 0 < float(vmax) < math.inf):
         raise AltiError(f"vmax={vmax!r} must be a number above 0.")
-    if isinstance(panel, Graph):
+    if not isinstance(panel, Strip | Heatmap | Multiples):
         return panel
+    panel = panel.by_character() if isinstance(panel, Strip) else panel
     scale = panel.scale
     if vmax is not None:
         scale = Scale(
@@ -98,8 +99,14 @@ def _height(panel: Panel) -> float:
         return 0.85 + 0.24 * (svg.flow(panel, _CHARACTERS)[-1][1] + 1)
     if isinstance(panel, Multiples):
         return 0.4 + 1.3 * -(-len(panel.names) // _ACROSS)
-    rows = 1.6 * panel.layers if isinstance(panel, Graph) else len(panel.rows)
-    return 0.9 + 0.065 * max(map(len, panel.columns)) + min(6, 0.2 * max(rows, 4))
+    if isinstance(panel, Diagram):
+        return 1.6 + min(5.5, 0.3 * len(panel.up[2]))
+    if isinstance(panel, Bars):
+        return 0.8 + 0.2 * len(panel.labels)
+    assert isinstance(panel, Heatmap)
+    if panel.background is not None:
+        return 4.5
+    return 0.9 + 0.065 * max(map(len, panel.columns)) + min(6, 0.2 * max(len(panel.rows), 4))
 
 
 def _mappable(scale: Scale) -> Any:
@@ -155,6 +162,13 @@ def _strip(axes: Any, strip: Strip) -> None:
 
 def _heatmap(axes: Any, heatmap: Heatmap) -> None:
     _image(axes, heatmap.values, heatmap.scale, 512, "auto")
+    if (pixels := heatmap.background) is not None:
+        cells, (rows, columns) = axes.images[0], heatmap.values.shape
+        aspect = len(pixels) / pixels.shape[1] * columns / rows
+        axes.imshow(pixels.numpy(), extent=cells.get_extent(), aspect=aspect, zorder=-1)
+        cells.set_alpha(0.6)
+        axes.set(xticks=[], yticks=[])
+        return _bar(axes, heatmap.scale)
     _label(axes, heatmap.rows, heatmap.columns, heatmap.axes)
     if heatmap.divider:
         axes.axvline(heatmap.divider - 0.5, color="black", linewidth=1)
@@ -175,17 +189,44 @@ def _multiples(axes: Any, multiples: Multiples) -> None:
     _bar(axes, multiples.scale)
 
 
-def _graph(axes: Any, graph: Graph) -> None:
-    for kind, colour in reversed(EDGES.items()):
-        chosen = [edge for edge, _ in graph.edges if edge.kind == kind]
-        lines = [[(x, y - 0.5) for x, y in map(graph.place, edge[:2])] for edge in chosen]
-        widths = [0.75 * svg.thickness(kind, edge.weight) for edge in chosen] or [1]
-        axes.add_collection(LineCollection(lines, colors=colour, linewidths=widths, label=kind))
-    for x, y, name in graph.names(len(graph.columns) / 14):
-        axes.text(x, y - 0.5, name, ha="center", **style(6))
-    axes.set(xlim=(-0.5, len(graph.columns) - 0.5), ylim=(-0.6, graph.layers - 0.4))
-    _label(axes, [str(k) for k in range(graph.layers)], graph.columns, ("layer", "token"))
-    axes.legend(fontsize=8, frameon=False, loc="upper left")
+def _diagram(axes: Any, diagram: Diagram) -> None:
+    lines = diagram.lines[: diagram.shown]
+    for kind in diagram.kinds:
+        chosen = [line for line in reversed(lines) if line.kind == kind]
+        look = {
+            "linewidths": [0.6 * svg.thickness(line) for line in chosen] or [1],
+            "linestyles": ["dashed" if line.weight < 0 else "solid" for line in chosen] or "solid",
+        }
+        paths = [line.points for line in chosen]
+        axes.add_collection(LineCollection(paths, colors=of_kind(kind), capstyle="round", **look))
+        axes.plot([], [], color=of_kind(kind), label=kind)
+    names = [(at, name) for k, at, name in diagram.marks() if k < len(lines)]
+    card = {"facecolor": "white", "edgecolor": "#b0b0b0", "pad": 1, "linewidth": 0.4}
+    for at, name in [*names, *((at, name) for name, at in diagram.nodes.items())]:
+        axes.text(*at, name, ha="center", va="center", bbox=card, **style(6))
+    axes.set(xlim=diagram.across[:2], ylim=diagram.up[:2])
+    columns, rows = diagram.across[2], diagram.up[2]
+    turned = 90 if sum(len(label) for _, label in columns) > 70 else 0
+    axes.set_xticks(*zip(*columns, strict=True), rotation=turned, **style(8))
+    axes.set_yticks(*zip(*rows, strict=True), **style(8))
+    axes.set_ylabel(diagram.axes[0], **style(8))
+    axes.set_xlabel(diagram.axes[1], **style(8))
+    axes.legend(fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
 
-_DRAW: dict[type, Any] = {Strip: _strip, Heatmap: _heatmap, Multiples: _multiples, Graph: _graph}
+def _bars(axes: Any, bars: Bars) -> None:
+    places, errors = range(len(bars.labels)), None if bars.errors is None else bars.errors.numpy()
+    colours = Scale(-1.3, 1.3).colours(bars.values.sign())
+    axes.barh(places, bars.values.numpy(), xerr=errors, color=colours)
+    axes.set_yticks(places, [text.clipped(label, 48) for label in bars.labels], **style(8))
+    axes.tick_params(axis="x", labelsize=8)
+    axes.invert_yaxis()
+
+
+_DRAW: dict[type, Any] = {
+    Strip: _strip,
+    Heatmap: _heatmap,
+    Multiples: _multiples,
+    Diagram: _diagram,
+    Bars: _bars,
+}

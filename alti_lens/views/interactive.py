@@ -7,7 +7,7 @@ from importlib.resources import files
 from .html import Html
 from .scenes import Scene
 
-_SCRIPTS = ("base", "text", "scenes", "charts", "mount")
+_SCRIPTS = ("base", "cells", "text", "charts", "picture", "mount")
 
 
 def draw(scene: Scene, still: str) -> Html:
@@ -34,7 +34,9 @@ def _sources() -> tuple[str, str]:
             if line and not line.startswith(("//", "* ", "*/")) and not _opens_comment(line)
         )
 
-    return read("view.css"), "".join(read(f"{name}.js") for name in _SCRIPTS)
+    script = "".join(read(f"{name}.js") for name in _SCRIPTS)
+    # In ASCII, it reads the same whatever encoding a server claims for a saved page.
+    return read("view.css"), script.encode("ascii", "backslashreplace").decode()
 
 
 def _opens_comment(line: str) -> bool:

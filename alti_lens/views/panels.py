@@ -1,12 +1,12 @@
-"""The plain description of a picture, which a result gives and any renderer can draw."""
+"""The one description of a result's picture, which a result gives and every renderer draws."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from jaxtyping import Float
+import torch
+from jaxtyping import Float, UInt8
 from torch import Tensor
 
-from ..methods.routes import Edge
 from ..text.tokens import Tokens
 from . import text
 from .colours import Scale
@@ -20,7 +20,21 @@ class Strip:
     tokens: Tokens
     values: Float[Tensor, " src"]
     scale: Scale
-    is_rate: bool = False  # whether a word has its tokens' mean, and not their sum
+    is_rate: bool = False  # Whether a word has its tokens' mean, and not their sum.
+    note: str = ""  # What its numbers mean, for a newcomer.
+
+    def by_character(self) -> "Strip":
+        """Join the tokens that share a character, since only the whole can be drawn."""
+        groups: list[list[int]] = []
+        for k, piece in enumerate(self.tokens.pieces):
+            if piece or not groups:
+                groups.append([])
+            groups[-1].append(k)
+        if len(groups) == len(self.tokens):
+            return self
+        join = torch.mean if self.is_rate else torch.sum
+        values = torch.stack([join(self.values[group]) for group in groups])
+        return replace(self, tokens=self.tokens.merged(groups, {}), values=values)
 
 
 @dataclass(frozen=True)
@@ -30,9 +44,12 @@ class Heatmap:
     rows: list[str]
     columns: list[str]
     scale: Scale
-    axes: tuple[str, str]  # what the rows are, and the columns
-    divider: int = 0  # a line before this column
-    numbers: bool = False
+    axes: tuple[str, str]  # What the rows are, and the columns.
+    divider: int = 0  # A line stands before this column.
+    numbers: bool = False  # Whether each cell shows its number.
+    note: str = ""
+    cell_name: str = "{row}, {column}"
+    background: UInt8[Tensor, "height width 3"] | None = None  # A picture that the cells lie on.
 
 
 @dataclass(frozen=True)
@@ -47,30 +64,6 @@ class Multiples:
     scale: Scale
 
 
-@dataclass(frozen=True)
-class Graph:
-    title: str
-    # In the order of drawing, each with its heads' names. Their positions count `columns`.
-    edges: list[tuple[Edge, str]]
-    columns: list[str]
-    layers: int
-
-    def names(self, width: float) -> list[tuple[float, float, str]]:
-        """Where the heavier edges' leading heads can stand, `width` columns apart."""
-        placed: list[tuple[float, float, str]] = []
-        for edge, heads in reversed(self.edges):
-            x, y = (edge.start[2] + edge.end[2]) / 2, edge.end[1] + 0.3
-            if heads and all(y != b or abs(x - a) > width for a, b, _ in placed):
-                placed.append((x, y, heads.split()[0]))
-        return placed
-
-    @staticmethod
-    def place(node: tuple[str, int, int]) -> tuple[float, float]:
-        """Across in positions, and up in layers."""
-        kind, layer, position = node
-        return position + 0.3 * (kind == "mlp"), layer + {"attn": 0.55, "mlp": 0.78}.get(kind, 1)
-
-
 Point = tuple[float, float]
 Axis = tuple[float, float, list[tuple[float, str]]]  # Its ends, and its ticks with their labels.
 
@@ -83,6 +76,7 @@ class Line:
     label: str = ""
     value: float | None = None
     ends: tuple[str, ...] = ()  # The names to write at its points.
+    mark: str = ""  # A short name to write at its middle, where there is room.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,11 +89,32 @@ class Diagram:
     up: Axis
     axes: tuple[str, str]  # What the height is, and the width.
 
+    shown: int | None = None  # How many of the lines to draw at first. A page can show more.
+    note: str = ""
+
+    @property
+    def kinds(self) -> list[str]:
+        return sorted({line.kind for line in self.lines})
+
+    def marks(self) -> list[tuple[int, Point, str]]:
+        """Place the lines' names so that none covers another. Each is given with its line."""
+        width, height = (
+            (axis[1] - axis[0]) / count for axis, count in ((self.across, 13), (self.up, 30))
+        )
+        placed: list[tuple[int, Point, str]] = []
+        for k, line in enumerate(self.lines):
+            x, y = (sum(both) / len(both) for both in zip(*line.points, strict=True))
+            if line.mark and all(
+                abs(x - a) > width or abs(y - b) > height for _, (a, b), _ in placed
+            ):
+                placed.append((k, (x, y), line.mark))
+        return placed
+
     @property
     def nodes(self) -> dict[str, Point]:
         return {
             name: at
-            for line in self.lines
+            for line in self.lines[: self.shown]
             for name, at in zip(line.ends, line.points, strict=False)
         }
 
@@ -112,6 +127,9 @@ class Bars:
     labels: list[str]
     values: Float[Tensor, " bar"]
     errors: Float[Tensor, " bar"] | None = None
+
+    note: str = ""
+    is_ranked: bool = False  # Whether a page sorts them, and at first shows only the largest.
 
     @classmethod
     def largest(
@@ -127,19 +145,59 @@ class Bars:
         return cls(title, names, values[order], None if errors is None else errors[order])
 
 
-Panel = Strip | Heatmap | Multiples | Graph | Diagram | Bars
+@dataclass(frozen=True)
+class Scatter:
+    """Several methods' scores for the same things. A page sets any two against each other."""
+
+    title: str
+    labels: list[str]
+    methods: list[str]
+    values: Float[Tensor, "method label"]
+
+
+Panel = Strip | Heatmap | Multiples | Diagram | Bars | Scatter
+
+
+@dataclass(frozen=True)
+class Link:
+    """When cells of `source` are selected, `target` shows the sum of their rows of `matrix`."""
+
+    source: Panel
+    target: Panel
+    matrix: Float[Tensor, "source target"]
+    says: str  # What the target then shows. The selection's name takes the place of {}.
+    averages: bool = False
+    # Where the matrix is a rollout: its layers, for any window of them, if they mean that.
+    layers: Float[Tensor, "layer dest src"] | None = None
+    rest: Bars | None = None  # For a rollout: it shows the sink's share, and that of any edits.
+    has_sink: bool = False
+
+
+@dataclass(frozen=True)
+class Heading:
+    """What a picture opens with."""
+
+    question: str
+    answer: str = ""
+    prompt: str = ""
+    unit: str = ""  # Of its numbers.
 
 
 @dataclass(frozen=True)
 class Picture:
     panels: list[Panel]
     caption: str
+    heading: Heading | None = None
+    links: list[Link] = field(default_factory=list)
 
 
 def numbered(count: int) -> list[str]:
     return [str(k) for k in range(count)]
 
 
-def head_map(title: str, values: Tensor, signed: bool) -> Heatmap:
+def head_map(title: str, values: Tensor, signed: bool, note: str = "") -> Heatmap:
     layers, heads = map(numbered, values.shape)
-    return Heatmap(title, values, layers, heads, Scale.of(values, signed), ("layer", "head"))
+    scale, axes = Scale.of(values, signed), ("layer", "head")
+    return Heatmap(
+        title, values, layers, heads, scale, axes, note=note, cell_name="L{row}H{column}"
+    )

@@ -6,6 +6,7 @@ that it reads the same under every theme.
 
 import base64
 import struct
+import textwrap
 import zlib
 from dataclasses import dataclass
 from html import escape
@@ -16,8 +17,8 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d
 
 from . import text
-from .colours import EDGES, INK, PAPER, RULE, Scale, ink
-from .panels import Graph, Heatmap, Multiples, Panel, Picture, Strip
+from .colours import INK, PAPER, RULE, Scale, ink, of_kind
+from .panels import Bars, Diagram, Heatmap, Line, Multiples, Panel, Picture, Scatter, Strip
 
 FONT = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 _CHAR, _LINE, _WIDTH, _GAP = 7.3, 18, 760, 14
@@ -44,16 +45,24 @@ class Drawing:
 
 
 def draw(picture: Picture) -> str:
-    parts = [part for p in picture.panels for part in (_line(p.title, bold=True), panel(p))]
-    column = _column([*parts, _line(picture.caption)])
+    heading, panels = picture.heading, filter(can_draw, picture.panels)
+    opening = [_line(text.visible(f"{heading.question} {heading.answer}"))] if heading else []
+    parts = [part for p in panels for part in (_line(p.title, bold=True), panel(p))]
+    column = _column([*opening, *parts, _line(picture.caption)])
     return Drawing(column.at(10, 10), column.width + 20, column.height + 20).document()
 
 
+def can_draw(shown: Panel) -> bool:
+    """Tell whether a panel has a still form. One whose axes the reader chooses has not."""
+    return not isinstance(shown, Scatter)
+
+
 def panel(shown: Panel) -> Drawing:
-    if isinstance(shown, Graph):
-        return _graph(shown)
+    assert not isinstance(shown, Scatter)
+    if isinstance(shown, Diagram | Bars):
+        return _diagram(shown) if isinstance(shown, Diagram) else _bars(shown)
     if isinstance(shown, Strip):
-        body = _strip(shown)
+        body = _strip(shown.by_character())
     else:
         body = _heatmap(shown) if isinstance(shown, Heatmap) else _multiples(shown)
     return _column([body, colour_bar(shown.scale)], 6)
@@ -93,7 +102,10 @@ def _box(x: float, y: float, width: float, height: float, fill: str, hover: str)
 
 
 def _line(label: str, bold: bool = False) -> Drawing:
-    return Drawing(_text(0, 13, label, 'font-weight="bold"' * bold), _width(label), _LINE - 8)
+    lines = textwrap.wrap(label, 110) or [""]
+    style = 'font-weight="bold"' if bold else ""
+    body = "".join(_text(0, 13 + 16 * k, line, style) for k, line in enumerate(lines))
+    return Drawing(body, max(map(_width, lines)), 16 * len(lines) - 6)
 
 
 def _column(drawings: list[Drawing], gap: float = _GAP) -> Drawing:
@@ -172,22 +184,41 @@ def shrunk(values: Tensor, rows: float, columns: float) -> Tensor:
 
 def _picture(values: Tensor, scale: Scale, size: tuple[float, float]) -> str:
     levels = scale.levels(shrunk(values, size[1], size[0])).to(torch.uint8)
+    return _image(
+        _png(levels, bytes.fromhex("".join(colour[1:] for colour in scale.palette))), size
+    )
 
+
+def photograph(pixels: Tensor) -> str:
+    """Give red, green and blue pixels as an address that holds them."""
+    return _png(pixels, None)
+
+
+def _png(pixels: Tensor, palette: bytes | None) -> str:
+    header = struct.pack(">IIBBBBB", pixels.shape[1], len(pixels), 8, 3 if palette else 2, 0, 0, 0)
+    lines = torch.nn.functional.pad(pixels.flatten(1), (1, 0))
     chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", levels.shape[1], len(levels), 8, 3, 0, 0, 0),
-        b"PLTE": bytes.fromhex("".join(colour[1:] for colour in scale.palette)),
-        b"IDAT": zlib.compress(torch.nn.functional.pad(levels, (1, 0)).numpy().tobytes()),
+        b"IHDR": header,
+        b"PLTE": palette,
+        b"IDAT": zlib.compress(lines.numpy().tobytes()),
         b"IEND": b"",
     }
     png = b"\x89PNG\r\n\x1a\n"
     for kind, data in chunks.items():
-        png += (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
+        if data is not None:
+            png += (
+                struct.pack(">I", len(data))
+                + kind
+                + data
+                + struct.pack(">I", zlib.crc32(kind + data))
+            )
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def _image(address: str, size: tuple[float, float]) -> str:
     return (
         f'<image width="{size[0]:.1f}" height="{size[1]:.1f}" preserveAspectRatio="none" '
-        'style="image-rendering:pixelated" '
-        f'href="data:image/png;base64,{base64.b64encode(png).decode()}"/>'
+        f'style="image-rendering:pixelated" href="{address}"/>'
     )
 
 
@@ -232,6 +263,16 @@ def _turned(x: float, y: float, label: str, anchor: str) -> str:
 
 def _heatmap(heatmap: Heatmap) -> Drawing:
     rows, columns = heatmap.values.shape
+    if (pixels := heatmap.background) is not None:
+        width, height = (380 * side / max(pixels.shape) for side in pixels.shape[1::-1])
+        cells = _cells(
+            heatmap.values, heatmap.rows, heatmap.columns, heatmap.scale, (width, height), 0
+        )
+        return Drawing(
+            f'{_image(photograph(pixels), (width, height))}<g opacity="0.6">{cells}</g>',
+            width,
+            height,
+        )
     cell = (44, 24) if heatmap.numbers else (22, 18)
     size = min(640, columns * cell[0]), min(640, rows * cell[1])
     body = _cells(heatmap.values, heatmap.rows, heatmap.columns, heatmap.scale, size, _CELLS)
@@ -261,34 +302,57 @@ def _multiples(multiples: Multiples) -> Drawing:
     )
 
 
-def _graph(graph: Graph) -> Drawing:
-    across, up = max(14, min(64, 720 / len(graph.columns))), 34
-    size = across * len(graph.columns), up * graph.layers + 8
+def _diagram(diagram: Diagram) -> Drawing:
+    (x0, x1, columns), (y0, y1, rows) = diagram.across, diagram.up
+    width, height = 640, max(260, min(620, 30 * len(rows)))
 
     def point(x: float, y: float) -> tuple[float, float]:
-        return (x + 0.5) * across, size[1] - 4 - y * up
+        return (x - x0) / (x1 - x0) * width, (y1 - y) / (y1 - y0) * height
 
-    body = []
-    for edge, heads in graph.edges:
-        (a, b), (c, d) = (point(*graph.place(node)) for node in edge[:2])
-        hover = (
-            f"{heads or f'layer {edge.end[1]} {edge.kind}'}: {graph.columns[edge.start[2]]} to "
-            f"{graph.columns[edge.end[2]]}: {edge.weight:.3g}"
-        )
+    lines, body = diagram.lines[: diagram.shown], []
+    for line in reversed(lines):
+        path = "L".join("{:.1f} {:.1f}".format(*point(*at)) for at in line.points)
+        hover = line.label if line.value is None else f"{line.label}: {line.value:.3g}"
+        dashes = ' stroke-dasharray="5 5"' if line.weight < 0 else ""
         body.append(
-            f'<path d="M{a:.1f} {b:.1f}L{c:.1f} {d:.1f}" stroke="{EDGES[edge.kind]}" '
-            f'stroke-width="{thickness(edge.kind, edge.weight):.1f}" stroke-linecap="round">'
-            f"<title>{escape(hover)}</title></path>"
+            f'<path d="M{path}" fill="none" stroke="{of_kind(line.kind)}" stroke-linecap="round" '
+            f'stroke-width="{thickness(line):.1f}"{dashes}><title>{escape(hover)}</title></path>'
         )
-    style = 'font-size="9" text-anchor="middle" pointer-events="none"'
-    body += [_text(*point(x, y), name, style) for x, y, name in graph.names(44 / across)]
-    layers = [str(layer) for layer in reversed(range(graph.layers))]
-    drawing = _framed("".join(body), size, layers, graph.columns, ("layer", "token"))
-    key = "".join(
-        _text(90 * k, 12, kind, f'fill="{c}"') for k, (kind, c) in enumerate(EDGES.items())
+    names = [(at, name) for k, at, name in diagram.marks() if k < len(lines)]
+    for at, name in [*names, *((at, name) for name, at in diagram.nodes.items())]:
+        x, y = point(*at)
+        body.append(_box(x - 2.9 * len(name), y - 6, 5.8 * len(name), 12, PAPER, name))
+        body.append(_text(x, y + 3, name, 'font-size="9" text-anchor="middle"'))
+    longest = max(_width(label) for _, label in columns)
+    is_turned = longest * len(columns) > width
+    for x, label in columns:
+        x = point(x, 0)[0]
+        upright = _text(x, height + 14, label, 'text-anchor="middle"')
+        body.append(_turned(x + 4, height + 5, label, "end") if is_turned else upright)
+    body += [_text(-5, point(0, y)[1] + 4, label, 'text-anchor="end"') for y, label in rows]
+    left, bottom = (
+        26 + max(_width(label) for _, label in rows),
+        height + 24 + (longest if is_turned else 10),
     )
-    return _column([drawing, Drawing(key, 270, _LINE)], 6)
+    body.append(_turned(11 - left, height / 2, diagram.axes[0], "middle"))
+    body.append(_text(width / 2, bottom - 3, diagram.axes[1], 'text-anchor="middle"'))
+    key = "".join(
+        _text(130 * k, 12, kind, f'fill="{of_kind(kind)}"') for k, kind in enumerate(diagram.kinds)
+    )
+    plot = Drawing(Drawing("".join(body), 0, 0).at(left, 0), left + width + 20, bottom)
+    return _column([plot, Drawing(key, 130 * len(diagram.kinds), _LINE)], 6)
 
 
-def thickness(kind: str, weight: float) -> float:
-    return 1.0 if kind == "residual" else 0.6 + 4 * weight
+def thickness(line: Line) -> float:
+    return 0.8 + 5 * abs(line.weight)
+
+
+def _bars(bars: Bars) -> Drawing:
+    labels = [text.clipped(label, 70) for label in bars.labels]
+    left, top = max(map(_width, labels)) + 8, float(bars.values.abs().max()) or 1.0
+    colours, body = Scale(-1.3, 1.3).colours(bars.values.sign()), []
+    for k, (label, value) in enumerate(zip(labels, bars.values.tolist(), strict=True)):
+        body.append(_text(0, _LINE * k + 13, label))
+        body.append(_text(left + 60, _LINE * k + 13, f"{value:.3f}", 'text-anchor="end"'))
+        body.append(_box(left + 68, _LINE * k + 3, 140 * abs(value) / top, 12, colours[k], label))
+    return Drawing("".join(body), left + 210, _LINE * len(labels))

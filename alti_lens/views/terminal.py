@@ -8,15 +8,25 @@ from rich.text import Text
 
 from . import text
 from .colours import ink
-from .panels import Picture, Strip
+from .panels import Bars, Picture, Strip
 
 _ROWS, _BAR = 24, 20
 _CITED, _MINOR = 3, 0.1  # the most sources of a statement, and the least part of its best score
 
 
 def show(picture: Picture, console: Console) -> None:
+    if heading := picture.heading:
+        opening = (text.visible(heading.question), "bold"), " ", text.visible(heading.answer)
+        console.print(Text.assemble(*opening), end="\n\n")
     for strip in picture.panels:
-        assert isinstance(strip, Strip)
+        if isinstance(strip, Bars):
+            pairs = zip(strip.labels, strip.values.tolist(), strict=True)
+            console.print(
+                Text(", ".join(f"{label} {value:.3f}" for label, value in pairs)), end="\n\n"
+            )
+        if not isinstance(strip, Strip):
+            continue
+        strip = strip.by_character()
         colours = strip.scale.colours(strip.values)
         pieces = zip(text.running(strip.tokens), colours, strict=True)
         console.print(Text(strip.title, "bold"), end="\n\n")

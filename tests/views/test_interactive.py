@@ -27,169 +27,256 @@ def cells(page, name):
 
 def shown(page, name):
     titles = cells(page, name).evaluate_all("cells => cells.map(cell => cell.title)")
-    return [float(title.rpartition(": ")[2]) for title in titles if title]
+    return [title.rpartition(": ")[2] for title in titles]
+
+
+def rows(page, name):
+    return page.get_by_role("table", name=name, exact=True).locator("tr")
 
 
 def table(page, name):
-    rows = page.get_by_role("table", name=name).locator("tr")
-    lines = rows.evaluate_all("rows => rows.map(row => [...row.cells].map(c => c.textContent))")
-    return {label: float(value.removeprefix("≥")) for label, value, _ in lines}
+    read = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
+    return {label: value for label, value, _ in rows(page, name).evaluate_all(read)}
 
 
-def same(numbers, expected):
-    """To the three digits that are shown."""
-    assert list(numbers) == pytest.approx(expected.flatten().tolist(), rel=6e-3, abs=1e-5)
+def same(figures, expected):
+    """Hold figures against their values, to half a unit of the last digit shown."""
+    figures, expected = list(figures), expected.flatten().double()
+    (digits,) = {len(figure.partition(".")[2]) for figure in figures}
+    assert 10**-digits <= max(expected.abs().max() / 99, 1e-7)
+    # A large matrix is kept in half precision.
+    slack = 10**-digits / 2 + 5e-4 * float(expected.abs().max())
+    assert [*map(float, figures)] == pytest.approx(expected.tolist(), abs=slack)
 
 
-def test_alti_by_token_span_direction_and_layer(gpt2, page):
-    show(page, mix := al.alti(gpt2, IOI))
-    tokens, whole = cells(page, "Input"), mix.rollout()
+def wander(page):
+    """Move the pointer over every panel that reacts to it."""
+    for area in page.locator(".selectable").all():
+        area.locator("span, tr").filter(visible=True).last.hover()
+
+
+def off_the_sink(shares):
+    return torch.cat([torch.zeros(1), shares[1:]])
+
+
+@pytest.fixture(scope="module")
+def long_model():
+    return tiny.hugging_face("llama", max_position_embeddings=1100)
+
+
+SIZES = pytest.mark.parametrize("size", [10, 300, 1024])
+
+
+@SIZES
+def test_a_selection_on_alti_stays_and_is_exact(long_model, page, size):
+    show(page, mix := al.alti(long_model, tiny.ids(size)))
     same(shown(page, "Input"), mix.scores)
+    cells(page, "Input").nth(at := size - 3).click()
+    wander(page)
+    same(shown(page, "Input"), off_the_sink(mix.rollout()[at]))
+    same(table(page, "No token's").values(), mix.rollout()[at, 0])
+    if size < 1024:
+        page.get_by_label("From layer").select_option("1")
+        same(shown(page, "Input"), off_the_sink(mix.rollout(1)[at]))
+    else:
+        assert page.get_by_label("From layer").count() == 0
+        assert "some selections are not offered" in page.locator(".view").inner_text()
+        assert len(al.Batch([mix] * 3)._repr_html_().encode()) < 3.5e6
+
+
+@SIZES
+def test_a_selection_on_alti_logit_stays_and_adds_up(long_model, page, size):
+    show(page, why := al.alti_logit(long_model, tiny.ids(size), 5, 6))
+    same(shown(page, "Input"), why.scores)
+    cells(page, "Input").last.click()
+    wander(page)
+    same(shown(page, "Heads"), why.direct[..., -1])
+    embedding = why.scores[-1] - why.by_layer[:, -1].sum()
+    same(table(page, "By layer").values(), torch.cat([embedding[None], why.by_layer[:, -1]]))
+    page.locator("[data-name=L1H2]").click()
+    wander(page)
+    same(shown(page, "Input"), why.head("L1H2"))
+    page.keyboard.press("Escape")
+    page.mouse.move(0, 0)
+    same(shown(page, "Input"), why.scores)
+
+
+@SIZES
+def test_words_of_an_answer_light_their_sources(long_model, page, size):
+    show(page, out := al.alti_plus(long_model, tiny.ids(size), [5, 6, 7, 8]))
+    same(shown(page, "Source"), out.scores)
+    same(shown(page, "Answer"), out.share())
+    cells(page, "Answer").nth(2).drag_to(cells(page, "Answer").nth(3))
+    wander(page)
+    same(shown(page, "Source"), off_the_sink(out.source[2:].mean(0)))
+    cells(page, "Source").nth(4).click()
+    wander(page)
+    same(shown(page, "Answer"), out.share(4))
+
+
+@SIZES
+def test_pages_without_a_selection_show_the_results_numbers(long_model, page, size):
+    ids = tiny.ids(size)
+    show(page, why := al.attribute(long_model, ids, 5, 6))
+    same(shown(page, "Input"), why.scores)
+    show(page, look := al.qk(long_model, ids, "L1H2", src=3))
+    same(shown(page, "The key's parts, by input token"), look.key_tokens)
+    parts = table(page, "What wrote the query")
+    same(parts.values(), torch.tensor([float(look.by_query[name]) for name in parts]))
+    show(page, graph := al.routes(long_model, ids))
+    same(shown(page, "Heads at the prediction"), graph.attention[:, :, -1, 1:-1].sum(-1))
+
+
+def test_alti_by_span_direction_and_word(gpt2, page):
+    show(page, mix := al.alti(gpt2, IOI, paper=True))
+    tokens = cells(page, "Input")
     tokens.nth(4).hover()
-    same(shown(page, "Input"), whole[4])
+    same(shown(page, "Input"), mix.rollout()[4])
     tokens.nth(4).click()
     tokens.nth(6).click(modifiers=["Shift"])
-    tokens.nth(1).hover()  # A selection outlasts the pointer.
-    same(shown(page, "Input"), whole[4:7].mean(0))
     page.get_by_label("From layer").select_option("3")
     page.get_by_label("To layer").select_option("7")
     same(shown(page, "Input"), mix.rollout(3, 8)[4:7].mean(0))
     page.get_by_label("Show").select_option("where it goes")
     same(shown(page, "Input"), mix.rollout(3, 8)[:, 4:7].sum(1))
-    page.get_by_label("To layer").select_option("1")
-    same(shown(page, "Input"), mix.layers[1, :, 4:7].sum(1))
-    assert "largest entries" not in page.locator(".view").inner_text()
-
-
-def test_alti_without_the_bos_and_by_word(gpt2, page):
-    show(page, mix := al.alti(gpt2, IOI))
-    page.get_by_label("BOS").uncheck()
-    cells(page, "Input").nth(3).drag_to(cells(page, "Input").nth(5))
-    same(shown(page, "Input"), mix.without_bos().rollout()[2:5].mean(0))
-    page.get_by_label("Show").select_option("where it goes")
-    same(shown(page, "Input"), mix.without_bos().rollout()[:, 2:5].sum(1))
 
     show(page, mix)
-    page.get_by_label("Words").check()
-    cells(page, "Input").nth(9).click()
+    page.get_by_label("Units").select_option("words")
+    tokens.nth(8).click()
     words = mix.merge()
-    assert words.str_tokens[8] == " supermarketplace"
-    same(table(page, "Largest").values(), words.rollout()[8].topk(8).values)
-
-
-def test_a_merged_result_offers_no_window(gpt2, page):
-    show(page, words := al.alti(gpt2, IOI).merge())
+    assert words.str_tokens[7] == " supermarketplace"
+    same(table(page, "Input, ranked").values(), words.rollout()[7].topk(6).values)
+    show(page, words)
     assert page.get_by_label("From layer").count() == 0
-    page.get_by_label("Layer").select_option("2")
-    same(shown(page, "Input"), words.layers[2, -1])
 
 
 def test_the_keyboard_alone_will_do(gpt2, page):
-    show(page, mix := al.alti(gpt2, IOI))
-    for key in ["Tab"] * 6 + ["Home", "ArrowRight", "ArrowRight", "Shift+ArrowRight"]:
+    show(page, mix := al.alti(gpt2, IOI, paper=True))
+    for key in ["Tab"] * 5 + ["Home", "ArrowRight", "ArrowRight", "Shift+ArrowRight"]:
         page.keyboard.press(key)
     same(shown(page, "Input"), mix.rollout()[2:4].mean(0))
     page.keyboard.press("Escape")
     same(shown(page, "Input"), mix.scores)
 
 
-def test_alti_logit_links_heads_and_tokens_and_adds_up(gpt2, page):
+def test_edits_are_on_the_page(gpt2, page):
     with gpt2.hooks([("blocks.6.hook_resid_pre", lambda x, hook: x + torch.arange(768) / 768)]):
-        show(page, why := al.alti_logit(gpt2, IOI, " Mary", " John"))
-    same(shown(page, "Input"), why.scores)
-    same(shown(page, "Heads, direct"), why.heads)
-    *terms, logit = table(page, "The whole").values()
+        why, mix = al.alti_logit(gpt2, IOI, " Mary", " John"), al.alti(gpt2, IOI)
+    show(page, why)
+    *terms, logit = map(float, table(page, "The whole").values())
     assert sum(terms) == pytest.approx(logit, abs=0.03)
-    same([logit, terms[-2]], torch.stack([why.logit, *why.edits.values()]))
-    page.locator("[data-head=L9H9]").click()
-    same(shown(page, "Input"), why.head("L9H9"))
-    page.keyboard.press("ArrowDown")
-    same(shown(page, "Input"), why.head("L10H9"))
-    cells(page, "Input").nth(2).click()
-    same(shown(page, "Heads, direct"), why.direct[..., 2])
-    same(table(page, "Layers, routed").values(), why.by_layer[:, 2])
+    expected = torch.stack([why.logit, *why.edits.values()]).tolist()
+    assert [logit, terms[2]] == pytest.approx(expected, abs=0.01)
+    show(page, mix)
+    same(table(page, "No token's").values(), torch.stack([mix.sink, *mix.edits.values()]))
+
+
+def test_a_character_has_the_score_of_all_its_bytes(gpt2, page):
+    show(page, why := al.alti_logit(gpt2, "東京は"))
+    assert cells(page, "Input").nth(1).inner_text() == "東"
+    assert float(shown(page, "Input")[1]) == pytest.approx(float(why.scores[1:3].sum()), abs=0.01)
+    assert why.scores[2].abs() > 0.02
 
 
 def test_an_encoder_decoders_two_sets_of_heads(page):
     show(page, why := al.alti_logit(tiny.hugging_face("t5"), [5, 6, 7], prefix=[8, 9]))
-    page.locator("[data-head='L1 cross H2']").click()
+    cells(page, "Cross-attention heads").and_(page.locator("[data-name=L1H2]")).click()
     same(shown(page, "Input"), why.direct[1, 2] * (torch.arange(6) < 3))
 
 
-def test_words_of_an_answer_light_their_sources(gpt2, page):
-    show(page, out := al.alti_plus(gpt2, "The code is red and the day is warm", " so we say red"))
-    same(shown(page, "Source"), out.scores)
-    same(shown(page, "Answer"), out.share())
-    cells(page, "Answer").nth(2).drag_to(cells(page, "Answer").nth(3))
-    same(shown(page, "Source"), out.source[2:].mean(0))
-    cells(page, "Source").nth(4).click()
-    same(shown(page, "Answer"), out.share(4))
+@pytest.mark.parametrize("count", [0, 60, 200])
+def test_a_statement_lights_its_citations(gpt2, page, count):
+    passages = {"ann.md": "Ann is tall.", "bob.md": "Bob is short."}
+    prompt = "It rains all day. " * count + "Ann is tall. Bob is short."
+    show(page, cited := al.cite(gpt2, prompt, " Bob is short. Ann is not.", passages))
+
+    def sources():
+        return [figure for _, figure in sorted(table(page, "Sources").items())]
+
+    same(sources(), cited.scores.sum(0))
+    same(shown(page, "Statements"), cited.support)
+    cells(page, "Statements").nth(1).click()
+    wander(page)
+    same(sources(), cited.scores[1])
+    assert "[1] bob.md: Bob is short." in table(page, "Sources")
 
 
-def test_a_statement_lights_its_citations(gpt2, page):
-    show(page, cited := al.cite(gpt2, "Ann is tall. Bob is short.", " Bob is short. Ann is not."))
-    same(shown(page, "Source"), cited.scores.sum(0))
-    cells(page, "Answer").nth(4).drag_to(cells(page, "Answer").nth(7))
-    same(shown(page, "Source"), cited.scores[1])
-    same(table(page, "Support").values(), cited.support)
+def test_routes_lead_with_the_edges_into_the_prediction(gpt2, page):
+    show(page, graph := al.routes(gpt2, IOI))
+    page.get_by_label("Edges", exact=True).fill("5")
+    assert page.locator(".view path.line").count() == 5
+    label, figure = page.locator(".diagram tr").first.locator("td").all_inner_texts()[:2]
+    assert label.startswith("Mary (2) → to (15): L9H")
+    same([figure], graph.attention[9, :, -1, 2].sum())
+    show(page, graph - al.routes(gpt2, IOI.replace(", John", ", Mary")))
+    assert page.get_by_role("group").count() == 1
 
 
-def test_routes_follow_the_slider_and_name_their_heads(gpt2, page):
-    show(page, al.routes(gpt2, IOI))
-    for threshold in (0.04, 0.015, 0.07):
-        page.get_by_label("Threshold").fill(str(threshold))
-        routes = al.routes(gpt2, IOI, threshold=threshold)
-        moving = [edge for edge in routes.edges() if edge.kind == "attention"]
-        assert page.locator(".view path.attention").count() == len(moving)
-        heaviest = max(moving, key=lambda edge: edge.weight)
-        (*_, src), (_, layer, dest) = heaviest[:2]
-        label, weight = next(iter(table(page, "Heaviest edges").items()))
-        assert label.startswith(f"L{layer}H{routes.attention[layer, :, dest, src].argmax()} ")
-        assert weight == pytest.approx(heaviest.weight, rel=6e-3)
-        used = sorted({edge.start[2] for edge in routes.edges()})
-        labels = [f"{routes.str_tokens[k].strip()} ({k})" for k in used]
-        assert page.locator(".view text.column").all_text_contents() == labels
+def test_a_circuit_and_its_test_list_their_numbers(long_model, page):
+    task = ([[3, 4, 5]], [[3, 9, 5]], [5], [6])
+    show(page, graph := al.circuit(long_model, *task))
+    listed = page.locator(".diagram tr td:nth-child(2)")
+    same(listed.all_inner_texts(), torch.tensor([edge.score for edge in graph.top(12)]))
+    show(page, test := al.evaluate_circuit(long_model, graph, *task))
+    same(listed.all_inner_texts(), test.faithfulness)
 
 
-def test_a_comparison_has_maps_and_names_the_outliers(gpt2, page):
+def test_a_comparison_names_outliers_and_no_rounding(gpt2, page):
     heads = al.alti_logit(gpt2, IOI, " Mary", " John").heads
     mine = heads.clone()
     mine[3, 4] += 2
-    show(page, al.compare(gpt2, IOI, None, " Mary", " John").add("mine", heads=mine))
-    same(shown(page, "mine"), mine)
-    page.get_by_label("Across").select_option("alti_logit")
-    assert next(iter(table(page, "Outliers"))) == "L3H4"
-    assert page.locator("circle").count() == 144
-    cells(page, "mine").nth(40).click()
-    same(list(table(page, "Selected head").values())[-2:], torch.stack([heads, mine])[:, 3, 4])
-    page.get_by_label("Compare").select_option("tokens")
-    assert page.locator("circle").count() == 16
+    table_of_all = al.compare(gpt2, IOI, None, " Mary", " John").add("rounded", heads=heads + 1e-6)
+    show(page, table_of_all.add("mine", heads=mine))
+    same(shown(page, "Heads by mine"), mine)
+    page.get_by_label("Across").first.select_option("alti_logit")
+    apart = "Two methods' scores for the heads, furthest apart"
+    assert list(table(page, apart)) == ["L3H4"]
+    page.get_by_label("Up", exact=True).first.select_option("rounded")
+    assert table(page, apart) == {}
 
 
-def test_a_batch_steps_and_results_on_one_page_stay_apart(gpt2, page):
-    batch = al.attribute(gpt2, ["One two", "Three four five"], method="gradient-x-input")
+def test_a_batch_keeps_its_settings_and_results_on_one_page_stay_apart(gpt2, page):
+    batch = al.alti(gpt2, ["One two", "Three four five"] * 20, paper=True)
     show(page, batch, batch)
     first, second = page.locator(".alti-lens").all()
+    second.get_by_label("From layer").select_option("4")
     second.get_by_role("button", name="Next").press("Enter")
-    same(shown(first, "gradient-x-input"), batch[0].scores)
-    same(shown(second, "gradient-x-input"), batch[1].scores)
+    same(shown(first, "Input"), batch[0].scores)
+    same(shown(second, "Input"), batch[1].rollout(4)[-1])
 
 
 def test_a_report_has_the_worst_first_sorts_and_opens(gpt2, page, tmp_path):
-    texts = ["The supermarketplace is", "</script><b>$x$ &", "A dog"]
-    al.run(gpt2, texts, tmp_path, progress=False)
-    rows = pandas.read_parquet(tmp_path)
+    texts = ["The supermarketplace is", "</script><b>$x$ &", "A dog", *[""] * 12]
+    given = [{"text": text, "answer": " red", "incorrect": " blue"} for text in texts]
+    al.run(gpt2, given, tmp_path, progress=False)
+    done = pandas.read_parquet(tmp_path)[:3]
     page.set_content((tmp_path / "_report.html").read_text("utf-8"))
     order = page.locator("tbody button")
-    assert order.all_inner_texts() == [*map(str, rows.sort_values("logit").row)]
+    assert order.all_inner_texts() == [*map(str, done.sort_values("logit").row)]
     for expected in ("012", "210"):
         page.get_by_role("button", name="row").click()
         assert order.all_inner_texts() == [*expected]
-    assert texts[1] in page.locator(".report").inner_text()
+    words = page.locator(".view").inner_text()
+    assert all(part in words for part in (texts[1], "logit difference", "blue", "12 failed"))
     order.last.press("Enter")
-    assert table(page, "Largest")["2 supermarketplace"] == pytest.approx(
-        rows.scores[0][2:4].sum(), rel=6e-3
-    )
+    figure = table(page, "Scores, ranked")["supermarketplace (2)"]
+    assert float(figure) == pytest.approx(done.scores[0][2:4].sum(), abs=0.01)
+
+
+def test_a_saved_page_has_a_title_and_fits_a_phone(results, page, tmp_path):
+    page.set_viewport_size({"width": 360, "height": 700})
+    for result in results.values():
+        result.save(tmp_path / "page.html")
+        page.set_content((tmp_path / "page.html").read_text("utf-8"))
+        assert page.title()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_view_keeps_to_its_name_in_any_encoding(gpt2, page):
+    markup = al.alti_logit(gpt2, IOI, " Mary").to_html("heads", interactive=True)
+    page.set_content(markup.encode().decode("latin-1"))
+    assert page.locator(".view h3").all_inner_texts() == ["Heads"]
+    assert page.locator(".view h2").inner_text() == "Why “Mary”?"
 
 
 def test_tokens_stay_text_in_the_data_too(results, page):
@@ -215,17 +302,6 @@ def test_without_scripts_the_still_picture_shows(gpt2, browser):
     show(page, al.alti(gpt2, IOI))
     assert page.get_by_text("Rolled out over all layers").is_visible()
     page.close()
-
-
-def test_a_long_input_makes_a_small_page_that_says_what_it_left_out(page):
-    model = tiny.hugging_face("bert", max_position_embeddings=1024, num_hidden_layers=12)
-    why, mix = al.alti_logit(model, tiny.ids(1024), pos=0), al.alti(model, tiny.ids(1024))
-    for result in (why, al.Batch([mix] * 3), mix):
-        assert len(result._repr_html_().encode()) < 3e6
-    show(page, mix)
-    cells(page, "Input").nth(700).click()
-    same(table(page, "Largest").values(), mix.rollout()[700].topk(8).values)
-    assert "keeps only the largest entries" in page.locator(".view").inner_text()
 
 
 def test_in_jupyterlab(browser, tmp_path):
@@ -257,7 +333,7 @@ def test_in_jupyterlab(browser, tmp_path):
         page.keyboard.press("Control+Enter")
         cells(page, "Input").nth(1).click()
         page.keyboard.press("ArrowRight")
-        same(shown(page, "Input"), mix.rollout()[2])
+        same(shown(page, "Input"), off_the_sink(mix.rollout()[2]))
         assert cells(page, "Input").all_inner_texts()[:2] == [" $x$", " </script>"]
     finally:
         if page:

@@ -47,7 +47,7 @@ def test_in_a_browser_tokens_stay_text_and_nothing_is_cut_off(results, page):
 
 
 def test_right_to_left_text_runs_from_the_right(gpt2, page):
-    mix = al.alti(gpt2, "שלום עולם יפה", prepend_bos=False).merge()
+    mix = al.alti(gpt2, "שלום עולם יפה", paper=True).merge()
     for content, selector in (
         (mix.to_html("tokens"), "span"),
         (mix.to_svg("tokens"), "rect:has(title)"),
@@ -137,9 +137,10 @@ def test_a_long_still_graph_labels_the_columns_that_it_draws():
         tiny.hugging_face("gpt2", max_position_embeddings=300), tiny.ids(300), threshold=0.02
     )
     (graph,) = routes._picture("graph").panels
-    sources = {edge.weight: edge.start[2] for edge in routes.edges() if edge.kind == "attention"}
-    drawn = [(edge, heads) for edge, heads in graph.edges if edge.kind == "attention"]
-    assert len({edge.start[2] for edge, _ in drawn}) > 1
-    for edge, heads in drawn:
-        assert graph.columns[edge.start[2]].endswith(f"({sources[edge.weight]})")
+    edges = {edge.weight: edge for edge in routes.edges() if edge.kind == "attention"}
+    labels = dict(graph.across[2])
+    assert len({line.points[0][0] for line in graph.lines}) > 1
+    for line in graph.lines:
+        edge, heads = edges[line.value], line.mark
+        assert labels[line.points[0][0]].endswith(f"({edge.start[2]})")
         assert heads.startswith(f"L{edge.end[1]}H")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alti_lens.text.positions import Padded
+from ...text.positions import Padded
 
 from ... import compat
 from ...trace import Edit, Edits, FrozenNorm

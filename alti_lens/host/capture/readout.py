@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from alti_lens.host.intercept.linear import HeldLinear
+from ..intercept.linear import HeldLinear
 
 from ...errors import AltiError
 from ...trace import Columns, Dense, FrozenNorm, Readout, Stream, pick

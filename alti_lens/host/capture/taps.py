@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alti_lens.text.positions import Feed
+from ...text.positions import Feed
 
 from ... import compat
 from ...errors import AltiError

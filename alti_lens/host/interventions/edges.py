@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.text.positions import Feed
+from ...text.positions import Feed
 
 from ...errors import AltiError
 from ...trace import Stream

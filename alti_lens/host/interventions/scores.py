@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from alti_lens.errors import AltiError
-from alti_lens.host.adapters.base import Host
-from alti_lens.host.intercept.hooks import intercept
-from alti_lens.host.intercept.stopping import EarlyStop
-from alti_lens.text.positions import Feed
+from ...errors import AltiError
+from ..adapters.base import Host
+from ..intercept.hooks import intercept
+from ..intercept.stopping import EarlyStop
+from ...text.positions import Feed
 
 from ..intercept import operators
 from ..intercept.linear import HeldLinear

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from alti_lens.errors import is_out_of_memory, log
+from ...errors import is_out_of_memory, log
 
 from ...errors import AltiError
 from ...text.positions import Feed

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from alti_lens.errors import is_out_of_memory
+from ...errors import is_out_of_memory
 
 from ...errors import AltiError
 

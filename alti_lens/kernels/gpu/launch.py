@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from alti_lens.errors import is_out_of_memory, log
+from ...errors import is_out_of_memory, log
 
 from ...errors import warn
 from ...trace import StoredPattern

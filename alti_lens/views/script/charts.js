@@ -1,179 +1,187 @@
-// The views that are drawn: routes, and one method against another.
+// Panels that are drawn on two axes: graphs, curves and scatters.
 
-/**
- * An edge is its layer, its start and end positions, its kind, its weight, and its heads.
- * @typedef {[number, number, number, string, number, string]} Edge
- * @param {{labels: string[], layers: number, pos: number, threshold: number, lowest: number,
- *   edges: Edge[]}} scene
- */
-function routesView(scene) {
-  const highest = Math.max(0.5, scene.threshold);
-  const limits = { min: scene.lowest, max: highest, step: "any", "aria-label": "Threshold" };
-  const slider = /** @type {HTMLInputElement} */ (make("input", { type: "range", ...limits }));
-  slider.value = `${scene.threshold}`;
-  slider.oninput = draw;
-  const [shown, graph, top] = [make("output"), box("wide"), bars("Heaviest edges")];
+/** @typedef {[number, number, [number, string][]]} Axis Its ends, and its ticks. */
 
-  /** The edges come from the top down, so one sweep finds those that reach the prediction. */
-  function reaching(/** @type {number} */ threshold) {
-    const reached = new Set([`${scene.layers - 1} ${scene.pos}`]);
-    return scene.edges.filter(([layer, start, end, kind, weight]) => {
-      const isUpper = kind === "mlp" || kind === "skip";
-      if (weight <= threshold || !reached.has(`${layer} ${end}${isUpper ? "" : " mid"}`))
-        return false;
-      return reached.add(isUpper ? `${layer} ${end} mid` : `${layer - 1} ${start}`);
-    });
-  }
-
-  function draw() {
-    const edges = reaching(slider.valueAsNumber);
-    const columns = [...new Set([scene.pos, ...edges.map((edge) => edge[1])])].sort(
-      (a, b) => a - b,
-    );
-    const [across, up] = [Math.max(20, Math.min(70, 760 / columns.length)), 44];
-    const places = new Map(columns.map((column, k) => [column, 50 + (k + 0.5) * across]));
-    /** @param {number} column */
-    const x = (column) => places.get(column) ?? 0;
-    /** @param {number} layer */
-    const y = (layer) => 10 + (scene.layers - layer) * up;
-    const svg = make("svg", { width: 110 + columns.length * across, height: y(0) + 180 });
-    const moving = edges.filter((edge) => edge[3] === "attention").sort((a, b) => b[4] - a[4]);
-    /** @param {Edge} edge */
-    const describe = ([layer, start, end, kind, , heads]) =>
-      `${heads || `layer ${layer} ${kind}`}: ${scene.labels[start]} → ${scene.labels[end]}`;
-    for (const edge of edges) {
-      const [layer, start, end, kind, weight] = edge;
-      const [low, high] = kind === "mlp" || kind === "skip" ? [0.6, 1] : [0, 0.6];
-      const bend = kind === "mlp" ? `Q${x(end) + 16} ${y(layer + 0.8)} ` : "L";
-      const d = `M${x(start)} ${y(layer + low)}${bend}${x(end)} ${y(layer + high)}`;
-      const width = kind === "attention" || kind === "mlp" ? 0.8 + 5 * weight : 1;
-      const hover = make("title", {}, `${describe(edge)}: ${figure(weight)}`);
-      svg.append(make("path", { d, class: kind, "stroke-width": width }, hover));
-    }
-    const taken = new Set();
-    for (const [layer, start, end, , , heads] of moving) {
-      const middle = (x(start) + x(end)) / 2;
-      const spot = Math.round(middle / 30);
-      if ([-1, 0, 1].some((near) => taken.has(`${layer} ${spot + near}`))) continue;
-      taken.add(`${layer} ${spot}`);
-      const place = { x: middle, y: y(layer + 0.4), "text-anchor": "middle", class: "head" };
-      svg.append(make("text", place, heads.split(" ")[0]));
-    }
-    for (const layer of range(scene.layers))
-      svg.append(make("text", { x: 0, y: y(layer + 0.4) }, `L${layer}`));
-    for (const column of columns) {
-      const transform = `translate(${x(column) + 4} ${y(0) + 6}) rotate(-90)`;
-      svg.append(
-        make("text", { transform, "text-anchor": "end", class: "column" }, scene.labels[column]),
-      );
-    }
-    graph.replaceChildren(svg);
-    shown.textContent = ` ${figure(slider.valueAsNumber)}: ${moving.length} attention edges`;
-    top.show(
-      moving.slice(0, 10).map((edge) => [describe(edge), edge[4]]),
-      false,
-    );
-  }
-  draw();
-  const limit = `This page keeps only the largest edges, those above ${figure(scene.lowest)}.`;
-  const key = "Blue is attention, orange an MLP, grey the residual.";
-  const controls = make("label", {}, "Threshold ", slider, shown);
-  return [
-    box("title", "Information flow routes"),
-    controls,
-    graph,
-    top.node,
-    box("note", `${key} ${limit}`),
+/** An empty plot with its ticks, and the map from values to its pixels. */
+function plot(
+  /** @type {Axis} */ across,
+  /** @type {Axis} */ up,
+  /** @type {string[]} */ names,
+  width = 620,
+  height = 300,
+) {
+  const longest = largest(across[2].map((tick) => tick[1].length));
+  const isTurned = 7 * longest * across[2].length > width;
+  const [left, below] = [
+    34 + 7 * largest(up[2].map((tick) => tick[1].length)),
+    isTurned ? 28 + 6.3 * longest : 40,
   ];
+  const x = (/** @type {number} */ u) => left + (width * (u - across[0])) / (across[1] - across[0]);
+  const y = (/** @type {number} */ u) => 8 + (height * (up[1] - u)) / (up[1] - up[0]);
+  const node = make("svg", {
+    viewBox: `0 0 ${left + width + 20} ${height + 8 + below}`,
+    role: "img",
+  });
+  node.style.maxWidth = `${left + width + 20}px`;
+  /** @param {number} a @param {number} b @param {string} words @param {string} anchor */
+  const label = (a, b, words, anchor, turned = false) =>
+    make(
+      "text",
+      { "text-anchor": anchor, transform: `translate(${a} ${b}) rotate(${turned ? -90 : 0})` },
+      words,
+    );
+  for (const [u, words] of up[2])
+    node.append(
+      make("path", { class: "grid", d: `M${left} ${y(u)}h${width}` }),
+      label(left - 6, y(u) + 4, words, "end"),
+    );
+  for (const [u, words] of across[2])
+    node.append(
+      isTurned
+        ? label(x(u) + 4, height + 14, words, "end", true)
+        : label(x(u), height + 24, words, "middle"),
+    );
+  node.append(
+    label(14, height / 2, names[0], "middle", true),
+    label(left + width / 2, height + 4 + below, names[1], "middle"),
+  );
+  return { node, x, y };
 }
 
 /**
- * @typedef {{labels: string[], scores: [string, number[]][]}} Unit
- * @param {{layers: number, heads: Unit, tokens: Unit}} scene
+ * @param {{title: string, across: Axis, up: Axis, axes: string[], shown: number | null,
+ *   colours: Record<string, string>, lines: {points: number[][], kind: string, weight: number,
+ *   label: string, value: number | null, ends: string[], mark: [number, number, string] | null}[]
+ * }} diagram
+ * @param {Context} context @returns {Panel}
  */
-function compareView(scene) {
-  const unit = menu("Compare", ["heads", "tokens"], offer);
-  const [across, up] = ["Across", "Up"].map((label) => menu(label, [], draw));
-  const [chart, outliers, picked] = [
-    box("wide"),
-    bars("Outliers, in standard deviations"),
-    bars("Selected head"),
-  ];
-  const maps = scene.heads.scores.map(([method, values], k) => {
-    const map = headMap(method, scene.layers, scene.heads.labels, () => pick(k));
-    map.paint(values);
-    return map;
-  });
-  const current = () => (unit.input.selectedIndex ? scene.tokens : scene.heads);
-
-  function pick(/** @type {number} */ active) {
-    for (const [k, map] of maps.entries()) if (k !== active) map.clear();
-    const chosen = maps[active].chosen();
-    for (const map of maps) map.chosen(chosen);
-    const names = chosen.map((k) => scene.heads.labels[k]).join("+");
-    const rows = names ? scene.heads.scores : [];
-    picked.show(
-      rows.map(([method, values]) => [`${names} ${method}`, total(chosen.map((k) => values[k]))]),
-    );
-  }
-
-  function offer() {
-    for (const [k, { input }] of [across, up].entries()) {
-      input.replaceChildren(...current().scores.map(([method]) => make("option", {}, method)));
-      input.selectedIndex = k * (input.length - 1);
-    }
-    draw();
-  }
-
-  /** @param {number[]} values */
-  function standardised(values) {
-    const centred = values.map((value) => value - total(values) / values.length);
-    const spread = Math.sqrt(total(centred.map((value) => value ** 2)) / values.length);
-    return centred.map((value) => value / (spread || 1));
-  }
+function diagramPanel(diagram, { settings }) {
+  const height = Math.max(240, Math.min(560, 30 * diagram.up[2].length));
+  const { node, x, y } = plot(diagram.across, diagram.up, diagram.axes, 620, height);
+  const [layer, list, count] = [make("g"), box("ranking"), make("span")];
+  node.append(layer);
+  const slider = /** @type {HTMLInputElement} */ (
+    make("input", { type: "range", min: 1, max: diagram.lines.length, "aria-label": "Edges" })
+  );
+  slider.value = settings.Edges ?? `${diagram.shown}`;
+  const button = make("button", { class: "more" });
+  let isOpen = false;
 
   function draw() {
-    const { labels, scores } = current();
-    if (!scores.length) return chart.replaceChildren();
-    const [[xName, xs], [yName, ys]] = [across, up].map(({ input }) => scores[input.selectedIndex]);
-    /** @param {number[]} values @param {number} from @param {number} to */
-    function axis(values, from, to) {
-      const [low, high] = [Math.min(0, ...values), Math.max(0, ...values)];
-      const at = (/** @type {number} */ value) =>
-        from + ((to - from) * (value - low)) / (high - low || 1);
-      return { low, high, at };
-    }
-    const [x, y] = [axis(xs, 70, 450), axis(ys, 300, 30)];
-    const d = `M70 ${y.at(0)}H450M${x.at(0)} 30V300`;
-    const svg = make("svg", { width: 560, height: 345 }, make("path", { d, class: "residual" }));
-    for (const value of [x.low, x.high])
-      svg.append(make("text", { x: x.at(value) - 12, y: 320 }, figure(value)));
-    for (const value of [y.low, y.high])
-      svg.append(make("text", { x: 0, y: y.at(value) + 4 }, figure(value)));
-    svg.append(
-      make("text", { x: 260, y: 338, "text-anchor": "middle" }, xName),
-      make("text", { x: 0, y: 12 }, yName),
+    const lines = diagram.lines.slice(0, diagram.shown === null ? undefined : Number(slider.value));
+    /** @type {Map<string, [number, number, string]>} */
+    const names = new Map();
+    const paths = lines.map((line) => {
+      for (const [k, name] of line.ends.entries())
+        names.set(name, [line.points[k][0], line.points[k][1], name]);
+      if (line.mark) names.set(`${line.mark}`, line.mark);
+      return make("path", {
+        class: "line",
+        d: `M${line.points.map(([a, b]) => `${x(a)} ${y(b)}`).join("L")}`,
+        stroke: diagram.colours[line.kind],
+        "stroke-width": 0.8 + 5 * Math.abs(line.weight),
+        "stroke-dasharray": line.weight < 0 ? "5 6" : "none",
+      });
+    });
+    const labels = [...names.values()].map(([a, b, name]) =>
+      make("text", { class: "name", x: x(a), y: y(b) + 3 }, name),
     );
-    for (const [k, label] of labels.entries()) {
-      const hover = make("title", {}, `${label}: ${figure(xs[k])}, ${figure(ys[k])}`);
-      svg.append(make("circle", { cx: x.at(xs[k]), cy: y.at(ys[k]), r: 3.5 }, hover));
-    }
-    const [a, b] = [xs, ys].map(standardised);
-    const far = range(labels.length)
-      .sort((i, j) => Math.abs(b[j] - a[j]) - Math.abs(b[i] - a[i]))
-      .slice(0, 6);
-    for (const k of far)
-      svg.append(
-        make("text", { x: x.at(xs[k]) + 6, y: y.at(ys[k]) - 3, class: "head" }, labels[k]),
-      );
-    chart.replaceChildren(svg);
-    outliers.show(far.map((k) => [labels[k], b[k] - a[k]]));
+    layer.replaceChildren(...paths.reverse(), ...labels);
+    count.textContent = ` ${lines.length}`;
+    const valued = lines.filter((line) => line.value !== null);
+    const rows = valued.slice(0, isOpen ? undefined : 12);
+    const figure = formatter(valued.map((line) => line.value ?? 0));
+    button.textContent = isOpen ? "Show the first" : `Show all ${valued.length}`;
+    button.hidden = valued.length <= 12;
+    list.replaceChildren(
+      numberTable(
+        diagram.title,
+        rows.map((line) => [line.label, line.value]),
+        figure,
+      ),
+      button,
+    );
   }
-  offer();
-  const controls = box("row", unit.node, across.node, up.node);
-  return [
-    box("row", ...maps.map((map) => map.node), picked.node),
-    controls,
-    box("row", chart, outliers.node),
-  ];
+  slider.oninput = () => {
+    settings.Edges = slider.value;
+    draw();
+  };
+  button.onclick = () => {
+    isOpen = !isOpen;
+    draw();
+    button.focus();
+  };
+  draw();
+  const key = Object.entries(diagram.colours).map(([kind, colour]) => {
+    const stroke = make("span", { class: "stroke" });
+    stroke.style.background = colour;
+    return make("span", {}, stroke, kind);
+  });
+  const control = diagram.shown === null ? "" : make("label", {}, "Edges ", slider, count);
+  return { node: box("beside", box("wide", box("controls", control, ...key), node), list) };
+}
+
+/** Round numbers that span some values. @param {number[]} values @returns {Axis} */
+function axisOf(values) {
+  const [low, high] = [Math.min(0, ...values), Math.max(0, ...values)];
+  const span = high - low || 1;
+  const power = 10 ** Math.floor(Math.log10(span / 5));
+  const step = ([1, 2, 5].find((k) => span / (k * power) <= 6) ?? 10) * power;
+  const first = Math.ceil(low / step);
+  const ticks = range(Math.floor(high / step) - first + 1, first).map((k) => k * step);
+  return [low - span / 12, high + span / 12, ticks.map((u) => [u, `${Number(u.toPrecision(3))}`])];
+}
+
+/**
+ * @param {{title: string, labels: string[], methods: string[], values: (number | null)[]}} scatter
+ * @param {Context} context @returns {Panel}
+ */
+function scatterPanel({ title, labels, methods, values }, { settings }) {
+  const first = [Math.min(1, methods.length - 1), methods.length - 1];
+  const menus = ["Across", "Up"].map((name, k) => menu(name, methods, settings, draw, first[k]));
+  const [figure, verdict, apart] = [box(""), box("note"), ranking(`${title}, furthest apart`)];
+
+  function draw() {
+    const chosen = menus.map(({ input }) => input.selectedIndex);
+    const [a, b] = chosen.map((m) => labels.map((_, k) => values[m * labels.length + k] ?? 0));
+    const { node, x, y } = plot(
+      axisOf(a),
+      axisOf(b),
+      [methods[chosen[1]], methods[chosen[0]]],
+      460,
+      300,
+    );
+    const slope = total(a.map((u, k) => u * b[k])) / (total(a.map((u) => u * u)) || 1);
+    const misses = b.map((u, k) => u - slope * a[k]);
+    // A miss within a hundredth of the scale is rounding, or too small to matter.
+    const outliers = range(labels.length).filter((k) => Math.abs(misses[k]) > largest(b) / 100);
+    const size = (/** @type {number} */ k) =>
+      Math.abs(a[k]) / (largest(a) || 1) + Math.abs(b[k]) / (largest(b) || 1);
+    /** @type {number[]} */
+    const named = [];
+    for (const k of range(labels.length)
+      .sort((i, j) => size(j) - size(i))
+      .slice(0, 14)) {
+      const hasRoom = named.every(
+        (j) =>
+          Math.abs(x(a[j]) - x(a[k])) > 7 * labels[j].length + 8 ||
+          Math.abs(y(b[j]) - y(b[k])) > 14,
+      );
+      if (hasRoom && size(k) > 0.1) named.push(k);
+    }
+    node.append(
+      ...labels.map((_, k) => make("circle", { cx: x(a[k]), cy: y(b[k]), r: 3 })),
+      ...named.map((k) => make("text", { class: "name", x: x(a[k]), y: y(b[k]) - 7 }, labels[k])),
+    );
+    figure.replaceChildren(node);
+    verdict.textContent = outliers.length
+      ? "How far each lies above the line that fits best:"
+      : "The two agree, up to a factor and rounding.";
+    apart.show(outliers.map((k) => [labels[k], misses[k]]));
+  }
+  draw();
+  const controls = box("controls", ...menus.map((one) => one.node));
+  return {
+    node: box("beside", box("wide", controls, figure), box("ranking", verdict, apart.node)),
+  };
 }

@@ -1,11 +1,16 @@
 // Views of several results, and the way onto the page.
 
-/** @typedef {{kind: string, caption?: string}} Scene */
+/** @typedef {{kind: string}} Scene */
 
-/** @param {{scenes: Scene[], count: number}} scene */
-function batchView({ scenes, count }) {
-  const row = menu("Row", range(scenes.length).map(String), draw);
-  const body = box("item");
+/** @param {{scenes: Scene[], names: string[], count: number}} scene @param {Settings} settings */
+function batchView({ scenes, names, count }, settings) {
+  const row = menu(
+    "Row",
+    names.map((name, k) => `${k}: ${name}`),
+    {},
+    draw,
+  );
+  const body = box("");
   const buttons = ["Previous", "Next"].map((label, k) => {
     const button = make("button", {}, label);
     button.onclick = () => {
@@ -16,65 +21,64 @@ function batchView({ scenes, count }) {
     return button;
   });
   function draw() {
-    body.replaceChildren(...view(scenes[row.input.selectedIndex]));
+    body.replaceChildren(view(scenes[row.input.selectedIndex], settings));
   }
   draw();
-  const left =
+  const size =
     count > scenes.length
       ? `This page keeps the first ${scenes.length} of ${count}.`
       : `of ${count}`;
-  return [box("row", ...buttons, row.node, left), body];
+  return box("", box("controls", ...buttons, row.node, size), body);
 }
 
 /**
- * @param {{title: string, columns: string[],
- *   rows: {cells: (string | number)[], scene: Scene | null}[]}} scene
+ * @param {{heading: Heading, columns: string[], failures: string[],
+ *   rows: {cells: [number, number, string, string], scene: Scene}[]}} scene
+ * @param {Settings} settings
  */
-function reportView({ title, columns, rows }) {
+function reportView({ heading, columns, rows, failures }, settings) {
+  settings.Units = "words";
+  const figure = formatter(rows.map(({ cells }) => cells[1]));
   const groups = rows.map(({ cells, scene }) => {
     const button = make("button", { "aria-expanded": "false" }, `${cells[0]}`);
-    const rest = cells.slice(1).map((cell) => (typeof cell === "number" ? figure(cell) : cell));
-    const line = make("tr", {}, ...[button, ...rest].map((cell) => make("td", {}, cell)));
+    const shown = [button, figure(cells[1]), cells[2], cells[3]];
+    const line = make("tr", {}, ...shown.map((cell) => make("td", {}, cell)));
     const body = make("td", { colspan: columns.length });
     line.onclick = () => {
       button.ariaExpanded = `${!body.firstChild}`;
-      body.replaceChildren(...(body.firstChild || !scene ? [] : view(scene)));
+      body.replaceChildren(...(body.firstChild ? [] : [view(scene, settings)]));
     };
     return { cells, node: make("tbody", {}, line, make("tr", {}, body)) };
   });
   const headers = columns.map((name, k) => {
-    const header = make("th", {}, make("button", {}, name));
-    header.onclick = () => {
-      const sign = header.ariaSort === "ascending" ? -1 : 1;
+    const title = make("th", {}, make("button", {}, name));
+    title.onclick = () => {
+      const sign = title.ariaSort === "ascending" ? -1 : 1;
       for (const other of headers) other.ariaSort = null;
-      header.ariaSort = sign > 0 ? "ascending" : "descending";
+      title.ariaSort = sign > 0 ? "ascending" : "descending";
       groups.sort(
         ({ cells: a }, { cells: b }) => sign * (Number(a[k] > b[k]) - Number(a[k] < b[k])),
       );
       table.append(...groups.map((group) => group.node));
     };
-    return header;
+    return title;
   });
   const head = make("thead", {}, make("tr", {}, ...headers));
   /** @type {HTMLElement} */
   const table = make("table", { class: "report" }, head, ...groups.map((group) => group.node));
-  return [box("title", title), table];
+  return box(
+    "",
+    header(heading),
+    table,
+    ...failures.map((line) => make("p", { class: "note" }, line)),
+  );
 }
 
-/** @param {Scene} scene @returns {Node[]} */
-function view(scene) {
+/** @param {Scene} scene @param {Settings} settings @returns {Node} */
+function view(scene, settings) {
   /** @type {Record<string, Function>} */
-  const views = {
-    flowView,
-    logitView,
-    answerView,
-    stripsView,
-    routesView,
-    compareView,
-    batchView,
-    reportView,
-  };
-  return [...views[`${scene.kind}View`](scene), box("note", scene.caption ?? "")];
+  const views = { picture: pictureView, batch: batchView, report: reportView };
+  return views[scene.kind](scene, settings);
 }
 
 // A shadow root hides the still picture, and keeps the page's styles and typesetter out.
@@ -82,8 +86,8 @@ for (const data of document.querySelectorAll("script.alti-lens-scene")) {
   const host = data.parentElement;
   if (host && !host.shadowRoot) {
     const { style, scene } = JSON.parse(data.textContent ?? "");
-    const content = box("view", ...view(scene));
-    host.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys
+    const content = box("view", view(scene, {}));
+    host.dataset.lmSuppressShortcuts = "true"; // Or JupyterLab takes the arrow keys.
     host.attachShadow({ mode: "open" }).append(make("style", {}, style), content);
   }
 }

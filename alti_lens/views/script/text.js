@@ -1,33 +1,38 @@
 // Running text whose tokens or words take a colour, and can be selected.
 
 /**
- * @typedef {{pieces: string[], words: number[], breaks: number[], sinks: number[],
- *   special: number[], direction: string}} Passage
+ * @param {{title: string, pieces: string[], words: number[], breaks: number[], sinks: number[],
+ *   special: number[], direction: string, signed: boolean, mean: boolean}} text
+ * @param {Context} context @returns {Panel}
  */
-
-/**
- * @param {string} name @param {Passage} passage @param {() => boolean} byWord
- * @param {() => void} changed
- */
-function textView(name, passage, byWord, changed) {
-  const { pieces, words } = passage;
+function textPanel(text, { unit, byWord }) {
+  const { pieces, words } = text;
   const cells = pieces.map((piece) => make("span", {}, piece));
-  for (const k of passage.special) cells[k].dir = "ltr";
-  const node = make("div", {
+  for (const k of text.special) cells[k].dir = "ltr";
+  const area = make("div", {
     class: "text",
-    dir: passage.direction,
+    dir: text.direction,
     role: "group",
-    "aria-label": name,
+    "aria-label": text.title,
   });
-  const breaks = new Set(passage.breaks);
-  /** @type {number[][]} */
-  const members = [];
-  for (const [k, cell] of cells.entries()) {
-    node.append(cell, breaks.has(k) ? make("br") : "");
-    members[words[k]] = [...(members[words[k]] ?? []), k];
-  }
-  /** @param {number} k */
-  const group = (k) => (byWord() ? members[words[k]] : [k]);
+  const breaks = new Set(text.breaks);
+  for (const [k, cell] of cells.entries()) area.append(cell, breaks.has(k) ? make("br") : "");
+
+  // A character that is split over tokens is one unit, since only the whole can be drawn.
+  const [characters, wholeWords] = [
+    (/** @type {number} */ k) => !pieces[k],
+    (/** @type {number} */ k) => words[k] === words[k - 1],
+  ].map((continues) => {
+    /** @type {number[][]} */
+    const unitOf = [];
+    for (const k of range(pieces.length)) {
+      unitOf.push(k && continues(k) ? unitOf[k - 1] : []);
+      unitOf[k].push(k);
+    }
+    return unitOf;
+  });
+  const group = (/** @type {number} */ k) => (byWord() ? wholeWords : characters)[k];
+
   /** @param {number[]} chosen */
   function spell(chosen) {
     const whole =
@@ -37,50 +42,38 @@ function textView(name, passage, byWord, changed) {
         .trim() || "␣";
     return whole.length > 48 ? `${whole.slice(0, 47)}…` : whole;
   }
-  const [title, legend] = [box("title", name), box("note")];
+
+  const [key, ranked] = [box(""), ranking(`${text.title}, ranked`)];
   return {
-    node: box("passage", title, node, legend),
-    title,
-    spell,
-    ...picker(node, cells, changed, group),
-    /**
-     * Gives the largest units. A word is the sum of its tokens, or their `mean`.
-     * @param {Vector} values
-     * @param {{signed?: boolean, mean?: boolean, own?: number[], top?: number, out?: boolean}} how
-     * @returns {[string, number][]}
-     */
-    paint(values, { signed = false, mean = false, own = [], top = 0, out = false } = {}) {
-      const units = (byWord() ? members : range(cells.length).map((k) => [k]))
-        .filter((unit) => !(out && unit[0] === 0))
-        .map((unit) => ({
-          unit,
-          value: total(unit.map((k) => values[k])) / (mean ? unit.length : 1),
-        }));
+    node: box("beside", box("wide", area, key), ranked.node),
+    area,
+    cells,
+    group,
+    name: (chosen) => `“${spell(chosen)}”`,
+    paint(values, own) {
+      const units = [...new Set(range(cells.length).map(group))].map((members) => ({
+        members,
+        label: `${spell(members)} (${members[0]})`,
+        value: total(members.map((k) => values[k])) / (text.mean ? members.length : 1),
+      }));
       // A sink, or the selection itself, would leave all else blank.
-      const aside = new Set([...passage.sinks, ...own]);
-      const rest = largest(units.filter((one) => !aside.has(one.unit[0])).map((one) => one.value));
+      const aside = new Set([...text.sinks, ...own]);
+      const rest = largest(
+        units.filter((one) => !aside.has(one.members[0])).map((one) => one.value),
+      );
       const peak = largest(units.map((one) => one.value));
-      const high = top || (rest ? Math.min(peak, 1.25 * rest) : peak);
-      cells[0].style.background = cells[0].title = "";
-      cells[0].classList.toggle("out", out);
-      for (const { unit, value } of units) {
-        for (const k of unit) {
-          cells[k].style.background = shade(value / high, signed);
-          cells[k].title = `${unit[0]} ${spell(unit)}: ${figure(value)}`;
+      const [high, figure] = [rest ? Math.min(peak, 1.25 * rest) : peak, formatter([peak])];
+      for (const { members, label, value } of units) {
+        for (const k of members) {
+          cells[k].style.background = shade(value / high, text.signed);
+          cells[k].title = `${label}: ${figure(value)}`;
         }
       }
-      const key = (signed ? [-1, 1] : [1]).map((sign) => {
-        const patch = make(
-          "span",
-          {},
-          ` ${figure(sign * high)}${peak > high ? " or beyond" : ""} `,
-        );
-        patch.style.background = shade(sign, signed);
-        return patch;
-      });
-      legend.replaceChildren(...key);
-      units.sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
-      return units.slice(0, 8).map(({ unit, value }) => [`${unit[0]} ${spell(unit)}`, value]);
+      key.replaceChildren(legend(high, text.signed, unit, peak > high));
+      ranked.show(
+        units.map(({ label, value }) => [label, value]),
+        text.signed,
+      );
     },
   };
 }
