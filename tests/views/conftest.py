@@ -38,7 +38,10 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
+        if firefox := os.environ.get("ALTI_LENS_FIREFOX"):
+            browser = playwright.firefox.launch(channel="moz-firefox", executable_path=firefox)
+        else:
+            browser = playwright.chromium.launch(executable_path=chromium)
         yield browser
         browser.close()
 
@@ -46,7 +49,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """It fails a test whose script raises, or whose page asks for anything."""
-    page, faults = browser.new_page(offline=True), []
+    page, faults = browser.new_page(offline=browser.browser_type.name == "chromium"), []
     page.on("pageerror", faults.append)
     page.on("request", lambda request: request.url.startswith("data:") or faults.append(request))
     yield page
