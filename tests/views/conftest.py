@@ -50,7 +50,7 @@ def browser():
 def page(browser):
     """It fails a test whose script raises, or whose page asks for anything."""
     page, faults = browser.new_page(offline=browser.browser_type.name == "chromium"), []
-    page.on("pageerror", faults.append)
+    page.on("pageerror", lambda error: faults.append(error))
     page.on("request", lambda request: request.url.startswith("data:") or faults.append(request))
     yield page
     page.close()

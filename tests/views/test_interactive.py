@@ -298,6 +298,8 @@ def test_text_takes_the_themes_colour(gpt2, page):
 
 
 def test_without_scripts_the_still_picture_shows(gpt2, browser):
+    if browser.browser_type.name != "chromium":
+        pytest.skip("only Chromium's driver can switch scripts off")
     page = browser.new_page(java_script_enabled=False)
     show(page, al.alti(gpt2, IOI))
     assert page.get_by_text("Rolled out over all layers").is_visible()
