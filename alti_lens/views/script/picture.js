@@ -154,20 +154,22 @@ function pictureView(scene, settings) {
     if (!area) return;
     const at = (/** @type {Event} */ event) =>
       cells.findIndex((cell) => cell.contains(/** @type {Node} */ (event.target)));
-    let isDragging = false;
+    let [isDragging, pressed] = [false, [0, 0]];
     area.tabIndex = 0;
     area.classList.add("selectable");
     area.onmousedown = (event) => {
       if (at(event) < 0) return;
       const isSame =
         selected?.panel === index && selected.anchor === at(event) && selected.end === at(event);
-      isDragging = !isSame;
+      [isDragging, pressed] = [!isSame, [event.clientX, event.clientY]];
       select(index, isSame ? -1 : at(event), event.shiftKey);
     };
     area.onmouseover = (event) => {
       isDragging &&= event.buttons === 1;
       if (at(event) < 0) return;
-      if (isDragging) select(index, at(event), true);
+      // Cells may shift under a pointer that rests, and that is no drag.
+      const hasMoved = Math.hypot(event.clientX - pressed[0], event.clientY - pressed[1]) > 2;
+      if (isDragging && hasMoved) select(index, at(event), true);
       else if (!selected) {
         hovered = { panel: index, anchor: at(event), end: at(event) };
         draw();
