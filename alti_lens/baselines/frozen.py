@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..trace.steps import AttentionStep, Step
-
 from ..calls.call import Call, in_order
 from ..calls.questions import Question
 from ..errors import AltiError
@@ -23,6 +21,7 @@ from ..methods import value_support as by_values
 from ..results.edits import ByHook
 from ..text.positions import Feed
 from ..text.tokens import Groups
+from ..trace.steps import AttentionStep, Step
 from . import trials
 
 

@@ -9,13 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trace.axes import centre
-
 from ..calls.call import Call, in_order
 from ..calls.questions import Question, answered
 from ..host.intercept.metrics import linearised
 from ..host.interventions import outputs
 from ..text.positions import Feed
+from ..trace.axes import centre
 
 
 def batches(

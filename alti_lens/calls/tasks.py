@@ -9,10 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..text.tokens import Tokens
-
 from ..errors import AltiError
 from ..text.positions import Padded, Row
+from ..text.tokens import Tokens
 from .call import Call
 
 SPAN = ["start", "end"]

@@ -9,10 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import AltiError
-from ..text.vocabulary import Vocabulary
-
 from ..tables import Layout, Record
 from ..text.inputs import spaced
+from ..text.vocabulary import Vocabulary
 from ..trace import Metric
 from . import datasets
 

@@ -7,8 +7,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..results.grouping import zero_first
-
 from ..calls import memory, questions
 from ..calls.call import Call, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
@@ -20,6 +18,7 @@ from ..methods.contributions import kept_share
 from ..methods.rollout import route
 from ..results import AltiResult, Batch
 from ..results.edits import ByHook
+from ..results.grouping import zero_first
 from ..text import inputs
 from ..text.positions import Feed, Row
 from ..trace import Step

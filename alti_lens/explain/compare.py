@@ -6,17 +6,15 @@ from typing import Any
 
 import torch
 
-from ..errors import log
-from ..results.grouping import zero_first
-
 from ..baselines import BASELINES, trials
 from ..baselines.patching import Circuit, Contrast
 from ..calls import pairs, questions
 from ..calls.call import Call, in_order
-from ..errors import AltiError, check_choice
+from ..errors import AltiError, check_choice, log
 from ..host.adapters import adapt
 from ..results import Comparison
 from ..results.combining import common_tokens
+from ..results.grouping import zero_first
 from ..text import inputs
 from . import alti, logit, routes
 from .logit import Answer

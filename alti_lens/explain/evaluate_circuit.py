@@ -11,13 +11,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from ..baselines.edges import Ablation
+from ..calls import questions
 from ..calls.call import Call
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
-from ..trace.graph import head_name
-
-from ..baselines.edges import Ablation
-from ..calls import questions
 from ..host.capture.checks import tolerance
 from ..host.interventions.reading import refusal
 from ..methods.circuits import without_dead_ends
@@ -25,7 +23,7 @@ from ..results.circuit import Circuit
 from ..results.circuit_test import MIB_FRACTIONS, CircuitTest
 from ..results.intervals import RunningMean
 from ..text import inputs
-from ..trace.graph import Graph
+from ..trace.graph import Graph, head_name
 from .circuit import Task
 from .logit import Answer
 

@@ -9,8 +9,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trace.axes import centre
-
 from ..calls import metrics, questions
 from ..calls.call import Call, Example, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
@@ -25,6 +23,7 @@ from ..results.edits import ByHook
 from ..text import inputs
 from ..text.positions import Feed
 from ..trace import Objective, Readout, Step, pick
+from ..trace.axes import centre
 from ..trace.steps import AttentionStep, EditStep
 
 Answer = str | int | Tensor | Set[Any] | Sequence[Any] | None

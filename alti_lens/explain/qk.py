@@ -10,15 +10,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..calls.call import Call, collect, in_order
+from ..calls.questions import Goal, Question
 from ..errors import AltiError
 from ..host.adapters import adapt
-from ..text.positions import Padded
-from ..text.tokens import Tokens
-
-from ..calls.questions import Goal, Question
 from ..host.interventions.scores import score_and_directions
 from ..results.qk import QKResult
 from ..text import inputs
+from ..text.positions import Padded
+from ..text.tokens import Tokens
 from ..trace.graph import Graph
 from . import logit
 

@@ -17,14 +17,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..errors import log
-from .patterns import is_recent_card
-
-from ..errors import check_choice
+from ..errors import check_choice, log
 from ..trace import Pattern, Stream
 from . import cpu, reference
 from .buffers import scratch
 from .gpu import launch
+from .patterns import is_recent_card
 from .work import Work, by_tiles, sign
 
 Measure = Literal["l1", "l2_norm"]

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...text.positions import Padded
-
 from ... import compat
+from ...text.positions import Padded
 from ...trace import Edit, Edits, FrozenNorm
 from ..adapters import Host
 from ..intercept.hooks import intercept, is_spliced

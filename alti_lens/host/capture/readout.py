@@ -9,11 +9,10 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from ..intercept.linear import HeldLinear
-
 from ...errors import AltiError
 from ...trace import Columns, Dense, FrozenNorm, Readout, Stream, pick
 from ..adapters import Host
+from ..intercept.linear import HeldLinear
 from ..structure import weights
 from ..structure.wiring import HeadWiring
 from . import checks

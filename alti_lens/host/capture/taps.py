@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...text.positions import Feed
-
 from ... import compat
 from ...errors import AltiError
 from ...kernels.buffers import moved
+from ...text.positions import Feed
 from ...trace import Columns, pick
 from ..adapters import Host
 from ..intercept.hooks import intercept

@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from ...errors import is_out_of_memory
-
-from ...errors import AltiError
+from ...errors import AltiError, is_out_of_memory
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...errors import is_out_of_memory, log
-
-from ...errors import warn
+from ...errors import is_out_of_memory, log, warn
 from ...trace import StoredPattern
 from .. import reference
 from ..patterns import ComputedPattern
