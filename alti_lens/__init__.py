@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from .results.plus import PlusResult
     from .results.routes import RouteResult
     from .runs.runner import run
+    from .text.boxes import Box
 
 # Imported at first use, so that `alti-lens --help` does not wait for torch.
 _HOMES = {
@@ -50,6 +51,7 @@ _HOMES = {
     **dict.fromkeys(("Circuit", "CircuitTest", "QKResult"), "results"),
     "alti_logit": "explain.logit",
     "alti_plus": "explain.plus",
+    "Box": "text.boxes",
     "load": "host.load",
     "names_filter": "host.names",
     "calibrate": "results.calibration",

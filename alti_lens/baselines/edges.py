@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
@@ -80,8 +81,9 @@ def integrated(pairs: Pairs, steps: int) -> Effects:
             run = model.record(read, start=torch.lerp(*ends, step / steps))
         (slope,) = torch.autograd.grad(pairs.values(run.activation).sum(), run.activation)
         found = change.effects(run, run, slope / steps, gaps)
-        parts = [found.scores, found.by_position, found.neurons]
-        total = [u if u is None else u + v for u, v in zip(parts, total or [0] * 3, strict=True)]
+        parts: list[Any] = [found.scores, found.by_position, found.neurons]
+        so_far: list[Any] = total or [0] * len(parts)
+        total = [u if u is None else u + v for u, v in zip(parts, so_far, strict=True)]
     return Effects(total[0], found.gaps, *total[1:])  # type: ignore[arg-type]
 
 

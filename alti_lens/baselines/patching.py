@@ -6,19 +6,19 @@ The tests hold these against TransformerLens's own tools, which need prompts of 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from einops import reduce
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..host.capture.checks import tolerance
-from ..host.intercept.secants import Secants
-
 from ..calls.call import Call, in_order
 from ..calls.memory import Kept
 from ..calls.questions import Question
 from ..errors import AltiError
+from ..host.capture.checks import tolerance
+from ..host.intercept.secants import Secants
 from ..results.grouping import Grouping
 from ..text.positions import Feed, Padded, Row
 from .trials import comparable, objective, path_points, read, secant, values
@@ -167,7 +167,7 @@ def _activations(
     call: Call, feed: Feed, asked: list[Question], start: Tensor | None = None
 ) -> tuple[Tensor, Activations]:
     """Run the layers up to the place that is read. `start` replaces the first block's input."""
-    layers, kept = call.host.layers(), {}
+    layers, kept = call.host.layers(), dict[Any, Tensor]()
     if not call.host.wiring.is_even:
         raise AltiError(
             "Patching goes head by head, and this model's layers do not each have the same "

@@ -50,7 +50,11 @@ class Hiding:
     def __init__(
         self, call: Call, case: Answered, group_of_token: citations.GroupOfToken, groups: int
     ) -> None:
-        self.call, self.case, self.cache = call, case, source_ablation.new_cache(call.host)
+        self.call, self.case, self.cache = (
+            call,
+            case,
+            source_ablation.new_cache(call.host, case.prompt),
+        )
         self.estimates, self.logprob, self.head = estimated(
             call, case, group_of_token, groups, self.cache
         )
@@ -65,8 +69,7 @@ class Hiding:
             row[list(some)] = True
         unseen = trials.unseen(hidden, trials.rerun_length(len(case.prompt.ids), len(case.answer)))
         if self.cache is not None:
-            ids = torch.tensor(case.row.ids, device="cpu")
-            terms = self.cache, ids, unseen, case.answer, self.head
+            terms = self.cache, case.row, unseen, case.answer, self.head
             if (left := source_ablation.with_kv_cache(call.host, *terms)) is not None:
                 return self.logprob - left.cpu()
             self.cache = None

@@ -57,7 +57,7 @@ class Call:
         check_count("steps", self.steps)
         self.vocabulary = self.host.vocabulary
         # The stack that a single-stack model's input goes to, and that makes the logits.
-        self.last = self.host.wiring.stacks[-1].name
+        self.last: Any = self.host.wiring.stacks[-1].name
         # Hooks and caches index by row and position, so their batches stay as they were given.
         self.as_given = self.cache is not None or bool(self.host.hooks)
 

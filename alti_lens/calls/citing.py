@@ -8,10 +8,12 @@ from typing import Any
 
 from ..errors import AltiError, check_choice, warn
 from ..host.interventions.generation import generate
-from ..text import inputs, sources, targets
+from ..text import boxes, chats, inputs, sources, targets
+from ..text.boxes import Box
 from ..text.chats import Rendered, Stretch
 from ..text.positions import Feed, Padded, Row
 from ..text.sources import Parts, Source
+from ..text.tokens import Tokens
 from ..text.vocabulary import Vocabulary
 from .call import Call
 
@@ -76,17 +78,21 @@ def retrieval(
     system: str | None = None,
     unit: str | None = None,
     answer: str | None = None,
+    pictures: Sequence[Any] = (),
     **options: Any,
 ) -> Answered:
     """Make the usual retrieval prompt: the passages, which alone are cited, and the question."""
     texts = passages.values() if isinstance(passages, Mapping) else passages
     text = "\n\n".join([*(passage.strip() for passage in texts), question.strip()])
-    options["unit"] = None if unit == "passages" else unit or "sentences"
+    options["unit"] = (
+        None if unit == "passages" else unit or ("regions" if pictures else "sentences")
+    )
     answer = answer and answer.strip()
-    if getattr(call.vocabulary.tokenizer, "chat_template", None):
+    if pictures or call.vocabulary.has_template:
         opening = [{"role": "system", "content": system}] if system else []
-        chat = [*opening, {"role": "user", "content": text}]
-        return prepare(call, chat, answer, passages, **options | {"prepend_bos": None})
+        chat = [*opening, chats.asking(text, pictures)]
+        options["prepend_bos"] = None
+        return prepare(call, chat, answer, passages, **options)
     prompt = f"{system}\n\n{text}\nAnswer:" if system else f"{text}\nAnswer:"
     return prepare(call, prompt, answer and f" {answer}", passages, **options)
 
@@ -107,10 +113,19 @@ def prepare(
         prompt, answer = _of_chat(vocabulary, given, answer)
     else:
         prompt = _of_text(vocabulary, given, prepend_bos)
+    by_region = "regions" in (unit, isinstance(chosen, str) and chosen)
+    if by_region and not prompt.row.sight:
+        raise AltiError("Regions are parts of a picture, and the prompt has none. Cite sentences.")
+    if by_region:
+        chosen, unit = ("sentences", None) if isinstance(chosen, str) else (chosen, "sentences")
+    tokens = vocabulary.tokens_of(prompt.row)
+    chosen, seen = _parts_of_pictures(tokens, chosen, by_region)
     found = _sources(prompt, chosen, unit)
     turns = [stretch for stretch, role in prompt.written if role == "user"]
     asking = sources.final_question(prompt.text, turns[-1], prompt.is_chat) if turns else []
     cited = sources.parts(found, prompt.characters)
+    cited = Parts([*seen, *cited.texts], [*seen.values(), *cited.groups])
+    names = [*seen, *(str(source.name) for source in found)] if isinstance(chosen, Mapping) else []
     if not any(cited.groups):
         raise AltiError(
             "The prompt has no source to cite. Give it some context, or other sources=."
@@ -138,16 +153,37 @@ def prepare(
         sources=cited,
         sentences=sources.parts(sources.each_alone(text, stretches), characters),
         reasoning=reasoning,
-        names=tuple(str(source.name) for source in found) if isinstance(chosen, Mapping) else (),
+        names=tuple(names),
         system=positions([one for one, role in prompt.written if role in ("system", "developer")]),
         asked=prompt.text[slice(*asking[0])] if asking else "",
         question=positions(asking if isinstance(chosen, str) else []),
     )
 
 
+def _parts_of_pictures(
+    tokens: Tokens, chosen: Any, by_region: bool
+) -> tuple[Any, dict[str, list[int]]]:
+    """Give the text's part of `sources=`, and the positions of each source in a picture.
+
+    Those are the user's boxes, or else each picture's regions, or else each whole picture.
+    """
+    named = chosen.items() if isinstance(chosen, Mapping) else ()
+    own = {str(name): tokens.find(box) for name, box in named if isinstance(box, Box)}
+    if own:
+        if sum(map(len, own.values())) > len({k for group in own.values() for k in group}):
+            raise AltiError("Two of the boxes share a token. Make one smaller.")
+        return {name: text for name, text in named if not isinstance(text, Box)}, own
+    if by_region:
+        return chosen, boxes.regions(tokens.boxes, tokens.images)
+    for k, box in enumerate(tokens.boxes):
+        if box:
+            own.setdefault(tokens.authors[k], []).append(k)
+    return chosen, own
+
+
 def _of_chat(vocabulary: Vocabulary, chat: Any, answer: Any) -> tuple[_Prompt, Any]:
     """Render a chat. An answer in words is written as the template writes a reply."""
-    inputs.check_chat(chat, "The prompt")
+    inputs.check_chat(vocabulary, chat, "The prompt")
     if chat[-1]["role"] == "assistant" and not (
         chat[-1].get("content") or chat[-1].get("tool_calls")
     ):
@@ -172,7 +208,7 @@ def _of_chat(vocabulary: Vocabulary, chat: Any, answer: Any) -> tuple[_Prompt, A
 def _of_text(vocabulary: Vocabulary, given: Any, prepend_bos: bool | None) -> _Prompt:
     """Read text or ids, which may be a chat that the user has rendered."""
     row = inputs.one(vocabulary, given, prepend_bos)
-    row = Row(row.shown)
+    row = Row(row.shown, sight=row.sight)
     text = given if isinstance(given, str) else _spelt(vocabulary, row.ids)[0]
     if (stretches := vocabulary.written_in(text)) is None:
         rendered = Rendered(text, [((0, len(text)), "user")])
@@ -189,8 +225,7 @@ def _prompt(
     vocabulary: Vocabulary, row: Row, rendered: Rendered, is_chat: bool, was_text: bool = True
 ) -> _Prompt:
     text = rendered.text
-    characters = vocabulary.offsets(text) if was_text else _spelt(vocabulary, row.ids)[1]
-    characters = [(0, 0)] * (len(row.ids) - len(characters)) + characters  # A BOS has none.
+    characters = vocabulary.characters(text, row) if was_text else _spelt(vocabulary, row.ids)[1]
     # A marker that is typed into the text is the template's too, and divides what is round it.
     is_special = vocabulary.tokens(row.ids).special
     markers = [stretch for stretch, special in zip(characters, is_special, strict=True) if special]

@@ -6,15 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .call import Call
-from .questions import Question
 from ..errors import AltiError
 from ..results.grouping import Grouping
+from ..text import inputs
 from ..text.positions import Row
 from ..text.tokens import Tokens
-
-from ..text import inputs
 from . import metrics, questions
+from .call import Call
+from .questions import Question
 
 _CANDIDATES = 16
 
@@ -30,9 +29,11 @@ def ask(
 ) -> tuple[list[Question], list[Row]]:
     """Give each clean row's question, and its twin. `aim` is `direction`, `metric` and `at`."""
     rows, _ = call.encode(clean, prepend_bos, attention_mask, what="clean input")
+    _refuse_pictures(rows)
     twins = rows
     if corrupted is not None:
         twins, _ = call.encode(corrupted, prepend_bos, attention_mask, what="corrupted input")
+        _refuse_pictures(twins)
         _check_twins(rows, twins)
     given = answers | {"metric": metrics.resolve(call, *aim, len(rows))}
     asked = [questions.ask(call, **line) for line in questions.per_row(rows, False, **given)]
@@ -103,3 +104,11 @@ def groups(call: Call, rows: list[Row], spans: Any, str_tokens: Any) -> list[Gro
         by_name = Grouping.by_name(merged.tokens, [*map(str, given[0])])
         found.append(Grouping(by_name.tokens, [by_name.of[k] for k in merged.of]))
     return found
+
+
+def _refuse_pictures(rows: list[Row]) -> None:
+    if any(row.sight for row in rows):
+        raise AltiError(
+            "Two runs are paired by their token ids, which do not tell pictures apart. Use "
+            "alti_logit or attribute on each picture, and subtract the results."
+        )

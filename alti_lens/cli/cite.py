@@ -20,7 +20,8 @@ def register(commands: Any) -> None:
     add = parser.add_argument
     add("question", metavar="QUESTION", nargs="?", help="- reads standard input")
     files = "text files, or - for standard input"
-    add("--context", action="extend", nargs="+", required=True, metavar="FILE", help=files)
+    add("--context", action="extend", nargs="+", default=[], metavar="FILE", help=files)
+    shared.add_images(parser)
     add("--answer", help="the answer to force (default: the model's own)")
     add("--incorrect", help="another answer, whose scores are subtracted")
     add("--trials", type=_trials, metavar="N", help="how many sources to measure, or all")
@@ -44,9 +45,11 @@ def run(options: argparse.Namespace) -> None:
     from ..views import terminal
 
     shared.check_output(options.out)
+    if not options.context and not options.image:
+        raise AltiError("There is nothing to cite. Give --context FILE or --image FILE.")
     if options.question is None:  # It stands after the files.
         if len(options.context) < 2:
-            raise AltiError("Give a question, and at least one file after --context.")
+            raise AltiError("Give a question, besides the files to cite.")
         options.question = options.context.pop()
     if [options.question, *options.context].count("-") > 1:
         raise AltiError("Standard input can be read only once. Give - for one thing.")
@@ -58,13 +61,15 @@ def run(options: argparse.Namespace) -> None:
     files = zip(names, options.context, strict=True)
     passages = {name: _passage(path, options.encoding) for name, path in files}
 
+    pictures = shared.pictures(options)
+
     call = Call(adapt(shared.load(options)))
     citing.require_decoder(call)
     call.vocabulary.choose(None, options.chat_options)
     how = {"system": options.system, "unit": options.sources, "limit": options.max_new_tokens}
 
     def cited_for(answer: str | None) -> Any:
-        case = citing.retrieval(call, question, passages, answer=answer, **how)
+        case = citing.retrieval(call, question, passages, answer=answer, pictures=pictures, **how)
         return cite.explain(call, case, method, options.trials)
 
     cited = cited_for(options.answer)

@@ -1,6 +1,7 @@
 """`alti-lens eval`: a paper's table."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from . import options as shared
 
 _CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _TRANSLATOR = "google/flan-t5-small"
+_SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _EVALUATIONS = {
     "evidence": ("gpt2", "the rank of the deciding word, on BLiMP and IOI"),
     "faithfulness": (_CLASSIFIER, "delete or keep the top tokens, on SST-2 or BLiMP"),
@@ -16,6 +18,7 @@ _EVALUATIONS = {
     "alignment": (_TRANSLATOR, "align the words of translations"),
     "citations": (shared.CHAT_MODEL, "find the sentences that an answer needs, on SQuAD's format"),
     "circuits": ("gpt2", "test each method's top edges, on MIB's curve"),
+    "pointing": (_SEEING, "find the thing asked about, in drawn scenes"),
     "sanity": ("gpt2", "check that attributions change with the weights"),
     "npi": ("google-bert/bert-base-cased", 'six tests of knowing where "any" and "ever" fit'),
 }
@@ -34,9 +37,16 @@ def register(commands: Any) -> None:
     names = parent.add_subparsers(title="evaluations", dest="name", metavar="NAME", required=True)
     for name, (model, about) in _EVALUATIONS.items():
         parser = names.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
-        parser.add_argument(
-            "--data", metavar="PATH", help="a file or folder, in place of the default"
-        )
+        if name == "pointing":
+            parser.add_argument(
+                "--seed", type=int, metavar="N", help="the first scene's (default: 0)"
+            )
+            tiles = """such as '{"do_image_splitting": false}', which is much quicker"""
+            parser.add_argument("--chat-options", type=json.loads, metavar="JSON", help=tiles)
+        else:
+            parser.add_argument(
+                "--data", metavar="PATH", help="a file or folder, in place of the default"
+            )
         choose = "one or more, with commas; or best (default: the paper's)"
         parser.add_argument("--method", dest="methods", **_MANY, help=choose)
         parser.add_argument("--limit", type=shared.count, metavar="N", help="rows of each file")
@@ -44,7 +54,7 @@ def register(commands: Any) -> None:
         parser.add_argument("--plot", type=Path, metavar="FILE", help="write .png, .pdf or .svg")
         if name == "npi":
             _add_npi(parser)
-        elif name != "circuits":
+        elif name not in ("circuits", "pointing"):
             parser.add_argument("--rows", help="even, odd, or a slice such as ::3")
         if name == "citations":
             kinds = "such as plain, instruction, repeated or made-up (default: all)"

@@ -36,6 +36,7 @@ def register(commands: Any) -> None:
         help="send TEXT through the chat template (default: for a chat model, unless TEXT is no "
         "question and you say what follows it)",
     )
+    shared.add_images(parser)
     shared.add_method(parser)
     parser.add_argument("--threshold", type=float, help="flag a hallucination score from here up")
     parser.add_argument("--words", action="store_true", help="merge tokens into words")
@@ -49,6 +50,10 @@ def run(options: argparse.Namespace) -> None:
     if not text:
         raise AltiError("The text is empty. Give a prompt to explain.")
     shared.check_output(options.out)
+
+    if options.image and options.chat is False:
+        raise AltiError("A picture goes into a chat. Leave --no-chat out.")
+    options.image = shared.pictures(options)
 
     method, result = _explain(shared.load(options), text, options)
     verdict = result.hallucination(options.threshold) if method == "alti-plus" else None
@@ -86,13 +91,15 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
     from ..explain.logit import alti_logit
     from ..explain.plus import alti_plus
     from ..host.adapters import adapt
+    from ..text.chats import asking
 
     host = adapt(model)
     kind, has_pair = host.kind, options.pair is not None
     has_answer = any(x is not None for x in (options.answer, options.incorrect, options.pos))
+    options.chat = True if options.image else options.chat
     if options.chat is None:
         can_chat = kind == "decoder" and host.vocabulary.conventions.generates
-        can_chat = can_chat and getattr(host.vocabulary.optional, "chat_template", None)
+        can_chat = can_chat and host.vocabulary.has_template
         is_continued = has_answer or options.target is not None or options.bos is not None
         is_question = text.rstrip().endswith(("?", "\uff1f"))
         is_rendered = can_chat and host.vocabulary.written_in(text) is not None
@@ -119,7 +126,7 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
     if options.pair is not None:
         text = (text, options.pair)
     elif options.chat:
-        text = [{"role": "user", "content": text}]
+        text = [asking(text, options.image)]
     common = {
         "prepend_bos": options.bos,
         "chat_options": options.chat_options,
@@ -149,6 +156,8 @@ def _as_json(method: str, shown: Any, result: Any, verdict: Any) -> dict[str, An
     fields = {
         name: getattr(shown, name) for name in ["str_tokens", "token_ids", "scores", *names.split()]
     }
+    if shown.boxes:
+        fields["boxes"] = {position: box._asdict() for position, box in shown.boxes.items()}
     if verdict:
         fields["metrics"] = {k: None if math.isnan(v) else v for k, v in result.metrics().items()}
         fields["hallucination"] = vars(verdict) | {

@@ -69,11 +69,26 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help=own)
 
 
+def add_images(parser: argparse.ArgumentParser) -> None:
+    about = "a picture to show the model before the text; repeat it for more"
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help=about)
+
+
+def pictures(options: argparse.Namespace) -> list[Any]:
+    """Read the files of --image, so that a bad one is found before the model loads."""
+    if not options.image:
+        return []
+    from ..host.vision import files
+
+    return [*map(files.opened, options.image)]
+
+
 def add_sources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sources",
-        choices=("sentences", "paragraphs", "passages", "messages"),
-        help="what is cited (default: sentences); a passage is a whole file or cell",
+        choices=("sentences", "paragraphs", "passages", "messages", "regions"),
+        help="what is cited (default: sentences, and a picture's regions); a passage is a whole "
+        "file or cell",
     )
 
 

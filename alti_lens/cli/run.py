@@ -8,7 +8,7 @@ from typing import Any
 
 from . import options as shared
 
-_ROLES = ("text", "pair", "answer", "incorrect", "source", "target", "question", "context")
+_ROLES = ("text", "pair", "answer", "incorrect", "source", "target", "question", "context", "image")
 
 
 def register(commands: Any) -> None:

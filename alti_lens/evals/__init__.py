@@ -7,6 +7,7 @@ from .citations import citations
 from .evidence import evidence
 from .faithfulness import faithfulness
 from .hallucinations import hallucinations
+from .pointing import pointing
 from .sanity import sanity
 from .scoreboard import Table
 
@@ -19,5 +20,6 @@ __all__ = [
     "faithfulness",
     "hallucinations",
     "npi",
+    "pointing",
     "sanity",
 ]

@@ -7,10 +7,9 @@ from typing import Any
 import numpy
 
 from ..errors import AltiError
-from ..host.adapters import adapt, loaded
-
 from ..explain.circuit import METHODS, circuit
 from ..explain.evaluate_circuit import evaluate_circuit
+from ..host.adapters import adapt, loaded
 from ..results.circuit_test import MIB_FRACTIONS
 from . import circuit_tasks, datasets, statistics
 from .scoreboard import Table, chosen, score_row
@@ -71,7 +70,7 @@ def circuits(
             how = {"fractions": MIB_FRACTIONS[::-1], "progress": progress, **odd.objective}
             test = evaluate_circuit(model, graph, odd.clean, odd.corrupted, **how)
             test = replace(test, fractions=MIB_FRACTIONS, faithfulness=test.faithfulness.flip(0))
-            found = {"log_area": test.log_area, "cmd": test.cmd, "seconds": seconds}
+            found: Any = {"log_area": test.log_area, "cmd": test.cmd, "seconds": seconds}
             estimates = {
                 measure: statistics.Estimate(value, numpy.empty(0))
                 for measure, value in found.items()

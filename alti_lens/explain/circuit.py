@@ -193,8 +193,8 @@ def _scored(
             real = batch.clean[task.call.last].real
             rows = (groups[k].add(effects.by_position[b][:, real(b)]) for b, k in enumerate(group))
             means["by_position"].add(torch.stack(list(rows)))
-    found = {name: running.mean for name, running in means.items() if name != "heads"}
-    errors = {
+    found: Any = {name: running.mean for name, running in means.items() if name != "heads"}
+    errors: Any = {
         f"_{name}_error": means[name].error
         for name in ("scores", "heads", "by_position")
         if name in means

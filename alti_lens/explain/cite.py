@@ -53,7 +53,8 @@ def cite(
             with one, and otherwise the model's own greedy answer.
         sources: "sentences", "paragraphs" or "messages", among which is the question. Or your
             passages as they stand in the prompt, in a list or in a dict by name. For a batch, a
-            list of those has each row's own.
+            list of those has each row's own. Each picture is a source too: whole, in 16 blocks
+            with "regions", or in your own `Box`es among the dict's values.
         method: by default "removal", which hides each source from the answer. "delete" really
             deletes it, in a pass for each. "removal-direct" is an estimate from one pass. Or a
             method of `attribute`.
@@ -146,10 +147,16 @@ def explain(call: Call, case: Answered, method: str | None, trials: Trials = Non
         _statements=tuple(case.sentences.texts[case.reasoning :]),
         _said=tuple(row for some in rows for row in some),
         _asked=case.asked,
+        _source_of_token=_source_of_token(case) if case.prompt.sight else (),
         _authors=tuple(authors[group[0]] if group else "" for group in case.sources.groups),
         _target=call.vocabulary.tokens(case.answer),
         **about,
     )
+
+
+def _source_of_token(case: Answered) -> tuple[int, ...]:
+    owners = {k: source for source, group in enumerate(case.sources.groups) for k in group}
+    return tuple(owners.get(k, -1) for k in range(len(case.prompt.ids)))
 
 
 def contrasted(cited: Citations, rival: Citations) -> Citations:

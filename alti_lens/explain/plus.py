@@ -21,7 +21,7 @@ from ..results import Batch, PlusResult
 from ..results.edits import ByHook
 from ..results.plus import NO_LAYERS
 from ..text import inputs, targets
-from ..text.positions import Feed, Row
+from ..text.positions import Feed, Padded, Row
 from ..text.targets import Target
 from ..trace import Readout, Step
 from ..trace.steps import AttentionStep, EditStep
@@ -205,7 +205,7 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
             matrix = chain.add_attention(step, feed[step.stack].ends)
             is_own = step.stack == "decoder" and not step.attention.cross
             if is_own and must_check and matrix is not None:
-                _check_causal(matrix, feed["decoder"].mask, step.layer)
+                _check_causal(matrix, feed["decoder"], step.layer)
 
     head = call.capture(feed, consume, columns=columns)
     assert head is not None
@@ -248,8 +248,12 @@ def _layers(chain: Chain, feed: Feed, b: int) -> dict[str, Any]:
     }
 
 
-def _check_causal(matrix: Tensor, mask: Tensor, layer: int) -> None:
-    if matrix.triu(1)[mask.to(matrix.device)].any():
+def _check_causal(matrix: Tensor, padded: Padded, layer: int) -> None:
+    ahead = matrix.triu(1)
+    if padded.sights:  # A picture's tokens may see each other both ways.
+        is_seen = (padded.ids == padded.sights[0].token_id).to(matrix.device)
+        ahead = ahead.masked_fill(is_seen[:, :, None] & is_seen[:, None], 0)
+    if ahead[padded.mask.to(matrix.device)].any():
         raise AltiError(
             f"In layer {layer}, a token draws on later ones, so the target is not predicted from "
             "its past. Use a causal model, and hooks that keep the causal mask."

@@ -5,16 +5,15 @@ from typing import Any
 
 import torch
 
-from ..errors import log
-
 from .. import compat
 from ..compat import version
-from ..errors import AltiError
+from ..errors import AltiError, log
 from .adapters import adapt
 from .loading import checkpoints
 from .loading.common import choose_device, loading
 from .structure import wiring
-from .structure.families import family
+from .structure.families import PICTURES, family
+from .vision.tower import load_processor
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
@@ -42,7 +41,7 @@ def load(
     Returns:
         A `TransformerBridge` where TransformerLens has a sound one, a `HookedTransformer` for a
         decoder on TransformerLens 2, and otherwise the Hugging Face model with a `tokenizer`
-        attribute.
+        attribute. A model that sees pictures also has a `processor`.
 
     Raises:
         AltiError: if it cannot be fetched, has no safetensors weights, or cannot be explained.
@@ -66,7 +65,11 @@ def load(
         wrapped = None if _stays_plain(model) else _wrap(name, model, tokenizer, device, dtype)
         if wrapped is None:
             model.tokenizer = tokenizer
+        pictured = model.config.model_type in PICTURES
+        processor = load_processor(name, **hub) if pictured else None
     model = model if wrapped is None else wrapped
+    if processor is not None:
+        model.processor = processor
     adapt(model.eval())  # An unwired model is refused now, not at its first use.
     return model
 

@@ -80,8 +80,8 @@ class AltiResult(Shares):
         """By word, or by named spans. Sources add, and destinations average.
 
         Args:
-            spans: names, each with its text or positions; or "messages", for a chat. By default,
-                words.
+            spans: names, each with its text, positions or `Box`; "messages", for a chat; or
+                "regions", for pictures. By default, words.
 
         Returns:
             A result of this kind, with a token for each word or span.

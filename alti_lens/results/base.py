@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError, check_choice, check_count
+from ..text.boxes import Box, spread
 from ..text.tokens import Tokens
 from ..views import scenes, text
 from ..views.colours import Scale
+from ..views.images import on_pictures
 from ..views.panels import Heading, Link, Panel, Picture, Strip
 from .combining import combine
 from .edits import ByHook
@@ -55,6 +58,32 @@ class Result(Shown):
         """
         return list(self._tokens.ids)
 
+    @property
+    def boxes(self) -> dict[int, Box]:
+        """The place of each token that stands for a part of a picture, by its position.
+
+        >>> al.alti(al.load("gpt2"), "The keys to the cabinet").boxes
+        {}
+        """
+        return {k: box for k, box in enumerate(self._tokens.boxes) if box}
+
+    def _heatmap(self, values: Tensor, index: int) -> Float[Tensor, "height width"]:
+        """Spread a value for each token over the pixels of one picture."""
+        tokens = self._tokens
+        if index not in {box.image for box in self.boxes.values()}:
+            raise AltiError(
+                f"This result has no picture {index!r}. It has {len(tokens.images)}, counted from "
+                "0. Combined results keep pictures only of one size, and a span that mixes a "
+                "picture with text has no place in it."
+            )
+        if (image := tokens.images[index]).is_cropped:
+            raise AltiError(
+                "The processor has cropped this picture, so its output does not say where the "
+                "tokens lie in yours. Explain the chat itself."
+            )
+        down, across = spread(tokens.boxes, index, image, image.height, image.width)
+        return (down * values[:, None]).T @ across
+
     def __eq__(self, other: object) -> bool:
         def same(a: Any, b: Any) -> bool:
             if isinstance(a, dict) and isinstance(b, dict):
@@ -87,10 +116,10 @@ class Result(Shown):
             else [check_choice("view", view, self._VIEWS)]
         )
         panels = [panel for name in names for panel in getattr(self, f"_view_{name}")()]
-        return Picture(panels, self._caption(), self._heading())
+        return Picture(on_pictures(panels, [])[0], self._caption(), self._heading())
 
     def _scene(self, view: str | None, room: int) -> scenes.Scene:
-        panels, links = self._page()
+        panels, links = on_pictures(*self._page())
         if view is not None:
             titles = {panel.title for panel in self._picture(view).panels}
             panels = [panel for panel in panels if panel.title in titles] or self._picture(
@@ -117,16 +146,20 @@ class Result(Shown):
     @property
     def _excerpt(self) -> str:
         """The input as its user wrote it, shortened in the middle."""
-        tokens = self._tokens
-        words = " ".join(tokens.text(k for k in range(len(tokens)) if tokens.authors[k]).split())
+        tokens, seen = self._tokens, self.boxes
+        written = (k for k in range(len(tokens)) if tokens.authors[k] and k not in seen)
+        words = " ".join(tokens.text(written).split())
         return words if len(words) <= 160 else f"{words[:70]} \u2026 {words[-85:]}"
 
     def _leader(self, scores: Tensor) -> tuple[str, float]:
-        """Name the written character or token with the highest score, in quotes, and give that."""
-        strip = Strip("", self._tokens, scores, Scale(0, 1)).by_character()
-        written = [k for k, author in enumerate(strip.tokens.authors) if author] or [0]
-        best = max(written, key=lambda k: float(strip.values[k]))
-        return quoted(strip.tokens.pieces[best]), float(strip.values[best])
+        """Name the written character, token or whole picture that scores most, and give that."""
+        strip = Strip("", self._tokens, scores, Scale(0, 1))
+        (words, *_), _ = on_pictures([strip], [])
+        assert isinstance(words, Strip)
+        words = words.by_character()
+        written = [k for k, author in enumerate(words.tokens.authors) if author] or [0]
+        best = max(written, key=lambda k: float(words.values[k]))
+        return quoted(words.tokens.pieces[best]), float(words.values[best])
 
     def _caption(self) -> str:
         info = self.info
@@ -208,6 +241,28 @@ class Scored(Result):
             if parts
             else []
         )
+
+    def heatmap(self: Any, image: int = 0) -> Float[Tensor, "height width"]:
+        """Spread each token's score evenly over its pixels in your own picture.
+
+        Args:
+            image: which of the input's pictures.
+
+        Returns:
+            A value for each pixel. They sum to the scores of the tokens that lie in the picture.
+
+        Raises:
+            AltiError: if the input had no such picture.
+
+        >>> from PIL import Image
+        >>> model = al.load("HuggingFaceTB/SmolVLM-256M-Instruct")
+        >>> red = Image.new("RGB", (80, 60), "red")
+        >>> parts = [{"type": "image", "image": red}, {"type": "text", "text": "Which colour?"}]
+        >>> chat, whole = [{"role": "user", "content": parts}], {"do_image_splitting": False}
+        >>> al.alti_logit(model, chat, chat_options=whole).heatmap().shape
+        torch.Size([60, 80])
+        """
+        return self._heatmap(self.scores, image)
 
     def top(self: Any, k: int = 5, field: str = "scores") -> list[Ranked]:
         """Rank the tokens that you wrote. With `paper=True`, a BOS or a template's count too.

@@ -216,8 +216,8 @@ class Batch(Shown, Sequence[T]):
         """Each result by word, or by named spans.
 
         Args:
-            spans: names, each with its text or positions; or "messages", for a chat. By default,
-                words. A list has the spans of each result.
+            spans: names, each with its text, positions or `Box`; "messages", for a chat; or
+                "regions", for pictures. By default, words. A list has the spans of each result.
 
         Returns:
             A batch of the merged results; for a batch of one, that result.

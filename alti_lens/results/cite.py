@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import AltiError, check_choice, check_count
 from ..text.tokens import USER, Span, Tokens
-from ..views import text
+from ..views import images, text
 from ..views.colours import Scale
 from ..views.panels import Bars, Heading, Heatmap, Link, Panel, Strip
 from .base import Ranked, Result, axes, quoted
@@ -58,6 +58,8 @@ class Citations(Result):
     _measured: Float[Tensor, "statement source"] | None = None  # Format 2 did not record it.
     _authors: tuple[str, ...] = ()  # of each source, as in `Tokens`
     _asked: str = ""  # the prompt's final question
+    # For a prompt with pictures: the source of each of its tokens, or -1.
+    _source_of_token: tuple[int, ...] = ()
 
     _ALIGNED = ("_sources", "_statements", "_said")
     _KIND = "citations"
@@ -138,6 +140,45 @@ class Citations(Result):
         'Bob is short.'
         """
         check_count("k", k)
+        scores, ranked = self._scores_for(statement, of), []
+        for j in scores.argsort(descending=True, stable=True)[:k].tolist():
+            ranked.append(one := Cited(j, self._sources[j], float(scores[j])))
+            one.name, one.measured = self.names[j], bool(self.measured[:, j].all())
+        return ranked
+
+    def heatmap(
+        self, image: int = 0, statement: int | None = None, *, of: Span | None = None
+    ) -> Float[Tensor, "height width"]:
+        """Spread the score of each source in a picture evenly over its tokens' pixels.
+
+        Args:
+            image: which of the prompt's pictures.
+            statement: the index of one. By default the whole answer.
+            of: words of the answer, as text or positions, in place of a statement.
+
+        Returns:
+            A value for each pixel of your own picture.
+
+        Raises:
+            AltiError: if the prompt had no such picture.
+
+        >>> from PIL import Image
+        >>> model = al.load("HuggingFaceTB/SmolVLM-256M-Instruct")
+        >>> red = Image.new("RGB", (80, 60), "red")
+        >>> parts = [{"type": "image", "image": red}, {"type": "text", "text": "Which colour?"}]
+        >>> chat, whole = [{"role": "user", "content": parts}], {"do_image_splitting": False}
+        >>> al.cite(model, chat, "Red.", "regions", chat_options=whole).heatmap().shape
+        torch.Size([60, 80])
+        """
+        return self._heatmap(self._scores_for(statement, of) @ self._to_tokens(), image)
+
+    def _to_tokens(self) -> Float[Tensor, "source src"]:
+        """Give each token an even part of its source."""
+        owners = torch.tensor(self._source_of_token or [-1] * len(self._tokens), device="cpu")
+        members = (owners == torch.arange(len(self._sources), device="cpu")[:, None]).float()
+        return members / members.sum(1, keepdim=True).clamp_min(1)
+
+    def _scores_for(self, statement: int | None, of: Span | None) -> Float[Tensor, " source"]:
         if statement is not None and statement not in range(-len(self.scores), len(self.scores)):
             raise AltiError(f"statement={statement!r} is not one of 0 to {len(self.scores) - 1}.")
         scores = self.scores.sum(0) if statement is None else self.scores[statement]
@@ -145,11 +186,7 @@ class Citations(Result):
             if statement is not None:
                 raise AltiError("Give statement= or of=, not both.")
             scores = self._by_token[self._target.find(of)].sum(0)
-        ranked = []
-        for j in scores.argsort(descending=True, stable=True)[:k].tolist():
-            ranked.append(one := Cited(j, self._sources[j], float(scores[j])))
-            one.name, one.measured = self.names[j], bool(self.measured[:, j].all())
-        return ranked
+        return scores
 
     def merge(self, spans: Literal["messages"] = "messages") -> "Citations":
         """Add up the sources of each message of a chat.
@@ -189,9 +226,13 @@ class Citations(Result):
             _sources=tuple(texts),
             _names=tuple(names),
             _authors=tuple(names),
+            _source_of_token=tuple(
+                names.index(self._authors[j]) if j >= 0 and self._authors[j] in names else -1
+                for j in self._source_of_token
+            ),
         )
 
-    def __sub__(self, other: "Citations") -> "Citations":  # type: ignore[override]
+    def __sub__(self, other: "Citations") -> "Citations":
         """Subtract source by source. Sources pair off by their names, or else by their texts."""
         other = other[0] if isinstance(other, Sequence) and len(other) == 1 else other
         if not isinstance(other, Citations):
@@ -204,8 +245,10 @@ class Citations(Result):
             )
         if self.statements != other.statements:
             raise AltiError("These citations have other statements. Give both calls one answer=.")
-        alike = replace(other, _sources=self._sources, _tokens=self._tokens, _authors=self._authors)
-        difference = super().__sub__(replace(alike, _asked=self._asked))
+        layout = "_sources", "_tokens", "_authors", "_asked", "_source_of_token"
+        difference = super().__sub__(
+            replace(other, **{name: getattr(self, name) for name in layout})
+        )
         return replace(difference, _measured=(self.measured & other.measured).float())
 
     def _settled(self) -> "Citations":
@@ -277,7 +320,16 @@ class Citations(Result):
                 support,
             ),
             Bars("Sources", self._source_labels(), self.scores.sum(0), note=lost, is_ranked=True),
+            *(picture for picture, _ in self._maps()),
         ]
+
+    def _maps(self) -> list[images.Part]:
+        """Give a map of each picture, with how much of each source goes into each cell."""
+        if not self._source_of_token:
+            return []
+        to_tokens = self._to_tokens()
+        parts = images.maps(self._tokens, self.scores.sum(0) @ to_tokens, True)
+        return [(picture, to_tokens @ into) for picture, into in parts]
 
     def _view_statements(self) -> list[Panel]:
         rows = [text.clipped(statement, 32) for statement in self._statements]
@@ -286,10 +338,15 @@ class Citations(Result):
         return [Heatmap("By statement", self.scores, rows, columns, scale, axes)]
 
     def _page(self) -> tuple[list[Panel], list[Link]]:
-        statements, sources = self._view_sources()
+        statements, sources, *pictures = self._view_sources()
         along, note = self._by_token.sum(1), "What each token loses, summed over the sources."
         words = Strip("Words of the answer", self._target, along, Scale.of(along, True), note=note)
-        return [statements, sources, words], [
+        return [statements, *pictures, sources, words], [
+            *(
+                Link(text, picture, scores @ into, "What {} loses without each place")
+                for picture, (_, into) in zip(pictures, self._maps(), strict=True)
+                for text, scores in ((statements, self.scores), (words, self._by_token))
+            ),
             Link(statements, sources, self.scores, "What {} loses without each source"),
             Link(words, sources, self._by_token, "What {} loses without each source"),
             Link(sources, words, self._by_token.T, "What each token loses without {}"),

@@ -123,7 +123,12 @@ def common_tokens(sequences: list[Tokens]) -> Tokens:
         piece = f" {label.lstrip()}" if first.pieces[k][:1].isspace() else label.lstrip()
         return -1, label, piece, False, False, max(tokens.authors[k] for tokens in sequences)
 
-    return Tokens(*zip(*map(at, range(len(first))), strict=True))
+    common = Tokens(*zip(*map(at, range(len(first))), strict=True))
+    if any(tokens.boxes != first.boxes for tokens in sequences):
+        return common  # Pictures of other sizes have no pixels in common.
+    is_same = all(tokens.images == first.images for tokens in sequences)
+    images = first.images if is_same else tuple(replace(one, preview="") for one in first.images)
+    return replace(common, boxes=first.boxes, images=images)
 
 
 def _alternatives(strings: list[str]) -> str:

@@ -9,9 +9,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
+from ..text import boxes
 from ..text.tokens import Groups, Span, Tokens
 
-Spans = Mapping[str, Span] | Literal["messages"]
+Spans = Mapping[str, Span] | Literal["messages", "regions"]
 REST = "(rest)"
 RESTS = (REST, "(rest of the prefix)")
 
@@ -40,9 +41,11 @@ class Grouping:
                 "This result's input was no list of messages. Explain the chat itself, or name "
                 'the spans: {"question": "Who is it?"}.'
             )
+        if spans == "regions" and not (spans := boxes.regions(tokens.boxes, tokens.images)):
+            raise AltiError("Regions are parts of a picture, and this result has none.")
         if not isinstance(spans, Mapping):
             raise AltiError(
-                'Spans are "messages", or a dict of names to text or positions: '
+                'Spans are "messages", "regions", or a dict of names to text or positions: '
                 '{"subject": "keys"}.'
             )
         named = {name: tokens.find(span) for name, span in spans.items()}

@@ -259,8 +259,8 @@ class PlusResult(Shares):
         """Both sides by word, or the source by named spans.
 
         Args:
-            spans: names, each with its text or positions; or "messages", for a chat. By default,
-                words.
+            spans: names, each with its text, positions or `Box`; "messages", for a chat; or
+                "regions", for pictures. By default, words.
 
         Returns:
             A result of this kind, without the layers' matrices.

@@ -126,7 +126,7 @@ class RouteResult(Result):
 
     def _leading_edges(self) -> list[Edge]:
         """Rank the attention edges by how much of the prediction passes through each."""
-        reach, flows = torch.zeros_like(self.residual[0]), []
+        reach, flows = torch.zeros_like(self.residual[0]), list[list[float]]()
         reach[self.pos] = 1
         for attention, residual in zip(
             self.attention.sum(1).flip(0), self.residual.flip(0), strict=True

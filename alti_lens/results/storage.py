@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import files
 from ..errors import AltiError
+from ..text.boxes import Box, Image
 from ..text.tokens import Tokens
 from .edits import ByHook
 from .info import Info
@@ -87,7 +88,7 @@ def _describe(result: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str,
             if field.default is not MISSING:  # Format 1 lacks these.
                 stored.setdefault("optional", []).append(name)
         elif isinstance(value, Tokens):
-            stored["tokens"][name] = vars(value)
+            stored["tokens"][name] = vars(value) | {"images": [*map(asdict, value.images)]}
         elif name == "edits":
             stored["edits"] = list(value)
             tensors |= {f"{prefix}edits.{k}": u.clone() for k, u in enumerate(value.values())}
@@ -138,4 +139,6 @@ def _tokens(**columns: Any) -> Tokens:
             id < 0 and piece == f" {string}" and "|" not in string for id, string, piece in rows
         )
         columns["named"] = tuple(has_names and id < 0 for id, *_ in rows)
+    columns["boxes"] = tuple(box and Box(*box) for box in columns.get("boxes", ()))
+    columns["images"] = tuple(Image(**image) for image in columns.get("images", ()))
     return Tokens(**columns)

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +20,7 @@ from ..explain import alti, attribute, choose, cite, logit, plus
 from ..host.adapters import Host
 from ..host.intercept.metrics import signature
 from ..results import Batch, sums
-from ..text import inputs, sources, targets
+from ..text import chats, inputs, sources, targets
 from ..text.positions import Row
 from ..text.targets import Target
 from .screening import Screen
@@ -65,6 +67,7 @@ _MATRICES = {
 }
 MATRIX_COLUMNS = {name for columns in _MATRICES.values() for name in columns}
 _SECOND_TEXTS = ("pair", "text_pair", "text2", "hypothesis", "passage", "context")
+_PICTURES = ("image", "images", "image_path", "picture")
 # Forward passes between two updates of the progress bar.
 _PASSES = 2
 
@@ -105,7 +108,23 @@ class _Job:
 
 
 def roles_for(host: Host, rows: Source) -> Sequence[str]:
-    """A column `pair` is the second text for a task head. For any other model it may be an id."""
+    """Give the roles of a run's columns, some of which depend on the model.
+
+    A column `pair` is the second text for a task head, and a column `image` holds paths for a model
+    that sees pictures. For any other model they are carried along.
+    """
+    if "image" in rows.roles:
+        host.vocabulary.require_vision()
+    elif host.setting("vision_config") and (
+        name := next((name for name in rows.types if name.casefold() in _PICTURES), None)
+    ):
+        if name != "image" or rows.types[name] != pa.string():
+            raise AltiError(
+                f"The column {name!r} may hold pictures. If it holds their paths, say "
+                f"--image-column {name} (in Python, columns=). If not, give it another name."
+            )
+        host.vocabulary.require_vision()
+        return (*rows.roles, "image")
     if "pair" in rows.roles and not host.vocabulary.conventions.reads_pairs:
         raise AltiError(f"{host.name} reads one text, not a pair. Join the two in one column.")
     name = next((name for name in rows.types if name.casefold() in _SECOND_TEXTS), None)
@@ -141,7 +160,8 @@ def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
                 "The column 'target' holds labels, not text to force. Rename it, or give --method "
                 "alti-plus if they are text."
             )
-    generates = (has_target or ("text", "chat") in rows.forms) and host.kind != "encoder"
+    is_asked = ("text", "chat") in rows.forms or "image" in rows.roles
+    generates = (has_target or is_asked) and host.kind != "encoder"
     if method == "best":
         return attribute.best(host)
     return method or choose(host, has_answer, generates, "pair" in rows.roles)
@@ -165,8 +185,16 @@ def check_forms(host: Host, rows: Source, verbatim: bool) -> None:
 
 class Explainer:
     def __init__(
-        self, host: Host, settings: Settings, batch_tokens: int | None, format: int, aim: Any
+        self,
+        host: Host,
+        settings: Settings,
+        batch_tokens: int | None,
+        format: int,
+        aim: Any,
+        beside: Path | None = None,
     ) -> None:
+        """`beside` is the input file's folder, where its pictures may be."""
+        self.beside = beside
         check_count("max_new_tokens", settings.max_new_tokens)
         self.settings = settings
         call = Call(
@@ -191,12 +219,16 @@ class Explainer:
             self.columns |= self.screen.columns
         self.columns |= _MATRICES.get(settings.method, {}) if settings.matrices else {}
         self.columns["error"] = pa.string()
+        if host.tower and format > 2 and settings.method != "cite":
+            self.columns["boxes"] = _MATRIX
         if format == 2:  # Every shard of a run has the same columns.
             self.columns.pop("sink", None)
         self.call.vocabulary.choose(settings.source_language, settings.chat_options)
         if settings.method == "cite":
             citing.require_decoder(self.call)
-            check_choice("sources", settings.sources or "passages", (*sources.UNITS, "passages"))
+            check_choice(
+                "sources", settings.sources or "passages", (*sources.UNITS, "passages", "regions")
+            )
         self.info = self.call.about(self._job(0, self._trial()).row)["info"]
 
     def signature(self) -> str | None:
@@ -259,6 +291,12 @@ class Explainer:
         settings, vocabulary, forms = self.settings, self.call.vocabulary, json.loads(cells[FORMS])
         text = cells["text"] if (cells["text"] or "").strip() else ""
         is_chat = forms.get("text") == "chat"
+        if "image" in cells:
+            if is_chat or not text or settings.prefix:
+                raise AltiError("A picture needs a question as plain text, and no prefix.")
+            cells = cells | {"image": self._picture(cells["image"])}
+            if settings.method != "cite":
+                text, is_chat = json.dumps([chats.asking(text, [cells["image"]])]), True
         if settings.method == "cite":
             case = self._case(json.loads(text) if is_chat else text, cells, forms)
             return _Job(index, case.row, case=case)
@@ -306,6 +344,18 @@ class Explainer:
             return _Job(index, row, target=forced, text=text)
         return _Job(index, row, text=text)
 
+    def _picture(self, cell: str | None) -> str:
+        """Find a row's picture, beside the input file or from the working folder."""
+        if not cell:
+            raise AltiError("The image is blank. Give a picture's path.")
+        paths = [
+            Path(folder, os.path.expanduser(cell.strip())) for folder in (self.beside or ".", ".")
+        ]
+        found = {os.path.realpath(path) for path in paths if os.path.isfile(path)}
+        if len(found) > 1:
+            raise AltiError(f"{cell} could be {' or '.join(sorted(found))}. Give its whole path.")
+        return found.pop() if found else cell
+
     def _case(self, text: Any, cells: dict[str, Any], forms: dict[str, str]) -> citing.Answered:
         settings, answer = self.settings, cells.get("answer")
         limit, unit, bos = settings.max_new_tokens, settings.sources, self.bos
@@ -315,13 +365,14 @@ class Explainer:
             )
         if not isinstance(text, str) and (cells.get("context") or cells.get("system")):
             raise AltiError("The row has messages, and a context or system prompt too. Give one.")
-        if not text or "context" not in cells or not isinstance(text, str):
+        pictures = [cells["image"]] if "image" in cells else []
+        if not pictures and (not text or "context" not in cells or not isinstance(text, str)):
             answer = self._spaced(answer, text if isinstance(text, str) else " ")
             unit = "messages" if unit == "passages" else unit or "sentences"
             return citing.prepare(self.call, text, answer, unit, limit=limit, prepend_bos=bos)
-        given = cells["context"] or ""
+        given = cells.get("context") or ""
         passages = json.loads(given) if forms.get("context") == "passages" else [given]
-        if not (passages := [passage for passage in passages if passage.strip()]):
+        if not (passages := [passage for passage in passages if passage.strip()]) and not pictures:
             raise AltiError("The context is blank, so there is nothing to cite. Fill it in.")
         return citing.retrieval(
             self.call,
@@ -329,6 +380,7 @@ class Explainer:
             passages,
             system=cells.get("system"),
             unit=unit,
+            pictures=pictures,
             answer=answer,
             limit=limit,
             prepend_bos=bos,
@@ -359,6 +411,7 @@ class Explainer:
                 else map(self._cells, results)
             )
             for job, result, own in zip(jobs, results, made, strict=True):
+                own = own | {"boxes": [box and list(box) for box in result._tokens.boxes] or None}
                 cells[job.index] = {
                     n: inputs.plain(own[n] if n in own else getattr(result, n)) for n in names
                 }

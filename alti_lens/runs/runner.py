@@ -81,7 +81,9 @@ def run(
         columns: your names for text (or source), pair, answer, incorrect and target; or for "cite",
             question, context, system and answer. With "label", that column's 1 for a
             hallucination and 0 otherwise choose the threshold. Rows may be left unlabelled.
+            "image" is the path of a picture that the text asks about.
         sources: what "cite" cites: "sentences" by default, "paragraphs", "passages" or "messages".
+            A picture is cited in "regions" by default, and otherwise whole.
         prefix: an instruction to put before each source. It is no part of the source's share.
         embedder: a cross-lingual sentence-transformers model, whose similarity joins `suspicion`.
         threshold: the column `flagged` is true from this `suspicion` up; for a decoder-only
@@ -136,6 +138,7 @@ def run(
     roles: Sequence[str] = records.PAIR_ROLES if "pair" in (columns or {}) else records.ROLES
     roles = records.CITING_ROLES if method == "cite" else roles
     roles = (*roles, "label") if "label" in (columns or {}) else roles
+    roles = (*roles, "image") if "image" in (columns or {}) else roles
     screens = "label" in roles or any(x is not None for x in (prefix, embedder, threshold))
     if screens and check_choice("method", method or "alti-plus", METHODS) != "alti-plus":
         raise AltiError(
@@ -162,7 +165,11 @@ def run(
         }
         if before:
             folder.require_same(before, described)
-        if method == "cite" and "context" not in rows.types and layout.took("question"):
+        if (
+            method == "cite"
+            and not {"context", "image"} & rows.types.keys()
+            and layout.took("question")
+        ):
             raise layout.missing("context", list(rows.types), "The input")
         screening.check(threshold, rows)
         host = adapt(loaded(model), tokenizer)
@@ -189,7 +196,8 @@ def run(
         if isinstance(metric, list | tuple) and len(metric) != rows.rows:
             raise AltiError(f"There are {len(metric)} metrics for {rows.rows} rows. Give one each.")
         aim = direction, metric, at, rows.rows
-        explainer = Explainer(host, settings, batch_tokens, stored_format, aim)
+        beside = Path(data).expanduser().parent if isinstance(data, str | Path) else None
+        explainer = Explainer(host, settings, batch_tokens, stored_format, aim, beside)
         if method not in ("alti", "alti-plus", "cite"):
             check_forms(host, rows, verbatim or stored_format == 2)
         folder.begin(_identity(explainer, rows, stored_format) | described)

@@ -8,7 +8,7 @@ or another message might also hold.
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import AltiError
@@ -26,6 +26,7 @@ class Rendered:
     text: str
     # What the user wrote, in order: its characters, and its author such as "0: system".
     written: list[tuple[Stretch, str]]
+    pictures: Sequence[Any] = ()  # Each a PIL image or a path, in the order of the chat.
 
 
 class Template:
@@ -36,10 +37,16 @@ class Template:
             raise AltiError("This model has no chat template. Give its prompt as a string.")
         self.owner = owner
         self.ending = {name: options[name] for name in _ENDINGS if name in options}
-        self.options = {name: value for name, value in options.items() if name not in _ENDINGS}
+        others = {*_ENDINGS, "processor_kwargs", *for_processor(owner, options)}
+        self.options = {name: value for name, value in options.items() if name not in others}
 
     def text(self, messages: Chat, **options: Any) -> str:
         """Render a chat."""
+        if hasattr(self.owner, "image_processor"):  # Its template may skip a plain string.
+            messages = [
+                {**message, "content": parts_of(message)} if message.get("content") else message
+                for message in messages
+            ]
         try:
             options = self.options | options | {"tokenize": False}
             return str(self.owner.apply_chat_template(list(messages), **options))
@@ -55,7 +62,7 @@ class Template:
         for author, marked, options in self._marked_copies(messages):
             around = self.text(marked, **ending | options).split(_MARK)
             written += [(stretch, author) for stretch in _gaps(text, around)]
-        return Rendered(text, sorted(written))
+        return Rendered(text, sorted(written), pictures_of(messages))
 
     def prompt_and_reply(self, messages: Chat) -> tuple[Rendered, str]:
         """Split a chat that ends with the assistant's message, as it was when that was generated.
@@ -95,7 +102,7 @@ class Template:
             lead, reply = opening, turn[len(opening) :]
         kept = lead.rstrip(" ") if reply.strip() else opening  # A space belongs to the next word.
         reply = lead[len(kept) :] + reply if reply.strip() else ""
-        return Rendered(prompt.text.removesuffix(opening) + kept, prompt.written), reply
+        return replace(prompt, text=prompt.text.removesuffix(opening) + kept), reply
 
     def own_words(self) -> tuple[list[str], list[str]]:
         """Give what the template itself writes: at a chat's start, and anywhere."""
@@ -108,6 +115,8 @@ class Template:
                 except AltiError:  # Many templates have no system role.
                     continue
                 starts.add(start)
+                if hasattr(self.owner, "image_processor"):  # No space may come before a picture.
+                    starts.add(start.rstrip())
                 others.update(rest)
         return _longest_first(starts), _longest_first(starts | others)
 
@@ -148,6 +157,15 @@ class Template:
                     yield f"document {k}", messages, {"documents": others}
 
 
+def for_processor(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Give those of a chat's options that say how pictures are processed."""
+    if not hasattr(processor, "image_processor"):
+        return {}
+    known = processor.image_processor.valid_kwargs.__annotations__
+    own = {name: value for name, value in options.items() if name in known}
+    return own | dict(options.get("processor_kwargs", {}))
+
+
 def written_in(text: str, starts: list[str], between: list[str]) -> list[Stretch] | None:
     """Find what the user wrote in a prompt that is already rendered. None if it is no such text.
 
@@ -167,6 +185,20 @@ def parts_of(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         return [{"type": "text", "text": content}]
     is_list = isinstance(content, list | tuple)
     return [part for part in content if isinstance(part, Mapping)] if is_list else []  # type: ignore[union-attr]
+
+
+def pictures_of(messages: Chat) -> list[Any]:
+    """Give the picture of each part that is one, under any of the keys that transformers reads."""
+    parts = (part for one in messages for part in parts_of(one) if part.get("type") == "image")
+    keys = ("image", "path", "url")
+    return [next((part[k] for k in keys if part.get(k) is not None), None) for part in parts]
+
+
+def asking(question: str, pictures: Sequence[Any] = ()) -> dict[str, Any]:
+    """Make the user's message that shows some pictures and then asks a question."""
+    parts = [{"type": "image", "image": picture} for picture in pictures]
+    content = [*parts, {"type": "text", "text": question}] if pictures else question
+    return {"role": "user", "content": content}
 
 
 def _words(content: Any) -> str:

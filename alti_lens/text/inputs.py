@@ -20,6 +20,7 @@ Input = One | Sequence[One]
 
 _READ = ("input_ids", "attention_mask", "token_type_ids")
 _UNREAD = ("offset_mapping", "special_tokens_mask", "length", "assistant_masks", "labels")
+_PICTURES_MARKS = "mm_token_type_ids"  # They are all zero where a processor was given no picture.
 
 
 def plain(value: Any) -> Any:
@@ -38,6 +39,8 @@ def split(vocabulary: Vocabulary, input: Any, what: str = "input") -> tuple[list
         return [input], True
     if vocabulary.conventions.reads_pairs and _is_pair(input):
         return [input], True
+    if has_pixels(input):
+        return [input], True
     if is_encoding(input):
         return _rows_of(input)
     if isinstance(input, Mapping):
@@ -47,7 +50,7 @@ def split(vocabulary: Vocabulary, input: Any, what: str = "input") -> tuple[list
     if not input:
         raise AltiError(f"The {what} is empty. Give some text or token ids.")
     _refuse_str_tokens(vocabulary, input, what)
-    each = (_rows_of(item)[0] if is_encoding(item) else [plain(item)] for item in input)
+    each = (_rows_of(item)[0] if _is_tokenised(item) else [plain(item)] for item in input)
     return [item for items in each for item in items], False
 
 
@@ -56,9 +59,18 @@ def is_encoding(value: Any) -> bool:
     return isinstance(value, Mapping) and "input_ids" in value
 
 
+def has_pixels(value: Any) -> bool:
+    """Tell whether this is what a processor returns for a prompt with pictures."""
+    return is_encoding(value) and "pixel_values" in value
+
+
+def _is_tokenised(value: Any) -> bool:
+    return is_encoding(value) and not has_pixels(value)
+
+
 def _rows_of(encoding: Mapping[str, Any]) -> tuple[list[Any], bool]:
     """Split a tokenizer's output into one for each row, and tell whether it was for one text."""
-    if unknown := set(encoding) - {*_READ, *_UNREAD}:
+    if unknown := set(encoding) - {*_READ, *_UNREAD, _PICTURES_MARKS}:
         raise AltiError(
             f"The input holds {sorted(unknown)}, which this model's explanation would not see. "
             f"Give only {', '.join(_READ)}."
@@ -100,7 +112,10 @@ def encode(
     masks = _per_token("attention_mask", attention_mask, len(items))
     types = _per_token("token_type_ids", token_type_ids, len(items))
     for k, item in enumerate(items):
-        if is_encoding(item):
+        if has_pixels(item) or (is_chat(item) and chats.pictures_of(item)):
+            if masks[k] or types[k]:
+                raise AltiError("With pictures, leave attention_mask and token_type_ids out.")
+        elif is_encoding(item):
             items[k], masks[k] = item["input_ids"], masks[k] or item.get("attention_mask")
             types[k] = types[k] or item.get("token_type_ids")
     unmasked = [k for k, item in enumerate(items) if item and is_ids(item) and masks[k] is None]
@@ -160,6 +175,8 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
     kind = vocabulary.kind
     if is_ids(item):
         return Row([plain(id) for id in item])
+    if has_pixels(item):
+        return vocabulary.require_vision().row_from(item)
     if is_chat(item):
         return _chat(vocabulary, item, name)
     if not isinstance(item, str) and not (vocabulary.conventions.reads_pairs and _is_pair(item)):
@@ -183,25 +200,32 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
     return replace(row, before_masks=before_masks)
 
 
-def check_chat(messages: Chat, name: str) -> None:
+def check_chat(vocabulary: Vocabulary, messages: Chat, name: str) -> None:
     """Refuse a chat of which the template would lose a part without a word."""
+    if chats.pictures_of(messages) and vocabulary.require_vision().processor is None:
+        raise AltiError(
+            "Pictures need the model's processor, which needs Pillow: pip install "
+            "'alti-lens[pictures]'. For a model without a name, pass its processor as tokenizer=."
+        )
     for k, message in enumerate(messages):
         if "role" not in message or not {"content", "tool_calls"} & message.keys():
             raise AltiError("Each chat message needs a 'role', and a 'content' or 'tool_calls'.")
         for part in chats.parts_of(message):
-            if part.get("type", "text") != "text":
+            if part.get("type", "text") not in ("text", "image"):
                 raise AltiError(
-                    f"{name} has a part of the type {part['type']!r} in message {k}, and this "
-                    "model reads only text. Take it out."
+                    f"{name} has a part of the type {part['type']!r} in message {k}, and only "
+                    "'text' and 'image' can be explained. Take it out."
                 )
             check_text(part.get("text") or " ", f"Message {k}")
 
 
 def _chat(vocabulary: Vocabulary, messages: Chat, name: str) -> Row:
     """Tokenise a chat as the model's usual call does."""
-    check_chat(messages, name)
+    check_chat(vocabulary, messages, name)
     template = vocabulary.template
     has_reply = messages[-1]["role"] == "assistant"
+    if has_reply and chats.pictures_of(messages[-1:]):
+        raise AltiError(f"{name} has a picture in its reply. Move it to the user's message.")
     # A reward model or an embedder reads the closed chat.
     if not vocabulary.conventions.generates or (template.ending and not has_reply):
         return vocabulary.row_of(template.render(messages, **template.ending))
@@ -215,9 +239,8 @@ def _chat(vocabulary: Vocabulary, messages: Chat, name: str) -> Row:
         return prompt
     reply = vocabulary.after(prompt.ids, said)
     author = f"{len(messages) - 1}: assistant"
-    row = Row(
-        prompt.ids + reply, authors=prompt.authors and prompt.authors + (author,) * len(reply)
-    )
+    authors = prompt.authors and prompt.authors + (author,) * len(reply)
+    row = replace(prompt, ids=prompt.ids + reply, authors=authors)
     if not messages[-1].get("tool_calls"):
         with suppress(AltiError):  # transformers cannot continue a message that a template cuts.
             row = vocabulary.row_of(template.render(messages, continue_final_message=True))

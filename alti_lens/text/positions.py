@@ -11,11 +11,12 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ..errors import AltiError
 from ..trace import Columns
+from .boxes import Box, Image
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,17 @@ class Origins:
         return self.texts[self.text_of_token[first] or 0][start:stop].strip()
 
 
+@dataclass(frozen=True, eq=False)
+class Sight:
+    """A row's pictures, as the model's vision tower has handed them to its language model."""
+
+    token_id: int  # It stands in the row once for each of `features`.
+    features: Float[Tensor, "token d_model"]
+    boxes: tuple[Box, ...]
+    images: tuple[Image, ...]
+    grids: Int[Tensor, "image 3"] | None  # For models whose positions depend on pictures' shapes.
+
+
 @dataclass(frozen=True)
 class Row:
     ids: list[int]
@@ -59,6 +71,7 @@ class Row:
     before_masks: tuple[str, ...] = ()
     # For an embedder, each text of a pair as a row of its own.
     halves: tuple["Row", ...] = ()
+    sight: Sight | None = None
 
     @property
     def shown(self) -> list[int]:
@@ -70,7 +83,12 @@ class Row:
 
     def without(self, positions: Collection[int]) -> "Row":
         """Delete some tokens."""
-        return Row([id for k, id in enumerate(self.ids) if k not in positions])
+        if self.sight and any(self.ids[k] == self.sight.token_id for k in positions):
+            raise AltiError(
+                "A picture's tokens cannot be deleted, since the others would move. Use the "
+                "default method, which hides them."
+            )
+        return Row([id for k, id in enumerate(self.ids) if k not in positions], sight=self.sight)
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,7 @@ class Padded:
     mask: Bool[Tensor, "batch dest"]
     types: Int[Tensor, "batch dest"] | None = None
     is_ragged: bool = False  # whether it has padding that the user never made
+    sights: tuple[Sight, ...] = ()  # of the rows that have pictures, in their order
 
     @classmethod
     @torch.inference_mode(False)  # Gradients may be taken through these ids.
@@ -99,7 +118,8 @@ class Padded:
         types = None
         if any(row.types for row in rows):
             types = table([row.types or [0] * len(row.ids) for row in rows])
-        return cls(table([row.ids for row in rows]), mask, types, len(widths) > 1)
+        sights = tuple(row.sight for row in rows if row.sight)
+        return cls(table([row.ids for row in rows]), mask, types, len(widths) > 1, sights)
 
     @functools.cached_property
     def _columns(self) -> list[list[int]]:

@@ -1,15 +1,16 @@
 """A sequence of tokens as plain data, and the words and spans in it."""
 
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
 from ..errors import AltiError
+from .boxes import Box, Image, around, inside
 
-# Text to look for, or positions.
-Span = str | int | slice | Iterable[int]
+# Text to look for, positions, or a part of a picture.
+Span = str | int | slice | Box | Iterable[int]
 Groups = list[list[int]]
 USER = "user"  # The author of text that stands in no message of a chat.
 
@@ -25,6 +26,9 @@ class Tokens:
     # Who wrote each: a chat's message, such as "1: user"; `USER`; or "" for the tokenizer and the
     # chat template. By default `USER` wrote all but the special tokens.
     authors: tuple[str, ...] = ()
+    # Only where the input has pictures: each token's place in one or None, and the pictures.
+    boxes: tuple[Box | None, ...] = ()
+    images: tuple[Image, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.authors:
@@ -35,14 +39,20 @@ class Tokens:
         return len(self.ids)
 
     def __add__(self, other: "Tokens") -> "Tokens":
-        return Tokens(*(a + b for a, b in zip(self._columns, other._columns, strict=True)))
+        joined = Tokens(*(a + b for a, b in zip(self._columns, other._columns, strict=True)))
+        return self._with_boxes(joined, lambda: (*self.boxes, *[None] * len(other)))
+
+    def _with_boxes(self, new: "Tokens", boxes: Callable[[], Iterable[Box | None]]) -> "Tokens":
+        """Carry any pictures over to tokens that were made from these."""
+        return replace(new, boxes=tuple(boxes()), images=self.images) if self.images else new
 
     @property
     def _columns(self) -> tuple[tuple, ...]:
         return self.ids, self.strings, self.pieces, self.special, self.named, self.authors
 
     def take(self, positions: Sequence[int]) -> "Tokens":
-        return Tokens(*(tuple(column[k] for k in positions) for column in self._columns))
+        taken = Tokens(*(tuple(column[k] for k in positions) for column in self._columns))
+        return self._with_boxes(taken, lambda: (self.boxes[k] for k in positions))
 
     def labelled(self, labels: Sequence[str]) -> "Tokens":
         if len(labels) != len(self):
@@ -66,7 +76,9 @@ class Tokens:
     @property
     def sinks(self) -> list[int]:
         """Where attention may rest whatever the text says."""
-        return [k for k in range(len(self)) if self.special[k] or (k == 0 and not self.named[k])]
+        is_seen = self.boxes or [None] * len(self)
+        marks = (k for k in range(len(self)) if self.special[k] or (k == 0 and not self.named[k]))
+        return [k for k in marks if not is_seen[k]]
 
     def merged(self, groups: Groups, names: Mapping[int, str]) -> "Tokens":
         """Make one token of each group. `names` are by a group's first position."""
@@ -81,7 +93,8 @@ class Tokens:
                 rows.append((-1, text, text, False, False, author))
             else:
                 rows.append(tuple(column[first] for column in self._columns))
-        return Tokens(*zip(*rows, strict=True))
+        merged = Tokens(*zip(*rows, strict=True))
+        return self._with_boxes(merged, lambda: (around(self.boxes[k] for k in g) for g in groups))
 
     def by_author(self) -> dict[str, list[int]]:
         """Give the positions of each of a chat's messages."""
@@ -123,8 +136,17 @@ class Tokens:
         return "".join(self.pieces[k] for k in positions)
 
     def find(self, span: Span) -> list[int]:
-        span = span.tolist() if hasattr(span, "tolist") else span  # such as an argmax
-        if isinstance(span, str):
+        span = getattr(span, "tolist", lambda: span)()  # It may be an argmax.
+        if isinstance(span, Box):
+            if not (positions := inside(self.boxes, span)):
+                raise AltiError(
+                    f"{span} holds the centre of no picture's token. Give a larger one."
+                )
+        elif self.images and isinstance(span, tuple) and len(span) == 4:
+            raise AltiError(
+                f"The span {span} could be a box or positions. Write al.Box{span}, or a list."
+            )
+        elif isinstance(span, str):
             positions = self._find_text(span)
         elif isinstance(span, slice):
             positions = list(range(len(self))[span])

@@ -7,14 +7,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from itertools import accumulate, pairwise, takewhile
-from typing import Any
-
-from .positions import Origins, Row
+from typing import Any, Protocol
 
 from ..errors import AltiError
 from ..trace import Kind
 from . import chats
+from .positions import Origins, Row
 from .tokens import USER, Tokens
 
 _PARTIAL = "\ufffd"
@@ -27,6 +27,20 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE}
 _BYTES |= {chr(256 + k): byte for k, byte in enumerate(sorted({*range(256)} - _PRINTABLE))}
 # A tokenizer holds its languages as state, and the fast ones refuse a second thread.
 _tokenizing = threading.RLock()
+
+
+class Vision(Protocol):
+    """A model's own way from pictures to the input of its language model."""
+
+    @property
+    def processor(self) -> Any:
+        """The model's processor, or None if it has none at hand."""
+
+    def row_of(self, text: str, pictures: Sequence[Any], options: Mapping[str, Any]) -> Row:
+        """Process a rendered chat, whose pictures are PIL images or paths."""
+
+    def row_from(self, encoding: Mapping[str, Any]) -> Row:
+        """Read what the processor has returned for one prompt."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,7 @@ class Conventions:
     reads_pairs: bool = False  # whether a tuple of two texts is one input
     tokenise: Callable[[Any], Row] | None = None  # an embedder's own way to read a text
     embeds: bool = False  # whether each of those is then embedded by itself
+    vision: Vision | None = None  # for a model that can be explained on pictures
 
     @property
     def never_chosen(self) -> list[int]:
@@ -160,12 +175,27 @@ class Vocabulary:
 
     @functools.cached_property
     def template(self) -> chats.Template:
-        return chats.Template(self.tokenizer, self.chat_options)
+        processor = self.conventions.vision and self.conventions.vision.processor
+        owner = processor if getattr(processor, "chat_template", None) else self.tokenizer
+        return chats.Template(owner, self.chat_options)
+
+    @property
+    def has_template(self) -> bool:
+        processor = self.conventions.vision and self.conventions.vision.processor
+        return any(getattr(owner, "chat_template", None) for owner in (processor, self.optional))
+
+    def require_vision(self) -> Vision:
+        """Give the model's way to see pictures, or refuse."""
+        if self.conventions.vision is None:
+            raise AltiError(
+                "The input has a picture, and this model is not one whose pictures can be "
+                "explained. Those are SmolVLM, Idefics3, LLaVA, Gemma 3, Qwen2-VL and Qwen2.5-VL."
+            )
+        return self.conventions.vision
 
     @functools.cached_property
     def _template_words(self) -> tuple[list[str], list[str]]:
-        has_template = getattr(self.optional, "chat_template", None)
-        return self.template.own_words() if has_template else ([], [])
+        return self.template.own_words() if self.has_template else ([], [])
 
     def written_in(self, text: str) -> list[chats.Stretch] | None:
         """Find what the user wrote in a rendered chat. None for any other text."""
@@ -177,10 +207,24 @@ class Vocabulary:
 
     def row_of(self, rendered: chats.Rendered) -> Row:
         """Tokenise a rendered chat, which holds all its special tokens already."""
-        ids = self.bare(rendered.text)
+        if rendered.pictures:
+            row = self.require_vision().row_of(rendered.text, rendered.pictures, self.chat_options)
+        else:
+            row = Row(self.bare(rendered.text))
         if not self.tokenizer.is_fast:
-            return Row(ids)
-        return Row(ids, authors=_authors(self.offsets(rendered.text), rendered.written))
+            return row
+        return replace(row, authors=_authors(self.characters(rendered.text, row), rendered.written))
+
+    def characters(self, text: str, row: Row) -> list[chats.Stretch]:
+        """Give each token's characters in the row's text. A BOS or a picture's token has none."""
+        offsets = self.offsets(text)
+        found = [(0, 0)] * len(row.ids)
+        if row.sight is None:
+            return found[len(offsets) :] + offsets
+        # The processor has written a run of tokens in the place of each picture's mark.
+        for match in SequenceMatcher(None, self.bare(text), row.ids, False).get_matching_blocks():
+            found[match.b : match.b + match.size] = offsets[match.a : match.a + match.size]
+        return found
 
     def tokens_of(self, row: Row) -> Tokens:
         """Label a row's tokens, with who wrote each."""
@@ -193,6 +237,12 @@ class Vocabulary:
         authors += tokens.authors[len(authors) :]
         if tokens.ids[0] == self.first_id:
             authors[0] = ""
+        if row.sight:
+            places, seen = iter(row.sight.boxes), row.sight.token_id
+            boxes = tuple(next(places) if id == seen else None for id in tokens.ids)
+            pairs = zip(boxes, authors, strict=True)
+            authors = [f"picture {box.image}" if box else author for box, author in pairs]
+            tokens = replace(tokens, boxes=boxes, images=row.sight.images)
         return replace(tokens, authors=tuple(authors))
 
     def sentence(self, text: str, pair: str | None) -> Row:

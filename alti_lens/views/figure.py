@@ -1,5 +1,6 @@
 """Panels as a matplotlib figure, for PDF and PNG. It leaves pyplot and its settings alone."""
 
+import base64
 import io
 import math
 import textwrap
@@ -19,6 +20,7 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.collections import LineCollection
     from matplotlib.figure import Figure
+    from matplotlib.image import imread
 except ImportError as error:
     raise AltiError(
         "Figures need matplotlib: pip install matplotlib. SVG and HTML do not need it."
@@ -162,10 +164,12 @@ def _strip(axes: Any, strip: Strip) -> None:
 
 def _heatmap(axes: Any, heatmap: Heatmap) -> None:
     _image(axes, heatmap.values, heatmap.scale, 512, "auto")
-    if (pixels := heatmap.background) is not None:
+    if image := heatmap.background:
         cells, (rows, columns) = axes.images[0], heatmap.values.shape
-        aspect = len(pixels) / pixels.shape[1] * columns / rows
-        axes.imshow(pixels.numpy(), extent=cells.get_extent(), aspect=aspect, zorder=-1)
+        if image.preview:
+            pixels = imread(io.BytesIO(base64.b64decode(image.preview)), "jpeg")
+            axes.imshow(pixels, extent=cells.get_extent(), zorder=-1)
+        axes.set_aspect(image.height / image.width * columns / rows)
         cells.set_alpha(0.6)
         axes.set(xticks=[], yticks=[])
         return _bar(axes, heatmap.scale)
@@ -193,7 +197,7 @@ def _diagram(axes: Any, diagram: Diagram) -> None:
     lines = diagram.lines[: diagram.shown]
     for kind in diagram.kinds:
         chosen = [line for line in reversed(lines) if line.kind == kind]
-        look = {
+        look: Any = {
             "linewidths": [0.6 * svg.thickness(line) for line in chosen] or [1],
             "linestyles": ["dashed" if line.weight < 0 else "solid" for line in chosen] or "solid",
         }

@@ -58,7 +58,8 @@ def strip(panel: Strip) -> str:
     for k, (label, colour) in enumerate(zip(text.running(tokens), colours, strict=True)):
         isolate = ' dir="ltr"' if tokens.special[k] else ""
         spans.append(
-            f'<span{isolate} title="{escape(f"{k} {label.strip()}: {panel.values[k]:.4g}")}" '
+            f"<span{isolate} "
+            f'title="{escape(f"{panel.positions[k]} {label.strip()}: {panel.values[k]:.4g}")}" '
             f'style="background:{colour};color:{ink(colour)};padding:2px 0;'
             f'box-shadow:inset 1px 0 {PAPER}">{escape(label)}</span>'
         )

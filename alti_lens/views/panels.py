@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
-from jaxtyping import Float, UInt8
+from jaxtyping import Float
 from torch import Tensor
 
+from ..text.boxes import Image
 from ..text.tokens import Tokens
 from . import text
 from .colours import Scale
@@ -22,6 +23,12 @@ class Strip:
     scale: Scale
     is_rate: bool = False  # Whether a word has its tokens' mean, and not their sum.
     note: str = ""  # What its numbers mean, for a newcomer.
+    starts: tuple[int, ...] = ()  # Where tokens were joined: each one's first position before that.
+
+    @property
+    def positions(self) -> Sequence[int]:
+        """Give each token's position in the result."""
+        return self.starts or range(len(self.tokens))
 
     def by_character(self) -> "Strip":
         """Join the tokens that share a character, since only the whole can be drawn."""
@@ -34,7 +41,8 @@ class Strip:
             return self
         join = torch.mean if self.is_rate else torch.sum
         values = torch.stack([join(self.values[group]) for group in groups])
-        return replace(self, tokens=self.tokens.merged(groups, {}), values=values)
+        starts = tuple(self.positions[group[0]] for group in groups)
+        return replace(self, tokens=self.tokens.merged(groups, {}), values=values, starts=starts)
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,7 @@ class Heatmap:
     numbers: bool = False  # Whether each cell shows its number.
     note: str = ""
     cell_name: str = "{row}, {column}"
-    background: UInt8[Tensor, "height width 3"] | None = None  # A picture that the cells lie on.
+    background: Image | None = None  # A picture that the cells lie on.
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,9 @@ class Multiples:
 
 
 Point = tuple[float, float]
-Axis = tuple[float, float, list[tuple[float, str]]]  # Its ends, and its ticks with their labels.
+Axis = tuple[
+    float, float, Sequence[tuple[float, str]]
+]  # Its ends, and its ticks with their labels.
 
 
 @dataclass(frozen=True, kw_only=True)

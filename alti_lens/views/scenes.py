@@ -113,7 +113,8 @@ def _panel(panel: Panel) -> Scene:
         "labels": list(names),
         "axes": panel.axes,
         "numbers": panel.numbers,
-        "picture": None if panel.background is None else svg.photograph(panel.background),
+        "picture": (image := panel.background) and svg.photograph(image),
+        "aspect": image and image.width / image.height,
     }
 
 
@@ -126,6 +127,7 @@ def _strip(strip: Strip) -> Scene:
         "breaks": [k for k, piece in enumerate(tokens.pieces) if piece.endswith("\n")],
         "special": [k for k, special in enumerate(tokens.special) if special],
         "sinks": tokens.sinks,
+        "starts": strip.starts,
         "direction": "rtl" if text.is_right_to_left(tokens) else "ltr",
         "mean": strip.is_rate,
     }

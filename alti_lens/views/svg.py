@@ -16,6 +16,7 @@ from rich.cells import cell_len
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
+from ..text.boxes import Image
 from . import text
 from .colours import INK, PAPER, RULE, Scale, ink, of_kind
 from .panels import Bars, Diagram, Heatmap, Line, Multiples, Panel, Picture, Scatter, Strip
@@ -137,7 +138,11 @@ def _strip(strip: Strip) -> Drawing:
     cells = zip(placed, strip.scale.colours(strip.values), strip.values.tolist(), strict=True)
     for k, ((x, line, width, label), colour, value) in enumerate(cells):
         x, y, width = x * _CHAR, line * (_LINE + 3), width * _CHAR
-        body.append(_box(x, y, width - 1, _LINE, colour, f"{k} {label.strip()}: {value:.4g}"))
+        body.append(
+            _box(
+                x, y, width - 1, _LINE, colour, f"{strip.positions[k]} {label.strip()}: {value:.4g}"
+            )
+        )
         style = f'fill="{ink(colour)}" text-anchor="middle" pointer-events="none"'
         body.append(_text(x + width / 2, y + 13, label, style))
     right = max(x + width for x, _, width, _ in placed) * _CHAR
@@ -189,13 +194,16 @@ def _picture(values: Tensor, scale: Scale, size: tuple[float, float]) -> str:
     )
 
 
-def photograph(pixels: Tensor) -> str:
-    """Give red, green and blue pixels as an address that holds them."""
-    return _png(pixels, None)
+def photograph(image: Image) -> str:
+    """Give an address that holds a picture's preview, or else a white one."""
+    if not image.preview:
+        return _png(torch.zeros(1, 1, dtype=torch.uint8, device="cpu"), b"\xff" * 3)
+    # Written anew, so that a file from elsewhere can put nothing but base64 on a page.
+    return f"data:image/jpeg;base64,{base64.b64encode(base64.b64decode(image.preview)).decode()}"
 
 
-def _png(pixels: Tensor, palette: bytes | None) -> str:
-    header = struct.pack(">IIBBBBB", pixels.shape[1], len(pixels), 8, 3 if palette else 2, 0, 0, 0)
+def _png(pixels: Tensor, palette: bytes) -> str:
+    header = struct.pack(">IIBBBBB", pixels.shape[1], len(pixels), 8, 3, 0, 0, 0)
     lines = torch.nn.functional.pad(pixels.flatten(1), (1, 0))
     chunks = {
         b"IHDR": header,
@@ -205,13 +213,8 @@ def _png(pixels: Tensor, palette: bytes | None) -> str:
     }
     png = b"\x89PNG\r\n\x1a\n"
     for kind, data in chunks.items():
-        if data is not None:
-            png += (
-                struct.pack(">I", len(data))
-                + kind
-                + data
-                + struct.pack(">I", zlib.crc32(kind + data))
-            )
+        check = struct.pack(">I", zlib.crc32(kind + data))
+        png += struct.pack(">I", len(data)) + kind + data + check
     return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
@@ -263,13 +266,14 @@ def _turned(x: float, y: float, label: str, anchor: str) -> str:
 
 def _heatmap(heatmap: Heatmap) -> Drawing:
     rows, columns = heatmap.values.shape
-    if (pixels := heatmap.background) is not None:
-        width, height = (380 * side / max(pixels.shape) for side in pixels.shape[1::-1])
+    if image := heatmap.background:
+        sides = image.width, image.height
+        width, height = (380 * side / max(sides) for side in sides)
         cells = _cells(
             heatmap.values, heatmap.rows, heatmap.columns, heatmap.scale, (width, height), 0
         )
         return Drawing(
-            f'{_image(photograph(pixels), (width, height))}<g opacity="0.6">{cells}</g>',
+            f'{_image(photograph(image), (width, height))}<g opacity="0.6">{cells}</g>',
             width,
             height,
         )

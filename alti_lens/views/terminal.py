@@ -8,7 +8,7 @@ from rich.text import Text
 
 from . import text
 from .colours import ink
-from .panels import Bars, Picture, Strip
+from .panels import Bars, Heatmap, Picture, Strip
 
 _ROWS, _BAR = 24, 20
 _CITED, _MINOR = 3, 0.1  # the most sources of a statement, and the least part of its best score
@@ -24,6 +24,8 @@ def show(picture: Picture, console: Console) -> None:
             console.print(
                 Text(", ".join(f"{label} {value:.3f}" for label, value in pairs)), end="\n\n"
             )
+        if isinstance(strip, Heatmap) and strip.background:
+            _show_map(strip, console)
         if not isinstance(strip, Strip):
             continue
         strip = strip.by_character()
@@ -39,12 +41,25 @@ def show(picture: Picture, console: Console) -> None:
             value = float(strip.values[k])
             bar = ("█" if value > 0 else "░") * round(_BAR * abs(value) / peak)
             shade = strip.scale.palette[-40 if value > 0 else 40]
-            table.add_row(str(k), Text(labels[k]), f"{value:.3f}", Text(bar, shade))
+            table.add_row(
+                str(strip.positions[k]), Text(labels[k]), f"{value:.3f}", Text(bar, shade)
+            )
         console.print(table)
         if len(labels) > _ROWS:
             console.print(f"The {_ROWS} largest of {len(labels)}; --json has all.", highlight=False)
         console.print()
     console.print(Text(picture.caption, "dim"))
+
+
+def _show_map(heatmap: Heatmap, console: Console) -> None:
+    """Print a picture's cells as coloured blocks, and name the largest."""
+    console.print(Text(heatmap.title, "bold"), end="\n\n")
+    for row in heatmap.values:
+        console.print(Text.assemble(*(("  ", f"on {c}") for c in heatmap.scale.colours(row))))
+    rows, columns = heatmap.values.shape
+    row, column = divmod(int(heatmap.values.argmax()), columns)
+    where = f"row {row} of {rows} and column {column} of {columns}, counted from 0"
+    console.print(Text(f"Most is in {where}: {heatmap.values.max():.3f}"), end="\n\n")
 
 
 def show_citations(cited: Any, console: Console) -> None:

@@ -291,6 +291,8 @@ def test_tokens_stay_text_in_the_data_too(results, page):
 
 
 def test_text_takes_the_themes_colour(gpt2, page):
+    if page.context.browser.browser_type.name != "chromium":
+        pytest.skip("only Chromium's driver can switch the theme")
     show(page, al.alti(gpt2, IOI))
     for theme, colour in (("dark", "rgb(255, 255, 255)"), ("light", "rgb(0, 0, 0)")):
         page.emulate_media(color_scheme=theme)
@@ -342,3 +344,19 @@ def test_in_jupyterlab(browser, tmp_path):
             page.close()
         server.terminate()
         server.wait()
+
+
+def test_words_of_an_answer_light_up_the_picture(page):
+    seeing = pytest.importorskip("seeing")
+    model, chat = seeing.model("gemma3"), seeing.chat(seeing.noise(0))
+    show(page, out := al.alti_plus(model, chat, "A dot."))
+    same(shown(page, "Picture 0"), out.scores[list(out.boxes)])
+    cells(page, "Answer").nth(2).click()
+    wander(page)
+    same(shown(page, "Picture 0"), out.source[2, list(out.boxes)])
+    show(page, cited := al.cite(model, chat, "A dot. A line.", "regions"))
+    cells(page, "Statements").nth(1).click()
+    same(shown(page, "Picture 0"), cited.scores[1, :16])
+    show(page, mix := al.alti(model, chat))
+    cells(page, "Input").nth(-3).click()
+    same(shown(page, "Picture 0"), mix.rollout()[-3, list(mix.boxes)])

@@ -23,6 +23,8 @@ def adapt(model: Any, tokenizer: Any = None) -> Host:
     host = _unwrapped(compat.uncompiled(model))
     if tokenizer is not None:
         host.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
+        if hasattr(tokenizer, "image_processor"):
+            host.processor = tokenizer
         if not hasattr(host.tokenizer, "convert_ids_to_tokens"):
             raise AltiError(
                 f"tokenizer= is a {type(tokenizer).__name__}. Give one from "
@@ -36,7 +38,10 @@ def _unwrapped(model: Any) -> Host:
     if "PeftModel" in kinds:
         return _inside_peft(model)
     if "Pipeline" in kinds or "CrossEncoder" in kinds:
-        return adapt(model.model, model.tokenizer)
+        processor = getattr(model, "processor", None)
+        return adapt(
+            model.model, processor if hasattr(processor, "image_processor") else model.tokenizer
+        )
     if "SentenceTransformer" in kinds:
         return _inside_embedder(model)
     for kind in kinds:
@@ -67,6 +72,7 @@ def _inside_peft(model: Any) -> Host:
         )
     host = adapt(model.get_base_model())
     host.tokenizer = getattr(model, "tokenizer", None) or host.tokenizer
+    host.processor = getattr(model, "processor", None) or host.processor
     return host
 
 

@@ -21,6 +21,7 @@ from ..structure import families, remembered, weights
 from ..structure.places import Place
 from ..structure.tasks import LANGUAGE_MODELLING
 from ..structure.wiring import AttentionWiring, HeadWiring, StackWiring, Wiring
+from ..vision.tower import Tower
 
 
 class Host(ABC):
@@ -34,10 +35,12 @@ class Host(ABC):
     unembed_input = ":in"
     # Whether a norm always uses the scale that its `hook_scale` shows, and not only once edited.
     shows_scales = False
+    tower: Tower | None = None  # For a model whose pictures can be explained.
 
     def __init__(self, model: Any, inner: Any, config: Any, model_type: str) -> None:
         self.model, self.config, self.model_type = model, config, model_type
         self.tokenizer = getattr(model, "tokenizer", None)
+        self.processor = getattr(model, "processor", None)
         self.inner = inner  # The Hugging Face model, where there is one.
         self.family = families.family(model_type)
         if any(self.setting(a) != self.setting(str(b), b) for a, b in self.family.usual):
@@ -129,7 +132,8 @@ class Host(ABC):
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tokenizer or self._spare_tokenizer(), self._conventions())
+        tokenizer = self.tokenizer or getattr(self.processor, "tokenizer", None)
+        return Vocabulary(tokenizer or self._spare_tokenizer(), self._conventions())
 
     @property
     def head(self) -> HeadWiring:
@@ -250,6 +254,7 @@ class Host(ABC):
             generates=self.wiring.head is not None and self.task.has_vocabulary,
             reads_pairs=self.kind == "encoder" or not self.task.has_vocabulary,
             embeds=self.task.embeds,
+            vision=self.tower,
             starts_from_last_label=self.family.starts_from_last_label,
             target_opens_with_bos=self.family.target_opens_with_bos,
         )

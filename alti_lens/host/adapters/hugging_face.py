@@ -4,7 +4,7 @@ import copy
 import inspect
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from inspect import signature
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ... import compat
 from ...errors import AltiError, log
-from ...text.positions import Feed
+from ...text.positions import Feed, Padded
 from ...text.vocabulary import Conventions, is_usable
 from ..intercept.hooks import intercept
 from ..intercept.stopping import EarlyStop
@@ -23,9 +23,10 @@ from ..loading import embedder
 from ..loading.common import not_text
 from ..structure import remembered, weights, wiring
 from ..structure.discovery import probe
-from ..structure.families import FAMILIES
+from ..structure.families import FAMILIES, PICTURES
 from ..structure.places import Place
 from ..structure.wiring import AttentionWiring, HeadWiring, Wiring
+from ..vision.tower import Tower
 from .base import Host
 
 
@@ -39,6 +40,8 @@ class HuggingFace(Host):
         self.n_heads = self.wiring.heads or int(self.setting("num_attention_heads", 0))
         self.n_ctx = None if self.family.unbounded else self._context()
         self.embedding = self.find("embed") or inner.get_input_embeddings()
+        if self.model_type in PICTURES and self.kind == "decoder":
+            self.tower = Tower(self, PICTURES[self.model_type])
 
     def _context(self) -> int | None:
         size = self.setting("max_position_embeddings", self.setting("n_positions"))
@@ -102,7 +105,8 @@ class HuggingFace(Host):
         return scores[0]
 
     def _conventions(self) -> Conventions:
-        conventions = replace(super()._conventions(), tokenise=self.recipe and self.recipe.row)
+        tokenise = self.recipe.row if self.recipe else None
+        conventions = replace(super()._conventions(), tokenise=tokenise)
         # TransformerLens has a setting for it. A plain model gets what its tokenizer gives.
         return (
             conventions if self.model is not self.inner else replace(conventions, prepend_bos=None)
@@ -200,7 +204,11 @@ class HuggingFace(Host):
         if first.is_full or (looks_back and first.ends.equal(first.mask.sum(1))):
             del given["attention_mask"]
         options["output_attentions"] = False
-        return self._logits(self.model, self.wiring.head, ids, **given, **options)
+        with self._showing(first) as shown:
+            return self._logits(self.model, self.wiring.head, ids, **given | shown, **options)
+
+    def _showing(self, padded: Padded) -> AbstractContextManager[dict[str, Tensor]]:
+        return self.tower.showing(padded) if self.tower else nullcontext({})
 
     def _arguments(self, feed: Feed) -> tuple[Tensor, dict[str, Tensor]]:
         first = feed[self.wiring.stacks[0].name]
@@ -212,6 +220,11 @@ class HuggingFace(Host):
 
     def forward_hiding(self, feed: Feed, hidden: Tensor) -> Tensor | None:
         padded, options = feed[self.kind], {}
+        if any(sight.grids is not None for sight in padded.sights):
+            raise AltiError(
+                f"{self.name} counts a picture's positions by the mask, so no token can be masked. "
+                'Use method="erasure-zero".'
+            )
         # TransformerLens counts positions by the mask, so a hole in it would move the later ones.
         if self.kind == "decoder" and "position_ids" in signature(self.inner.forward).parameters:
             options["position_ids"] = (padded.mask.cumsum(1) - 1).to(self.device)
@@ -232,7 +245,8 @@ class HuggingFace(Host):
             decoder_start_token_id=int(feed["decoder"].ids[0, 0]),
             **options,
         )
-        return twin.generate(ids, **given)
+        with self._showing(feed["decoder"]) as shown:
+            return twin.generate(ids, **given | shown)
 
     def logit_scale_and_cap(self) -> tuple[float, float | None]:
         if self.head.logit_scale is not None:

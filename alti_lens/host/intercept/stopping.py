@@ -10,7 +10,8 @@ class _Stopped(Exception):
 class EarlyStop:
     """A context that `now()` leaves at once. Nested ones each catch only their own stop."""
 
-    def now(self) -> NoReturn:
+    def now(self, *_activation: object) -> NoReturn:
+        """Leave the context. It can serve as a hook."""
         raise _Stopped(self)
 
     def __enter__(self) -> "EarlyStop":

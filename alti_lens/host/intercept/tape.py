@@ -142,7 +142,8 @@ class Tape(TorchFunctionMode):
         # Autograd keeps copies, so the function may write to a tensor that it has already used.
         with torch.autograd.graph.saved_tensors_hooks(lambda u: u.detach().clone(), lambda u: u):
             for func, taped, recorded in self._calls:
-                result = _again(func, *map_leaves(argument, taped), recorded)
+                args, kwargs = map_leaves(argument, taped)
+                result = _again(func, args, kwargs, recorded)
                 made |= dict(zip(map(id, leaves(recorded)), leaves(result), strict=False))
         return made[id(output)] if self.derives(output) else _constant(output)
 

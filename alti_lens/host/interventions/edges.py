@@ -16,9 +16,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...text.positions import Feed
-
 from ...errors import AltiError
+from ...text.positions import Feed
 from ...trace import Stream
 from ...trace.graph import Graph, Outputs, Reading
 from ..adapters import Host
@@ -93,7 +92,7 @@ class SplitModel:
                 hooks.enter_context(self._tap(layer.site(layer.attention.z), change))
                 for site in sites:
                     hooks.enter_context(self._tap(layer.site(site), partial(_keep_copy, seen)))
-                hooks.enter_context(self._tap(layer.site(sites[-1]), lambda _, s=stop: s.now()))
+                hooks.enter_context(self._tap(layer.site(sites[-1]), stop.now))
                 self.host.forward(sample)
             outputs.append(seen[2].float() - seen[0] - layer.written(seen[1])[1])
         tolerance = 10 * checks.tolerance(self.host.weight)

@@ -46,7 +46,10 @@ def _greedy(host: Host, sources: Sequence[Row], prompts: list[Row], limit: int) 
         # Whole passes, so that the user's hooks meet the shapes of the run that is explained.
         so_far = feed["decoder"].ids
         for _ in range(limit):
-            rows = [Row(ids, hidden=prompts[0].hidden) for ids in so_far.tolist()]
+            rows = [
+                Row(ids, hidden=prompts[0].hidden, sight=prompts[0].sight)
+                for ids in so_far.tolist()
+            ]
             with host.running():
                 logits = host.forward(feed | {"decoder": Padded.of(rows)})
             assert logits is not None

@@ -91,11 +91,12 @@ class Layer:
         columns = slice(None) if place.part is None else place.part
         if isinstance(columns, list) and columns == [*range(columns[0], columns[-1] + 1)]:
             columns = slice(columns[0], columns[-1] + 1)  # A slice copies no weights.
-        weight, bias = (u if u is None else u.detach()[..., columns] for u in place.linear())
+        weight, bias = place.linear()
+        weight = weight.detach()[..., columns]
         d_head = self.W_O.shape[1]
         if weight.shape[1] % d_head or (role == "q" and weight.shape[1] != d_head * len(self.W_O)):
             raise refusal(self.host, "its queries and values differ in width")
-        bias = None if bias is None else bias.view(-1, d_head)
+        bias = None if bias is None else bias.detach()[columns].view(-1, d_head)
         return Projection(place.site, columns, weight.unflatten(1, (-1, d_head)), bias)
 
     @functools.cached_property

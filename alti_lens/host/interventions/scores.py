@@ -9,14 +9,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
-from ..adapters.base import Host
-from ..intercept.hooks import intercept
-from ..intercept.stopping import EarlyStop
 from ...text.positions import Feed
-
+from ..adapters.base import Host
 from ..intercept import operators
+from ..intercept.hooks import Change, intercept
 from ..intercept.linear import HeldLinear
 from ..intercept.rules import PRODUCTS
+from ..intercept.stopping import EarlyStop
 from .reading import Layer, refusal
 
 _MASKED = -1e9
@@ -69,7 +68,7 @@ def score_and_directions(
         return streams[0].clone().requires_grad_().clone()
 
     with torch.no_grad(), host.running(), ExitStack() as hooks, stop:
-        sites = [(own.site(own.wiring.input), begin)]
+        sites: list[tuple[str, Change]] = [(own.site(own.wiring.input), begin)]
         sites += [(projection.site, show) for projection in own.projections[:2]]
         for site, change in sites:
             path, _, part = site.partition(":")

@@ -5,6 +5,7 @@ values. A model that cannot do that gets a whole pass for each trial.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from inspect import signature
 from itertools import accumulate, groupby
@@ -16,10 +17,8 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ...errors import is_out_of_memory, log
-
-from ...errors import AltiError
-from ...text.positions import Feed
+from ...errors import AltiError, is_out_of_memory, log
+from ...text.positions import Feed, Row
 from ...trace import Readout, centre, pick
 from ..adapters import Host
 from ..capture import checks
@@ -30,7 +29,6 @@ from ..intercept.stopping import EarlyStop
 from . import outputs
 
 Cached = dict[str, Any]  # the cache first
-Ids = Int[Tensor, " src"]
 Unseen = Bool[Tensor, "trial last src"]
 Logprobs = Float[Tensor, "trial target"]
 _PACKED = 512  # tokens in one pass; each also scores the other trials' keys, for nothing
@@ -43,11 +41,13 @@ class _Unfit(Exception):
     """The model's own code fails on a cache and a mask of ours."""
 
 
-def new_cache(host: Host) -> Cached | None:
+def new_cache(host: Host, row: Row) -> Cached | None:
     """Arguments with which the first pass fills a cache. Hooks must meet whole passes."""
     from transformers import DynamicCache
 
     if torch.is_autocast_enabled(host.device.type):  # A cache would widen the values' type.
+        return None
+    if row.sight and host.tower and host.tower.family.marks:  # Our mask and positions are plain.
         return None
     if host.inner is None or host.hooks or {*host.setting("layer_types", ())} - _PLAINLY_CACHED:
         return None
@@ -57,7 +57,7 @@ def new_cache(host: Host) -> Cached | None:
 
 
 def with_kv_cache(
-    host: Host, cache: Cached, ids: Ids, unseen: Unseen, answer: list[int], head: Readout
+    host: Host, cache: Cached, row: Row, unseen: Unseen, answer: list[int], head: Readout
 ) -> Logprobs | None:
     """Run trials on the first pass's cache, which is left as it was.
 
@@ -65,7 +65,7 @@ def with_kv_cache(
     """
     how = _side_by_side if unseen.shape[1] <= _PACKED else _in_pieces
     try:
-        left = how(host, cache, ids, unseen, answer, head)
+        left = how(host, cache, row, unseen, answer, head)
     except _Unfit as reason:
         log.info("%s does not take our mask: %r", host.name, reason.__cause__)
         left = None
@@ -74,14 +74,14 @@ def with_kv_cache(
 
 
 def _side_by_side(
-    host: Host, cache: Cached, ids: Ids, unseen: Unseen, answer: list[int], head: Readout
+    host: Host, cache: Cached, row: Row, unseen: Unseen, answer: list[int], head: Readout
 ) -> Logprobs | None:
     length, count, parts = unseen.shape[2], len(answer), []
     control = min(_CONTROL, count)
     expected = _as_before(head, slice(-control, None))
     for some in _packed([_needed(trial, count) for trial in unseen]):
         runs = [*some, unseen.new_zeros(control, length)]
-        logits = _pass(host, cache, ids, runs, head)
+        logits = _pass(host, cache, row, runs, head)
         _shorten(cache, length)
         if not _agree(host, logits[-control:], expected):
             return None
@@ -107,12 +107,12 @@ def _needed(trial: Bool[Tensor, "last src"], read: int) -> Bool[Tensor, "needed 
 
 
 def _in_pieces(
-    host: Host, cache: Cached, ids: Ids, unseen: Unseen, answer: list[int], head: Readout
+    host: Host, cache: Cached, row: Row, unseen: Unseen, answer: list[int], head: Readout
 ) -> Logprobs | None:
     """A long trial takes the answer's place in the cache, so it scores no keys for nothing."""
     (_, last, length), parts = unseen.shape, []
     first, control = length - len(answer), min(_CONTROL, len(answer))
-    logits = _pass(host, cache, ids, [unseen.new_zeros(control, length)], head)
+    logits = _pass(host, cache, row, [unseen.new_zeros(control, length)], head)
     if not _agree(host, logits, _as_before(head, slice(-control, None))):
         return None
     # Some rotary embeddings depend on the last position in a pass, so each has the input's.
@@ -122,21 +122,22 @@ def _in_pieces(
         for piece in trial.chunk(-(-last // _PACKED)):
             start, stop = stop, stop + len(piece)
             _shorten(cache, start)
-            logits = _pass(host, cache, ids, [piece[:, :stop], end], head)[:-1]
+            logits = _pass(host, cache, row, [piece[:, :stop], end], head)[:-1]
             parts.append(_logprobs(logits, answer[max(0, start - first) :][: len(logits)]))
     _shorten(cache, length - last)  # It now holds the last trial, so the real run goes back in.
     for stop in (*range(length - last + _PACKED, length, _PACKED), length):
         held = _held(cache).get_seq_length()
-        _pass(host, cache, ids, [unseen.new_zeros(stop - held, stop), end], head)
+        _pass(host, cache, row, [unseen.new_zeros(stop - held, stop), end], head)
         _shorten(cache, stop)
     return torch.cat(parts).view(len(unseen), -1)
 
 
 def _pass(
-    host: Host, cache: Cached, ids: Ids, runs: list[Bool[Tensor, "last stop"]], head: Readout
+    host: Host, cache: Cached, row: Row, runs: list[Bool[Tensor, "last stop"]], head: Readout
 ) -> Float[Tensor, "read d_vocab"]:
     """One row holds all runs. Each sees the cache up to its first position, and then itself."""
     held, device = _held(cache).get_seq_length(), host.device
+    ids = torch.tensor(row.ids, device="cpu")
     spans = [(run, run.shape[1] - len(run)) for run in runs]
     positions = torch.cat([torch.arange(start, run.shape[1], device="cpu") for run, start in spans])
     cached = torch.cat([pad(~run[:, :start], (0, held - start)) for run, start in spans])
@@ -152,7 +153,13 @@ def _pass(
             stop.now()
         return features[0]
 
+    pictures: Any = nullcontext()
+    if row.sight and host.tower:
+        is_seen = ids == row.sight.token_id
+        which = (is_seen.cumsum(0) - 1)[positions][is_seen[positions]]
+        pictures = host.tower.placing(is_seen[None, positions], row.sight.features[which])
     with (
+        pictures,
         host.running(),
         intercept(host.find(host.head.unembed), "in", at_unembedding),
         stop,

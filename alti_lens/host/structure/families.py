@@ -92,3 +92,21 @@ FAMILIES = {
 
 def family(name: str) -> Family:
     return FAMILIES.get(name, _UNLISTED)
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """How a family takes pictures. Its tower's output enters only at the embedding."""
+
+    layout: str  # How its processor cuts a picture up, as in vision/layouts.py.
+    language: str = "model.language_model"  # The path of its language model.
+    # The argument that marks the pictures' tokens, where its masks or positions depend on them.
+    marks: str = ""
+
+
+PICTURES = {
+    **dict.fromkeys(("idefics3", "smolvlm"), Pictures("tiles", "model.text_model")),
+    "llava": Pictures("crop"),
+    "gemma3": Pictures("whole", marks="token_type_ids"),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Pictures("grid", marks="mm_token_type_ids")),
+}

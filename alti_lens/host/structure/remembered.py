@@ -18,6 +18,8 @@ class Remembered:
     discovery: Any = None
     # By the model's name: its tokenizer, or None where it has none.
     tokenizers: dict[str, Any] = field(default_factory=dict)
+    # By the model's name: its processor of pictures, or None where it has none.
+    processors: dict[str, Any] = field(default_factory=dict)
     # By the model's name: an embedder's recipe, or None where it is no embedder.
     recipes: dict[str, Any] = field(default_factory=dict)
     # For a norm: whether it takes the mean out.

@@ -11,7 +11,8 @@
 
 /**
  * @param {{title: string, rows: string[], columns: string[], labels: string[], axes: string[],
- *   values: (number | null)[], signed: boolean, numbers: boolean, picture: string | null}} map
+ *   values: (number | null)[], signed: boolean, numbers: boolean, picture: string | null,
+ *   aspect: number}} map
  * @param {Context} context @returns {Panel}
  */
 function mapPanel(map, { unit }) {
@@ -21,7 +22,9 @@ function mapPanel(map, { unit }) {
   if (map.picture) {
     area.classList.add("photo");
     area.style.gridTemplateColumns = `repeat(${across}, 1fr)`;
-    area.append(make("img", { src: map.picture, alt: map.title }), box("over", ...cells));
+    const image = make("img", { src: map.picture, alt: map.title });
+    image.style.aspectRatio = `${map.aspect}`;
+    area.append(image, box("over", ...cells));
   } else {
     const isTurned = map.columns.some((label) => label.length > 2);
     const step = Math.ceil(across / (isTurned ? 40 : 16));

@@ -2,7 +2,7 @@
 
 /**
  * @param {{title: string, pieces: string[], words: number[], breaks: number[], sinks: number[],
- *   special: number[], direction: string, signed: boolean, mean: boolean}} text
+ *   special: number[], starts: number[], direction: string, signed: boolean, mean: boolean}} text
  * @param {Context} context @returns {Panel}
  */
 function textPanel(text, { unit, byWord }) {
@@ -53,7 +53,7 @@ function textPanel(text, { unit, byWord }) {
     paint(values, own) {
       const units = [...new Set(range(cells.length).map(group))].map((members) => ({
         members,
-        label: `${spell(members)} (${members[0]})`,
+        label: `${spell(members)} (${text.starts[members[0]] ?? members[0]})`,
         value: total(members.map((k) => values[k])) / (text.mean ? members.length : 1),
       }));
       // A sink, or the selection itself, would leave all else blank.

@@ -1,0 +1,122 @@
+"""Where each picture's token lies in its picture, by each family's way of cutting it up."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ...errors import AltiError
+from ...text.boxes import Box, Image
+
+_TILE = re.compile(r"<row_(\d+)_col_(\d+)>")
+Area = tuple[float, float, float, float]  # Left, top, right and bottom, as parts of the picture.
+WHOLE = (0.0, 0.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class View:
+    """One input of the vision tower. Its tokens stand row by row."""
+
+    image: int
+    rows: int
+    columns: int
+    area: Area = WHOLE
+
+
+def views(
+    layout: str, encoding: Mapping[str, Any], token_id: int, processor: Any, count: int
+) -> list[View]:
+    """Give the views of a processor's output, whose row has `count` pictures' tokens."""
+    pixels = encoding["pixel_values"]
+    if layout == "grid":
+        side = processor.image_processor.merge_size
+        grids = enumerate(encoding["image_grid_thw"].tolist())
+        return [View(k, rows // side, columns // side) for k, (_, rows, columns) in grids]
+    number = math.prod(pixels.shape[:-3])
+    side = math.isqrt(count // number)
+    if side * side * number != count:
+        raise AltiError(
+            f"The {count} tokens of these pictures form no square grids, so their places are not "
+            "known. A vision tower that adds tokens of its own cannot be explained."
+        )
+    if layout != "tiles":
+        return [View(k, side, side) for k in range(number)]
+    ids = encoding["input_ids"][0].tolist()
+    starts = [k for k in range(1, len(ids)) if ids[k] == token_id != ids[k - 1]]
+    marks = [processor.tokenizer.decode(ids[max(0, k - 12) : k]) for k in starts]
+    return list(_tiles(marks, side))
+
+
+def _tiles(marks: Sequence[str], side: int) -> Iterator[View]:
+    """Read the mark before each view. A picture's tiles come first, and then all of it."""
+    image, tiles = 0, list[tuple[int, int]]()
+    for mark in marks:
+        if tile := _TILE.fullmatch(mark[mark.rfind("<") :]):
+            tiles.append((int(tile[1]), int(tile[2])))
+            continue
+        rows, columns = max(tiles, default=(0, 0))
+        for row, column in tiles:
+            area = (column - 1) / columns, (row - 1) / rows, column / columns, row / rows
+            yield View(image, side, side, area)
+        yield View(image, side, side)
+        image, tiles = image + 1, []
+
+
+def cropped(image_processor: Any, options: Mapping[str, Any], image: Image) -> Area:
+    """Give the area that LLaVA's processor keeps: it may pad to a square, resizes, and crops."""
+
+    def setting(name: str) -> Any:
+        return options.get(name, getattr(image_processor, name, None))
+
+    width, height = image.width, image.height
+    if setting("do_pad") and type(image_processor).__name__.startswith("Llava"):
+        width = height = max(width, height)
+    kept = [1.0, 1.0]
+    if setting("do_center_crop"):
+        size, crop = dict(setting("size")), dict(setting("crop_size"))
+        scale = (size.get("shortest_edge") or 0) / min(width, height)
+        resized = [int(width * scale) or size["width"], int(height * scale) or size["height"]]
+        resized = resized if setting("do_resize") else [width, height]
+        kept = [crop["width"] / resized[0], crop["height"] / resized[1]]
+    across, down = kept[0] * width / image.width / 2, kept[1] * height / image.height / 2
+    return 0.5 - across, 0.5 - down, 0.5 + across, 0.5 + down
+
+
+def boxes(view: View, image: Image) -> Iterator[Box]:
+    """Give the box of each of a view's tokens, in the picture's pixels."""
+    left, top, right, bottom = view.area
+    xs = [image.width * (left + (right - left) * k / view.columns) for k in range(view.columns + 1)]
+    ys = [image.height * (top + (bottom - top) * k / view.rows) for k in range(view.rows + 1)]
+    for row in range(view.rows):
+        for column in range(view.columns):
+            yield Box(xs[column], ys[row], xs[column + 1], ys[row + 1], view.image)
+
+
+def rebuilt(
+    shown: Sequence[View], pixels: Tensor, image_processor: Any
+) -> Iterator[Float[Tensor, "3 height width"]]:
+    """Give each picture back from a processor's output, as its values are before normalising."""
+    if pixels.ndim == 2:  # A row for each patch, in the order in which patches are merged.
+        merge, side = image_processor.merge_size, image_processor.patch_size
+        parts = pixels.split([view.rows * view.columns * merge**2 for view in shown])
+        for view, part in zip(shown, parts, strict=True):
+            frame = part.view(view.rows, view.columns, merge, merge, 3, -1, side, side)[
+                :, :, :, :, :, 0
+            ]
+            yield frame.permute(4, 0, 2, 5, 1, 3, 6).flatten(4).flatten(1, 3)
+        return
+    pairs = zip(shown, pixels.flatten(0, -4), strict=True)
+    for _, own in groupby(pairs, lambda pair: pair[0].image):
+        *tiles, (_, whole) = own
+        if not tiles:
+            yield whole
+            continue
+        columns = round(1 / tiles[0][0].area[2])
+        grid = torch.stack([tile for _, tile in tiles]).unflatten(0, (-1, columns))
+        yield grid.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)

@@ -1,0 +1,225 @@
+"""Pictures as sources, held against each family's own processor and forward pass."""
+
+import json
+
+import numpy
+import pandas
+import pytest
+import tiny
+import torch
+import transformers
+
+if not hasattr(transformers, "LlavaImageProcessorPil"):
+    pytest.skip("needs the processors that work without torchvision", allow_module_level=True)
+
+import seeing
+from seeing import Image, chat, noise, processed
+
+import alti_lens as al
+from alti_lens import cli
+from alti_lens.text.boxes import regions
+
+each_family = pytest.mark.parametrize("family", seeing.FAMILIES)
+
+
+def close(actual, expected, atol=1e-4):
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=1e-4)
+
+
+@torch.no_grad()
+def logits(model, encoding):
+    return model(**encoding).logits[0]
+
+
+@each_family
+def test_each_picture_has_an_explanation_that_sums_to_the_models_logit(family):
+    model = seeing.model(family)
+    chats = [chat(noise(0)), chat(noise(1)), chat(noise(2, (50, 120)), noise(3), text="Same?")]
+    whys = al.alti_logit(model, [*chats, chat()], 70)
+    for messages, why in zip([*chats, chat()], whys, strict=True):
+        encoding = processed(model, messages)
+        own = logits(model, encoding)[-1, 70]
+        assert why.token_ids == encoding["input_ids"][0].tolist()
+        close(why.scores.sum() + why.mlp.sum() + why.bias, own)
+        close(al.alti_logit(model, [encoding], 70)[0].scores, why.scores)
+    assert (whys[0].scores - whys[1].scores).abs().max() > 1e-3
+    assert [*whys[2].merge("messages")._tokens.names] == ["picture 0", "picture 1", "0: user"]
+
+
+@each_family
+def test_the_tower_runs_once_and_the_model_is_left_as_it_was(family, monkeypatch):
+    model, calls = seeing.model(family), []
+    own = model.model.get_image_features
+    monkeypatch.setattr(
+        model.model, "get_image_features", lambda *a, **k: calls.append(1) or own(*a, **k)
+    )
+    shift = getattr(model.model, "rope_deltas", None)
+    al.alti_plus(model, [*chat(noise(0)), {"role": "assistant", "content": "A dot."}])
+    al.cite(model, chat(noise(0)), sources="regions", answer="A dot.")
+    assert len(calls) == 2
+    assert getattr(model.model, "rope_deltas", None) is shift
+
+
+@each_family
+def test_an_answer_is_the_models_own_with_its_probabilities(family):
+    model, messages = seeing.model(family), chat(noise(0))
+    encoding = processed(model, messages)
+    own = model.generate(
+        **encoding,
+        max_new_tokens=4,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    out = al.alti_plus(model, messages, max_new_tokens=4)
+    assert out.target_ids == own.sequences[0, encoding["input_ids"].shape[1] :].tolist()
+    close(out.logprob, torch.cat(own.logits).log_softmax(-1).amax(-1))
+    close(out.source.sum(1) + out.prefix.sum(1), torch.ones(len(out.logprob)))
+
+
+@each_family
+def test_gradients_and_shares_reach_the_picture(family):
+    model, messages = seeing.model(family), chat(noise(0))
+    why = al.attribute(model, messages, 70, method="frozen-linear")
+    close(why.scores.sum() + why.bias, logits(model, processed(model, messages))[-1, 70], 1e-3)
+    for result in (why, al.attribute(model, messages, 70), al.alti(model, messages)):
+        assert result.scores[list(result.boxes)].abs().sum() > 0
+
+
+@each_family
+def test_a_box_holds_the_pixels_that_its_token_was_made_from(family):
+    """The pictures' colours are their coordinates, so the processor's output shows the places."""
+    model, sizes = seeing.model(family), [(300, 200), (120, 250)]
+    ramps = []
+    for width, height in sizes:
+        x, y = numpy.meshgrid(numpy.linspace(0, 255, width), numpy.linspace(0, 255, height))
+        ramps.append(Image.fromarray(numpy.stack([x, y, 0 * x + 255], -1).astype("uint8")))
+    pixels, settings = (
+        processed(model, chat(*ramps))["pixel_values"],
+        model.processor.image_processor,
+    )
+    if pixels.ndim == 2:
+        colours = pixels.view(-1, 4, 3, pixels.shape[1] // 3).mean((1, 3))
+    else:
+        side = 2 if family == "idefics3" else 4
+        pooled = torch.nn.functional.adaptive_avg_pool2d(pixels.flatten(0, -4), side)
+        colours = pooled.permute(0, 2, 3, 1).flatten(0, 2)
+    colours = colours * torch.tensor(settings.image_std) + torch.tensor(settings.image_mean)
+    checked = 0
+    for box, (x, y, blue) in zip(al.alti(model, chat(*ramps)).boxes.values(), colours, strict=True):
+        if blue > 0.98:  # It holds no padding.
+            width, height = sizes[box.image]
+            centre = [(box.left + box.right) / 2 / width, (box.top + box.bottom) / 2 / height]
+            assert centre == pytest.approx([float(x), float(y)], abs=0.02)
+            checked += 1
+    assert checked >= 8
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen2_vl"])
+def test_a_processors_output_gives_the_picture_back(family):
+    import base64
+    import io
+
+    model, picture = seeing.model(family), noise(0)
+    (image,) = al.alti(model, processed(model, chat(picture)))._tokens.images
+    preview = Image.open(io.BytesIO(base64.b64decode(image.preview))).resize(picture.size)
+    assert numpy.abs(numpy.asarray(preview, float) - numpy.asarray(picture)).mean() < 8
+
+
+@each_family
+def test_hiding_a_picture_is_the_models_own_mask(family):
+    model, messages = seeing.model(family), chat(noise(0))
+    cited = al.cite(model, messages, [70], trials="all")
+    assert cited.sources[0] == "picture 0"
+    encoding, kept = processed(model, messages), {}
+    hidden = encoding["input_ids"] == model.config.image_token_id
+    if "image_grid_thw" in encoding:
+        kept["position_ids"] = model.model.get_rope_index(
+            encoding["input_ids"], encoding["mm_token_type_ids"], encoding["image_grid_thw"]
+        )[0]
+    without = logits(model, {**encoding, **kept, "attention_mask": (~hidden).long()})
+    lost = logits(model, encoding)[-1].log_softmax(-1) - without[-1].log_softmax(-1)
+    close(cited.scores[0, 0], lost[70], 1e-3)
+
+
+def test_heatmaps_regions_and_boxes_keep_the_sum_and_are_saved(tmp_path):
+    model = seeing.model("idefics3")
+    why = al.alti_logit(model, chat(noise(0)), 70)
+    total = why.scores[list(why.boxes)].sum()
+    assert why.heatmap().shape == (60, 90)
+    halves = why.merge({"left": al.Box(0, 0, 45, 60), "right": al.Box(45, 0, 90, 60)})
+    for result in (why, why.merge("regions"), why.merge(), halves):
+        close(result.heatmap().sum(), total)
+    close(why.heatmap()[:, :45].sum(), halves.scores[halves.str_tokens.index("left")])
+    difference = why - al.alti_logit(model, chat(noise(1)), 70)
+    cited = al.cite(model, chat(noise(0)), "A dot.", "regions")
+    assert cited.sources[:-1] == [*regions(why._tokens.boxes, why._tokens.images)]
+    close(cited.heatmap().sum(), cited.scores[0, :-1].sum())
+    for result in (why, halves, difference, cited):
+        result.save(tmp_path / "saved")
+        assert al.read(tmp_path / "saved") == result
+        assert "data:image/" in result.to_svg()
+
+
+def test_what_cannot_be_explained_is_refused(tmp_path):
+    model, messages = seeing.model("llava"), chat(noise(0))
+    (tmp_path / "cut.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
+    encoding = processed(model, messages)
+    calls = {
+        "without their picture": lambda: al.alti(model, encoding["input_ids"][0]),
+        "not one whose pictures": lambda: al.alti(tiny.hugging_face("llama"), messages),
+        "There is no picture": lambda: al.alti(model, chat("missing.png")),
+        "none is fetched": lambda: al.alti(model, chat("https://example.invalid/a.png")),
+        "cannot be read as a picture": lambda: al.alti(model, chat(tmp_path / "cut.png")),
+        "Scale it down": lambda: al.alti(model, chat(tmp_path / "huge.png")),
+        "do not tell pictures apart": lambda: al.compare(model, messages, chat(noise(1)), 70),
+        "cannot be deleted": lambda: al.cite(model, messages, "A.", method="delete"),
+        "has cropped": lambda: al.alti(model, encoding).heatmap(),
+        "a box or positions": lambda: al.alti(model, messages).merge({"a": (0, 1, 8, 9)}),
+        "no picture 1": lambda: al.alti(model, messages).heatmap(1),
+    }
+    for cause, call in calls.items():
+        with pytest.raises(al.AltiError, match=cause):
+            call()
+
+
+def test_an_output_that_was_changed_is_refused():
+    model = seeing.model("gemma3")
+    encoding = processed(model, chat(noise(0)))
+    del encoding["token_type_ids"]
+    with pytest.raises(al.AltiError, match="another run"):
+        al.alti(model, encoding)
+
+
+def test_a_photograph_is_turned_as_its_exif_says(tmp_path):
+    model, exif = seeing.model("idefics3"), Image.Exif()
+    exif[274] = 6
+    noise(0).save(path := tmp_path / "phone.jpg", exif=exif)
+    why = al.alti_logit(model, chat(path), 70)
+    assert why.heatmap().shape == (90, 60)
+    close(why.logit, logits(model, processed(model, chat(str(path))))[-1, 70])
+
+
+def test_a_run_and_the_commands_read_pictures(tmp_path, capsys):
+    model = seeing.model("idefics3")
+    for part in (model, model.processor):
+        part.save_pretrained(tmp_path / "model")
+    noise(0).save(tmp_path / "a.png")
+    (tmp_path / "rows.csv").write_text("text,image,answer\nWhat is it?,a.png,g\nAnd?,b.png,g\n")
+    why = al.alti_logit(model, chat(noise(0)), "g")
+    al.run(model, tmp_path / "rows.csv", tmp_path / "out", progress=False)
+    rows = pandas.read_parquet(tmp_path / "out")
+    close(torch.tensor(rows.scores[0]), why.scores)
+    assert [k for k, box in enumerate(rows.boxes[0]) if box is not None] == list(why.boxes)
+    assert "There is no picture 'b.png'" in rows.error[1]
+    al.run(model, tmp_path / "rows.csv", tmp_path / "cited", method="cite", progress=False)
+    assert pandas.read_parquet(tmp_path / "cited").sources[0][0] == "picture 0, row 0, column 0"
+
+    given = ["What is it?", "--image", str(tmp_path / "a.png"), "--answer", "g"]
+    given += ["--model", str(tmp_path / "model")]
+    cli.main(["explain", *given, "--json"])
+    close(torch.tensor(json.loads(capsys.readouterr().out)["scores"]), why.scores)
+    cli.main(["explain", *given])
+    cli.main(["cite", *given])
+    assert "Picture 0" in capsys.readouterr().out
