@@ -1,7 +1,7 @@
 """The parts `T_ij` of an attention step, scored against their whole.
 
-Where all that lies between a head and the stream is a scale for each destination, the kernels
-do it. Otherwise each part is made in full, which costs a product with `W_O` for every pair.
+Where all that lies between a head and the stream is a scale or a gate for each destination, the
+kernels do it. Under any other edit each part is made in full: a product with `W_O` for every pair.
 """
 
 from dataclasses import dataclass
@@ -12,10 +12,11 @@ from einops import einsum, rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..kernels import gated
 from ..kernels.matmul import times
 from ..kernels.patterns import ComputedPattern
 from ..kernels.reduction import Measure, proximity, score
-from ..trace import ALL, Attention, Columns, Edits, Pattern, Stream, centre, pick
+from ..trace import ALL, Attention, BranchEdits, Columns, Edits, Pattern, Stream, centre, pick
 from ..trace.steps import AttentionStep, SumStep
 
 Scores = tuple[Float[Tensor, "batch dest src"], Stream | None]
@@ -43,9 +44,8 @@ def proximities(
 ) -> Scores:
     """The score of what these heads bring from each source; and if wanted, `T_ii` itself."""
     attention, norm = step.attention, step.unedited_norm or step.norm
-    if attention.conv_tap_values or not all(
-        edit.is_scale for edits in attention.edits for edit in edits
-    ):
+    edits = attention.edits
+    if not _fits_a_kernel(edits):
         return _in_full(step, whole, measure, want_own, heads)
     # The frozen norms split into a map of columns, which folds into W_O, and a scale per row.
     W_O = norm.columns(attention.norm.columns(attention.W_O[heads]))
@@ -53,12 +53,23 @@ def proximities(
     for sigma in (attention.norm.sigma, norm.sigma):
         if sigma is not None:
             scale = 1 / sigma if scale is None else scale / sigma
-    terms = (
-        edited_pattern(attention, heads),
-        attention.value if heads == ALL else attention.values()[:, :, heads],
-        centre(W_O) if step.centred else W_O,
+    pattern, W_O = edited_pattern(attention, heads), centre(W_O) if step.centred else W_O
+    gates = [edit.factor for edit in edits.heads if not edit.is_scale]
+    if gates or attention.conv_tap_values:
+        values = [value[:, :, heads] for value in (attention.values(), *attention.conv_tap_values)]
+        ones = whole.new_ones(()).expand(*whole.shape[:2], *attention.W_O.shape[:2])
+        gate = reduce(torch.mul, gates, ones)[:, :, heads]
+        return gated.proximity(pattern, values, gate, W_O, whole, scale, measure, want_own)
+    value = attention.value if heads == ALL else attention.values()[:, :, heads]
+    return proximity(
+        pattern, value, W_O, whole, scale, lengths, measure, want_own, attention.causal
     )
-    return proximity(*terms, whole, scale, lengths, measure, want_own, attention.causal)
+
+
+def _fits_a_kernel(edits: BranchEdits) -> bool:
+    """Tell whether the edits only gate the heads' outputs, and only scale what follows."""
+    later = (*edits.results, *edits.output, *edits.added)
+    return all(edit.is_scale for edit in later) and not any(edit.rest for edit in edits.heads)
 
 
 def edited_pattern(attention: Attention, heads: slice = ALL) -> Pattern:

@@ -74,7 +74,7 @@ def _convolved(
     conv: Any, u: Float[Tensor, "batch src width"], activates: bool = True
 ) -> tuple[Tensor, Values]:
     """A causal convolution's output, and its parts. The bias travels with the nearest token."""
-    kernel, length = _vector(conv, "weight")[:, 0].flip(-1).T, u.shape[1]
+    kernel, length = _vector(conv, "weight")[:, 0].flip(-1).T.contiguous(), u.shape[1]
     values = kernel[:, None, None] * u
     if (bias := _vector(conv, "bias")) is not None:
         values[0] += bias
