@@ -48,6 +48,7 @@ class Call:
     progress: bool = False
     steps: int = 20  # The points on the path of integrated gradients.
     seed: int = 0
+    routes: bool = True  # Whether what heads read is traced to the input, which takes the matrices.
     place: Place | None = None  # Where the objective is read, if not at the logits.
 
     def __post_init__(self) -> None:

@@ -214,7 +214,8 @@ def _rollout(measure: Measure, call: Call, asked: Sequence[Question]) -> list[Te
 
 
 def _logit(field: str, call: Call, asked: Sequence[Question]) -> list[Tensor]:
-    return [getattr(why, field) for why in logit.explain(call, asked)]
+    whys = logit.explain(replace(call, routes=field != "unrouted"), asked)
+    return [getattr(why, field) for why in whys]
 
 
 def _support(call: Call, asked: Sequence[Question]) -> list[Tensor]:

@@ -158,7 +158,7 @@ def each(
     vectors = [
         len(_positions(call, q)) * call.host.n_layers * (call.host.n_heads + 1) for q in asked
     ]
-    held = call.host.n_layers
+    held = call.host.n_layers * call.routes
     kept = Kept(held * with_layers, 0, vectors=vectors, routed=held * (not with_layers))
     for group, feed in call.batches(examples, kept):
         yield from zip(
@@ -192,7 +192,7 @@ def _explain(
             chain.add_edit(step)
         elif isinstance(step, AttentionStep):
             # Nothing is routed through the top layer.
-            routes = step.stack != call.last or step.layer < top or with_layers
+            routes = call.routes and (step.stack != call.last or step.layer < top or with_layers)
             chain.add_attention(step, feed[step.stack].ends if routes else None)
 
     head = call.capture(feed, consume, columns=columns, place=place)
@@ -213,10 +213,12 @@ def _explain(
             ]
         parts = logit.decompose(trail, objective, layers, host.n_heads, widths)
         routed = parts.direct.sum(-2).transpose(1, 2)
-        routed[:, : top + 1], taken = chain.route(routed[:, : top + 1], call.last, sum(widths[:-1]))
-        for name, part in taken.items():
-            parts.edits[name] += part
-            parts.bias.add_(part)
+        if call.routes:
+            below = routed[:, : top + 1]
+            routed[:, : top + 1], taken = chain.route(below, call.last, sum(widths[:-1]))
+            for name, part in taken.items():
+                parts.edits[name] += part
+                parts.bias.add_(part)
 
     cap = None if goals[0][0].metric else head.cap
     for b, question in enumerate(asked):
