@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> None:
 
     pictures = shared.pictures(options)
 
-    call = Call(adapt(shared.load(options)))
+    call = Call(adapt(shared.load(options, for_one_call=True)))
     citing.require_decoder(call)
     call.vocabulary.choose(None, options.chat_options)
     how = {"system": options.system, "unit": options.sources, "limit": options.max_new_tokens}

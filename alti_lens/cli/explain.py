@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
         raise AltiError("A picture goes into a chat. Leave --no-chat out.")
     options.image = shared.pictures(options)
 
-    method, result = _explain(shared.load(options), text, options)
+    method, result = _explain(shared.load(options, for_one_call=True), text, options)
     verdict = result.hallucination(options.threshold) if method == "alti-plus" else None
     shown = result.merge() if options.words else result
     if options.out:

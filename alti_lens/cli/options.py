@@ -103,12 +103,11 @@ def count(text: str) -> int:
     return int(text)
 
 
-def load(options: argparse.Namespace) -> Any:
-    from ..host.load import load
+def load(options: argparse.Namespace, for_one_call: bool = False) -> Any:
+    from ..host.load import by_name
 
-    return load(
-        options.model, device=options.device, dtype=options.dtype, revision=options.revision
-    )
+    how = options.device, options.dtype, options.revision
+    return by_name(options.model, *how, for_one_call=for_one_call)
 
 
 def require_folder(output: Path) -> None:

@@ -11,7 +11,7 @@ from ..errors import AltiError, log
 from .adapters import adapt
 from .loading import checkpoints
 from .loading.common import choose_device, loading
-from .structure import wiring
+from .structure import remembered, wiring
 from .structure.families import PICTURES, family
 from .vision.tower import load_processor
 
@@ -51,27 +51,63 @@ def load(
     """
     if not isinstance(name_or_path, str | os.PathLike):
         return _checked(name_or_path, device, dtype)
-    name, device = os.fspath(name_or_path), choose_device(device)
+    return by_name(os.fspath(name_or_path), device, dtype, revision, trust_remote_code)
+
+
+def by_name(
+    name: str,
+    device: Any = None,
+    dtype: Any = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    *,
+    for_one_call: bool = False,
+) -> Any:
+    """Load a model. `for_one_call` leaves out what pays only later, and changes no number.
+
+    That is TransformerLens, whose import takes seconds, and a quicker copy of the weights.
+    """
+    device = choose_device(device)
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype or torch.float32
     if dtype not in _DTYPES.values():
         raise AltiError(f"dtype={dtype!r} is not one of {', '.join(_DTYPES)}.")
     hub = {"revision": revision, "trust_remote_code": trust_remote_code}
 
-    if "/" not in name and not os.path.exists(name):
+    if "/" not in name and not os.path.exists(name) and not (for_one_call and _is_cached(name)):
         name = _alias(name) or name
     with loading(name):
         model, tokenizer = checkpoints.load_checkpoint(name, dtype, hub)
-        model = model.to(device)
-        wrapped = None if _stays_plain(model) else _wrap(name, model, tokenizer, device, dtype)
+        model, wrapped = model.to(device), None
+        if not for_one_call:
+            _align(model)
+        if not _stays_plain(model):
+            bos = family(model.config.model_type).lens_prepends_bos
+            if for_one_call and bos is not None:
+                remembered.about(model).prepends_bos = bos
+            else:
+                wrapped = _wrap(name, model, tokenizer, device, dtype)
         if wrapped is None:
             model.tokenizer = tokenizer
-        pictured = model.config.model_type in PICTURES
-        processor = load_processor(name, **hub) if pictured else None
+        processor = load_processor(name, **hub) if model.config.model_type in PICTURES else None
     model = model if wrapped is None else wrapped
     if processor is not None:
         model.processor = processor
     adapt(model.eval())  # An unwired model is refused now, not at its first use.
     return model
+
+
+def _is_cached(name: str) -> bool:
+    """Tell whether a model of this very name has been fetched, so that it is no short name."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(name, "config.json"), str)
+
+
+def _align(model: Any) -> None:
+    """Copy weights that lie misaligned in their file, which slows a short pass by a quarter."""
+    for weight in model.parameters():
+        if weight.data_ptr() % 16:
+            weight.data = weight.data.clone()
 
 
 def _checked(model: Any, device: Any, dtype: Any) -> Any:

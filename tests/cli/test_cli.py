@@ -14,7 +14,7 @@ KEYS = ["explain", "The keys to the cabinet", "--answer", " are", "--incorrect",
 
 @pytest.fixture
 def run(pretrained, monkeypatch, capsys):
-    monkeypatch.setattr(cli.options, "load", lambda options: pretrained(options.model))
+    monkeypatch.setattr(cli.options, "load", lambda options, **_: pretrained(options.model))
 
     def run(*arguments):
         return cli.main([*map(str, arguments)]), *capsys.readouterr()

@@ -6,6 +6,8 @@ import torch
 from tiny import close, same_numbers, total
 
 import alti_lens as al
+from alti_lens.host.load import by_name
+from alti_lens.host.structure.families import FAMILIES
 
 TEXT = "The keys to the cabinet"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -155,3 +157,18 @@ def test_scores_too_large_for_float32_are_the_same_under_sdpa():
         same_numbers(*(verb(model, text) for model in models), 1e-4)
     why = al.alti_logit(models[1], text)
     close(total(why), tiny.logits(models[1], why.token_ids)[-1].max(), 1e-2)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_commands_quick_load_gives_the_numbers_of_al_load(pretrained, name):
+    plain = by_name(name, "cpu", for_one_call=True)
+    whys = [al.alti_logit(m, "The keys to the cabinet", " are") for m in (plain, pretrained(name))]
+    assert whys[0].token_ids == whys[1].token_ids
+    torch.testing.assert_close(whys[0].scores, whys[1].scores, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.skipif(not tiny.HAS_BRIDGE, reason="needs the bridge")
+def test_each_known_bos_is_transformerlenss_own():
+    for name, family in FAMILIES.items():
+        if family.lens_prepends_bos is not None:
+            assert tiny.bridge(name).cfg.default_prepend_bos == family.lens_prepends_bos, name

@@ -108,9 +108,9 @@ class HuggingFace(Host):
         tokenise = self.recipe.row if self.recipe else None
         conventions = replace(super()._conventions(), tokenise=tokenise)
         # TransformerLens has a setting for it. A plain model gets what its tokenizer gives.
-        return (
-            conventions if self.model is not self.inner else replace(conventions, prepend_bos=None)
-        )
+        if self.model is not self.inner:
+            return conventions
+        return replace(conventions, prepend_bos=remembered.about(self.model).prepends_bos)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -32,10 +32,6 @@ def load_checkpoint(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, An
         model = _model(name, options, hub)
         if not os.path.isdir(name):  # transformers 5 no longer records the commit.
             compat.record_commit(model.config, Path(_file(name, "config.json", hub)).parent.name)
-    for weight in model.parameters():
-        # Weights mapped from a file can be misaligned, which slows a short pass by a quarter.
-        if weight.data_ptr() % 16:
-            weight.data = weight.data.clone()
     embedder.recipe_of(model, hub["revision"])
     for source in names:
         try:
