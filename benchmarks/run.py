@@ -1,7 +1,8 @@
-"""Print the cost of an explanation in sdpa forward passes:  python benchmarks/run.py [PART ...]
+"""Print the cost of an explanation in forward passes:  python benchmarks/run.py [PART ...]
 
-Every figure is the median, over rounds, of a ratio of two times from the same round, so the
-machine's drift cancels. The parts are speed, cite, mixers, memory, startup, views and runs; by
+A pass is the plain model's with sdpa attention. It makes only the last logits, and no key-value
+cache. Every figure is the median, over rounds, of a ratio of two times from the same round, so the
+machine's drift cancels. The parts are speed, verbs, cite, kernels, memory, startup and runs; by
 default all.
 """
 
@@ -10,6 +11,7 @@ import os
 import platform
 import random
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -18,6 +20,7 @@ import time
 from functools import lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas
 import psutil
@@ -25,8 +28,10 @@ import torch
 import transformers
 
 import alti_lens as al
+from alti_lens.evals import scenes
+from alti_lens.text.chats import asking
 
-GPT2, BERT, T5 = "gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"
+GPT2 = "gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = {
     "vocab_size": 128256,
@@ -34,15 +39,52 @@ LLAMA = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
 }
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# Each makes the config of a model with random weights.
 SHAPES = {
-    "1B": {
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 16,
-        "tie_word_embeddings": True,
-    },
-    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "8B": lambda: transformers.LlamaConfig(
+        hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, **LLAMA
+    ),
+    "Gemma": lambda: transformers.Gemma3TextConfig(
+        vocab_size=262144,
+        hidden_size=1152,
+        intermediate_size=6912,
+        num_hidden_layers=6,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        sliding_window=512,
+    ),
+    # Three delta nets and a gated attention.
+    "Qwen": lambda: transformers.Qwen3_5TextConfig(
+        vocab_size=20000,
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+    ),
 }
+# MKL asks these functions whose processor it runs on, and takes slower code on AMD's.
+QUICK_MKL = """
+int mkl_serv_intel_cpu_true(void) { return 1; }
+int mkl_serv_intel_cpu(void) { return 1; }
+int mkl_serv_cpuiszen(void) { return 0; }
+"""
+ONE_PASS = """
+import torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("gpt2")
+ids = transformers.AutoTokenizer.from_pretrained("gpt2")("The keys to the cabinet").input_ids
+with torch.no_grad():
+    model(torch.tensor([ids]), logits_to_keep=1, use_cache=False)
+"""
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3)
+"""
+LAST = {"logits_to_keep": 1, "use_cache": False}
 _CALLED = {
     "rollout": 'alti, keep="rollout"',
     "answer": "forward, with logits only at an answer",
@@ -76,29 +118,11 @@ def ratios(forward, calls, device, budget):
     return statistics.median(r["forward"] for r in rounds), costs
 
 
-def on_torch_path(call):
-    def run():
-        os.environ["ALTI_LENS_KERNEL"] = "torch"
-        try:
-            call()
-        finally:
-            del os.environ["ALTI_LENS_KERNEL"]
-
-    return run
-
-
-def gradient_times_input(model, tokens, pos=-1):
-    """With no gradient for the weights, and a decoder's logits only where they are read."""
-    embedded = model.get_input_embeddings()(tokens[None]).detach().requires_grad_()
-    options = {"logits_to_keep": 1, "use_cache": False} if pos == -1 else {}
-    logits = model(inputs_embeds=embedded, **options).logits[0, pos]
-    return (torch.autograd.grad(logits[389] - logits[318], embedded)[0] * embedded).sum(-1)
-
-
 def plain(name, device, cls=transformers.AutoModelForCausalLM):
     """The model at its fastest: no wrapper, and sdpa attention."""
     if name in SHAPES:
-        config = transformers.LlamaConfig(**SHAPES[name], **LLAMA)
+        torch.manual_seed(0)
+        config = SHAPES[name]()
         with torch.device(device):
             model = cls.from_config(
                 config, dtype=torch.float32 if device == "cpu" else torch.bfloat16
@@ -110,96 +134,117 @@ def plain(name, device, cls=transformers.AutoModelForCausalLM):
     return model.eval().requires_grad_(False)
 
 
-def single(model, length, device, pos=-1, loaded=None):
+def single(model, length, device):
     t = ids(length, device)
-    options = {"use_cache": False} if pos == -1 else {}
     calls = {
-        "alti": lambda: al.alti(model, t),
-        "alti_logit": lambda: al.alti_logit(model, t, 389, 318, pos=pos),
+        "alti": partial(al.alti, model, t),
+        "alti_logit": partial(al.alti_logit, model, t, 389, 318),
     }
-    if length <= 1024:
-        calls["alti, torch path"] = on_torch_path(calls["alti"])
-    if length <= 1024 or device != "cpu":
-        calls["gradient x input"] = lambda: gradient_times_input(model, t, pos)
-    if loaded:
-        calls["alti_logit, from al.load"] = lambda: al.alti_logit(loaded(), t, 389, 318, pos=pos)
-    return lambda: model(t[None], **options), calls
+    return lambda: model(t[None], **LAST), calls
 
 
-def prompts(model, device):
-    """The forward passes get the same sorted batches, already padded."""
-    rows = [ids(6 + k % 12, device).roll(k) for k in range(256)]
-    waiting, batches = sorted(rows, key=len, reverse=True), []
-    while waiting:
-        count = 1024 // len(waiting[0])
-        batches.append(torch.nn.utils.rnn.pad_sequence(waiting[:count], batch_first=True))
-        waiting = waiting[count:]
-    calls = {
-        "alti": lambda: al.alti(model, rows, progress=False),
-        "alti_logit": lambda: al.alti_logit(model, rows, 389, 318, progress=False),
-    }
-    return lambda: [model(batch, use_cache=False).logits.shape for batch in batches], calls
-
-
-def translation(model, device):
-    t = ids(64, device)
-    calls = {"alti": lambda: al.alti_plus(model, t, t)}
-    return lambda: model(t[None], decoder_input_ids=t[None], use_cache=False), calls
-
-
-def cases(device):
-    """Each case's name, and a function that prepares it."""
-    model = lru_cache(maxsize=1)(lambda *arguments: plain(arguments[0], device, *arguments[1:]))
-    loaded = lru_cache(maxsize=1)(partial(al.load, device=device))
-    on_cpu = device == "cpu"
-    table = [
-        ("GPT-2", (GPT2,), (16, 32, 64, 128, 512, 1024), -1),
-        ("BERT-base", (BERT, transformers.AutoModelForMaskedLM), (128, 512), 3),
-        ("SmolLM2-135M", (SMOL,), (128, 1024, 4096), -1),
-        ("Llama 1B shape", ("1B",), (128,) if on_cpu else (1024, 4096), -1),
-        ("Llama 8B shape", ("8B",), () if on_cpu else (1024, 4096), -1),
-    ]
-    for title, made, lengths, pos in table:
-        for n in lengths:
-            other = partial(loaded, made[0]) if made[0] not in SHAPES else None
-            yield (
-                f"{title}, {n:,} tokens",
-                lambda made=made, n=n, pos=pos, other=other: single(
-                    model(*made), n, device, pos, other
-                ),
-            )
-    yield "GPT-2, 256 prompts of 6 to 17", lambda: prompts(model(GPT2), device)
-    seq2seq = transformers.AutoModelForSeq2SeqLM
-    yield "T5-small, 64 + 64, `alti_plus`", lambda: translation(model(T5, seq2seq), device)
+def without_decay(model):
+    """Make every scan remember everything, which is our kernel's worst case."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.fill_(-20)
+    return model
 
 
 def speed(options):
-    columns = [
-        "alti",
-        "alti_logit",
-        "alti_logit, from al.load",
-        "alti, torch path",
-        "gradient x input",
+    device = options.device
+    table = [
+        ("GPT-2", partial(plain, GPT2, device), (16, 128, 1024)),
+        ("SmolLM2-135M", partial(plain, SMOL, device), (128, 1024)),
+        ("Gemma-3-1B's shape, 6 layers", partial(plain, "Gemma", device), (2048,)),
+        ("Qwen3.5-0.8B's shape, 4 layers", partial(plain, "Qwen", device), (128, 512)),
+        ("the same without decay", lambda: without_decay(plain("Qwen", device)), (128, 512)),
+        ("Llama 8B's shape", partial(plain, "8B", device), () if device == "cpu" else (1024, 4096)),
     ]
-    header("case", "forward, ms", *columns)
-    for name, prepare in cases(options.device):
-        if re.search(options.only, name):
-            forward, calls = prepare()
-            calls = {k: v for k, v in calls.items() if k in columns[: 2 if options.quick else None]}
-            unit, costs = ratios(forward, calls, options.device, 8 if options.quick else 30)
-            row(
-                name,
-                f"{unit * 1e3:,.0f}",
-                *(f"{costs[c]:.2f}" if c in costs else "" for c in columns),
+    header("case", "forward, ms", "alti", "alti_logit")
+    for title, make, lengths in table:
+        model = lru_cache(make)
+        for length in lengths:
+            timed(
+                options,
+                f"{title}, {length:,} tokens",
+                lambda m=model, n=length: single(m(), n, device),
             )
-            del forward, calls
 
 
-def retrieval(model, context, answer, reasons=False):
+def timed(options, name, prepare):
+    """Print a case's row. `prepare` gives its forward pass and its calls."""
+    if re.search(options.only, name):
+        unit, costs = ratios(*prepare(), options.device, 8 if options.quick else 30)
+        row(name, f"{unit * 1e3:,.0f}", *(f"{cost:.2f}" for cost in costs.values()))
+
+
+def verbs(options):
+    model, t = plain(GPT2, options.device), ids(128, options.device)
+    clean = torch.stack([t[:16].roll(k) for k in range(16)])
+    task = clean, clean + 1, 389, 318
+    graph = lru_cache(partial(al.circuit, model, *task, progress=False))
+    table = {
+        "`attribute`, 128 tokens": (t[None], partial(al.attribute, model, t, 389, 318)),
+        "`alti_plus`, 96 + 32 tokens": (t[None], partial(al.alti_plus, model, t[:96], t[96:])),
+        "`qk`, 128 tokens": (t[None], partial(al.qk, model, t, "L9H9", src=5)),
+        "`circuit`, 16 pairs of 16 tokens": (clean, graph.__wrapped__),
+        "the same by EAP-IG": (clean, partial(graph.__wrapped__, method="eap-ig")),
+        "`evaluate_circuit` of those, one size": (
+            clean,
+            lambda: al.evaluate_circuit(model, graph(), *task, fractions=[0.02], progress=False),
+        ),
+    }
+    header("GPT-2", "forward, ms", "call")
+    for name, (tokens, call) in table.items():
+        timed(options, name, lambda u=tokens, c=call: (partial(model, u, **LAST), {"call": c}))
+    timed(options, "SmolVLM-256M, `alti_logit` on one picture", partial(pictured, options.device))
+
+
+def pictured(device):
+    """The pass runs the processor too, as the call does."""
+    model, scene = al.load(SEEING, device=device), scenes.scene(0)
+    chat, whole = [asking(scene.question, [scene.picture])], {"do_image_splitting": False}
+    how = {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
+
+    def forward():
+        given = model.processor.apply_chat_template(
+            chat, return_tensors="pt", processor_kwargs=whole, **how
+        )
+        return model(**given.to(device), **LAST)
+
+    return forward, {"call": partial(al.alti_logit, model, chat, chat_options=whole)}
+
+
+def kernels(options):
+    """Give the time of a call with one kernel switched off, over its time with that kernel."""
+    from alti_lens.kernels import cpu
+    from alti_lens.kernels.cpu import inputs, sparse
+    from alti_lens.methods import parts
+
+    smol, qwen = plain(SMOL, "cpu"), plain("Qwen", "cpu")
+    short, long = (partial(al.alti, smol, ids(length)) for length in (256, 1024))
+    table = {
+        "dense, SmolLM2 at 256 tokens": (short, patch.object(cpu, "kernel", lambda *_: None)),
+        "sparse, at 1,024": (long, patch.object(sparse.SparseKernel, "suits", lambda *_: False)),
+        "weigh, GPT-2 at 384": (
+            partial(al.alti, plain(GPT2, "cpu"), ids(384)),
+            patch.object(inputs.Softmax, "of", lambda _: None),
+        ),
+        "gated, Qwen's shape at 128": (
+            partial(al.alti, qwen, ids(128)),
+            patch.object(parts, "_fits_a_kernel", lambda _: False),
+        ),
+    }
+    header("kernel", "call, ms", "without it")
+    for name, (call, off) in table.items():
+        timed(options, name, lambda c=call, o=off: (c, {"off": o(lambda *_: c())}))
+
+
+def retrieval(model, context, answer):
     """A forward pass with logits only at the answer, and `cite`, on about these many tokens."""
     sentence = "The room {} holds some old maps and a brass lamp.".format
     prompt, said = (" ".join(map(sentence, range(100, 100 + n // 15))) for n in (context, answer))
-    said = f"<think>{said}</think> {sentence(101)}" if reasons else said
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     tokens = tokenizer(f"{prompt} {said}", return_tensors="pt").input_ids.to(model.device)
     kept = tokens.shape[1] - len(tokenizer(prompt).input_ids) + 1
@@ -213,27 +258,8 @@ def retrieval(model, context, answer, reasons=False):
 def cite(options):
     model = plain(SMOL, options.device)
     header("SmolLM2-135M, context + answer", "forward, ms", "removal-direct", "removal")
-    lengths = [(1020, 30), *((330, n) for n in (15, 120, 330, 1500)), (60, 600), (60, 15), (30, 15)]
-    table = {"{:,} + {:,}".format(*pair): retrieval(model, *pair) for pair in lengths}
-    for length in (1500, 4000):
-        table[f"330 + {length:,} of reasoning"] = retrieval(model, 330, length, reasons=True)
-    for name, (forward, calls) in table.items():
-        if re.search(options.only, name):
-            unit, costs = ratios(forward, calls, options.device, 15 if options.quick else 75)
-            row(name, f"{unit * 1e3:,.0f}", *(f"{cost:.2f}" for cost in costs.values()))
-
-
-def mixers(options):
-    """A block of Qwen3.5-0.8B's shape: three delta nets and a gated attention."""
-    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 4}
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
-    config = transformers.Qwen3_5TextConfig(vocab_size=20000, **sizes, **heads)
-    model = transformers.AutoModelForCausalLM.from_config(config).to(options.device).eval()
-    header("Qwen3.5-0.8B shape, 4 layers", "forward, ms", "alti_logit")
-    for length in (16, 64, 128):
-        forward, calls = single(model, length, options.device)
-        unit, costs = ratios(forward, {"it": calls["alti_logit"]}, options.device, 5)
-        row(f"{length} tokens", f"{unit * 1e3:,.0f}", f"{costs['it']:.1f}")
+    for pair in ((1020, 15), (330, 15), (330, 120), (60, 15)):
+        timed(options, "{:,} + {:,}".format(*pair), partial(retrieval, model, *pair))
 
 
 def memory(options):
@@ -256,16 +282,19 @@ def memory(options):
 
 
 def startup(options):
-    print(f"Importing llvmlite and compiling the kernel, once a process: {child('compile')} s")
+    """Set the README's first command beside a script that runs GPT-2 once."""
 
+    def used(*arguments):
+        # Through a small process, since a child's peak starts at its parent's size.
+        launch = [sys.executable, "-c", MEASURE, sys.executable, *arguments]
+        return [*map(float, subprocess.run(launch, check=True, capture_output=True).stdout.split())]
 
-def views(options):
-    model, t = al.load(GPT2, device="cpu"), ids(1024)
-    header("GPT-2, 1,024 tokens", "time to draw / time to explain", "HTML, MB")
-    for name, call in (("alti", al.alti), ("alti_logit", al.alti_logit)):
-        draw = partial(call(model, t).to_html, interactive=True)
-        _, costs = ratios(lambda c=call: c(model, t), {"draw": draw}, "cpu", 0)
-        row(name, f"{costs['draw']:.2f}", f"{len(draw().encode()) / 1e6:.2f}")
+    command = ["explain", "The keys to the cabinet", "--answer", " are", "--incorrect", " is"]
+    pairs = [(used("-c", ONE_PASS), used("-m", "alti_lens", *command)) for _ in range(5)]
+    header("the README's first command", "one pass", "the command over that")
+    for k, name in enumerate(("seconds", "peak, MB")):
+        ratio = statistics.median(ours[k] / theirs[k] for theirs, ours in pairs)
+        row(name, f"{statistics.median(theirs[k] for theirs, _ in pairs):,.1f}", f"{ratio:.2f}")
 
 
 def runs(options):
@@ -317,10 +346,6 @@ def as_child(task, name=GPT2, length=16, call=None):
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of loading. Linux only.
     if task == "run":
         timed_run(model, int(length), call)
-    elif task == "compile":
-        from alti_lens.kernels import cpu
-
-        print(f"{seconds(lambda: cpu.kernel(12, False, False), 'cpu'):.2f}")
     elif task == "growth":
         sizes = []
         for count in (50, 500):
@@ -334,7 +359,7 @@ def as_child(task, name=GPT2, length=16, call=None):
         print(peak())
     else:
         {
-            "forward": torch.no_grad()(lambda: model(tokens[None], use_cache=False)),
+            "forward": torch.no_grad()(lambda: model(tokens[None], **LAST)),
             "alti_plus": lambda: al.alti_plus(model, tokens[:-32], tokens[-32:]),
             "alti": lambda: al.alti(model, tokens),
             "rollout": lambda: al.alti(model, tokens, keep="rollout"),
@@ -352,15 +377,34 @@ def row(*cells):
     print("|", " | ".join(cells), "|", flush=True)
 
 
+def is_amd():
+    listing = Path("/proc/cpuinfo")
+    return listing.exists() and "AuthenticAMD" in listing.read_text()
+
+
+def with_quick_mkl():
+    """Run this script again with MKL's quick code on, which must be switched at the start."""
+    if not shutil.which("cc"):
+        sys.exit("On AMD the ratios would flatter us. Install a C compiler, so that they do not.")
+    with tempfile.TemporaryDirectory() as folder:
+        library = str(Path(folder, "quick_mkl.so"))
+        build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+        subprocess.run(build, input=QUICK_MKL, text=True, check=True)
+        preloaded = f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()
+        return subprocess.call(
+            [sys.executable, *sys.argv], env=os.environ | {"LD_PRELOAD": preloaded}
+        )
+
+
 def main():
-    parts = {part.__name__: part for part in (speed, cite, mixers, memory, startup, views, runs)}
+    parts = {part.__name__: part for part in (speed, verbs, cite, kernels, memory, startup, runs)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument(
         "--device", default="cpu", choices=["cpu", "cuda", "mps"], help="for speed and memory"
     )
     parser.add_argument("--only", default="", help="only the timed cases whose name matches this")
-    parser.add_argument("--quick", action="store_true", help="fewer rounds, and no other methods")
+    parser.add_argument("--quick", action="store_true", help="fewer rounds")
     parser.add_argument("--blimp", metavar="PATH", help="for runs (default: download it)")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -368,6 +412,8 @@ def main():
         return as_child(*options.child)
     if unknown := set(options.parts) - set(parts):
         parser.error(f"{unknown.pop()} is not one of {', '.join(parts)}")
+    if options.device == "cpu" and is_amd() and "quick_mkl" not in os.environ.get("LD_PRELOAD", ""):
+        sys.exit(with_quick_mkl())
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("torch", "transformers", "transformer-lens")
     )

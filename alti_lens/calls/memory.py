@@ -107,7 +107,8 @@ def available(device: torch.device) -> int:
     free = int(psutil.virtual_memory().available)
     if (limit := _group_limit()) is None:
         return free
-    return min(free, limit - int(psutil.Process().memory_full_info().uss))
+    held = psutil.Process().memory_info()  # Pages of files can be dropped, so they do not count.
+    return min(free, limit - int(held.rss - getattr(held, "shared", 0)))
 
 
 def _group_limit(root: Path = Path("/")) -> int | None:
