@@ -3,6 +3,7 @@
 On a CPU, fresh memory costs a page fault every 4 kB. On a GPU, each operation costs a launch.
 """
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Hashable
@@ -32,6 +33,17 @@ def scratch(
             last = buffer[:size].view(dtype).view(shape)
         setattr(_kept, use, (buffer, last))
     return last.detach()
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Make glibc keep the memory that a layer frees, which the next would have to fault in again.
+
+    What we hold of each layer lies below the model's temporaries, so those end up at the top of
+    the heap, which glibc hands back to the system. It keeps twice the largest block, up to 32 MB,
+    that it has seen freed. So one such block is made and freed, and its pages are never touched.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def derived(u: Tensor, use: Hashable, make: Callable[[], Tensor]) -> Tensor:

@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable
 
+from ..buffers import keep_freed_memory
 from ..work import Work
 from .compiler import or_slower_path
 
 
 @functools.cache
 def kernel(heads: int, squares: bool, bfloat16: bool) -> Callable[[Work], None] | None:
+    keep_freed_memory()
     with or_slower_path():
         from .dense import Kernel
 
