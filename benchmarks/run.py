@@ -209,7 +209,7 @@ def pictured(device):
 
     def forward():
         given = model.processor.apply_chat_template(
-            chat, return_tensors="pt", processor_kwargs=whole, **how
+            chat, return_tensors="pt", processor_kwargs=dict(whole), **how
         )
         return model(**given.to(device), **LAST)
 

@@ -58,7 +58,7 @@ class Tower:
         if (bos := processor.tokenizer.bos_token) and text.startswith(bos):
             options["add_special_tokens"] = False
         try:
-            encoding = processor(text=[text], images=[opened], return_tensors="pt", **options)
+            encoding = processor(text=[text], images=[opened], **options | {"return_tensors": "pt"})
         except (ValueError, IndexError, StopIteration) as error:
             raise AltiError(
                 f"The model's processor refuses this chat ({error}). Check its pictures, and that "
