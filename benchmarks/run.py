@@ -219,7 +219,7 @@ def pictured(device):
 def kernels(options):
     """Give the time of a call with one kernel switched off, over its time with that kernel."""
     from alti_lens.kernels import cpu
-    from alti_lens.kernels.cpu import inputs, sparse
+    from alti_lens.kernels.cpu import sparse
     from alti_lens.methods import parts
 
     smol, qwen = plain(SMOL, "cpu"), plain("Qwen", "cpu")
@@ -227,10 +227,6 @@ def kernels(options):
     table = {
         "dense, SmolLM2 at 256 tokens": (short, patch.object(cpu, "kernel", lambda *_: None)),
         "sparse, at 1,024": (long, patch.object(sparse.SparseKernel, "suits", lambda *_: False)),
-        "weigh, GPT-2 at 384": (
-            partial(al.alti, plain(GPT2, "cpu"), ids(384)),
-            patch.object(inputs.Softmax, "of", lambda _: None),
-        ),
         "gated, Qwen's shape at 128": (
             partial(al.alti, qwen, ids(128)),
             patch.object(parts, "_fits_a_kernel", lambda _: False),

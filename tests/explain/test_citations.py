@@ -304,7 +304,7 @@ def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch)
     quick, *_ = cite.scored(Call(adapt(model)), case, "removal")
     if make is tiny.hugging_face and transformers.__version__ >= "5":
         assert bool(passes) == (family in ("bloom", "gpt_neo"))
-    monkeypatch.setattr(source_ablation, "new_cache", lambda _: None)
+    monkeypatch.setattr(source_ablation, "new_cache", lambda *_: None)
     close(
         quick, cite.scored(Call(adapt(model)), case, "removal")[0], 2e-4 * (1 + quick.abs().max())
     )

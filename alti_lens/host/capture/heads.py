@@ -90,7 +90,7 @@ def read_factors(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
     if mixed := reader.seen.mixed.get(f"{reader.block}.{wiring.module}"):
         pattern, value = mixed.pattern, mixed.value
         if isinstance(pattern, ComputedPattern) and pattern.shape.numel() < attention.SMALL:
-            # The CPU kernel makes such a pattern faster than torch stores it, unless it is tiny.
+            # A plain pattern is made only where it is read, unless it is tiny.
             is_quick = pattern.is_plain and pattern.known_totals is not None
             if not (is_quick and dests > 2 * _CHECKED_ROWS):
                 pattern = StoredPattern(pattern.block())

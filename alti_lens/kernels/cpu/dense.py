@@ -13,7 +13,6 @@ The inner loop is that of a matrix product, with the heads as its depth. A part 
 memory, and since each lane is a destination, no sum runs across lanes.
 """
 
-import functools
 from typing import ClassVar
 
 import torch
@@ -29,7 +28,6 @@ from .compiler import Compiled
 from .inputs import LIKE, Softmax, in_rows
 from .project import Project
 from .sparse import SparseKernel
-from .weigh import Weigh
 from .writer import BLOCK, INT, LEAST, LINE, VECTORS, Span, Value
 
 _UNROLLED = 16  # heads, at most
@@ -195,8 +193,6 @@ _SENT = 2**17  # elements of `value @ W_O` in a job: half of a second-level cach
 _FEWEST = 32  # sources, for which it pays to read W_O and the wholes
 Packed = Float[Tensor, "batch tile src head dest"]
 
-_shared = functools.cache(Compiled)  # for code that is the same for every model
-
 
 class Kernel:
     """For one head count, one measure, and weights in bfloat16 or float32."""
@@ -204,7 +200,7 @@ class Kernel:
     def __init__(self, heads: int, squares: bool, bfloat16: bool, cpu: str | None = None) -> None:
         self._reduce = Compiled(lambda lanes: Reduce(lanes, heads, squares, bfloat16), cpu)
         self._sparse = None if squares else SparseKernel(heads, bfloat16, cpu)
-        self._weigh, self._heads = _shared(Weigh, cpu), heads
+        self._heads = heads
         self._dtype = torch.bfloat16 if bfloat16 else torch.float32
 
     def __call__(self, work: Work) -> None:
@@ -213,7 +209,7 @@ class Kernel:
         if plain and self._sparse and self._sparse.suits(arranged, plain):
             self._sparse(arranged, plain)
         else:
-            self._run(arranged, plain or work.pattern)
+            self._run(arranged)
         if work.own is not None and arranged.own is not None and arranged.own is not work.own:
             work.own.copy_(arranged.own[..., : work.own.shape[-1]])
 
@@ -244,14 +240,14 @@ class Kernel:
         lengths = work.lengths.to("cpu", torch.int64).contiguous()
         return Work(work.pattern, value, W_O, whole, scale, work.out, own, lengths, work.causal)
 
-    def _run(self, work: Work, pattern: Pattern | Softmax) -> None:
+    def _run(self, work: Work) -> None:
         (heads, depth, width), dests = work.W_O.shape, work.whole.shape[1]
         threads, longest = torch.get_num_threads(), max(1, _SENT // (heads * BLOCK))
         parts = min(threads, -(-width // BLOCK))
         room = scratch("room", (threads, (depth + longest * heads) * BLOCK), LIKE)
         limit = max(_FEWEST, CHUNK["cpu"] // (heads * max(dests, self._reduce.tile)))
         for rows, first, columns in work.chunks(limit):
-            packed = self._packed(pattern, rows, first, columns, work.causal)
+            packed = self._packed(work.pattern, rows, first, columns)
             count, tiles, taken, _, tile = packed.shape
             # Jobs of equal size: enough of them for the threads, and none longer than the room.
             jobs = -(-threads // parts)
@@ -284,26 +280,12 @@ class Kernel:
             )
             work.out[rows, first:, columns] = out.sum(0)[..., : dests - first].mT
 
-    def _packed(
-        self, pattern: Pattern | Softmax, rows: slice, first: int, columns: slice, causal: bool
-    ) -> Packed:
+    def _packed(self, pattern: Pattern, rows: slice, first: int, columns: slice) -> Packed:
         """So that the kernel reads it from end to end. What overhangs is zero."""
         (batch, heads, dests, sources), tile = pattern.shape, self._reduce.tile
         batch, dests, sources = len(range(batch)[rows]), dests - first, len(range(sources)[columns])
         shape = batch, -(-dests // tile), sources, heads, tile
         packed = scratch("packed", shape, LIKE)
-        if isinstance(pattern, Softmax):
-            self._weigh(
-                torch.get_num_threads(),
-                **pattern.arguments(rows.start, first, columns.start),
-                pattern=packed,
-                batch=batch,
-                dests=dests,
-                sources=sources,
-                causal=causal,
-                shift=columns.start - first if pattern.causal else -sources,
-            )
-            return packed
         block, full = transient_block(pattern, rows, slice(first, None), columns), dests // tile
         by_tile = packed.permute(0, 3, 1, 4, 2)
         by_tile[:, :, :full] = block[:, :, : full * tile].unflatten(2, (full, tile))

@@ -1,6 +1,6 @@
 """Tensors and patterns in the form that the CPU kernels read."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ...trace import Pattern
 from ..patterns import BITS, ComputedPattern
-from .scores import as_number
 from .writer import DEEPEST, LINE
 
 LIKE = torch.empty(0, dtype=torch.float32, device="cpu")  # what every buffer is like
@@ -35,19 +34,6 @@ class Softmax(NamedTuple):
         assert pattern.totals.shape == pattern.shape[:3]
         q, k, totals = map(in_rows, (pattern.query, pattern.key, pattern.totals))
         return cls(pattern.shape, q, k, totals, pattern.scale * BITS, pattern.causal)
-
-    def arguments(self, row: int = 0, dest: int = 0, src: int = 0) -> dict[str, Any]:
-        """For `Scores`, from these indices on."""
-        heads, (_, groups, _, depth) = self.shape[1], self.key.shape
-        return {
-            "query": (self.query, row, 0, dest),
-            "key": (self.key, row, 0, src),
-            "totals": (self.totals, row, 0, dest),
-            "scale": as_number(self.scale),
-            "heads": heads,
-            "share": heads // groups,
-            "depth": depth,
-        }
 
 
 def fits_the_stack(depth: int) -> bool:

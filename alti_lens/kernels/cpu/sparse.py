@@ -15,6 +15,7 @@ above `sum_h pattern_hij * max_d |sent_jhd|`, which in a long input holds nearly
 """
 
 import functools
+import struct
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
@@ -33,7 +34,6 @@ from .compiler import Compiled, or_slower_path
 from .inputs import LIKE, Softmax, fits_the_stack, in_rows
 from .lanes import Lanes
 from .project import Project
-from .scores import as_number
 from .writer import BLOCK, DEEPEST, FLOAT, I32, INT, LINE, VECTORS, Span, Value
 
 _MARGIN = 1.001  # of a bound, over its own rounding
@@ -295,7 +295,7 @@ class SparseKernel:
             query=pattern.query,
             key=pattern.key,
             totals=pattern.totals,
-            sharpness=as_number(pattern.scale),
+            sharpness=struct.unpack("i", struct.pack("f", pattern.scale))[0],
             causal=pattern.causal,
             value=work.value,
             weight=work.W_O,
