@@ -20,6 +20,7 @@ class RunningMean:
         self._squares: Any = 0
 
     def add(self, rows: Float[Tensor, " rows *any"]) -> "RunningMean":
+        rows = rows.detach()  # Or every batch's graph would stay alive.
         self.count += len(rows)
         self._sum = self._sum + rows.double().sum(0)
         self._squares = self._squares + rows.double().square().sum(0)

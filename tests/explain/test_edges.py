@@ -231,3 +231,10 @@ def test_the_command_gives_the_calls_edges(small, folder, tmp_path, capsys):
     assert [
         tuple(edge.values()) for edge in json.loads(capsys.readouterr().out)["edges"]
     ] == expected
+
+
+@pytest.mark.parametrize("method", ["secants", "eap-ig"])
+def test_a_circuit_keeps_no_graph_of_its_passes(method):
+    model = tiny.hugging_face("llama").requires_grad_(True)
+    graph = al.circuit(model, [[3, 4, 5], [6, 7, 8]], [[3, 9, 5], [6, 2, 8]], 5, 6, method=method)
+    assert not any(getattr(field, "requires_grad", False) for field in vars(graph).values())
