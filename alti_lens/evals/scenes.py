@@ -32,16 +32,11 @@ def scene(seed: int) -> Scene:
     picture = Image.new("RGB", chance.choice(_SIZES), "white")
     draw, side = ImageDraw.Draw(picture), min(picture.size) // 5
     cell_width, cell_height = (size / _CELLS for size in picture.size)
-    things = [
-        *zip(
-            chance.sample(_SHAPES, 3),
-            chance.sample(_COLOURS, 3),
-            chance.sample(range(_CELLS**2), 3),
-            strict=True,
-        )
-    ]
+    things = [*zip(chance.sample(_SHAPES, 3), chance.sample(range(_CELLS**2), 3), strict=True)]
     word = chance.choice(_WORDS) if chance.random() < 0.5 else None
-    for k, (shape, colour, cell) in enumerate(things):
+    for k, (shape, cell) in enumerate(things):
+        # Small models mix up which shape has which colour, so only one of several has any.
+        colour = chance.choice(_COLOURS) if word or k == len(things) - 1 else "lightgrey"
         left = cell % _CELLS * cell_width + chance.uniform(5, cell_width - 1.4 * side - 5)
         top = cell // _CELLS * cell_height + chance.uniform(5, cell_height - side - 5)
         place = Box(left, top, left + side, top + side)
@@ -54,5 +49,5 @@ def scene(seed: int) -> Scene:
         else:
             (draw.ellipse if shape == "circle" else draw.rectangle)(place[:4], colour)
     if word:
-        return Scene(picture, "Which word is written in the picture?", word, place)
-    return Scene(picture, f"What color is the {shape}? Answer with one word.", colour, place)
+        return Scene(picture, "Which word is written?", word, place)
+    return Scene(picture, f"What color is the {shape}?", colour, place)

@@ -87,8 +87,8 @@ def circuit(
     >>> clean = "When Mary and John went to the store, John gave a drink to"
     >>> corrupted = clean.replace(", John", ", Mary")
     >>> graph = al.circuit(al.load("gpt2"), clean, corrupted, " Mary", " John")
-    >>> graph.top(1)[0].receiver
-    'logits'
+    >>> graph.upstream("logits")[0].sender
+    'L9H9'
     """
     method = check_choice("method", method, METHODS)
     check_count("steps", steps)
