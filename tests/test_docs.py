@@ -12,18 +12,21 @@ import pytest
 import alti_lens as al
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name
 )
-def test_the_examples_run(page, pretrained, tmp_path, monkeypatch):
+def test_the_examples_run_and_print_what_is_shown(page, pretrained, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(al, "load", pretrained, raising=False)
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+    example = r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?"
+    for block, shown in re.findall(example, page.read_text("utf-8"), re.DOTALL):
         exec(block, names)
+        printed = capsys.readouterr().out
+        assert not shown or printed.split() == shown.split()
     assert len(names) > 2
 
 

@@ -35,7 +35,7 @@ def test_the_terminal_view_has_colour_and_numbers(run, monkeypatch):
     status, out, _ = run(*KEYS, "--no-bos")
     assert status == 0
     assert "\x1b[" in out
-    assert "' are' over ' is': 3.36" in out
+    assert all(words in out for words in ("Why “are” over “is”?", "of 3.36."))
 
 
 @pytest.mark.parametrize(

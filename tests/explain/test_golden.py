@@ -53,7 +53,7 @@ def test_hooked_encoder(golden, pretrained):
     from transformer_lens import HookedEncoder
 
     model = HookedEncoder.from_pretrained("google-bert/bert-base-uncased", device="cpu")
-    for case in golden("encoder_alti")[:3]:
+    for case in (case for case in golden("encoder_alti") if "google-bert" in case["model"]):
         text = (case["text"], case["text_pair"]) if case["text_pair"] else case["text"]
         close(al.alti(model, text).layers, case["layers"], 1e-4)
 

@@ -1,5 +1,6 @@
 """A row's result is the same by every road, and only the model that began a run ends it."""
 
+import html
 import json
 import shutil
 from pathlib import Path
@@ -49,7 +50,7 @@ def test_a_row_is_the_same_by_every_road(small, tmp_path_factory, family, texts,
     scores.append(table(model, frame, home / "a", shard_rows=2).scores.map(list))
     frame.to_csv(home / "rows.csv", index=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cli.options, "load", lambda _: model)
+        patch.setattr(cli.options, "load", lambda _, **__: model)
         assert cli.main(["run", str(home / "rows.csv"), "--out", str(home / "b")]) == 0
         saved = str(home / "why.safetensors")
         assert cli.main(["explain", texts[0], "--answer", answers[0], "--out", saved]) == 0
@@ -83,7 +84,7 @@ def test_chats_in_a_column(small, tmp_path):
         close(
             al.alti_plus(model, chat).scores, list(table(model, data, tmp_path / str(k)).scores[0])
         )
-    assert "🍕" in (tmp_path / "0/_report.html").read_text("utf-8")
+    assert "🍕" in html.unescape((tmp_path / "0/_report.html").read_text("utf-8"))
 
 
 @settings(max_examples=6)
