@@ -37,7 +37,7 @@ def warn(message: str) -> None:
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
-    """The choice that `value` spells. A hyphen and an underscore are the same."""
+    """Give the choice that `value` spells, or refuse. A hyphen and an underscore are the same."""
     by_spelling = {choice.replace("_", "-"): choice for choice in choices}
     if not isinstance(value, str) or value.replace("_", "-") not in by_spelling:
         known = " or ".join(map(repr, by_spelling.values()))

@@ -14,7 +14,7 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
-    """A hidden path to write to, which takes the place of `path` once it is safely on disk."""
+    """Give a hidden path to write to, which takes the place of `path` once it is safely on disk."""
     path = Path(path).expanduser()
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:

@@ -36,7 +36,7 @@ def patterns(
 
 
 def rollout(call: Call, asked: Sequence[Question]) -> list[Tensor]:
-    """Abnar and Zuidema (2020): the residual counts as much as the attention."""
+    """Roll out the attention, with the residual counting as much (Abnar and Zuidema 2020)."""
     scores = []
     for question, layers in zip(
         asked, patterns(call, [{call.last: q.row} for q in asked]), strict=True

@@ -15,7 +15,7 @@ from .trials import batches, comparable, objective, read
 
 @torch.no_grad()
 def erasure(call: Call, asked: Sequence[Question], zero: bool) -> list[Tensor]:
-    """The probability lost when attention cannot see a token; or the logit, when it is `zero`.
+    """Give the probability lost when attention cannot see a token; or the logit, when it is `zero`.
 
     With a metric, or outputs that share no softmax, it is that value that is lost.
     """

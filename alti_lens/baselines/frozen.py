@@ -26,7 +26,7 @@ from . import trials
 
 
 def frozen_linear(call: Call, asked: Sequence[Question]) -> list[Any]:
-    """For each question, the fields of its `Attribution`."""
+    """Score by gradient x input in the model held linear, and give each `Attribution`'s fields."""
     results = {}
     for group, feed, chosen in trials.batches(call, asked, "differentiating"):
         mode = Frozen()
@@ -58,7 +58,7 @@ def without_constant_tokens(call: Call, question: Question, scores: Tensor) -> T
 
 
 def attnlrp(call: Call, asked: Sequence[Question]) -> list[Tensor]:
-    """Achtibat et al. (2024): as above, but relevance also passes through the patterns."""
+    """Score as `frozen_linear` does, but also through the patterns (Achtibat et al. 2024)."""
     results: dict[int, Tensor] = {}
     for group, feed, chosen in trials.batches(call, asked, "differentiating"):
         scores, *_ = backward(call, feed, chosen, Frozen(patterns=True))
@@ -113,7 +113,7 @@ def _slopes_at_heads(
 @torch.inference_mode(False)
 @torch.enable_grad()
 def attnlrp_of_answer(call: Call, feed: Feed, answer: list[int], groups: Groups) -> list[Tensor]:
-    """Of the summed log-probability of each group of the answer's tokens."""
+    """Give AttnLRP's scores for the summed log-probability of each group of the answer's tokens."""
     with _from_inputs(call.host, Frozen(patterns=True)) as streams:
         values = outputs.logprobs(call.host, feed, answer)[0]
     slopes = (torch.autograd.grad(values[g].sum(), streams, retain_graph=True)[0] for g in groups)
@@ -122,7 +122,7 @@ def attnlrp_of_answer(call: Call, feed: Feed, answer: list[int], groups: Groups)
 
 @contextmanager
 def _from_inputs(host: Host, mode: Frozen) -> Iterator[list[Tensor]]:
-    """Round a forward pass. The list gets each stack's input, where the graph starts."""
+    """Go round a forward pass, and collect each stack's input, where the graph starts."""
     host.require_attention("a model held linear", "alti-logit or integrated-gradients-signed")
     streams: list[Tensor] = []
 
@@ -144,7 +144,9 @@ def _from_inputs(host: Host, mode: Frozen) -> Iterator[list[Tensor]]:
 def backward(
     call: Call, feed: Feed, asked: Sequence[Question], mode: Frozen
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradient x input at the stacks' inputs, the objective, and what its slope leaves of it."""
+    """Give gradient x input at the stacks' inputs, the objective, and what its slope
+    leaves of it.
+    """
     with _from_inputs(call.host, mode) as streams:
         activation = trials.read(call, feed, asked)
     values = trials.objective(call, activation, asked)

@@ -31,7 +31,9 @@ def integrated(call: Call, asked: Sequence[Question], signed: bool) -> list[Tens
 def _path(
     call: Call, asked: Sequence[Question], points: list[tuple[float, float]], from_mask: bool = True
 ) -> Iterator[tuple[Embeddings, Embeddings]]:
-    """The weighted gradients at points on the line from a blank input to each, and that line."""
+    """Give the weighted gradients at points on the line from a blank input to each, and
+    that line.
+    """
     # A few at a time: each result is as large as its embeddings.
     for start in range(0, len(asked), 512):
         chunk = asked[start : start + 512]

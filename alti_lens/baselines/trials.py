@@ -64,7 +64,7 @@ def values(
 
 @torch.no_grad()
 def with_answers(call: Call, asked: Sequence[Question], runner_up: bool = False) -> list[Question]:
-    """Where a question has no answer, the model's likeliest; perhaps against its next."""
+    """Give each open question the model's likeliest answer, perhaps against its next likeliest."""
     filled = dict(enumerate(asked))
     blank = [k for k, question in filled.items() if question.goal.is_open]
     for group, feed, chosen in batches(call, [asked[k] for k in blank], "predicting"):

@@ -177,7 +177,9 @@ class Call:
     def batches(
         self, examples: Sequence[Example], kept: memory.Kept
     ) -> Iterator[tuple[list[int], Feed]]:
-        """The examples' indices and padded feed, longest first so that a failure comes early."""
+        """Give the examples' indices and padded feed, longest first so that a failure
+        comes early.
+        """
         lengths = [sum(len(row.ids) for row in example.values()) for example in examples]
         groups = self.group(lengths)
         if self.as_given:
@@ -188,7 +190,7 @@ class Call:
             yield group, {s: self._pad([examples[k][s] for k in group]) for s in examples[0]}
 
     def trials(self, examples: Sequence[Example], doing: str) -> Iterator[tuple[list[int], Feed]]:
-        """For rows of our own making. Hooks may index rows, so under them each runs alone."""
+        """Batch rows of our own making. Hooks may index rows, so under them each runs alone."""
         lengths = [sum(len(row.ids) for row in example.values()) for example in examples]
         groups = [[k] for k in range(len(examples))] if self.as_given else self.group(lengths)
         for group in self.track(groups, doing):
@@ -236,7 +238,7 @@ def cut(matrices: Tensor, dests: slice | list[int], sources: slice | list[int]) 
 
 
 def cpu_copy(u: Tensor) -> Tensor:
-    """On the CPU, and not a view that keeps a whole batch alive."""
+    """Give a tensor on the CPU that is no view, which would keep a whole batch alive."""
     if u.is_cpu and u.is_contiguous() and u.untyped_storage().nbytes() == u.nbytes:
         return u
     return u.to("cpu", copy=True, memory_format=torch.contiguous_format)

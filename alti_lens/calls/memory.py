@@ -78,25 +78,28 @@ def check(
 
 
 def _per_token(host: Host) -> int:
-    """The bytes that a backward pass keeps."""
+    """Give the bytes that a backward pass keeps."""
     return 32 * host.n_layers * host.weight.shape[1] * host.weight.element_size()
 
 
 def routed_bytes(host: Host, rows: int, length: int) -> int:
-    """Of one layer's matrix; or of its queries, keys, values and output."""
+    """Count the bytes of one layer's matrix or, if smaller, of the inputs that it is made from."""
     inputs = host.weight.shape[1] * (4 + 3 * host.weight.element_size())
     return rows * length * (4 * length if needs_pattern(host) else min(4 * length, inputs))
 
 
 def batch_tokens(host: Host) -> int:
-    """A CPU gains nothing from more than 1,024. A GPU gets what a backward pass could also hold."""
+    """Choose the tokens of a batch.
+
+    A CPU gains nothing from more than 1,024. A GPU gets what a backward pass could also hold.
+    """
     if host.device.type != "cuda":
         return 1024
     return max(1024, min(16384, available(host.device) // (2 * _per_token(host))))
 
 
 def is_ample(device: torch.device, size: int) -> bool:
-    """Whether so many bytes can be held for the sake of speed."""
+    """Tell whether so many bytes can be held for the sake of speed."""
     return size < _TRIFLE or size < available(device) // 4
 
 

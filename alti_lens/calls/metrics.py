@@ -12,7 +12,7 @@ from .call import Call
 
 
 def resolve(call: Call, direction: Any, metric: Any, at: str | None, rows: int) -> Any:
-    """Sets the call's place, and gives the metric: one for all rows, or a list."""
+    """Set the call's place, and give the metric: one for all rows, or a list."""
     if direction is not None and metric is not None:
         raise AltiError("direction=v is short for metric=lambda x: x @ v. Give one of them.")
     if direction is not None:

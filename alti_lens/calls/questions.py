@@ -75,7 +75,10 @@ class Question:
 
 
 def per_row(rows: Sequence[Row], single: bool, **arguments: Any) -> list[dict[str, Any]]:
-    """For a batch, a list has one entry for each row; anything else serves every row."""
+    """Give each row its own arguments.
+
+    For a batch, a list has one entry for each row; anything else serves every row.
+    """
     lines: list[dict[str, Any]] = [{"row": row} for row in rows]
     for name, value in arguments.items():
         value = plain(value)
@@ -94,7 +97,7 @@ def per_row(rows: Sequence[Row], single: bool, **arguments: Any) -> list[dict[st
 
 
 def answers(answer_tokens: Any, incorrect_tokens: Any, pos: Any) -> dict[str, Any]:
-    """As `per_row` takes them. `[batch, 2]` is TransformerLens's way to give both."""
+    """Arrange the answers for `per_row`. `[batch, 2]` is TransformerLens's way to give both."""
     pairs = plain(answer_tokens)
     pairs = [plain(pair) for pair in pairs] if isinstance(pairs, list | tuple) else []
     places = plain(pos) if isinstance(plain(pos), list | tuple) else [pos]
@@ -185,7 +188,7 @@ def _predictions(call: Call, row: Row, answer: str | None) -> list[tasks.Predict
 def _of_task(
     call: Call, row: Row, answer: Any, incorrect: Any, pos: Any, metric: Any
 ) -> Question | None:
-    """What the head predicts, where that is not one logit at a known position."""
+    """Give what the head predicts, where that is not one logit at a known position."""
     task, is_blank = call.host.task, answer is None and incorrect is None
     if call.place and call.place.lens and (call.host.pools(call.place) or task.embeds):
         raise AltiError("This model's head reads a pooled text, not one place. Give direction=.")
@@ -217,7 +220,7 @@ def _of_task(
 
 
 def answered(call: Call, goal: Goal, top: int | None = None) -> Goal:
-    """With the top prediction where no answer was given."""
+    """Give a goal the top prediction as its answer, where it has none."""
     answer = top if goal.is_open else goal.answer
     if answer is not None and answer == goal.incorrect:
         raise AltiError(
@@ -236,7 +239,7 @@ def label(call: Call, id: Answer) -> Any:
 
 
 def describe(call: Call, goal: Goal) -> dict[str, Any]:
-    """The fields of a result that say what was explained."""
+    """Give the fields of a result that say what was explained."""
     name = getattr(goal.metric, "__name__", "metric").strip("<>").replace("lambda", "metric")
     answer = name if callable(goal.metric) else label(call, goal.answer)
     ids = (one if isinstance(one, int) else None for one in (goal.answer, goal.incorrect))
@@ -284,7 +287,7 @@ def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
 
 
 def place(call: Call, row: Row, pos: Any) -> int:
-    """For a method that needs no head: -1 is wherever the model predicts, or first does."""
+    """Find the position for a method that needs no head. -1 is where the model first predicts."""
     if pos != -1:
         return position(pos, len(row.shown))
     if call.host.task.picks_positions and not _is_inside(call) and not call.as_given:
@@ -309,7 +312,10 @@ def _tokens(call: Call, what: str, value: Any, row: Row, positions: list[int]) -
 
 
 def _in_place(call: Call, text: str, row: Row, pos: int) -> list[int]:
-    """A decoder's answer follows the token at `pos`, and an encoder's stands for it."""
+    """Tokenise an answer in its context.
+
+    A decoder's answer follows the token at `pos`, and an encoder's stands for it.
+    """
     vocabulary, ids = call.vocabulary, row.shown
     if call.host.kind != "encoder":
         return vocabulary.token_after(ids[: pos + 1], text)

@@ -39,7 +39,7 @@ def _outputs(call: Call, row: Row) -> Float[Tensor, "*dest width"]:
 
 
 def span(call: Call, row: Row, text: str | None = None) -> Prediction:
-    """The likeliest answer in the context, which is the last text; or `text`, where it is."""
+    """Give the likeliest answer in the context, which is the last text; or `text`, where it is."""
     tokens, logits = call.vocabulary.tokens(row.shown), _outputs(call, row)
     context = _context(call, row)
     if not context:
@@ -77,7 +77,10 @@ def _quoted(row: Row, tokens: Tokens, first: int, last: int) -> str:
 
 
 def entities(call: Call, row: Row, classes: list[str]) -> list[Prediction]:
-    """A word's class is that of its first token. A text with no entity is one "O"."""
+    """Find the entities that the model predicts.
+
+    A word's class is that of its first token. A text with no entity is one "O".
+    """
     tokens, chances = call.vocabulary.tokens(row.shown), _outputs(call, row).softmax(-1)
     words = (row.origins or tokens).words()
     words = [word for word in words if not tokens.special[word[0]]]
@@ -102,7 +105,7 @@ def entities(call: Call, row: Row, classes: list[str]) -> list[Prediction]:
 
 
 def of_vectors(call: Call, rows: tuple[Row, ...]) -> list[Callable[[Tensor], Tensor]]:
-    """For one row, its vector's length. For two, half of their cosine each, at frozen lengths."""
+    """Make an embedder's metrics: one row's length, or for two rows half of their cosine each."""
     vectors = [_outputs(call, row) for row in rows]
 
     def along(direction: Tensor) -> Callable[[Tensor], Tensor]:

@@ -128,7 +128,7 @@ def write_plot(result: Any, path: Path) -> None:
 
 
 def text(argument: str) -> str:
-    """The argument itself, or for - standard input, which is read as a file is."""
+    """Give the argument itself, or for - standard input, which is read as a file is."""
     if argument == "-":
         from ..tables import lines
 

@@ -46,7 +46,7 @@ def alignment(
     target_language: str | None = None,
     progress: bool = True,
 ) -> Table:
-    r"""The alignment error rate (lower is better) of each decoder layer.
+    r"""Give the alignment error rate (lower is better) of each decoder layer.
 
     Args:
         model: a model, or a function that loads one once the data has been checked.

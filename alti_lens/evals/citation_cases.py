@@ -56,7 +56,7 @@ class Case:
 
 
 def read(path: Path) -> list[Item]:
-    """In an order that is random but always the same, so that the first few span the articles."""
+    """Read the questions in a fixed random order, so that the first few span the articles."""
     try:
         items = [
             Item(k, part["context"].strip(), asked["question"].strip(), asked["answers"][0]["text"])
@@ -77,7 +77,7 @@ def read(path: Path) -> list[Item]:
 
 
 def make(items: list[Item], index: int, kind: str) -> Case:
-    """Also "swapped", which is "plain" with another paragraph in the place of the answer's."""
+    """Make a case of one kind. The kind "swapped" is "plain" without the answer's paragraph."""
     item, draw = items[index], random.Random(index)
     others = list({i.paragraph: i for i in items if i.paragraph != item.paragraph}.values())
     draw.shuffle(others)

@@ -49,7 +49,7 @@ def citations(
     limit: int | None = None,
     progress: bool = True,
 ) -> Table:
-    """Each method's ranking of a context's sentences, held against deleting them one by one.
+    """Hold each method's ranking of a context's sentences against deleting them one by one.
 
     Args:
         model: a decoder, or a function that loads one once the data has been checked.
@@ -201,7 +201,7 @@ def _support(call: Call, test: str, made: Callable, methods: list[str]) -> list[
 def _with_only(
     call: Call, case: Answered, kept: Bool[Tensor, "trial source"]
 ) -> Float[Tensor, " trial"]:
-    """The answer's log-probability, once the other sources' tokens are deleted."""
+    """Give the answer's log-probability, once the other sources' tokens are deleted."""
     trials, totals = [], torch.zeros(len(kept), dtype=torch.float32, device="cpu")
     for line in kept.tolist():
         gone = {
@@ -232,7 +232,7 @@ def _scores(call: Call, case: Answered, method: Any) -> Float[Tensor, "#statemen
 
 
 def _contextcite(call: Call, case: Answered) -> Tensor:
-    """A lasso from random halves of the context to the answer's log-odds."""
+    """Fit a lasso from random halves of the context to the answer's log-odds."""
     draws = torch.rand(
         _ABLATIONS,
         len(case.sources.groups),
@@ -253,7 +253,7 @@ def _contextcite(call: Call, case: Answered) -> Tensor:
 
 
 def _attention(call: Call, case: Answered) -> Tensor:
-    """From the positions that predict the answer, over all layers and heads."""
+    """Score sources by the attention from the answer's positions, over all layers and heads."""
     columns, total = (
         torch.arange(len(case.prompt.ids) - 1, len(case.row.ids), device="cpu")[None],
         torch.zeros(len(case.row.ids), dtype=torch.float32, device="cpu"),

@@ -28,7 +28,9 @@ def cache() -> Path:
 
 
 def locate(data: Data, sets: Iterable[str], endings: Iterable[str] = tables.FORMATS) -> list[Path]:
-    """The user's file, the tables in their folder or in its `sets`, or else the public `sets`."""
+    """Give the user's file, the tables in their folder or in its `sets`, or else the
+    public `sets`.
+    """
     if data is None:
         return [download(name, file) for name in sets for file in ORIGINS[name]["sha256"]]
     path = Path(data).expanduser()
@@ -103,6 +105,6 @@ def text(record: tables.Record, column: str) -> str:
 
 
 def is_public(*paths: Path) -> bool:
-    """By content: a user's own file may have a public file's name."""
+    """Tell by its content whether a file is a public set, since a user's own may have that name."""
     known = {checksum for origin in ORIGINS.values() for checksum in origin["sha256"].values()}
     return all(hashlib.sha256(path.read_bytes()).hexdigest() in known for path in paths)

@@ -38,7 +38,7 @@ def evidence(
     prepend_bos: bool | None = None,
     progress: bool = True,
 ) -> Table:
-    r"""The mean reciprocal rank of the evidence among a decoder's tokens, on BLiMP and IOI.
+    r"""Give the mean reciprocal rank of the evidence among a decoder's tokens, on BLiMP and IOI.
 
     Args:
         model: a model, or a function that loads one once the data has been checked.

@@ -37,7 +37,7 @@ def faithfulness(
     limit: int | None = None,
     progress: bool = True,
 ) -> Table:
-    r"""Comprehensiveness (higher is better), sufficiency (lower) and their curves.
+    r"""Measure comprehensiveness (higher is better), sufficiency (lower) and their curves.
 
     Args:
         model: a model, or a function that loads one once the data has been checked.
@@ -128,7 +128,7 @@ def curves(
     scores: Sequence[Tensor],
     known: dict[tuple[Any, ...], float],
 ) -> Array:
-    """[question, (top tokens deleted, only they kept), percent]: the answer's probability."""
+    """Give the answer's probability by question, by deleting or keeping, and by percentage."""
     trials = []
     for question, values in zip(asked, scores, strict=True):
         ids = question.row.ids
@@ -156,7 +156,7 @@ def curves(
 
 
 def areas(drops: Array) -> tuple[Array, Array]:
-    """As the authors have it: running extremes, and five drops divided by six."""
+    """Sum up the curves as the authors do: running extremes, and five drops divided by six."""
     whole = drops[:, 0, :1]
     deleted = numpy.minimum.accumulate(drops[:, 0], 1)
     kept = numpy.maximum.accumulate(drops[:, 1], 1)

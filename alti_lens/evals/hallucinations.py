@@ -44,7 +44,7 @@ def hallucinations(
     embedder: str = EMBEDDER,
     progress: bool = True,
 ) -> Table:
-    r"""The ROC AUC of each score, for any hallucination and for fully detached ones.
+    r"""Give the ROC AUC of each score, for any hallucination and for fully detached ones.
 
     Args:
         model: a model, or a function that loads one once the data has been checked.

@@ -45,7 +45,7 @@ def mean_rows(
     estimated: Sequence[tuple[Subset, Mapping[str, Estimate]]],
     published: Sequence[float] = (),
 ) -> list[Scores]:
-    """The mean over the subsets that have rows, where there are several."""
+    """Give the mean over the subsets that have rows, where there are several."""
     if len(kept := [pair for pair in estimated if pair[0].questions]) < 2:
         return []
     means = {measure: statistics.average([e[measure] for _, e in kept]) for measure in kept[0][1]}

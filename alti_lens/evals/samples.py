@@ -62,12 +62,12 @@ def chunks(items: Sequence[Any], size: int = 256) -> list[Any]:
 def texts(
     data: datasets.Data, sets: Sequence[str], rows: datasets.Rows, limit: int | None
 ) -> dict[str, list[Record]]:
-    """Rows with a text, and perhaps an answer."""
+    """Read rows with a text, and perhaps an answer."""
     return {p.stem: datasets.read(p, _layout(p), rows, limit) for p in datasets.locate(data, sets)}
 
 
 def _layout(path: Path) -> Layout:
-    """SST-2 has no header: each line is a sentence and a number."""
+    """Describe a file's columns. SST-2 has no header: each line is a sentence and a number."""
     if path.suffix.lower() == ".tsv":
         first = next((line for line in tables.lines.raw(path) if line.strip()), "")
         if re.fullmatch(r"[^\t]+\t\d+\s*", first):
@@ -101,7 +101,7 @@ def require_rows(subsets: Sequence[Any]) -> None:
 
 
 def covering(tokens: Tokens, phrase: str) -> list[bool]:
-    """The tokens of every occurrence of a phrase as whole words."""
+    """Give the tokens of every occurrence of a phrase as whole words."""
     pieces = [
         "" if special else p for p, special in zip(tokens.pieces, tokens.special, strict=True)
     ]

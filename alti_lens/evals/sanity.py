@@ -27,7 +27,7 @@ def sanity(
     limit: int | None = 20,
     progress: bool = True,
 ) -> Table:
-    r"""How far attributions move when the blocks' weights are shuffled, from the top down.
+    r"""Measure how far attributions move when the blocks' weights are shuffled, from the top down.
 
     The weights are put back.
 
@@ -96,7 +96,10 @@ def _compare(a: Any, b: Any) -> tuple[float, float]:
 
 @contextmanager
 def shuffled(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """A shuffle keeps each weight's scale. The real tensors are set aside, never written to."""
+    """Shuffle some weights for the time of the block.
+
+    A shuffle keeps each weight's scale. The real tensors are set aside, never written to.
+    """
     generator = torch.Generator().manual_seed(0)
     real = {weight: weight.data for module in modules for weight in module.parameters()}
     try:

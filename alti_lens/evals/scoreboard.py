@@ -36,7 +36,7 @@ class Table:
     notes: list[str]
 
     def to_json(self) -> str:
-        """Every field, as JSON.
+        """Give every field, as JSON.
 
         Returns:
             A string that holds one object.
@@ -48,7 +48,7 @@ class Table:
         return json.dumps(asdict(self))
 
     def to_frame(self) -> Any:
-        """`rows` and then `summary`.
+        """Give `rows` and then `summary` as a table.
 
         Returns:
             A pandas DataFrame.
@@ -62,7 +62,7 @@ class Table:
         return pandas.DataFrame(self.rows + self.summary)
 
     def plot(self) -> Any:
-        """The scores with their intervals.
+        """Draw the scores with their intervals.
 
         Returns:
             A matplotlib figure.
@@ -130,7 +130,7 @@ def score_row(
 
 
 def chosen(methods: Any, known: Iterable[str], default: Iterable[str], best: str) -> dict[str, Any]:
-    """Names and functions, by the name that the table shows."""
+    """Give the chosen methods, names or functions, by the name that the table shows."""
     if isinstance(methods, str) or callable(methods):
         methods = [methods]
     by_name: dict[str, Any] = {}

@@ -26,7 +26,10 @@ class Estimate:
 
 
 def bootstrap(statistic: Callable[..., Any], *columns: ArrayLike, seed: str = "") -> Estimate:
-    """Rows are drawn alike for one `seed`, so that methods meet the same resamples."""
+    """Estimate a statistic with its interval.
+
+    Rows are drawn alike for one `seed`, so that methods meet the same resamples.
+    """
     arrays = [numpy.asarray(column) for column in columns]
     if not (count := len(arrays[0])):
         return Estimate(math.nan, numpy.full(_RESAMPLES, math.nan))
@@ -41,13 +44,13 @@ def mean(values: ArrayLike, seed: str = "") -> Estimate:
 
 
 def average(estimates: Sequence[Estimate]) -> Estimate:
-    """Each subset counts the same, whatever its size."""
+    """Average estimates. Each subset counts the same, whatever its size."""
     value = float(numpy.mean([e.value for e in estimates]))
     return Estimate(value, numpy.mean([e.resampled for e in estimates], 0))
 
 
 def ranks(values: ArrayLike) -> Array:
-    """From 1 up. Ties share their mean rank."""
+    """Rank values from 1 up. Ties share their mean rank."""
     _, group, sizes = numpy.unique(values, return_inverse=True, return_counts=True)
     return (sizes.cumsum() - (sizes - 1) / 2)[group]
 
@@ -60,13 +63,16 @@ def roc_auc(scores: Array, labels: Array) -> float:
 
 
 def correlation(a: Array, b: Array) -> float:
-    """Pearson's: Spearman's on ranks, Matthews's on 0 and 1. Zero where one side is constant."""
+    """Give Pearson's correlation, or zero where one side is constant."""
     a, b = a - a.mean(), b - b.mean()
     size = math.sqrt((a @ a) * (b @ b))
     return float(a @ b / size) if size else 0.0
 
 
 def reciprocal_rank(scores: ArrayLike, is_evidence: ArrayLike) -> float:
-    """Ties count against the evidence, so that a constant score earns nothing."""
+    """Give one over the evidence's best rank.
+
+    Ties count against the evidence, so that a constant score earns nothing.
+    """
     scores, is_evidence = numpy.asarray(scores), numpy.asarray(is_evidence)
     return 1 / (1 + int((scores[~is_evidence] >= scores[is_evidence].max()).sum()))

@@ -74,7 +74,7 @@ class Translator:
     def explained(
         self, pairs: Sequence[Translation], progress: bool
     ) -> Iterator[tuple[list[Translation], list[PlusResult]]]:
-        """In chunks of similar length, so not in the given order."""
+        """Explain pairs in chunks of similar length, and so not in the given order."""
         by_length = sorted(pairs, key=lambda pair: (len(pair.source) // 8, len(pair.target.ids)))
         with samples.bar(len(pairs), "explaining", progress) as bar:
             for chunk in samples.chunks(by_length, 64):

@@ -4,7 +4,7 @@ from ..host.adapters import Host
 
 
 def choose(host: Host, has_answer: bool, has_target: bool, has_pair: bool = False) -> str:
-    """The method that fits a model and what was given."""
+    """Give the method that fits a model and what was given."""
     classifies_text = host.task.has_classes and host.task.reads_whole_text
     is_usual = classifies_text and host.kind == "encoder" and not has_pair
     if has_answer or not (host.task.has_vocabulary or is_usual):

@@ -43,7 +43,8 @@ def alti(
     batch_tokens: int | None = None,
     progress: bool = True,
 ) -> AltiResult | Batch[AltiResult]:
-    """How much each token draws on each other token, in every layer of a decoder or an encoder.
+    """Measure how much each token draws on each other token, in every layer of a decoder or
+    encoder.
 
     Args:
         model: a TransformerLens or Hugging Face model, such as `al.load` gives.
@@ -123,7 +124,7 @@ def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResu
 
 
 def rolled_out(call: Call, rows: Sequence[Row]) -> list[Float[Tensor, "dest src"]]:
-    """Over the layers below the call's place, or over all."""
+    """Give each row's rollout over the layers below the call's place, or over all."""
     if (stop := call.attended) == call.host.n_layers:
         return [mix.rollout() for mix in explain(call, rows, every_layer=False)]
     return [
@@ -137,7 +138,7 @@ def rolled_out(call: Call, rows: Sequence[Row]) -> list[Float[Tensor, "dest src"
 def _matrices(
     call: Call, feed: Feed, count: int
 ) -> tuple[Float[Tensor, "batch layer dest src"], dict[str, Float[Tensor, "batch dest"]]]:
-    """Every layer's matrix, or with a `count` of one their product; and each edit's share."""
+    """Give every layer's matrix, or with a `count` of one their product; and each edit's share."""
     batch, size = feed[call.last].ids.shape
     # Each copy to the host would stop the device.
     device = call.host.device

@@ -192,7 +192,7 @@ def name(method: Chosen) -> str:
 
 
 def score(call: Call, asked: Sequence[Question], method: Chosen) -> list[Tensor]:
-    """A score for each token of each question."""
+    """Give a score for each token of each question."""
     return [fields["scores"] for fields in _fields(call, asked, method)]
 
 

@@ -240,7 +240,7 @@ def _by_trials(
 
 
 def _by_position(call: Call, case: Answered, method: str) -> Float[Tensor, "target src"]:
-    """A method of `attribute`, for each token of the answer."""
+    """Score the positions by a method of `attribute`, for each token of the answer."""
     scores = torch.zeros(len(case.answer), len(case.row.ids), dtype=torch.float32, device="cpu")
     if method == "attnlrp":
         groups = [rows for rows in case.sentences.groups if rows]

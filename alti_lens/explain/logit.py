@@ -167,7 +167,10 @@ def each(
 
 
 def _needed(call: Call, question: Question) -> Example:
-    """A causal stack need not run past the last explained position."""
+    """Cut a question's row to what has to run.
+
+    A causal stack need not run past the last explained position.
+    """
     row = question.row
     if call.host.causal and not (call.as_given or row.hidden or call.host.pools(call.place)):
         # Two tokens at least, so that the pattern shows whether the model really is causal.
@@ -293,7 +296,7 @@ def _wholes(question: Question, whys: list[LogitResult]) -> list[LogitResult]:
 
 
 def _chances(call: Call, head: Readout, asked: list[Question], goals: list[Sequence[Goal]]) -> Any:
-    """Each answer's probability, where the logits are few or are made in any case."""
+    """Give each answer's probability, where the logits are few or are made in any case."""
     if call.place or call.host.task.extracts or call.host.task.embeds:
         return None
     classifies = not call.host.task.has_vocabulary
@@ -347,7 +350,7 @@ def _objective(call: Call, head: Readout, goals: list[Sequence[Goal]]) -> Object
 
 
 def _widened(u: Tensor, width: int) -> Tensor:
-    """With zeros for the tokens that did not need to run."""
+    """Pad scores with zeros for the tokens that did not need to run."""
     return cpu_copy(
         u if u.shape[-1] == width else torch.nn.functional.pad(u, (0, width - u.shape[-1]))
     )

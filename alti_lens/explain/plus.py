@@ -48,7 +48,7 @@ def alti_plus(
     batch_tokens: int | None = None,
     progress: bool = True,
 ) -> PlusResult | Batch[PlusResult]:
-    """How much each token of a translation or an answer relies on the source.
+    """Measure how much each token of a translation or an answer relies on the source.
 
     Args:
         model: a TransformerLens or Hugging Face model, such as `al.load` gives.
@@ -265,7 +265,7 @@ def _stack(layers: list[Tensor], b: int, dests: Any, sources: Any) -> Tensor:
 
 
 def _logprobs(head: Readout, labels: list[list[int]]) -> list[Tensor]:
-    """Only for real tokens, and a few at a time: a row of logits is as wide as the vocabulary."""
+    """Give the labels' log-probabilities, a few at a time, since rows of logits are wide."""
     if head.edits:
         whole = head.activation().log_softmax(-1)
         return [cpu_copy(whole[b, range(len(ids)), ids]) for b, ids in enumerate(labels)]

@@ -39,7 +39,7 @@ def routes(
     batch_tokens: int | None = None,
     progress: bool = True,
 ) -> RouteResult | Batch[RouteResult]:
-    """Information Flow Routes: the graph of the paths that matter for one prediction.
+    """Find the paths that matter for one prediction, as Information Flow Routes.
 
     Args:
         model: a TransformerLens or Hugging Face model, such as `al.load` gives.
@@ -116,7 +116,10 @@ def explain(
 
 
 def _shares(call: Call, feed: Feed) -> list[Tensor]:
-    """What an edit of the stream keeps as its own is missing from the edges that leave it."""
+    """Give the shares of each step.
+
+    What an edit of the stream keeps as its own is missing from the edges that leave it.
+    """
     layers: list[list[Tensor]] = []
     passed: Any = None
 

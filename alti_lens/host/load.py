@@ -119,7 +119,7 @@ def _checked(model: Any, device: Any, dtype: Any) -> Any:
 
 
 def _alias(name: str) -> str | None:
-    """TransformerLens's short names, such as gpt2-small."""
+    """Give the full name for one of TransformerLens's short names, such as gpt2-small."""
     if version("transformer-lens") >= (3, 0):
         from transformer_lens.supported_models import MODEL_ALIASES
     else:
@@ -128,7 +128,7 @@ def _alias(name: str) -> str | None:
 
 
 def _stays_plain(model: Any) -> bool:
-    """Whether the installed TransformerLens lacks this model, or gets it wrong."""
+    """Tell whether the installed TransformerLens lacks this model, or gets it wrong."""
     config, known, host = model.config, family(model.config.model_type), adapt(model)
     has_logits = host.wiring.head is not None and host.task.has_vocabulary
     if not has_logits or host.model is not model or getattr(model, "is_quantized", False):
@@ -151,7 +151,7 @@ def _stays_plain(model: Any) -> bool:
 
 
 def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: Any) -> Any:
-    """None for a family that the installed TransformerLens does not know."""
+    """Wrap a model in TransformerLens, or give None for a family that it does not know."""
     try:
         if version("transformer-lens") >= (3, 9):
             from transformer_lens.model_bridge.sources import build_bridge_from_module

@@ -9,7 +9,7 @@ from .capture.norms import scale_sites
 
 
 def names_filter(model: Any, *, at: str | None = None) -> Callable[[str], bool]:
-    """The `names_filter` for the smallest cache that `cache=` accepts.
+    """Give the `names_filter` for the smallest cache that `cache=` accepts.
 
     Args:
         model: a TransformerLens model.

@@ -20,7 +20,9 @@ _derived = WeakIdKeyDictionary()
 def scratch(
     use: str, shape: tuple[int, ...], like: Tensor, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """It holds anything, and only until this thread's next call for the same `use`."""
+    """Give a buffer with any content, which lasts until this thread's next call for the
+    same `use`.
+    """
     dtype = dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
     if not like.is_cpu or size > _LARGEST:  # Other devices have an allocator that keeps its memory.

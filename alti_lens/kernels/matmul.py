@@ -21,7 +21,7 @@ _ONEDNN = platform.machine() in ("x86_64", "AMD64") and compat.onednn_linear() i
 def times(
     rows: Float[Tensor, "*any d_in"], matrix: Float[Tensor, "d_in d_out"]
 ) -> Float[Tensor, "*any d_out"]:
-    """In the matrix's dtype, since it is not copied."""
+    """Multiply rows by a matrix in the matrix's dtype, so that it is not copied."""
     rows = rows.to(matrix)
     if (
         _ONEDNN

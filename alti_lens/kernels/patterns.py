@@ -102,7 +102,7 @@ class ComputedPattern:
         )
 
     def diagonal(self) -> Float[Tensor, "batch head dest"]:
-        """What each position gives itself."""
+        """Give what each position gives itself."""
         if not self.is_plain:
             corners = (slice(k, k + _CORNER) for k in range(0, self.shape[2], _CORNER))
             return torch.cat([self.block(ALL, k, k).diagonal(0, -2, -1) for k in corners], -1)
@@ -111,7 +111,7 @@ class ComputedPattern:
         return _power(products.mul_(self.scale * BITS).sub_(self.totals))
 
     def rounding(self) -> Rounding:
-        """How far float32 may move a row's weights. Pythia's scores reach 100,000."""
+        """Give how far float32 may move a row's weights. Pythia's scores reach 100,000."""
         kept = [
             u if u.untyped_storage().nbytes() <= _KEPT else vector_norm(u, dim=-1, keepdim=True)
             for u in (self.query, self.key)
@@ -126,7 +126,7 @@ class ComputedPattern:
         return of_rows
 
     def centred(self) -> "ComputedPattern":
-        """The same pattern from smaller scores: a softmax ignores what all keys share."""
+        """Give the same pattern from smaller scores: a softmax ignores what all keys share."""
         if self.cap is not None or self.sinks is not None or self.key.element_size() < 4:
             return self
         return replace(self, key=self.key - self.key.mean(2, keepdim=True))
@@ -165,7 +165,7 @@ class ComputedPattern:
     def _scores(
         self, rows: slice, dests: slice, sources: slice, reuse_buffer: bool
     ) -> Float[Tensor, "batch head src dest"]:
-        """In bits, and transposed as the kernels read them."""
+        """Give the scores in bits, transposed as the kernels read them."""
         query, key = self.query[rows, :, dests], self.key[rows, :, sources]
         shape = (*query.shape[:2], key.shape[2], query.shape[2])
         if key.shape[1] != query.shape[1]:
@@ -215,7 +215,7 @@ def is_recent_card(device: torch.device) -> bool:
 
 
 def _products(left: Tensor, right: Tensor) -> Tensor:
-    """In float32."""
+    """Multiply queries with keys, in float32."""
     is_half = left.element_size() == 2 and left.dtype == right.dtype
     if is_half and left.is_cuda and _WIDE_PRODUCT and is_recent_card(left.device):
         return torch.bmm(left, right, out_dtype=torch.float32)
@@ -223,7 +223,7 @@ def _products(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _seen(columns: Columns, sources: int) -> Bool[Tensor, "batch 1 query src"]:
-    """The causal mask, which all layers share."""
+    """Give the causal mask, which all layers share."""
 
     def make() -> Tensor:
         return torch.arange(sources, device=columns.device) <= columns[:, None, :, None]
@@ -232,20 +232,20 @@ def _seen(columns: Columns, sources: int) -> Bool[Tensor, "batch 1 query src"]:
 
 
 def _later(columns: Columns, sources: int) -> Float[Tensor, "batch 1 query src"]:
-    """The causal mask, as a bias."""
+    """Give the causal mask, as a bias."""
     is_later = ~_seen(columns, sources)
     return torch.zeros_like(is_later, dtype=torch.float32).masked_fill_(is_later, -torch.inf)
 
 
 def _power(bits: Tensor) -> Tensor:
-    """In place. What would be subnormal, and so slow, is zero."""
+    """Raise 2 to each number in place. What would be subnormal, and so slow, is zero."""
     return torch.threshold_(bits, -100, -torch.inf).exp2_()
 
 
 def _raised(
     scores: Float[Tensor, "batch head src dest"], sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Turns scores into weights whose largest is 1. Gives that largest score, and their sum."""
+    """Turn scores into weights whose largest is 1, and give that largest score and their sum."""
     top = scores.amax(2, keepdim=True).clamp_min_(_LOWEST)  # A row may see nothing.
     total = _power(scores.sub_(top)).sum(2, keepdim=True).clamp_min_(1)
     return top, total if sinks is None else total + (sinks.mT.float() * BITS - top).exp2()

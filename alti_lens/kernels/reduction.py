@@ -31,7 +31,7 @@ Measure = Literal["l1", "l2_norm"]
 def score(
     part: Float[Tensor, "*any d_model"], whole: Float[Tensor, "*any d_model"], measure: Measure
 ) -> Float[Tensor, "*any"]:
-    """One part for each whole, before clamping."""
+    """Score one part against each whole, before clamping."""
     if measure == "l2_norm":
         return torch.linalg.vector_norm(part, dim=-1)
     t = part * sign(whole)
@@ -39,7 +39,7 @@ def score(
 
 
 def score_in_place(part: Stream, whole: Stream, measure: Measure) -> Float[Tensor, "batch dest"]:
-    """With no fresh memory, for a part that holds the residual and so is not small."""
+    """Score a part that holds the residual, and so is not small, by overwriting it."""
     if measure == "l2_norm":
         return score(part, whole, measure)
     distance = part.sub_(whole).abs_().sum(-1)
@@ -57,7 +57,7 @@ def proximity(
     want_own: bool,
     causal: bool = False,
 ) -> tuple[Float[Tensor, "batch dest src"], Stream | None]:
-    """`score` of each `T_ij = scale_i * sum_h pattern_hij * value_jh @ W_O[h]`; and `T_ii`.
+    """Score each `T_ij = scale_i * sum_h pattern_hij * value_jh @ W_O[h]`, and give `T_ii`.
 
     Heads in one group share their values. `T_ii` lasts until the next call.
     """

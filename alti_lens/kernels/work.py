@@ -48,7 +48,9 @@ class Work:
     causal: bool  # whether `pattern` is zero where `src > dest`
 
     def chunks(self, limit: int) -> Iterator[Chunk]:
-        """Whole rows where they fit `limit` tokens, else equal runs of one row."""
+        """Cut the work into whole rows where they fit `limit` tokens, else into equal runs of one
+        row.
+        """
         batch, _, sources = self.out.shape
         rows, pieces = max(1, limit // sources), -(-sources // limit)
         run = -(-sources // pieces)
@@ -58,7 +60,7 @@ class Work:
                 yield Chunk(slice(row, min(row + rows, batch)), left * self.causal, columns)
 
     def tiles(self) -> Iterator[Chunk]:
-        """Chunks whose pattern and `value @ W_O` can both be held."""
+        """Cut the work into chunks whose pattern and `value @ W_O` can both be held."""
         (heads, _, width), dests = self.W_O.shape, self.out.shape[1]
         elements = chunk_elements(self.W_O)
         return self.chunks(max(1, elements // (heads * max(width, dests))))

@@ -49,7 +49,10 @@ class Chain:
     def add_attention(
         self, step: AttentionStep, lengths: Int[Tensor, " batch"] | None
     ) -> Matrix | None:
-        """Without `lengths`, nothing is routed through it. Gives its matrix, if one is made."""
+        """Add a step, and give its matrix if one is made.
+
+        Without `lengths`, nothing is routed through.
+        """
         attention, links = step.attention, self.links[step.stack]
         link, matrix = Link(None, step.layer + 1, attention.cross), None
         if lengths is not None and self.keeps == "smaller" and _is_smaller_than_its_matrix(step):
@@ -74,7 +77,7 @@ class Chain:
         links.append(Link(share, links[-1].below if links else 0, edit=step.edit.name))
 
     def layers(self, stack: Stack, cross: bool = False) -> list[Matrix]:
-        """Each layer's matrix. Self-attention's has the edits round it folded in."""
+        """Give each layer's matrix. Self-attention's has the edits round it folded in."""
         matrices: list[Any] = []
         before = None  # what edits let pass since the last matrix
         for link in self.links[stack]:
@@ -94,7 +97,9 @@ class Chain:
     def route(
         self, rows: Float[Tensor, "batch layer query src"], stack: Stack, sources: int = 0
     ) -> tuple[Float[Tensor, "batch layer query src"], dict[str, Float[Tensor, "batch query"]]]:
-        """Row `l` is over the input of layer `l`'s attention, unless `is_output`.
+        """Route rows to the input tokens.
+
+        Row `l` is over the input of layer `l`'s attention, unless `is_output`.
 
         The first `sources` columns are over an encoder's output. Each matrix is read once.
         """

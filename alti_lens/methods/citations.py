@@ -28,7 +28,10 @@ _INDIRECT = 2  # The whole change of the log-odds, over the direct one.
 def removed(
     attention: Attention, reads: Reads, owners: GroupOfToken, groups: int
 ) -> Float[Tensor, "group target"]:
-    """`owners` may end early: later positions count only through the heads' real outputs."""
+    """Estimate what each group's removal changes.
+
+    Positions past the last group count only in `z`.
+    """
     outputs, scores = along(reads, attention.z)[0].T.contiguous()[:, None], []
     for band, (weights, parts) in sums_by_group(attention, reads, owners, groups):
         parts.addcmul_(weights, outputs[..., band], value=-1)
@@ -37,14 +40,16 @@ def removed(
 
 
 def lost(direct: ByGroup, odds: Float[Tensor, " target"]) -> ByGroup:
-    """From log-odds to log-probability. Its slope would miss what a near-certain token can lose."""
+    """Turn lost log-odds into lost log-probability, which a slope would miss near certainty."""
     return logsigmoid(odds[:, None]) - logsigmoid(odds[:, None] - _INDIRECT * direct)
 
 
 def traced(
     scores: ByGroup, sentences: list[list[int]], sources: int, reasoning: int
 ) -> Float[Tensor, "target source"]:
-    """What a sentence takes from one of the first `reasoning` goes on to that one's sources.
+    """Trace scores through the reasoning.
+
+    What a sentence takes from one of the first `reasoning` goes on to that one's sources.
 
     Not so from an earlier statement, or a made-up sequel to a true one would seem supported.
     """

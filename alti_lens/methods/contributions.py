@@ -19,7 +19,7 @@ def contributions(
     measure: Measure,
     own: Float[Tensor, "batch dest"] | None = None,
 ) -> Float[Tensor, "batch dest src"]:
-    """The step's matrix. Cross-attention has one more column, the last, for the residual.
+    """Give the step's matrix. Cross-attention has one more column, the last, for the residual.
 
     Rows from `lengths` on are padding, and hold no meaning. With `own_score(step)` as `own`, the
     step's residual is not read.
@@ -41,12 +41,12 @@ def contributions(
 
 
 def own_score(step: AttentionStep, measure: Measure) -> Float[Tensor, "batch dest"]:
-    """Of a self-attention step's diagonal: the residual, and what a token sends to itself."""
+    """Score a self-attention step's diagonal: the residual, and what a token sends to itself."""
     return score_in_place(own_parts(step).add_(residual_part(step)), whole_of(step), measure)
 
 
 def kept_share(step: EditStep, measure: Measure) -> Float[Tensor, "batch dest"]:
-    """An edit of the stream has two parts: `J x` from the position itself, and its offset."""
+    """Give the share of `J x`, from the position itself, in an edit of the stream."""
     edit = step.edit
     terms = step.output - edit.offset, edit.offset, step.output
     *parts, whole = map(centre, terms) if step.centred else terms

@@ -216,7 +216,7 @@ def _attention(
 
 
 def _read(w: Stream, W_O: Float[Tensor, "heads d_model"]) -> Float[Tensor, "batch query heads"]:
-    """In the weights' dtype, since they are not copied. float16 has too little range for `w`."""
+    """Pull a direction through `W_O` in the weights' dtype. For float16 it is scaled first."""
     if W_O.dtype != torch.float16:
         return times(w, W_O.T).float()
     size = w.norm(dim=-1, keepdim=True).clamp_min(1e-30)
@@ -224,7 +224,7 @@ def _read(w: Stream, W_O: Float[Tensor, "heads d_model"]) -> Float[Tensor, "batc
 
 
 def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:
-    """The direction before these edits, and what their offsets add."""
+    """Give the direction before these edits, and what their offsets add."""
     total: Any = 0
     for edit in reversed(edits):
         total = total + (part := along(w, edit.offset))

@@ -22,7 +22,10 @@ def of_tokens(
     weights: Float[Tensor, "batch query term"],
     centred: bool,
 ) -> Objective:
-    """A weighted sum of logits, before any cap. `centred` measures each from the mean of all."""
+    """Give a weighted sum of logits, before any cap.
+
+    `centred` measures each from the mean of all.
+    """
     assert readout.W_U is not None
     ids, weights = ids.to(readout.W_U.device), weights.to(readout.W_U.device)
     if readout.edits:
@@ -43,12 +46,12 @@ def of_tokens(
 
 
 def of_metrics(readout: Readout, values: Scalars, slopes: Tensor) -> Objective:
-    """Each metric at the real run: its gradient is the direction."""
+    """Make each metric an objective, whose direction is its gradient at the real run."""
     return _through_layer(readout, slopes * _slope_of_cap(readout, readout.logits), values)
 
 
 def of_log_odds(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
-    """Each query's token against all others. The direction heeds only its likeliest rivals."""
+    """Make each token's log-odds an objective. The direction heeds only its likeliest rivals."""
     assert readout.W_U is not None
     W_U, ids = readout.W_U, ids.to(readout.W_U.device)
     if readout.edits:  # They may mix the whole vocabulary.
@@ -67,7 +70,7 @@ def of_log_odds(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
 def _against_rivals(
     readout: Readout, ids: Int[Tensor, "batch query"]
 ) -> tuple[Scalars, Int[Tensor, "batch query term"], Float[Tensor, "batch query term"]]:
-    """The log-odds; the token and its rivals; and the slope in each of their logits."""
+    """Give the log-odds; the token and its rivals; and the slope in each of their logits."""
     logits, ids = readout.activation(), ids[..., None]
     own = logits.gather(-1, ids)
     top, rivals = logits.scatter_(-1, ids, -torch.inf).topk(min(_RIVALS, logits.shape[-1] - 1))
@@ -96,7 +99,7 @@ def without_stream_mean(objective: Objective, stream: Stream) -> Objective:
 
 
 def spread(objective: Objective, streams: Stream, weights: Scalars) -> Objective:
-    """An objective of a weighted mean of these streams, as one for each. They sum to it."""
+    """Split the objective of a weighted mean of streams into one for each, which sum to it."""
     weights = weights.to(objective.value)
     direction, remainder = objective.direction * weights[..., None], objective.remainder * weights
     value = along(direction, streams.to(direction)) + remainder
@@ -111,7 +114,7 @@ def _through_layer(
 
 
 def _at_features(readout: Readout, slope: Tensor) -> tuple[Tensor, tuple]:
-    """The direction before the unembedding, and what the edits after it bring."""
+    """Give the direction before the unembedding, and what the edits after it bring."""
     w, parts = slope if readout.scale == 1 else readout.scale * slope, []
     for edit in reversed(readout.edits):
         parts.append((edit.name, along(w, edit.offset)))
@@ -143,5 +146,5 @@ def _through_head(
 
 
 def along(w: Float[Tensor, "batch query *any d"], u: Float[Tensor, "*any d"] | None) -> Tensor:
-    """What `u` adds to the objective whose direction is `w`."""
+    """Give what `u` adds to the objective whose direction is `w`."""
     return w.new_zeros(()) if u is None else (w * u).sum(-1)

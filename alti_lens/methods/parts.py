@@ -24,7 +24,7 @@ _ELEMENTS = 2**24
 
 
 def residual_part(step: SumStep) -> Stream:
-    """After the step's frozen norm, like every part."""
+    """Give the residual after the step's frozen norm, like every part."""
     residual = (step.unedited_norm or step.norm).linear(step.residual)
     return centre(residual) if step.centred else residual
 
@@ -42,7 +42,7 @@ def proximities(
     want_own: bool,
     heads: slice = ALL,
 ) -> Scores:
-    """The score of what these heads bring from each source; and if wanted, `T_ii` itself."""
+    """Give the score of what these heads bring from each source; and if wanted, `T_ii` itself."""
     attention, norm = step.attention, step.unedited_norm or step.norm
     edits = attention.edits
     if not _fits_a_kernel(edits):
@@ -73,7 +73,7 @@ def _fits_a_kernel(edits: BranchEdits) -> bool:
 
 
 def edited_pattern(attention: Attention, heads: slice = ALL) -> Pattern:
-    """With the edits' factors in it."""
+    """Give the pattern with the edits' factors in it."""
     factors = [
         edit.factor.reshape(*edit.factor.shape[:2], -1)
         for edits in attention.edits
@@ -131,7 +131,7 @@ def _in_full(
 
 
 def own_parts(step: AttentionStep) -> Stream:
-    """`T_ii` alone."""
+    """Give `T_ii` alone."""
     attention = step.attention
     assert isinstance(attention.pattern, ComputedPattern)
     return _in_stream(step, attention.pattern.diagonal().mT[..., None] * attention.values())
@@ -140,7 +140,7 @@ def own_parts(step: AttentionStep) -> Stream:
 def _in_stream(
     step: AttentionStep, z: Float[Tensor, "*any dest head d_head"]
 ) -> Float[Tensor, "*any dest d_model"]:
-    """What a part of the heads' outputs is in the step's output."""
+    """Give what a part of the heads' outputs is in the step's output."""
     attention, norm = step.attention, step.unedited_norm or step.norm
     edits, W_O = attention.edits, attention.W_O
     z = _pushed(edits.heads, z).to(W_O)

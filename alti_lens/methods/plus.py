@@ -11,12 +11,12 @@ from torch import Tensor
 def through_cross(
     prefix: Float[Tensor, "batch row target"], cross: Float[Tensor, "batch target src_and_residual"]
 ) -> tuple[Float[Tensor, "batch row target"], Float[Tensor, "batch row src"]]:
-    """Rows over a cross-attention's outputs, as rows over its inputs and the encoder's outputs."""
+    """Route rows over a cross-attention's outputs to its inputs and the encoder's outputs."""
     return prefix * cross[:, None, :, -1], prefix @ cross[..., :-1]
 
 
 def metrics(source: Float[Tensor, "target src"]) -> dict[str, float]:
-    """The hallucination metrics of Dale et al. (2023), by the names that stopes gave them."""
+    """Give the hallucination metrics of Dale et al. (2023), by the names that stopes gave them."""
     source = source.double()
     rows, row_tops = source.sum(1), source.amax(1)
     columns, column_tops = source.sum(0), source.amax(0)
@@ -41,13 +41,16 @@ def metrics(source: Float[Tensor, "target src"]) -> dict[str, float]:
 
 
 def coverage(cross: Float[Tensor, "layer target src"]) -> float:
-    """Each token's largest link in the middle layers, averaged on both sides."""
+    """Give each token's largest link in the middle layers, averaged on both sides."""
     shares = cross[len(cross) // 4 : max(1, 3 * len(cross) // 4)].mean(0)
     return float((shares.amax(0).mean() * shares.amax(1).mean()).sqrt())
 
 
 def pooled(cross: Float[Tensor, "layer target src"]) -> Float[Tensor, "target src"]:
-    """Lower layers align the token that they read, and upper layers the one that they predict."""
+    """Pool the layers' alignments.
+
+    Lower layers align the token that they read, and upper layers the one that they predict.
+    """
     half = len(cross) // 2
     reading, predicting = cross[: max(1, half)].mean(0), cross[half:].mean(0)
     reading = torch.cat([reading[1:], reading[-1:]])

@@ -18,7 +18,7 @@ def rollout(layers: Sequence[Matrix] | Tensor) -> Matrix:
 def route(
     rows: Float[Tensor, "*batch row dest"], layers: Sequence[Matrix] | Tensor
 ) -> Float[Tensor, "*batch row src"]:
-    """`rows @ rollout(layers)`, without the rollout."""
+    """Give `rows @ rollout(layers)`, without making the rollout."""
     for k in reversed(range(len(layers))):
         rows = rows.to(layers[k].device) @ layers[k]
     return rows

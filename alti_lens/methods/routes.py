@@ -28,7 +28,7 @@ class Edge(NamedTuple):
 def attention_shares(
     step: AttentionStep, lengths: Int[Tensor, " batch"]
 ) -> tuple[Float[Tensor, "batch head dest src"], Float[Tensor, "batch dest"]]:
-    """The share of each (head, source) part, and of the residual. Together they sum to 1."""
+    """Give the share of each (head, source) part, and of the residual. Together they sum to 1."""
     residual, whole = residual_part(step), whole_of(step)
     # The result is as large as the pattern, so it is made once and not for each head.
     stored = StoredPattern(step.attention.pattern.block())
@@ -46,7 +46,7 @@ def attention_shares(
 
 
 def mlp_share(step: LocalStep) -> Float[Tensor, "batch dest"]:
-    """The MLP's share of its step. The residual has the rest."""
+    """Give the MLP's share of its step. The residual has the rest."""
     assert step.local is not None
     residual, whole = residual_part(step), whole_of(step)
     # What an edit added is like a bias: it is in the whole, and is no part.
@@ -66,7 +66,7 @@ def edges(
     pos: int,
     threshold: float,
 ) -> Iterator[Edge]:
-    """From the prediction down, every edge above the threshold that leads to it."""
+    """Yield every edge above the threshold that leads to the prediction, from the top down."""
     reached = {pos}
     for layer in reversed(range(len(attention))):
         below = ("resid", layer - 1) if layer else ("embed", -1)

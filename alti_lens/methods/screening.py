@@ -9,13 +9,16 @@ from torch import Tensor
 
 
 def repetition(ids: Sequence[int]) -> float:
-    """The part of the token bigrams that were there before."""
+    """Give the part of the token bigrams that were there before."""
     bigrams = list(pairwise(ids))
     return 1 - len(set(bigrams)) / len(bigrams) if bigrams else 0.0
 
 
 def suspicion(coverage: float, repetition: float, similarity: float | None = None) -> float:
-    """Coverage and embeddings both miss a translation that repeats itself."""
+    """Join the signs of a hallucination.
+
+    Coverage and embeddings both miss a translation that repeats itself.
+    """
     if similarity is None:
         return 1 - coverage * (1 - repetition) ** 4
     return 1 - max(similarity, 0) * coverage**0.15 * (1 - repetition)
@@ -24,7 +27,9 @@ def suspicion(coverage: float, repetition: float, similarity: float | None = Non
 def omissions(
     cross: Float[Tensor, "layer target src"], words: Sequence[Sequence[int]]
 ) -> Float[Tensor, " word"]:
-    """In the upper layers, each target token shares one unit among the source's words.
+    """Score how little each source word is used.
+
+    In the upper layers, each target token shares one unit among the source's words.
 
     A word's score is what its tokens lack of one unit each.
     """

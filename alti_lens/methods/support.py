@@ -18,7 +18,7 @@ def support(
     layers: list[Float[Tensor, "dest src"]],
     pos: int,
 ) -> Float[Tensor, " src"]:
-    """In a causal model, `layers` may end at `pos`."""
+    """Score tokens by ALTI-Logit's positive parts. In a causal model, `layers` may end at `pos`."""
     size = len(layers[0]) if layers else pos + 1
     scores, direct = torch.zeros_like(direct[0]), direct[:, :size].clone()
     here = torch.zeros_like(direct)

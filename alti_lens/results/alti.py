@@ -46,7 +46,7 @@ class AltiResult(Shares):
         return self.scores.new_zeros(()) if self._sink is None else self._sink
 
     def rollout(self, start: int = 0, stop: int | None = None) -> Float[Tensor, "dest src"]:
-        """How much the output of layer `stop - 1` draws on the input of layer `start`.
+        """Give how much the output of layer `stop - 1` draws on the input of layer `start`.
 
         Args:
             start: the first layer.
@@ -77,7 +77,7 @@ class AltiResult(Shares):
         return rollout(window).clone()
 
     def merge(self, spans: Spans | None = None) -> "AltiResult":
-        """By word, or by named spans. Sources add, and destinations average.
+        """Merge tokens into words or named spans. Sources add, and destinations average.
 
         Args:
             spans: names, each with its text, positions or `Box`; "messages", for a chat; or
@@ -116,7 +116,7 @@ class AltiResult(Shares):
         return self._sink is not None and self._tokens.ids[0] >= 0
 
     def without_bos(self) -> "AltiResult":
-        """Without the BOS's row and column, and the rest scaled to sum to 1 again.
+        """Drop the BOS's row and column, and scale the rest to sum to 1 again.
 
         Returns:
             A result of this kind; this one, if it has no BOS.

@@ -32,7 +32,7 @@ class Attribution(Scored):
     _AXES = axes(scores="src")
 
     def merge(self, spans: Spans | None = None) -> "Attribution":
-        """By word, or by named spans. Sources add.
+        """Merge tokens into words or named spans, whose scores add.
 
         Args:
             spans: names, each with its text, positions or `Box`; "messages", for a chat; or
@@ -54,7 +54,7 @@ class Attribution(Scored):
         return self._derive("merge", scores=groups.add(self.scores), _tokens=groups.tokens)
 
     def without_bos(self) -> "Attribution":
-        """Without the BOS or [CLS]. The other scores stay as they are.
+        """Drop the BOS or [CLS]. The other scores stay as they are.
 
         Returns:
             A result of this kind; this one, if it has no BOS.

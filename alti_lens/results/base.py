@@ -177,7 +177,7 @@ class Result(Shown):
     def _scale(
         self, values: Tensor, signed: bool = False, own: int | None = None, square: bool = False
     ) -> Scale:
-        """For values whose last axis starts with the tokens. `own` is the explained one."""
+        """Choose a colour scale for values by token. `own` is the explained one."""
         aside = self._tokens.sinks + ([] if own is None else [own])
         return Scale.beside(values, signed or self._is_difference, aside, square)
 
@@ -202,7 +202,7 @@ class Result(Shown):
                         raise ValueError(f"{name} does not fit the other fields along {axis}")
 
     def _settled(self: R) -> R:
-        """With everything computed that would be wrong if it were computed after a change."""
+        """Compute everything that would be wrong if it were computed after a change."""
         return self
 
     def _derive(self: R, how: str, **changes: Any) -> R:

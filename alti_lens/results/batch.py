@@ -69,7 +69,7 @@ class Batch(Shown, Sequence[T]):
         return f"Batch({len(self)} x {kinds or 'nothing'})"
 
     def stack(self, name: str = "scores", pad: float | None = None) -> Tensor:
-        """One field of every result.
+        """Stack one field of every result.
 
         Args:
             name: the field.
@@ -108,7 +108,7 @@ class Batch(Shown, Sequence[T]):
     @overload
     def mean(self, name: str) -> Tensor: ...
     def mean(self, name: str | None = None) -> Any:
-        """The mean over the results.
+        """Give the mean over the results.
 
         Args:
             name: a field, such as "mlp".
@@ -189,7 +189,7 @@ class Batch(Shown, Sequence[T]):
         return figure.draw(Picture([bars], self._caption()), ax)
 
     def sum(self) -> T:
-        """The sum of the results, such as those for the tokens of a `target`.
+        """Give the sum of the results, such as those for the tokens of a `target`.
 
         Returns:
             One result. ALTI-Logit's parts still add up to its `logit`.
@@ -213,7 +213,7 @@ class Batch(Shown, Sequence[T]):
         return total
 
     def merge(self, spans: Spans | Sequence[Spans] | None = None) -> "Batch[T]":
-        """Each result by word, or by named spans.
+        """Merge each result's tokens into words or named spans.
 
         Args:
             spans: names, each with its text, positions or `Box`; "messages", for a chat; or

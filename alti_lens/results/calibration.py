@@ -30,7 +30,7 @@ def calibrate(
     *,
     recall: float | None = None,
 ) -> Calibration:
-    """A threshold for `result.hallucination(threshold)`, for this model and kind of text.
+    """Give a threshold for `result.hallucination(threshold)`, for this model and kind of text.
 
     Args:
         results: from `alti_plus`, or their hallucination scores. Or from `cite`: the threshold is

@@ -122,7 +122,7 @@ class Citations(Result):
     def top(
         self, k: int = 3, statement: int | None = None, *, of: Span | None = None
     ) -> list[Cited]:
-        """The sources with the highest scores.
+        """Give the sources with the highest scores.
 
         Args:
             k: how many.

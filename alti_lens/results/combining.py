@@ -48,7 +48,9 @@ def warn_of_unlike(results: Sequence[Any], how: str) -> None:
 
 
 def aligned(results: Sequence[Any], how: str) -> Sequence[Any]:
-    """Where named spans stand at other positions, each result as its spans and one rest."""
+    """Line results up: where named spans stand at other positions, each becomes its spans and a
+    rest.
+    """
     if len(kinds := list(dict.fromkeys(type(result).__name__ for result in results))) > 1:
         raise AltiError(f"A {how} needs results of one kind, not {kinds[0]} and {kinds[1]}.")
     warn_of_unlike(results, how)

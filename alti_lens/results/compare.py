@@ -40,7 +40,7 @@ class Comparison(Result):
     _AXES = axes(head_scores="method layer head", token_scores="method src")
 
     def table(self, unit: Unit = "heads") -> Any:
-        """The scores side by side.
+        """Give the scores side by side.
 
         Args:
             unit: "heads" or "tokens".
@@ -71,7 +71,7 @@ class Comparison(Result):
         return pandas.DataFrame(scores.T.numpy(), index, self.methods).dropna(axis=1, how="all")
 
     def intervals(self, unit: Unit = "heads") -> Any:
-        """95% intervals of `table`, from a bootstrap over the prompts.
+        """Give 95% intervals of `table`, from a bootstrap over the prompts.
 
         Args:
             unit: "heads" or "tokens".
@@ -115,7 +115,7 @@ class Comparison(Result):
         )
 
     def correlations(self, unit: Unit = "heads", *, absolute: bool = False) -> Any:
-        """Spearman's rank correlation of each two methods.
+        """Give Spearman's rank correlation of each two methods.
 
         Args:
             unit: "heads" or "tokens".
@@ -135,7 +135,7 @@ class Comparison(Result):
         return (table.abs() if absolute else table).corr("spearman")
 
     def overlap(self, unit: Unit = "heads", k: int = 10) -> Any:
-        """The part of the `k` largest absolute scores that each two methods share.
+        """Give the part of the `k` largest absolute scores that each two methods share.
 
         A score of exactly zero is never among the largest; then it is a part of the shorter list.
 
@@ -160,7 +160,7 @@ class Comparison(Result):
         return chosen.T @ chosen / counts[:, None].clip(max=counts[None])
 
     def add(self, name: str, *, heads: Any = None, tokens: Any = None) -> "Comparison":
-        """With your own scores as one more method.
+        """Add your own scores as one more method.
 
         Args:
             name: the new column's.

@@ -31,7 +31,7 @@ class ByHook(dict[str, Tensor]):
 def combined(
     each: Sequence[Mapping[str, Tensor]], operation: Callable[[list[Tensor]], Tensor]
 ) -> ByHook:
-    """A result without an edit has zero for it."""
+    """Combine the results' edits. A result without an edit has zero for it."""
     zeros = {name: 0 * part for edits in each for name, part in edits.items()}
     return ByHook(
         {name: operation([edits.get(name, zero) for edits in each]) for name, zero in zeros.items()}

@@ -29,7 +29,10 @@ class Grouping:
 
     @classmethod
     def by(cls, tokens: Tokens, spans: Spans | None, boundary: int = 0) -> "Grouping":
-        """Words, or else the spans and every other token alone. None crosses `boundary`."""
+        """Group by word, or else by the spans with every other token alone.
+
+        None crosses `boundary`.
+        """
         if spans is None:
             sides = (range(boundary), range(boundary, len(tokens)))
             groups = [
@@ -63,7 +66,9 @@ class Grouping:
 
     @classmethod
     def by_name(cls, tokens: Tokens, names: Sequence[str], boundary: int = 0) -> "Grouping":
-        """These of its named spans, and all else as one: on each side, if there is a boundary."""
+        """Group by these named spans, with all else as one: on each side, if there is a
+        boundary.
+        """
         own = tokens.names
         before = [name for name in names if own[name] < boundary]
         rests = RESTS if boundary else (REST, REST)
@@ -100,7 +105,7 @@ def zero_first(shares: Float[Tensor, "*any src"]) -> Float[Tensor, "*any src"]:
 
 
 def without_first(shares: Float[Tensor, "*any src"], edited: bool) -> Float[Tensor, "*any src"]:
-    """Scaled to sum to 1 again, together with what edits hold."""
+    """Drop the first share, and scale the rest to sum to 1 again with what edits hold."""
     total = 1 - shares[..., :1] if edited else shares[..., 1:].sum(-1, keepdim=True)
     return shares[..., 1:] / total.where(total != 0, 1)
 

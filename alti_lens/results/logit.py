@@ -99,7 +99,7 @@ class LogitResult(Scored):
         return written if self._constants is None else written + self._constants
 
     def head(self, label: str | tuple[int, int]) -> Float[Tensor, " src"]:
-        """One head's direct effect.
+        """Give one head's direct effect.
 
         Args:
             label: TransformerLens's, such as "L9H9"; or `(layer, head)`.
@@ -120,7 +120,7 @@ class LogitResult(Scored):
         return self.direct.flatten(0, 1)[labels.index(str(label))]
 
     def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
-        """The heads that add most to the logit.
+        """Give the heads that add most to the logit.
 
         Args:
             k: how many. If negative, those that take most away.
@@ -138,7 +138,7 @@ class LogitResult(Scored):
         return top_heads(self.heads, k)
 
     def merge(self, spans: Spans | None = None) -> "LogitResult":
-        """By word, or by named spans. Sources add.
+        """Merge tokens into words or named spans, whose scores add.
 
         Args:
             spans: names, each with its text, positions or `Box`; "messages", for a chat; or
@@ -181,7 +181,8 @@ class LogitResult(Scored):
         return float(first / (first + rest)) if self.info.bos and first else 0.0
 
     def without_bos(self) -> "LogitResult":
-        """With the BOS's score moved into `bias`, so that the parts still sum to the logit.
+        """Drop the BOS, and move any score of it into `bias`, so that the parts still sum to the
+        logit.
 
         Returns:
             A result of this kind; this one, if it has no BOS.

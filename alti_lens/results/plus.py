@@ -144,7 +144,7 @@ class PlusResult(Shares):
         return self._without_sink[self.n_forced :].mean(0)
 
     def share(self, span: Span | None = None) -> Float[Tensor, " target"]:
-        """How much the target draws on the source, or on a part of it.
+        """Give how much the target draws on the source, or on a part of it.
 
         Args:
             span: text or positions. By default the whole source.
@@ -164,7 +164,7 @@ class PlusResult(Shares):
         return self._without_sink[:, columns].sum(1)
 
     def metrics(self) -> dict[str, float]:
-        """The 18 metrics of Dale et al. (2023).
+        """Give the 18 metrics of Dale et al. (2023).
 
         Returns:
             Each by its name in stopes. `avg_sc_wo_lang` is NaN for a one-token target.
@@ -204,7 +204,7 @@ class PlusResult(Shares):
         return Hallucination(score, scores, float(self.logprob[self.n_forced :].mean()), flagged)
 
     def coverage(self, span: Span | None = None) -> float:
-        """How well source and target tokens pair off in cross-attention.
+        """Give how well source and target tokens pair off in cross-attention.
 
         Args:
             span: the source without its instruction. By default all but the special tokens.
@@ -233,7 +233,7 @@ class PlusResult(Shares):
         return self.cross[..., :-1]
 
     def alignments(self, layer: int | Literal["pooled"] = -2) -> list[Link]:
-        """For each target word, the source word that gives most in cross-attention.
+        """Link each target word to the source word that gives it most in cross-attention.
 
         Args:
             layer: one layer, or "pooled", which uses all and makes fewer errors on T5.
@@ -256,7 +256,7 @@ class PlusResult(Shares):
         return align(weights, self._tokens, self._target)
 
     def merge(self, spans: Spans | None = None) -> "PlusResult":
-        """Both sides by word, or the source by named spans.
+        """Merge both sides into words, or the source into named spans.
 
         Args:
             spans: names, each with its text, positions or `Box`; "messages", for a chat; or
@@ -293,7 +293,7 @@ class PlusResult(Shares):
         )
 
     def without_bos(self) -> "PlusResult":
-        """Without the source's BOS, and each row scaled to sum to 1 again.
+        """Drop the source's BOS, and scale each row to sum to 1 again.
 
         Returns:
             A result of this kind; this one, if it has no BOS.

@@ -42,7 +42,7 @@ class RouteResult(Result):
     )
 
     def edges(self) -> list[Edge]:
-        """The edges above the threshold that reach the prediction.
+        """Give the edges above the threshold that reach the prediction.
 
         Returns:
             The `start`, `end`, `kind` and `weight` of each.
@@ -72,7 +72,7 @@ class RouteResult(Result):
         return importance
 
     def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
-        """The most important heads.
+        """Give the most important heads.
 
         Args:
             k: how many.
@@ -90,7 +90,7 @@ class RouteResult(Result):
         return top_heads(self.heads, k)
 
     def to_networkx(self) -> Any:
-        """The graph, for your own analysis.
+        """Give the graph, for your own analysis.
 
         Returns:
             A MultiDiGraph whose nodes are `(kind, layer, position)`, and edge keys their kinds.
@@ -116,7 +116,7 @@ class RouteResult(Result):
         return graph
 
     def _heads_of(self, edge: Edge) -> str:
-        """Those that carry most of it, with their parts."""
+        """Name the heads that carry most of an edge, with their parts."""
         if edge.kind != "attention":
             return ""
         parts = self.attention[edge.end[1], :, edge.end[2], edge.start[2]].tolist()

@@ -27,7 +27,7 @@ class Shown(ABC):
     """Pictures, tables and files."""
 
     def to_html(self, view: str | None = None, *, interactive: bool = False) -> str:
-        """The picture as self-contained HTML.
+        """Give the picture as self-contained HTML.
 
         Args:
             view: one part of the picture, such as "heads". By default all.
@@ -50,7 +50,7 @@ class Shown(ABC):
         return explorer.draw(self._scene(view, scenes.ROOM), html.draw(picture))
 
     def to_svg(self, view: str | None = None) -> str:
-        """The picture as SVG.
+        """Give the picture as SVG.
 
         Args:
             view: one part of the picture, such as "heads". By default all.
@@ -75,7 +75,7 @@ class Shown(ABC):
         vmax: float | None = None,
         cmap: Any = None,
     ) -> Any:
-        """The picture for print.
+        """Give the picture for print.
 
         Args:
             view: one part of the picture, such as "heads". By default all; with `ax`, the first.
@@ -97,7 +97,7 @@ class Shown(ABC):
         return figure.draw(self._picture(view, brief=ax is not None), ax, vmax, cmap)
 
     def to_frame(self, field: str | None = None) -> Any:
-        """A tidy table: a row for each number, and a column for each of its axes.
+        """Give a tidy table: a row for each number, and a column for each of its axes.
 
         Args:
             field: by default the main one. "edits" has a row for each of your hooks.
@@ -158,11 +158,11 @@ class Shown(ABC):
 
     @abstractmethod
     def _picture(self, view: str | None, brief: bool = False) -> Picture:
-        """`brief` keeps to the first view."""
+        """Describe the still picture. `brief` keeps to the first view."""
 
     @abstractmethod
     def _scene(self, view: str | None, room: int) -> Scene:
-        """`room` is the bytes that its matrices may take."""
+        """Describe the interactive page. `room` is the bytes that its matrices may take."""
 
     @abstractmethod
     def _title(self) -> str: ...

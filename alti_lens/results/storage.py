@@ -41,7 +41,7 @@ def save(result: Any, path: files.PathLike) -> None:
 
 
 def load(path: files.PathLike, kinds: Mapping[str, Any]) -> Any:
-    """`kinds` are the classes of results, and of "batch"."""
+    """Open a saved result. `kinds` are the classes of results, and of "batch"."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise AltiError(f"There is no file {path}. Give the path that result.save() was given.")

@@ -13,7 +13,7 @@ _OTHERS = ("mlp", "patched", "embed", "bias", "logit", "_sink", "_constants")
 
 
 def added(results: Sequence[Any], *, side_by_side: bool = False, **changes: Any) -> Any:
-    """Of results on one input; or `side_by_side`, on two."""
+    """Add results on one input; or, `side_by_side`, on two."""
     first = results[0]
 
     def total(parts: list[torch.Tensor]) -> torch.Tensor:
@@ -29,6 +29,6 @@ def added(results: Sequence[Any], *, side_by_side: bool = False, **changes: Any)
 
 
 def of_entities(results: Sequence[Any]) -> Any:
-    """A row of a table holds them all, and is as sure as the least sure."""
+    """Add a text's entities into one result, which is as sure as the least sure of them."""
     answer, chance = "; ".join(why.answer for why in results), min(w.probability for w in results)
     return added(results, answer=answer, probability=chance)

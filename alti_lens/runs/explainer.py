@@ -193,7 +193,10 @@ class Explainer:
         aim: Any,
         beside: Path | None = None,
     ) -> None:
-        """`beside` is the input file's folder, where its pictures may be."""
+        """Prepare a run's call and columns.
+
+        `beside` is the input file's folder, where its pictures may be.
+        """
         self.beside = beside
         check_count("max_new_tokens", settings.max_new_tokens)
         self.settings = settings
@@ -245,7 +248,7 @@ class Explainer:
         return hashlib.sha256("".join(map(signatures.__getitem__, each)).encode()).hexdigest()[:32]
 
     def probe(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        """Some of what the model computes for these rows, by which a resumed run knows it."""
+        """Compute a few numbers for these rows, by which a resumed run knows the model."""
         numbers: list[float] = []
         for row in rows:
             cells = self.explain([row], lambda _: None).to_pylist()[0]
@@ -395,7 +398,7 @@ class Explainer:
         return int(cell) if form == "integer" else self._spaced(cell, context)
 
     def _spaced(self, cell: str | None, text: str) -> str | None:
-        """Spreadsheets lose a leading space, so a word gets one unless the text ends in one."""
+        """Give a word the leading space that spreadsheets lose, unless the text ends in one."""
         if cell is None or self.settings.verbatim or not cell.strip():
             return cell
         if self.call.vocabulary.conventions.reads_pairs or self.call.host.kind != "decoder":
@@ -454,7 +457,7 @@ class Explainer:
         ]
 
     def _cells(self, result: Any) -> dict[str, Any]:
-        """Those that are not a field of the result."""
+        """Give the cells that are not a field of the result."""
         if self.settings.method == "alti":
             tokens = result._tokens
             shares = zip(result.scores.tolist(), tokens.special, tokens.authors, strict=True)

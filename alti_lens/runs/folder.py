@@ -59,7 +59,7 @@ class Folder:
 
     @contextmanager
     def gate(self) -> Iterator[None]:
-        """One worker at a time, for the moments in which they start and finish."""
+        """Admit one worker at a time, for the moments in which they start and finish."""
         try:
             self._locks.mkdir(parents=True, exist_ok=True)
             with self._waited_for(FileLock(self._locks / "gate")):
@@ -84,7 +84,10 @@ class Folder:
 
     @contextmanager
     def claim(self, worker: Worker) -> Iterator[None]:
-        """The system frees a dead worker's lock, where the file system has `flock`."""
+        """Lock a worker's place.
+
+        The system frees a dead worker's lock, where the file system has `flock`.
+        """
         mine = FileLock(self._locks / f"{worker.rank}.lock", timeout=0)
         with self.gate():
             for note in self._locks.glob("*.run"):
@@ -141,7 +144,7 @@ class Folder:
             return file.read()
 
     def has(self, index: int) -> bool:
-        """A shard that a bad copy has cut short or damaged is written again."""
+        """Tell whether a shard is whole. One that is cut short or damaged is written again."""
         if index not in self._sound:
             try:
                 (table := self.read(index)).validate(full=True)

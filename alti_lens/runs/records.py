@@ -42,7 +42,10 @@ _ODDITIES: dict[str, Any] = {
 
 
 def layout(columns: Mapping[str, str], roles: Sequence[str] = ROLES, **reading: Any) -> Layout:
-    """`columns` names the user's column for some of our roles. The text has several names."""
+    """Describe the input's columns.
+
+    `columns` names the user's column for some of our roles. The text has several names.
+    """
     texts = (
         ("question", "messages", "text") if "context" in roles else ("text", "source", "messages")
     )
@@ -84,7 +87,7 @@ def _chat(cell: str, where: str) -> Any:
 
 
 def _check_source(record: Record, layout: Layout) -> None:
-    """A column `source` often says where a row came from, and is not its text."""
+    """Refuse a column `source` that may say where a row came from, and not be its text."""
     if not layout.took("source"):
         return
     words = len(str(record.values.get("text")).split())
@@ -163,13 +166,15 @@ def _objects(data: Any, layout: Layout) -> Iterator[Record]:
 
 
 def _present(value: Any) -> Any:
-    """None for pandas's ways to say that a value is missing."""
+    """Turn pandas's ways to say that a value is missing into None."""
     missing = type(value).__name__ in ("NAType", "NaTType")
     return None if missing or (isinstance(value, float) and math.isnan(value)) else value
 
 
 def checked(record: Record, roles: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The row with text in each role, and the form of each role's cell where that was not text."""
+    """Give the row with text in each role, and the form of each role's cell where that was not
+    text.
+    """
     values, forms = dict(record.values), {}
     for name, value in values.items():
         if isinstance(value, list | dict) and _depth(value) > _DEEPEST:

@@ -37,7 +37,7 @@ class Screen:
         self.columns = self.columns | ({"similarity": _NUMBER} if embedder else {})
 
     def prompt(self, source: str) -> str:
-        """Never with the instruction twice."""
+        """Put the instruction before a source, unless it is there already."""
         if not self.prefix:
             return source
         if not (source := source.lstrip().removeprefix(self.prefix.rstrip()).lstrip()):
@@ -94,7 +94,10 @@ def check(threshold: float | None, rows: Source) -> None:
 
 
 def ranked_by(folder: Folder) -> str:
-    """A user's own column may have the name, but stands after `error`."""
+    """Name the column that ranks the rows.
+
+    A user's own column may have the name, but stands after `error`.
+    """
     names = folder.read(0).column_names
     return "suspicion" if "suspicion" in names[: names.index("error")] else "hallucination"
 

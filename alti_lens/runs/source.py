@@ -61,7 +61,7 @@ class Source:
             self._stack.close()
 
     def shard(self, index: int) -> pa.Table:
-        """With every column of the whole input, each in one type."""
+        """Read a shard with every column of the whole input, each in one type."""
         self._file.seek(self._ends[index])
         table = pa.ipc.open_stream(
             self._file.read(self._ends[index + 1] - self._ends[index])

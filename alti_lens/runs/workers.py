@@ -16,7 +16,7 @@ class Worker:
 
     @classmethod
     def from_environment(cls) -> "Worker":
-        """As torchrun and accelerate set it, or else Slurm's srun."""
+        """Read this worker's rank as torchrun and accelerate set it, or else Slurm's srun."""
         get = os.environ.get
         # A batch script has Slurm's variables too, though only srun starts a task for each.
         in_step = "SLURM_STEP_ID" in os.environ or get("ENVIRONMENT") != "BATCH"

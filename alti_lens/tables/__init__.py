@@ -14,7 +14,7 @@ __all__ = ["FORMATS", "Layout", "Record", "read"]
 
 
 def read(path: Path, layout: Layout) -> Iterator[Record]:
-    """Each row that is not blank, streamed. Columns that the layout knows get its names."""
+    """Stream each row that is not blank. Columns that the layout knows get its names."""
     if not path.is_file():
         what = "is a folder" if path.is_dir() else "does not exist"
         raise AltiError(f"{path} {what}. Give the path of a file with rows.")

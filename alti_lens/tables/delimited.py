@@ -62,7 +62,7 @@ def _likelier(quoted: list[Record], bare: list[Record]) -> list[Record]:
 
 
 def _separator(text: list[str], layout: Layout) -> tuple[str, bool] | None:
-    """The separator, and whether a space follows it."""
+    """Give the separator, and whether a space follows it."""
     if layout.headless:
         return "\t", False
     filled = (line for line in text if line.strip())

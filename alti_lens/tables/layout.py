@@ -46,7 +46,7 @@ class Layout:
         return next(iter(self.columns.values()))
 
     def took(self, column: str) -> bool:
-        """Whether this is the column that last stood for the main one."""
+        """Tell whether this is the column that last stood for the main one."""
         return _key(column) in self._mains
 
     def name(self, column: object) -> str:
@@ -89,7 +89,7 @@ class Layout:
         return names
 
     def known_names(self, keys: tuple[object, ...], where: str) -> list[str]:
-        """`names`, worked out once for a run of rows with the same keys."""
+        """Give `names`, worked out once for a run of rows with the same keys."""
         if keys not in self._last:
             self._last.clear()
             self._last[keys] = self.names(keys, where)
@@ -165,7 +165,7 @@ def is_blank(cell: Any) -> bool:
 
 
 def is_fence(line: str) -> bool:
-    """The line round a table that was pasted from Markdown."""
+    """Tell whether this is the line round a table that was pasted from Markdown."""
     return re.fullmatch(r"```(csv|tsv|jsonl?|text)?", line.strip()) is not None
 
 

@@ -23,7 +23,7 @@ _LARGEST = 2**31
 
 
 def raw(path: Path, encoding: str | None = None, limit: int = ROW_LIMIT) -> Iterator[str]:
-    """Lines, each ending in a plain newline. Only with an `encoding` are they streamed."""
+    """Yield lines, each ending in a plain newline. Only with an `encoding` are they streamed."""
     number = 0
     try:
         with io.TextIOWrapper(opened(path), encoding) if encoding else _decoded(path) as file:
@@ -71,7 +71,7 @@ def opened(path: Path) -> Any:
 
 @contextmanager
 def standard_input() -> Iterator[Path]:
-    """As a file, so that it is read as one."""
+    """Copy standard input to a file, so that it is read as one."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             start = sys.stdin.buffer.read(2)

@@ -27,7 +27,7 @@ def read(path: Path, layout: Layout) -> Iterator[Record]:
 
 
 def _parsed(text: str, where: str) -> tuple[Any, Any]:
-    """As it is, and with numbers as they were spelled: 1e5 may be a prompt."""
+    """Parse JSON as it is, and with numbers as they were spelled, since 1e5 may be a prompt."""
     try:
         return json.loads(text), json.loads(text, parse_float=str)
     except RecursionError:

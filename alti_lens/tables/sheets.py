@@ -46,7 +46,10 @@ def _sheet(book: Any, path: Path, layout: Layout) -> Any:
 
 
 def _value(cell: Any) -> Any:
-    """Text, as in a CSV. A date or a formatted number stays one: its text is lost."""
+    """Give a cell as text, as in a CSV.
+
+    A date or a formatted number stays one: its text is lost.
+    """
     value = cell.value
     if type(value) is int and set(cell.number_format) == {"0"}:
         return str(value).zfill(len(cell.number_format))

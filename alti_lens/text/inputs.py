@@ -24,7 +24,7 @@ _PICTURES_MARKS = "mm_token_type_ids"  # They are all zero where a processor was
 
 
 def plain(value: Any) -> Any:
-    """Tensors, arrays and series as Python's own numbers and lists."""
+    """Turn tensors, arrays and series into Python's own numbers and lists."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -33,7 +33,7 @@ def is_ids(value: Any) -> bool:
 
 
 def split(vocabulary: Vocabulary, input: Any, what: str = "input") -> tuple[list[Any], bool]:
-    """The items of a batch, and whether `input` was a single item instead."""
+    """Give the items of a batch, and whether `input` was a single item instead."""
     input = plain(input)
     if isinstance(input, str) or (input and (is_ids(input) or is_chat(input))):
         return [input], True
@@ -289,7 +289,9 @@ def _fitted(argument: str, values: Sequence[Any], row: Row, name: str) -> list[i
 
 
 def _binary(mask: Sequence[Any]) -> Sequence[Any]:
-    """An additive mask is 0 for a token, and very negative for padding."""
+    """Turn an additive mask, which is 0 for a token and very negative for padding, into ones and
+    zeros.
+    """
     numbers = all(isinstance(v, int | float) and (v == 0 or v <= -1e4) for v in mask)
     return [v == 0 for v in mask] if numbers and any(mask) else mask
 
@@ -321,7 +323,7 @@ def _with_usable_types(vocabulary: Vocabulary, row: Row) -> Row:
 
 
 def labels(str_tokens: Any, rows: int) -> list[list[str]]:
-    """`str_tokens=`, for each row."""
+    """Give each row its labels from `str_tokens=`."""
     table = [plain(line) for line in plain(str_tokens)]
     table = table if table and isinstance(table[0], list | tuple) else [table] * rows
     if len(table) != rows or isinstance(str_tokens, str):

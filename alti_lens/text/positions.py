@@ -102,7 +102,7 @@ class Padded:
     @classmethod
     @torch.inference_mode(False)  # Gradients may be taken through these ids.
     def of(cls, rows: Sequence[Row], *, as_given: bool = False, left: bool = False) -> "Padded":
-        """Padded on the right, which changes no real position; or laid out as a cache is."""
+        """Pad rows on the right, which changes no real position; or lay them out as a cache is."""
         margins = [row.margins if as_given else (0, 0) for row in rows]
         widths = {len(row.ids) + sum(margin) for row, margin in zip(rows, margins, strict=True)}
         width = max(widths)
@@ -135,12 +135,12 @@ class Padded:
         return torch.tensor([columns[-1] + 1 for columns in self._columns], device="cpu")
 
     def columns(self, positions: Sequence[Sequence[int]]) -> Columns:
-        """Of each row's positions."""
+        """Give the columns of each row's positions."""
         lines = zip(self._columns, positions, strict=True)
         return ragged([[columns[p] for p in line] for columns, line in lines])
 
     def marks(self, positions: Sequence[int | None]) -> Bool[Tensor, "batch dest"]:
-        """True at each row's one position, where it has one."""
+        """Mark each row's one position, where it has one."""
         lines = zip(self._columns, positions, strict=True)
         chosen = torch.tensor(
             [-1 if p is None else columns[p] for columns, p in lines], device="cpu"
@@ -148,7 +148,7 @@ class Padded:
         return chosen[:, None] == torch.arange(self.mask.shape[1], device="cpu")
 
     def real(self, row: int) -> slice | list[int]:
-        """The index that takes an axis of columns to one of this row's positions."""
+        """Give the index that takes an axis of columns to one of this row's positions."""
         columns = self._columns[row]
         return slice(len(columns)) if columns[-1] == len(columns) - 1 else columns
 
@@ -158,7 +158,7 @@ Feed = dict[str, Padded]
 
 
 def ragged(lines: Sequence[list[int]]) -> Int[Tensor, "batch query"]:
-    """A row with fewer queries than the others repeats its last."""
+    """Stack rows of queries. One with fewer than the others repeats its last."""
     width = max(map(len, lines))
     return torch.tensor([line + line[-1:] * (width - len(line)) for line in lines], device="cpu")
 

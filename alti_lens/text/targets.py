@@ -82,7 +82,7 @@ def _refuse_unknown(vocabulary: Vocabulary, ids: list[int], given: Any, name: st
 
 
 def opening(vocabulary: Vocabulary, language: str | None) -> list[int]:
-    """An encoder-decoder's decoder input before it has chosen anything."""
+    """Give an encoder-decoder's decoder input before it has chosen anything."""
     forced = vocabulary.conventions.forced_first
     if language is not None or forced is None:
         forced = vocabulary.language_id(language)
@@ -93,7 +93,7 @@ def opening(vocabulary: Vocabulary, language: str | None) -> list[int]:
 
 
 def with_prefix(vocabulary: Vocabulary, prefix: Any, language: str | None, name: str) -> list[int]:
-    """An encoder-decoder's decoder input once it has said `prefix`."""
+    """Give an encoder-decoder's decoder input once it has said `prefix`."""
     if prefix is None or prefix in ("", []):
         return opening(vocabulary, language)
     target = given(vocabulary, Row([]), prefix, language, name)

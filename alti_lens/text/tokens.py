@@ -105,7 +105,10 @@ class Tokens:
         return positions
 
     def words(self, *, at_spaces_only: bool = False) -> Groups:
-        """Special tokens stand alone. So do punctuation and ideographs, unless `at_spaces_only`."""
+        """Group tokens into words.
+
+        Special tokens stand alone, as by default do marks and ideographs.
+        """
         groups: Groups = []
         text = ""
         for k, piece in enumerate(self.pieces):
@@ -128,7 +131,7 @@ class Tokens:
         return groups
 
     def spoken_words(self) -> Groups:
-        """As a reader counts them: at spaces, and without special tokens."""
+        """Give the words as a reader counts them: at spaces, and without special tokens."""
         words = self.words(at_spaces_only=True)
         return [word for word in words if not self.special[word[0]] and self.text(word).strip()]
 

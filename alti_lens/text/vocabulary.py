@@ -78,7 +78,7 @@ class Vocabulary:
         self.chat_options: Mapping[str, Any] = {}
 
     def choose(self, source_language: str | None, chat_options: Mapping[str, Any] | None) -> None:
-        """How this call's text is to be read."""
+        """Set how this call's text is to be read."""
         if source_language is not None:
             if not hasattr(self.optional, "src_lang"):
                 raise AltiError("This model has no language tags. Leave source_language out.")
@@ -118,7 +118,7 @@ class Vocabulary:
         return list(self._encoded(**side, add_special_tokens=False)["input_ids"])
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
-        """The characters of each id that `bare` gives."""
+        """Give the characters of each id that `bare` gives."""
         if not self.tokenizer.is_fast:
             raise AltiError(
                 "This tokenizer cannot say which characters a token covers. Set model.tokenizer to "
@@ -135,7 +135,9 @@ class Vocabulary:
             return self.tokenizer(**arguments, verbose=False)
 
     def _refuse_long(self, text: str) -> None:
-        """A piece at a time: a tokenizer needs a hundred times the text's size in memory."""
+        """Refuse a text far too long, a piece at a time: a tokenizer needs a hundred times its
+        size.
+        """
         limit, count = self.conventions.n_ctx or _MOST_TOKENS, 0
         for start in range(0, len(text), _PIECE):
             count += len(self.bare(text[start : start + _PIECE]))
@@ -264,7 +266,7 @@ class Vocabulary:
         return Row(list(encoded["input_ids"]), types, origins=origins)
 
     def after(self, context: Sequence[int] | str, text: str) -> list[int]:
-        """The ids that the tokenizer gives `text` where it follows `context`."""
+        """Give the ids that the tokenizer gives `text` where it follows `context`."""
         if not isinstance(context, str):
             last = self.tokens(context[-_CONTEXT:])
             shown = (k for k in range(len(last)) if self.kind == "decoder" or not last.special[k])
@@ -280,7 +282,9 @@ class Vocabulary:
         return alone[1:] if self._spaces(alone) > max(spaces, 1) else alone
 
     def token_after(self, context: Sequence[int] | str, text: str) -> list[int]:
-        """The same, unless that is several tokens and the text is one token as a word alone."""
+        """Give `after`'s ids, unless those are several and the text is one token as a
+        word alone.
+        """
         ids = self.after(context, text)
         return alone if len(ids) > 1 and len(alone := self.after("", text)) == 1 else ids
 
@@ -300,7 +304,7 @@ class Vocabulary:
             return list(self._encoded(text_target=text)["input_ids"])
 
     def language_id(self, language: str | None) -> int | None:
-        """The tag that chooses the target language, in models that have such tags."""
+        """Give the tag that chooses the target language, in models that have such tags."""
         if not hasattr(self.optional, "tgt_lang"):
             if language is not None:
                 raise AltiError("This model has no language tags. Leave target_language out.")
@@ -331,7 +335,7 @@ class Vocabulary:
                 setattr(self.tokenizer, side, before)
 
     def string(self, id: int) -> str:
-        """A token that is only a part of a character is spelled as its bytes."""
+        """Spell a token, as its bytes if it is only a part of a character."""
         string = self._label(id)[0]
         return self._as_bytes(id) if _PARTIAL in string else string
 
@@ -392,7 +396,7 @@ class Vocabulary:
 
 
 def is_usable(tokenizer: Any) -> bool:
-    """From a folder without tokenizer files, transformers 5 builds one that knows no text."""
+    """Tell whether a tokenizer knows any text. transformers 5 builds an empty one from no files."""
     return tokenizer is not None and len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
 
 

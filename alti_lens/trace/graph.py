@@ -109,7 +109,7 @@ def head_name(head: Any) -> Any:
 
 
 def _our_name(name: Any) -> str:
-    """Also understand the names of the Mechanistic Interpretability Benchmark."""
+    """Give our name for a node, which may be spelt as in the MIB benchmark."""
     name = re.sub(r"^a(\d+)\.h(\d+)", r"L\1H\2", str(head_name(name)).strip())
     name = re.sub(r"<(.)>$", r".\1", re.sub(r"^m(\d+)$", r"MLP\1", name))
     return "embed" if name == "input" else name

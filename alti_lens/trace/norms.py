@@ -23,7 +23,7 @@ class FrozenNorm:
     sigma: Float[Tensor, "batch dest 1"] | None = None
 
     def columns(self, u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
-        """The part of the map that is the same at every position."""
+        """Give the part of the map that is the same at every position."""
         u = centre(u) if self.centres else u
         return u if self.gain is None else u * _like(self.gain, u)
 
@@ -36,7 +36,7 @@ class FrozenNorm:
         return u if self.bias is None else u + self.bias
 
     def pull(self, direction: Stream) -> Stream:
-        """The direction before the norm that reads what `direction` reads after it."""
+        """Give the direction before the norm that reads what `direction` reads after it."""
         w = direction if self.gain is None else direction * self.gain
         w = centre(w) if self.centres else w
         return w if self.sigma is None else w / self.sigma

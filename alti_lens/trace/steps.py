@@ -36,7 +36,7 @@ class Attention:
     merge_heads: bool = False  # whether results count its heads as one
 
     def routes(self) -> list["Attention"]:
-        """Attentions without a convolution, whose sum this is."""
+        """Give the attentions without a convolution whose sum this is."""
         if not self.conv_tap_values:
             return [self]
         weights = torch.nn.functional.pad(self.pattern.block(), (0, len(self.conv_tap_values)))
@@ -52,7 +52,7 @@ class Attention:
         return value if groups == heads else value.repeat_interleave(heads // groups, 2)
 
     def sent(self, reads: Reads, sources: slice = ALL) -> Float[Tensor, "batch head query src"]:
-        """Each source's value along `reads`, laid out as a pattern is."""
+        """Give each source's value along `reads`, laid out as a pattern is."""
         return (self.values(sources).transpose(1, 2) @ reads.permute(0, 2, 3, 1)).mT
 
 

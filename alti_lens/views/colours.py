@@ -42,7 +42,9 @@ class Scale:
     def beside(
         cls, values: Tensor, signed: bool, aside: Sequence[int], square: bool = False
     ) -> "Scale":
-        """One that the columns `aside`, and a `square` matrix's diagonal, cannot wash out."""
+        """Make a scale that the columns `aside`, and a `square` matrix's diagonal, cannot
+        wash out.
+        """
         whole, rest = cls.of(values, signed), values.nan_to_num(0).abs()
         rest[..., list(aside)] = 0
         if square:
@@ -68,7 +70,7 @@ class Scale:
 
 
 def ink(background: str) -> str:
-    """Black or white, whichever has more contrast."""
+    """Choose black or white, whichever has more contrast."""
     red, green, blue = ((channel / 255) ** 2.2 for channel in bytes.fromhex(background[1:]))
     return "#000000" if 0.2126 * red + 0.7152 * green + 0.0722 * blue > 0.179 else "#ffffff"
 

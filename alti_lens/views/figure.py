@@ -83,14 +83,17 @@ def _restyled(panel: Panel, vmax: float | None, cmap: Any) -> Panel:
 
 
 def _grid(axes: Any, rows: int, columns: int) -> list[Any]:
-    """Smaller axes in the place of these."""
+    """Put smaller axes in the place of these."""
     axes.axis("off")
     corners = ((j / columns, 1 - (i + 1) / rows) for i in range(rows) for j in range(columns))
     return [axes.inset_axes((*corner, 0.92 / columns, 0.78 / rows)) for corner in corners]
 
 
 def style(size: float, family: str = "DejaVu Sans") -> dict[str, Any]:
-    """Tokens are never maths or TeX. CJK comes from whichever font the machine has."""
+    """Set matplotlib's style.
+
+    Tokens are never maths or TeX. CJK comes from whichever font the machine has.
+    """
     installed = {font.name for font in font_manager.fontManager.ttflist}
     families = dict.fromkeys([family, "DejaVu Sans", *(f for f in _FALLBACKS if f in installed)])
     return {"parse_math": False, "usetex": False, "size": size, "family": list(families)}

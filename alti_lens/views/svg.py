@@ -118,7 +118,7 @@ def _column(drawings: list[Drawing], gap: float = _GAP) -> Drawing:
 
 
 def flow(strip: Strip, limit: float) -> list[tuple[float, int, float, str]]:
-    """Each token's start, line and width in characters, and its text."""
+    """Give each token's start, line and width in characters, and its text."""
     placed, x, line = [], 0.0, 0
     shown = text.running(strip.tokens)
     for label, piece in zip(shown, strip.tokens.pieces, strict=True):
@@ -179,7 +179,9 @@ def _cells(
 
 
 def shrunk(values: Tensor, rows: float, columns: float) -> Tensor:
-    """At most this many cells, each the largest of those it covers, so that no peak is lost."""
+    """Shrink a matrix to so many cells, each the largest of those it covers, so that no peak is
+    lost.
+    """
     kernel = tuple(
         int(-(-have // want)) for have, want in zip(values.shape, (rows, columns), strict=True)
     )
@@ -226,7 +228,7 @@ def _image(address: str, size: tuple[float, float]) -> str:
 
 
 def ticks(labels: list[str], room: float) -> list[tuple[int, str]]:
-    """As many labels as there is room for. Once some are left out, tokens get their positions."""
+    """Choose as many labels as fit. Once some are left out, tokens get their positions."""
     step = max(1, int(-(-len(labels) // room)))
     return [
         (k, label if step == 1 or label == str(k) else f"{label} ({k})")

@@ -9,7 +9,7 @@ _JOINERS = "\u200c\u200d"
 
 
 def visible(text: str) -> str:
-    """Control characters could move a cursor, reorder a line or break XML, so spell them out."""
+    """Spell out control characters, which could move a cursor, reorder a line or break XML."""
 
     def one(c: str) -> str:
         hidden = c == "\ufffd" or (
@@ -21,18 +21,18 @@ def visible(text: str) -> str:
 
 
 def clipped(text: str, limit: int) -> str:
-    """On one line, and cut after a whole word where there is one."""
+    """Put text on one line, and cut it after a whole word where there is one."""
     line = visible(" ".join(text.split()))
     return line if len(line) <= limit else (line[:limit].rpartition(" ")[0] or line[:limit]) + "…"
 
 
 def running(tokens: Tokens) -> list[str]:
-    """For running text. The later bytes of a split character are empty."""
+    """Give tokens as running text. The later bytes of a split character are empty."""
     return [visible(piece) for piece in tokens.pieces]
 
 
 def labels(tokens: Tokens, limit: int = 24) -> list[str]:
-    """For an axis, where a leading space cannot be seen."""
+    """Give tokens as an axis's labels, where a leading space cannot be seen."""
     shown = []
     for string, piece in zip(tokens.strings, tokens.pieces, strict=True):
         text = visible(piece if "\ufffd" in string else string) or "·"

@@ -20,7 +20,7 @@ EXPLAINERS = ("alti", "alti-logit", "random")
 
 
 def attribution(call: Call, sentences: Sequence[Sentence], progress: bool) -> list[Scores]:
-    """For one environment. The logit is the NPI's minus its replacement's, at their place."""
+    """Rank the licensor in one environment. The logit is the NPI's minus its replacement's."""
     if call.host.kind == "encoder-decoder" or not call.host.task.has_vocabulary:
         raise AltiError("The attribution method needs a masked or a causal language model.")
     name, rows = sentences[0].environment, []
@@ -62,7 +62,7 @@ def attribution(call: Call, sentences: Sequence[Sentence], progress: bool) -> li
 def _question(
     call: Call, sentence: Sentence, replaced: Sentence | None
 ) -> tuple[Question, Any, Any]:
-    """The logit to explain, the tokens that are ranked, and the licensor's among them."""
+    """Give the logit to explain, the tokens that are ranked, and the licensor's among them."""
     if sentence.licensor_span is None or sentence.npi_span is None:
         raise samples.Skip("no word is the licensor or its stand-in")
     if replaced is None or replaced.npi_span is None:
@@ -87,7 +87,7 @@ def _question(
 
 
 def _encode(call: Call, sentence: Sentence) -> tuple[list[int], Any]:
-    """Ids, and which of them lie in the licensor's span and in the NPI's."""
+    """Give a sentence's ids, and which of them lie in the licensor's span and in the NPI's."""
     tokenizer, is_decoder = call.vocabulary.tokenizer, call.host.kind == "decoder"
     if not tokenizer.is_fast:
         raise AltiError("The attribution method needs a fast tokenizer, which gives offsets.")

@@ -35,7 +35,7 @@ class _Cell:
 
 
 def sources(training_set: str, tested: str) -> list[Sources]:
-    """What each of the classifiers whose scores are averaged learns from."""
+    """Give what each of the classifiers whose scores are averaged learns from."""
     others = tuple(name for name in ENVIRONMENTS if name != tested)
     named: dict[str, list[Sources]] = {
         "own": [(tested,)],
@@ -55,7 +55,7 @@ def evaluate(
     recipes: Sequence[Recipe],
     progress: bool,
 ) -> list[Scores]:
-    """With no `recipes`, the encoder stays frozen."""
+    """Train and score the classifiers. With no `recipes`, the encoder stays frozen."""
     tested: dict[Sources, dict[str, None]] = {}
     for training_set in training_sets:
         for name in environments:
@@ -184,7 +184,7 @@ class _Learner:
 def fit(
     features: Array, labels: Array, dev_features: Array, dev_labels: Array
 ) -> Classifier | None:
-    """Logistic regression, with the penalty that does best on the dev split."""
+    """Fit a logistic regression, with the penalty that does best on the dev split."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler

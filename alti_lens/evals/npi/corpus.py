@@ -44,7 +44,10 @@ class Corpus:
         return self._known[environment, split]
 
     def cloze(self, environments: list[str], with_scope: bool) -> list[MinimalPair]:
-        """Pairs that differ in one word. Scope cannot, and serves only whole-sentence scores."""
+        """Give the pairs that differ in one word.
+
+        Pairs for scope serve only whole-sentence scores.
+        """
         file = self.path if self.path is None or self.path.is_file() else self.path / _CLOZE
         listed = file is not None and file.is_file()
         pairs = []
@@ -139,7 +142,10 @@ def _pairs(path: Path) -> Iterator[MinimalPair]:
 
 
 def _with_spans(sentences: list[Sentence]) -> list[Sentence]:
-    """The files mark no spans, but a sentence's neighbours in its paradigm show them."""
+    """Find the licensor's and the NPI's spans.
+
+    The files mark no spans, but a sentence's neighbours in its paradigm show them.
+    """
     marked = []
     for paradigm in grammar.paradigms(sentences):
         for (licensor, scope, npi), s in paradigm.items():

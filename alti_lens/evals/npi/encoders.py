@@ -36,7 +36,10 @@ class Encoder:
     def __init__(
         self, name: str, model: Any, tokenizer: Any, work: Path, progress: bool, half: bool = False
     ) -> None:
-        """With `half`, products are made in bfloat16. The weights and their sums stay float32."""
+        """Load the encoder.
+
+        With `half`, products are made in bfloat16. The weights and their sums stay float32.
+        """
         self.name, self.model, self.tokenizer, self.half = name, model, tokenizer, half
         self.work, self.progress = work, progress
         # What the weights are: it names cached features and checkpoints.

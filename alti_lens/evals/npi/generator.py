@@ -35,7 +35,7 @@ _MARKS = {"licensor_span": ("<", ">"), "npi_span": ("(", ")"), "scope_span": ("[
 def generate(
     paradigms: int = 2000, *, environments: Sequence[str] = ENVIRONMENTS, seed: int = 0
 ) -> list[Sentence]:
-    """Whole paradigms for each environment, half with "any" and half with "ever".
+    """Generate whole paradigms for each environment, half with "any" and half with "ever".
 
     Args:
         paradigms: how many for each environment.
@@ -93,7 +93,7 @@ class _Draft:
         return f"{adjective} {entry.other if plural else entry.form}"
 
     def subject(self, plural: bool | None = None) -> tuple[str, str]:
-        """A person, and the auxiliary that agrees."""
+        """Give a person, and the auxiliary that agrees."""
         plural = self.coin() if plural is None else plural
         return self.noun("person", plural), "had" if self.past else "have" if plural else "has"
 
@@ -107,7 +107,7 @@ class _Draft:
     def embed(
         self, clause: str, tells: Sequence[str] = _TELLS, states: Sequence[str] = _STATES
     ) -> str:
-        """Under a matrix clause with the outer place, either before or after it."""
+        """Put a clause under a matrix clause, with the outer place either before or after it."""
         noun, has = self.subject()
         if self.coin():
             return f"the {noun} who {self.choice(states)} {clause} {has} {self.predicate('$B')}."
@@ -117,7 +117,7 @@ class _Draft:
 
 
 def _template(d: _Draft, name: str) -> tuple[str, str, str]:
-    """A template, its licensor and its stand-in."""
+    """Give a template, its licensor and its stand-in."""
     plural = d.coin()
     noun, has = d.subject(plural)
     some = d.choice(("some", "several", "many") if plural else ("one", "some"))

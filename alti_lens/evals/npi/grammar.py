@@ -61,7 +61,7 @@ Paradigm = dict[tuple[bool, bool, bool], Sentence]
 
 
 def environment(name: str) -> str:
-    """By any spelling of the papers and their files, such as determiner-negation."""
+    """Give an environment's name for any spelling of it, such as determiner-negation."""
 
     def key(text: str) -> str:
         return (
@@ -75,7 +75,7 @@ def environment(name: str) -> str:
 
 
 def paradigms(sentences: Iterable[Sentence]) -> list[Paradigm]:
-    """Each by (licensor, scope, npi)."""
+    """Group sentences into paradigms, each keyed by (licensor, scope, npi)."""
     grouped: dict[tuple[str, str], Paradigm] = {}
     for s in sentences:
         grouped.setdefault((s.environment, s.paradigm), {})[s.licensor, s.scope, s.npi] = s
@@ -83,7 +83,7 @@ def paradigms(sentences: Iterable[Sentence]) -> list[Paradigm]:
 
 
 def pairs(sentences: Sequence[Sentence]) -> list[MinimalPair]:
-    """Every two sentences of a paradigm that differ in one feature and in acceptability."""
+    """Give every two sentences of a paradigm that differ in one feature and in acceptability."""
     return [
         MinimalPair(good.environment, contrast, good.text, bad.text)
         for paradigm in paradigms(sentences)
@@ -96,7 +96,7 @@ def pairs(sentences: Sequence[Sentence]) -> list[MinimalPair]:
 
 
 def first(sentences: Iterable[Sentence], limit: int | None) -> list[Sentence]:
-    """At least `limit`, so that no paradigm is cut."""
+    """Take the first `limit` sentences, and a few more so that no paradigm is cut."""
     kept: list[Sentence] = []
     for s in sentences:
         if limit and len(kept) >= limit and (not s.paradigm or s.paradigm != kept[-1].paradigm):

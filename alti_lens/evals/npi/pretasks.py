@@ -21,7 +21,7 @@ _UNLABELLED = ("-", "-1")
 
 
 def read(path: Path) -> tuple[Examples, str]:
-    """The task, with a tenth held out to stop on, and a description of it."""
+    """Give the task, with a tenth held out to stop on, and a description of it."""
     examples: list[tuple[Any, ...]] = []
     skipped = 0
     # MNLI's TSV takes quotes as they are.

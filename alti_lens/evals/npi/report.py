@@ -14,7 +14,7 @@ Panels = dict[str, dict[str, dict[str, float | None]]]
 
 class StudyTable(Table):
     def plot(self) -> Any:
-        """A heat map for each method and contrast."""
+        """Draw a heat map for each method and contrast."""
         from ...views.figure import NotebookFigure, style
 
         panels, columns = self._panels(), self._columns()

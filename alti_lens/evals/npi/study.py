@@ -50,7 +50,7 @@ def study(
     revision: str | None = None,
     progress: bool = True,
 ) -> Table:
-    """Six ways to ask whether a model knows where "any" and "ever" may stand (docs/npi.md).
+    """Ask in six ways whether a model knows where "any" and "ever" may stand (docs/npi.md).
 
     Args:
         model: a Hugging Face name or folder. Cloze and attribution also take a loaded model.
@@ -203,7 +203,7 @@ def _training_sets(
     environments: list[str],
     notes: list[str],
 ) -> tuple[list[str], dict[tuple[str, str], list[Sentence]]]:
-    """The sets' names, and every split that they need, read before any work begins."""
+    """Give the sets' names, and every split that they need, read before any work begins."""
     try:
         sets = [
             s if s in TRAINING_SETS else grammar.environment(s)

@@ -42,7 +42,10 @@ class Recipe:
 
 @contextmanager
 def tuned(encoder: Encoder, task: Examples, recipe: Recipe) -> Iterator[tuple[nn.Linear, float]]:
-    """Within the block the encoder has its best weights. Gives its head and their dev score."""
+    """Fine-tune the encoder, and give its head and dev score.
+
+    In the block it has its best weights.
+    """
     name = digest(_RECIPE, encoder.identity, asdict(recipe), task.train, task.dev)
     folder, model = encoder.work / "checkpoints" / name, encoder.model
     make_folder(folder)
@@ -138,7 +141,7 @@ def _predict(
 
 @torch.no_grad()
 def _dev_score(encoder: Encoder, whole: Any, task: Examples) -> float:
-    """Matthews's correlation for two classes, else accuracy."""
+    """Give Matthews's correlation for two classes, and otherwise the accuracy."""
     batches = [_predict(encoder, whole, batch) for batch in samples.chunks(task.dev, 64)]
     logits, labels = (torch.cat(side).cpu().numpy() for side in zip(*batches, strict=True))
     if task.classes == 2:

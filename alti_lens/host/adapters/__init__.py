@@ -62,7 +62,10 @@ def _inside_embedder(model: Any) -> Host:
 
 
 def _inside_peft(model: Any) -> Host:
-    """Adapters such as LoRA live in the model's own layers. Others need PEFT's forward pass."""
+    """Adapt the model inside a PEFT wrapper.
+
+    Adapters such as LoRA live in the model's own layers. Others need PEFT's forward pass.
+    """
     config = model.active_peft_config
     is_routed = getattr(config, "alora_invocation_tokens", None) or config.peft_type == "XLORA"
     if config.is_prompt_learning or is_routed:
@@ -77,6 +80,6 @@ def _inside_peft(model: Any) -> Host:
 
 
 def loaded(model: Any) -> Any:
-    """`model` may be a function that loads one, so that bad data is found before the wait."""
+    """Give the model, or call the function that loads it once the data has been checked."""
     is_model = hasattr(model, "forward") or hasattr(model, "model")
     return model() if callable(model) and not is_model else model

@@ -54,7 +54,7 @@ class Host(ABC):
         self._layers: dict[str, Sequence[StackWiring]] = {}
 
     def find(self, path: str) -> Any:
-        """The module at a path, or None."""
+        """Give the module at a path, or None."""
         if path not in self._found:
             self._found[path] = self._walk(path)
         return self._found[path]
@@ -75,7 +75,7 @@ class Host(ABC):
         return module
 
     def layers(self, stack: StackWiring | None = None) -> Sequence[StackWiring]:
-        """Each layer's own wiring; by default of the stack that makes the logits."""
+        """Give each layer's own wiring; by default of the stack that makes the logits."""
         stack = stack or self.wiring.stacks[-1]
         if stack.name not in self._layers:
             self._layers[stack.name] = stack.layers or [
@@ -91,7 +91,7 @@ class Host(ABC):
         return any(step.mixer for layer in layers for step in layer.attention)
 
     def require_attention(self, what: str, remedy: str) -> None:
-        """For methods that are defined only where every layer is attention."""
+        """Refuse a model with mixers, for a method that is defined only on attention."""
         if self.has_mixers:
             raise AltiError(
                 f"{self.name} has layers that mix tokens without attention, and {what} is not "
@@ -106,7 +106,9 @@ class Host(ABC):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Round every pass: one thread at a time, and no compiled code, which skips new hooks."""
+        """Go round a pass: one thread at a time, and no compiled code, which would skip
+        new hooks.
+        """
         if self.survey.checkpoints and torch.is_grad_enabled():
             raise AltiError(
                 "Gradient checkpointing hides the backward pass. Call model.eval() first."
@@ -152,7 +154,7 @@ class Host(ABC):
             self.wiring = replace(self.wiring, head=head)
 
     def pools(self, place: Place | None) -> bool:
-        """Whether what is read there is a mean over all positions."""
+        """Tell whether what is read there is a mean over all positions."""
         is_head = self.wiring.head is not None and (
             place is None or place.site is None or place.lens
         )
@@ -194,15 +196,18 @@ class Host(ABC):
         return float(self.setting(self.family.branch_scale, 1))
 
     def gain(self, norm: Any, weight: Tensor) -> Float[Tensor, " d_model"]:
-        """What a norm with this weight multiplies by."""
+        """Give what a norm with this weight multiplies by."""
         return weight
 
     def usual_name(self, place: str) -> str:
-        """The name under which people know a place that holds a hook."""
+        """Give the name under which people know a place that holds a hook."""
         return place
 
     def place(self, at: str) -> Place:
-        """`blocks.N` are those of the stack that makes the logits."""
+        """Find the place that `at` names.
+
+        `blocks.N` are those of the stack that makes the logits.
+        """
         if at == "unembed.hook_in":
             return Place(at)
         if re.search("pattern|attn_scores", str(at)):
@@ -268,22 +273,26 @@ class Host(ABC):
 
     @abstractmethod
     def forward_hiding(self, feed: Feed, hidden: Bool[Tensor, "batch src"]) -> Tensor | None:
-        """The same, with tokens that keep their positions but that attention cannot see."""
+        """Run the model with tokens that keep their positions but that attention cannot see."""
 
     @abstractmethod
     def generate(self, feed: Feed, limit: int, ends: list[int]) -> Int[Tensor, "batch dest"] | None:
-        """The last stack's ids and their greedy continuation, if the host has a quick way."""
+        """Give the last stack's ids and their greedy continuation, if the host has a quick way."""
 
     @abstractmethod
     def logit_scale_and_cap(self) -> tuple[float, float | None]: ...
 
     @abstractmethod
     def value_bias(self, block: str, wiring: AttentionWiring) -> Float[Tensor, " d_value"] | None:
-        """`b_V + ln1.b @ W_V`: the part of every value that weight processing moves into `b_O`."""
+        """Give `b_V + ln1.b @ W_V`, the part of every value that weight processing moves into
+        `b_O`.
+        """
 
     @abstractmethod
     def processing(self) -> tuple[str, ...]:
-        """The kinds of weight processing that show in the weights, by TransformerLens's names."""
+        """Give the kinds of weight processing that show in the weights, by
+        TransformerLens's names.
+        """
 
     @functools.cached_property
     def hook_points(self) -> dict[str, Any]:

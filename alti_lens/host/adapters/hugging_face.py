@@ -86,7 +86,7 @@ class HuggingFace(Host):
     def _logits(
         self, model: Any, head: HeadWiring | None, ids: Tensor, **given: Any
     ) -> Tensor | None:
-        """A span's two are the last axis. A decoder classifier's are for every position."""
+        """Run a model for its logits. A span's two are the last axis."""
         score, scores = compat.children(self.inner).get("score"), []
 
         stop = EarlyStop()
@@ -176,7 +176,7 @@ class HuggingFace(Host):
         )
 
     def _part(self, site: str, name: str, width: int) -> slice | list[int] | None:
-        """Where a layer that makes several things at once keeps this one."""
+        """Give where a layer that makes several things at once keeps this one."""
         if site.endswith("gate_up_proj"):
             return slice(width // 2) if name == "mlp.hook_pre" else slice(width // 2, None)
         if not site.endswith(("c_attn", "qkv_proj", "query_key_value")):

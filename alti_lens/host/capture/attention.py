@@ -42,12 +42,12 @@ class Mixed:
 
 
 def needs_pattern(host: Host) -> bool:
-    """Whether a user's hook reads or edits scores or patterns."""
+    """Tell whether a user's hook reads or edits scores or patterns."""
     return any(re.search("pattern|scores|attn_drop|attention_drop", name) for name in host.hooks)
 
 
 def stays_eager(elements: int, like: Tensor) -> bool:
-    """In float32 none does: there the fused path rounds less, since its keys are centred."""
+    """Tell whether eager attention stays as it is. In float32 it never does: ours rounds less."""
     return elements < SMALL and like.dtype != torch.float32
 
 
@@ -69,7 +69,9 @@ class Watch(TorchFunctionMode):
         shape: tuple[int, int, int],
         report: Callable[[Mixed], None],
     ) -> Iterator[None]:
-        """From the module's input to that of `end`, which takes the heads' outputs."""
+        """Watch attention from the module's input to that of `end`, which takes the
+        heads' outputs.
+        """
 
         def start(_: Tensor) -> None:
             stop()
@@ -171,7 +173,7 @@ class Watch(TorchFunctionMode):
         return self._reported(form, value, with_key(form.key))
 
     def _attend(self, form: ComputedPattern, value: Tensor) -> Tensor:
-        """By torch's fused attention where that can, which on a CPU also gives the rows' totals."""
+        """Compute attention, fused where torch can, which on a CPU also gives the rows' totals."""
         z, form = None, form.centred()
         masks = [*(u if factor == 1 else factor * u for u, factor in form.biases), *form.allowed]
         if _is_fusable(form):
@@ -198,7 +200,7 @@ class Watch(TorchFunctionMode):
         return self._reported(form, value, form.times(value) if z is None else z)
 
     def _simplified(self, form: ComputedPattern) -> ComputedPattern:
-        """Without masks that are merely causal. Only a CPU is stopped to look."""
+        """Drop masks that are merely causal. Only on a CPU are their values looked at."""
         if (
             not (form.query.is_cpu and (form.biases or form.allowed))
             or form.shape[2] != form.shape[3]
@@ -231,7 +233,7 @@ def _as_autocast_would(u: Tensor) -> Tensor:
 
 
 def _unbroken(u: Tensor) -> Tensor:
-    """Fused attention assumes that of a last axis; in torch 2.6, of a mask's too (T5's is not)."""
+    """Make the last axis contiguous, as fused attention assumes, in torch 2.6 also of a mask."""
     return u if u.stride(-1) == 1 else u.contiguous()
 
 

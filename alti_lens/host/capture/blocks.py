@@ -25,7 +25,7 @@ S = TypeVar("S", bound=Step)
 
 
 def sites(host: Host, stack: StackWiring) -> Iterator[str]:
-    """All that a BlockReader may ask for, but the block's output."""
+    """List every site that a BlockReader may ask for, but the block's output."""
     block, scaled = stack.block, [stack.mlp_norm]
     names = [stack.input, stack.mlp, stack.has_rest and stack.mlp_norm and f"{stack.mlp_norm}:in"]
     for wiring in stack.attention:
@@ -58,7 +58,7 @@ class BlockReader:
         self.device, self.tolerance = host.device, 0.0
 
     def steps(self, *, whole: bool = True) -> list[Step]:
-        """The block's steps; if it has not run `whole`, those that have."""
+        """Give the block's steps; if it has not run `whole`, those that have."""
         self.device = self.need(self.stack.input).device if self.seen.live else self.device
         self.tolerance = checks.tolerance(self.need(self.stack.input), self.host.weight)
         self.start = self.stream(self.stack.input)
@@ -114,7 +114,7 @@ class BlockReader:
         return stream if factor == 1 else steps[-1].output
 
     def edited(self, u: Stream, **how: Any) -> tuple[list[Step], Stream]:
-        """A step for each edit of the stream, and the stream after them."""
+        """Give a step for each edit of the stream, and the stream after them."""
         edits, end = self.follow(u, **how)
         steps: list[Step] = []
         for edit in edits:
@@ -129,7 +129,7 @@ class BlockReader:
         norm_name: str | None,
         **parts: Any,
     ) -> tuple[list[Step], Stream]:
-        """The step that adds a branch, with the edits round its norm; and the stream then."""
+        """Give the step that adds a branch, with the edits round its norm; and the stream then."""
         total = residual if added is None else residual + added
         between, edited = self.edited(total) if norm_name else ([], total)
         norm = self.norm(norm_name, edited)
@@ -160,7 +160,7 @@ class BlockReader:
         return self.step(LocalStep, stream, norm(stream), norm=norm)
 
     def attention(self, wiring: AttentionWiring) -> tuple[Attention, Stream]:
-        """The attention's factors, and what it adds to the stream."""
+        """Give the attention's factors, and what it adds to the stream."""
         self.module(wiring.weights)
         mixed = heads.read_factors(self, wiring)
         pattern, value, z = mixed.pattern, mixed.value, mixed.z
@@ -219,7 +219,7 @@ class BlockReader:
     def output(
         self, wiring: AttentionWiring, z: Tensor, W_O: Tensor, bias: Tensor | None
     ) -> tuple[Edits, Edits, Stream]:
-        """The edits of the heads' results, a quantised layer's rounding, and the output."""
+        """Give the edits of the heads' results, a quantised layer's rounding, and the output."""
         size = z.shape[:3].numel() * W_O.shape[-1]
         if any(change.before.numel() == size for change in self.seen.changes.waiting):
             results = torch.einsum("bihe,hed->bihd", z, W_O.float())

@@ -19,7 +19,7 @@ QUANTISED = 0.1  # how far a layer that rounds its input to 8 bits may be from l
 
 
 def tolerance(*observed: Tensor) -> float:
-    """The relative error that rounding can explain, in the coarsest type that took part."""
+    """Give the relative error that rounding can explain, in the coarsest type that took part."""
     dtypes = {u.dtype for u in observed}
     if torch.bfloat16 in dtypes:
         return 2e-2
@@ -37,7 +37,7 @@ def _uses_tf32() -> bool:
 
 
 def probed(u: Float[Tensor, "*any width"]) -> Float[Tensor, "*any probe"]:
-    """`u` along fixed random directions, which keep its norm on average.
+    """Project `u` on fixed random directions, which keep its norm on average.
 
     Products that agree along them agree (Freivalds' check), so a matrix product is checked for
     the price of reading its factors.
@@ -66,13 +66,16 @@ def excess(
     scale: Sizes,
     mask: Bool[Tensor, "batch dest"] | None = None,
 ) -> Sizes:
-    """How far each real position is beyond `tolerance * scale`. NaN in the padding shows too."""
+    """Give how far each real position is beyond `tolerance * scale`.
+
+    NaN in the padding shows too.
+    """
     beyond = torch.sub(size(rebuilt - real), scale, alpha=tolerance)
     return beyond if mask is None else beyond * moved(mask, beyond.device)
 
 
 def check_now(excess: Sizes, where: str) -> bool:
-    """At once. Refuses NaN and infinity."""
+    """Tell whether the error is within tolerance. This waits for the device, and refuses NaN."""
     if not math.isfinite(value := excess.max().item()):
         raise _not_finite(where)
     return value <= 0
@@ -106,7 +109,9 @@ class Ledger:
         error: Callable[[], AltiError],
         excused: Callable[[], Sizes] | None = None,
     ) -> None:
-        """`excess` must be at most zero; or at most `excused`, which is seldom worth making."""
+        """Note that `excess` must be at most zero, or at most `excused`, which is made only if
+        needed.
+        """
         self._entries.append(_Entry(excess, where, error, excused))
 
     def expect_finite(self, stream: Tensor, where: str) -> None:

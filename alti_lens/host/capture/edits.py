@@ -34,7 +34,9 @@ class Change:
     of_input: bool  # An edit of the embeddings changes the tokens, and is no term of its own.
 
     def as_edit(self, like: Tensor, norm: FrozenNorm | None = None) -> tuple[Edits, Tensor]:
-        """In the shape of `like`. With a `norm`, as it shows after that norm's gain and bias."""
+        """Give the change as edits in the shape of `like`; with a `norm`, after its gain
+        and bias.
+        """
         gain = 1 if norm is None or norm.gain is None else norm.gain
         bias = 0 if norm is None or norm.bias is None else norm.bias
 
@@ -94,7 +96,7 @@ class Change:
 
 @contextmanager
 def watching(host: Host, report: Any, given: Any = None) -> Iterator[None]:
-    """Calls `report(change)` wherever the user's hooks change an activation.
+    """Call `report(change)` wherever the user's hooks change an activation.
 
     `given(activation)` may hand them another tensor. Then `report` is called in any case, and
     the model goes on with what it returns.
@@ -167,7 +169,7 @@ class Changes:
         self.waiting: list[Change] = []
 
     def origin(self, real: Tensor, value: Tensor) -> Tensor:
-        """What `real`, which held `value`, was before the hooks that made it."""
+        """Give what `real`, which held `value`, was before the hooks that made it."""
         for change in reversed(self.waiting):
             shared = change.result.untyped_storage().data_ptr() == real.untyped_storage().data_ptr()
             if (
@@ -182,7 +184,7 @@ class Changes:
     def follow(
         self, u: Tensor, tolerance: float, *, stream: bool = False, norm: FrozenNorm | None = None
     ) -> tuple[Edits, Tensor]:
-        """The edits that began with these values, and what they left.
+        """Give the edits that began with these values, and what they left.
 
         If `u` has just left a `norm`, hooks may also have met it before that norm's gain.
         """

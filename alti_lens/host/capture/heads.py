@@ -46,14 +46,14 @@ class Factors(NamedTuple):
 
 
 def idle(stream: Stream) -> Attention:
-    """For a layer that mixes nothing."""
+    """Make an attention that adds nothing, for a layer that mixes no tokens."""
     (batch, dests, d_model), zeros = stream.shape, stream.new_zeros
     pattern, value = StoredPattern(zeros(batch, 1, dests, dests)), zeros(batch, dests, 1, 1)
     return Attention(pattern=pattern, value=value, W_O=zeros(1, 1, d_model), z=value)
 
 
 def side_by_side(first: Attention, second: Attention) -> Attention:
-    """Two that read one stream, as one with the heads of both. Only gates may edit them."""
+    """Join two attentions that read one stream, as one with the heads of both."""
     both = first, second
     width, delays = max(a.W_O.shape[1] for a in both), max(len(a.conv_tap_values) for a in both)
 
@@ -167,7 +167,7 @@ def _ratio(gated: Heads, z: Heads) -> Heads:
 
 
 def _gate(factor: Heads, z: Heads, gated: Heads) -> Edits:
-    """What the model's rounding leaves is no token's."""
+    """Describe a gate as an edit. What the model's rounding leaves is no token's."""
     return (Edit("", factor, gated - factor * z),)
 
 
@@ -208,7 +208,7 @@ def _of_mixer(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
 def _shown(
     reader: "BlockReader", wiring: AttentionWiring, sources: int, width: int
 ) -> tuple[Pattern, Value]:
-    """From the host's hook points."""
+    """Read the pattern and values from the host's hook points."""
     if not (wiring.pattern and wiring.value) or (
         reader.seen.live and reader.seen.get(f"{reader.block}.{wiring.pattern}") is None
     ):
@@ -228,7 +228,9 @@ def _shown(
 
 
 def _checked_columns(reader: "BlockReader", pattern: Pattern) -> Columns | None:
-    """None for all rows of a stored pattern. Otherwise a spread, from the first to the last."""
+    """Choose the rows to check: a spread from first to last, or None for all of a stored
+    pattern.
+    """
     if isinstance(pattern, StoredPattern):
         return None
     ends = reader.feed[reader.stack.name].ends
@@ -241,7 +243,7 @@ def _checked_columns(reader: "BlockReader", pattern: Pattern) -> Columns | None:
 
 
 def _both(rows: Tensor, value: Value, z: Heads) -> tuple[Tensor, Tensor]:
-    """`z` as the pattern's rows give it, and as it is; for many rows, along a few probes."""
+    """Give `z` as the pattern's rows make it, and as it is. Many rows go along a few probes."""
     batch, heads, dests, sources = rows.shape
     if dests <= _CHECKED_ROWS and rows.dtype == z.dtype:
         rebuilt = rows.reshape(batch, value.shape[2], -1, sources) @ value.transpose(1, 2).to(z)

@@ -16,7 +16,7 @@ from .norms import freeze
 def read_place(
     reader: BlockReader, place: Place, start: Stream | None, steps: list[Step], columns: Columns
 ) -> tuple[list[Step], Readout]:
-    """The steps that lead to the place, and the way from there.
+    """Give the steps that lead to the place, and the way from there.
 
     Blocks differ in which stream and which norm an activation reads, so each pair is tried
     against what the model really computed there.
@@ -100,7 +100,7 @@ def _ways(reader: BlockReader, place: Place, steps: list[Step]) -> Iterator[list
 def _lens(
     reader: BlockReader, place: Place, way: list[Step], columns: Columns
 ) -> tuple[list[Step], Readout]:
-    """The model's own head, on this stream as if it were the last."""
+    """Give the model's own head, on this stream as if it were the last."""
     host, stream = reader.host, way[-1].output
     place.require_stream()
     if (name := reader.stack.final_norm) and place.layer is not None:

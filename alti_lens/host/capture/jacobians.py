@@ -81,7 +81,7 @@ def linearise(
     dtype: torch.dtype,
     escape: str | None,
 ) -> Edit | None:
-    """None if the hook changed no more than rounding does."""
+    """Describe a hook's change as an affine map, or give None if it is no more than rounding."""
     rounding, moved = max(torch.finfo(dtype).eps, 1e-5), _size(after - before)
     if (moved <= rounding * _size(before)).all():
         return None
@@ -124,7 +124,7 @@ def linearise(
 
 
 def _own_factors(graph: _Graph, before: Activation, changed: Tensor) -> Tensor:
-    """For a hook that mixes positions or rows: how much of its own input each position keeps."""
+    """Measure how much of its own input each position keeps, under a hook that mixes positions."""
     factor = torch.ones_like(before[..., :1])
     for row, column in changed.flatten(2).any(-1).nonzero().tolist():
         alone = torch.zeros_like(before)

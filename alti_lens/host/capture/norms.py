@@ -17,14 +17,14 @@ def scale_sites(host: Host, *norms: str | None) -> list[str]:
 
 
 def scale(host: Host, seen: Activations, norm: str) -> Tensor | None:
-    """The scale that a norm really used, or None if it is the usual function of its input."""
+    """Give the scale that a norm really used, or None if it is the usual function of its input."""
     after, before = seen.get(f"{norm}.hook_scale"), seen.unedited(f"{norm}.hook_scale")
     # The bridge computes this on the side, wrongly for T5, and uses it only once it is edited.
     return after if host.shows_scales or (after is not None and not after.equal(before)) else None  # type: ignore[arg-type]
 
 
 def freeze(host: Host, norm: Any, u: Stream, sigma: Tensor | None) -> FrozenNorm:
-    """`norm` as it treats `u`. `sigma` is the model's own scale, where it shows one."""
+    """Hold a norm as it treats `u`. `sigma` is the model's own scale, where it shows one."""
     inner = getattr(norm, "original_component", norm)
     if isinstance(inner, nn.Identity):
         return FrozenNorm()

@@ -35,7 +35,7 @@ def rebuilt(
     tolerance: float,
     mask: Mask = None,
 ) -> Readout:
-    """The head on `stream`, from its weights. One that pools has a single query."""
+    """Rebuild the head on `stream` from its weights. One that pools has a single query."""
     head, features = host.head, pick(stream, columns)
     if head.pooling == "mean":
         shown = torch.ones_like(stream[..., :1]) if mask is None else mask.to(stream)[..., None]
@@ -81,7 +81,7 @@ def read_head(
     logits: Tensor | None,
     tolerance: float,
 ) -> Readout:
-    """`stream` is the last stack's output; `logits` are the model's own, if it ran that far."""
+    """Read the head on the last stack's output, and check it against `logits` if there are any."""
     readout = rebuilt(host, seen, stream, columns, tolerance, mask)
 
     def check(rebuilt: Tensor, real: Tensor, finding: str, narrowed: bool = False) -> None:
@@ -108,7 +108,7 @@ def read_head(
 
 
 def features_of(readout: Readout) -> Readout:
-    """The same head, up to the unembedding's input."""
+    """Cut a head off at the unembedding's input."""
     return Readout(readout.dense, readout.norm, readout.features, readout.tolerance)
 
 

@@ -127,7 +127,7 @@ class Run:
             return self.readout or self.read_head(logits)
 
     def spare_last_mlp(self, taps: Taps, columns: Columns) -> None:
-        """A stock head reads nothing of it but the explained columns."""
+        """Run the last MLP only at the explained columns, since a stock head reads no others."""
         host, (stack, _) = self.host, self.order[-1]
         shape = self.feed[stack.name].ids.shape
         is_local = host.has_stock_head and host.task.has_vocabulary
@@ -192,7 +192,7 @@ class Run:
                 self.emit(self.read_block(self.done))
 
     def reach(self) -> NoReturn:
-        """The run has come to the place. Of the steps so far, it needs those that lead there."""
+        """Hand on the steps that lead to the place, read it, and stop the pass."""
         assert self.place is not None
         assert self.columns is not None
         self.catch_up()
@@ -238,7 +238,7 @@ class Run:
             self.stream = step.output
 
     def end_of_stack(self) -> list[Step]:
-        """The final norm, with the edits before and after it."""
+        """Give the final norm, with the edits before and after it."""
         reader, stream = self.reader, self.stream
         assert reader is not None
         assert stream is not None
@@ -272,7 +272,7 @@ class Run:
             )
 
     def check_tokens(self, cache: Cached) -> None:
-        """A cache of another text of the same length would pass every other check."""
+        """Refuse a cache of another text, which at the same length would pass every other check."""
         given = self.feed[self.order[0][0].name]
         sites = ("embed.hook_in", "hook_embed", "embed.hook_embed")
         cached = next((u for u in map(cache.get, sites) if u is not None), None)
@@ -298,6 +298,8 @@ class Run:
 
 @contextmanager
 def _full_precision(host: Host) -> Iterator[None]:
-    """The user's autocast, and any graph, are for the model and not for the maths."""
+    """Switch off the user's autocast and gradients, which are for the model and not for
+    the maths.
+    """
     with torch.autocast(host.device.type, enabled=False), torch.no_grad():
         yield

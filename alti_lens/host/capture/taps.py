@@ -99,11 +99,11 @@ class Taps:
         self._hooks.enter_context(intercept(module, "", spread, first=True))
 
     def get(self, site: str) -> Tensor | None:
-        """What the model went on with, after the user's hooks."""
+        """Give what the model went on with, after the user's hooks."""
         return self._seen[site][1] if site in self._seen else None
 
     def unedited(self, site: str) -> Tensor | None:
-        """The same before any hook changed it, here or where it came from."""
+        """Give a site's activation before any hook changed it, here or where it came from."""
         return self.changes.origin(*self._seen[site]) if site in self._seen else None
 
     def clear(self) -> None:

@@ -17,7 +17,7 @@ Change = Callable[[Tensor], Tensor | None]
 
 
 def intercept(module: nn.Module, part: str, change: Change, first: bool = False) -> RemovableHandle:
-    """A torch hook, so that TransformerLens's lists of the user's hooks are never touched.
+    """Register a change as a torch hook, so that TransformerLens's lists of hooks stay untouched.
 
     `part` is "in" for the module's input, "last" for the last item of its output, else "".
     """
@@ -56,7 +56,7 @@ class Survey:
 
 
 def survey(*roots: nn.Module | None) -> Survey:
-    """One walk over every module. On the way, refuse active dropout."""
+    """Walk over every module to find the user's hooks, and refuse active dropout."""
     if any(map(_is_users, _hooks_on(None))):
         raise AltiError(
             "A global hook is registered for all of torch's modules, and its edits cannot be "
@@ -88,13 +88,16 @@ def survey(*roots: nn.Module | None) -> Survey:
 
 
 def is_spliced(path: str, module: nn.Module) -> bool:
-    """Whether a module, such as an SAE, has been put in a hook point's place."""
+    """Tell whether a module, such as an SAE, has been put in a hook point's place."""
     is_point = any(cls.__name__ == "HookPoint" for cls in type(module).__mro__)
     return path.rpartition(".")[2].startswith("hook_") and not is_point
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether a user has a hook here. The libraries keep hooks of their own, which edit nothing."""
+    """Tell whether a user has a hook here.
+
+    The libraries keep hooks of their own, which edit nothing.
+    """
     for handle in vars(module).get("fwd_hooks", ()):
         # The bridge mirrors some hook points, such as those of OPT's MLP, by permanent hooks.
         home = _home(getattr(handle, "user_hook", None))

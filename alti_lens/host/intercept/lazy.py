@@ -67,12 +67,12 @@ def computed(u: Any) -> Any:
 
 
 def by_head(u: Tensor, batch: int) -> Tensor:
-    """With four axes. Some models fold the heads into the batch."""
+    """Give a tensor an axis for the heads, which some models fold into the batch."""
     return u.unflatten(0, (batch, -1)) if u.ndim == 3 and len(u) > 1 else u[(None,) * (4 - u.ndim)]
 
 
 def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The stand-in for this call's result, or None if it is not one of the usual steps."""
+    """Give the stand-in for this call's result, or None if it is not one of the usual steps."""
     given = [*args, *kwargs.values()]
     given = [*given[0], *given[1:]] if name == "cat" else given
     lazies = [u for u in given if isinstance(u, Lazy)]

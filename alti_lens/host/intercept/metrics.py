@@ -13,7 +13,10 @@ from .tape import Tape
 def linearised(
     activation: Float[Tensor, "batch query width"], metrics: list[list[Metric]]
 ) -> tuple[Scalars, Float[Tensor, "batch query width"]]:
-    """A row with fewer metrics than there are queries has zeros for the rest."""
+    """Give each metric's value and gradient.
+
+    A row with fewer metrics than there are queries has zeros for the rest.
+    """
     values, slopes = activation.new_zeros(activation.shape[:2]), torch.zeros_like(activation)
     for b, line in enumerate(metrics):
         for q, metric in enumerate(line):

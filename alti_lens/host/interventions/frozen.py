@@ -22,7 +22,10 @@ class Frozen(HeldLinear):
 
     @contextmanager
     def on(self, host: Host) -> Iterator[None]:
-        """Round a forward pass. The user's hooks meet plain tensors, and count as their edits."""
+        """Go round a forward pass.
+
+        The user's hooks meet plain tensors, and count as their edits.
+        """
         lent: list[Tensor] = []
 
         def given(activation: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from ..adapters import Host
 
 
 def generate(host: Host, rows: Sequence[Row], limit: int, language: str | None) -> list[Target]:
-    """The output for each row, up to and with its end token."""
+    """Give the output for each row, up to and with its end token."""
     if host.kind == "decoder":
         # One at a time: not every host gets positions right under left padding.
         return [Target(_greedy(host, [row], [row], limit)[0]) for row in rows]

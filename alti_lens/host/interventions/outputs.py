@@ -28,7 +28,7 @@ def activation(
     changes: Mapping[str, Change] = {},
     unseen: Sequence[int | None] = (),
 ) -> Float[Tensor, "batch width"]:
-    """The logits, or a place's activation.
+    """Give the logits, or a place's activation.
 
     `changes` are by site. `unseen` is a position in each row that attention cannot see.
     """
@@ -95,7 +95,7 @@ def _lens(
 
 
 def logprobs(host: Host, feed: Feed, answer: list[int]) -> Float[Tensor, "batch target"]:
-    """Of an answer whose tokens, but for the last, end each of a decoder's rows."""
+    """Give the log-probabilities of an answer whose tokens, but for the last, end each row."""
     padded = feed["decoder"]
     at = padded.columns([range(-len(answer), 0)] * len(padded.ids))
     with host.running(), ExitStack() as hooks:

@@ -42,7 +42,9 @@ class _Unfit(Exception):
 
 
 def new_cache(host: Host, row: Row) -> Cached | None:
-    """Arguments with which the first pass fills a cache. Hooks must meet whole passes."""
+    """Give the arguments with which the first pass fills a cache, or None if trials
+    cannot use one.
+    """
     from transformers import DynamicCache
 
     if torch.is_autocast_enabled(host.device.type):  # A cache would widen the values' type.
@@ -99,7 +101,9 @@ def _packed(runs: list[Tensor]) -> list[list[Tensor]]:
 
 
 def _needed(trial: Bool[Tensor, "last src"], read: int) -> Bool[Tensor, "needed src"]:
-    """From the first position that is read, or that both changes and is seen by a later one."""
+    """Cut a trial to start at the first position that is read, or that changes and is
+    seen later.
+    """
     before = trial.shape[1] - len(trial)
     matters = (trial.tril(before).any(1).cumsum(0) > 0) & (~trial[:, before:]).tril(-1).any(0)
     matters[-read:] = True
@@ -109,7 +113,10 @@ def _needed(trial: Bool[Tensor, "last src"], read: int) -> Bool[Tensor, "needed 
 def _in_pieces(
     host: Host, cache: Cached, row: Row, unseen: Unseen, answer: list[int], head: Readout
 ) -> Logprobs | None:
-    """A long trial takes the answer's place in the cache, so it scores no keys for nothing."""
+    """Run long trials one at a time.
+
+    A long trial takes the answer's place in the cache, so it scores no keys for nothing.
+    """
     (_, last, length), parts = unseen.shape, []
     first, control = length - len(answer), min(_CONTROL, len(answer))
     logits = _pass(host, cache, row, [unseen.new_zeros(control, length)], head)
@@ -135,7 +142,10 @@ def _in_pieces(
 def _pass(
     host: Host, cache: Cached, row: Row, runs: list[Bool[Tensor, "last stop"]], head: Readout
 ) -> Float[Tensor, "read d_vocab"]:
-    """One row holds all runs. Each sees the cache up to its first position, and then itself."""
+    """Run some trials on the cache.
+
+    One row holds all runs. Each sees the cache up to its first position, and then itself.
+    """
     held, device = _held(cache).get_seq_length(), host.device
     ids = torch.tensor(row.ids, device="cpu")
     spans = [(run, run.shape[1] - len(run)) for run in runs]
@@ -196,7 +206,7 @@ def _agree(
 
 
 def _logprobs(logits: Float[Tensor, "*trial read d_vocab"], said: list[int]) -> Tensor:
-    """In place: fresh memory is slow."""
+    """Give the log-probabilities of the said tokens. This overwrites the logits."""
     logits = logits.float()
     own = logits.sub_(logits.amax(-1, keepdim=True))[..., range(len(said)), said]
     return own - logits.exp_().sum(-1).log()
@@ -219,7 +229,7 @@ def _as_the_model_takes(
 
 
 def with_full_passes(host: Host, feed: Feed, unseen: Unseen, answer: list[int]) -> Logprobs:
-    """`feed` has a row for each trial."""
+    """Run each trial as a whole pass. `feed` has a row for each."""
     _, last, length = unseen.shape
     with _Hiding(pad(unseen, (0, 0, length - last, 0))) as mode:
         logprobs = outputs.logprobs(host, feed, answer)

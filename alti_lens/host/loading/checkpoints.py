@@ -19,7 +19,7 @@ _PRETRAINED = ("PreTraining", "CausalLM", "MaskedLM")
 
 
 def load_checkpoint(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
-    """The model and its tokenizer."""
+    """Load a model and its tokenizer."""
     import transformers
 
     precision = {"dtype" if version("transformers") >= (4, 56) else "torch_dtype": dtype}
@@ -104,7 +104,7 @@ def _has_only_pickles(name: str, hub: dict[str, Any]) -> bool:
 
 
 def _class(name: str, config: Any, hub: dict[str, Any]) -> Any:
-    """The checkpoint's own, since any other would get a random head."""
+    """Choose the checkpoint's own class, since any other would get a random head."""
     import transformers
     from transformers.models.auto import modeling_auto as auto
 

@@ -44,7 +44,7 @@ def pretrained(cls: Any, name: str, **options: Any) -> Any:
 
 @contextlib.contextmanager
 def bars(wanted: bool) -> Iterator[None]:
-    """Those of transformers, which it would also print into a log."""
+    """Hide transformers' progress bars where nobody watches, since they would fill a log."""
     from transformers.utils import logging
 
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
@@ -59,7 +59,7 @@ def bars(wanted: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def loading(name: str, progress: bool = True) -> Iterator[None]:
-    """Loading prints to standard output, which is for results, and reports unused weights."""
+    """Go round loading: keep its messages off standard output, and explain its errors."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()

@@ -9,7 +9,7 @@ from .common import choose_device, loading, pretrained
 def load(
     name: str, *, head: bool, device: Any = None, revision: str | None = None
 ) -> tuple[Any, Any, bool]:
-    """The model, with its language head if asked; its tokenizer; and whether it fills masks."""
+    """Load a model, with its language head if asked, its tokenizer, and whether it fills masks."""
     import transformers
 
     device = choose_device(device)
@@ -26,7 +26,7 @@ def load(
 
 
 def describe(name: str, revision: str | None) -> tuple[str, Any]:
-    """Its kind ("causal" or "masked") and its tokenizer."""
+    """Give a model's kind ("causal" or "masked") and its tokenizer."""
     from transformers import AutoConfig, AutoTokenizer
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 

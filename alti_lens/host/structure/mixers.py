@@ -56,7 +56,7 @@ def norm_site(module: Any) -> str:
 
 
 def heads(module: Any) -> int:
-    """As results count them. Mamba-1's channels, each with a pattern of its own, count as one."""
+    """Count a mixer's heads. Mamba-1's channels, each with a pattern of its own, count as one."""
     name = {"delta": "num_v_heads", "mamba2": "num_heads"}.get(str(kind(module)))
     return int(getattr(module, name)) if name else 1
 
@@ -73,7 +73,10 @@ def _vector(module: Any, name: str) -> Any:
 def _convolved(
     conv: Any, u: Float[Tensor, "batch src width"], activates: bool = True
 ) -> tuple[Tensor, Values]:
-    """A causal convolution's output, and its parts. The bias travels with the nearest token."""
+    """Give a causal convolution's output, and its parts.
+
+    The bias travels with the nearest token.
+    """
     kernel, length = _vector(conv, "weight")[:, 0].flip(-1).T.contiguous(), u.shape[1]
     values = kernel[:, None, None] * u
     if (bias := _vector(conv, "bias")) is not None:
@@ -88,7 +91,7 @@ def _convolved(
 
 
 def _decay(rates: Float[Tensor, "batch dest head"]) -> Float[Tensor, "batch head dest src"]:
-    """`exp` of the sum over the steps after `src`, up to `dest`."""
+    """Give `exp` of the rates' sum over the steps after `src`, up to `dest`."""
     steps = rearrange(rates, "batch dest head -> batch head dest 1")
     # Summed for each source, since a difference of two long sums would lose its digits.
     sums = steps.expand(-1, -1, -1, rates.shape[1]).tril(-1).cumsum_(-2)
@@ -100,7 +103,7 @@ def _by_head(u: Tensor, groups: int, count: int) -> Float[Tensor, "batch head de
 
 
 def _delta(module: Any, seen: Seen) -> Mixture:
-    """The gated delta rule. Each token also erases what earlier ones wrote under its key."""
+    """Unroll the gated delta rule, in which each token erases what others wrote under its key."""
     groups, count, keys = module.num_k_heads, module.num_v_heads, module.key_dim
     if hasattr(module, "in_proj_qkvz"):
         widths = [module.head_k_dim] * 2 + [module.value_dim // groups] * 2

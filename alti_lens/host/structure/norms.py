@@ -13,18 +13,21 @@ _LARGE = 128.0  # Epsilon does not count beside its square, which float16 still 
 
 
 def is_norm(module: nn.Module) -> bool:
-    """By its name. T5's and others' layers that merely hold a norm end in another word."""
+    """Tell by its name whether a module is a norm.
+
+    Layers that merely hold one end in another word.
+    """
     return bool(re.search(r"Norm(alization\w*|Pre|Gated|NoScale|1P)?$", type(module).__name__))
 
 
 def centres(norm: nn.Module) -> bool:
-    """Of a norm that has been measured."""
+    """Tell whether a norm that has been measured takes the mean out."""
     return bool(remembered.about(getattr(norm, "original_component", norm)).centres)
 
 
 @torch.no_grad()
 def measured(norm: Any, u: Tensor, dtype: torch.dtype) -> FrozenNorm:
-    """As it treats `u`, which the model holds in `dtype`."""
+    """Measure how a norm treats `u`, which the model holds in `dtype`."""
     width = u.shape[-1]
     signs = 1 - 2 * (torch.arange(width, device=u.device) % 2)
     probes = torch.stack([0 * signs, _LARGE * signs, _LARGE * signs**2])
@@ -41,7 +44,7 @@ def measured(norm: Any, u: Tensor, dtype: torch.dtype) -> FrozenNorm:
 
 
 def fitted(norm: Any, given: Tensor, made: Tensor) -> FrozenNorm | None:
-    """The same, if that is all that the module did."""
+    """Give the measured norm, if that is all that the module did."""
     try:
         form = measured(norm, given, given.dtype)
     except (RuntimeError, TypeError, ValueError, AttributeError):  # It needs more than one tensor.

@@ -45,7 +45,7 @@ class Place:
             )
 
     def of(self, activation: Tensor, shape: tuple[int, ...]) -> Float[Tensor, "batch dest width"]:
-        """The site's activation, flat for each position."""
+        """Give the site's activation, flat for each position."""
         flat = activation.reshape(*shape, -1)
         flat = flat if self.normalise is None else self.normalise(flat.float())
         return flat if self.part is None else flat[..., self.part]

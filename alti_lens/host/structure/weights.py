@@ -27,7 +27,7 @@ def parameter(module: Any, *names: str) -> Tensor | None:
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Whether its forward pass is its library's own."""
+    """Tell whether its forward pass is its library's own."""
     home = type(module).forward.__module__.partition(".")[0]
     return home in ("torch", "transformers", "transformer_lens") and "forward" not in vars(module)
 
@@ -49,7 +49,7 @@ def is_quantised(module: nn.Module) -> bool:
 
 
 def is_readable(module: Any) -> bool:
-    """Whether a linear layer is no more than its weights, and those are at hand."""
+    """Tell whether a linear layer is no more than its weights, and those are at hand."""
     inner = getattr(module, "original_component", module)
     weight = next((getattr(inner, n) for n in ("W_U", "W", "weight") if hasattr(inner, n)), None)
     return (
@@ -72,7 +72,7 @@ def linear(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
 
 @torch.no_grad()
 def _measured(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
-    """From what the layer does, so with any adapter, quantisation or offloading in it."""
+    """Measure a layer's weights from what it does, with any adapter, quantisation or offloading."""
     width = _input_width(module)
     known = [p for p in module.parameters() if not p.is_meta]
     dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
@@ -83,7 +83,7 @@ def _measured(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
 
 
 def projection(module: Any, heads: int) -> tuple[Float[Tensor, "head d_head d_model"], Bias]:
-    """Of an attention module that has a `W_O`, or of its output projection."""
+    """Give `W_O` and the bias of an attention module, or of its output projection."""
     if is_linear(module) or not type(module).__module__.startswith("transformer_lens"):
         weight, bias = linear(module)
         return weight.unflatten(0, (heads, -1)), bias
@@ -130,7 +130,7 @@ def vector(module: Any, *names: str) -> Float[Tensor, " width"] | None:
 
 
 def digest(*models: Any, unused: str = "pooler") -> str:
-    """Of every number in every weight. `unused` ones are random at each load, where they lack."""
+    """Hash every weight. The `unused` ones are left out, since they may be random at each load."""
     named = {id(u): (name, u) for m in models if m is not None for name, u in m.named_parameters()}
     digests = set()
     for name, weight in named.values():
@@ -141,13 +141,13 @@ def digest(*models: Any, unused: str = "pooler") -> str:
 
 
 def mark(embedding: Tensor) -> str | None:
-    """Of a few numbers, cheap enough for every call."""
+    """Hash a few of a weight's numbers, which is cheap enough for every call."""
     sample = None if embedding.is_meta else embedding.detach()[:: len(embedding) // 4 or 1, :4]
     return None if sample is None else hashlib.sha256(str(sample.tolist()).encode()).hexdigest()[:8]
 
 
 def normalised(norm: Any, u: Tensor) -> Tensor:
-    """Before the norm's gain and bias."""
+    """Normalise an input, without the norm's gain and bias."""
     return (centre(u) if centres(norm) else u) / norm_scale(norm, u)
 
 

@@ -84,7 +84,9 @@ class Wiring:
 
 
 def is_ordinary(wiring: Wiring) -> bool:
-    """Whether a discovered model is a decoder of pre-norm blocks, each attention and one MLP."""
+    """Tell whether a discovered model is a decoder of pre-norm blocks, each attention and
+    one MLP.
+    """
     steps = [(layer, step) for layer in wiring.stacks[0].layers for step in layer.attention]
     return (
         wiring.kind == "decoder"

@@ -170,7 +170,10 @@ class Tower:
 
     @contextmanager
     def _as_found(self) -> Iterator[None]:
-        """Qwen keeps the last pass's shift of positions on the model, for its next `generate`."""
+        """Put the model's state back afterwards.
+
+        Qwen keeps the last pass's shift of positions on the model, for its next `generate`.
+        """
         holder = self.host.inner.model
         with ExitStack() as stack:
             if hasattr(holder, "rope_deltas"):

@@ -17,7 +17,10 @@ from ...errors import warn
 
 class Compiled:
     def __init__(self, write: Callable[[int], Any], cpu: str | None) -> None:
-        """`cpu` is for tests: an older processor that this one can stand in for."""
+        """Compile a kernel.
+
+        `cpu` is for tests: an older processor that this one can stand in for.
+        """
         import llvmlite.binding as llvm
 
         llvm.initialize_native_target()
@@ -36,7 +39,10 @@ class Compiled:
         self._places, self._size = writer.places, writer.size
 
     def __call__(self, threads: int, **arguments: int | Tensor | tuple[Any, ...]) -> None:
-        """A tuple is a tensor and the indices at which it starts. That is quicker than slicing."""
+        """Run the kernel.
+
+        A tuple is a tensor and the indices at which it starts. That is quicker than slicing.
+        """
         given = [0] * self._size
         for name, value in arguments.items():
             place, axes = self._places[name]
@@ -74,7 +80,7 @@ def _run(address: int, arguments: int, threads: int) -> None:
 
 @functools.cache
 def _openmp() -> Callable[..., Any] | None:
-    """Torch's OpenMP entry point. Its idle workers spin, and would slow threads of our own."""
+    """Find torch's OpenMP entry point. Its idle workers spin, and would slow threads of our own."""
     try:
         parallel = ctypes.CDLL(compat.torch_library_path()).GOMP_parallel
     except (OSError, AttributeError):

@@ -76,7 +76,7 @@ class Reduce(Project):
                     self.row(part, b.add(rows.start, k), sources, block, b.mul(k, sources.size))
 
     def row(self, part: Value, row: Value, sources: Span, block: Span, token: Value) -> None:
-        """`token` is its first source's place in `sent`."""
+        """Write the code for one row. `token` is its first source's place in `sent`."""
         b, args, tile = self.b, self.args, INT(self.tile)
         with b.if_then(b.icmp_unsigned("!=", args["own"], INT(0))), self.loop(sources.size) as (k,):
             self.own(row, b.add(sources.start, k), self.sent_by(b.add(token, k)), block)
@@ -108,7 +108,7 @@ class Reduce(Project):
             self.store(self.left[0], b.gep(self.address("own", row, src), [b.add(start, d)]))
 
     def lay_out(self, row: Value, top: Value, block: Span) -> None:
-        """As [coordinate, vector, (signs, bounds)]."""
+        """Lay a tile's wholes out as [coordinate, vector, (signs, bounds)]."""
         b, (start, size) = self.b, block
         with self.loop(INT(VECTORS)) as (v,):
             dests = self.dests(top, v)
@@ -125,7 +125,7 @@ class Reduce(Project):
                     b.store(b.fadd(length, length), b.gep(slot, [INT(1)]))
 
     def source(self, weights: Value, sent: Value, size: Value, out: Value) -> None:
-        """Only for those of the tile's two vectors that give it any weight."""
+        """Score one source, for those of the tile's two vectors that give it any weight."""
         b, used = self.b, []
         for v in range(VECTORS):
             seen = self.integers(None)
@@ -160,7 +160,7 @@ class Reduce(Project):
             self.store(b.fadd(self.load(place), total), place)
 
     def parts(self, weights: Value, sent: Value, vectors: list[Value]) -> list[list[Value]]:
-        """`T_ij` at a few coordinates, by coordinate and vector."""
+        """Make `T_ij` at a few coordinates, by coordinate and vector."""
         b, count = self.b, len(vectors)
         unrolled = max(k for k in range(1, _UNROLLED + 1) if self.heads % k == 0)
         zeros = [self.vector(None)] * (self.depth * count)
@@ -175,7 +175,7 @@ class Reduce(Project):
         return [self.left[k : k + count] for k in range(0, len(zeros), count)]
 
     def fetch_share(self, start: Value, d: Value, size: int, ahead: int) -> None:
-        """Of a later item of `size` numbers, as much as falls to these coordinates of the block."""
+        """Prefetch the share of a later item of `size` numbers that falls to these coordinates."""
         share = self.b.udiv(self.b.mul(d, INT(size)), INT(BLOCK))
         for line in range(0, size * self.depth // BLOCK, LINE):
             self.fetch(self.at(start, (share, 1), (INT(ahead * size + line), 1)))
@@ -214,7 +214,7 @@ class Kernel:
             work.own.copy_(arranged.own[..., : work.own.shape[-1]])
 
     def _arranged(self, work: Work) -> Work:
-        """Machine code checks nothing, so everything that it assumes is made true here."""
+        """Make true everything that the machine code assumes, since it checks nothing."""
         batch, heads, dests, sources = work.pattern.shape
         (groups, depth), d_model = work.value.shape[2:], work.whole.shape[-1]
         if not (
@@ -281,7 +281,10 @@ class Kernel:
             work.out[rows, first:, columns] = out.sum(0)[..., : dests - first].mT
 
     def _packed(self, pattern: Pattern, rows: slice, first: int, columns: slice) -> Packed:
-        """So that the kernel reads it from end to end. What overhangs is zero."""
+        """Pack a block of the pattern in the order in which the kernel reads it.
+
+        Overhangs are zero.
+        """
         (batch, heads, dests, sources), tile = pattern.shape, self._reduce.tile
         batch, dests, sources = len(range(batch)[rows]), dests - first, len(range(sources)[columns])
         shape = batch, -(-dests // tile), sources, heads, tile

@@ -41,6 +41,6 @@ def fits_the_stack(depth: int) -> bool:
 
 
 def in_rows(u: Tensor) -> Tensor:
-    """In float32 on the CPU, with its last axis unbroken."""
+    """Give a tensor in float32 on the CPU, with its last axis unbroken."""
     fits = u.stride(-1) == 1 and u.dtype == torch.float32 and u.is_cpu
     return u if fits else LIKE.new_empty(u.shape).copy_(u)

@@ -17,12 +17,17 @@ class Lanes(Writer):
         return self.lanes // 2
 
     def room(self, numbers: int) -> Value:
-        """For each lane of a tile. In the first block, or each job would take more stack."""
+        """Reserve numbers for each lane of a tile, in the first block so that jobs share
+        the stack.
+        """
         with self.b.goto_entry_block():
             return self.b.alloca(self.vector, numbers * VECTORS)
 
     def lay_out(self, room: Value, rows: Callable[[Value], list[Value]], depth: Value) -> None:
-        """`rows(v)` are where the numbers of each lane of the tile's vector `v` start."""
+        """Transpose a tile into the room.
+
+        `rows(v)` are where the numbers of each lane of the tile's vector `v` start.
+        """
         b = self.b
         with self.loop(INT(VECTORS)) as (v,):
             starts = rows(v)
@@ -31,12 +36,12 @@ class Lanes(Writer):
                     b.store(u, self.at(room, (b.add(e, INT(k)), VECTORS), (v, 1)))
 
     def run_of(self, first: Value, stop: Value) -> list[Value]:
-        """Of positions. One that overhangs repeats the last."""
+        """Give a run of positions. One that overhangs repeats the last."""
         last = self.b.sub(stop, INT(1))
         return [self.minimum(self.b.add(first, INT(k)), last) for k in range(self.at_once)]
 
     def products(self, room: Value, starts: list[Value], depth: Value) -> list[Value]:
-        """Of each position's numbers with each of the tile's vectors, in that order."""
+        """Multiply each position's numbers with each of the tile's vectors, in that order."""
         b, zeros = self.b, [self.vector(None)] * (len(starts) * VECTORS)
         with self.loop(depth, carried=zeros) as (e, *sums):
             rows = [b.load(self.at(room, (e, VECTORS), (INT(v), 1))) for v in range(VECTORS)]

@@ -68,7 +68,7 @@ class Project(Writer):
                         self.store(row, self.slot(b.add(e, INT(k)), v))
 
     def multiply(self, starts: list[Value], ahead: Value) -> list[Value]:
-        """Meanwhile, fetch a line of each row of the next head's panel."""
+        """Multiply tokens' values with the panel, and meanwhile prefetch the next head's."""
         b = self.b
         stride = b.sub(b.add(self.args["weight_1"], self.args["weight_2"]), INT(1))  # One is 1.
         zeros = [self.vector(None)] * (len(starts) * self.vectors)

@@ -142,7 +142,7 @@ class SparseReduce(Project, Lanes):
     def meet(
         self, room: Value, tensor: str, row: Value, head: Value, dests: list[Value], depth: Value
     ) -> list[Value]:
-        """`products` with these destinations' rows. The next ones are fetched meanwhile."""
+        """Take `products` with these destinations' rows, and meanwhile prefetch the next ones."""
         b, starts = self.b, [self.address(tensor, row, head, i) for i in dests]
         ahead = b.mul(self.args[f"{tensor}_2"], INT(self.at_once))
         with self.loop(depth, LINE) as (e,):
@@ -156,7 +156,7 @@ class SparseReduce(Project, Lanes):
         return b.icmp_signed("<=", lanes, self.splat(b.trunc(last, I32)))
 
     def send(self, row: Value, left: Value, block: Span) -> None:
-        """Fills `by_source`, and `sizes` with its largest for each head and source."""
+        """Fill `by_source`, and `sizes` with its largest for each head and source."""
         b = self.b
         with self.loop(INT(self.heads * VECTORS)) as (k,):
             b.store(self.vector(None), b.gep(self.sizes, [k]))
@@ -221,7 +221,7 @@ class SparseReduce(Project, Lanes):
         self.store(b.call(self.fma, [self.left[0], minus_two, self.load(place)]), place)
 
     def under(self, whole: Value, bound: Value) -> Value:
-        """A bit for each of the next BLOCK coordinates: whether it is under the bound."""
+        """Give a bit for each of the next BLOCK coordinates: whether it is under the bound."""
         b, bits = self.b, []
         for d in map(INT, range(0, BLOCK, self.lanes)):
             flags = b.fcmp_ordered("<", self.absolute(self.load(b.gep(whole, [d]))), bound)
@@ -235,7 +235,7 @@ class SparseReduce(Project, Lanes):
         return total
 
     def mine(self, tensor: str, v: Value, index: Value, head: Value = None) -> Value:
-        """A vector in this thread's room."""
+        """Give a vector in this thread's room."""
         start = self.address(tensor, self.worker, v, index)
         return start if head is None else self.at(start, (head, self.lanes))
 
@@ -278,7 +278,7 @@ class SparseKernel:
         )
 
     def __call__(self, work: Work, pattern: Softmax) -> None:
-        """`work` is as the dense kernel arranges it."""
+        """Score the work, which the dense kernel has arranged."""
         assert self._reduce is not None
         assert isinstance(work.pattern, ComputedPattern)
         (batch, dests, sources), (heads, depth, width) = work.out.shape, work.W_O.shape
@@ -323,7 +323,9 @@ class SparseKernel:
 
 
 def _reads(work: Work) -> Float[Tensor, "batch dest head d_head"]:
-    """In float32, as the dense kernel's sums are. Narrower weights are widened a head at a time."""
+    """Read the wholes' signs through `W_O` in float32, widening narrower weights a head
+    at a time.
+    """
     signs, W_O = sign(work.whole), work.W_O
     if W_O.dtype == torch.float32:
         return times(signs, W_O.flatten(0, 1).T).unflatten(-1, W_O.shape[:2])

@@ -46,12 +46,12 @@ class Writer:
                 self.size += 1
 
     def thread(self) -> Value:
-        """A number that no other thread has."""
+        """Give a number that no other thread has."""
         return self.b.atomic_rmw("add", self.b.gep(self.counter, [INT(1)]), INT(1), "monotonic")
 
     @contextmanager
     def jobs(self, count: Value) -> Iterator[Value]:
-        """The rest of the function: for each job that no other thread has taken."""
+        """Run the rest of the function for each job that no other thread has taken."""
         b, take = self.b, self.b.append_basic_block()
         b.branch(take)
         b.position_at_end(take)
@@ -65,7 +65,8 @@ class Writer:
     def loop(
         self, stop: Value, step: int | Value = 1, start: Value = None, carried: Any = ()
     ) -> Iterator[list[Value]]:
-        """`for index in range(start, stop, step)`, with values that `carry` hands to the next turn.
+        """Write `for index in range(start, stop, step)`, with values that `carry` hands to the next
+        turn.
 
         Afterwards, `left` has what the last turn carried.
         """
@@ -98,19 +99,19 @@ class Writer:
         return pointer
 
     def at(self, pointer: Value, *steps: tuple[Value, int]) -> Value:
-        """Each step is an index and its stride."""
+        """Give an address some steps on. Each step is an index and its stride."""
         for index, stride in steps:
             pointer = self.b.gep(pointer, [self.b.mul(index, INT(stride))])
         return pointer
 
     def dests(self, top: Value, v: Value) -> list[Value]:
-        """Those in a tile's vector. A tile that overhangs repeats the last."""
+        """Give the destinations in a tile's vector. A tile that overhangs repeats the last."""
         b = self.b
         first, last = b.add(top, b.mul(v, INT(self.lanes))), b.sub(self.args["dests"], INT(1))
         return [self.minimum(b.add(first, INT(k)), last) for k in range(self.lanes)]
 
     def gathered(self, pointers: Iterable[Value]) -> Value:
-        """A vector with each one's number in its lane."""
+        """Give a vector with each one's number in its lane."""
         vector = self.vector(ir.Undefined)
         for k, pointer in enumerate(pointers):
             vector = self.b.insert_element(vector, self.b.load(pointer), I32(k))
@@ -119,13 +120,15 @@ class Writer:
     def add_products(
         self, sums: list[Value], pointers: Iterable[Value], vectors: list[Value]
     ) -> list[Value]:
-        """One step of a matrix product: each pointer's number times each vector, in that order."""
+        """Write one step of a matrix product: each pointer's number times each vector, in that
+        order.
+        """
         numbers = (self.splat(self.b.load(pointer)) for pointer in pointers)
         pairs = ((vector, number) for number in numbers for vector in vectors)
         return [self.b.call(self.fma, [*pair, old]) for pair, old in zip(pairs, sums, strict=True)]
 
     def widened(self, pointer: Value) -> Value:
-        """A vector of float32, from that or from bfloat16, which is its upper half."""
+        """Give a vector of float32, from that or from bfloat16, which is its upper half."""
         if pointer.type.pointee == FLOAT:
             return self.load(pointer)
         b, halves = self.b, ir.VectorType(I16, self.lanes).as_pointer()
@@ -139,13 +142,13 @@ class Writer:
         self.b.store(vector, self.b.bitcast(pointer, self.vector.as_pointer()), align=4)
 
     def fetch(self, pointer: Value, level: int = 1) -> None:
-        """Into that level of the cache. Any address will do."""
+        """Prefetch into a level of the cache. Any address will do."""
         self.b.call(
             self.prefetch, [self.b.bitcast(pointer, _BYTES), I32(0), I32(4 - level), I32(1)]
         )
 
     def has_any(self, vector: Value) -> Value:
-        """Whether a lane of these integers is not zero."""
+        """Tell whether a lane of these integers is not zero."""
         b, mask = self.b, ir.IntType(vector.type.count)
         flags = b.icmp_unsigned("!=", vector, vector.type(None))
         return b.icmp_unsigned("!=", b.bitcast(flags, mask), mask(0))
@@ -158,7 +161,7 @@ class Writer:
         return self.shuffle(self.b.insert_element(empty, scalar, I32(0)), empty, [0] * self.lanes)
 
     def transposed(self, rows: list[Value]) -> list[Value]:
-        """By interleaving the two halves, once for each bit of the index."""
+        """Transpose vectors by interleaving the two halves, once for each bit of the index."""
         half = self.lanes // 2
         low = [k // 2 + k % 2 * self.lanes for k in range(self.lanes)]
         for _ in range(self.lanes.bit_length() - 1):

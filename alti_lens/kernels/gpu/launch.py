@@ -19,7 +19,9 @@ _SAMPLE = 131  # tokens: more than a tile's side
 
 
 def reduce(work: Work, squares: bool, chunks: Iterable[Chunk] | None = None) -> None:
-    """In few operations, since at a thousand tokens the device waits for their launches."""
+    """Score the work in few operations, since at a thousand tokens the device waits for
+    launches.
+    """
     from . import triton_reduce
 
     W_O = work.W_O if work.W_O.element_size() <= 4 else work.W_O.float()
@@ -66,7 +68,7 @@ class Variant(NamedTuple):
         return cls(W_O.shape, W_O.dtype, W_O.device, work.causal, squares, keys(work.pattern, W_O))
 
     def sample(self) -> Work:
-        """A small problem that ends inside a tile."""
+        """Give a small problem that ends inside a tile."""
         (heads, d_head, width), generator = self.weights, torch.Generator().manual_seed(0)
 
         def random(*shape: int, dtype: torch.dtype = self.dtype) -> torch.Tensor:
@@ -95,7 +97,7 @@ class Variant(NamedTuple):
 
 @functools.cache
 def kernel(variant: Variant) -> Callable[[Work], None] | None:
-    """None where the torch path has to serve."""
+    """Give the Triton kernel for a variant, or None where the torch path has to serve."""
     work, expected = variant.sample(), variant.sample()
     by_tiles(functools.partial(reference.reduce, squares=variant.squares), expected)
     try:

@@ -26,7 +26,7 @@ class Keys(NamedTuple):
 
 
 def keys(pattern: Pattern, like: Tensor) -> Keys | None:
-    """None where torch has to make the pattern."""
+    """Describe a pattern for the Triton kernel, or give None where torch has to make it."""
     if not isinstance(pattern, ComputedPattern):
         return None
     masks = [mask.dtype for mask, _ in _masks(pattern)]
@@ -45,7 +45,10 @@ def _masks(pattern: ComputedPattern) -> list[tuple[Tensor, float]]:
 
 
 def packer(pattern: Pattern, like: Tensor, reach: int) -> Callable[[Chunk], Packed]:
-    """For a row's chunks in order. Squares of side `reach` above the diagonal may stay unmade."""
+    """Make a packer of a row's chunks.
+
+    Squares of side `reach` above the diagonal may stay unmade.
+    """
     _, heads, dests, _ = pattern.shape
     if isinstance(pattern, ComputedPattern) and keys(pattern, like):
         totals = like.new_empty(pattern.shape[:3], dtype=torch.float32)

@@ -36,7 +36,7 @@ def head_wiring(block: Block, logits: Sum, task: Task, names: dict[Any, str]) ->
 
 
 def _after(logits: Sum, unembed: Term) -> dict[str, Any]:
-    """The scale, bias and soft cap after the unembedding."""
+    """Give the scale, bias and soft cap after the unembedding."""
     cap = None
     if [term.kind for term in logits] == ["tanh"]:
         ((term, cap),) = logits.items()

@@ -112,12 +112,12 @@ def _are_parallel(block: Block, steps: list[AttentionWiring]) -> bool:
 
 
 def _holds(term: Term, start: Term) -> bool:
-    """Whether the stream goes on through it."""
+    """Tell whether the stream goes on through it."""
     return term is start or (term.kind == "norm" and any(_holds(t, start) for t in term.source))
 
 
 def _stages(total: Sum, start: Term, norm: Any) -> list[tuple[float, Sum, nn.Module | None]]:
-    """From below: the factor on the stream, what is added to it, and the norm after that."""
+    """List a block's stages from below: the stream's factor, what is added, and the norm after."""
     if len(carriers := [term for term in total if _holds(term, start)]) != 1:
         raise Unfit("its output is not its input plus branches")
     (carrier,) = carriers
@@ -127,7 +127,7 @@ def _stages(total: Sum, start: Term, norm: Any) -> list[tuple[float, Sum, nn.Mod
 
 
 def _branch(term: Term) -> tuple[Term, nn.Module | None] | None:
-    """The attention that a term is, and any norm on it."""
+    """Give the attention that a term is, and any norm on it."""
     if term.kind == "attention":
         return term, None
     if term.kind == "norm" and [*term.source.values()] == [1]:
@@ -137,7 +137,7 @@ def _branch(term: Term) -> tuple[Term, nn.Module | None] | None:
 
 
 def _local(block: Block, terms: Sum, names: dict[Any, Any]) -> dict[str, Any]:
-    """One module's output, if it is that. Otherwise it is what the attention leaves."""
+    """Name the module whose output a term is. Otherwise the term is what the attention leaves."""
     for term, factor in terms.items() if len(terms) == 1 else ():
         for module, shown in reversed(term.shown_by):
             if block.calls[module] == 1 and not isinstance(module, nn.Dropout):

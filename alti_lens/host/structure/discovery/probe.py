@@ -30,7 +30,7 @@ Forward = Callable[..., Tensor | None]
 
 
 def discover(model: Any, inner: Any, survey: Survey, forward: Forward) -> Wiring:
-    """Kept until the model's modules, settings or scales change."""
+    """Find a model's wiring. It is kept until the model's modules, settings or scales change."""
     settings = [v for v in vars(inner.config).values() if isinstance(v, int | float | None)]
     wiring: Any
     key, scalars, values, wiring = remembered.about(model).discovery or (None, (), (), None)
@@ -50,7 +50,7 @@ def discover(model: Any, inner: Any, survey: Survey, forward: Forward) -> Wiring
 
 @contextmanager
 def _undisturbed(survey: Survey) -> Iterator[None]:
-    """The user's hooks expect the user's input, and may count their calls."""
+    """Set the user's hooks aside, since they expect the user's input and may count their calls."""
     with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
         stack.enter_context(torch.random.fork_rng([]))
         for module in survey.hooked.values():
@@ -167,7 +167,9 @@ def _prove(inner: Any, forward: Forward, blocks: list[Block]) -> None:
 
 
 def _evened(stream: Tensor) -> Tensor:
-    """Without the differences that rounding has left."""
+    """Make the two rows equal again but for the changed token, since rounding leaves
+    differences.
+    """
     evened = stream[:1].repeat(2, 1, 1)
     evened[1, _CHANGED] = stream[1, _CHANGED]
     return evened

@@ -135,7 +135,7 @@ class Tracer(TorchFunctionMode):
             self._opaque = module, u, self.sum_of(u)
 
     def _mixer(self) -> Mixing | None:
-        """The mixer that is running, if one is."""
+        """Give the mixer that is running, if one is."""
         known = self._block.mixings if self._block else []
         return next((m for m in known if m.value is None and m.module in self._running), None)
 
@@ -199,7 +199,7 @@ class Tracer(TorchFunctionMode):
         return output
 
     def _followed(self, name: str, given: list[Any], kwargs: Any, output: Tensor) -> Sum | None:
-        """The output as a sum of known terms, if it is one."""
+        """Give the output as a sum of known terms, if it is one."""
         if any(
             self.sum_of(u) and u.numel() != output.numel() for u in given[: 1 + (name in _SIGNS)]
         ):
@@ -256,5 +256,5 @@ class Tracer(TorchFunctionMode):
 
 
 def _heads_in(total: Sum) -> Term | None:
-    """The heads' outputs, if the sum is nothing else."""
+    """Give the heads' outputs, if the sum is nothing else."""
     return next((t for t in total if t.kind in ("heads", "gated") and len(total) == 1), None)
