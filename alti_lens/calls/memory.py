@@ -61,9 +61,8 @@ def check(
     if kept.option:
         words, cheaper = kept.option
         options = [(words, cheaper, groups), *options, (f"{smaller} with {words}", cheaper, alone)]
-    fewer = ", explain fewer positions a call" * (
-        max(kept.vectors, default=0) > host.n_layers * (host.n_heads + 1)
-    )
+    has_many = max(kept.vectors, default=0) > host.n_layers * (host.n_heads + 1)
+    fewer = ", explain fewer positions a call" if has_many else ""
     remedy = f"Shorten the input{fewer}" + (
         ", or explain fewer rows a call." if len(lengths) > 1 else "."
     )

@@ -234,7 +234,8 @@ def label(call: Call, id: Answer) -> Any:
     if id is None:
         return None
     if isinstance(id, frozenset):
-        return "{" + ",".join(label(call, k) for k in sorted(id)[:4]) + ",…" * (len(id) > 4) + "}"
+        shown = ",".join(label(call, k) for k in sorted(id)[:4])
+        return f"{{{shown},…}}" if len(id) > 4 else f"{{{shown}}}"
     return _classes(call)[id] if _classes(call) else call.vocabulary.string(id)
 
 
@@ -323,7 +324,7 @@ def _in_place(call: Call, text: str, row: Row, pos: int) -> list[int]:
     if ids[pos] != mask_id or len(row.before_masks) != ids.count(mask_id):
         return vocabulary.token_after("", text)
     before = row.before_masks[ids[:pos].count(mask_id)]
-    space = " " * (before.endswith(" ") and not text.startswith(" "))
+    space = " " if before.endswith(" ") and not text.startswith(" ") else ""
     return (
         vocabulary.token_after(before.rstrip(" ") or ".", space + text)
         if before

@@ -118,7 +118,8 @@ def evidence(
                     ioi * (is_ioi and subset.name in public),
                 )
             )
-            estimated += [(subset, estimates)] * (not is_ioi)
+            if not is_ioi:
+                estimated.append((subset, estimates))
         whole = {f"{s.name}.csv" for s, _ in estimated if s.name in public} == set(
             datasets.ORIGINS["blimp"]["sha256"]
         )

@@ -59,7 +59,11 @@ class Translator:
             try:
                 ids = inputs.one(vocabulary, self.template.replace("{}", source.strip())).ids
                 forced = targets.given(
-                    vocabulary, Row(ids), " " * is_decoder + target.strip(), self.language, ""
+                    vocabulary,
+                    Row(ids),
+                    (" " if is_decoder else "") + target.strip(),
+                    self.language,
+                    "",
                 )
                 inputs.check(vocabulary, ids + forced.ids * is_decoder, "")
             except AltiError:

@@ -73,7 +73,9 @@ class Grouping:
         before = [name for name in names if own[name] < boundary]
         rests = RESTS if boundary else (REST, REST)
         order = (
-            [*before, REST] * bool(boundary) + [n for n in names if n not in before] + [rests[1]]
+            ([*before, REST] if boundary else [])
+            + [n for n in names if n not in before]
+            + [rests[1]]
         )
         labels = (
             tokens.strings[k] if tokens.named[k] else rests[k >= boundary]

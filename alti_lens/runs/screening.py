@@ -31,7 +31,7 @@ class Screen:
                 "model such as google/flan-t5-small."
             )
         prefix = (prefix or "").lstrip()
-        self.prefix = prefix + " " * bool(prefix[-1:].strip())
+        self.prefix = f"{prefix} " if prefix[-1:].strip() else prefix
         self.embed = Embedder(embedder, call.host.device) if embedder else None
         self.columns = _COLUMNS if has_cross else {}
         self.columns = self.columns | ({"similarity": _NUMBER} if embedder else {})

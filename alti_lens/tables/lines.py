@@ -75,7 +75,7 @@ def standard_input() -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory() as folder:
             start = sys.stdin.buffer.read(2)
-            path = Path(folder, "stdin.txt" + ".gz" * (start == b"\x1f\x8b"))
+            path = Path(folder, "stdin.txt.gz" if start == b"\x1f\x8b" else "stdin.txt")
             with path.open("wb") as file:
                 file.write(start)
                 shutil.copyfileobj(sys.stdin.buffer, file)

@@ -70,7 +70,8 @@ def _model(name: str, options: dict[str, Any], hub: dict[str, Any]) -> Any:
         and not (hub["trust_remote_code"] and "auto_map" in stored)
     ):
         remedy = "Upgrade transformers"
-        remedy += ", or pass trust_remote_code=True to run its own code" * ("auto_map" in stored)
+        if "auto_map" in stored:
+            remedy += ", or pass trust_remote_code=True to run its own code"
         raise AltiError(
             f"{name} is of the family {family!r}, which transformers {transformers.__version__} "
             f"does not know. {remedy}."
