@@ -17,6 +17,8 @@ Activation = Float[Tensor, "batch dest *head width"]
 
 
 class _Graph:
+    """A hook's Jacobian `J`, by autograd. `push` gives `J u`, and `pull` gives `w J`."""
+
     @torch.inference_mode(False)
     @torch.enable_grad()
     def __init__(self, function: Callable[[Tensor], Tensor], before: Activation) -> None:

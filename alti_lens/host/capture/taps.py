@@ -1,4 +1,8 @@
-"""Activations by site: tapped from a live run, or looked up in an ActivationCache."""
+"""Activations by site: tapped from a live run, or looked up in an ActivationCache.
+
+A site is a module's path, and means that module's output. With ":in" after it, it means the
+module's input, and with ":last" the last item of its output.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -20,8 +24,10 @@ from .edits import Change, Changes, watching
 
 
 class Taps:
-    live = True
-    narrowed = False
+    """Our hooks on one forward pass, and the activations that they have seen."""
+
+    live = True  # Whether the model is running, and is not read from a cache.
+    narrowed = False  # Whether the unembedding was given only the explained columns.
 
     def __init__(self, host: Host, feed: Feed) -> None:
         self._host, self._feed, self._hooks = host, feed, ExitStack()
@@ -50,6 +56,7 @@ class Taps:
         self.changes.waiting.append(change)
 
     def add(self, site: str, then: Callable[[], None] | None = None, copy: bool = False) -> None:
+        """Keep a site's activation when the pass reaches it, and `then` call a function."""
         path, _, part = site.partition(":")
         if (module := self._host.find(path)) is None:
             return

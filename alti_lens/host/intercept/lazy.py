@@ -27,12 +27,16 @@ _MASKED = -1e9
 
 @dataclass(frozen=True)
 class State:
-    form: ComputedPattern
+    """How far the model's own code has come with a pattern."""
+
+    form: ComputedPattern  # The queries and keys, with the steps that were taken so far.
     stage: Stage
-    compute: Callable[[], Tensor]
+    compute: Callable[[], Tensor]  # It makes the real tensor, if that is needed after all.
 
 
 class Lazy(Tensor):
+    """A tensor with a shape and no numbers, which notes the operations on it."""
+
     state: State
     computed: Tensor | None
 
