@@ -31,6 +31,7 @@ def draw(picture: Picture) -> Html:
         else:
             body = svg.panel(panel).document()
         title = f'<div style="font-weight:bold;margin-bottom:6px">{escape(panel.title)}</div>'
+        title += f"<p>{escape(note)}</p>" if (note := getattr(panel, "note", "")) else ""
         parts.append(f'<div style="margin-bottom:14px;overflow-x:auto">{title}{body}</div>')
     return card("".join(parts) + f"<div>{escape(picture.caption)}</div>")
 
