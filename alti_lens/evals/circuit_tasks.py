@@ -34,11 +34,18 @@ class Pairs:
     objective: dict[str, Any]  # The arguments of `al.circuit` that say what is explained.
 
 
-def agreement(count: int) -> list[Record]:
+def agreement(vocabulary: Vocabulary, count: int) -> list[Record]:
     """Make prompts whose verb agrees with a distant subject, each in both numbers."""
     draw, records = random.Random(0), []
+    # Patching goes by position, so the two forms of a noun must be equally long.
+    size = vocabulary.bare
+    nouns = [noun for noun in _NOUNS.split() if len(size(f" {noun}")) == len(size(f" {noun}s"))]
+    if len(nouns) < 2:
+        raise AltiError(
+            "This tokenizer splits our plurals, so give a task of your own as the data."
+        )
     for k in range(count):
-        (subject, other), is_plural = draw.sample(_NOUNS.split(), 2), draw.random() < 0.5
+        (subject, other), is_plural = draw.sample(nouns, 2), draw.random() < 0.5
         rest, verbs = f"{draw.choice(_LINKS)} {other}{draw.choice(['', 's'])}", draw.choice(_VERBS)
         prompts = f"The {subject} {rest}", f"The {subject}s {rest}"
         values = {

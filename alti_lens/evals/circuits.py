@@ -48,13 +48,15 @@ def circuits(
     """
     known = [*(name for name in METHODS if name != "activation-patching"), _ALONE]
     methods, limit = chosen(methods, known, _DEFAULT, "secants"), _ROWS if limit is None else limit
-    tasks = {"agreement": circuit_tasks.agreement(2 * limit)} if data is None else {}
+    tasks = {}
     for path in (
         [] if data is None else datasets.locate(data, ["circuits"], ["csv", "tsv", "jsonl"])
     ):
         tasks[path.stem] = circuit_tasks.read(path, limit=2 * limit)
     model, table = loaded(model), []
     host = adapt(model)
+    if data is None:
+        tasks["agreement"] = circuit_tasks.agreement(host.vocabulary, 2 * limit)
     for task, records in tasks.items():
         if len(records) < 2:
             raise AltiError(f"{task} needs two rows at least: one to score on, and one to test on.")

@@ -20,6 +20,7 @@ import alti_lens as al
 from alti_lens import cli, evals
 from alti_lens.evals import datasets, statistics
 from alti_lens.evals.sanity import shuffled
+from alti_lens.host.adapters import adapt
 
 PROMPTS = [
     ("text", "answer", "incorrect", "evidence"),
@@ -281,3 +282,11 @@ def test_citations_are_held_against_deletions(folder, tmp_path):
     assert all(-1 < row["rank"] < 1 for row in table.rows[2:])
     table = al.evals.citations(model, path, methods="best", cases="support", progress=False)
     assert [row["method"] for row in table.rows] == ["removal", "log-probability"]
+
+
+def test_the_default_circuit_task_pairs_off_on_gpt2(gpt2):
+    from alti_lens.evals import circuit_tasks
+
+    for record in circuit_tasks.agreement(adapt(gpt2).vocabulary, 200):
+        clean, corrupted = (gpt2.to_tokens(record.values[k]) for k in ("clean", "corrupted"))
+        assert clean.shape == corrupted.shape
