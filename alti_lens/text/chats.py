@@ -5,6 +5,7 @@ with a mark in that place and compare. No message is ever searched for by its te
 or another message might also hold.
 """
 
+import datetime
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,7 +39,12 @@ class Template:
         self.owner = owner
         self.ending = {name: options[name] for name in _ENDINGS if name in options}
         others = {*_ENDINGS, "processor_kwargs", *for_processor(owner, options)}
-        self.options = {name: value for name, value in options.items() if name not in others}
+        # A template prints a date as this text. Given the object, transformers 5 prints "<date>".
+        self.options = {
+            name: str(value) if isinstance(value, datetime.date) else value
+            for name, value in options.items()
+            if name not in others
+        }
 
     def text(self, messages: Chat, **options: Any) -> str:
         """Render a chat."""
