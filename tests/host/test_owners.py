@@ -81,3 +81,16 @@ def test_each_label_of_a_multi_label_head_has_its_own_probability():
     model = tiny.hugging_face("bert_classifier", problem_type="multi_label_classification")
     why = al.alti_logit(model, TOKENS, 1, metric="logprob")
     close(why.logit, tiny.logits(model, TOKENS)[1].sigmoid().log(), 1e-4)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "lasttoken"])
+def test_a_decoder_embedder_pools_no_padding(folder, pooling):
+    library = pytest.importorskip("sentence_transformers")
+    from sentence_transformers.sentence_transformer import modules
+
+    parts = [modules.Transformer(folder("llama")), modules.Pooling(32, pooling)]
+    embedder = library.SentenceTransformer(modules=parts, device="cpu").eval()
+    texts = ["Rain.", "It rains on most days of the year."]
+    vectors = embedder.encode(texts, convert_to_tensor=True).clone()
+    whys = al.attribute(embedder, texts, direction=vectors[0], method="frozen-linear")
+    close(whys.stack("logit"), vectors @ vectors[0], 1e-3)

@@ -201,6 +201,7 @@ class HuggingFace(Host):
         first = feed[self.wiring.stacks[0].name]
         # Without a mask, attention takes its fastest path. Causal rows never see what follows.
         looks_back = self.kind == "decoder" and self.causal and not self.hooks
+        looks_back = looks_back and not self.task.embeds  # Its pooling reads the mask.
         if first.is_full or (looks_back and first.ends.equal(first.mask.sum(1))):
             del given["attention_mask"]
         options["output_attentions"] = False
