@@ -179,11 +179,11 @@ class BlockReader:
         shift = self.host.value_bias(self.block, wiring) if self.invariant else None
         if shift is not None:
             shift = shift.view(-1, value.shape[-1])
+            count, share = z.shape[2], z.shape[2] // value.shape[2]
+            shift = shift.repeat_interleave(count // len(shift), 0).to(value.device)
             if self.host.hooks or not self.seen.live:  # A zeroed value has lost its bias too.
-                shift = shift.repeat_interleave(value.shape[2] // len(shift), 0)
-                shift = shift * value.any(-1, keepdim=True)
-            shift = shift.repeat_interleave(z.shape[2] // shift.shape[-2], -2).to(value.device)
-            value = (value - shift[..., :: z.shape[2] // value.shape[2], :]).to(value.dtype)
+                shift = shift * value.any(-1, keepdim=True).repeat_interleave(share, 2)
+            value = (value - shift[..., ::share, :]).to(value.dtype)
         edits = BranchEdits(mixed.gate + of_heads, of_results, rounding + of_output, of_added)
         attention = Attention(
             pattern=pattern,
