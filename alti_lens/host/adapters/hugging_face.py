@@ -195,7 +195,8 @@ class HuggingFace(Host):
         return columns.split([n * d_head for n in (self.n_heads, shared, shared)])[which].tolist()
 
     def forward(self, feed: Feed, **options: Any) -> Tensor | None:
-        if self.kind != "encoder":
+        # Without a cache, transformers 4 makes a causal mask even for modules that want none.
+        if self.kind == "encoder-decoder" or not self.looks_ahead:
             options = self._uncached() | options
         ids, given = self._arguments(feed)
         first = feed[self.wiring.stacks[0].name]
