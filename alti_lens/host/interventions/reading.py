@@ -140,5 +140,7 @@ class Layer:
             norm = freeze(
                 self.host, self.host.find(self.site(self.attention.branch_norm)), whole, None
             )
+            if self.bias is not None:  # After the norm it is no constant, so the heads share it.
+                heads = heads + self.bias.detach() / len(self.W_O)
             heads, whole = norm.linear(heads.transpose(0, 1)).transpose(0, 1), norm(whole)
         return (heads, whole) if self.scale == 1 else (heads * self.scale, whole * self.scale)
