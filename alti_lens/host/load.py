@@ -82,7 +82,8 @@ def by_name(
             _align(model)
         if not _stays_plain(model):
             bos = family(model.config.model_type).lens_prepends_bos
-            if for_one_call and bos is not None:
+            # TransformerLens 2 wraps only the names that it knows, so it has to be asked.
+            if for_one_call and bos is not None and version("transformer-lens") >= (3, 9):
                 remembered.about(model).prepends_bos = bos
             else:
                 wrapped = _wrap(name, model, tokenizer, device, dtype)

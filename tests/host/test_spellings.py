@@ -132,6 +132,7 @@ def test_a_hook_never_acts_on_our_padding(edit, works, tmp_path):
                 al.alti_logit(MODEL, [TOKENS, TOKENS[:4]], 5)
 
 
+@pytest.mark.skipif(not tiny.HAS_BRIDGE, reason="a folder gets hook points only from the bridge")
 def test_a_run_under_a_hook_gives_each_row_its_own_pass(folder, tmp_path):
     model, texts = al.load(folder("gpt2"), device="cpu"), ["The keys to the", "A dog"]
     with model.hooks([("blocks.1.hook_resid_pre", lambda x, hook: at_the_end(x))]):
