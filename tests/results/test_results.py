@@ -184,6 +184,17 @@ def test_a_file_of_format_2_opens_with_the_numbers_that_it_was_saved_with():
     assert all(result.to_html(interactive=True) for result in (routes, comparison, cited))
 
 
+def test_a_file_of_format_3_opens_whole():
+    why, graph, test, look, seen = al.read(SAVED / "3.safetensors")
+    close(why.scores, [-0.252, -0.0862, 0.3026], 1e-4)
+    assert why.sink != 0
+    close(graph.scores[0].sum(), graph.gap, 1e-3)
+    close(test.whole - test.empty, graph.gap, 1e-3)
+    close(look.score, sum(look.by_key.values()), 1e-3)
+    assert seen.heatmap().shape == (60, 90)
+    assert "data:image/jpeg" in seen.to_html()
+
+
 def test_a_bad_file_gets_a_clear_error(results, tmp_path):
     path = tmp_path / "saved.safetensors"
     results["logit"].save(path)
