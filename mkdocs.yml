@@ -16,6 +16,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: ["docs/hooks.py:FencedExamples"]
             filters: ["!^_"]
             inherited_members: true
             separate_signature: true

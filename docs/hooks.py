@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import griffe
 from latex2mathml.converter import convert
 from mkdocs.structure.files import File
 
@@ -29,6 +30,15 @@ def gallery():
         "evaluate_circuit": al.evaluate_circuit(model, graph, *task),
         "qk": al.qk(model, CLEAN, "L9H9", src=2, against=4),
     }
+
+
+class FencedExamples(griffe.Extension):
+    """Mark each docstring's example as code."""
+
+    def on_instance(self, *, obj, **_):
+        if obj.docstring:
+            example = r"(?ms)^(>>> .*?)(?=\n\n|\Z)"
+            obj.docstring.value = re.sub(example, r"```pycon\n\1\n```", obj.docstring.value)
 
 
 def reference():
