@@ -40,7 +40,7 @@ class Template:
         self.ending = {name: options[name] for name in _ENDINGS if name in options}
         others = {*_ENDINGS, "processor_kwargs", *for_processor(owner, options)}
         # A template prints a date as this text. Given the object, transformers 5 prints "<date>".
-        self.options = {
+        self.options: dict[str, Any] = {
             name: str(value) if isinstance(value, datetime.date) else value
             for name, value in options.items()
             if name not in others
