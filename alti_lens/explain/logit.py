@@ -15,6 +15,7 @@ from ..calls.memory import Kept
 from ..calls.questions import Goal, Question
 from ..host.adapters import adapt
 from ..host.intercept.metrics import linearised
+from ..kernels.buffers import return_freed_memory
 from ..kernels.reduction import Measure
 from ..methods import logit, objectives
 from ..methods.chain import Chain
@@ -197,6 +198,7 @@ def _explain(
             # Nothing is routed through the top layer.
             routes = call.routes and (step.stack != call.last or step.layer < top or with_layers)
             chain.add_attention(step, feed[step.stack].ends if routes else None)
+            return_freed_memory(step.layer, step.output)
 
     head = call.capture(feed, consume, columns=columns, place=place)
     assert head is not None

@@ -15,6 +15,7 @@ from ..calls.memory import Kept
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt
 from ..host.interventions.generation import generate
+from ..kernels.buffers import return_freed_memory
 from ..kernels.reduction import Measure
 from ..methods.chain import Chain
 from ..results import Batch, PlusResult
@@ -203,6 +204,7 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
             chain.add_edit(step)
         elif isinstance(step, AttentionStep):
             matrix = chain.add_attention(step, feed[step.stack].ends)
+            return_freed_memory(step.layer, step.output)
             is_own = step.stack == "decoder" and not step.attention.cross
             if is_own and must_check and matrix is not None:
                 _check_causal(matrix, feed["decoder"], step.layer)

@@ -3,16 +3,21 @@
 On a CPU, fresh memory costs a page fault every 4 kB. On a GPU, each operation costs a launch.
 """
 
+import ctypes
 import functools
 import math
+import platform
 import threading
 from collections.abc import Callable, Hashable
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 _LARGEST = 2**26  # bytes that a thread keeps for each use
+_LONG = 2048  # tokens, past which a layer's page faults are small beside its work
+_TRIM_EVERY = 4  # layers
 _kept = threading.local()
 _derived = WeakIdKeyDictionary()
 
@@ -46,6 +51,17 @@ def keep_freed_memory() -> None:
     that it has seen freed. So one such block is made and freed, and its pages are never touched.
     """
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
+def return_freed_memory(layer: int, stream: Float[Tensor, "batch pos d_model"]) -> None:
+    """Hand the holes in glibc's heap back to the system, every few layers of a long input.
+
+    What we hold of each layer lies among the model's temporaries, and the holes that those leave
+    are a fifth of the peak at 4,096 tokens.
+    """
+    is_due = stream.is_cpu and stream.shape[1] > _LONG and layer % _TRIM_EVERY == 0
+    if is_due and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def derived(u: Tensor, use: Hashable, make: Callable[[], Tensor]) -> Tensor:
