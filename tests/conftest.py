@@ -100,5 +100,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"pretrained", "folder"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.pretrained)
-        elif item.path.name in QUICK:
+        elif item.path.name in QUICK and not item.get_closest_marker("pretrained"):
             item.add_marker(pytest.mark.quick)

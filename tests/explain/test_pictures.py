@@ -223,3 +223,26 @@ def test_a_run_and_the_commands_read_pictures(tmp_path, capsys):
     cli.main(["explain", *given])
     cli.main(["cite", *given])
     assert "Picture 0" in capsys.readouterr().out
+
+
+@pytest.mark.pretrained
+@pytest.mark.skipif(tiny.TL < (4, 0), reason="needs a bridge that hosts SmolVLM")
+def test_a_bridge_of_real_weights_explains_the_logit_that_transformers_gives():
+    from transformer_lens.model_bridge import TransformerBridge
+
+    name, one_view = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
+    messages = chat(noise(0))
+    bridge = TransformerBridge.boot_transformers(name, device="cpu")
+    why = al.alti_logit(bridge, messages, chat_options=one_view)
+
+    encoding = transformers.AutoProcessor.from_pretrained(name).apply_chat_template(
+        messages,
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs=one_view,
+    )
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    assert why.token_ids == encoding["input_ids"][0].tolist()
+    close(why.scores.sum() + why.mlp.sum() + why.bias, logits(model, encoding)[-1].max(), 1e-3)
