@@ -81,7 +81,8 @@ def evaluate_circuit(
         A `CircuitTest`.
 
     Raises:
-        AltiError: if the circuit is not of this model, or the objective is the same with no edges.
+        AltiError: if the circuit is not of this model or scores fewer edges than a fraction keeps,
+            or if the objective is the same with no edges.
 
     >>> clean = "When Mary and John went to the store, John gave a drink to"
     >>> pair = clean, clean.replace(", John", ", Mary"), " Mary", " John"
@@ -175,7 +176,7 @@ def _mean_run(task: Task) -> tuple[Tensor, list[Tensor]]:
 
 
 def _scores(graph: Graph, circuit: Any) -> Float[Tensor, "sender receiver"] | None:
-    """Read a circuit that has scores. None for a list."""
+    """Read a circuit's scores, with NaN for an edge that has none. None for a list."""
     if isinstance(circuit, os.PathLike) or (isinstance(circuit, str) and circuit.endswith(".json")):
         try:
             circuit = json.loads(Path(circuit).expanduser().read_bytes())["edges"]
@@ -184,7 +185,7 @@ def _scores(graph: Graph, circuit: Any) -> Float[Tensor, "sender receiver"] | No
                 f"{circuit} is no importances.json in MIB's format ({error!r})."
             ) from error
     if isinstance(circuit, Mapping):
-        scores = torch.zeros(graph.edges.shape, dtype=torch.float32, device="cpu")
+        scores = torch.full(graph.edges.shape, torch.nan, dtype=torch.float32, device="cpu")
         for edge, score in circuit.items():
             scores[graph.edge(edge)] = float(
                 score["score"] if isinstance(score, Mapping) else score
@@ -198,7 +199,7 @@ def _scores(graph: Graph, circuit: Any) -> Float[Tensor, "sender receiver"] | No
             f"The circuit's scores have shape {list(scores.shape)}, and this model's graph has "
             f"{list(graph.edges.shape)}. Use a circuit of this model."
         )
-    return scores.detach().cpu().float().nan_to_num(0)
+    return scores.detach().cpu().float()
 
 
 def _fractions(given: Any) -> list[float]:
@@ -210,13 +211,20 @@ def _fractions(given: Any) -> list[float]:
 
 
 def _top(graph: Graph, ranking: Tensor, fraction: float) -> Kept:
-    order = (
-        ranking.masked_fill(~graph.edges, -torch.inf)
-        .flatten()
-        .argsort(descending=True, stable=True)
-    )
+    """Keep this fraction of the edges, highest first. Refuse if too few have a score."""
+    is_scored, total = graph.edges & ~ranking.isnan(), int(graph.edges.sum())
+    count = int(fraction * total + 1e-9)
+    if count == total:
+        return without_dead_ends(graph, graph.edges)
+    if count > (scored := int(is_scored.sum())):
+        raise AltiError(
+            f"A fraction of {fraction:g} keeps {count:,} edges, and only {scored:,} have a score "
+            "to be ranked by. Give smaller fractions=, or the edges as a list, such as "
+            "[edge[:2] for edge in circuit.top()]."
+        )
+    order = ranking.where(is_scored, -torch.inf).flatten().argsort(descending=True, stable=True)
     kept = torch.zeros_like(graph.edges)
-    kept.view(-1)[order[: int(fraction * int(graph.edges.sum()) + 1e-9)]] = True
+    kept.view(-1)[order[:count]] = True
     return without_dead_ends(graph, kept)
 
 

@@ -106,6 +106,17 @@ def test_the_evaluator_is_the_naive_one(seed, ablate):
     close(test.values[0], logits[5] - logits[6], 1e-4)
 
 
+def test_edges_without_a_score_are_never_ranked():
+    model, chosen = tiny.hugging_face("llama"), [("embed", "MLP0"), ("MLP0", "logits")]
+    patched = al.circuit(model, *PAIRS, method="activation-patching", edges=chosen)
+    listed = al.evaluate_circuit(model, [edge[:2] for edge in patched.top()], *PAIRS)
+    for scores in (patched, {edge[:2]: edge.score for edge in patched.top()}):
+        with pytest.raises(al.AltiError, match="only 2 have a score"):
+            al.evaluate_circuit(model, scores, *PAIRS)
+        test = al.evaluate_circuit(model, scores, *PAIRS, fractions=[listed.fractions[0], 1])
+        close(test.faithfulness, torch.tensor([listed.faithfulness[0], 1]), 1e-4)
+
+
 def test_each_method_is_its_definition():
     model, pair = tiny.hugging_face("llama"), [side[0] for side in PAIRS]
     with torch.no_grad():
