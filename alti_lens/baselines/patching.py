@@ -41,7 +41,8 @@ class Contrast:
 def activation(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
     circuits: dict[int, Circuit] = {}
     n_heads = call.host.n_heads
-    for group, good, feed, asked, before in _pairs(call, contrasts):
+    for group, good, feed, asked in _pairs(call, contrasts):
+        before = _clean_activations(call, good, asked)
         (stream, *sites), bad = before, feed[call.last]
         owner = torch.full(bad.ids.shape, -1, device="cpu")
         for b, k in enumerate(group):
@@ -85,7 +86,8 @@ def attribution(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
     for that, so there the gradient is integrated along the line between the two embeddings.
     """
     circuits: dict[int, Circuit] = {}
-    for group, _, feed, asked, before in _pairs(call, contrasts):
+    for group, good, feed, asked in _pairs(call, contrasts):
+        before = _clean_activations(call, good, asked)
         (stream, *sites), live, slopes = before, *_with_slopes(call, feed, asked)
         heads = torch.zeros(
             len(group), call.host.n_layers, call.host.n_heads, device="cpu", dtype=torch.float32
@@ -109,7 +111,7 @@ def attribution(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
 def secants(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
     """Split the gap between the two runs among the tokens exactly, and give each head's part."""
     circuits: dict[int, Circuit] = {}
-    for group, good, feed, asked, _ in _pairs(call, contrasts):
+    for group, good, feed, asked in _pairs(call, contrasts):
         mode, runs = Secants(), []
         for given in (feed, {call.last: good}):
             with mode.on(call.host.inner or call.host.model):
@@ -152,15 +154,19 @@ def _with_slopes(
 
 def _pairs(
     call: Call, contrasts: Sequence[Contrast]
-) -> Iterator[tuple[list[int], Padded, Feed, list[Question], Activations]]:
+) -> Iterator[tuple[list[int], Padded, Feed, list[Question]]]:
+    """Give each batch's indices, its clean and corrupted rows, and the corrupted questions."""
     for group, clean in call.batches([c.question.example(call) for c in contrasts], Kept(0, 0)):
         asked = [replace(contrasts[k].question, row=contrasts[k].corrupted) for k in group]
         if call.host.hooks and clean[call.last].is_ragged:
             call.capture(clean, lambda _: None)  # This refuses hooks that would act on padding.
-        with torch.no_grad():
-            _, before = _activations(call, clean, asked)
-        before = {site: u.detach() for site, u in before.items()}
-        yield group, clean[call.last], {call.last: Padded.of([q.row for q in asked])}, asked, before
+        yield group, clean[call.last], {call.last: Padded.of([q.row for q in asked])}, asked
+
+
+@torch.no_grad()
+def _clean_activations(call: Call, clean: Padded, asked: list[Question]) -> Activations:
+    _, activations = _activations(call, {call.last: clean}, asked)
+    return {site: u.detach() for site, u in activations.items()}
 
 
 def _activations(
