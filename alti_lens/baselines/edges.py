@@ -37,8 +37,7 @@ class Pairs:
         return partial(trials.read, self.call, feed, self.asked)
 
     def values(self, activation: Tensor) -> Values:
-        comparable = trials.comparable(self.call, activation, self.asked)
-        return trials.objective(self.call, comparable, self.asked)
+        return trials.comparable_objective(self.call, self.asked, activation)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from ..host.capture.checks import tolerance
 from ..host.intercept.secants import Secants
 from ..results.grouping import Grouping
 from ..text.positions import Feed, Padded, Row
-from .trials import comparable, objective, path_points, read, secant, values
+from .trials import comparable_objective, path_points, read, secant, values
 
 Circuit = tuple[Float[Tensor, "layer head"], Float[Tensor, " group"]]
 # By site: the first block's input, and then each layer's heads.
@@ -117,7 +117,7 @@ def secants(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
             with mode.on(call.host.inner or call.host.model):
                 runs.append(_activations(call, given, asked))
         (start, before), (end, live) = runs
-        slope, gaps = secant(partial(_value, call, asked), end, start)
+        slope, gaps = secant(partial(comparable_objective, call, asked), end, start)
         slopes = torch.autograd.grad(end, list(live.values()), slope, materialize_grads=True)
         stream, *layers = (
             ((live[site] - before[site]).detach() * g).float().flatten(2).cpu()
@@ -137,17 +137,13 @@ def secants(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
     return in_order(circuits)
 
 
-def _value(call: Call, asked: list[Question], activation: Tensor) -> Tensor:
-    return objective(call, comparable(call, activation, asked), asked)
-
-
 @torch.enable_grad()
 def _with_slopes(
     call: Call, feed: Feed, asked: list[Question], start: Tensor | None = None
 ) -> tuple[Activations, Activations]:
     """Give a run's activations, and the objective's gradient at each."""
     activation, live = _activations(call, feed, asked, start)
-    total = _value(call, asked, activation).sum()
+    total = comparable_objective(call, asked, activation).sum()
     slopes = torch.autograd.grad(total, list(live.values()), materialize_grads=True)
     return {site: u.detach() for site, u in live.items()}, dict(zip(live, slopes, strict=True))
 

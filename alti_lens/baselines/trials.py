@@ -38,7 +38,7 @@ def objective(
     The value is the model's own, and the gradient leaves out the mean logit where the call does.
     """
     goals = [question.goal for question in asked]
-    if is_centred(call):
+    if call.centres_gradients:
         mean = activation.mean(-1, keepdim=True)
         activation = activation - (mean - mean.detach())
     if not callable(goals[0].metric):
@@ -47,19 +47,23 @@ def objective(
     return values[:, 0] + (slopes[:, 0] * (activation - activation.detach())).sum(-1)
 
 
-def is_centred(call: Call) -> bool:
-    return call.centres_logits and not call.paper
-
-
 def comparable(call: Call, activation: Tensor, asked: Sequence[Question]) -> Tensor:
     """Prepare logits to be compared with another run's, whose mean logit may be another."""
-    return centre(activation) if is_centred(call) and not asked[0].goal.metric else activation
+    is_centred = call.centres_gradients and not asked[0].goal.metric
+    return centre(activation) if is_centred else activation
+
+
+def comparable_objective(
+    call: Call, asked: Sequence[Question], activation: Float[Tensor, "batch width"]
+) -> Float[Tensor, " batch"]:
+    """Give each question's value in a form that can be subtracted from another run's."""
+    return objective(call, comparable(call, activation, asked), asked)
 
 
 def values(
     call: Call, feed: Feed, asked: Sequence[Question], **change: Any
 ) -> Float[Tensor, " batch"]:
-    return objective(call, comparable(call, read(call, feed, asked, **change), asked), asked)
+    return comparable_objective(call, asked, read(call, feed, asked, **change))
 
 
 @torch.no_grad()

@@ -161,6 +161,11 @@ class Call:
         return bool(self.invariant) if self.paper else self.competes
 
     @property
+    def centres_gradients(self) -> bool:
+        """Tell whether gradients and changes leave out the mean logit. The papers' never do."""
+        return self.centres_logits and not self.paper
+
+    @property
     def competes(self) -> bool:
         """Tell whether the model's outputs at one position share a softmax."""
         host = self.host

@@ -331,8 +331,8 @@ def _answered(call: Call, head: Readout, asked: list[Question]) -> list[Sequence
 def _objective(call: Call, head: Readout, goals: list[Sequence[Goal]]) -> Objective:
     if any(line[0].metric for line in goals):
         values, slopes = linearised(head.logits, [list(line) for line in goals])
-        is_centred = call.centres_logits and not call.paper
-        return objectives.of_metrics(head, values, centre(slopes) if is_centred else slopes)
+        slopes = centre(slopes) if call.centres_gradients else slopes
+        return objectives.of_metrics(head, values, slopes)
     terms = [[goal.terms for goal in line] for line in goals]
     shape = len(terms), max(map(len, terms)), max(len(one) for line in terms for one in line)
     ids, weights = (
