@@ -14,7 +14,6 @@ from ..calls.questions import Question
 from ..errors import AltiError
 from ..host.adapters import Host
 from ..host.capture.checks import tolerance
-from ..host.intercept.hooks import intercept
 from ..host.interventions import outputs
 from ..host.interventions.frozen import Frozen
 from ..methods import value_support as by_values
@@ -102,8 +101,8 @@ def _slopes_at_heads(
     heads: list[Tensor] = []
     sites = (f"{layer.block}.{layer.attention[0].z}" for layer in call.host.layers())
     with _from_inputs(call.host, Frozen()) as streams, ExitStack() as hooks:
-        for path, _, part in (site.partition(":") for site in dict.fromkeys(sites)):
-            hooks.enter_context(intercept(call.host.find(path), part, heads.append))
+        for site in dict.fromkeys(sites):
+            hooks.enter_context(call.host.intercept(site, heads.append))
         activation = trials.read(call, feed, asked)
     total = trials.objective(call, activation, asked).sum()
     first, *slopes = torch.autograd.grad(total, [*streams, *heads], materialize_grads=True)
@@ -134,8 +133,8 @@ def _from_inputs(host: Host, mode: Frozen) -> Iterator[list[Tensor]]:
 
     with host.running(), mode.on(host), ExitStack() as hooks:
         for k, stack in enumerate(host.wiring.stacks):
-            path, _, part = f"{host.layers(stack)[0].block}.{stack.input}".partition(":")
-            hooks.enter_context(intercept(host.find(path), part, partial(start, k), first=True))
+            site = f"{host.layers(stack)[0].block}.{stack.input}"
+            hooks.enter_context(host.intercept(site, partial(start, k), first=True))
         yield streams
 
 

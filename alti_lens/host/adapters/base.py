@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ... import compat
 from ...errors import AltiError
 from ...text.positions import Feed
 from ...text.vocabulary import Conventions, Vocabulary
-from ..intercept.hooks import survey
+from ..intercept.hooks import Change, intercept, survey
 from ..structure import families, remembered, weights
 from ..structure.places import Place
 from ..structure.tasks import LANGUAGE_MODELLING
@@ -73,6 +74,11 @@ class Host(ABC):
                 return None
             module = compat.uncompiled(module)
         return module
+
+    def intercept(self, site: str, change: Change, first: bool = False) -> RemovableHandle:
+        """Put a hook at a site: a module's path, with ":in" after it for the module's input."""
+        path, _, part = site.partition(":")
+        return intercept(self.find(path), part, change, first)
 
     def layers(self, stack: StackWiring | None = None) -> Sequence[StackWiring]:
         """Give each layer's own wiring; by default of the stack that makes the logits."""

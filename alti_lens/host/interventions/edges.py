@@ -22,7 +22,7 @@ from ...trace import Stream
 from ...trace.graph import Graph, Outputs, Reading
 from ..adapters import Host
 from ..capture import checks
-from ..intercept.hooks import Change, intercept
+from ..intercept.hooks import Change
 from ..intercept.operators import leaves, map_leaves
 from ..intercept.stopping import EarlyStop
 from ..structure.places import Place
@@ -100,11 +100,8 @@ class SplitModel:
 
     def _tap(self, site: str, change: Change, always: bool = False) -> AbstractContextManager[Any]:
         """Put a hook at a site. Unless `always`, it sleeps while a block is run again."""
-        path, _, part = site.partition(":")
-        return intercept(
-            self.host.find(path),
-            part,
-            lambda u: None if self._is_rerun and not always else change(u),
+        return self.host.intercept(
+            site, lambda u: None if self._is_rerun and not always else change(u)
         )
 
     def _before(self, block: Any, act: Callable[[Tensor, Callable[[Tensor], Any]], Any]) -> Any:

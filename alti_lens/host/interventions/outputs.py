@@ -61,8 +61,7 @@ def activation(
     with host.running(), ExitStack() as hooks, stop:
         hooks.enter_context(intercept(host.embedding, "", on_embedding))
         for site, change in sites:
-            path, _, part = site.partition(":")
-            hooks.enter_context(intercept(host.find(path), part, change))
+            hooks.enter_context(host.intercept(site, change))
         if any(p is not None for p in unseen):
             values = host.forward_hiding(feed, padded.marks(unseen))
         else:

@@ -12,7 +12,7 @@ from ...errors import AltiError
 from ...text.positions import Feed
 from ..adapters.base import Host
 from ..intercept import operators
-from ..intercept.hooks import Change, intercept
+from ..intercept.hooks import Change
 from ..intercept.linear import HeldLinear
 from ..intercept.rules import PRODUCTS
 from ..intercept.stopping import EarlyStop
@@ -71,8 +71,7 @@ def score_and_directions(
         sites: list[tuple[str, Change]] = [(own.site(own.wiring.input), begin)]
         sites += [(projection.site, show) for projection in own.projections[:2]]
         for site, change in sites:
-            path, _, part = site.partition(":")
-            hooks.enter_context(intercept(host.find(path), part, change))
+            hooks.enter_context(host.intercept(site, change))
         host.forward(feed)
         raise refusal(host, "its attention uses no softmax of torch's")
     scores = mode.scores.reshape(host.n_heads, *mode.scores.shape[-2:])[
