@@ -163,10 +163,10 @@ def patched(pairs: Pairs, edges: Sequence[tuple[int, int]]) -> Effects:
     scores = torch.zeros(
         len(pairs.asked), *graph.edges.shape, dtype=torch.float32, device="cpu"
     ).masked_fill_(graph.edges, torch.nan)
-    for (k,) in pairs.call.track([[k] for k in range(len(edges))], "patching"):
+    for sender, receiver in pairs.call.one_by_one(edges, "patching"):
         kept = graph.edges.clone()
-        kept[edges[k]] = False
-        scores[:, edges[k][0], edges[k][1]] = test.whole - test.value(kept)
+        kept[sender, receiver] = False
+        scores[:, sender, receiver] = test.whole - test.value(kept)
     return Effects(scores, test.whole - test.value(torch.zeros_like(graph.edges)))
 
 

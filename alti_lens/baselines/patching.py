@@ -53,8 +53,7 @@ def activation(call: Call, contrasts: Sequence[Contrast]) -> list[Circuit]:
         patches = [(site, (heads == head)[None, None]) for site in sites for head in heads]
         patches += [(stream, (owner == index)[..., None]) for index in differing]
         baseline, gains = values(call, feed, asked), []
-        for (k,) in call.track([[k] for k in range(len(patches))], "patching"):
-            site, chosen = patches[k]
+        for site, chosen in call.one_by_one(patches, "patching"):
             changes = {site: partial(_restored, before[site], chosen, bad.ids.shape)}
             gains.append((values(call, feed, asked, changes=changes) - baseline).cpu())
         by_head = torch.zeros(

@@ -93,7 +93,7 @@ class Deleting:
         """Run a trial for each set of positions. A deleted token of the answer loses nothing."""
         case, start = self.case, len(self.case.prompt.ids)
         lost = self.logprob.new_zeros(len(positions), len(case.answer))
-        for (trial,) in self.call.track([[k] for k in range(len(positions))], "deleting"):
+        for trial in self.call.one_by_one(range(len(positions)), "deleting"):
             gone = set(positions[trial])
             if gone.issuperset(range(start)):
                 gone.remove(0)  # The answer has to follow something.

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Float
@@ -29,6 +29,7 @@ from . import memory
 
 # One example: a row for each of the model's stacks.
 Example = dict[str, Row]
+T = TypeVar("T")
 
 
 @dataclass
@@ -224,6 +225,11 @@ class Call:
             for group in groups:
                 yield group
                 bar.update(len(group))
+
+    def one_by_one(self, items: Sequence[T], doing: str) -> Iterator[T]:
+        """Give the items in turn, under a progress bar."""
+        for (k,) in self.track([[k] for k in range(len(items))], doing):
+            yield items[k]
 
     def _pad(self, rows: list[Row]) -> Padded:
         if self.cache is not None:

@@ -70,7 +70,7 @@ def pointing(
     call.vocabulary.choose(None, chat_options)
     hits: dict[str, list[tuple[float, float]]] = defaultdict(list)
     skipped: Counter[str] = Counter()
-    for (k,) in replace(call, progress=progress).track([[k] for k in range(limit)], "pointing"):
+    for k in replace(call, progress=progress).one_by_one(range(limit), "pointing"):
         scene = scenes.scene(seed + k)
         row = inputs.one(call.vocabulary, [chats.asking(scene.question, [scene.picture])])
         said = generate(call.host, [row], _ANSWER_TOKENS, None)[0].ids

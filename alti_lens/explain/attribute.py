@@ -198,8 +198,8 @@ def score(call: Call, asked: Sequence[Question], method: Chosen) -> list[Tensor]
 
 def _fields(call: Call, asked: Sequence[Question], method: Chosen) -> list[dict[str, Any]]:
     if callable(method):
-        rows = call.track([[k] for k in range(len(asked))], name(method))
-        return [{"scores": _theirs(call, asked[k], method)} for (k,) in rows]
+        each = call.one_by_one(asked, name(method))
+        return [{"scores": _theirs(call, question, method)} for question in each]
     tokens = METHODS[method].tokens
     assert tokens is not None
     return [one if isinstance(one, dict) else {"scores": one} for one in tokens(call, asked)]

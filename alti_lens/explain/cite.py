@@ -87,8 +87,8 @@ def cite(
     call.require_one_row_under_hooks(len(items), "Rows are cited one at a time")
     lines = questions.per_row(items, single, answer=answer, incorrect=incorrect)
     results, each_sources = [], _for_each_row(sources, len(items))
-    for (k,) in call.track([[k] for k in range(len(items))], "citing"):
-        prepare = partial(citing.prepare, limit=max_new_tokens, prepend_bos=prepend_bos)
+    prepare = partial(citing.prepare, limit=max_new_tokens, prepend_bos=prepend_bos)
+    for k in call.one_by_one(range(len(items)), "citing"):
         case = prepare(call, items[k], lines[k]["answer"], each_sources[k])
         cited = explain(call, case, method, trials)
         if (other := lines[k]["incorrect"]) is not None:
