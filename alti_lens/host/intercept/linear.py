@@ -8,13 +8,11 @@ way back, so the split can be checked.
 
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...trace import centre
 from ..intercept import operators
-from .rules import PRODUCTS, GradientRules, is_live, with_gradient
+from .rules import PRODUCTS, GradientRules, frozen_norm, is_live, with_gradient
 
 # By name, which a function, its method and its operator share.
 _CONSTANT = {
@@ -102,19 +100,11 @@ class HeldLinear(GradientRules):
         return output
 
     def _norm(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-        centres = operators.parse(func).name == "layer_norm"
-        names = ("normalized_shape", "weight", *["bias"] * centres, "eps")
-        given = dict(zip(names, args[1:], strict=False)) | kwargs
-        u = args[0].detach().float()
-        eps = given.get("eps") or (1e-5 if centres else torch.finfo(args[0].dtype).eps)
-        sigma = ((centre(u) if centres else u).square().mean(-1, keepdim=True) + eps).sqrt()
-
-        def pull(g: Tensor) -> Tensor:
-            w = g.float() if given.get("weight") is None else g.float() * given["weight"]
-            return ((centre(w) if centres else w) / sigma).to(args[0].dtype)
-
-        output = with_gradient(args[0], func(args[0].detach(), *args[1:], **kwargs), pull)
-        self._count(output, given.get("bias"))
+        x = args[0].detach()
+        norm = frozen_norm(func, args, kwargs, x.float())
+        value = func(x, *args[1:], **kwargs)
+        output = with_gradient(args[0], value, lambda g: norm.pull(g.float()).to(args[0].dtype))
+        self._count(output, norm.bias)
         return output
 
     def _attention(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ... import compat
+from ...trace import FrozenNorm, centre
 from . import operators
 from .hooks import intercept
 
@@ -36,6 +37,16 @@ def with_gradient(source: Tensor, value: Tensor, pull: Any) -> Tensor:
 
 def is_live(u: Any) -> bool:
     return isinstance(u, Tensor) and u.requires_grad
+
+
+def frozen_norm(func: Any, args: list[Any], kwargs: dict[str, Any], u: Tensor) -> FrozenNorm:
+    """Read a call of torch's `layer_norm` or `rms_norm`, and hold it at its scale for `u`."""
+    centres = operators.parse(func).name == "layer_norm"
+    names = ("normalized_shape", "weight", *(["bias"] if centres else []), "eps")
+    given = dict(zip(names, args[1:], strict=False)) | kwargs
+    eps = given.get("eps") or (1e-5 if centres else torch.finfo(args[0].dtype).eps)
+    sigma = ((centre(u) if centres else u).square().mean(-1, keepdim=True) + eps).sqrt()
+    return FrozenNorm(centres, given.get("weight"), given.get("bias"), sigma)
 
 
 class GradientRules(TorchFunctionMode):

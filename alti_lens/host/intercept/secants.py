@@ -15,15 +15,14 @@ records its operands, and the second builds the graph.
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import AltiError
-from ...trace import FrozenNorm, centre
 from . import operators
-from .rules import PRODUCTS, GradientRules, gelus_as_wholes, is_live, with_gradient
+from .rules import PRODUCTS, GradientRules, frozen_norm, gelus_as_wholes, is_live, with_gradient
 
 _ELEMENTWISE = {
     *("gelu", "silu", "relu", "leaky_relu", "mish", "elu", "tanh", "sigmoid", "softplus", "erf"),
@@ -113,18 +112,11 @@ class Secants(GradientRules):
         x, value = args[0], func(args[0].detach(), *args[1:], **kwargs)
         if (other := self._other(x)) is None:
             return value.requires_grad_().clone()
-        centres = operators.parse(func).name == "layer_norm"
-        names = ("normalized_shape", "weight", *(["bias"] if centres else []), "eps")
-        given = dict(zip(names, args[1:], strict=False)) | kwargs
-        eps = given.get("eps") or (1e-5 if centres else torch.finfo(x.dtype).eps)
         now, then = x.detach().float(), other[0].float()
-        own, others = (
-            ((centre(u) if centres else u).square().mean(-1, keepdim=True) + eps).sqrt()
-            for u in (now, then)
-        )
-        norm = FrozenNorm(centres, given.get("weight"), sigma=own)
+        norm, other_norm = (frozen_norm(func, args, kwargs, u) for u in (now, then))
+        sigma = cast(Tensor, other_norm.sigma)
         return with_gradient(
-            x, value, lambda g: norm.pull_between(g.float(), now, then, others).to(g)
+            x, value, lambda g: norm.pull_between(g.float(), now, then, sigma).to(g)
         )
 
     def _softmax(self, scores: Tensor, pattern: Tensor) -> Tensor:
