@@ -22,12 +22,18 @@ def ask(
     call: Call,
     clean: Any,
     corrupted: Any,
-    answers: dict[str, Any],
-    aim: tuple[Any, Any, str | None],
+    answer_tokens: Any,
+    incorrect_tokens: Any,
+    *,
+    pos: Any,
+    direction: Any,
+    metric: Any,
+    at: str | None,
     prepend_bos: bool | None,
     attention_mask: Any,
 ) -> tuple[list[Question], list[Row]]:
-    """Give each clean row's question, and its twin. `aim` is `direction`, `metric` and `at`."""
+    """Give each clean row's question, and its corrupted twin. The arguments are `al.circuit`'s."""
+    answers = questions.answers(answer_tokens, incorrect_tokens, pos)
     rows, _ = call.encode(clean, prepend_bos, attention_mask, what="clean input")
     _refuse_pictures(rows)
     twins = rows
@@ -35,7 +41,7 @@ def ask(
         twins, _ = call.encode(corrupted, prepend_bos, attention_mask, what="corrupted input")
         _refuse_pictures(twins)
         _check_twins(rows, twins)
-    given = answers | {"metric": metrics.resolve(call, *aim, len(rows))}
+    given = answers | {"metric": metrics.resolve(call, direction, metric, at, len(rows))}
     asked = [questions.ask(call, **line) for line in questions.per_row(rows, False, **given)]
     if any(question.many or question.wholes or question.second for question in asked):
         raise AltiError("Each prompt must be one text, with one position to explain. Give pos=.")

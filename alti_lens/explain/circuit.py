@@ -96,9 +96,20 @@ def circuit(
         raise AltiError('edges= is for method="activation-patching". The others score all edges.')
     call = Call(adapt(model, tokenizer), batch_tokens=batch_tokens, progress=progress)
     call.vocabulary.choose(None, chat_options)
-    answers = questions.answers(answer_tokens, incorrect_tokens, pos)
-    given = answers, (direction, metric, at), prepend_bos, attention_mask
-    task = Task.of(call, clean, corrupted, *given)
+    asked, twins = pairs.ask(
+        call,
+        clean,
+        corrupted,
+        answer_tokens,
+        incorrect_tokens,
+        pos=pos,
+        direction=direction,
+        metric=metric,
+        at=at,
+        prepend_bos=prepend_bos,
+        attention_mask=attention_mask,
+    )
+    task = Task.of(call, asked, None if corrupted is None else twins)
     groups = pairs.groups(call, [question.row for question in task.asked], spans, str_tokens)
     if method == "activation-patching":
         chosen = (
@@ -127,20 +138,12 @@ class Task:
     twins: list[Row]
 
     @classmethod
-    def of(
-        cls, call: Call, clean: Any, corrupted: Any, *given: Any, pairs_off: bool = True
-    ) -> "Task":
-        """Read the user's rows. Unless `pairs_off`, they need no corrupted twins."""
-        asked, twins = pairs.ask(call, clean, corrupted, *given)
+    def of(cls, call: Call, asked: list[Question], twins: list[Row] | None) -> "Task":
+        """Split the model, and fill in open answers. Without `twins`, other rows stand in."""
         sample = {call.last: Padded.of([Row(asked[0].row.ids[:4])])}
         model = SplitModel(call.host, call.place, call.attended, sample)
         asked = trials.with_answers(call, asked)
-        return cls(
-            call,
-            model,
-            asked,
-            pairs.other_rows(asked) if corrupted is None and pairs_off else twins,
-        )
+        return cls(call, model, asked, pairs.other_rows(asked) if twins is None else twins)
 
     def batches(self, doing: str) -> Iterator[tuple[list[int], by_edge.Pairs]]:
         """Give a few pairs at a time, so that memory does not grow with the rows."""

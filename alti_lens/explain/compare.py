@@ -107,10 +107,14 @@ def compare(
         call,
         clean,
         corrupted,
-        questions.answers(answer_tokens, incorrect_tokens, pos),
-        (direction, metric, at),
-        prepend_bos,
-        attention_mask,
+        answer_tokens,
+        incorrect_tokens,
+        pos=pos,
+        direction=direction,
+        metric=metric,
+        at=at,
+        prepend_bos=prepend_bos,
+        attention_mask=attention_mask,
     )
     rows = [question.row for question in asked]
     groups = pairs.groups(call, rows, spans, str_tokens)

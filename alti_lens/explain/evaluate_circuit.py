@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ..baselines.edges import Ablation
-from ..calls import questions
+from ..calls import pairs
 from ..calls.call import Call
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
@@ -92,9 +92,21 @@ def evaluate_circuit(
     ablate = check_choice("ablate", ablate, ("counterfactual", "mean", "zero"))  # type: ignore[assignment]
     call = Call(adapt(model, tokenizer), batch_tokens=batch_tokens, progress=progress)
     call.vocabulary.choose(None, chat_options)
-    answers = questions.answers(answer_tokens, incorrect_tokens, pos)
-    given = answers, (direction, metric, at), prepend_bos, attention_mask
-    task = Task.of(call, clean, corrupted, *given, pairs_off=ablate == "counterfactual")
+    asked, twins = pairs.ask(
+        call,
+        clean,
+        corrupted,
+        answer_tokens,
+        incorrect_tokens,
+        pos=pos,
+        direction=direction,
+        metric=metric,
+        at=at,
+        prepend_bos=prepend_bos,
+        attention_mask=attention_mask,
+    )
+    needs_stand_ins = corrupted is None and ablate == "counterfactual"
+    task = Task.of(call, asked, None if needs_stand_ins else twins)
     graph, scores = task.model.graph, _scores(task.model.graph, circuit)
     if scores is None:
         if fractions is not None:
