@@ -288,6 +288,11 @@ class Citations(Result):
             unit,
         )
 
+    def _footnotes(self, statement: int) -> list[Cited]:
+        """Give the few sources that a statement rests on most, without any minor ones."""
+        ranked = self.top(_FOOTNOTES, statement)
+        return [one for one in ranked if one.score > _MINOR * ranked[0].score > 0]
+
     def _source_labels(self) -> list[str]:
         """Number the sources as footnotes, each with its file's name."""
         labels = []
@@ -305,8 +310,7 @@ class Citations(Result):
     def _view_sources(self) -> list[Panel]:
         lines = []
         for k, statement in enumerate(self._statements):
-            ranked = self.top(_FOOTNOTES, k)
-            cited = (one for one in ranked if one.score > _MINOR * ranked[0].score > 0)
+            cited = self._footnotes(k)
             lines.append(f"{statement} {''.join(f'[{one.position}]' for one in cited)}".strip())
         support = "Each statement's support: what it loses, for each token, without its sources."
         lost = f"What the answer loses without each source, by {self.method}."

@@ -207,9 +207,8 @@ def _diagram(axes: Any, diagram: Diagram) -> None:
         paths = [line.points for line in chosen]
         axes.add_collection(LineCollection(paths, colors=of_kind(kind), capstyle="round", **look))
         axes.plot([], [], color=of_kind(kind), label=kind)
-    names = [(at, name) for k, at, name in diagram.marks() if k < len(lines)]
     card = {"facecolor": "white", "edgecolor": "#b0b0b0", "pad": 1, "linewidth": 0.4}
-    for at, name in [*names, *((at, name) for name, at in diagram.nodes.items())]:
+    for at, name in diagram.names():
         axes.text(*at, name, ha="center", va="center", bbox=card, **style(6))
     axes.set(xlim=diagram.across[:2], ylim=diagram.up[:2])
     columns, rows = diagram.across[2], diagram.up[2]

@@ -120,13 +120,14 @@ class Diagram:
                 placed.append((k, (x, y), line.mark))
         return placed
 
-    @property
-    def nodes(self) -> dict[str, Point]:
-        return {
-            name: at
-            for line in self.lines[: self.shown]
-            for name, at in zip(line.ends, line.points, strict=False)
+    def names(self) -> list[tuple[Point, str]]:
+        """Give the names that a still picture writes: on the shown lines, and at their ends."""
+        lines = self.lines[: self.shown]
+        ends = {
+            name: at for line in lines for name, at in zip(line.ends, line.points, strict=False)
         }
+        marks = [(at, name) for k, at, name in self.marks() if k < len(lines)]
+        return [*marks, *((at, name) for name, at in ends.items())]
 
 
 @dataclass(frozen=True)

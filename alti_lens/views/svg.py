@@ -324,8 +324,7 @@ def _diagram(diagram: Diagram) -> Drawing:
             f'<path d="M{path}" fill="none" stroke="{of_kind(line.kind)}" stroke-linecap="round" '
             f'stroke-width="{thickness(line):.1f}"{dashes}><title>{escape(hover)}</title></path>'
         )
-    names = [(at, name) for k, at, name in diagram.marks() if k < len(lines)]
-    for at, name in [*names, *((at, name) for name, at in diagram.nodes.items())]:
+    for at, name in diagram.names():
         x, y = point(*at)
         body.append(_box(x - 2.9 * len(name), y - 6, 5.8 * len(name), 12, PAPER, name))
         body.append(_text(x, y + 3, name, 'font-size="9" text-anchor="middle"'))

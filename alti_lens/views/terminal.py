@@ -11,7 +11,6 @@ from .colours import ink
 from .panels import Bars, Heatmap, Picture, Strip
 
 _ROWS, _BAR = 24, 20
-_CITED, _MINOR = 3, 0.1  # the most sources of a statement, and the least part of its best score
 
 
 def show(picture: Picture, console: Console) -> None:
@@ -68,11 +67,9 @@ def show_citations(cited: Any, console: Console) -> None:
         support = f"  support {cited.support[k]:.2f}"
         console.print(Text.assemble((_line(statement), "bold"), (support, "dim")))
         table = Table(Column(justify="right"), "", "", box=None, show_header=False)
-        ranked = cited.top(_CITED, k)
-        for one in ranked:
-            if one.score > _MINOR * ranked[0].score > 0:
-                score = f"{one.score:.2f}" if one.measured else f"{one.score:.2f} (estimate)"
-                table.add_row(score, Text(f"[{_line(one.name)}]"), Text(_line(one.source)))
+        for one in cited._footnotes(k):
+            score = f"{one.score:.2f}" if one.measured else f"{one.score:.2f} (estimate)"
+            table.add_row(score, Text(f"[{_line(one.name)}]"), Text(_line(one.source)))
         console.print(table if table.row_count else "  No source raises it.", end="\n\n")
     console.print(Text(cited._caption(), "dim"))
 
