@@ -177,7 +177,7 @@ class Ablation:
     def __init__(self, pairs: Pairs, outputs: Outputs, streams: Sequence[Stream]) -> None:
         self.pairs, self.outputs, self.streams = pairs, outputs, streams
         clean = pairs.model.record(pairs.reader(pairs.clean))
-        pairs.model.readings(clean)
+        pairs.model.readings(clean)  # This finds each layer's norm, which `value` needs.
         self.whole = pairs.values(clean.activation).cpu()
 
     @classmethod

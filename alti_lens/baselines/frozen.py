@@ -121,7 +121,7 @@ def attnlrp_of_answer(call: Call, feed: Feed, answer: list[int], groups: Groups)
 
 @contextmanager
 def _from_inputs(host: Host, mode: Frozen) -> Iterator[list[Tensor]]:
-    """Go round a forward pass, and collect each stack's input, where the graph starts."""
+    """Wrap a forward pass, and collect each stack's input, where the gradients end."""
     host.require_attention("a model held linear", "alti-logit or integrated-gradients-signed")
     streams: list[Tensor] = []
 

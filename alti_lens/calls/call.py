@@ -39,9 +39,9 @@ class Call:
     host: Host
     _: KW_ONLY
     measure: Measure = "l1"
-    paper: bool = False  # Whether to keep the books as the papers do.
+    paper: bool = False  # Whether tokens also get the constants and the sink, as in the papers.
     invariant: bool | None = None  # None until `for_shares` or `for_logits` has chosen.
-    # Whether it finishes a run of format 2, which kept the papers' books on any weights and BOS.
+    # Whether it finishes a run of format 2, which used the papers' form on any weights and BOS.
     resumes: bool = False
     cache: Any = None
     rows_alone: bool = False  # Whether, under hooks, each row gets a pass of its own.

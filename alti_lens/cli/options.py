@@ -14,17 +14,21 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VERBS = ("alti", "alti-logit", "alti-plus")
 # Those of `al.attribute`. They are listed here, so that `--help` need not import torch.
 ATTRIBUTIONS = (
-    *(
-        "best",
-        "value-support",
-        "alti-logit-support",
-        "logit",
-        "l2-norm",
-        "attention-rollout",
-        "gradient-norm",
-    ),
-    *("gradient-x-input", "integrated-gradients", "integrated-gradients-signed", "frozen-linear"),
-    *("attnlrp", "erasure", "erasure-zero", "random"),
+    "best",
+    "value-support",
+    "alti-logit-support",
+    "logit",
+    "l2-norm",
+    "attention-rollout",
+    "gradient-norm",
+    "gradient-x-input",
+    "integrated-gradients",
+    "integrated-gradients-signed",
+    "frozen-linear",
+    "attnlrp",
+    "erasure",
+    "erasure-zero",
+    "random",
 )
 _ENDINGS = (".svg", ".html", ".png", ".pdf", ".csv", ".safetensors")
 

@@ -44,7 +44,7 @@ class Subset:
 
 
 def begin(model: Any, paper: bool = True) -> Call:
-    """Start a call that keeps the papers' books, unless the weights have been processed."""
+    """Start a call in the papers' form, unless the weights have been processed."""
     call = Call(adapt(loaded(model)))
     if call.harmful_processing():
         return replace(call, invariant=True)

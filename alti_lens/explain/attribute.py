@@ -83,7 +83,7 @@ def attribute(
         chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
         attention_mask: 1 for each real token of padded ids.
         token_type_ids: the segment of each of an encoder's ids.
-        paper: keep the books as the papers do: raw weights and logits, the sink left in the first
+        paper: use the papers' form: raw weights and logits, the sink left in the first
             token, and no BOS unless you ask for one.
         tokenizer: for a model that does not hold its own.
         steps: the points on the path of integrated gradients.

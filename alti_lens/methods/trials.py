@@ -85,6 +85,6 @@ def _split(sources: list[int], count: int) -> list[list[int]]:
 
 
 def _within(estimates: ByGroup, statements: Sequence[list[int]]) -> ByGroup:
-    """Scale down any estimate that is larger than its group was measured to be."""
+    """Cap the estimates of a group at `_MATTERS`, which its trial has shown it to be under."""
     largest = torch.stack([estimates[rows].sum(0).abs() for rows in statements]).amax(0)
     return estimates * (_MATTERS / largest).clamp_max(1)

@@ -112,8 +112,9 @@ class Host(ABC):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Go round a pass: one thread at a time, and no compiled code, which would skip
-        new hooks.
+        """Wrap a pass: admit one thread at a time, and switch off compiled code.
+
+        Compiled code would skip our hooks.
         """
         if self.survey.checkpoints and torch.is_grad_enabled():
             raise AltiError(

@@ -114,7 +114,7 @@ class HuggingFace(Host):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Go round a pass. Flash and flex attention cannot be watched, so torch's own stands in."""
+        """Wrap a pass. Flash and flex attention cannot be watched, so torch's own stands in."""
         with super().running(), ExitStack() as stack:
             if re.search("flash|flex", compat.attention_implementation(self.config)):
                 is_capped = self.setting("attn_logit_softcapping")

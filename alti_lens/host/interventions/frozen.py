@@ -22,7 +22,7 @@ class Frozen(HeldLinear):
 
     @contextmanager
     def on(self, host: Host) -> Iterator[None]:
-        """Go round a forward pass.
+        """Hold the model linear during the forward pass inside.
 
         The user's hooks meet plain tensors, and count as their edits.
         """

@@ -59,7 +59,7 @@ def bars(wanted: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def loading(name: str, progress: bool = True) -> Iterator[None]:
-    """Go round loading: keep its messages off standard output, and explain its errors."""
+    """Wrap a model's loading: keep its messages off standard output, and explain its errors."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()

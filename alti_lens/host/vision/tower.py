@@ -182,7 +182,7 @@ class Tower:
 
     @contextmanager
     def showing(self, padded: Padded) -> Iterator[dict[str, Tensor]]:
-        """Go round a pass or a generation, and give the further arguments that the model needs."""
+        """Show the pictures to the pass or generation inside, and give its further arguments."""
         ids, sights, device = padded.ids, padded.sights, self.host.device
         is_seen = ids == self.token_id
         if int(is_seen.sum()) != sum(len(sight.features) for sight in sights):
