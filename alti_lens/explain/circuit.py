@@ -140,8 +140,7 @@ class Task:
     @classmethod
     def of(cls, call: Call, asked: list[Question], twins: list[Row] | None) -> "Task":
         """Split the model, and fill in open answers. Without `twins`, other rows stand in."""
-        sample = {call.last: Padded.of([Row(asked[0].row.ids[:4])])}
-        model = SplitModel(call.host, call.place, call.attended, sample)
+        model = SplitModel(call.host, call.place, call.attended)
         asked = trials.with_answers(call, asked)
         return cls(call, model, asked, pairs.other_rows(asked) if twins is None else twins)
 

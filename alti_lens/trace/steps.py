@@ -81,6 +81,19 @@ class AttentionStep(SumStep):
     """The only step in which one position reads another."""
 
     attention: Attention
+    # In a parallel block, the output of the MLP, which read `residual`. The next step adds it.
+    parallel_mlp: Stream | None = None
+
+    def with_parallel_mlp(self) -> "AttentionStep":
+        """Return the step with a parallel MLP's output counted as a part of the residual."""
+        if self.parallel_mlp is None:
+            return self
+        return replace(
+            self,
+            residual=self.residual + self.parallel_mlp,
+            output=self.output + self.parallel_mlp,
+            parallel_mlp=None,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from tiny import close
 from torch.overrides import TorchFunctionMode
 
 import alti_lens as al
+from alti_lens.host.adapters import adapt
 
 TOKENS = architectures.ROWS[0]
 POST_NORM_OPT = {"do_layer_norm_before": False, "word_embed_proj_dim": 16}
@@ -254,3 +255,10 @@ def test_half_precision_and_long_inputs():
     close(tiny.total(why), tiny.logits(model, tokens, use_cache=False)[-1, 5], 1e-3)
     short = al.alti_logit(model, TOKENS, 5, paper=True)
     close(al.alti_logit(model.bfloat16(), TOKENS, 5, paper=True).scores, short.scores, 0.1)
+
+
+@tiny.every(tiny.DECODERS)
+def test_parallel_blocks_are_told_from_serial_ones(make, family):
+    layers = adapt(make(family)).layers()
+    is_parallel = family in ("pythia", "gptj", "phi", "falcon", "cohere")
+    assert [layer.has_parallel_mlp for layer in layers] == [is_parallel] * tiny.LAYERS

@@ -54,9 +54,10 @@ class Bridge(HuggingFace):
 
         def parts(layer: StackWiring, block: str) -> list[Any]:
             names = layer.mlp, layer.attention[0].out, layer.attention[0].branch_norm
-            return [
+            modules = [
                 name and self.find(f"{block}.{name.removesuffix('.hook_out')}") for name in names
             ]
+            return [*modules, layer.has_parallel_mlp]
 
         layers = enumerate(discovered.stacks[0].layers)
         return all(parts(layer, layer.block) == parts(usual, f"blocks.{k}") for k, layer in layers)

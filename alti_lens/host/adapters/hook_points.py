@@ -30,7 +30,9 @@ def wiring_from(host: Host, table: dict[str, Wiring]) -> Wiring:
     (stack,) = row.stacks
     mlp = None if getattr(host.model.cfg, "attn_only", False) else stack.mlp
     final_norm = stack.final_norm if host.find("ln_final") else None
-    return replace(row, stacks=(replace(stack, mlp=mlp, final_norm=final_norm),))
+    is_parallel = bool(mlp and getattr(host.model.cfg, "parallel_attn_mlp", False))
+    stack = replace(stack, mlp=mlp, final_norm=final_norm, has_parallel_mlp=is_parallel)
+    return replace(row, stacks=(stack,))
 
 
 def value_bias(host: Host, block: str, wiring: AttentionWiring) -> Tensor | None:

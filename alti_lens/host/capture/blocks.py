@@ -36,6 +36,11 @@ def sites(host: Host, stack: StackWiring) -> Iterator[str]:
     yield from scale_sites(host, *(f"{block}.{norm}" for norm in scaled if norm))
 
 
+def _beside(step: Step, mlp_output: Stream | None) -> Step:
+    """Tell an attention step what the MLP beside it adds."""
+    return replace(step, parallel_mlp=mlp_output) if isinstance(step, AttentionStep) else step
+
+
 @dataclass
 class BlockReader:
     host: Host
@@ -65,10 +70,12 @@ class BlockReader:
         steps, stream = self.edited(self.start, stream=True)
         if not self.stack.attention:
             steps.append(self.step(AttentionStep, stream, stream, attention=heads.idle(stream)))
-        for wiring in self.stack.attention[: 1 if self.stack.is_parallel else None]:
+        for wiring in self.stack.attention[: 1 if self.stack.has_parallel_mixers else None]:
             if not whole and self.seen.get(f"{self.block}.{wiring.out or wiring.z}") is None:
                 return steps
-            attention, added = self.parallel() if self.stack.is_parallel else self.attention(wiring)
+            attention, added = (
+                self.parallel() if self.stack.has_parallel_mixers else self.attention(wiring)
+            )
             stream = self.scaled(steps, stream.to(self.device), wiring.residual_scale)
             more, stream = self.summed(
                 AttentionStep, stream, added, wiring.norm, attention=attention
@@ -90,6 +97,8 @@ class BlockReader:
             factor = self.stack.mlp_scale or self.host.branch_scale
             scale = FrozenNorm(gain=None if factor == 1 else factor)
             edits, local = self.follow(scale(self.stream(self.stack.mlp)), norm=scale)
+        if self.stack.has_parallel_mlp:
+            steps = [_beside(step, local) for step in steps]
         more, end = self.summed(
             LocalStep, stream, local, self.stack.mlp_norm, local=local, edits=edits
         )

@@ -85,6 +85,7 @@ class Run:
             # The last MLP mixes nothing. Earlier blocks have vouched for the wiring by then.
             may_end = index == len(self.order) - 1 > 0 and len(stack.attention) == 1
             may_end = may_end and host.family.has_plain_ending and not host.hooks
+            may_end = may_end and not stack.has_parallel_mlp  # That MLP counts in the matrix.
             early = partial(self.try_to_end, block, stack)
             for site in blocks.sites(host, stack) if block in read else ():
                 wanted = self.columns is not None or self.last_mlp

@@ -17,11 +17,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
-from ...text.positions import Feed
 from ...trace import Stream
 from ...trace.graph import Graph, Outputs, Reading
 from ..adapters import Host
-from ..capture import checks
 from ..intercept.hooks import Change
 from ..intercept.operators import leaves, map_leaves
 from ..intercept.stopping import EarlyStop
@@ -51,9 +49,9 @@ class Recorded:
 
 
 class SplitModel:
-    """A decoder up to a place, as a graph. `sample` is any input, to find out its shape."""
+    """A decoder up to a place, as a graph."""
 
-    def __init__(self, host: Host, place: Place | None, attended: int, sample: Feed) -> None:
+    def __init__(self, host: Host, place: Place | None, attended: int) -> None:
         if host.hooks:
             raise AltiError(
                 "A circuit runs parts of each block again, which your hooks would also edit. "
@@ -67,7 +65,7 @@ class SplitModel:
             raise AltiError("A circuit's objective reads the stream or an MLP. Choose another at=.")
         # Whether the objective is read in the place of the last layer's MLP.
         self.ends_in_mlp = is_inside and place.site != f"{last.block}.{last.output}"  # type: ignore[union-attr]
-        is_parallel = self._is_parallel(sample)
+        is_parallel = Layer(host, 0).wiring.has_parallel_mlp
         self.graph = Graph(
             layers=count,
             heads=host.n_heads,
@@ -79,24 +77,6 @@ class SplitModel:
             if self.ends_in_mlp and is_parallel:
                 depth, self.layers, self.ends_in_mlp = depth - host.n_heads, self.layers[:-1], False
             self.graph = replace(self.graph, depth=depth)
-
-    @torch.no_grad()
-    def _is_parallel(self, sample: Feed) -> bool:
-        """Tell whether the first MLP's output is the same when its layer's heads are silenced."""
-        layer, outputs = Layer(self.host, 0), []
-        for change in (torch.clone, torch.zeros_like):
-            seen: list[Tensor] = []
-            stop = EarlyStop()
-            sites = layer.wiring.input, layer.attention.z, layer.wiring.output
-            with self.host.running(), ExitStack() as hooks, stop:
-                hooks.enter_context(self._tap(layer.site(layer.attention.z), change))
-                for site in sites:
-                    hooks.enter_context(self._tap(layer.site(site), partial(_keep_copy, seen)))
-                hooks.enter_context(self._tap(layer.site(sites[-1]), stop.now))
-                self.host.forward(sample)
-            outputs.append(seen[2].float() - seen[0] - layer.written(seen[1])[1])
-        tolerance = 10 * checks.tolerance(self.host.weight)
-        return bool((outputs[0] - outputs[1]).norm() <= tolerance * outputs[0].norm())
 
     def _tap(self, site: str, change: Change, always: bool = False) -> AbstractContextManager[Any]:
         """Put a hook at a site. Unless `always`, it sleeps while a block is run again."""
@@ -286,10 +266,6 @@ class SplitModel:
                     self._tap(layer.site(layer.wiring.output), partial(leave, layer))
                 )
             return read()
-
-
-def _keep_copy(kept: list[Tensor], u: Tensor) -> None:
-    kept.append(u.clone())
 
 
 def _projected(layer: Layer, inputs: Tensor, member: int, role: int, output: Tensor) -> Tensor:

@@ -49,7 +49,8 @@ class StackWiring:
     mlp_scale: float | None = None  # None: the family's setting
     residual_scale: float = 1  # before the MLP is added
     has_rest: bool = False  # whether, with no one MLP, all that is not attention counts as that
-    is_parallel: bool = False  # whether its two attentions read the same stream
+    has_parallel_mixers: bool = False  # Whether its two attentions read the same stream.
+    has_parallel_mlp: bool = False  # Whether its MLP reads the stream before attention adds to it.
     block: str = ""  # the path, where this is one layer's wiring
     layers: tuple["StackWiring", ...] = ()  # where they were found one by one
 

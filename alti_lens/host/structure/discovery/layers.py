@@ -56,10 +56,13 @@ def layer_wiring(block: Block, name: Stack, path: str, has_source: bool) -> Stac
         if local:
             layer = replace(layer, mlp_norm=names[norm], residual_scale=kept)
             layer = replace(layer, **_local(block, local, names))
+        if local and mixed:
+            outputs = [term for term, *_ in mixed]
+            layer = replace(layer, has_parallel_mlp=not _is_read_in_stream(block, outputs))
     if len(steps) != len(block.mixings):
         raise Unfit("its heads' outputs do not reach the stream through one linear layer")
     if len(steps) == 2 and not has_source and _are_parallel(block, steps):
-        layer = replace(layer, is_parallel=True)
+        layer = replace(layer, has_parallel_mixers=True)
     elif len(steps) not in ((2,) if has_source else (0, 1)):
         raise Unfit(f"it mixes tokens in {len(steps)} places")
     return replace(layer, attention=tuple(steps))
@@ -109,6 +112,11 @@ def _are_parallel(block: Block, steps: list[AttentionWiring]) -> bool:
     first, second = block.mixings
     is_plain = not any(step.norm or step.branch_norm or step.mixer == "mamba" for step in steps)
     return is_plain and first.reads == second.reads != set()
+
+
+def _is_read_in_stream(block: Block, terms: list[Term]) -> bool:
+    """Tell whether a norm or a linear layer reads the stream after these terms were added to it."""
+    return any(len(read) > 1 and term in read for read in block.layer_inputs for term in terms)
 
 
 def _holds(term: Term, start: Term) -> bool:

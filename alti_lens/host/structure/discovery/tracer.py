@@ -68,6 +68,7 @@ class Block:
     mixings: list[Mixing] = field(default_factory=list)
     calls: Counter[nn.Module] = field(default_factory=Counter)
     linears: list[Term] = field(default_factory=list)  # Its linear layers, as they ran.
+    layer_inputs: list[Sum] = field(default_factory=list)  # Of its norms and linear layers.
     total: Sum = field(default_factory=dict)
     end: Term | None = None
     # The norms and linear layers that ran after it, and before the next.
@@ -145,6 +146,8 @@ class Tracer(TorchFunctionMode):
         u = first_tensor(output)
         if self._opaque and u is not None:
             term = self._layer(*self._opaque, u)
+            if self._block:
+                self._block.layer_inputs.append(self._opaque[2])
             if self._block and term.kind == "linear":
                 self._block.linears.append(term)
             if self.blocks and not self._block:
