@@ -46,7 +46,7 @@ def rollout(call: Call, asked: Sequence[Question]) -> list[Tensor]:
         scores.append(
             route(
                 torch.eye(layers.shape[-1], dtype=torch.float32, device="cpu")[question.goal.pos],
-                mixed[: call.attended],
+                reversed(mixed[: call.attended].unbind()),
             )
         )
     return scores

@@ -19,6 +19,7 @@ from ..host.structure import weights
 from ..host.structure.places import Place
 from ..kernels.reduction import Measure
 from ..methods.contributions import contributions
+from ..methods.rollout import Rollout
 from ..results import Batch
 from ..results.info import Info
 from ..text import inputs
@@ -41,8 +42,6 @@ class Call:
     measure: Measure = "l1"
     paper: bool = False  # Whether tokens also get the constants and the sink, as in the papers.
     invariant: bool | None = None  # None until `for_shares` or `for_logits` has chosen.
-    # Whether it finishes a run of format 2, which used the papers' form on any weights and BOS.
-    resumes: bool = False
     cache: Any = None
     rows_alone: bool = False  # Whether, under hooks, each row gets a pass of its own.
     batch_tokens: int | None = None
@@ -80,12 +79,21 @@ class Call:
             hooks=host.hooks if self.cache is None else (),
             version=__version__,
             weights=weights.mark(host.weight),
+            rollout=self.rollout,
         )
+
+    @functools.cached_property
+    def rollout(self) -> Rollout:
+        """How the layers' matrices are chained. Only a decoder's differ from the papers'."""
+        if self.paper or self.host.kind != "decoder":
+            return Rollout()
+        return Rollout.calibrated(any(layer.has_parallel_mlp for layer in self.host.layers()))
 
     def about(self, *rows: Row | None) -> dict[str, Any]:
         """Give the fields that every result has, for these rows end to end."""
         first, *others = (self.vocabulary.tokens_of(row) for row in rows if row)
-        info = replace(self._info, bos=first.ids[0] == self.vocabulary.first_id)
+        has_bos = first.ids[0] == self.vocabulary.first_id
+        info = replace(self._info, bos=has_bos, bos_token=first.strings[0] if has_bos else None)
         return {"_tokens": sum(others, first), "info": info}
 
     @property
@@ -112,7 +120,7 @@ class Call:
     def bos(self, prepend_bos: bool | None) -> bool | None:
         """Choose whether text gets a BOS. The papers use none; None leaves it to the model."""
         is_prompt = self.host.kind == "decoder" and self.vocabulary.conventions.generates
-        as_in_papers = self.paper and not self.resumes and is_prompt
+        as_in_papers = self.paper and is_prompt
         return False if prepend_bos is None and as_in_papers else prepend_bos
 
     def encode(
@@ -134,7 +142,7 @@ class Call:
         call = (
             self if chosen is not None else replace(self, invariant=by_default and not self.paper)
         )
-        if call.invariant or call.resumes or not (call.paper or chosen is None):
+        if call.invariant or not (call.paper or chosen is None):
             return call
         if harmful := call.harmful_processing(reads_one_logit):
             raise AltiError(
@@ -178,7 +186,7 @@ class Call:
         return Run(self.host, feed, consume, self.cache, bool(self.invariant), **wanted)()
 
     def matrix(self, step: AttentionStep, feed: Feed) -> Float[Tensor, "batch dest src"]:
-        return contributions(step, feed[step.stack].ends, self.measure)
+        return contributions(self.rollout.measured_step(step), feed[step.stack].ends, self.measure)
 
     def batches(
         self, examples: Sequence[Example], kept: memory.Kept

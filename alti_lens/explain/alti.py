@@ -1,6 +1,8 @@
 """`al.alti`: the layers' contribution matrices."""
 
+import math
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import Any, Literal
 
 import torch
@@ -103,23 +105,11 @@ def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResu
         kept = Kept(1 + layers * (len(rows) > 1), layers, ('keep="rollout"', kept))
     results = {}
     for group, feed in call.batches([{call.last: row} for row in rows], kept):
-        batch, edits = _matrices(call, feed, layers if every_layer else 1)
+        found = _Matrices(call, feed, every_layer)
+        call.capture(feed, found.add)
+        found.finish()
         for b, k in enumerate(group):
-            real, pos = feed[call.last].real(b), questions.place(call, rows[k], -1)
-            matrices = cut(batch[b], real, real)
-            read = slice(None) if call.host.pools(None) else slice(pos, pos + 1)
-            scores = cpu_copy(route(matrices[-1, read].mean(0), matrices[:-1]))
-            results[k] = AltiResult(
-                layers=matrices if every_layer else None,
-                scores=zero_first(scores) if call.has_sink else scores,
-                _sink=scores[0].clone() if call.has_sink else None,
-                pos=None if call.host.pools(None) else pos,
-                edits=ByHook(
-                    {name: cpu_copy(u[b, real][read].mean()) for name, u in edits.items()}
-                ),
-                _rollout=None if every_layer else matrices[0],
-                **call.about(rows[k]),
-            )
+            results[k] = _result(call, rows[k], found, b, feed[call.last].real(b))
     return in_order(results)
 
 
@@ -135,35 +125,76 @@ def rolled_out(call: Call, rows: Sequence[Row]) -> list[Float[Tensor, "dest src"
     ]
 
 
-def _matrices(
-    call: Call, feed: Feed, count: int
-) -> tuple[Float[Tensor, "batch layer dest src"], dict[str, Float[Tensor, "batch dest"]]]:
-    """Give every layer's matrix, or with a `count` of one their product; and each edit's share."""
-    batch, size = feed[call.last].ids.shape
-    # Each copy to the host would stop the device.
-    device = call.host.device
-    device = device if memory.is_ample(device, 4 * batch * count * size**2) else torch.device("cpu")
-    kept = torch.empty(batch, count, size, size, dtype=torch.float32, device=device)
-    edits: dict[str, Tensor] = {}
-    passed: Any = None  # what edits let pass since the last matrix
+class _Matrices:
+    """Collects every layer's matrix from a run's steps, or else only their rollout."""
 
-    def consume(step: Step) -> None:
-        nonlocal kept, edits, passed
+    def __init__(self, call: Call, feed: Feed, every_layer: bool) -> None:
+        self.call, self.feed, self.every_layer = call, feed, every_layer
+        batch, size = feed[call.last].ids.shape
+        shape = batch, call.host.n_layers if every_layer else 1, size, size
+        # Each copy to the host would stop the device.
+        has_room = memory.is_ample(call.host.device, 4 * math.prod(shape))
+        device = call.host.device if has_room else torch.device("cpu")
+        self.kept = torch.empty(shape, dtype=torch.float32, device=device)
+        self.own_shares: list[Float[Tensor, "batch dest"]] = []
+        self.edit_shares: dict[str, Float[Tensor, "batch dest"]] = {}
+        # The share of each position that edits have let pass since the last matrix.
+        self.passed: Float[Tensor, "batch dest"] | None = None
+
+    def add(self, step: Step) -> None:
         if isinstance(step, EditStep):
-            share, name = kept_share(step, call.measure), step.edit.name
-            edits = {other: u * share for other, u in edits.items()}
-            edits[name] = edits.get(name, 0) + 1 - share
-            passed = share if passed is None else passed * share
+            self._add_edit(step)
         elif isinstance(step, AttentionStep):
-            matrix = call.matrix(step, feed)
-            edits = {name: (matrix @ u[..., None].to(matrix))[..., 0] for name, u in edits.items()}
-            matrix, passed = matrix if passed is None else matrix * passed[:, None].to(matrix), None
-            if count > 1:
-                kept[:, step.layer] = matrix
-            else:
-                kept = (product(matrix, kept[:, 0]) if step.layer else matrix)[:, None]
+            self._add_attention(step)
 
-    call.capture(feed, consume)
-    if passed is not None:
-        kept[:, -1] *= passed[..., None].to(kept)
-    return kept, edits
+    def _add_edit(self, step: EditStep) -> None:
+        share, name = kept_share(step, self.call.measure), step.edit.name
+        self.edit_shares = {other: u * share for other, u in self.edit_shares.items()}
+        self.edit_shares[name] = self.edit_shares.get(name, 0) + 1 - share
+        self.passed = share if self.passed is None else self.passed * share
+
+    def _add_attention(self, step: AttentionStep) -> None:
+        matrix, rollout = self.call.matrix(step, self.feed), self.call.rollout
+        self.own_shares.append(matrix.diagonal(dim1=-2, dim2=-1).clone())
+        for name, share in self.edit_shares.items():
+            mixed = rollout.for_shares(matrix) @ share[..., None].to(matrix)
+            self.edit_shares[name] = mixed[..., 0]
+        if not self.every_layer:
+            matrix = rollout.for_shares(matrix)
+        if self.passed is not None:
+            matrix, self.passed = matrix * self.passed[:, None].to(matrix), None
+        if self.every_layer:
+            self.kept[:, step.layer] = matrix
+        else:
+            self.kept = (product(matrix, self.kept[:, 0]) if step.layer else matrix)[:, None]
+
+    def finish(self) -> None:
+        """Fold the edits after the last layer into its matrix."""
+        if self.passed is not None:
+            self.kept[:, -1] *= self.passed[..., None].to(self.kept)
+
+
+def _result(call: Call, row: Row, found: _Matrices, b: int, real: slice | list[int]) -> AltiResult:
+    """Return the result for row `b` of a batch, whose real columns are `real`."""
+    matrices, pools = cut(found.kept[b], real, real), call.host.pools(None)
+    pos = questions.place(call, row, -1)
+    read = slice(None) if pools else slice(pos, pos + 1)
+    own_shares = None
+    if found.every_layer:
+        own_shares = torch.stack([layer[b, real].cpu() for layer in found.own_shares])
+        layers = zip(reversed(matrices.unbind()), reversed(own_shares.unbind()), strict=True)
+        from_top = starmap(call.rollout.for_shares, layers)
+        scores = route(next(from_top)[read].mean(0), from_top)
+    else:
+        scores = matrices[0, read].mean(0)
+    edits = {name: cpu_copy(u[b, real][read].mean()) for name, u in found.edit_shares.items()}
+    return AltiResult(
+        layers=matrices if found.every_layer else None,
+        scores=zero_first(scores) if call.has_sink else scores,
+        pos=None if pools else pos,
+        edits=ByHook(edits),
+        _sink=scores[0].clone() if call.has_sink else None,
+        _rollout=None if found.every_layer else matrices[0],
+        _own_shares=own_shares if edits else None,
+        **call.about(row),
+    )

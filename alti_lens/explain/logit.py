@@ -187,7 +187,7 @@ def _explain(
     layers, pools = len(host.layers()), host.pools(place)
     top = call.attended - 1
     trail = logit.Trail(columns)
-    chain = Chain(call.measure, keeps="matrix" if with_layers else "smaller")
+    chain = Chain(call.measure, call.rollout, keeps="matrix" if with_layers else "smaller")
 
     def consume(step: Step) -> None:
         if step.stack == call.last:

@@ -193,7 +193,7 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
     spans = [(0 if translates else len(row.shown) - 1, len(target.ids)) for row, target in pairs]
     columns = feed["decoder"].columns([range(first, first + size) for first, size in spans])
     must_check = call.as_given or not call.host.causal
-    chain = Chain(call.measure, is_output=True)
+    chain = Chain(call.measure, call.rollout, is_output=True)
     if not translates:
         held = memory.routed_bytes(call.host, *feed["decoder"].ids.shape) * call.host.n_layers
         is_roomy = memory.is_ample(call.host.device, held)

@@ -22,6 +22,7 @@ from ..trace import Stack
 from ..trace.steps import AttentionStep, EditStep
 from .contributions import contributions, kept_share, own_score
 from .plus import through_cross
+from .rollout import Rollout
 
 Matrix = Float[Tensor, "batch dest src"]
 
@@ -40,7 +41,9 @@ class Link:
 @dataclass
 class Chain:
     measure: Measure
-    is_output: bool = False  # whether the rows to route are over the stack's output
+    rollout: Rollout
+    # Whether the rows to route are shares of the stack's output, and not scores that layers read.
+    is_output: bool = False
     # What a self-attention step may leave: its matrix, the smaller of that and its inputs, or
     # (for rows over the output) only its product with those before it.
     keeps: Literal["matrix", "smaller", "product"] = "matrix"
@@ -53,31 +56,43 @@ class Chain:
 
         Without `lengths`, nothing is routed through.
         """
+        step = self.rollout.measured_step(step)
         attention, links = step.attention, self.links[step.stack]
         link, matrix = Link(None, step.layer + 1, attention.cross), None
         if lengths is not None and self.keeps == "smaller" and _is_smaller_than_its_matrix(step):
-            terms = lengths, self.measure, own_score(step, self.measure)
+            own = own_score(step, self.measure)
             lean = replace(
                 step,
                 residual=torch.empty(0, device="cpu"),
                 attention=replace(attention, z=None),
                 total=None,
+                parallel_mlp=None,
             )
-            link = replace(link, make=partial(contributions, lean, *terms))
+            link = replace(link, make=partial(self._matrix, lean, lengths, own))
         elif lengths is not None:
-            whole = matrix = contributions(step, lengths, self.measure)
+            whole = matrix = self._matrix(step, lengths)
             if self.keeps == "product" and links and links[-1].edit is None:
                 whole = product(matrix, cast(Tensor, links.pop().weights))
             link = replace(link, weights=whole)
         links.append(link)
         return matrix
 
+    def _matrix(
+        self,
+        step: AttentionStep,
+        lengths: Int[Tensor, " batch"],
+        own: Float[Tensor, "batch dest"] | None = None,
+    ) -> Matrix:
+        matrix = contributions(step, lengths, self.measure, own)
+        calibrate = self.rollout.for_shares if self.is_output else self.rollout.for_routing
+        return calibrate(matrix)
+
     def add_edit(self, step: EditStep) -> None:
         links, share = self.links[step.stack], kept_share(step, self.measure)
         links.append(Link(share, links[-1].below if links else 0, edit=step.edit.name))
 
     def layers(self, stack: Stack, cross: bool = False) -> list[Matrix]:
-        """Give each layer's matrix. Self-attention's has the edits round it folded in."""
+        """Give each layer's calibrated matrix. Self-attention's has its edits folded in."""
         matrices: list[Any] = []
         before = None  # what edits let pass since the last matrix
         for link in self.links[stack]:

@@ -1,6 +1,17 @@
-"""Chain the layers' matrices:  R_l = C_l @ ... @ C_1."""
+"""Chain the layers' matrices into a rollout:  R_l = C_l @ ... @ C_1  (Ferrando et al. 2022).
 
-from collections.abc import Sequence
+A layer's parts are nearly orthogonal, so their L1 shares overstate how far the small ones move the
+vector. Over many causal layers, that error flows to the first tokens. So a decoder's matrices are
+calibrated before they are multiplied (docs/methods.md has the measurements):
+
+    for shares     other tokens' entries are multiplied by `damping`
+    for routing    every entry is raised to `power`
+
+Each row is then scaled to sum to 1 again.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import reduce
 
 import torch
@@ -8,17 +19,65 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..kernels.triangular import Matrix, product
+from ..trace.steps import AttentionStep
+
+_DAMPING = 0.25
+_POWER = 2.0
 
 
-def rollout(layers: Sequence[Matrix] | Tensor) -> Matrix:
+@dataclass(frozen=True)
+class Rollout:
+    """How a result's layers are chained. The defaults are the papers' plain product."""
+
+    damping: float = 1.0
+    power: float = 1.0
+    # Whether the MLP of a parallel block counts as its token's own part.
+    counts_parallel_mlp: bool = False
+
+    @classmethod
+    def calibrated(cls, has_parallel_mlp: bool) -> "Rollout":
+        """Return the default for a decoder.
+
+        A parallel MLP already enlarges each token's own part. Damping as well would overshoot.
+        """
+        return cls(1.0 if has_parallel_mlp else _DAMPING, _POWER, has_parallel_mlp)
+
+    def measured_step(self, step: AttentionStep) -> AttentionStep:
+        """Return the step whose parts make up the layer's matrix."""
+        return step.with_parallel_mlp() if self.counts_parallel_mlp else step
+
+    def for_shares(self, matrix: Matrix, own: Float[Tensor, "*batch dest"] | None = None) -> Matrix:
+        """Return a layer's matrix with the other tokens' shares damped.
+
+        If edits have been folded into the matrix, `own` is the diagonal that it had before.
+        """
+        if self.damping == 1:
+            return matrix
+        diagonal = matrix.diagonal(dim1=-2, dim2=-1)
+        own = diagonal if own is None else own
+        totals = own + self.damping * (1 - own)
+        damped = matrix * (self.damping / totals)[..., None]
+        damped.diagonal(dim1=-2, dim2=-1).copy_(diagonal / totals)
+        return damped
+
+    def for_routing(self, matrix: Matrix) -> Matrix:
+        """Return a layer's matrix with every share raised to the power."""
+        if self.power == 1:
+            return matrix
+        raised = matrix**self.power
+        return raised.div_(raised.sum(-1, keepdim=True))
+
+
+def multiplied(layers: Iterable[Matrix]) -> Matrix:
+    """Return the product of the layers' matrices, with the first layer on the right."""
     return reduce(lambda earlier, later: product(later, earlier), layers)
 
 
 @torch.autocast("cpu", enabled=False)
 def route(
-    rows: Float[Tensor, "*batch row dest"], layers: Sequence[Matrix] | Tensor
+    rows: Float[Tensor, "*batch row dest"], layers_from_top: Iterable[Matrix]
 ) -> Float[Tensor, "*batch row src"]:
-    """Give `rows @ rollout(layers)`, without making the rollout."""
-    for k in reversed(range(len(layers))):
-        rows = rows.to(layers[k].device) @ layers[k]
+    """Return `rows` times the product of the layers, without making that product."""
+    for matrix in layers_from_top:
+        rows = rows.to(matrix.device) @ matrix
     return rows

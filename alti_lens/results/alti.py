@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from ..methods.rollout import rollout
+from ..methods.rollout import multiplied
 from ..views import text
 from ..views.panels import Bars, Heading, Heatmap, Link, Multiples, Panel, Strip
 from .base import SINK_NOTE, Shares, axes, quoted
@@ -30,6 +30,8 @@ class AltiResult(Shares):
     _rollout: Float[Tensor, "dest src"] | None
 
     _sink: Float[Tensor, ""] | None = None
+    # Where edits are folded into `layers`: the diagonals without them, which damping needs.
+    _own_shares: Float[Tensor, "layer dest"] | None = None
 
     _KIND = "alti"
     _VIEWS = ("tokens", "rollout", "layers")
@@ -53,7 +55,7 @@ class AltiResult(Shares):
             stop: one past the last.
 
         Returns:
-            The product of those layers' matrices.
+            The product of those layers' matrices, each calibrated as `info.rollout` says.
 
         Raises:
             AltiError: for an empty window, or a window of a result that was merged or kept no
@@ -72,9 +74,15 @@ class AltiResult(Shares):
         stop = count if stop is None else stop
         if not (-count <= start < count and -count <= stop <= count):
             raise AltiError(f"The window ({start}, {stop}) lies outside the {count} layers.")
-        if not len(window := self.layers[start:stop]):
+        window = range(count)[start:stop]
+        if not window:
             raise AltiError(f"The window ({start}, {stop}) is empty. `stop` is not included.")
-        return rollout(window).clone()
+        return multiplied(map(self._calibrated_layer, window)).clone()
+
+    def _calibrated_layer(self, layer: int) -> Float[Tensor, "dest src"]:
+        assert self.layers is not None
+        own = None if self._own_shares is None else self._own_shares[layer]
+        return self.info.rollout.for_shares(self.layers[layer], own)
 
     def merge(self, spans: Spans | None = None) -> "AltiResult":
         """Merge tokens into words or named spans. Sources add, and destinations average.
@@ -107,6 +115,7 @@ class AltiResult(Shares):
             scores=groups.add(self.scores),
             pos=None if self.pos is None else groups.of[self.pos],
             _rollout=merged(self.rollout()),
+            _own_shares=None,
             _tokens=groups.tokens,
         )
 
@@ -147,11 +156,12 @@ class AltiResult(Shares):
             edits=self.edits.map(lambda share: share / (1 - scores[0]).clamp_min(1e-30)),
             pos=self.pos - 1 if self.pos else None,
             _rollout=rest(self.rollout()),
+            _own_shares=None,
         )
 
     def _settled(self) -> "AltiResult":
         # The rollout of a mean is not the mean of the rollouts.
-        return replace(self, _rollout=self.rollout())
+        return replace(self, _rollout=self.rollout(), _own_shares=None)
 
     def _heading(self) -> Heading:
         subject = "the text" if self.pos is None else quoted(text.labels(self._tokens)[self.pos])
@@ -186,13 +196,16 @@ class AltiResult(Shares):
         panels: Any = self._view_tokens()
         # A merged or subtracted row no longer says what the sink and the edits hold.
         knows_rest = len(panels) > 1 and not self.info.derived
+        layers = None
+        if self.layers is not None and not self.info.derived:
+            layers = torch.stack([*map(self._calibrated_layer, range(len(self.layers)))])
         link = Link(
             panels[0],
             panels[0],
             self.rollout(),
             "What {} is made of",
             averages=True,
-            layers=None if self.info.derived else self.layers,
+            layers=layers,
             rest=panels[-1] if knows_rest else None,
             has_sink=self._has_sink_column,
         )

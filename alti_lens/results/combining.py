@@ -21,13 +21,14 @@ _SETTINGS = (
     "invariant",
     "weight_processing",
     "dtype",
-    "bos",
+    "rollout",
 )
 
 
 def warn_of_unlike(results: Sequence[Any], how: str) -> None:
     def settings(result: Any) -> dict[str, Any]:
         return {name: getattr(result.info, name) for name in _SETTINGS} | {
+            "BOS": result.info.bos_token or "none",
             "BOS taken out": "without_bos" in result.info.derived,
             "method": getattr(result, "method", None),
             "place": getattr(result, "at", None) or "the logits",
@@ -36,15 +37,28 @@ def warn_of_unlike(results: Sequence[Any], how: str) -> None:
         }
 
     each = [settings(result) for result in results]
+    findings = []
     for name in each[0]:
         values = list(dict.fromkeys(one[name] for one in each if one[name] is not None))
         if len(values) > 1:
-            warn(
-                f"This {how} is of results that differ in their {name}: {values[0]!r} and "
-                f"{values[1]!r}. Their numbers do not mean the same. Make them alike, unless that "
-                "is what you are measuring."
-            )
-            return
+            findings.append(f"their {name}: {values[0]!r} and {values[1]!r}")
+    if findings:
+        warn(
+            f"This {how} is of results that differ in {'; and in '.join(findings)}. Their numbers "
+            "do not mean the same. Make them alike, unless that is what you are measuring."
+        )
+
+
+def _require_one_first_token(results: Sequence[Any]) -> None:
+    """Refuse a difference that would mostly show what another first token does to the model."""
+    firsts = list(dict.fromkeys(result.info.bos_token for result in results))
+    if len(firsts) > 1 and not any("without_bos" in result.info.derived for result in results):
+        names = " and ".join("none" if first is None else repr(first) for first in firsts)
+        raise AltiError(
+            f"These results began with different BOS tokens, {names}, which alone can change a "
+            "prediction. Explain both with prepend_bos=False, or give ids with the same first "
+            "token. To measure that change itself, call without_bos() first."
+        )
 
 
 def aligned(results: Sequence[Any], how: str) -> Sequence[Any]:
@@ -53,6 +67,8 @@ def aligned(results: Sequence[Any], how: str) -> Sequence[Any]:
     """
     if len(kinds := list(dict.fromkeys(type(result).__name__ for result in results))) > 1:
         raise AltiError(f"A {how} needs results of one kind, not {kinds[0]} and {kinds[1]}.")
+    if how == "difference":
+        _require_one_first_token(results)
     warn_of_unlike(results, how)
     places = [result._tokens.names for result in results]
     lengths = {len(result._tokens) for result in results}

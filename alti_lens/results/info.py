@@ -1,6 +1,8 @@
 """The settings that a result was made under."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from ..methods.rollout import Rollout
 
 
 @dataclass(frozen=True)
@@ -21,4 +23,7 @@ class Info:
     weights: str | None = None  # a hash of a few, which tells apart two models of one name
     # Whether the book-keeping is the papers'. It is in every file from before format 3.
     paper: bool = True
+    # How layers are chained. Files from before format 4 have the plain product.
+    rollout: Rollout = field(default_factory=Rollout)
+    bos_token: str | None = None  # The BOS or [CLS] that the model's input began with.
     derived: tuple[str, ...] = ()  # what was done to it since: merge, without_bos, mean, difference

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from .. import files
 from ..errors import AltiError
+from ..methods.rollout import Rollout
 from ..text.boxes import Box, Image
 from ..text.tokens import Tokens
 from .edits import ByHook
 from .info import Info
 
-FORMAT = 3
+FORMAT = 4
 _KEY = "alti_lens"
 # A safetensors header holds at most 100 MB. Past these, names and text move into tensors.
 _MOST_TENSORS, _MOST_TEXT = 10_000, 10_000_000
@@ -105,8 +106,9 @@ def _rebuild(
         return cls(
             _rebuild(item, f"{prefix}{k}.", get, kinds) for k, item in enumerate(stored["items"])
         )
-    known = _frozen(stored["values"]) | {"info": Info(**_frozen(stored["info"]))}
+    known = _frozen(stored["values"])
     known |= {name: _tokens(**_frozen(columns)) for name, columns in stored["tokens"].items()}
+    known["info"] = _info(stored["info"], known["tokens"])
     edits = enumerate(stored.get("edits", ()))
     known["edits"] = ByHook({name: get(f"{prefix}edits.{k}").clone() for k, name in edits})
     arguments = {}
@@ -119,6 +121,12 @@ def _rebuild(
     result = cls(**arguments)
     result._check_axes()
     return result
+
+
+def _info(stored: dict[str, Any], tokens: Tokens) -> Info:
+    """Rebuild a result's settings. Before format 4, they had no rollout and no BOS token."""
+    settings = {"bos_token": tokens.strings[0] if stored["bos"] else None} | _frozen(stored)
+    return Info(**settings | {"rollout": Rollout(**stored.get("rollout", {}))})
 
 
 def _frozen(values: dict[str, Any]) -> dict[str, Any]:

@@ -189,7 +189,6 @@ class Explainer:
         host: Host,
         settings: Settings,
         batch_tokens: int | None,
-        format: int,
         aim: Any,
         beside: Path | None = None,
     ) -> None:
@@ -205,7 +204,6 @@ class Explainer:
             measure="l2_norm" if settings.method == "l2-norm" else "l1",
             paper=settings.paper,
             invariant=settings.invariant,
-            resumes=format == 2,
             rows_alone=True,
             batch_tokens=batch_tokens,
         )
@@ -222,10 +220,8 @@ class Explainer:
             self.columns |= self.screen.columns
         self.columns |= _MATRICES.get(settings.method, {}) if settings.matrices else {}
         self.columns["error"] = pa.string()
-        if host.tower and format > 2 and settings.method != "cite":
+        if host.tower and settings.method != "cite":
             self.columns["boxes"] = _MATRIX
-        if format == 2:  # Every shard of a run has the same columns.
-            self.columns.pop("sink", None)
         self.call.vocabulary.choose(settings.source_language, settings.chat_options)
         if settings.method == "cite":
             citing.require_decoder(self.call)
@@ -249,16 +245,20 @@ class Explainer:
 
     def probe(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         """Compute a few numbers for these rows, by which a resumed run knows the model."""
-        numbers: list[float] = []
+        groups: list[list[float]] = []
         for row in rows:
             cells = self.explain([row], lambda _: None).to_pylist()[0]
-            numbers += torch.tensor(cells["scores"] or [], device="cpu").flatten()[-32:].tolist()
-            numbers += [cells.get(k) or 0 for k in ("logit", "logprob")]
+            groups.append(
+                torch.tensor(cells["scores"] or [], device="cpu").flatten()[-32:].tolist()
+            )
+            groups.append([cells.get(k) or 0 for k in ("logit", "logprob")])
+        numbers = [number for group in groups for number in group]
         if not any(numbers):
             # What is wrong with the model or the settings must stop the run, not fail every row.
             self._explain([self._job(0, self._trial())])
         return {
             "numbers": numbers,
+            "groups": [len(group) for group in groups],
             "tolerance": 2e-3 if self.call.host.weight.element_size() > 2 else 5e-2,
         }
 

@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from .. import files
 from ..errors import AltiError
 from .workers import Worker
 
-FORMAT = 3
+FORMAT = 4
 # A newer release or another host of the same model may finish a run.
 _FREE = ("version", "host")
 _PATIENCE = 600  # seconds
+_FLOOR = 0.1  # Numbers near zero still carry the rounding of the activations behind them.
 _IN_WORDS = {
     "fingerprint": "other input",
     "weights": "other weights",
@@ -114,11 +116,17 @@ class Folder:
                 files.write(self.path / "_manifest.json", json.dumps(manifest, indent=2) + "\n")
                 return
             now, then = manifest.pop("probe", None), before.get("probe")
-            self.require_same(before, {k: v for k, v in manifest.items() if k != "format"})
-            if then and not _same_numbers(then, now):
+            if "rollout" in manifest["model"] and "rollout" not in before["model"]:
+                self.require_same(before["settings"], manifest["settings"])
                 raise AltiError(
-                    f"{self.path} holds a run in which the model gave the first rows other "
-                    "numbers, so its hooks, adapters or settings have changed. Restore them to "
+                    f"{self.path} was begun by an older release, whose rollout gave other scores. "
+                    "Its rows still open with pandas.read_parquet. Use a new folder."
+                )
+            self.require_same(before, {k: v for k, v in manifest.items() if k != "format"})
+            if then and not _same_numbers(then["numbers"], now):
+                raise AltiError(
+                    f"{self.path} holds a run in which the first rows got other numbers, so the "
+                    "model's hooks, its adapters or the release have changed. Restore them to "
                     "resume it, or use another folder."
                 )
 
@@ -163,6 +171,14 @@ class Folder:
             draft.unlink(missing_ok=True)
 
 
-def _same_numbers(then: dict[str, Any], now: dict[str, Any]) -> bool:
-    a, b = then["numbers"], now["numbers"]
-    return len(a) == len(b) and math.dist(a, b) <= then["tolerance"] * math.hypot(*a)
+def _same_numbers(stored: list[float], probe: dict[str, Any]) -> bool:
+    """Compare a probe with an earlier one by groups, so that no large logit hides the scores."""
+    numbers, tolerance = probe["numbers"], probe["tolerance"]
+    if len(stored) != len(numbers):
+        return False
+    groups = (slice(*ends) for ends in pairwise(accumulate(probe["groups"], initial=0)))
+    return all(
+        math.dist(stored[group], numbers[group])
+        <= tolerance * (_FLOOR + math.hypot(*stored[group]))
+        for group in groups
+    )

@@ -15,12 +15,15 @@ from ..errors import AltiError, check_choice, check_count
 from ..files import PathLike
 from ..host.adapters import adapt, loaded
 from ..host.structure import weights
+from ..methods.rollout import Rollout
 from . import records, report, screening, source
 from .explainer import METHODS, Explainer, Settings, check_forms, method_for, roles_for
-from .folder import FORMAT, Folder
+from .folder import Folder
 from .workers import Worker
 
 _SHARD_ROWS, _PROBED_ROWS = 512, 3
+_OLDEST_RESUMED = 3  # Earlier formats have other columns.
+_CHAINING = ("alti", "alti-logit", "alti-plus", "alti-logit-support", "l2-norm")
 
 
 @dataclass(frozen=True)
@@ -120,14 +123,11 @@ def run(
     """
     folder, worker = Folder(out), Worker.from_environment()
     before = folder.manifest()
-    if before and (before["format"] == 1 or (before["format"], method) == (2, "cite")):
+    if before and before["format"] < _OLDEST_RESUMED:
         raise AltiError(
-            f"{folder.path} was begun by an older release, whose numbers for it had faults, so it "
+            f"{folder.path} was begun by an older release, whose numbers have changed since, so it "
             "cannot be resumed. Its rows still open with pandas.read_parquet. Use a new folder."
         )
-    stored_format = before["format"] if before else FORMAT
-    if stored_format == 2:  # It goes on in the form in which it began.
-        paper, invariant = True, bool(invariant)
     if shard_rows is not None:
         check_count("shard_rows", shard_rows)
     shard_rows = shard_rows or (before["shard_rows"] if before else _SHARD_ROWS)
@@ -197,10 +197,10 @@ def run(
             raise AltiError(f"There are {len(metric)} metrics for {rows.rows} rows. Give one each.")
         aim = direction, metric, at, rows.rows
         beside = Path(data).expanduser().parent if isinstance(data, str | Path) else None
-        explainer = Explainer(host, settings, batch_tokens, stored_format, aim, beside)
+        explainer = Explainer(host, settings, batch_tokens, aim, beside)
         if method not in ("alti", "alti-plus", "cite"):
-            check_forms(host, rows, verbatim or stored_format == 2)
-        folder.begin(_identity(explainer, rows, stored_format) | described)
+            check_forms(host, rows, verbatim)
+        folder.begin(_identity(explainer, rows) | described)
         mine = [k for k in range(worker.rank, len(rows), worker.count) if not folder.has(k)]
         total = sum(min(shard_rows, rows.rows - k * shard_rows) for k in mine)
         name = f"worker {worker.rank}" if worker.count > 1 else None
@@ -223,11 +223,14 @@ def run(
     return Summary(folder.path, rows.rows, failed)
 
 
-def _identity(explainer: Explainer, rows: source.Source, stored_format: int) -> dict[str, Any]:
+def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
     """Describe the settings, and the model by all its weights and its results on the first rows."""
     host, first = explainer.call.host, rows.shard(0).slice(0, _PROBED_ROWS)
     about = asdict(explainer.info)
-    about = {k: v for k, v in about.items() if k not in ("derived", "invariant", "paper")}
+    for name in ("derived", "invariant", "paper", "bos_token"):
+        del about[name]
+    if explainer.info.rollout == Rollout() or explainer.settings.method not in _CHAINING:
+        del about["rollout"]  # It changes none of this run's numbers.
     has_classes = host.task.has_classes and host.task.reads_whole_text
     about["weights"] = weights.digest(
         host.model, host.inner, unused="" if has_classes else "pooler"
@@ -235,10 +238,7 @@ def _identity(explainer: Explainer, rows: source.Source, stored_format: int) -> 
     settings = vars(explainer.settings) | {"invariant": explainer.call.invariant}
     settings = json.loads(json.dumps(settings, default=_as_json))
     probe = explainer.probe(_cells(rows, first, 0))
-    if stored_format == 2:
-        del settings["paper"]
-    else:
-        settings["signature"] = explainer.signature()
+    settings["signature"] = explainer.signature()
     return {"model": about, "probe": probe, "settings": settings}
 
 

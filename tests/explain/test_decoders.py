@@ -93,7 +93,7 @@ def test_keep_rollout_gives_the_same_product(make):
     tokens = tiny.ids(300)
     whole, lean = al.alti(model, tokens), al.alti(model, tokens, keep="rollout")
     assert lean.layers is None
-    close(lean.rollout(), whole.layers[2] @ whole.layers[1] @ whole.layers[0])
+    close(lean.rollout(), whole.rollout(2, 3) @ whole.rollout(1, 2) @ whole.rollout(0, 1))
     close(lean.scores, whole.scores)
     with pytest.raises(al.AltiError, match="every layer"):
         lean.rollout(1)

@@ -43,10 +43,10 @@ def by_hand(model):
 def test_the_default_is_the_papers_form_on_processed_weights_with_the_sink_apart(ids):
     model, processed = tiny.hugging_face("gpt2"), by_hand(tiny.hugging_face("gpt2"))
     why, expected = al.alti_logit(model, ids, 5), al.alti_logit(processed, ids, 5, paper=True)
-    close(why.scores[1:], expected.scores[1:], 1e-4)
+    close(why.unrouted[1:], expected.unrouted[1:], 1e-4)
     close(why.mlp, expected.mlp, 1e-4)
     close(why.scores[0], 0.0 if ids[0] == 0 else expected.unrouted[0], 1e-4)
-    close(why.scores[0] + why.sink, expected.scores[0], 1e-4)
+    close(why.scores.sum() + why.sink, expected.scores.sum(), 1e-4)
     close(total(why), tiny.logits(model, ids)[-1, 5], 1e-4)
     close(why.logit, total(why), 1e-4)
     close(al.alti(model, ids).layers, al.alti(processed, ids, paper=True).layers, 1e-4)
@@ -62,10 +62,10 @@ def test_heads_stay_what_each_head_wrote(make, family):
 
 def test_the_first_position_counts_for_no_span():
     model = tiny.hugging_face("llama")
-    out, raw = (al.alti_plus(model, TOKENS, [5, 6], paper=paper) for paper in (False, True))
-    close(out.sink, raw.source[:, 0])
-    close(out.share([0, 1]), raw.source[:, 1])
-    close(out.merge({"start": [0, 1]}).share([0]), raw.source[:, 1])
+    out, rows = al.alti_plus(model, TOKENS, [5, 6]), al.alti(model, [*TOKENS, 5]).rollout()[-2:]
+    close(out.sink, rows[:, 0])
+    close(out.share([0, 1]), rows[:, 1])
+    close(out.merge({"start": [0, 1]}).share([0]), rows[:, 1])
     close(out.share() + out.sink + out.prefix.sum(1), [1.0, 1.0])
     mix = al.alti(model, TOKENS)
     close(mix.merge({"start": [0, 1]}).scores[0], mix.rollout()[-1, 1])

@@ -195,6 +195,14 @@ def test_a_file_of_format_3_opens_whole():
     assert "data:image/jpeg" in seen.to_html()
 
 
+def test_shares_of_format_3_keep_the_rollout_that_they_were_saved_with():
+    mix = al.read(SAVED / "3-alti.safetensors")
+    close(mix.scores, [0.0, 0.1559, 0.1759, 0.0710, 0.0524, 0.3374], 1e-4)
+    close(mix.rollout()[-1, 1:], mix.scores[1:])
+    close(mix.rollout(2, 6)[-1], [0.0001, 0.0088, 0.0288, 0.0250, 0.0241, 0.9131], 1e-4)
+    assert mix.info.bos_token == "<|endoftext|>"
+
+
 def test_a_bad_file_gets_a_clear_error(results, tmp_path):
     path = tmp_path / "saved.safetensors"
     results["logit"].save(path)
@@ -204,13 +212,13 @@ def test_a_bad_file_gets_a_clear_error(results, tmp_path):
     )
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
-    newer = {"alti_lens": json.dumps({"format": 4})}
+    newer = {"alti_lens": json.dumps({"format": 5})}
     for content, message in [
         (whole[:-10], "cut short"),
         (b"", "cut short"),
         (b"\x80\x04not a result", "not a saved result"),
         (safetensors.torch.save(tensors), "did not write it"),
-        (safetensors.torch.save(tensors, newer), "format 4.*Upgrade"),
+        (safetensors.torch.save(tensors, newer), "format 5.*Upgrade"),
         (safetensors.torch.save(tensors | {"scores": torch.ones(2)}, metadata), "damaged"),
         (safetensors.torch.save({"scores": tensors["scores"]}, metadata), "damaged"),
     ]:

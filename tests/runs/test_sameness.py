@@ -108,23 +108,39 @@ def test_a_run_resumes_only_with_the_same_hooks_and_weights(
         table(model, TEXTS, out)
 
 
-def test_an_unfinished_run_of_format_1_opens_and_is_not_resumed(small, tmp_path):
-    out = shutil.copytree(Path(__file__).parents[1] / "formats/run-1-unfinished", tmp_path / "out")
-    with pytest.raises(al.AltiError, match="cannot be resumed"):
-        table(small("gpt2"), TEXTS, out)
-    assert pandas.read_parquet(out).text[0] == "Two and two is"
-
-
-@pytest.mark.parametrize("name", ["run-2-unfinished", "run-2-invariant-unfinished"])
-def test_an_unfinished_run_of_format_2_resumes_as_it_began(gpt2, tmp_path, name):
+def old_run(name, tmp_path):
+    """A copy of a run that an earlier release began, and the rows that it was given."""
     out = shutil.copytree(Path(__file__).parents[1] / "formats" / name, tmp_path / "out")
     cells = [("The keys to", "the"), ("The dog", "is"), ("Two and two is", "four")]
-    rows = [{"text": text, "answer": answer} for text, answer in [*cells, cells[0]]]
-    found = table(gpt2, rows, out, **({"invariant": True} if "invariant" in name else {}))
+    return out, [{"text": text, "answer": answer} for text, answer in [*cells, cells[0]]]
+
+
+@pytest.mark.parametrize("name", ["run-1-unfinished", "run-2-unfinished", "run-3-unfinished"])
+def test_an_old_run_whose_numbers_have_changed_opens_and_is_not_resumed(gpt2, tmp_path, name):
+    out, rows = old_run(name, tmp_path)
+    before = pandas.read_parquet(out)
+    with pytest.raises(al.AltiError, match=r"older release.*Use a new folder"):
+        table(gpt2, rows, out)
+    assert len(before)
+    pandas.testing.assert_frame_equal(pandas.read_parquet(out), before)
+
+
+def test_an_old_run_whose_numbers_are_the_same_resumes(gpt2, tmp_path):
+    out, rows = old_run("run-3-paper-unfinished", tmp_path)
+    found = table(gpt2, rows, out, paper=True)
     # The release wrote the first row, and the last is the same question.
     for column in ("scores", "logit", "bias"):
         close(torch.tensor(found[column][3]), torch.tensor(found[column][0]), 2e-3)
-    assert "sink" not in found
+
+
+def test_a_large_logit_does_not_hide_changed_scores_from_a_resumed_run(gpt2, tmp_path):
+    rows = [{"text": "The keys to", "answer": "the"}] * 2
+    table(gpt2, rows, tmp_path, shard_rows=1)
+    manifest = json.loads((tmp_path / "_manifest.json").read_text())
+    manifest["probe"]["numbers"][2] += 0.05
+    (tmp_path / "_manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(al.AltiError, match="first rows got other numbers"):
+        table(gpt2, rows, tmp_path)
 
 
 def test_a_shard_with_damaged_pages_is_written_again(small, tmp_path):
