@@ -28,7 +28,8 @@ def load(
 ) -> Any:
     """Load a Hugging Face model by name or folder, ready to be explained.
 
-    It has its own head, eager attention and unprocessed weights, and is in eval mode.
+    It has its own head, eager attention and unprocessed weights, and is in eval mode. A decoder's
+    texts get a BOS if the tokenizer adds one, or if that token separates documents, as in GPT-2.
 
     Args:
         name_or_path: a name on the Hub, one of TransformerLens's short names, or a folder, which
@@ -78,23 +79,31 @@ def by_name(
     with loading(name):
         model, tokenizer = checkpoints.load_checkpoint(name, dtype, hub)
         model, wrapped = model.to(device), None
+        prepends_bos = _has_own_bos(tokenizer)  # Before TransformerLens changes the tokenizer.
         if not for_one_call:
             _align(model)
-        if not _stays_plain(model):
-            bos = family(model.config.model_type).lens_prepends_bos
-            # TransformerLens 2 wraps only the names that it knows, so it has to be asked.
-            if for_one_call and bos is not None and version("transformer-lens") >= (3, 9):
-                remembered.about(model).prepends_bos = bos
-            else:
-                wrapped = _wrap(name, model, tokenizer, device, dtype)
+            wrapped = None if _stays_plain(model) else _wrap(name, model, tokenizer, device, dtype)
         if wrapped is None:
             model.tokenizer = tokenizer
+            remembered.about(model).prepends_bos = prepends_bos
+        else:
+            wrapped.cfg.default_prepend_bos = prepends_bos
         processor = load_processor(name, **hub) if model.config.model_type in PICTURES else None
     model = model if wrapped is None else wrapped
     if processor is not None:
         model.processor = processor
     adapt(model.eval())  # An unwired model is refused now, not at its first use.
     return model
+
+
+def _has_own_bos(tokenizer: Any) -> bool:
+    """Tell whether the model's texts began with its BOS in training.
+
+    They did if the tokenizer adds it, or if it also ends a text and so separates documents, as in
+    GPT-2. Any other BOS may be a chat's marker, which changes what a plain text means.
+    """
+    bos = getattr(tokenizer, "bos_token_id", None)
+    return bos is not None and bos in (tokenizer.eos_token_id, *tokenizer("a")["input_ids"][:1])
 
 
 def _is_cached(name: str) -> bool:

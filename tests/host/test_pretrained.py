@@ -7,7 +7,6 @@ from tiny import close, same_numbers, total
 
 import alti_lens as al
 from alti_lens.host.load import by_name
-from alti_lens.host.structure.families import FAMILIES
 
 TEXT = "The keys to the cabinet"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -167,8 +166,28 @@ def test_a_commands_quick_load_gives_the_numbers_of_al_load(pretrained, name):
     torch.testing.assert_close(whys[0].scores, whys[1].scores, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.skipif(not tiny.HAS_BRIDGE, reason="needs the bridge")
-def test_each_known_bos_is_transformerlenss_own():
-    for name, family in FAMILIES.items():
-        if family.lens_prepends_bos is not None:
-            assert tiny.bridge(name).cfg.default_prepend_bos == family.lens_prepends_bos, name
+@pytest.mark.parametrize(
+    ("name", "bos"),
+    [
+        ("gpt2", "<|endoftext|>"),
+        ("EleutherAI/pythia-70m", "<|endoftext|>"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", None),
+    ],
+)
+def test_a_loaded_model_gets_only_a_bos_that_it_was_trained_with(pretrained, name, bos):
+    model = pretrained(name)
+    why = al.alti_logit(model, "The keys to the cabinet")
+    assert why.info.bos_token == bos
+    assert why.str_tokens[0] == (bos or "The")
+    if hasattr(model, "to_tokens"):
+        assert model.to_tokens("The keys to the cabinet")[0].tolist() == why.token_ids
+
+
+def test_results_with_other_first_tokens_do_not_subtract(gpt2):
+    spans = {"subject": "keys"}
+    first, second = (
+        al.alti_logit(gpt2, "The keys to", " the", prepend_bos=bos).merge(spans)
+        for bos in (True, False)
+    )
+    with pytest.raises(al.AltiError, match=r"different BOS tokens, '<\|endoftext\|>' and none"):
+        first - second

@@ -35,9 +35,6 @@ class Family:
     target_opens_with_bos: bool = False
     translation_prompt: str = "{}"
 
-    # Whether TransformerLens puts a BOS before a text. Where that is known, a command need not
-    # import it to give the numbers that `al.load` gives.
-    lens_prepends_bos: bool | None = None
     # The TransformerLens from which on `load` bridges a class that also works as it is.
     bridged_since: Mapping[str, Version] = field(default_factory=dict)
     # Settings that the bridge needs to be the same in both stacks.
@@ -64,9 +61,8 @@ _BART = Family(
 
 # By `config.model_type`.
 FAMILIES = {
-    **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "phi3"), Family(lens_prepends_bos=True)),
-    **dict.fromkeys(("llama", "mistral", "gemma2"), Family(lens_prepends_bos=True)),
-    **dict.fromkeys(("qwen2", "qwen3"), Family(lens_prepends_bos=False)),
+    **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "phi3", "llama", "mistral"), Family()),
+    **dict.fromkeys(("gemma2", "qwen2", "qwen3"), Family()),
     **dict.fromkeys(("gpt_neox", "phi", "olmo", "mixtral", "granite"), Family()),
     **dict.fromkeys(("gpt_oss", "gemma", "gemma3_text"), Family()),
     "opt": Family(

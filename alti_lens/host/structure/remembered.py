@@ -22,7 +22,7 @@ class Remembered:
     processors: dict[str, Any] = field(default_factory=dict)
     # By the model's name: an embedder's recipe, or None where it is no embedder.
     recipes: dict[str, Any] = field(default_factory=dict)
-    # For a plain model that stands in for TransformerLens's: whether that would prepend a BOS.
+    # For a plain model from `al.load`: whether its texts get a BOS.
     prepends_bos: bool | None = None
     # For a norm: whether it takes the mean out.
     centres: bool | None = None
