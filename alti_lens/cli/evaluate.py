@@ -19,6 +19,7 @@ _EVALUATIONS = {
     "citations": (shared.CHAT_MODEL, "find the sentences that an answer needs, on SQuAD's format"),
     "circuits": ("gpt2", "test each method's top edges, on MIB's curve"),
     "pointing": (_SEEING, "find the thing asked about, in drawn scenes"),
+    "shares": ("gpt2", "set a rollout beside the effect of replacing each quarter of a text"),
     "sanity": ("gpt2", "check that attributions change with the weights"),
     "npi": ("google-bert/bert-base-cased", 'six tests of knowing where "any" and "ever" fit'),
 }
@@ -27,6 +28,10 @@ _OWN = ("run", "name", "model", "revision", "device", "dtype", "json", "plot")
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
+
+
+def _counts(text: str) -> list[int]:
+    return [shared.count(number) for number in _names(text)]
 
 
 _MANY: dict[str, Any] = {"action": "extend", "type": _names, "metavar": "NAME"}
@@ -59,6 +64,9 @@ def register(commands: Any) -> None:
         if name == "citations":
             kinds = "such as plain, instruction, repeated or made-up (default: all)"
             parser.add_argument("--cases", **_MANY, help=kinds)
+        if name == "shares":
+            about = "of the windows, in tokens, with commas (default: 32,256)"
+            parser.add_argument("--lengths", type=_counts, metavar="N", help=about)
         if name == "evidence":
             parser.add_argument(
                 "--bos",

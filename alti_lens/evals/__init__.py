@@ -10,6 +10,7 @@ from .hallucinations import hallucinations
 from .pointing import pointing
 from .sanity import sanity
 from .scoreboard import Table
+from .shares import shares
 
 __all__ = [
     "Table",
@@ -22,4 +23,5 @@ __all__ = [
     "npi",
     "pointing",
     "sanity",
+    "shares",
 ]

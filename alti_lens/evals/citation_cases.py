@@ -57,8 +57,16 @@ class Case:
 
 def read(path: Path) -> list[Item]:
     """Read the questions in a fixed random order, so that the first few span the articles."""
+    items = _items(path)
+    if len({item.paragraph for item in items}) < 3:
+        raise AltiError(f"{path.name} has questions on fewer than three paragraphs. Give more.")
+    random.Random(0).shuffle(items)
+    return items
+
+
+def _items(path: Path) -> list[Item]:
     try:
-        items = [
+        return [
             Item(k, part["context"].strip(), asked["question"].strip(), asked["answers"][0]["text"])
             for k, article in enumerate(json.loads("".join(lines.raw(path, limit=2**31)))["data"])
             for part in article["paragraphs"]
@@ -70,10 +78,14 @@ def read(path: Path) -> list[Item]:
             f"{path.name} is not in SQuAD's format ({error!r}). It needs data, paragraphs, "
             "context, qas, question and answers."
         ) from error
-    if len({item.paragraph for item in items}) < 3:
-        raise AltiError(f"{path.name} has questions on fewer than three paragraphs. Give more.")
-    random.Random(0).shuffle(items)
-    return items
+
+
+def articles(path: Path) -> list[str]:
+    """Read each article's paragraphs as one text."""
+    paragraphs: dict[int, dict[str, None]] = {}
+    for item in _items(path):
+        paragraphs.setdefault(item.article, {})[item.paragraph] = None
+    return ["\n\n".join(own) for own in paragraphs.values()]
 
 
 def make(items: list[Item], index: int, kind: str) -> Case:

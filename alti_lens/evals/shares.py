@@ -1,0 +1,162 @@
+"""Do a rollout's shares match how much each part of a text really moves the last position?
+
+1. Cut the data into windows of one length, and each window into four quarters.
+2. Replace one quarter by other text, and measure how far the last position's final hidden state
+   moves. The four distances, scaled to sum to 1, are the true shares.
+3. Sum a method's scores over each quarter, and scale them likewise.
+
+The first and the last token are never replaced and belong to no quarter: the first is the attention
+sink, and the last is the position that is explained.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..baselines import trials
+from ..calls.call import Call, in_order
+from ..calls.questions import Goal, Question
+from ..errors import AltiError, check_count
+from ..explain import attribute
+from ..host.adapters import adapt, loaded
+from ..text.positions import Row
+from . import citation_cases, datasets, samples, statistics
+from .scoreboard import Scores, Table, chosen, score_row
+
+_PAPERS_ALTI, _TRUTH = "alti-paper", "truth"
+_DEFAULT = ("alti", _PAPERS_ALTI, "attention-rollout")
+_QUARTERS = ("first", "second", "third", "fourth")
+_LENGTHS, _WINDOWS, _SHORTEST = (32, 256), 30, 6
+
+
+def shares(
+    model: Any,
+    data: datasets.Data = None,
+    *,
+    methods: Any = None,
+    lengths: Sequence[int] = _LENGTHS,
+    rows: datasets.Rows = None,
+    limit: int | None = None,
+    progress: bool = True,
+) -> Table:
+    """Compare each quarter's share of a text with the effect of really replacing that quarter.
+
+    Args:
+        model: a decoder, or a function that loads one once the data has been checked.
+        data: a file with the column text, or one in SQuAD's format. Its texts are joined. By
+            default SST-2, downloaded once.
+        methods: those of `al.attribute`, or "alti-paper", which is "alti" with `paper=True`.
+        lengths: the windows' lengths in tokens.
+        rows: "even", "odd" or a slice of the file's rows; for SQuAD's format, of its articles.
+        limit: how many windows of each length. By default 30.
+        progress: show a bar for work that takes a while.
+
+    Returns:
+        A `Table` with each method's mean `distance` from the truth, and its four mean shares.
+
+    Raises:
+        AltiError: for too little text, a length beyond the context, or a model that is no decoder.
+
+    >>> from pathlib import Path
+    >>> _ = Path("mine.txt").write_text(" ".join(f"Room {k} is free." for k in range(20)))
+    >>> table = al.evals.shares(al.load("gpt2"), "mine.txt", lengths=[16], limit=2)
+    >>> [row["method"] for row in table.rows]
+    ['truth', 'alti', 'alti-paper', 'attention-rollout']
+    """
+    methods = chosen(methods, (*attribute.METHODS, _PAPERS_ALTI), _DEFAULT, "alti")
+    limit = _WINDOWS if limit is None else limit
+    check_count("limit", limit)
+    texts = _read(data, rows)
+    call = Call(adapt(loaded(model)), progress=progress)
+    if call.host.kind != "decoder":
+        raise AltiError("The test of shares is for decoder-only models, such as gpt2.")
+    ids = [id for text in texts for id in call.vocabulary.bare(f"{text}\n\n")]
+    for length in lengths:
+        _check_length(call, length, len(ids))
+    table = [row for length in lengths for row in _table_rows(call, methods, ids, length, limit)]
+    notes = ["The distance is the mean absolute error of a window's four shares. Lower is better."]
+    return Table("Shares", call.host.name, ("distance", *_QUARTERS), table, [], notes)
+
+
+def _read(data: datasets.Data, rows: datasets.Rows) -> list[str]:
+    if str(data).lower().endswith(".json"):
+        (path,) = datasets.locate(data, [])
+        return datasets.choose(citation_cases.articles(path), rows, None)
+    files = samples.texts(data, ["sst2"], rows, None)
+    return [datasets.text(record, "text") for records in files.values() for record in records]
+
+
+def _check_length(call: Call, length: int, available: int) -> None:
+    check_count("lengths", length)
+    longest = min(call.host.n_ctx or available, available // 2)
+    if not _SHORTEST <= length <= longest:
+        raise AltiError(
+            f"A window of {length} tokens does not fit. It needs at least {_SHORTEST}, and the "
+            f"model's context and the data's {available:,} tokens allow {longest}. Choose other "
+            "lengths, or give more text."
+        )
+
+
+def _table_rows(
+    call: Call, methods: dict[str, Any], ids: list[int], length: int, count: int
+) -> list[Scores]:
+    windows, others = _windows(call, ids, length, count)
+    ends = numpy.linspace(1, length - 1, len(_QUARTERS) + 1).round().astype(int).tolist()
+    quarters = [slice(*pair) for pair in pairwise(ends)]
+    found = {_TRUTH: _distances_moved(call, windows, others, quarters)}
+    asked = trials.with_answers(call, [Question(Row(ids), [Goal(length - 1)]) for ids in windows])
+    for name, method in methods.items():
+        if method == _PAPERS_ALTI:
+            scores = attribute.score(replace(call, paper=True), asked, "alti")
+        else:
+            scores = attribute.score(call, asked, method)
+        sizes = torch.stack(scores).abs()
+        found[name] = torch.stack([sizes[:, quarter].sum(1) for quarter in quarters], 1)
+
+    found = {name: u / u.sum(1, keepdim=True) for name, u in found.items()}
+    table = []
+    for name, by_quarter in found.items():
+        columns = {"distance": (by_quarter - found[_TRUTH]).abs().mean(1)}
+        columns |= zip(_QUARTERS, by_quarter.T, strict=True)
+        estimates = {measure: statistics.mean(u.numpy()) for measure, u in columns.items()}
+        table.append(score_row(name, f"{length} tokens", estimates, count, {}))
+    return table
+
+
+def _windows(
+    call: Call, ids: list[int], length: int, count: int
+) -> tuple[list[list[int]], list[list[int]]]:
+    """Draw windows of the text, and for each another one that does not overlap it."""
+    draw, bos = random.Random(length), call.vocabulary.prompt("", None)
+    ring, size = ids + ids[:length], length - len(bos)
+    windows, others = [], []
+    for _ in range(count):
+        start = draw.randrange(len(ids) - size)
+        other = (start + draw.randint(size, len(ids) - size)) % len(ids)
+        windows.append(bos + ring[start : start + size])
+        others.append(bos + ring[other : other + size])
+    return windows, others
+
+
+@torch.no_grad()
+def _distances_moved(
+    call: Call, windows: list[list[int]], others: list[list[int]], quarters: list[slice]
+) -> Float[Tensor, "window quarter"]:
+    """Return how far the last position's final hidden state moves when each quarter is replaced."""
+    call = replace(call, place=call.host.place("unembed.hook_in"))
+    variants = []
+    for ids, other in zip(windows, others, strict=True):
+        variants += [ids, *(ids[: q.start] + other[q] + ids[q.stop :] for q in quarters)]
+    asked = [Question(Row(ids), [Goal(len(ids) - 1)]) for ids in variants]
+    states: dict[int, Tensor] = {}
+    for group, feed, batch in trials.batches(call, asked, "replacing"):
+        states |= zip(group, trials.read(call, feed, batch).cpu(), strict=True)
+    by_window = torch.stack(in_order(states)).unflatten(0, (len(windows), -1))
+    return (by_window[:, 1:] - by_window[:, :1]).norm(dim=-1)
