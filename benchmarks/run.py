@@ -218,9 +218,9 @@ def pictured(device):
 
 def kernels(options):
     """Give the time of a call with one kernel switched off, over its time with that kernel."""
+    from alti_lens.equations import parts
     from alti_lens.kernels import cpu
     from alti_lens.kernels.cpu import sparse
-    from alti_lens.methods import parts
 
     smol, qwen = plain(SMOL, "cpu"), plain("Qwen", "cpu")
     short, long = (partial(al.alti, smol, ids(length)) for length in (256, 1024))

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..calls.call import Call, Example, cut, in_order
 from ..calls.memory import Kept
 from ..calls.questions import Question
-from ..methods.parts import edited_pattern
-from ..methods.rollout import route
+from ..equations.parts import edited_pattern
+from ..equations.rollout import route
 from ..trace import Step
 from ..trace.steps import AttentionStep
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..calls.call import Call
 from ..calls.questions import Question
+from ..equations import circuits
 from ..host.capture.checks import tolerance
 from ..host.intercept.secants import Secants
 from ..host.interventions.edges import Recorded, SplitModel
-from ..methods import circuits
 from ..text.positions import Feed
 from ..trace import Stream
 from ..trace.graph import Outputs

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ..calls.call import Call, in_order
 from ..calls.questions import Question
+from ..equations import value_support as by_values
 from ..errors import AltiError
 from ..host.adapters import Host
 from ..host.capture.checks import tolerance
 from ..host.interventions import outputs
 from ..host.interventions.frozen import Frozen
-from ..methods import value_support as by_values
 from ..results.edits import ByHook
 from ..text.positions import Feed
 from ..text.tokens import Groups

@@ -11,9 +11,9 @@ from torch.nn.functional import logsigmoid
 
 from ..calls.call import Call
 from ..calls.citing import Answered
+from ..equations import citations, logit, objectives, trials
 from ..errors import AltiError
 from ..host.interventions import outputs, source_ablation
-from ..methods import citations, logit, objectives, trials
 from ..trace import Attention, Readout, Reads
 
 Lost = Float[Tensor, "trial target"]

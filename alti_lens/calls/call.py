@@ -12,14 +12,14 @@ from tqdm.auto import tqdm
 
 from .. import compat
 from .._version import __version__
+from ..equations.contributions import contributions
+from ..equations.rollout import Rollout
 from ..errors import AltiError, check_choice, check_count
 from ..host.adapters import Host
 from ..host.capture.run import Run
 from ..host.structure import weights
 from ..host.structure.places import Place
 from ..kernels.reduction import Measure
-from ..methods.contributions import contributions
-from ..methods.rollout import Rollout
 from ..results import Batch
 from ..results.info import Info
 from ..text import inputs

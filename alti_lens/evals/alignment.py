@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..baselines import attention
+from ..equations.plus import pooled
 from ..errors import AltiError
-from ..methods.plus import pooled
 from ..results import PlusResult
 from ..results.plus import align
 from ..tables import Layout, lines

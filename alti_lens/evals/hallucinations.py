@@ -6,10 +6,10 @@ from typing import Any
 import numpy
 import torch
 
+from ..equations import screening
+from ..equations.plus import metrics
 from ..errors import AltiError, warn
 from ..host.loading.embedder import Embedder
-from ..methods import screening
-from ..methods.plus import metrics
 from ..results import PlusResult
 from ..tables import Layout, Record
 from . import datasets, samples, statistics

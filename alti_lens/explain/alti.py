@@ -12,12 +12,12 @@ from torch import Tensor
 from ..calls import memory, questions
 from ..calls.call import Call, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
+from ..equations.contributions import kept_share
+from ..equations.rollout import route
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..kernels.triangular import product
-from ..methods.contributions import kept_share
-from ..methods.rollout import route
 from ..results import AltiResult, Batch
 from ..results.edits import ByHook
 from ..results.grouping import zero_first

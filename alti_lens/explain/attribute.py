@@ -12,11 +12,11 @@ from ..baselines import BASELINES, Method, trials
 from ..calls import metrics, questions
 from ..calls.call import Call, collect, in_order
 from ..calls.questions import Goal, Question
+from ..equations.support import support
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
 from ..host.adapters.base import Host
 from ..kernels.reduction import Measure
-from ..methods.support import support
 from ..results import Attribution, Batch, sums
 from ..results.grouping import zero_first
 from ..text import inputs

@@ -15,10 +15,10 @@ from ..calls import citing, questions
 from ..calls.call import Call, collect, cpu_copy
 from ..calls.citing import Answered
 from ..calls.questions import Goal, Question
+from ..equations import citations
+from ..equations.trials import search
 from ..errors import AltiError, check_choice, check_count
 from ..host.adapters import adapt
-from ..methods import citations
-from ..methods.trials import search
 from ..results import Batch, Citations
 from ..text import inputs
 from . import attribute

@@ -14,11 +14,11 @@ from torch import Tensor
 from ..baselines.edges import Ablation
 from ..calls import pairs
 from ..calls.call import Call
+from ..equations.circuits import without_dead_ends
 from ..errors import AltiError, check_choice
 from ..host.adapters import adapt
 from ..host.capture.checks import tolerance
 from ..host.interventions.reading import refusal
-from ..methods.circuits import without_dead_ends
 from ..results.circuit import Circuit
 from ..results.circuit_test import MIB_FRACTIONS, CircuitTest
 from ..results.intervals import RunningMean

@@ -13,12 +13,12 @@ from ..calls import metrics, questions
 from ..calls.call import Call, Example, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
 from ..calls.questions import Goal, Question
+from ..equations import logit, objectives
+from ..equations.chain import Chain
 from ..host.adapters import adapt
 from ..host.intercept.metrics import linearised
 from ..kernels.buffers import return_freed_memory
 from ..kernels.reduction import Measure
-from ..methods import logit, objectives
-from ..methods.chain import Chain
 from ..results import Batch, LogitResult, sums
 from ..results.edits import ByHook
 from ..text import inputs

@@ -12,12 +12,12 @@ from torch.nn.functional import one_hot, pad
 from ..calls import memory
 from ..calls.call import Call, Example, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
+from ..equations.chain import Chain
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt
 from ..host.interventions.generation import generate
 from ..kernels.buffers import return_freed_memory
 from ..kernels.reduction import Measure
-from ..methods.chain import Chain
 from ..results import Batch, PlusResult
 from ..results.edits import ByHook
 from ..results.plus import NO_LAYERS

@@ -10,10 +10,10 @@ from torch.nn.functional import pad
 from ..calls import questions
 from ..calls.call import Call, collect, cpu_copy, cut, in_order
 from ..calls.memory import Kept
+from ..equations.contributions import kept_share
+from ..equations.routes import attention_shares, mlp_share
 from ..errors import AltiError
 from ..host.adapters import adapt
-from ..methods.contributions import kept_share
-from ..methods.routes import attention_shares, mlp_share
 from ..results import Batch, RouteResult
 from ..text import inputs
 from ..text.positions import Feed, Row

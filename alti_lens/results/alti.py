@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..equations.rollout import multiplied
 from ..errors import AltiError
-from ..methods.rollout import multiplied
 from ..views import text
 from ..views.panels import Bars, Heading, Heatmap, Link, Multiples, Panel, Strip
 from .base import SINK_NOTE, Shares, axes, quoted

@@ -7,7 +7,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from ..methods.circuits import area
+from ..equations.circuits import area
 from ..views.panels import Diagram, Heading, Line, Panel
 from .base import Result, axes
 from .intervals import with_bounds

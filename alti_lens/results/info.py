@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..methods.rollout import Rollout
+from ..equations.rollout import Rollout
 
 
 @dataclass(frozen=True)

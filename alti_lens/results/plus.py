@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..equations.plus import coverage, metrics, pooled
 from ..errors import AltiError
-from ..methods.plus import coverage, metrics, pooled
 from ..text.tokens import Span, Tokens
 from ..views import panels, text
 from ..views.colours import Scale

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..methods.routes import Edge, edges
+from ..equations.routes import Edge, edges
 from ..views import text
 from ..views.panels import Diagram, Heading, Line, Link, Panel, head_map
 from .base import Result, axes, quoted

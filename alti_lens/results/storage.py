@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .. import files
+from ..equations.rollout import Rollout
 from ..errors import AltiError
-from ..methods.rollout import Rollout
 from ..text.boxes import Box, Image
 from ..text.tokens import Tokens
 from .edits import ByHook

@@ -11,11 +11,11 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
+from ..equations.rollout import Rollout
 from ..errors import AltiError, check_choice, check_count
 from ..files import PathLike
 from ..host.adapters import adapt, loaded
 from ..host.structure import weights
-from ..methods.rollout import Rollout
 from . import records, report, screening, source
 from .explainer import METHODS, Explainer, Settings, check_forms, method_for, roles_for
 from .folder import Folder

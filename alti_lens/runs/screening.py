@@ -6,9 +6,9 @@ from typing import Any
 import pyarrow as pa
 
 from ..calls.call import Call
+from ..equations import screening
 from ..errors import AltiError
 from ..host.loading.embedder import Embedder
-from ..methods import screening
 from ..results import PlusResult
 from ..results.calibration import calibrate
 from .folder import Folder

@@ -225,7 +225,7 @@ def test_an_encoders_circuit():
 
 
 def test_direct_logit_attribution_does_not_come_from_the_sources(monkeypatch):
-    from alti_lens.methods import logit
+    from alti_lens.equations import logit
 
     model, narrow = tiny.HOSTS[0]("gpt2"), logit.narrow
     expected = al.compare(model, TOKENS, paper=True).head_scores

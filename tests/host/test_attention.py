@@ -216,7 +216,7 @@ def test_the_pass_never_waits_for_the_device():
 
 
 def test_a_long_input_holds_no_matrices(on_demand, monkeypatch):
-    from alti_lens.methods import chain
+    from alti_lens.equations import chain
 
     model = tiny.hugging_face("llama", max_position_embeddings=200)
     tokens, held = tiny.ids(200), []

@@ -14,13 +14,13 @@ from reductions import dense, problem, proximity
 from tiny import close, same_numbers
 
 import alti_lens as al
+from alti_lens.equations.contributions import contributions
 from alti_lens.kernels import cpu as cpu_kernels
 from alti_lens.kernels import owners, reduction, reference, work
 from alti_lens.kernels.buffers import scratch
 from alti_lens.kernels.cpu import compiler, sparse
 from alti_lens.kernels.cpu import dense as dense_kernel
 from alti_lens.kernels.patterns import ComputedPattern
-from alti_lens.methods.contributions import contributions
 from alti_lens.trace import Attention, AttentionStep, StoredPattern, pick
 
 GPUS = [

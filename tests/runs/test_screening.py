@@ -9,8 +9,8 @@ from tiny import close
 
 import alti_lens as al
 from alti_lens import cli
+from alti_lens.equations import screening
 from alti_lens.evals.statistics import roc_auc
-from alti_lens.methods import screening
 
 FLAN, PREFIX = "google/flan-t5-small", "translate German to English:"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

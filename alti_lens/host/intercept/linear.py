@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..intercept import operators
+from . import operators
 from .rules import PRODUCTS, GradientRules, frozen_norm, is_live, with_gradient
 
 # By name, which a function, its method and its operator share.
