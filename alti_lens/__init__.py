@@ -14,16 +14,16 @@ from .errors import AltiError, AltiWarning
 
 if TYPE_CHECKING:
     from . import evals
-    from .explain.alti import alti
-    from .explain.attribute import attribute
-    from .explain.circuit import circuit
-    from .explain.cite import cite
-    from .explain.compare import compare
-    from .explain.evaluate_circuit import evaluate_circuit
-    from .explain.logit import alti_logit
-    from .explain.plus import alti_plus
-    from .explain.qk import qk
-    from .explain.routes import routes
+    from .api.alti import alti
+    from .api.attribute import attribute
+    from .api.circuit import circuit
+    from .api.cite import cite
+    from .api.compare import compare
+    from .api.evaluate_circuit import evaluate_circuit
+    from .api.logit import alti_logit
+    from .api.plus import alti_plus
+    from .api.qk import qk
+    from .api.routes import routes
     from .host.load import load
     from .host.names import names_filter
     from .results import (
@@ -46,11 +46,11 @@ if TYPE_CHECKING:
 
 # Imported at first use, so that `alti-lens --help` does not wait for torch.
 _HOMES = {
-    **{verb: f"explain.{verb}" for verb in ("alti", "attribute", "cite", "compare", "routes")},
-    **{verb: f"explain.{verb}" for verb in ("circuit", "evaluate_circuit", "qk")},
+    **{verb: f"api.{verb}" for verb in ("alti", "attribute", "cite", "compare", "routes")},
+    **{verb: f"api.{verb}" for verb in ("circuit", "evaluate_circuit", "qk")},
     **dict.fromkeys(("Circuit", "CircuitTest", "QKResult"), "results"),
-    "alti_logit": "explain.logit",
-    "alti_plus": "explain.plus",
+    "alti_logit": "api.logit",
+    "alti_plus": "api.plus",
     "Box": "text.boxes",
     "load": "host.load",
     "names_filter": "host.names",

@@ -29,8 +29,8 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from ..api.circuit import circuit
     from ..evals import circuit_tasks
-    from ..explain.circuit import circuit
     from ..host.adapters import adapt
 
     shared.check_output(options.out)

@@ -38,10 +38,10 @@ def register(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     from rich.console import Console
 
-    from ..calls import citing
-    from ..calls.call import Call
-    from ..explain import cite
+    from ..api import cite
     from ..host.adapters import adapt
+    from ..methods.citations import cases as citing
+    from ..request.request import Call
     from ..views import terminal
 
     shared.check_output(options.out)

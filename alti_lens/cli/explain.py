@@ -85,11 +85,11 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, Any]:
-    from ..explain import choose
-    from ..explain.alti import alti
-    from ..explain.attribute import attribute
-    from ..explain.logit import alti_logit
-    from ..explain.plus import alti_plus
+    from ..api import choose
+    from ..api.alti import alti
+    from ..api.attribute import attribute
+    from ..api.logit import alti_logit
+    from ..api.plus import alti_plus
     from ..host.adapters import adapt
     from ..text.chats import asking
 

@@ -33,7 +33,9 @@ def removed(
     Positions past the last group count only in `z`.
     """
     outputs, scores = along(reads, attention.z)[0].T.contiguous()[:, None], []
-    for band, (weights, parts) in sums_by_group(attention, reads, owners, groups):
+    for band, (weights, parts) in sums_by_group(
+        attention.pattern, attention.sent, reads, owners, groups
+    ):
         parts.addcmul_(weights, outputs[..., band], value=-1)
         scores.append(parts.div_(weights.neg_().add_(1 + _SLACK)).sum(0))
     return torch.cat(scores, 1)

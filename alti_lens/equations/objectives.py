@@ -8,9 +8,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from ..axes import Scalars, centre
 from ..kernels.matmul import times
 from ..trace import Objective, Readout, Stream
-from ..trace.axes import Scalars, centre
 
 _RIVALS = 64  # All of them would cost a second unembedding, and cite no better.
 _BAND = 128  # queries whose logits are made at once

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..baselines import attention
 from ..equations.plus import pooled
 from ..errors import AltiError
+from ..methods.tokens import attention
 from ..results import PlusResult
 from ..results.plus import align
 from ..tables import Layout, lines

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy
 
+from ..api.circuit import METHODS, circuit
+from ..api.evaluate_circuit import evaluate_circuit
 from ..errors import AltiError
-from ..explain.circuit import METHODS, circuit
-from ..explain.evaluate_circuit import evaluate_circuit
 from ..host.adapters import adapt, loaded
 from ..results.circuit_test import MIB_FRACTIONS
 from . import circuit_tasks, datasets, statistics

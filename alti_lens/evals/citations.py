@@ -12,12 +12,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..calls import citing
-from ..calls.call import Call
-from ..calls.citing import Answered
+from ..api import cite
 from ..errors import AltiError, AltiWarning, check_choice
-from ..explain import cite
 from ..host.interventions import outputs
+from ..methods.citations import cases as citing
+from ..methods.citations.cases import Answered
+from ..request.request import Call
 from ..text.positions import Row
 from ..trace import Step
 from ..trace.steps import AttentionStep

@@ -7,9 +7,9 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from ..calls.questions import Question
+from ..api import attribute
 from ..errors import AltiError
-from ..explain import attribute
+from ..request.questions import Question
 from ..tables import Layout, Record
 from . import datasets, ranking, samples, statistics
 from .scoreboard import Table, chosen, score_row

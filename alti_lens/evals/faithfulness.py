@@ -8,11 +8,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..calls.call import Call
-from ..calls.questions import Question
+from ..api import attribute
 from ..errors import AltiError
-from ..explain import attribute
 from ..host.interventions import outputs
+from ..request.questions import Question
+from ..request.request import Call
 from ..text.positions import Row
 from . import datasets, ranking, samples, statistics
 from .scoreboard import Table, chosen, score_row

@@ -11,14 +11,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..baselines import attention
-from ..calls.call import Call
-from ..calls.citing import Answered
-from ..calls.questions import Goal, Question
+from ..api import attribute, cite
 from ..errors import AltiError, check_count
-from ..explain import attribute, cite
 from ..host.adapters import adapt, loaded
 from ..host.interventions.generation import generate
+from ..methods.citations.cases import Answered
+from ..methods.tokens import attention
+from ..request.questions import Goal, Question
+from ..request.request import Call
 from ..text import boxes, chats, inputs
 from ..text.boxes import Box
 from ..text.sources import Parts

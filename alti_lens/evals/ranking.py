@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..calls.call import Call
-from ..explain import attribute
+from ..api import attribute
+from ..request.request import Call
 from . import samples, statistics
 from .samples import Subset
 from .scoreboard import Scores, score_row

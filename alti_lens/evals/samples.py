@@ -11,11 +11,11 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from .. import tables
-from ..baselines import trials
-from ..calls.call import Call
-from ..calls.questions import Goal, Question
 from ..errors import AltiError
 from ..host.adapters import adapt, loaded
+from ..request import readings as trials
+from ..request.questions import Goal, Question
+from ..request.request import Call
 from ..tables import Layout, Record
 from ..text import inputs
 from ..text.positions import Row

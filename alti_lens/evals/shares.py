@@ -20,12 +20,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..baselines import trials
-from ..calls.call import Call, in_order
-from ..calls.questions import Goal, Question
+from ..api import attribute
 from ..errors import AltiError, check_count
-from ..explain import attribute
 from ..host.adapters import adapt, loaded
+from ..request import readings as trials
+from ..request.questions import Goal, Question
+from ..request.request import Call, in_order
 from ..text.positions import Row
 from . import citation_cases, datasets, samples, statistics
 from .scoreboard import Scores, Table, chosen, score_row

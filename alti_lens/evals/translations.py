@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..calls.call import Call
+from ..api import plus
 from ..errors import AltiError
-from ..explain import plus
+from ..request.request import Call
 from ..results import PlusResult
 from ..text import inputs, targets
 from ..text.positions import Row

@@ -16,9 +16,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import hardshrink, pad
 
-from ..trace import ALL, Pattern, Stream
+from ..axes import Stream
+from .indexing import ALL
 from .matmul import times
 from .reduction import Measure, score
+from .stored_pattern import Pattern
 from .work import sign
 
 _DESTS, _SOURCES = 64, 8  # In one product with W_O: 512 parts, which stay in a CPU's cache.

@@ -1,13 +1,15 @@
 """A pattern, and what flows along it, summed over the sources that belong to one group."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..trace import ALL, Attention, Reads
+from ..axes import Reads
 from .buffers import moved
+from .indexing import ALL
 from .patterns import transient_block
+from .stored_pattern import Pattern
 from .work import chunk_elements
 
 # The pattern's weights, and those weights times what each source sends.
@@ -15,16 +17,20 @@ Sums = Float[Tensor, "2 head group query"]
 
 
 def sums_by_group(
-    attention: Attention, reads: Reads, group_of_token: Int[Tensor, " src"], groups: int
+    whole_pattern: Pattern,
+    sent: Callable[[Reads, slice], Float[Tensor, "batch head query src"]],
+    reads: Reads,
+    group_of_token: Int[Tensor, " src"],
+    groups: int,
 ) -> Iterator[tuple[slice, Sums]]:
     """Give the sums for one band of queries at a time, so that no whole pattern is held.
 
-    The attention is one causal row, whose last positions are the queries. `group_of_token` may
-    end before the sources do.
+    The pattern is one causal row, whose last positions are the queries. `sent` gives some sources'
+    values along `reads`. `group_of_token` may end before the sources do.
     """
     _, queries, heads, _ = reads.shape
     group_of_token, budget = moved(group_of_token, reads.device), chunk_elements(reads)
-    first_query = attention.pattern.shape[3] - queries
+    first_query = whole_pattern.shape[3] - queries
     height = max(1, budget // (2 * heads * groups))
     for top in range(0, queries, height):
         bottom = min(top + height, queries)
@@ -34,8 +40,8 @@ def sums_by_group(
         for left in range(0, visible, width):
             sources = slice(left, min(left + width, visible))
             seeing = slice(max(top, left - first_query), bottom)
-            pattern = transient_block(attention.pattern, ALL, seeing, sources).float()
-            edges = attention.sent(reads[:, seeing], sources).mul_(pattern)
+            pattern = transient_block(whole_pattern, ALL, seeing, sources).float()
+            edges = sent(reads[:, seeing], sources).mul_(pattern)
             for total, terms in zip(sums[..., seeing.start - top :], (pattern, edges), strict=True):
                 total.index_add_(1, group_of_token[sources], terms[0].mT)
         yield slice(top, bottom), sums

@@ -10,8 +10,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..trace import ALL, Columns, Pattern, pick
 from .buffers import derived, moved, scratch
+from .indexing import ALL, Columns, pick
+from .stored_pattern import Pattern
 
 # Made only if asked for. Of large queries and keys, it keeps only the lengths.
 Rounding = Callable[[], Float[Tensor, "batch dest"]]

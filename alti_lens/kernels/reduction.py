@@ -17,12 +17,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..axes import Stream
 from ..errors import check_choice, log
-from ..trace import Pattern, Stream
 from . import cpu, reference
 from .buffers import scratch
 from .gpu import launch
 from .patterns import is_recent_card
+from .stored_pattern import Pattern
 from .work import Work, by_tiles, sign
 
 Measure = Literal["l1", "l2_norm"]

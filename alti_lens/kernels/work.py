@@ -8,9 +8,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..trace import Pattern, Stream
+from ..axes import Stream
 from .buffers import scratch
 from .patterns import transient_block
+from .stored_pattern import Pattern
 
 # Elements of a pattern, or of `value @ W_O`, alive at once: on a CPU, what stays in the cache.
 CHUNK = {"cpu": 2**21, "other": 2**27}

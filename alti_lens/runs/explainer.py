@@ -11,14 +11,15 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from ..baselines import trials
-from ..calls import citing, metrics, questions
-from ..calls.call import Call
-from ..calls.questions import Question
+from ..api import alti, attribute, choose, cite, logit, plus
 from ..errors import AltiError, check_choice, check_count, is_out_of_memory, warn
-from ..explain import alti, attribute, choose, cite, logit, plus
 from ..host.adapters import Host
-from ..host.intercept.metrics import signature
+from ..host.edits.metrics import signature
+from ..methods.citations import cases as citing
+from ..request import metrics, questions
+from ..request import readings as trials
+from ..request.questions import Question
+from ..request.request import Call
 from ..results import Batch, sums
 from ..text import chats, inputs, sources, targets
 from ..text.positions import Row

@@ -5,10 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..calls.call import Call
 from ..equations import screening
 from ..errors import AltiError
 from ..host.loading.embedder import Embedder
+from ..request.request import Call
 from ..results import PlusResult
 from ..results.calibration import calibrate
 from .folder import Folder

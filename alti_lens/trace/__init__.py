@@ -14,11 +14,11 @@ Axes, here and everywhere:
     d_model  the residual stream's width      d_head   a head's width
 """
 
+from ..axes import Kind, Metric, Reads, Scalars, Stack, Stream, centre
 from ..kernels.indexing import ALL, Columns, pick
-from .axes import Kind, Metric, Reads, Scalars, Stack, Stream, centre
+from ..kernels.stored_pattern import Pattern, StoredPattern
 from .edits import BranchEdits, Edit, Edits, Jacobian
 from .norms import FrozenNorm
-from .patterns import Pattern, StoredPattern
 from .readout import Dense, Objective, Readout
 from .steps import Attention, AttentionStep, EditStep, LocalStep, Step, SumStep
 

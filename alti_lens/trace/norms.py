@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from jaxtyping import Float
 from torch import Tensor
 
+from ..axes import Stream, centre
 from ..kernels.indexing import Columns, pick
-from .axes import Stream, centre
 
 
 def _like(gain: Tensor | float, u: Tensor) -> Tensor | float:

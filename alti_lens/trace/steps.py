@@ -6,11 +6,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..axes import Reads, Stack, Stream
 from ..kernels.indexing import ALL
-from .axes import Reads, Stack, Stream
+from ..kernels.stored_pattern import Pattern, StoredPattern
 from .edits import BranchEdits, Edit, Edits
 from .norms import NO_NORM, FrozenNorm
-from .patterns import Pattern, StoredPattern
 
 
 @dataclass(frozen=True, kw_only=True)

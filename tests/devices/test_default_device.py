@@ -10,9 +10,9 @@ import torch
 from tiny import close
 
 import alti_lens as al
-from alti_lens.calls import memory
-from alti_lens.explain.attribute import METHODS
+from alti_lens.api.attribute import METHODS
 from alti_lens.host.loading.common import choose_device
+from alti_lens.request import memory
 
 CLEAN, CORRUPTED = [3, 4, 5, 6], [3, 9, 5, 6]
 CALLS = {

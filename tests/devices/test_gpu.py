@@ -16,9 +16,9 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.baselines import BASELINES
 from alti_lens.host.capture import attention
 from alti_lens.kernels import work
+from alti_lens.methods.baselines import BASELINES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:transformer_lens")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -16,14 +16,14 @@ from tiny import close
 
 import alti_lens as al
 from alti_lens import cli
-from alti_lens.calls.call import Call
-from alti_lens.calls.citing import Answered
+from alti_lens.api import cite
 from alti_lens.equations import citations, objectives, trials
-from alti_lens.explain import cite
 from alti_lens.host.adapters import adapt
 from alti_lens.host.capture import attention
 from alti_lens.host.interventions import source_ablation
 from alti_lens.kernels import work
+from alti_lens.methods.citations.cases import Answered
+from alti_lens.request.request import Call
 from alti_lens.text import sources
 from alti_lens.text.positions import Row
 from alti_lens.text.sentences import sentences

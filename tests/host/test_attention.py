@@ -11,14 +11,14 @@ from tiny import close, same_numbers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import alti_lens as al
-from alti_lens.calls import memory
-from alti_lens.calls.call import Call
 from alti_lens.host.adapters import adapt
 from alti_lens.host.capture import attention, taps
 from alti_lens.host.intercept import lazy
 from alti_lens.host.intercept.operators import leaves
 from alti_lens.kernels import buffers, work
 from alti_lens.kernels.cpu import dense
+from alti_lens.request import memory
+from alti_lens.request.request import Call
 from alti_lens.text.positions import Padded, Row
 from alti_lens.trace import pick
 

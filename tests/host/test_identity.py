@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tiny import close, same_numbers, total
 
 import alti_lens as al
-from alti_lens.calls import memory
 from alti_lens.host.capture import checks
+from alti_lens.request import memory
 
 TOKENS = tiny.ids(8)
 

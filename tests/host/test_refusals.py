@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import alti_lens as al
-from alti_lens.calls import memory
+from alti_lens.request import memory
 
 TOKENS = tiny.ids(8)
 

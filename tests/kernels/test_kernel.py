@@ -286,7 +286,7 @@ def test_sums_by_owner_are_those_of_the_whole_pattern(
     attention = Attention(pattern=pattern, value=value, W_O=torch.empty(4, depths[1], 0))
     with computing(*setting):
         sums = torch.full((2, 4, 5, queries), torch.nan)
-        for band, part in owners.sums_by_group(attention, reads, owned, 5):
+        for band, part in owners.sums_by_group(attention.pattern, attention.sent, reads, owned, 5):
             sums[..., band] = part
     close(sums, expected.mT, 2e-5)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy
 
-from ...calls.call import Call
-from ...calls.questions import Goal, Question
+from ...api import attribute
 from ...errors import AltiError
-from ...explain import attribute
+from ...request.questions import Goal, Question
+from ...request.request import Call
 from ...text.positions import Row
 from .. import samples, statistics
 from ..scoreboard import Scores, score_row

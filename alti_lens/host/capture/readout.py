@@ -12,7 +12,7 @@ from torch import Tensor
 from ...errors import AltiError
 from ...trace import Columns, Dense, FrozenNorm, Readout, Stream, pick
 from ..adapters import Host
-from ..intercept.linear import HeldLinear
+from ..linear.held_linear import HeldLinear
 from ..structure import weights
 from ..structure.wiring import HeadWiring
 from . import checks

@@ -18,9 +18,9 @@ from ...kernels.buffers import moved
 from ...text.positions import Feed
 from ...trace import Columns, pick
 from ..adapters import Host
+from ..edits.changes import Change, Changes, watching
 from ..intercept.hooks import intercept
 from .attention import Mixed, Watch
-from .edits import Change, Changes, watching
 
 
 class Taps:

@@ -13,9 +13,9 @@ from ...text.positions import Feed
 from ..adapters.base import Host
 from ..intercept import operators
 from ..intercept.hooks import Change
-from ..intercept.linear import HeldLinear
-from ..intercept.rules import PRODUCTS
 from ..intercept.stopping import EarlyStop
+from ..linear.held_linear import HeldLinear
+from ..linear.rules import PRODUCTS
 from .reading import Layer, refusal
 
 _MASKED = -1e9

@@ -20,9 +20,9 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...trace import Pattern
 from ..buffers import scratch
 from ..patterns import transient_block
+from ..stored_pattern import Pattern
 from ..work import CHUNK, Work
 from .compiler import Compiled
 from .inputs import LIKE, Softmax, in_rows

@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...trace import Pattern
 from ..patterns import BITS, ComputedPattern
+from ..stored_pattern import Pattern
 from .writer import DEEPEST, LINE
 
 LIKE = torch.empty(0, dtype=torch.float32, device="cpu")  # what every buffer is like

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import is_out_of_memory, log, warn
-from ...trace import StoredPattern
 from .. import reference
 from ..patterns import ComputedPattern
+from ..stored_pattern import StoredPattern
 from ..work import Chunk, Work, by_tiles
 from .packing import Keys, keys, packer
 

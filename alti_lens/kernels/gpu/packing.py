@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...trace import Pattern
 from ..patterns import BITS, ComputedPattern, transient_block
+from ..stored_pattern import Pattern
 from ..work import Chunk
 
 # `height` is the destinations and then zeros, which align each head's run for wide loads.

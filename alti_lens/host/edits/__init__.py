@@ -1,0 +1,1 @@
+"""Follow what users' hooks and metrics do to an activation."""

@@ -1,0 +1,1 @@
+"""The linearised run, from which every gradient of a model comes, and its rules."""

@@ -1,0 +1,1 @@
+"""The methods, by subject. `registry.py` lists them all."""

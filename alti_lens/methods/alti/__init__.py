@@ -1,0 +1,1 @@
+"""ALTI and the methods that are built on its matrices."""

@@ -1,0 +1,1 @@
+"""Methods that score heads and the edges between them."""

@@ -1,0 +1,1 @@
+"""Methods that score the sources of an answer."""

@@ -1,0 +1,120 @@
+"""What an answer loses without some of its context: estimated, by hiding it, or by deleting it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from ...equations import citations, logit, objectives, trials
+from ...errors import AltiError
+from ...host.interventions import outputs, source_ablation
+from ...request.request import Call
+from ...trace import Attention, Readout, Reads
+from .cases import Answered
+
+Lost = Float[Tensor, "trial target"]
+
+
+@torch.no_grad()
+def estimated(
+    call: Call, case: Answered, group_of_token: citations.GroupOfToken, groups: int, cache: Any
+) -> tuple[citations.ByGroup, Float[Tensor, " target"], Readout]:
+    """Give each group's estimate, the answer's log-probabilities and the head, from one pass."""
+    host, length = call.host, len(case.row.ids)
+    host.require_attention("taking a source out of a softmax", 'method="delete"')
+    columns = torch.arange(len(case.prompt.ids) - 1, length, device="cpu")[None]
+    trail = logit.Trail(columns, lazily=True)
+    scores = torch.zeros(groups, len(case.answer), dtype=torch.float32, device=host.device)
+
+    def visit(attention: Attention, reads: Reads) -> None:
+        scores.add_(citations.removed(attention, reads, group_of_token, groups).to(scores))
+
+    # The lower heads work through the upper ones. What they tell the logits directly is noise.
+    lower = host.n_layers // 2
+    head = call.capture(case.feed, trail.add, columns=columns, options=cache, skipped=lower)
+    assert head is not None
+    with torch.autocast(host.device.type, enabled=False):
+        objective = objectives.of_log_odds(head, torch.tensor([case.answer], device="cpu"))
+        logit.decompose(trail, objective, host.n_layers, host.n_heads, [length], visit)
+    odds = objective.value[0].cpu()
+    return citations.lost(scores.T.cpu(), odds), logsigmoid(odds), head
+
+
+class Hiding:
+    """Trials in which attention cannot see some positions. Making one runs the first pass."""
+
+    def __init__(
+        self, call: Call, case: Answered, group_of_token: citations.GroupOfToken, groups: int
+    ) -> None:
+        self.call, self.case, self.cache = (
+            call,
+            case,
+            source_ablation.new_cache(call.host, case.prompt),
+        )
+        self.estimates, self.logprob, self.head = estimated(
+            call, case, group_of_token, groups, self.cache
+        )
+        require_steady_hooks(call, case, self.logprob)
+
+    @torch.no_grad()
+    def lost(self, positions: Sequence[Sequence[int]]) -> Lost:
+        """Run a trial for each set of positions."""
+        call, case = self.call, self.case
+        hidden = torch.zeros(len(positions), len(case.row.ids), dtype=torch.bool, device="cpu")
+        for row, some in zip(hidden, positions, strict=True):
+            row[list(some)] = True
+        unseen = trials.unseen(hidden, trials.rerun_length(len(case.prompt.ids), len(case.answer)))
+        if self.cache is not None:
+            terms = self.cache, case.row, unseen, case.answer, self.head
+            if (left := source_ablation.with_kv_cache(call.host, *terms)) is not None:
+                return self.logprob - left.cpu()
+            self.cache = None
+        passes = call.trials([{"decoder": case.row}] * len(unseen), "hiding")
+        each = [
+            source_ablation.with_full_passes(call.host, feed, unseen[group], case.answer)
+            for group, feed in passes
+        ]
+        return self.logprob - torch.cat(each).cpu()
+
+
+class Deleting:
+    """Trials in which some tokens are deleted, each a whole pass."""
+
+    def __init__(self, call: Call, case: Answered, groups: int) -> None:
+        self.call, self.case, self.logprob = call, case, logprobs(call, case)
+        self.estimates = self.logprob.new_zeros(len(case.answer), groups)
+        require_steady_hooks(call, case, self.logprob)
+
+    def lost(self, positions: Sequence[Sequence[int]]) -> Lost:
+        """Run a trial for each set of positions. A deleted token of the answer loses nothing."""
+        case, start = self.case, len(self.case.prompt.ids)
+        lost = self.logprob.new_zeros(len(positions), len(case.answer))
+        for trial in self.call.one_by_one(range(len(positions)), "deleting"):
+            gone = set(positions[trial])
+            if gone.issuperset(range(start)):
+                gone.remove(0)  # The answer has to follow something.
+            kept = [k for k in range(len(case.answer)) if start + k not in gone]
+            shorter = replace(
+                case, prompt=case.prompt.without(gone), answer=[case.answer[k] for k in kept]
+            )
+            lost[trial, kept] = self.logprob[kept] - logprobs(self.call, shorter)
+        return lost
+
+
+@torch.no_grad()
+def logprobs(call: Call, case: Answered) -> Float[Tensor, " target"]:
+    return outputs.logprobs(call.host, case.feed, case.answer)[0].cpu()
+
+
+def require_steady_hooks(call: Call, case: Answered, logprob: Float[Tensor, " target"]) -> None:
+    """Refuse hooks under which two passes differ, since a trial would measure that difference."""
+    allowed = 1e-3 if call.host.weight.element_size() > 2 else 0.5
+    if call.host.hooks and (logprobs(call, case) - logprob).abs().max() > allowed:
+        raise AltiError(
+            "Under your hooks, two passes over the same input differ, and a source's score would "
+            "hold that difference. Draw any noise once, outside the hook."
+        )

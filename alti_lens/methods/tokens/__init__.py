@@ -1,0 +1,1 @@
+"""Methods that give one score for each input token."""

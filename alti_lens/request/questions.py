@@ -1,0 +1,372 @@
+"""Which logits `al.alti_logit` was asked for: positions, answers and contrasts, checked."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from ..errors import AltiError
+from ..host.structure.tasks import LANGUAGE_MODELLING
+from ..text import inputs, targets
+from ..text.inputs import plain
+from ..text.positions import Row, position
+from ..trace import Metric
+from . import task_heads as tasks
+from .request import Call, Example
+
+# One id; or several, which stand for their mean logit.
+Answer = int | frozenset[int] | None
+
+
+@dataclass(frozen=True)
+class Goal:
+    """One logit, or the difference of two, or a metric. With neither, the top prediction."""
+
+    pos: int
+    answer: Answer = None
+    incorrect: Answer = None
+    metric: Metric | Literal["logprob"] | None = None
+    competes: bool = True  # Whether the outputs share a softmax, and do not each have a sigmoid.
+
+    @property
+    def is_open(self) -> bool:
+        return self.answer is None and not callable(self.metric)
+
+    @property
+    def terms(self) -> dict[int, float]:
+        """The weight of each logit."""
+        weights: Counter[int] = Counter()
+        for answer, sign in ((self.answer, 1), (self.incorrect, -1)):
+            ids = answer if isinstance(answer, frozenset) else [] if answer is None else [answer]
+            weights.update({id: sign / len(ids) for id in ids})
+        return dict(weights)
+
+    def __call__(self, activation: Float[Tensor, " width"]) -> Float[Tensor, ""]:
+        if callable(self.metric):
+            return self.metric(activation)
+        values = activation
+        if self.metric:
+            values = activation.log_softmax(-1) if self.competes else logsigmoid(activation)
+        return values[list(self.terms)] @ values.new_tensor(list(self.terms.values()))
+
+
+@dataclass(frozen=True)
+class Question:
+    row: Row  # the last stack's input
+    goals: Sequence[Goal]
+    source: Row | None = None  # an encoder-decoder's other input
+    many: bool = False  # whether the user gets a batch over the goals, even of one
+    # Where runs of the goals add up to what the model predicts.
+    wholes: tuple[tasks.Prediction, ...] = ()
+    second: "Question | None" = None  # the other half of a similarity
+
+    @property
+    def goal(self) -> Goal:
+        return self.goals[0]
+
+    def example(self, call: Call) -> Example:
+        return (
+            {"encoder": self.source, "decoder": self.row} if self.source else {call.last: self.row}
+        )
+
+
+def per_row(rows: Sequence[Row], single: bool, **arguments: Any) -> list[dict[str, Any]]:
+    """Give each row its own arguments.
+
+    For a batch, a list has one entry for each row; anything else serves every row.
+    """
+    lines: list[dict[str, Any]] = [{"row": row} for row in rows]
+    for name, value in arguments.items():
+        value = plain(value)
+        is_list = isinstance(value, list | tuple)
+        # A batch of one, such as `to_tokens` gives, takes what a single input takes.
+        for_all = single or not is_list or (len(rows) == 1 and len(value) != 1)
+        values = [value] * len(rows) if for_all else value
+        if len(values) != len(rows):
+            raise AltiError(
+                f"{name} has {len(value)} entries for {len(rows)} inputs. Give one for each, or "
+                "one for all."
+            )
+        for line, item in zip(lines, values, strict=True):
+            line[name] = plain(item)
+    return lines
+
+
+def answers(answer_tokens: Any, incorrect_tokens: Any, pos: Any) -> dict[str, Any]:
+    """Arrange the answers for `per_row`. `[batch, 2]` is TransformerLens's way to give both."""
+    pairs = plain(answer_tokens)
+    pairs = [plain(pair) for pair in pairs] if isinstance(pairs, list | tuple) else []
+    places = plain(pos) if isinstance(plain(pos), list | tuple) else [pos]
+    one_position = len(places) in (1, len(pairs)) and all(type(plain(p)) is int for p in places)
+    if (
+        pairs
+        and incorrect_tokens is None
+        and one_position
+        and all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs)
+    ):
+        answer_tokens, incorrect_tokens = map(list, zip(*pairs, strict=True))
+    return {"answer_tokens": answer_tokens, "incorrect_tokens": incorrect_tokens, "pos": pos}
+
+
+def ask(
+    call: Call,
+    row: Row,
+    answer_tokens: Any = None,
+    incorrect_tokens: Any = None,
+    pos: Any = -1,
+    target: Any = None,
+    prefix: Any = None,
+    metric: Any = None,
+    language: str | None = None,
+) -> Question:
+    host, vocabulary = call.host, call.vocabulary
+    translates = host.kind == "encoder-decoder"
+    if not translates and (prefix is not None or language is not None):
+        raise AltiError("prefix= and target_language= are for encoder-decoders. Leave them out.")
+
+    if callable(metric) and not (answer_tokens is None and incorrect_tokens is None):
+        raise AltiError("metric= and direction= say what is explained. Give them without answers.")
+    if not host.task.has_vocabulary and not _is_inside(call):
+        if target is not None or prefix is not None:
+            raise AltiError("This model generates no target. Give a class as the answer, or none.")
+        if whole := _of_task(call, row, answer_tokens, incorrect_tokens, pos, metric):
+            return whole
+        row = replace(row, reply=None)
+    # A chat's last reply is the target, unless the question is about what follows it.
+    if (
+        row.reply
+        and all(x is None for x in (answer_tokens, target))
+        and pos == -1
+        and not callable(metric)
+    ):
+        row, target = row.without_reply()
+    if target is not None:
+        if host.kind == "encoder":
+            raise AltiError(
+                "An encoder generates no target. Use one [MASK] a token, and pos=[...]."
+            )
+        if answer_tokens is not None or prefix is not None or pos != -1:
+            raise AltiError("target= sets the answers and positions: give it without them.")
+        forced = targets.given(vocabulary, row, target, language, "The target")
+        ids = forced.decoder_input if translates else row.ids + forced.decoder_input
+        inputs.check(vocabulary, ids, "The input with its target")
+        last = Row(ids) if translates else replace(row, ids=ids)
+        answer_tokens, pos = None if callable(metric) else forced.ids, range(-len(forced.ids), 0)
+    elif translates and host.task.reads_whole_text:
+        last = Row([*targets.opening(vocabulary, None)[:1], *row.ids[:-1]])
+    elif translates:
+        last = Row(targets.with_prefix(vocabulary, prefix, language, "The prefix"))
+    else:
+        last = row
+
+    positions, many = _positions(call, last.shown, pos)
+    answers = _tokens(call, "answer", answer_tokens, last, positions)
+    contrasts = _tokens(call, "incorrect answer", incorrect_tokens, last, positions)
+    lines = zip(positions, answers, contrasts, strict=True)
+    if metric == "logprob" and host.setting("problem_type") == "regression":
+        raise AltiError(
+            "This model predicts a number, which has no probability. Leave metric= out."
+        )
+    goals = [answered(call, Goal(*line, metric, call.competes)) for line in lines]
+    return Question(last, goals, row if translates else None, many)
+
+
+def _is_inside(call: Call) -> bool:
+    return call.place is not None and call.place.site is not None and not call.place.lens
+
+
+def _predictions(call: Call, row: Row, answer: str | None) -> list[tasks.Prediction]:
+    if call.host.task.extracts:
+        return [tasks.span(call, row, answer)]
+    return tasks.entities(call, row, _classes(call))
+
+
+def _of_task(
+    call: Call, row: Row, answer: Any, incorrect: Any, pos: Any, metric: Any
+) -> Question | None:
+    """Give what the head predicts, where that is not one logit at a known position."""
+    task, is_blank = call.host.task, answer is None and incorrect is None
+    if call.place and call.place.lens and (call.host.pools(call.place) or task.embeds):
+        raise AltiError("This model's head reads a pooled text, not one place. Give direction=.")
+    if task.embeds and not (callable(metric) and not row.halves):
+        if not is_blank or metric or pos != -1:
+            raise AltiError(
+                "An embedder has no answers or positions. Give a pair of texts for their "
+                "similarity, or one text and perhaps direction=."
+            )
+        rows = row.halves or (row,)
+        first, *second = (
+            Question(half, [Goal(call.prediction(half.shown), metric=own)])
+            for half, own in zip(rows, tasks.of_vectors(call, rows), strict=True)
+        )
+        return replace(first, second=next(iter(second), None))
+    if not task.picks_positions or pos != -1:
+        return None
+    is_quoted = task.extracts and isinstance(answer, str) and incorrect is None
+    if callable(metric) or not (is_blank or is_quoted):
+        raise AltiError(
+            f"This model has the classes {_classes(call)} at every token. Say which token with "
+            "pos=, or give no answer to explain what it predicts."
+        )
+    if metric and task.extracts:
+        raise AltiError("A span's probability is over positions, not classes. Leave metric= out.")
+    wholes = _predictions(call, row, answer)
+    goals = [Goal(*pick, None, metric) for whole in wholes for pick in whole.picks]
+    return Question(row, goals, many=not task.extracts, wholes=tuple(wholes))
+
+
+def answered(call: Call, goal: Goal, top: int | None = None) -> Goal:
+    """Give a goal the top prediction as its answer, where it has none."""
+    answer = top if goal.is_open else goal.answer
+    if answer is not None and answer == goal.incorrect:
+        raise AltiError(
+            f"The answer and the incorrect answer are the same token, {label(call, answer)!r}, "
+            "so their difference is zero. Change one, or leave the incorrect one out."
+        )
+    return replace(goal, answer=answer)
+
+
+def label(call: Call, id: Answer) -> Any:
+    if id is None:
+        return None
+    if isinstance(id, frozenset):
+        shown = ",".join(label(call, k) for k in sorted(id)[:4])
+        return f"{{{shown},…}}" if len(id) > 4 else f"{{{shown}}}"
+    return _classes(call)[id] if _classes(call) else call.vocabulary.string(id)
+
+
+def describe(call: Call, goal: Goal) -> dict[str, Any]:
+    """Give the fields of a result that say what was explained."""
+    name = getattr(goal.metric, "__name__", "metric").strip("<>").replace("lambda", "metric")
+    answer = name if callable(goal.metric) else label(call, goal.answer)
+    ids = (one if isinstance(one, int) else None for one in (goal.answer, goal.incorrect))
+    return dict(zip(("answer_id", "incorrect_id"), ids, strict=True)) | {
+        "answer": answer,
+        "incorrect": label(call, goal.incorrect),
+        "at": call.place and call.place.name,
+        "metric": "function" if callable(goal.metric) else goal.metric,
+    }
+
+
+def _classes(call: Call) -> list[str]:
+    if not call.host.task.has_classes:
+        return tasks.SPAN if call.host.task.extracts else []
+    names = call.host.config.id2label
+    if list(names.values()) == ["LABEL_0"]:
+        return ["score"]
+    return [str(names[k]) for k in sorted(names)]
+
+
+def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
+    is_inside = _is_inside(call)
+    if is_inside and pos == -1:
+        return [call.prediction(ids)], False
+    task = LANGUAGE_MODELLING if is_inside else call.host.head.task
+    if task.reads_whole_text:
+        if pos not in (read := call.prediction(ids), -1):
+            raise AltiError("This model predicts for the whole text. Leave pos out.")
+        return [read], False
+    if call.host.kind == "encoder" and pos == -1:
+        mask_id = call.vocabulary.special_id("mask")
+        masks = [k for k, id in enumerate(ids) if id == mask_id]
+        if len(masks) != 1 or not task.has_vocabulary:
+            raise AltiError(
+                f"The input has {len(masks)} mask tokens, so it is not clear which prediction to "
+                f"explain. Give one mask, or pos= between 0 and {len(ids) - 1}."
+            )
+        return masks, False
+
+    many = isinstance(pos, list | tuple | range | slice)
+    given = range(len(ids))[pos] if isinstance(pos, slice) else pos if many else [pos]
+    if not given:
+        raise AltiError(f"pos={pos!r} holds no position of the {len(ids)} tokens.")
+    return [position(plain(p), len(ids)) for p in given], many
+
+
+def place(call: Call, row: Row, pos: Any) -> int:
+    """Find the position for a method that needs no head. -1 is where the model first predicts."""
+    if pos != -1:
+        return position(pos, len(row.shown))
+    if call.host.task.picks_positions and not _is_inside(call) and not call.as_given:
+        return _predictions(call, row, None)[0].picks[0][0]
+    return call.prediction(row.shown)
+
+
+def _tokens(call: Call, what: str, value: Any, row: Row, positions: list[int]) -> Sequence[Answer]:
+    count = len(positions)
+    if value is None:
+        return [None] * count
+    values = [plain(item) for item in value] if isinstance(value, list | tuple) else [value] * count
+    if count == 1 < len(values):
+        raise _several(
+            call, f"The {what}", [_token(call, what, v, row, positions[0]) for v in values]
+        )
+    if len(values) != count:
+        raise AltiError(
+            f"There are {len(values)} {what}s for {count} position(s). Give one for each."
+        )
+    return [_token(call, what, v, row, pos) for v, pos in zip(values, positions, strict=True)]
+
+
+def _in_place(call: Call, text: str, row: Row, pos: int) -> list[int]:
+    """Tokenise an answer in its context.
+
+    A decoder's answer follows the token at `pos`, and an encoder's stands for it.
+    """
+    vocabulary, ids = call.vocabulary, row.shown
+    if call.host.kind != "encoder":
+        return vocabulary.token_after(ids[: pos + 1], text)
+    mask_id = vocabulary.special_id("mask")
+    if ids[pos] != mask_id or len(row.before_masks) != ids.count(mask_id):
+        return vocabulary.token_after("", text)
+    before = row.before_masks[ids[:pos].count(mask_id)]
+    space = " " if before.endswith(" ") and not text.startswith(" ") else ""
+    return (
+        vocabulary.token_after(before.rstrip(" ") or ".", space + text)
+        if before
+        else vocabulary.token_after("", text)
+    )
+
+
+def _token(call: Call, what: str, value: Any, row: Row, pos: int) -> Any:
+    classes, vocabulary = _classes(call), call.vocabulary
+    if isinstance(value, set | frozenset):
+        if not value:
+            raise AltiError(f"The {what} is an empty set. Give it some tokens.")
+        return frozenset(_token(call, what, plain(item), row, pos) for item in value)
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if type(value) is int:
+        size = len(classes) or call.host.setting("d_vocab_out", vocabulary.conventions.d_vocab)
+        if not 0 <= value < size:
+            place = "classes" if classes else "vocabulary"
+            raise AltiError(f"The {what} {value} is outside the {place}. Use 0 to {size - 1}.")
+        return value
+    if not isinstance(value, str):
+        raise AltiError(f"The {what} must be a string or an id, not {value!r}.")
+    if classes:
+        value = "score" if classes == ["score"] and value == "LABEL_0" else value
+        value = value if value in classes else value.strip()
+        if value not in classes:
+            raise AltiError(f"The {what} {value!r} is not a class. Use one of {classes}.")
+        return classes.index(value)
+
+    inputs.check_text(value, f"The {what}")
+    ids = _in_place(call, value, row, pos)
+    if len(ids) > 1:
+        raise _several(call, f"The {what} {value!r}", ids)
+    if not ids or (ids[0] == vocabulary.special_id("unk") and value != vocabulary.string(ids[0])):
+        raise AltiError(f"The {what} {value!r} is not in the vocabulary. Choose another word.")
+    return ids[0]
+
+
+def _several(call: Call, name: str, ids: list[int]) -> AltiError:
+    whole = "" if call.host.kind == "encoder" else ", or explain each of them with target="
+    return AltiError(
+        f"{name} is {len(ids)} tokens, {[label(call, id) for id in ids]}, and a logit belongs to "
+        f"one. Give one token (most words need their leading space){whole}."
+    )
