@@ -12,10 +12,10 @@ from contextlib import suppress
 import numpy
 
 import alti_lens as al
-from alti_lens.api import attribute
 from alti_lens.evals import samples, statistics
 from alti_lens.evals.npi import attribution, cloze, grammar
 from alti_lens.evals.npi.corpus import Corpus
+from alti_lens.methods.tokens import attribution as attribute
 
 
 def measured(model, sentences):

@@ -8,6 +8,8 @@ import torch
 
 from ..errors import AltiError, check_choice, log
 from ..host.adapters import adapt
+from ..methods.alti import logit, routes
+from ..methods.alti import shares as alti
 from ..methods.baselines import BASELINES
 from ..methods.circuits.heads import Circuit, Contrast
 from ..request import pairs, questions
@@ -17,7 +19,6 @@ from ..results import Comparison
 from ..results.combining import common_tokens
 from ..results.grouping import zero_first
 from ..text import inputs
-from . import alti, logit, routes
 from .logit import Answer
 
 _PATCHING = {name.replace("-", "_"): m.circuit for name, m in BASELINES.items() if m.circuit}

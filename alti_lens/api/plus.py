@@ -1,31 +1,20 @@
 """`al.alti_plus`: how much each target token draws on the source, and on the target so far."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import compress, repeat
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
 
-from ..equations.chain import Chain
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt
-from ..host.interventions.generation import generate
-from ..kernels.buffers import return_freed_memory
 from ..kernels.reduction import Measure
-from ..request import memory
-from ..request.memory import Kept
-from ..request.request import Call, Example, collect, cpu_copy, cut, in_order
+from ..methods.alti.plus import explain, generated, require_generator
+from ..request.request import Call, collect
 from ..results import Batch, PlusResult
-from ..results.edits import ByHook
-from ..results.plus import NO_LAYERS
 from ..text import inputs, targets
-from ..text.positions import Feed, Padded, Row
+from ..text.positions import Row
 from ..text.targets import Target
-from ..trace import Readout, Step
-from ..trace.steps import AttentionStep, EditStep
 
 
 def alti_plus(
@@ -116,27 +105,6 @@ def alti_plus(
     return collect(explain(call, rows, wanted), single, str_tokens)
 
 
-def explain(call: Call, rows: list[Row], wanted: list[Target]) -> list[PlusResult]:
-    examples = [_example(call, *pair) for pair in zip(rows, wanted, strict=True)]
-    call = call.for_shares()
-
-    results: dict[int, PlusResult] = {}
-    layers = call.host.n_layers
-    kept = Kept(layers, layers // 2) if call.host.kind == "encoder-decoder" else Kept(3, 0)
-    for group, feed in call.batches(examples, kept):
-        pairs = [(rows[k], wanted[k]) for k in group]
-        results |= dict(zip(group, _explain(call, feed, pairs), strict=True))
-    return in_order(results)
-
-
-def require_generator(call: Call) -> None:
-    if call.host.kind == "encoder":
-        raise AltiError(
-            f"{call.host.name} is an encoder, which generates no target. Use al.alti(model, text), "
-            "or al.alti_logit(model, text) for its prediction."
-        )
-
-
 def _given(
     call: Call, target: Any, mask: Any, rows: list[Row], language: str | None
 ) -> list[Target]:
@@ -159,122 +127,3 @@ def _given(
 def _unmasked(encoding: Mapping[str, Any]) -> list[int]:
     mask = encoding.get("attention_mask") or repeat(1)
     return list(compress(encoding["input_ids"], mask))
-
-
-def generated(call: Call, rows: list[Row], limit: int, language: str | None) -> list[Target]:
-    if call.host.kind == "decoder":
-        if not call.rows_alone:
-            call.require_one_row_under_hooks(len(rows), "Prompts are continued one at a time")
-        groups = [[k] for k in range(len(rows))]
-    else:
-        lengths = [len(row.ids) for row in rows]
-        groups = [list(range(len(rows)))] if call.as_given else call.group(lengths)
-        if call.as_given and call.rows_alone:
-            groups = [[k] for k in range(len(rows))]
-    said: dict[int, Target] = {}
-    for group in call.track(groups, "generating"):
-        said |= zip(
-            group, generate(call.host, [rows[k] for k in group], limit, language), strict=True
-        )
-    return in_order(said)
-
-
-def _example(call: Call, row: Row, target: Target) -> Example:
-    if call.host.kind == "encoder-decoder":
-        return {"encoder": row, "decoder": Row(target.decoder_input)}
-    # The last target token predicts nothing, but a cache of the whole text holds it.
-    ids = row.ids + (target.decoder_input if call.cache is None else target.ids)
-    inputs.check(call.vocabulary, ids, "The source with its target")
-    return {"decoder": replace(row, ids=ids)}
-
-
-def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> list[PlusResult]:
-    translates = call.host.kind == "encoder-decoder"
-    spans = [(0 if translates else len(row.shown) - 1, len(target.ids)) for row, target in pairs]
-    columns = feed["decoder"].columns([range(first, first + size) for first, size in spans])
-    must_check = call.as_given or not call.host.causal
-    chain = Chain(call.measure, call.rollout, is_output=True)
-    if not translates:
-        held = memory.routed_bytes(call.host, *feed["decoder"].ids.shape) * call.host.n_layers
-        is_roomy = memory.is_ample(call.host.device, held)
-        chain.keeps = "product" if not is_roomy else "matrix" if must_check else "smaller"
-
-    def consume(step: Step) -> None:
-        if isinstance(step, EditStep):
-            chain.add_edit(step)
-        elif isinstance(step, AttentionStep):
-            matrix = chain.add_attention(step, feed[step.stack].ends)
-            return_freed_memory(step.layer, step.output)
-            is_own = step.stack == "decoder" and not step.attention.cross
-            if is_own and must_check and matrix is not None:
-                _check_causal(matrix, feed["decoder"], step.layer)
-
-    head = call.capture(feed, consume, columns=columns)
-    assert head is not None
-    *before, width = (padded.ids.shape[1] for padded in feed.values())
-    with torch.no_grad(), torch.autocast(call.host.device.type, enabled=False):
-        logprobs = _logprobs(head, [target.ids for _, target in pairs])
-        chosen = one_hot(columns + sum(before), sum(before) + width).to(head.features)
-        shares, edits = chain.route(chosen[:, None], "decoder", sum(before))
-
-    results = []
-    for b, (row, target) in enumerate(pairs):
-        size, n_source = len(target.ids), len(row.shown)
-        rows = shares[b, 0, :size].cpu()[:, torch.cat([padded.mask[b] for padded in feed.values()])]
-        rows = pad(rows, (0, n_source + size - rows.shape[1]))
-        history = target.decoder_input if translates else target.ids
-        results.append(
-            PlusResult(
-                source=cpu_copy(rows[:, :n_source]),
-                prefix=cpu_copy(rows[:, n_source:]),
-                logprob=logprobs[b],
-                _sink=rows[:, 0].clone() if call.has_sink else None,
-                **(_layers(chain, feed, b) if translates else NO_LAYERS),
-                n_forced=target.forced,
-                edits=ByHook({name: cpu_copy(u[b, :size]) for name, u in edits.items()}),
-                _target=call.vocabulary.tokens(target.ids),
-                _history=call.vocabulary.tokens(history),
-                **call.about(row),
-            )
-        )
-    return results
-
-
-def _layers(chain: Chain, feed: Feed, b: int) -> dict[str, Any]:
-    sources, targets = feed["encoder"].real(b), feed["decoder"].real(b)
-    with_residual = pad(feed["encoder"].mask[b], (0, 1), value=True)
-    return {
-        "encoder_self": _stack(chain.layers("encoder"), b, sources, sources),
-        "decoder_self": _stack(chain.layers("decoder"), b, targets, targets),
-        "cross": _stack(chain.layers("decoder", cross=True), b, targets, with_residual),
-    }
-
-
-def _check_causal(matrix: Tensor, padded: Padded, layer: int) -> None:
-    ahead = matrix.triu(1)
-    if padded.sights:  # A picture's tokens may see each other both ways.
-        is_seen = (padded.ids == padded.sights[0].token_id).to(matrix.device)
-        ahead = ahead.masked_fill(is_seen[:, :, None] & is_seen[:, None], 0)
-    if ahead[padded.mask.to(matrix.device)].any():
-        raise AltiError(
-            f"In layer {layer}, a token draws on later ones, so the target is not predicted from "
-            "its past. Use a causal model, and hooks that keep the causal mask."
-        )
-
-
-def _stack(layers: list[Tensor], b: int, dests: Any, sources: Any) -> Tensor:
-    return cut(torch.stack([matrix[b].cpu() for matrix in layers]), dests, sources)
-
-
-def _logprobs(head: Readout, labels: list[list[int]]) -> list[Tensor]:
-    """Give the labels' log-probabilities, a few at a time, since rows of logits are wide."""
-    if head.edits:
-        whole = head.activation().log_softmax(-1)
-        return [cpu_copy(whole[b, range(len(ids)), ids]) for b, ids in enumerate(labels)]
-    features = torch.cat([head.features[b, : len(ids)] for b, ids in enumerate(labels)])
-    flat = torch.tensor([id for ids in labels for id in ids], device=features.device)
-    chunks = [
-        replace(head, features=rows[None]).activation()[0].log_softmax(-1).gather(1, ids[:, None])
-        for rows, ids in zip(features.split(256), flat.split(256), strict=True)
-    ]
-    return [cpu_copy(part) for part in torch.cat(chunks)[:, 0].split([len(ids) for ids in labels])]

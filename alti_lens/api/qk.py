@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import AltiError
 from ..host.adapters import adapt
 from ..host.interventions.scores import score_and_directions
+from ..methods.alti import logit
 from ..request.questions import Goal, Question
 from ..request.request import Call, collect, in_order
 from ..results.qk import QKResult
@@ -19,7 +20,6 @@ from ..text import inputs
 from ..text.positions import Padded
 from ..text.tokens import Tokens
 from ..trace.graph import Graph
-from . import logit
 
 
 def qk(

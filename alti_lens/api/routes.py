@@ -3,22 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ..equations.contributions import kept_share
-from ..equations.routes import attention_shares, mlp_share
 from ..errors import AltiError
 from ..host.adapters import adapt
+from ..methods.alti.routes import explain
 from ..request import questions
-from ..request.memory import Kept
-from ..request.request import Call, collect, cpu_copy, cut, in_order
+from ..request.request import Call, collect
 from ..results import Batch, RouteResult
 from ..text import inputs
-from ..text.positions import Feed, Row
-from ..trace import Step
-from ..trace.steps import AttentionStep, EditStep, LocalStep
 
 
 def routes(
@@ -92,54 +85,3 @@ def routes(
     rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
     places = [questions.place(call, **line) for line in questions.per_row(rows, single, pos=pos)]
     return collect(explain(call, rows, places, threshold), single, str_tokens)
-
-
-def explain(
-    call: Call, rows: Sequence[Row], places: list[int], threshold: float
-) -> list[RouteResult]:
-    call = call.for_shares()
-    results = {}
-    parts = call.host.n_layers * call.host.n_heads
-    for group, feed in call.batches([{call.last: row} for row in rows], Kept(2 * parts, parts)):
-        attention, residual, mlp = _shares(call, feed)
-        for b, k in enumerate(group):
-            shown = feed[call.last].real(b)
-            results[k] = RouteResult(
-                attention=cut(attention[b], shown, shown),
-                residual=cpu_copy(residual[b, :, shown]),
-                mlp=cpu_copy(mlp[b, :, shown]),
-                pos=places[k],
-                threshold=float(threshold),
-                **call.about(rows[k]),
-            )
-    return in_order(results)
-
-
-def _shares(call: Call, feed: Feed) -> list[Tensor]:
-    """Give the shares of each step.
-
-    What an edit of the stream keeps as its own is missing from the edges that leave it.
-    """
-    layers: list[list[Tensor]] = []
-    passed: Any = None
-
-    def consume(step: Step) -> None:
-        nonlocal passed
-        if isinstance(step, EditStep):
-            share = kept_share(step, "l1")
-            passed = share if passed is None else passed * share
-        elif isinstance(step, AttentionStep):
-            attention, residual = attention_shares(step, feed[call.last].ends)
-            attention = pad(attention, (0, 0, 0, 0, 0, call.host.n_heads - attention.shape[1]))
-            if passed is not None:
-                attention, residual = attention * passed[:, None, None], residual * passed
-            layers.append([attention, residual, torch.zeros_like(residual)])
-            passed = None
-        elif isinstance(step, LocalStep) and step.local is not None:
-            layers[-1][2] = mlp_share(step)
-
-    call.capture(feed, consume, last_mlp=True)
-    if passed is not None:
-        layers[-1][0] *= passed[:, None, :, None]
-        layers[-1][1] *= passed
-    return [torch.stack([u.cpu() for u in shares], 1) for shares in zip(*layers, strict=True)]

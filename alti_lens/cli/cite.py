@@ -38,9 +38,9 @@ def register(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     from rich.console import Console
 
-    from ..api import cite
     from ..host.adapters import adapt
     from ..methods.citations import cases as citing
+    from ..methods.citations import scoring as cite
     from ..request.request import Call
     from ..views import terminal
 

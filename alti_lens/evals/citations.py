@@ -12,10 +12,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..api import cite
 from ..errors import AltiError, AltiWarning, check_choice
 from ..host.interventions import outputs
 from ..methods.citations import cases as citing
+from ..methods.citations import scoring as cite
 from ..methods.citations.cases import Answered
 from ..request.request import Call
 from ..text.positions import Row

@@ -7,8 +7,8 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from ..api import attribute
 from ..errors import AltiError
+from ..methods.tokens import attribution as attribute
 from ..request.questions import Question
 from ..tables import Layout, Record
 from . import datasets, ranking, samples, statistics

@@ -8,9 +8,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..api import attribute
 from ..errors import AltiError
 from ..host.interventions import outputs
+from ..methods.tokens import attribution as attribute
 from ..request.questions import Question
 from ..request.request import Call
 from ..text.positions import Row

@@ -11,12 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..api import attribute, cite
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt, loaded
 from ..host.interventions.generation import generate
+from ..methods.citations import scoring as cite
 from ..methods.citations.cases import Answered
 from ..methods.tokens import attention
+from ..methods.tokens import attribution as attribute
 from ..request.questions import Goal, Question
 from ..request.request import Call
 from ..text import boxes, chats, inputs

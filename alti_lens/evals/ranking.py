@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..api import attribute
+from ..methods.tokens import attribution as attribute
 from ..request.request import Call
 from . import samples, statistics
 from .samples import Subset

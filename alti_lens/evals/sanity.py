@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import nn
 
-from ..api import attribute
+from ..methods.tokens import attribution as attribute
 from . import datasets, samples, statistics
 from .evidence import BEST
 from .faithfulness import prepare

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 from html import escape
 from typing import Any
 
-from ..api import attribute
 from ..errors import AltiError, check_choice
+from ..methods.tokens import attribution as attribute
 from ..views import html, text
 from .statistics import Estimate
 

@@ -20,9 +20,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..api import attribute
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt, loaded
+from ..methods.tokens import attribution as attribute
 from ..request import readings as trials
 from ..request.questions import Goal, Question
 from ..request.request import Call, in_order

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..api import plus
 from ..errors import AltiError
+from ..methods.alti import plus
 from ..request.request import Call
 from ..results import PlusResult
 from ..text import inputs, targets

@@ -125,8 +125,10 @@ def _rebuild(
 
 def _info(stored: dict[str, Any], tokens: Tokens) -> Info:
     """Rebuild a result's settings. Before format 4, they had no rollout and no BOS token."""
-    settings = {"bos_token": tokens.strings[0] if stored["bos"] else None} | _frozen(stored)
-    return Info(**settings | {"rollout": Rollout(**stored.get("rollout", {}))})
+    settings = _frozen(stored)
+    settings.setdefault("bos_token", tokens.strings[0] if stored["bos"] else None)
+    settings["rollout"] = Rollout(**stored.get("rollout", {}))
+    return Info(**settings)
 
 
 def _frozen(values: dict[str, Any]) -> dict[str, Any]:

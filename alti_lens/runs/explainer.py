@@ -11,11 +11,15 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from ..api import alti, attribute, choose, cite, logit, plus
+from ..api import choose
 from ..errors import AltiError, check_choice, check_count, is_out_of_memory, warn
 from ..host.adapters import Host
 from ..host.edits.metrics import signature
+from ..methods.alti import logit, plus
+from ..methods.alti import shares as alti
 from ..methods.citations import cases as citing
+from ..methods.citations import scoring as cite
+from ..methods.tokens import attribution as attribute
 from ..request import metrics, questions
 from ..request import readings as trials
 from ..request.questions import Question

@@ -10,8 +10,8 @@ import transformers
 from tiny import close
 
 import alti_lens as al
-from alti_lens.api.attribute import METHODS
 from alti_lens.equations.support import MLP_WEIGHT
+from alti_lens.methods.tokens.attribution import METHODS
 
 IDS = tiny.ids(7)
 

@@ -10,8 +10,8 @@ import torch
 from tiny import close
 
 import alti_lens as al
-from alti_lens.api.attribute import METHODS
 from alti_lens.host.loading.common import choose_device
+from alti_lens.methods.tokens.attribution import METHODS
 from alti_lens.request import memory
 
 CLEAN, CORRUPTED = [3, 4, 5, 6], [3, 9, 5, 6]

@@ -16,12 +16,12 @@ from tiny import close
 
 import alti_lens as al
 from alti_lens import cli
-from alti_lens.api import cite
 from alti_lens.equations import citations, objectives, trials
 from alti_lens.host.adapters import adapt
 from alti_lens.host.capture import attention
 from alti_lens.host.interventions import source_ablation
 from alti_lens.kernels import work
+from alti_lens.methods.citations import scoring as cite
 from alti_lens.methods.citations.cases import Answered
 from alti_lens.request.request import Call
 from alti_lens.text import sources

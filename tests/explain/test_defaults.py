@@ -11,9 +11,9 @@ from tiny import close, total
 
 import alti_lens as al
 from alti_lens import cli
-from alti_lens.api import attribute
 from alti_lens.cli import options
 from alti_lens.equations.value_support import OWN_WEIGHT
+from alti_lens.methods.tokens import attribution as attribute
 
 TOKENS = tiny.ids(7)
 WITH_BOS = [0, *TOKENS.tolist()]

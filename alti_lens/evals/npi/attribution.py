@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy
 
-from ...api import attribute
 from ...errors import AltiError
+from ...methods.tokens import attribution as attribute
 from ...request.questions import Goal, Question
 from ...request.request import Call
 from ...text.positions import Row
