@@ -9,7 +9,7 @@ from ..errors import check_choice
 from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..methods.alti.shares import explain
-from ..request.request import Call, collect
+from ..request.request import Request, collect
 from ..results import AltiResult, Batch
 from ..text import inputs
 
@@ -66,7 +66,7 @@ def alti(
     torch.Size([12, 6, 6])
     """
     check_choice("keep", keep, ("layers", "rollout"))
-    call = Call(
+    request = Request(
         adapt(model, tokenizer),
         measure=measure,
         paper=paper,
@@ -75,6 +75,6 @@ def alti(
         batch_tokens=batch_tokens,
         progress=progress,
     )
-    call.vocabulary.choose(None, chat_options)
-    rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
-    return collect(explain(call, rows, keep == "layers"), single, str_tokens)
+    request.vocabulary.choose(None, chat_options)
+    rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
+    return collect(explain(request, rows, keep == "layers"), single, str_tokens)

@@ -11,7 +11,7 @@ from ..kernels.reduction import Measure
 from ..methods.tokens.attribution import METHODS, Chosen, best, explain, require_usable
 from ..request import metrics, questions
 from ..request.questions import Goal, Question
-from ..request.request import Call, collect
+from ..request.request import Request, collect
 from ..results import Attribution, Batch
 from ..text import inputs
 from .logit import Answer
@@ -100,30 +100,30 @@ def attribute(
         "steps": steps,
         "seed": seed,
     }
-    call = Call(adapt(model, tokenizer), measure=measure, paper=paper, **settings)
-    method = best(call.host) if method == "best" else method
+    request = Request(adapt(model, tokenizer), measure=measure, paper=paper, **settings)
+    method = best(request.host) if method == "best" else method
     if method in _ROLLOUTS:
-        call = call.for_shares()
+        request = request.for_shares()
     elif method in ("alti-logit", "logit", "alti-logit-support", "value-support"):
-        call = call.for_logits()
-    require_usable(call, method)
-    call.vocabulary.choose(source_language, chat_options)
-    rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
-    call.require_one_row_under_hooks(len(rows), "Baselines run rows one by one")
+        request = request.for_logits()
+    require_usable(request, method)
+    request.vocabulary.choose(source_language, chat_options)
+    rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
+    request.require_one_row_under_hooks(len(rows), "Baselines run rows one by one")
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
-    given["metric"] = metrics.resolve(call, direction, metric, at, len(rows))
+    given["metric"] = metrics.resolve(request, direction, metric, at, len(rows))
     lines = questions.per_row(rows, single, **given, target=target, prefix=prefix)
-    asked = [_ask(call, method, line | {"language": target_language}) for line in lines]
+    asked = [_ask(request, method, line | {"language": target_language}) for line in lines]
 
-    return collect(explain(call, asked, method), single, str_tokens)
+    return collect(explain(request, asked, method), single, str_tokens)
 
 
-def _ask(call: Call, method: Chosen, line: dict[str, Any]) -> Question:
+def _ask(request: Request, method: Chosen, line: dict[str, Any]) -> Question:
     row = line["row"]
     if callable(method) and (line["metric"] or isinstance(line["answer_tokens"], set | frozenset)):
         raise AltiError("Your own method is given one answer's id. Leave out sets and metrics.")
     if callable(method) or METHODS[method].needs_answer or line["target"] is not None or row.reply:
-        return questions.ask(call, **line)
-    if call.host.pools(call.place) and line["pos"] != -1:
+        return questions.ask(request, **line)
+    if request.host.pools(request.place) and line["pos"] != -1:
         raise AltiError("This model predicts for the whole text. Leave pos out.")
-    return Question(row, [Goal(questions.place(call, row, line["pos"]))])
+    return Question(row, [Goal(questions.place(request, row, line["pos"]))])

@@ -9,7 +9,7 @@ from ..host.adapters import adapt
 from ..methods.circuits import edges as by_edge
 from ..methods.circuits.task import Task, scored
 from ..request import pairs
-from ..request.request import Call
+from ..request.request import Request
 from ..results.circuit import Circuit
 from ..text import inputs
 from .logit import Answer
@@ -83,10 +83,10 @@ def circuit(
     check_count("steps", steps)
     if edges is not None and method != "activation-patching":
         raise AltiError('edges= is for method="activation-patching". The others score all edges.')
-    call = Call(adapt(model, tokenizer), batch_tokens=batch_tokens, progress=progress)
-    call.vocabulary.choose(None, chat_options)
+    request = Request(adapt(model, tokenizer), batch_tokens=batch_tokens, progress=progress)
+    request.vocabulary.choose(None, chat_options)
     asked, twins = pairs.ask(
-        call,
+        request,
         clean,
         corrupted,
         answer_tokens,
@@ -98,8 +98,8 @@ def circuit(
         prepend_bos=prepend_bos,
         attention_mask=attention_mask,
     )
-    task = Task.of(call, asked, None if corrupted is None else twins)
-    groups = pairs.groups(call, [question.row for question in task.asked], spans, str_tokens)
+    task = Task.of(request, asked, None if corrupted is None else twins)
+    groups = pairs.groups(request, [question.row for question in task.asked], spans, str_tokens)
     if method == "activation-patching":
         chosen = (
             scored(task, groups, "secants", by_edge.secants).top(_PATCHED)

@@ -6,10 +6,10 @@ from typing import Any
 
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt
-from ..methods.citations import cases as citing
+from ..methods.citations import cases
 from ..methods.citations.scoring import Trials, choose, contrasted, explain
 from ..request import questions
-from ..request.request import Call, collect
+from ..request.request import Request, collect
 from ..results import Batch, Citations
 from ..text import inputs
 
@@ -65,21 +65,23 @@ def cite(
     """
     check_count("max_new_tokens", max_new_tokens)
     method = choose(method, trials)
-    call = Call(adapt(model, tokenizer), progress=progress)
-    citing.require_decoder(call)
-    call.vocabulary.choose(None, chat_options)
-    items, single = inputs.split(call.vocabulary, input)
-    call.require_one_row_under_hooks(len(items), "Rows are cited one at a time")
+    request = Request(adapt(model, tokenizer), progress=progress)
+    cases.require_decoder(request)
+    request.vocabulary.choose(None, chat_options)
+    items, single = inputs.split(request.vocabulary, input)
+    request.require_one_row_under_hooks(len(items), "Rows are cited one at a time")
     lines = questions.per_row(items, single, answer=answer, incorrect=incorrect)
     results, each_sources = [], _for_each_row(sources, len(items))
-    prepare = partial(citing.prepare, limit=max_new_tokens, prepend_bos=prepend_bos)
-    for k in call.one_by_one(range(len(items)), "citing"):
-        case = prepare(call, items[k], lines[k]["answer"], each_sources[k])
-        cited = explain(call, case, method, trials)
+    prepare = partial(cases.prepare, limit=max_new_tokens, prepend_bos=prepend_bos)
+    for k in request.one_by_one(range(len(items)), "citing"):
+        case = prepare(request, items[k], lines[k]["answer"], each_sources[k])
+        cited = explain(request, case, method, trials)
         if (other := lines[k]["incorrect"]) is not None:
             is_replied = inputs.is_chat(items[k]) and items[k][-1]["role"] == "assistant"
-            rival = prepare(call, items[k][:-1] if is_replied else items[k], other, each_sources[k])
-            cited = contrasted(cited, explain(call, rival, method, trials))
+            rival = prepare(
+                request, items[k][:-1] if is_replied else items[k], other, each_sources[k]
+            )
+            cited = contrasted(cited, explain(request, rival, method, trials))
         results.append(cited)
     return collect(results, single)
 

@@ -12,9 +12,8 @@ from ..methods.alti import logit, routes
 from ..methods.alti import shares as alti
 from ..methods.baselines import BASELINES
 from ..methods.circuits.heads import Circuit, Contrast
-from ..request import pairs, questions
-from ..request import readings as trials
-from ..request.request import Call, in_order
+from ..request import pairs, questions, readings
+from ..request.request import Request, in_order
 from ..results import Comparison
 from ..results.combining import common_tokens
 from ..results.grouping import zero_first
@@ -87,16 +86,16 @@ def compare(
     >>> both.methods
     ('alti', 'alti_logit', 'direct_logit_attribution')
     """
-    call = Call(
+    request = Request(
         adapt(model, tokenizer),
         paper=paper,
         invariant=invariant,
         batch_tokens=batch_tokens,
         progress=progress,
     )
-    if call.host.kind == "encoder-decoder":
+    if request.host.kind == "encoder-decoder":
         raise AltiError("al.compare is for decoders and encoders. Here, use al.alti_logit.")
-    call.vocabulary.choose(None, chat_options)
+    request.vocabulary.choose(None, chat_options)
     is_chosen = methods is not None
     if methods is None:
         methods = [name for name in METHODS if corrupted is not None or name not in _PATCHING]
@@ -106,7 +105,7 @@ def compare(
         raise AltiError("Patching needs a corrupted prompt of the same length. Give corrupted=.")
 
     asked, twins = pairs.ask(
-        call,
+        request,
         clean,
         corrupted,
         answer_tokens,
@@ -119,23 +118,23 @@ def compare(
         attention_mask=attention_mask,
     )
     rows = [question.row for question in asked]
-    groups = pairs.groups(call, rows, spans, str_tokens)
+    groups = pairs.groups(request, rows, spans, str_tokens)
 
     explained: list[logit.Explained] = []
     if {"alti_logit", "direct_logit_attribution"} & set(methods):
-        explained = in_order(dict(logit.each(call, asked)))
+        explained = in_order(dict(logit.each(request, asked)))
         goals = (
-            questions.answered(call, question.goal, one.result.answer_id)
+            questions.answered(request, question.goal, one.result.answer_id)
             for question, one in zip(asked, explained, strict=True)
         )
         asked = [replace(q, goals=[goal]) for q, goal in zip(asked, goals, strict=True)]
     else:
-        asked = trials.with_answers(call, asked)
+        asked = readings.with_answers(request, asked)
     contrasts = [*map(Contrast, asked, twins, groups)]
     circuits = {}
     for method in methods:
         try:
-            circuits[method] = _circuits(call, method, contrasts, explained)
+            circuits[method] = _circuits(request, method, contrasts, explained)
         except AltiError as reason:
             if is_chosen or method != "secants":
                 raise
@@ -145,7 +144,7 @@ def compare(
         for side in (0, 1)
     )
     labels = common_tokens([group.tokens for group in groups])
-    info = call.for_logits().about(rows[0])["info"]
+    info = request.for_logits().about(rows[0])["info"]
     return Comparison(
         methods=tuple(circuits),
         head_scores=heads.mean(1),
@@ -158,10 +157,10 @@ def compare(
 
 
 def _circuits(
-    call: Call, method: str, contrasts: list[Contrast], explained: list[logit.Explained]
+    request: Request, method: str, contrasts: list[Contrast], explained: list[logit.Explained]
 ) -> list[Circuit]:
     if method in _PATCHING:
-        return _PATCHING[method](call, contrasts)
+        return _PATCHING[method](request, contrasts)
     if method == "alti_logit":
         found = [(one.result.heads, one.result.scores) for one in explained]
     elif method == "direct_logit_attribution":
@@ -169,17 +168,19 @@ def _circuits(
     else:
         found = []
         # A few rows at a time, since a graph holds every head's whole pattern.
-        for start in range(0, len(contrasts), size := len(contrasts) if call.as_given else 64):
+        for start in range(0, len(contrasts), size := len(contrasts) if request.as_given else 64):
             asked = [contrast.question for contrast in contrasts[start : start + size]]
             rows, places = [q.row for q in asked], [q.goal.pos for q in asked]
             for graph, rollout in zip(
-                routes.explain(call, rows, places, 0), alti.rolled_out(call, rows), strict=True
+                routes.explain(request, rows, places, 0),
+                alti.rolled_out(request, rows),
+                strict=True,
             ):
-                read = slice(None) if call.host.pools(call.place) else [graph.pos]
+                read = slice(None) if request.host.pools(request.place) else [graph.pos]
                 heads = graph.attention[:, :, read].sum(-1).mean(-1)
-                heads[call.attended :] = 0
+                heads[request.attended :] = 0
                 shares = rollout[read].mean(0)
-                found.append((heads, zero_first(shares) if call.has_sink else shares))
+                found.append((heads, zero_first(shares) if request.has_sink else shares))
     return [
         (heads, c.groups.add(tokens)) for (heads, tokens), c in zip(found, contrasts, strict=True)
     ]

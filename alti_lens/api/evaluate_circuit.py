@@ -10,7 +10,7 @@ from ..host.adapters import adapt
 from ..methods.circuits import faithfulness as testing
 from ..methods.circuits.task import Task
 from ..request import pairs
-from ..request.request import Call
+from ..request.request import Request
 from ..results.circuit_test import MIB_FRACTIONS, CircuitTest
 from ..results.intervals import RunningMean
 from ..text import inputs
@@ -77,10 +77,10 @@ def evaluate_circuit(
     tensor([0.])
     """
     ablate = check_choice("ablate", ablate, ("counterfactual", "mean", "zero"))  # type: ignore[assignment]
-    call = Call(adapt(model, tokenizer), batch_tokens=batch_tokens, progress=progress)
-    call.vocabulary.choose(None, chat_options)
+    request = Request(adapt(model, tokenizer), batch_tokens=batch_tokens, progress=progress)
+    request.vocabulary.choose(None, chat_options)
     asked, twins = pairs.ask(
-        call,
+        request,
         clean,
         corrupted,
         answer_tokens,
@@ -93,7 +93,7 @@ def evaluate_circuit(
         attention_mask=attention_mask,
     )
     needs_stand_ins = corrupted is None and ablate == "counterfactual"
-    task = Task.of(call, asked, None if needs_stand_ins else twins)
+    task = Task.of(request, asked, None if needs_stand_ins else twins)
     graph, scores = task.model.graph, testing.read_scores(task.model.graph, circuit)
     if scores is None:
         if fractions is not None:
@@ -130,5 +130,5 @@ def evaluate_circuit(
         ablate=ablate,
         _signed=faithfulness[count:].clone() if len(kept) > count else None,
         _faithfulness_error=RunningMean().add(residuals[:count].T).error,
-        **task.about(call.vocabulary.tokens_of(task.asked[0].row)),
+        **task.about(request.vocabulary.tokens_of(task.asked[0].row)),
     )

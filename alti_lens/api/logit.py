@@ -9,7 +9,7 @@ from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..methods.alti.logit import explain
 from ..request import metrics, questions
-from ..request.request import Call, collect
+from ..request.request import Request, collect
 from ..results import Batch, LogitResult
 from ..text import inputs
 
@@ -92,7 +92,7 @@ def alti_logit(
     >>> why.top(1)[0].token
     ' keys'
     """
-    call = Call(
+    request = Request(
         adapt(model, tokenizer),
         measure=measure,
         paper=paper,
@@ -101,15 +101,15 @@ def alti_logit(
         batch_tokens=batch_tokens,
         progress=progress,
     )
-    call.vocabulary.choose(source_language, chat_options)
-    rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
-    if call.host.task.embeds or (call.host.task.picks_positions and pos == -1):
-        call.require_one_row_under_hooks(len(rows), "This model's rows first run one at a time")
+    request.vocabulary.choose(source_language, chat_options)
+    rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
+    if request.host.task.embeds or (request.host.task.picks_positions and pos == -1):
+        request.require_one_row_under_hooks(len(rows), "This model's rows first run one at a time")
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
-    metric = metrics.resolve(call, direction, metric, at, len(rows))
+    metric = metrics.resolve(request, direction, metric, at, len(rows))
     lines = questions.per_row(rows, single, **given, metric=metric, target=target, prefix=prefix)
-    asked = [questions.ask(call, **line, language=target_language) for line in lines]
-    results = explain(call, asked)
+    asked = [questions.ask(request, **line, language=target_language) for line in lines]
+    results = explain(request, asked)
     if str_tokens is not None:  # A target's tokens keep their own labels.
         pairs = zip(inputs.labels(str_tokens, len(rows)), rows, results, strict=True)
         str_tokens = [

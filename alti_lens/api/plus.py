@@ -10,7 +10,7 @@ from ..errors import AltiError, check_count
 from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..methods.alti.plus import explain, generated, require_generator
-from ..request.request import Call, collect
+from ..request.request import Request, collect
 from ..results import Batch, PlusResult
 from ..text import inputs, targets
 from ..text.positions import Row
@@ -75,7 +75,7 @@ def alti_plus(
     'Mein Haus'
     """
     check_count("max_new_tokens", max_new_tokens)
-    call = Call(
+    request = Request(
         adapt(model, tokenizer),
         measure=measure,
         paper=paper,
@@ -84,11 +84,11 @@ def alti_plus(
         batch_tokens=batch_tokens,
         progress=progress,
     )
-    require_generator(call)
-    if call.host.kind == "decoder" and target_language is not None:
+    require_generator(request)
+    if request.host.kind == "decoder" and target_language is not None:
         raise AltiError("target_language= is for encoder-decoders. Leave it out.")
-    call.vocabulary.choose(source_language, chat_options)
-    rows, single = call.encode(source, prepend_bos, attention_mask, what="source")
+    request.vocabulary.choose(source_language, chat_options)
+    rows, single = request.encode(source, prepend_bos, attention_mask, what="source")
     if any(row.reply for row in rows):
         if target is not None or not all(row.reply for row in rows):
             raise AltiError(
@@ -97,29 +97,29 @@ def alti_plus(
             )
         rows, target = map(list, zip(*(row.without_reply() for row in rows), strict=True))
     if target is not None:
-        wanted = _given(call, target, target_mask, rows, target_language)
+        wanted = _given(request, target, target_mask, rows, target_language)
     elif cache is not None:
         raise AltiError("A cache holds a finished run. Give its target too.")
     else:
-        wanted = generated(call, rows, max_new_tokens, target_language)
-    return collect(explain(call, rows, wanted), single, str_tokens)
+        wanted = generated(request, rows, max_new_tokens, target_language)
+    return collect(explain(request, rows, wanted), single, str_tokens)
 
 
 def _given(
-    call: Call, target: Any, mask: Any, rows: list[Row], language: str | None
+    request: Request, target: Any, mask: Any, rows: list[Row], language: str | None
 ) -> list[Target]:
-    items, single = inputs.split(call.vocabulary, target, "target")
+    items, single = inputs.split(request.vocabulary, target, "target")
     if len(items) != len(rows):
         raise AltiError(
             f"There are {len(items)} target(s) for {len(rows)} source(s). Give one each."
         )
     if mask is not None:
-        items = [row.shown for row in call.encode(target, attention_mask=mask, what="target")[0]]
+        items = [row.shown for row in request.encode(target, attention_mask=mask, what="target")[0]]
     else:
         items = [_unmasked(item) if inputs.is_encoding(item) else item for item in items]
     names = ["The target"] if single else [f"Row {k} of the target" for k in range(len(rows))]
     return [
-        targets.given(call.vocabulary, row, item, language, name)
+        targets.given(request.vocabulary, row, item, language, name)
         for row, item, name in zip(rows, items, names, strict=True)
     ]
 

@@ -14,7 +14,7 @@ from ..host.adapters import adapt
 from ..host.interventions.scores import score_and_directions
 from ..methods.alti import logit
 from ..request.questions import Goal, Question
-from ..request.request import Call, collect, in_order
+from ..request.request import Request, collect, in_order
 from ..results.qk import QKResult
 from ..text import inputs
 from ..text.positions import Padded
@@ -60,15 +60,15 @@ def qk(
     >>> max(look.by_key, key=look.by_key.get)
     'L4H11'
     """
-    call = Call(adapt(model, tokenizer))
-    call.vocabulary.choose(None, chat_options)
-    rows, _ = call.encode(input, prepend_bos)
+    request = Request(adapt(model, tokenizer))
+    request.vocabulary.choose(None, chat_options)
+    rows, _ = request.encode(input, prepend_bos)
     if len(rows) > 1 or rows[0].hidden:
         raise AltiError("al.qk explains one score of one input. Give a single prompt.")
-    if call.host.hooks:
+    if request.host.hooks:
         raise AltiError("al.qk cannot follow edits of a query or a key. Remove your hooks.")
-    row, graph = rows[0], Graph(layers=len(call.host.layers()), heads=call.host.n_heads)
-    about = call.about(row)
+    row, graph = rows[0], Graph(layers=len(request.host.layers()), heads=request.host.n_heads)
+    about = request.about(row)
     layer, index = divmod(graph.sender(head) - 1, graph.heads + 1)
     if layer < 0 or index == graph.heads:
         raise AltiError(f"{head!r} is no head. Name one such as 'L0H0'.")
@@ -78,12 +78,12 @@ def qk(
         against = _position(about["_tokens"], against)
         weights[against] = weights.get(against, 0) - 1
     score, query, key = score_and_directions(
-        call.host, {call.last: Padded.of([row])}, layer, index, dest, weights
+        request.host, {request.last: Padded.of([row])}, layer, index, dest, weights
     )
-    call = replace(call, place=call.host.place(f"blocks.{layer}.hook_resid_pre"))
+    request = replace(request, place=request.host.place(f"blocks.{layer}.hook_resid_pre"))
     reads = [(dest, query[dest]), *((position, key[position]) for position in weights)]
     asked = [Question(row, [Goal(pos, metric=partial(_along, w))]) for pos, w in reads]
-    each = [_parts(one, graph, layer) for one in in_order(dict(logit.each(call, asked, True)))]
+    each = [_parts(one, graph, layer) for one in in_order(dict(logit.each(request, asked, True)))]
     (by_query, query_tokens), *keys = each
     by_key, key_tokens = (torch.stack(parts).sum(0) for parts in zip(*keys, strict=True))
     result = QKResult(

@@ -9,7 +9,7 @@ from ..errors import AltiError
 from ..host.adapters import adapt
 from ..methods.alti.routes import explain
 from ..request import questions
-from ..request.request import Call, collect
+from ..request.request import Request, collect
 from ..results import Batch, RouteResult
 from ..text import inputs
 
@@ -67,7 +67,7 @@ def routes(
     """
     if not 0 <= threshold < 1:
         raise AltiError(f"threshold={threshold} is a share, so it must be from 0 to below 1.")
-    call = Call(
+    request = Request(
         adapt(model, tokenizer),
         paper=paper,
         invariant=invariant,
@@ -75,13 +75,13 @@ def routes(
         batch_tokens=batch_tokens,
         progress=progress,
     )
-    if call.host.kind == "encoder-decoder":
+    if request.host.kind == "encoder-decoder":
         raise AltiError("Routes are for decoders and encoders. Here, use al.alti_plus.")
-    if call.host.pools(None) and pos == -1:
+    if request.host.pools(None) and pos == -1:
         raise AltiError(
             "This model pools all positions, and a graph leads to one. Choose it with pos=."
         )
-    call.vocabulary.choose(None, chat_options)
-    rows, single = call.encode(input, prepend_bos, attention_mask, token_type_ids)
-    places = [questions.place(call, **line) for line in questions.per_row(rows, single, pos=pos)]
-    return collect(explain(call, rows, places, threshold), single, str_tokens)
+    request.vocabulary.choose(None, chat_options)
+    rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
+    places = [questions.place(request, **line) for line in questions.per_row(rows, single, pos=pos)]
+    return collect(explain(request, rows, places, threshold), single, str_tokens)

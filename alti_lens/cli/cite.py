@@ -39,9 +39,9 @@ def run(options: argparse.Namespace) -> None:
     from rich.console import Console
 
     from ..host.adapters import adapt
-    from ..methods.citations import cases as citing
+    from ..methods.citations import cases
     from ..methods.citations import scoring as cite
-    from ..request.request import Call
+    from ..request.request import Request
     from ..views import terminal
 
     shared.check_output(options.out)
@@ -63,14 +63,14 @@ def run(options: argparse.Namespace) -> None:
 
     pictures = shared.pictures(options)
 
-    call = Call(adapt(shared.load(options, for_one_call=True)))
-    citing.require_decoder(call)
-    call.vocabulary.choose(None, options.chat_options)
+    request = Request(adapt(shared.load(options, for_one_call=True)))
+    cases.require_decoder(request)
+    request.vocabulary.choose(None, options.chat_options)
     how = {"system": options.system, "unit": options.sources, "limit": options.max_new_tokens}
 
     def cited_for(answer: str | None) -> Any:
-        case = citing.retrieval(call, question, passages, answer=answer, pictures=pictures, **how)
-        return cite.explain(call, case, method, options.trials)
+        case = cases.retrieval(request, question, passages, answer=answer, pictures=pictures, **how)
+        return cite.explain(request, case, method, options.trials)
 
     cited = cited_for(options.answer)
     if options.incorrect is not None:

@@ -75,14 +75,14 @@ def alignment(
     """
     methods = chosen(methods, (*_PUBLISHED, "alti-plus", BEST), _PUBLISHED, BEST)
     subset, gold, is_public = _read(data, rows, limit)
-    call = samples.begin(model)
-    if call.host.kind != "encoder-decoder":
+    request = samples.begin(model)
+    if request.host.kind != "encoder-decoder":
         raise AltiError("Alignments need cross-attention. Use a model like google/flan-t5-small.")
-    translator = Translator(call, template, source_language, target_language)
+    translator = Translator(request, template, source_language, target_language)
     skipped: Counter[str] = Counter()
     pairs = []
     for pair in translator.pairs([(g.source, g.target) for g in gold], skipped):
-        counts = len(pair.words), len(call.vocabulary.tokens(pair.target.ids).spoken_words())
+        counts = len(pair.words), len(request.vocabulary.tokens(pair.target.ids).spoken_words())
         if counts == tuple(len(side.split()) for side in gold[pair.index][:2]):
             pairs.append(pair)
         else:
@@ -96,7 +96,7 @@ def alignment(
             {"encoder": Row(p.source), "decoder": Row(p.target.decoder_input)} for p in chunk
         ]
         patterns = (
-            attention.patterns(call, examples, cross=True) if "attention" in methods else chunk
+            attention.patterns(request, examples, cross=True) if "attention" in methods else chunk
         )
         for pair, result, pattern in zip(chunk, results, patterns, strict=True):
             own = [k for word in pair.words for k in word]
@@ -122,7 +122,7 @@ def alignment(
     notes = [translator.note, "Lower is better."]
     if any(row["published"] for row in summary):
         notes.append("Published figures are for the authors' own model (Ferrando et al. 2022).")
-    return Table("Word alignment", call.host.name, (_MEASURE,), table, summary, notes)
+    return Table("Word alignment", request.host.name, (_MEASURE,), table, summary, notes)
 
 
 def _matrices(method: Any, result: PlusResult, pattern: Any) -> Iterator[tuple[Any, Tensor]]:

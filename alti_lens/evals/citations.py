@@ -17,7 +17,7 @@ from ..host.interventions import outputs
 from ..methods.citations import cases as citing
 from ..methods.citations import scoring as cite
 from ..methods.citations.cases import Answered
-from ..request.request import Call
+from ..request.request import Request
 from ..text.positions import Row
 from ..trace import Step
 from ..trace.steps import AttentionStep
@@ -90,8 +90,8 @@ def citations(
         indices := datasets.choose(range(len(items)), rows, _CASES if limit is None else limit)
     ):
         raise AltiError("There is no question to evaluate. Check the file and --rows.")
-    call = samples.begin(model, paper=False)
-    citing.require_decoder(call)
+    request = samples.begin(model, paper=False)
+    citing.require_decoder(request)
 
     def made(kind: str, skipped: Counter[str], as_typed: bool = False) -> Iterable[Answered]:
         some = indices[: _LONG_CASES if kind == "long" else None]
@@ -101,7 +101,7 @@ def citations(
                 try:
                     with warnings.catch_warnings():
                         warnings.simplefilter("ignore", AltiWarning)  # Answers are cut on purpose.
-                        ready = _prepared(call, case, as_typed)
+                        ready = _prepared(request, case, as_typed)
                 except AltiError:
                     skipped["the case is longer than the context, or has no answer"] += 1
                 else:
@@ -109,7 +109,10 @@ def citations(
                 bar.update()
 
     table = [
-        row for kind in kinds if kind not in _SUPPORT for row in _ranking(call, kind, made, methods)
+        row
+        for kind in kinds
+        if kind not in _SUPPORT
+        for row in _ranking(request, kind, made, methods)
     ]
     notes = [
         "Share: the log-probability lost by deleting the top sentence, over that of the best "
@@ -118,7 +121,7 @@ def citations(
     measures: tuple[str, ...] = ("share", "rank") if table else ()
     if tests := [kind for kind in kinds if kind in _SUPPORT]:
         usable = [name for name in methods if name in cite.METHODS]
-        table += [row for kind in tests for row in _support(call, kind, made, usable)]
+        table += [row for kind in tests for row in _support(request, kind, made, usable)]
         measures += ("auc",)
         notes.append(
             "AUC: telling answers whose paragraph is present from those where it is swapped. In "
@@ -127,12 +130,12 @@ def citations(
     endings = ("", "_low", "_high", "_published")
     blank = {name + ending: None for name in measures for ending in endings}
     table = [row | blank | row for row in table]
-    return Table("Citations", call.host.name, measures, table, [], notes)
+    return Table("Citations", request.host.name, measures, table, [], notes)
 
 
-def _prepared(call: Call, case: citation_cases.Case, as_typed: bool) -> Answered:
+def _prepared(request: Request, case: citation_cases.Case, as_typed: bool) -> Answered:
     """Cite the sentences of all that is not the question; or `as_typed`, the default sources."""
-    has_template = getattr(call.vocabulary.tokenizer, "chat_template", None)
+    has_template = getattr(request.vocabulary.tokenizer, "chat_template", None)
     prompt: Any = case.chat
     answer = case.answer
     if as_typed:
@@ -141,20 +144,20 @@ def _prepared(call: Call, case: citation_cases.Case, as_typed: bool) -> Answered
         prompt = "\n\n".join(message["content"] for message in prompt) + "\nAnswer:"
         answer = answer and f" {answer}"
     if as_typed:
-        return citing.prepare(call, prompt, answer, "sentences", limit=_OWN_TOKENS)
+        return citing.prepare(request, prompt, answer, "sentences", limit=_OWN_TOKENS)
     passages = [*filter(None, [case.system]), *case.earlier[:1], *case.paragraphs]
-    return citing.prepare(call, prompt, answer, passages, limit=_OWN_TOKENS, unit="sentences")
+    return citing.prepare(request, prompt, answer, passages, limit=_OWN_TOKENS, unit="sentences")
 
 
-def _ranking(call: Call, kind: str, made: Callable, methods: dict[str, Any]) -> list[Scores]:
+def _ranking(request: Request, kind: str, made: Callable, methods: dict[str, Any]) -> list[Scores]:
     skipped: Counter[str] = Counter()
     best: list[float] = []
     lost, ranks = ({name: list[float]() for name in methods} for _ in range(2))
     for case in made(kind, skipped):
-        truth = _scores(call, case, cite.DELETE)
+        truth = _scores(request, case, cite.DELETE)
         best.append(float(truth.amax(1).sum()))
         for name, method in methods.items():
-            scores = truth if method == "leave-one-out" else _scores(call, case, method)
+            scores = truth if method == "leave-one-out" else _scores(request, case, method)
             pairs = list(zip(scores.expand_as(truth), truth, strict=True))
             # Ties share.
             lost[name].append(sum(float(real[own == own.max()].mean()) for own, real in pairs))
@@ -177,7 +180,7 @@ def _ranking(call: Call, kind: str, made: Callable, methods: dict[str, Any]) -> 
     ]
 
 
-def _support(call: Call, test: str, made: Callable, methods: list[str]) -> list[Scores]:
+def _support(request: Request, test: str, made: Callable, methods: list[str]) -> list[Scores]:
     skipped: Counter[str] = Counter()
     columns: dict[str, list[float]] = {name: [] for name in (*methods, "log-probability")}
     labels = []
@@ -185,10 +188,10 @@ def _support(call: Call, test: str, made: Callable, methods: list[str]) -> list[
         for case in made(kind, skipped, as_typed=test != "support"):
             labels.append(kind != "swapped")
             for name in methods:
-                columns[name].append(float(cite.explain(call, case, name).support.min()))
+                columns[name].append(float(cite.explain(request, case, name).support.min()))
             every = torch.ones(1, len(case.sources.groups), dtype=torch.bool, device="cpu")
             columns["log-probability"].append(
-                float(_with_only(call, case, every)) / len(case.answer)
+                float(_with_only(request, case, every)) / len(case.answer)
             )
     auc = partial(statistics.bootstrap, statistics.roc_auc, seed=test)
     return [
@@ -199,7 +202,7 @@ def _support(call: Call, test: str, made: Callable, methods: list[str]) -> list[
 
 @torch.no_grad()
 def _with_only(
-    call: Call, case: Answered, kept: Bool[Tensor, "trial source"]
+    request: Request, case: Answered, kept: Bool[Tensor, "trial source"]
 ) -> Float[Tensor, " trial"]:
     """Give the answer's log-probability, once the other sources' tokens are deleted."""
     trials, totals = [], torch.zeros(len(kept), dtype=torch.float32, device="cpu")
@@ -211,27 +214,30 @@ def _with_only(
             for k in group
         }
         trials.append({"decoder": Row([id for k, id in enumerate(case.row.ids) if k not in gone])})
-    for group, feed in call.trials(trials, "deleting"):
-        totals[group] = outputs.logprobs(call.host, feed, case.answer).sum(1).cpu()
+    for group, feed in request.trials(trials, "deleting"):
+        totals[group] = outputs.logprobs(request.host, feed, case.answer).sum(1).cpu()
     return totals
 
 
-def _scores(call: Call, case: Answered, method: Any) -> Float[Tensor, "#statement source"]:
+def _scores(request: Request, case: Answered, method: Any) -> Float[Tensor, "#statement source"]:
     """Score the sources for each statement, or for the whole answer."""
     if callable(method):
         scores = torch.as_tensor(
-            method(call.host.model, case.prompt.ids, case.answer, case.sources.groups), device="cpu"
+            method(request.host.model, case.prompt.ids, case.answer, case.sources.groups),
+            device="cpu",
         )
         if scores.shape != (len(case.sources.groups),) or not scores.isfinite().all():
             raise AltiError("A method must give one finite score for each group of positions.")
         return scores.detach().float().cpu()[None]
     own = {"contextcite": _contextcite, "attention": _attention, "overlap": _overlap}
     return (
-        own[method](call, case)[None] if method in own else cite.explain(call, case, method).scores
+        own[method](request, case)[None]
+        if method in own
+        else cite.explain(request, case, method).scores
     )
 
 
-def _contextcite(call: Call, case: Answered) -> Tensor:
+def _contextcite(request: Request, case: Answered) -> Tensor:
     """Fit a lasso from random halves of the context to the answer's log-odds."""
     draws = torch.rand(
         _ABLATIONS,
@@ -240,7 +246,7 @@ def _contextcite(call: Call, case: Answered) -> Tensor:
         dtype=torch.float32,
         device="cpu",
     )
-    logprob = _with_only(call, case, draws < 0.5).double().clamp_max(-1e-9)
+    logprob = _with_only(request, case, draws < 0.5).double().clamp_max(-1e-9)
     y = (logprob - (-logprob.expm1()).log()) / len(case.answer)
     X = (draws < 0.5).double()
     spread = X.std(0, correction=0).clamp_min(1e-9)
@@ -252,7 +258,7 @@ def _contextcite(call: Call, case: Answered) -> Tensor:
     return (weights / spread).float()
 
 
-def _attention(call: Call, case: Answered) -> Tensor:
+def _attention(request: Request, case: Answered) -> Tensor:
     """Score sources by the attention from the answer's positions, over all layers and heads."""
     columns, total = (
         torch.arange(len(case.prompt.ids) - 1, len(case.row.ids), device="cpu")[None],
@@ -263,11 +269,11 @@ def _attention(call: Call, case: Answered) -> Tensor:
         if isinstance(step, AttentionStep):
             total.add_(step.attention.pattern.at(columns).sum((0, 1, 2)).cpu())
 
-    call.capture(case.feed, consume)
+    request.capture(case.feed, consume)
     return torch.stack([total[group].sum() for group in case.sources.groups])
 
 
-def _overlap(call: Call, case: Answered) -> Tensor:
+def _overlap(request: Request, case: Answered) -> Tensor:
     def words(text: str) -> set[str]:
         return set(re.findall(r"\w+", text.casefold()))
 

@@ -67,15 +67,15 @@ def evidence(
     paths = datasets.locate(data, ("blimp", "ioi"))
     files = {path.stem: datasets.read(path, layout, rows, limit) for path in paths}
     public = {path.stem for path in paths if datasets.is_public(path)}
-    call = samples.begin(model)
-    if call.host.kind != "decoder":
+    request = samples.begin(model)
+    if request.host.kind != "decoder":
         raise AltiError("The evidence test is for decoder-only models, such as gpt2.")
 
     def marks(question: Question, record: Record) -> tuple[Any, Any]:
         # Only in the anaphor files is the whole phrase the evidence.
         is_anaphor = "anaphor" in str(record.values.get("UID", record.where))
         phrase = datasets.text(record, "phrase") if is_anaphor else ""
-        tokens = call.vocabulary.tokens(question.row.ids)
+        tokens = request.vocabulary.tokens(question.row.ids)
         covered = numpy.array(samples.covering(tokens, phrase or datasets.text(record, "evidence")))
         if not covered.any():
             raise samples.Skip("the evidence is not in the text")
@@ -84,7 +84,7 @@ def evidence(
 
     @cache
     def subsets(bos: bool) -> list[samples.Subset]:
-        usable = [samples.subset(call, *item, bos, marks) for item in files.items()]
+        usable = [samples.subset(request, *item, bos, marks) for item in files.items()]
         samples.require_rows(usable)
         return usable
 
@@ -100,7 +100,7 @@ def evidence(
     for name, method in methods.items():
         bos = method in (BEST, "alti-logit-support") if prepend_bos is None else prepend_bos
         with_bos += [name] * bos
-        form = replace(call, paper=call.paper and not bos and method != BEST)
+        form = replace(request, paper=request.paper and not bos and method != BEST)
         ioi, blimp = (
             [known[name]] if name in known and form.paper else [] for known in (_IOI, _BLIMP)
         )
@@ -136,4 +136,4 @@ def evidence(
         f"In the default form, with a BOS, which is not ranked: {', '.join(with_bos)}."
     ] * bool(with_bos)
     table.sort(key=lambda row: list(files).index(row["subset"]))
-    return Table("Evidence", call.host.name, (_MEASURE,), table, summary, notes)
+    return Table("Evidence", request.host.name, (_MEASURE,), table, summary, notes)

@@ -12,7 +12,7 @@ from ..errors import AltiError
 from ..host.interventions import outputs
 from ..methods.tokens import attribution as attribute
 from ..request.questions import Question
-from ..request.request import Call
+from ..request.request import Request
 from ..text.positions import Row
 from . import datasets, ranking, samples, statistics
 from .scoreboard import Table, chosen, score_row
@@ -60,10 +60,10 @@ def faithfulness(
     ('comprehensiveness', 'sufficiency')
     """
     chosen(methods, attribute.METHODS, (), "")  # A wrong name should not wait for the model.
-    call, subsets = prepare(model, data, rows, limit)
-    is_decoder = call.host.kind == "decoder"
+    request, subsets = prepare(model, data, rows, limit)
+    is_decoder = request.host.kind == "decoder"
     default = ["alti-logit", "logit", "erasure", "gradient-norm"] if is_decoder else _PUBLISHED
-    best = attribute.best(call.host)
+    best = attribute.best(request.host)
     methods = chosen(methods, attribute.METHODS, [*default, "random"], best)
     public = (
         []
@@ -77,18 +77,18 @@ def faithfulness(
     known: dict[tuple[Any, ...], float] = {}
 
     def judge(subset: samples.Subset, start: int, scores: list[Tensor]) -> list[Array]:
-        return list(curves(call, subset.questions[start : start + len(scores)], scores, known))
+        return list(curves(request, subset.questions[start : start + len(scores)], scores, known))
 
     table, summary = [], []
     for name, method in methods.items():
         estimated = []
-        for subset, values in ranking.judged(call, name, method, subsets, judge, 128, progress):
+        for subset, values in ranking.judged(request, name, method, subsets, judge, 128, progress):
             drops = numpy.reshape(values, (-1, 2, len(PERCENTS)))
             estimates = {
                 m: statistics.mean(u, subset.name)
                 for m, u in zip(_MEASURES, areas(drops), strict=True)
             }
-            published = _PUBLISHED.get(name, ()) if subset.name in public and call.paper else ()
+            published = _PUBLISHED.get(name, ()) if subset.name in public and request.paper else ()
             table.append(
                 score_row(name, subset.name, estimates, len(drops), subset.skipped, published)
             )
@@ -102,28 +102,30 @@ def faithfulness(
     if any(row["published"] for row in table):
         notes.append("Published figures are for DistilBERT on SST-2 (Ferrando et al. 2022).")
     table.sort(key=lambda row: [subset.name for subset in subsets].index(row["subset"]))
-    return Table("Faithfulness", call.host.name, _MEASURES, table, summary, notes)
+    return Table("Faithfulness", request.host.name, _MEASURES, table, summary, notes)
 
 
 def prepare(
     model: Any, data: datasets.Data, rows: datasets.Rows, limit: int | None
-) -> tuple[Call, list[samples.Subset]]:
+) -> tuple[Request, list[samples.Subset]]:
     if data is not None:
         datasets.locate(data, ("sst2", "blimp"))
-    call = samples.begin(model)
-    if call.host.kind == "encoder-decoder" or call.host.task.picks_positions:
+    request = samples.begin(model)
+    if request.host.kind == "encoder-decoder" or request.host.task.picks_positions:
         raise AltiError("This test is for sentence classifiers, decoders and masked models.")
-    is_decoder = call.host.kind == "decoder"
-    call = replace(call, paper=call.paper and not is_decoder)  # The paper tests classifiers.
+    is_decoder = request.host.kind == "decoder"
+    request = replace(
+        request, paper=request.paper and not is_decoder
+    )  # The paper tests classifiers.
     files = samples.texts(data, ["blimp" if is_decoder else "sst2"], rows, limit)
     # With a BOS, a decoder still has an input when every word is gone.
-    subsets = [samples.subset(call, *item, is_decoder or None) for item in files.items()]
+    subsets = [samples.subset(request, *item, is_decoder or None) for item in files.items()]
     samples.require_rows(subsets)
-    return call, subsets
+    return request, subsets
 
 
 def curves(
-    call: Call,
+    request: Request,
     asked: Sequence[Question],
     scores: Sequence[Tensor],
     known: dict[tuple[Any, ...], float],
@@ -132,7 +134,7 @@ def curves(
     trials = []
     for question, values in zip(asked, scores, strict=True):
         ids = question.row.ids
-        special = call.vocabulary.tokens(ids).special
+        special = request.vocabulary.tokens(ids).special
         order = [k for k in values.argsort(descending=True, stable=True).tolist() if not special[k]]
         counts = [-(-percent * len(order) // 100) for percent in PERCENTS]
         for gone in [*(set(order[:n]) for n in counts), *(set(order[n:]) for n in counts)]:
@@ -141,11 +143,11 @@ def curves(
 
     new = [trial for trial in dict.fromkeys(trials) if trial not in known]
     rows = [Row(list(ids)) for ids, *_ in new]
-    has_classes = not call.host.task.has_vocabulary
-    for group, feed in call.trials([{call.last: row} for row in rows], "deleting"):
-        positions = [0 if has_classes else call.prediction(rows[k].ids) for k in group]
+    has_classes = not request.host.task.has_vocabulary
+    for group, feed in request.trials([{request.last: row} for row in rows], "deleting"):
+        positions = [0 if has_classes else request.prediction(rows[k].ids) for k in group]
         with torch.no_grad():
-            batch = outputs.activation(call.host, feed, positions)
+            batch = outputs.activation(request.host, feed, positions)
         for k, logits in zip(group, batch, strict=True):
             _, answer, incorrect = new[k]
             if incorrect is None or has_classes:

@@ -85,7 +85,7 @@ def hallucinations(
     embed = None
     if "embedding" in methods or BEST in methods:
         try:
-            embed = Embedder(embedder, translator.call.host.device)
+            embed = Embedder(embedder, translator.request.host.device)
             notes.append(f"The embedder is {embedder}.")
         except AltiError as error:
             if asked:
@@ -131,7 +131,9 @@ def hallucinations(
             "Published figures (Dale et al. 2023) are for LaBSE, and for the model that made these "
             "translations."
         )
-    return Table("Hallucinations, ROC AUC", translator.call.host.name, measures, table, [], notes)
+    return Table(
+        "Hallucinations, ROC AUC", translator.request.host.name, measures, table, [], notes
+    )
 
 
 def _labels(record: Record) -> list[bool]:

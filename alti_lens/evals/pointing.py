@@ -19,7 +19,7 @@ from ..methods.citations.cases import Answered
 from ..methods.tokens import attention
 from ..methods.tokens import attribution as attribute
 from ..request.questions import Goal, Question
-from ..request.request import Call
+from ..request.request import Request
 from ..text import boxes, chats, inputs
 from ..text.boxes import Box
 from ..text.sources import Parts
@@ -67,16 +67,16 @@ def pointing(
     """
     methods = chosen(methods, (*attribute.METHODS, *_OWN), _DEFAULT, "alti-logit")
     check_count("limit", limit := _SCENES if limit is None else limit)
-    call = Call(adapt(loaded(model))).for_logits()
-    call.vocabulary.choose(None, chat_options)
+    request = Request(adapt(loaded(model))).for_logits()
+    request.vocabulary.choose(None, chat_options)
     hits: dict[str, list[tuple[float, float]]] = defaultdict(list)
     skipped: Counter[str] = Counter()
-    for k in replace(call, progress=progress).one_by_one(range(limit), "pointing"):
+    for k in replace(request, progress=progress).one_by_one(range(limit), "pointing"):
         scene = scenes.scene(seed + k)
-        row = inputs.one(call.vocabulary, [chats.asking(scene.question, [scene.picture])])
-        said = generate(call.host, [row], _ANSWER_TOKENS, None)[0].ids
+        row = inputs.one(request.vocabulary, [chats.asking(scene.question, [scene.picture])])
+        said = generate(request.host, [row], _ANSWER_TOKENS, None)[0].ids
         if (
-            not "".join(call.vocabulary.tokens(said).pieces)
+            not "".join(request.vocabulary.tokens(said).pieces)
             .strip()
             .lower()
             .startswith(scene.answer.lower())
@@ -85,10 +85,10 @@ def pointing(
             continue
         question, tokens = (
             Question(row, [Goal(len(row.ids) - 1, said[0])]),
-            call.vocabulary.tokens_of(row),
+            request.vocabulary.tokens_of(row),
         )
         for name, method in methods.items():
-            scores = None if method == "chance" else _scores(call, question, tokens, method)
+            scores = None if method == "chance" else _scores(request, question, tokens, method)
             token, block = _hits(tokens, scores, scene.place)
             hits[name].append((math.nan if method == "hiding" else token, block))
     if not hits:
@@ -101,20 +101,22 @@ def pointing(
         estimates = {measure: statistics.mean(column) for measure, column in columns}
         rows.append(score_row(name, "scenes", estimates, len(found), skipped))
     notes = ["Higher is better. Hiding scores whole blocks, so it has no top token."]
-    return Table("Pointing", call.host.name, ("token", "block"), rows, [], notes)
+    return Table("Pointing", request.host.name, ("token", "block"), rows, [], notes)
 
 
-def _scores(call: Call, question: Question, tokens: Tokens, method: Any) -> Float[Tensor, " src"]:
+def _scores(
+    request: Request, question: Question, tokens: Tokens, method: Any
+) -> Float[Tensor, " src"]:
     if method == "attention":
-        (layers,) = attention.patterns(call, [question.example(call)])
+        (layers,) = attention.patterns(request, [question.example(request)])
         return layers[len(layers) // 2 :, -1].mean(0)
     if method != "hiding":
-        return attribute.score(call, [question], method)[0]
+        return attribute.score(request, [question], method)[0]
     groups = list(boxes.regions(tokens.boxes, tokens.images).values())
     answer: Any = question.goal.answer
     case = Answered(question.row, [answer], Parts([""] * len(groups), groups), Parts([""], [[0]]))
     scores = torch.zeros(len(tokens), dtype=torch.float32, device="cpu")
-    lost = cite.scored(call, case, cite.BEST, "all").by_token[0]
+    lost = cite.scored(request, case, cite.BEST, "all").by_token[0]
     for group, value in zip(groups, lost, strict=True):
         scores[group] = value / len(group)
     return scores

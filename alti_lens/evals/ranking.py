@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..methods.tokens import attribution as attribute
-from ..request.request import Call
+from ..request.request import Request
 from . import samples, statistics
 from .samples import Subset
 from .scoreboard import Scores, score_row
@@ -20,7 +20,7 @@ Judge = Callable[[Subset, int, list[Tensor]], Sequence[Any]]
 
 
 def judged(
-    call: Call,
+    request: Request,
     name: str,
     method: Any,
     subsets: Sequence[Subset],
@@ -33,7 +33,7 @@ def judged(
         for subset in subsets:
             values: list[Any] = []
             for chunk in samples.chunks(subset.questions, size):
-                scores = attribute.score(replace(call, seed=next(seeds)), chunk, method)
+                scores = attribute.score(replace(request, seed=next(seeds)), chunk, method)
                 values += judge(subset, len(values), scores)
                 bar.update(len(chunk))
             results.append((subset, values))

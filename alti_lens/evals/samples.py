@@ -13,9 +13,9 @@ from tqdm.auto import tqdm
 from .. import tables
 from ..errors import AltiError
 from ..host.adapters import adapt, loaded
-from ..request import readings as trials
+from ..request import readings
 from ..request.questions import Goal, Question
-from ..request.request import Call
+from ..request.request import Request
 from ..tables import Layout, Record
 from ..text import inputs
 from ..text.positions import Row
@@ -43,12 +43,12 @@ class Subset:
     skipped: Counter[str]
 
 
-def begin(model: Any, paper: bool = True) -> Call:
+def begin(model: Any, paper: bool = True) -> Request:
     """Start a call in the papers' form, unless the weights have been processed."""
-    call = Call(adapt(loaded(model)))
-    if call.harmful_processing():
-        return replace(call, invariant=True)
-    return replace(call, paper=paper)
+    request = Request(adapt(loaded(model)))
+    if request.harmful_processing():
+        return replace(request, invariant=True)
+    return replace(request, paper=paper)
 
 
 def bar(total: int, doing: str, progress: bool) -> tqdm:
@@ -76,12 +76,12 @@ def _layout(path: Path) -> Layout:
 
 
 def subset(
-    call: Call, name: str, records: list[Record], bos: bool | None, check: Any = None
+    request: Request, name: str, records: list[Record], bos: bool | None, check: Any = None
 ) -> Subset:
     asked, kept, skipped = [], [], Counter[str]()
     for record in records:
         try:
-            question = _question(call, record, bos)
+            question = _question(request, record, bos)
             if check:
                 check(question, record)
         except Skip as reason:
@@ -90,7 +90,7 @@ def subset(
             asked.append(question)
             kept.append(record)
     # Without an answer, the model's own is explained; a class against the next likeliest.
-    asked = trials.with_answers(call, asked, runner_up=not call.host.task.has_vocabulary)
+    asked = readings.with_answers(request, asked, runner_up=not request.host.task.has_vocabulary)
     return Subset(name, asked, kept, skipped)
 
 
@@ -114,17 +114,17 @@ def covering(tokens: Tokens, phrase: str) -> list[bool]:
     ]
 
 
-def _question(call: Call, record: Record, bos: bool | None) -> Question:
-    host, text = call.host, datasets.text(record, "text").strip()
+def _question(request: Request, record: Record, bos: bool | None) -> Question:
+    host, text = request.host, datasets.text(record, "text").strip()
     if not text:
         raise Skip("the text is empty")
-    vocabulary = call.vocabulary
+    vocabulary = request.vocabulary
     is_decoder = host.kind == "decoder"
     ids = vocabulary.prompt(text, bos) if is_decoder else vocabulary.sentence(text, None).ids
     if host.n_ctx is not None and len(ids) > host.n_ctx:
         raise Skip("the text is longer than the context")
     inputs.check(vocabulary, ids, record.where)
-    question = Question(Row(ids), [Goal(call.prediction(ids))])
+    question = Question(Row(ids), [Goal(request.prediction(ids))])
     if not host.task.has_vocabulary:
         return question
     if host.kind == "encoder" and ids.count(vocabulary.special_id("mask") or -1) != 1:

@@ -52,16 +52,21 @@ def sanity(
     ['top layer', 'top half', 'all']
     """
     methods = chosen(methods, attribute.METHODS, ("alti", "alti-logit"), BEST)
-    call, subsets = prepare(model, data, rows, limit)
+    request, subsets = prepare(model, data, rows, limit)
     asked = [question for subset in subsets for question in subset.questions]
-    ranked = [~numpy.array(call.vocabulary.tokens(question.row.ids).special) for question in asked]
+    ranked = [
+        ~numpy.array(request.vocabulary.tokens(question.row.ids).special) for question in asked
+    ]
     skipped = sum((subset.skipped for subset in subsets), Counter())
     name = subsets[0].name if len(subsets) == 1 else f"{len(subsets)} files"
-    blocks = [call.host.find(layer.block) for layer in call.host.layers(call.host.wiring.stacks[0])]
+    blocks = [
+        request.host.find(layer.block)
+        for layer in request.host.layers(request.host.wiring.stacks[0])
+    ]
     stages = {"top layer": blocks[-1:], "top half": blocks[len(blocks) // 2 :], "all": blocks}
 
     def attributions(method: Any) -> list[Any]:
-        scored = zip(attribute.score(call, asked, method), ranked, strict=True)
+        scored = zip(attribute.score(request, asked, method), ranked, strict=True)
         bar.update(len(asked))
         return [scores.double().numpy()[kept] for scores, kept in scored]
 
@@ -69,7 +74,7 @@ def sanity(
     with samples.bar(len(asked) * len(methods) * (1 + len(stages)), "sanity", progress) as bar:
         before = {label: attributions(method) for label, method in methods.items()}
         for stage, modules in stages.items():
-            with call.host.running(), shuffled(modules):
+            with request.host.running(), shuffled(modules):
                 after = {label: attributions(method) for label, method in methods.items()}
             for label in methods:
                 pairs = list(zip(before[label], after[label], strict=True))
@@ -85,7 +90,7 @@ def sanity(
         "from the architecture."
     ]
     table.sort(key=lambda row: list(methods).index(row["method"]))
-    return Table("Randomised weights", call.host.name, _MEASURES, table, [], notes)
+    return Table("Randomised weights", request.host.name, _MEASURES, table, [], notes)
 
 
 def _compare(a: Any, b: Any) -> tuple[float, float]:

@@ -23,9 +23,9 @@ from torch import Tensor
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt, loaded
 from ..methods.tokens import attribution as attribute
-from ..request import readings as trials
+from ..request import readings
 from ..request.questions import Goal, Question
-from ..request.request import Call, in_order
+from ..request.request import Request, in_order
 from ..text.positions import Row
 from . import citation_cases, datasets, samples, statistics
 from .scoreboard import Scores, Table, chosen, score_row
@@ -74,15 +74,15 @@ def shares(
     limit = _WINDOWS if limit is None else limit
     check_count("limit", limit)
     texts = _read(data, rows)
-    call = Call(adapt(loaded(model)), progress=progress)
-    if call.host.kind != "decoder":
+    request = Request(adapt(loaded(model)), progress=progress)
+    if request.host.kind != "decoder":
         raise AltiError("The test of shares is for decoder-only models, such as gpt2.")
-    ids = [id for text in texts for id in call.vocabulary.bare(f"{text}\n\n")]
+    ids = [id for text in texts for id in request.vocabulary.bare(f"{text}\n\n")]
     for length in lengths:
-        _check_length(call, length, len(ids))
-    table = [row for length in lengths for row in _table_rows(call, methods, ids, length, limit)]
+        _check_length(request, length, len(ids))
+    table = [row for length in lengths for row in _table_rows(request, methods, ids, length, limit)]
     notes = ["The distance is the mean absolute error of a window's four shares. Lower is better."]
-    return Table("Shares", call.host.name, ("distance", *_QUARTERS), table, [], notes)
+    return Table("Shares", request.host.name, ("distance", *_QUARTERS), table, [], notes)
 
 
 def _read(data: datasets.Data, rows: datasets.Rows) -> list[str]:
@@ -93,9 +93,9 @@ def _read(data: datasets.Data, rows: datasets.Rows) -> list[str]:
     return [datasets.text(record, "text") for records in files.values() for record in records]
 
 
-def _check_length(call: Call, length: int, available: int) -> None:
+def _check_length(request: Request, length: int, available: int) -> None:
     check_count("lengths", length)
-    longest = min(call.host.n_ctx or available, available // 2)
+    longest = min(request.host.n_ctx or available, available // 2)
     if not _SHORTEST <= length <= longest:
         raise AltiError(
             f"A window of {length} tokens does not fit. It needs at least {_SHORTEST}, and the "
@@ -105,18 +105,20 @@ def _check_length(call: Call, length: int, available: int) -> None:
 
 
 def _table_rows(
-    call: Call, methods: dict[str, Any], ids: list[int], length: int, count: int
+    request: Request, methods: dict[str, Any], ids: list[int], length: int, count: int
 ) -> list[Scores]:
-    windows, others = _windows(call, ids, length, count)
+    windows, others = _windows(request, ids, length, count)
     ends = numpy.linspace(1, length - 1, len(_QUARTERS) + 1).round().astype(int).tolist()
     quarters = [slice(*pair) for pair in pairwise(ends)]
-    found = {_TRUTH: _distances_moved(call, windows, others, quarters)}
-    asked = trials.with_answers(call, [Question(Row(ids), [Goal(length - 1)]) for ids in windows])
+    found = {_TRUTH: _distances_moved(request, windows, others, quarters)}
+    asked = readings.with_answers(
+        request, [Question(Row(ids), [Goal(length - 1)]) for ids in windows]
+    )
     for name, method in methods.items():
         if method == _PAPERS_ALTI:
-            scores = attribute.score(replace(call, paper=True), asked, "alti")
+            scores = attribute.score(replace(request, paper=True), asked, "alti")
         else:
-            scores = attribute.score(call, asked, method)
+            scores = attribute.score(request, asked, method)
         sizes = torch.stack(scores).abs()
         found[name] = torch.stack([sizes[:, quarter].sum(1) for quarter in quarters], 1)
 
@@ -131,10 +133,10 @@ def _table_rows(
 
 
 def _windows(
-    call: Call, ids: list[int], length: int, count: int
+    request: Request, ids: list[int], length: int, count: int
 ) -> tuple[list[list[int]], list[list[int]]]:
     """Draw windows of the text, and for each another one that does not overlap it."""
-    draw, bos = random.Random(length), call.vocabulary.prompt("", None)
+    draw, bos = random.Random(length), request.vocabulary.prompt("", None)
     ring, size = ids + ids[:length], length - len(bos)
     windows, others = [], []
     for _ in range(count):
@@ -147,16 +149,16 @@ def _windows(
 
 @torch.no_grad()
 def _distances_moved(
-    call: Call, windows: list[list[int]], others: list[list[int]], quarters: list[slice]
+    request: Request, windows: list[list[int]], others: list[list[int]], quarters: list[slice]
 ) -> Float[Tensor, "window quarter"]:
     """Return how far the last position's final hidden state moves when each quarter is replaced."""
-    call = replace(call, place=call.host.place("unembed.hook_in"))
+    request = replace(request, place=request.host.place("unembed.hook_in"))
     variants = []
     for ids, other in zip(windows, others, strict=True):
         variants += [ids, *(ids[: q.start] + other[q] + ids[q.stop :] for q in quarters)]
     asked = [Question(Row(ids), [Goal(len(ids) - 1)]) for ids in variants]
     states: dict[int, Tensor] = {}
-    for group, feed, batch in trials.batches(call, asked, "replacing"):
-        states |= zip(group, trials.read(call, feed, batch).cpu(), strict=True)
+    for group, feed, batch in readings.batches(request, asked, "replacing"):
+        states |= zip(group, readings.read(request, feed, batch).cpu(), strict=True)
     by_window = torch.stack(in_order(states)).unflatten(0, (len(windows), -1))
     return (by_window[:, 1:] - by_window[:, :1]).norm(dim=-1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..errors import AltiError
 from ..methods.alti import plus
-from ..request.request import Call
+from ..request.request import Request
 from ..results import PlusResult
 from ..text import inputs, targets
 from ..text.positions import Row
@@ -25,9 +25,9 @@ class Translation:
 
 class Translator:
     def __init__(
-        self, call: Call, template: str | None, source: str | None, language: str | None
+        self, request: Request, template: str | None, source: str | None, language: str | None
     ) -> None:
-        host = call.host
+        host = request.host
         if host.kind == "encoder":
             raise AltiError(
                 "This test needs a model that translates, such as google/flan-t5-small."
@@ -37,18 +37,18 @@ class Translator:
             template = "German: {}\nEnglish:" if host.kind == "decoder" else template
         if template.count("{}") != 1:
             raise AltiError(f"The template {template!r} must hold one {{}}, where the source goes.")
-        call.vocabulary.choose(source, None)
-        call.vocabulary.language_id(language)
-        self.call, self.template, self.language = call, template, language
+        request.vocabulary.choose(source, None)
+        request.vocabulary.language_id(language)
+        self.request, self.template, self.language = request, template, language
 
     @property
     def note(self) -> str:
-        vocabulary = self.call.vocabulary
+        vocabulary = self.request.vocabulary
         tag = vocabulary.source_language or getattr(vocabulary.tokenizer, "src_lang", None)
         return f"The model's input is {self.template!r}{f', tagged {tag}' if tag else ''}."
 
     def pairs(self, texts: Sequence[tuple[str, str]], skipped: Counter[str]) -> list[Translation]:
-        vocabulary, is_decoder = self.call.vocabulary, self.call.host.kind == "decoder"
+        vocabulary, is_decoder = self.request.vocabulary, self.request.host.kind == "decoder"
         before, after = (f"{self.template.split('{}')[0]}x", f"x{self.template.split('{}')[1]}")
         first, last = len(before.split()) - 1, 1 - len(after.split())
         usable = []
@@ -85,7 +85,7 @@ class Translator:
                 yield (
                     chunk,
                     plus.explain(
-                        self.call, [Row(p.source) for p in chunk], [p.target for p in chunk]
+                        self.request, [Row(p.source) for p in chunk], [p.target for p in chunk]
                     ),
                 )
                 bar.update(len(chunk))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..request.questions import Question
-from ..request.request import Call
+from ..request.request import Request
 from .circuits import heads as patching
 from .circuits.heads import Circuit, Contrast
 from .tokens import attention, erasure, gradients
@@ -19,15 +19,15 @@ from .tokens import held_linear as frozen
 @dataclass(frozen=True)
 class Method:
     # For `al.attribute`: for each question a score for each token, or the fields of its result.
-    tokens: Callable[[Call, Sequence[Question]], list[Any]] | None = None
+    tokens: Callable[[Request, Sequence[Question]], list[Any]] | None = None
     # For `al.compare`: the same for heads and groups of tokens.
-    circuit: Callable[[Call, Sequence[Contrast]], list[Circuit]] | None = None
+    circuit: Callable[[Request, Sequence[Contrast]], list[Circuit]] | None = None
     needs_answer: bool = True
     translates: bool = False  # whether it takes an encoder-decoder
 
 
-def _random(call: Call, asked: Sequence[Question]) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(call.seed)
+def _random(request: Request, asked: Sequence[Question]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(request.seed)
     return [
         torch.rand(len(question.row.shown), generator=generator, dtype=torch.float32, device="cpu")
         for question in asked

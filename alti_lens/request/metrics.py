@@ -8,18 +8,18 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..trace import Metric
-from .request import Call
+from .request import Request
 
 
-def resolve(call: Call, direction: Any, metric: Any, at: str | None, rows: int) -> Any:
+def resolve(request: Request, direction: Any, metric: Any, at: str | None, rows: int) -> Any:
     """Set the call's place, and give the metric: one for all rows, or a list."""
     if direction is not None and metric is not None:
         raise AltiError("direction=v is short for metric=lambda x: x @ v. Give one of them.")
     if direction is not None:
         vectors = _vectors(direction, rows)
         # As wide as the stream, it reads what the unembedding reads.
-        d_vocab, d_model = call.host.weight.shape
-        if at is None and not call.host.task.embeds and len(vectors[0]) == d_model != d_vocab:
+        d_vocab, d_model = request.host.weight.shape
+        if at is None and not request.host.task.embeds and len(vectors[0]) == d_model != d_vocab:
             at = "unembed.hook_in"
         metric = [*map(_along, vectors)] if len(vectors) > 1 else _along(vectors[0])
     each = metric if isinstance(metric, list | tuple) else [metric]
@@ -30,13 +30,13 @@ def resolve(call: Call, direction: Any, metric: Any, at: str | None, rows: int) 
     if len({callable(m) for m in each}) > 1:
         raise AltiError("Give a function as every row's metric, or as none's.")
     if not callable(each[0]):
-        call.host.keep_embeddings_length()
+        request.host.keep_embeddings_length()
     if at not in (None, "logits", "unembed.hook_out", "hook_unembed"):
-        place = call.host.place(at)
+        place = request.host.place(at)
         if callable(each[0]):
-            call.place = place
+            request.place = place
         elif place.site:  # Tokens are read at a place by the logit lens.
-            call.place = replace(place, lens=True)
+            request.place = replace(place, lens=True)
     return metric
 
 

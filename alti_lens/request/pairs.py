@@ -13,13 +13,13 @@ from ..text.positions import Row
 from ..text.tokens import Tokens
 from . import metrics, questions
 from .questions import Question
-from .request import Call
+from .request import Request
 
 _CANDIDATES = 16
 
 
 def ask(
-    call: Call,
+    request: Request,
     clean: Any,
     corrupted: Any,
     answer_tokens: Any,
@@ -34,15 +34,15 @@ def ask(
 ) -> tuple[list[Question], list[Row]]:
     """Give each clean row's question, and its corrupted twin. The arguments are `al.circuit`'s."""
     answers = questions.answers(answer_tokens, incorrect_tokens, pos)
-    rows, _ = call.encode(clean, prepend_bos, attention_mask, what="clean input")
+    rows, _ = request.encode(clean, prepend_bos, attention_mask, what="clean input")
     _refuse_pictures(rows)
     twins = rows
     if corrupted is not None:
-        twins, _ = call.encode(corrupted, prepend_bos, attention_mask, what="corrupted input")
+        twins, _ = request.encode(corrupted, prepend_bos, attention_mask, what="corrupted input")
         _refuse_pictures(twins)
         _check_twins(rows, twins)
-    given = answers | {"metric": metrics.resolve(call, direction, metric, at, len(rows))}
-    asked = [questions.ask(call, **line) for line in questions.per_row(rows, False, **given)]
+    given = answers | {"metric": metrics.resolve(request, direction, metric, at, len(rows))}
+    asked = [questions.ask(request, **line) for line in questions.per_row(rows, False, **given)]
     if any(question.many or question.wholes or question.second for question in asked):
         raise AltiError("Each prompt must be one text, with one position to explain. Give pos=.")
     if len({question.goal.incorrect is None for question in asked}) > 1:
@@ -94,9 +94,9 @@ def _check_twins(rows: list[Row], twins: list[Row]) -> None:
         raise AltiError("The corrupted input equals the clean one. Change its evidence.")
 
 
-def groups(call: Call, rows: list[Row], spans: Any, str_tokens: Any) -> list[Grouping]:
+def groups(request: Request, rows: list[Row], spans: Any, str_tokens: Any) -> list[Grouping]:
     """Group each row's tokens so that all rows line up: by position, or else by named spans."""
-    each: list[Tokens] = [call.vocabulary.tokens_of(row) for row in rows]
+    each: list[Tokens] = [request.vocabulary.tokens_of(row) for row in rows]
     if str_tokens is not None:
         each = [*map(Tokens.labelled, each, inputs.labels(str_tokens, len(rows)))]
     if spans is None and len({*map(len, each)}) == 1:

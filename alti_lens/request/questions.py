@@ -15,8 +15,8 @@ from ..text import inputs, targets
 from ..text.inputs import plain
 from ..text.positions import Row, position
 from ..trace import Metric
-from . import task_heads as tasks
-from .request import Call, Example
+from . import task_heads
+from .request import Example, Request
 
 # One id; or several, which stand for their mean logit.
 Answer = int | frozenset[int] | None
@@ -61,16 +61,18 @@ class Question:
     source: Row | None = None  # an encoder-decoder's other input
     many: bool = False  # whether the user gets a batch over the goals, even of one
     # Where runs of the goals add up to what the model predicts.
-    wholes: tuple[tasks.Prediction, ...] = ()
+    wholes: tuple[task_heads.Prediction, ...] = ()
     second: "Question | None" = None  # the other half of a similarity
 
     @property
     def goal(self) -> Goal:
         return self.goals[0]
 
-    def example(self, call: Call) -> Example:
+    def example(self, request: Request) -> Example:
         return (
-            {"encoder": self.source, "decoder": self.row} if self.source else {call.last: self.row}
+            {"encoder": self.source, "decoder": self.row}
+            if self.source
+            else {request.last: self.row}
         )
 
 
@@ -113,7 +115,7 @@ def answers(answer_tokens: Any, incorrect_tokens: Any, pos: Any) -> dict[str, An
 
 
 def ask(
-    call: Call,
+    request: Request,
     row: Row,
     answer_tokens: Any = None,
     incorrect_tokens: Any = None,
@@ -123,17 +125,17 @@ def ask(
     metric: Any = None,
     language: str | None = None,
 ) -> Question:
-    host, vocabulary = call.host, call.vocabulary
+    host, vocabulary = request.host, request.vocabulary
     translates = host.kind == "encoder-decoder"
     if not translates and (prefix is not None or language is not None):
         raise AltiError("prefix= and target_language= are for encoder-decoders. Leave them out.")
 
     if callable(metric) and not (answer_tokens is None and incorrect_tokens is None):
         raise AltiError("metric= and direction= say what is explained. Give them without answers.")
-    if not host.task.has_vocabulary and not _is_inside(call):
+    if not host.task.has_vocabulary and not _is_inside(request):
         if target is not None or prefix is not None:
             raise AltiError("This model generates no target. Give a class as the answer, or none.")
-        if whole := _of_task(call, row, answer_tokens, incorrect_tokens, pos, metric):
+        if whole := _of_task(request, row, answer_tokens, incorrect_tokens, pos, metric):
             return whole
         row = replace(row, reply=None)
     # A chat's last reply is the target, unless the question is about what follows it.
@@ -163,34 +165,34 @@ def ask(
     else:
         last = row
 
-    positions, many = _positions(call, last.shown, pos)
-    answers = _tokens(call, "answer", answer_tokens, last, positions)
-    contrasts = _tokens(call, "incorrect answer", incorrect_tokens, last, positions)
+    positions, many = _positions(request, last.shown, pos)
+    answers = _tokens(request, "answer", answer_tokens, last, positions)
+    contrasts = _tokens(request, "incorrect answer", incorrect_tokens, last, positions)
     lines = zip(positions, answers, contrasts, strict=True)
     if metric == "logprob" and host.setting("problem_type") == "regression":
         raise AltiError(
             "This model predicts a number, which has no probability. Leave metric= out."
         )
-    goals = [answered(call, Goal(*line, metric, call.competes)) for line in lines]
+    goals = [answered(request, Goal(*line, metric, request.competes)) for line in lines]
     return Question(last, goals, row if translates else None, many)
 
 
-def _is_inside(call: Call) -> bool:
-    return call.place is not None and call.place.site is not None and not call.place.lens
+def _is_inside(request: Request) -> bool:
+    return request.place is not None and request.place.site is not None and not request.place.lens
 
 
-def _predictions(call: Call, row: Row, answer: str | None) -> list[tasks.Prediction]:
-    if call.host.task.extracts:
-        return [tasks.span(call, row, answer)]
-    return tasks.entities(call, row, _classes(call))
+def _predictions(request: Request, row: Row, answer: str | None) -> list[task_heads.Prediction]:
+    if request.host.task.extracts:
+        return [task_heads.span(request, row, answer)]
+    return task_heads.entities(request, row, _classes(request))
 
 
 def _of_task(
-    call: Call, row: Row, answer: Any, incorrect: Any, pos: Any, metric: Any
+    request: Request, row: Row, answer: Any, incorrect: Any, pos: Any, metric: Any
 ) -> Question | None:
     """Give what the head predicts, where that is not one logit at a known position."""
-    task, is_blank = call.host.task, answer is None and incorrect is None
-    if call.place and call.place.lens and (call.host.pools(call.place) or task.embeds):
+    task, is_blank = request.host.task, answer is None and incorrect is None
+    if request.place and request.place.lens and (request.host.pools(request.place) or task.embeds):
         raise AltiError("This model's head reads a pooled text, not one place. Give direction=.")
     if task.embeds and not (callable(metric) and not row.halves):
         if not is_blank or metric or pos != -1:
@@ -200,8 +202,8 @@ def _of_task(
             )
         rows = row.halves or (row,)
         first, *second = (
-            Question(half, [Goal(call.prediction(half.shown), metric=own)])
-            for half, own in zip(rows, tasks.of_vectors(call, rows), strict=True)
+            Question(half, [Goal(request.prediction(half.shown), metric=own)])
+            for half, own in zip(rows, task_heads.of_vectors(request, rows), strict=True)
         )
         return replace(first, second=next(iter(second), None))
     if not task.picks_positions or pos != -1:
@@ -209,69 +211,69 @@ def _of_task(
     is_quoted = task.extracts and isinstance(answer, str) and incorrect is None
     if callable(metric) or not (is_blank or is_quoted):
         raise AltiError(
-            f"This model has the classes {_classes(call)} at every token. Say which token with "
+            f"This model has the classes {_classes(request)} at every token. Say which token with "
             "pos=, or give no answer to explain what it predicts."
         )
     if metric and task.extracts:
         raise AltiError("A span's probability is over positions, not classes. Leave metric= out.")
-    wholes = _predictions(call, row, answer)
+    wholes = _predictions(request, row, answer)
     goals = [Goal(*pick, None, metric) for whole in wholes for pick in whole.picks]
     return Question(row, goals, many=not task.extracts, wholes=tuple(wholes))
 
 
-def answered(call: Call, goal: Goal, top: int | None = None) -> Goal:
+def answered(request: Request, goal: Goal, top: int | None = None) -> Goal:
     """Give a goal the top prediction as its answer, where it has none."""
     answer = top if goal.is_open else goal.answer
     if answer is not None and answer == goal.incorrect:
         raise AltiError(
-            f"The answer and the incorrect answer are the same token, {label(call, answer)!r}, "
+            f"The answer and the incorrect answer are the same token, {label(request, answer)!r}, "
             "so their difference is zero. Change one, or leave the incorrect one out."
         )
     return replace(goal, answer=answer)
 
 
-def label(call: Call, id: Answer) -> Any:
+def label(request: Request, id: Answer) -> Any:
     if id is None:
         return None
     if isinstance(id, frozenset):
-        shown = ",".join(label(call, k) for k in sorted(id)[:4])
+        shown = ",".join(label(request, k) for k in sorted(id)[:4])
         return f"{{{shown},…}}" if len(id) > 4 else f"{{{shown}}}"
-    return _classes(call)[id] if _classes(call) else call.vocabulary.string(id)
+    return _classes(request)[id] if _classes(request) else request.vocabulary.string(id)
 
 
-def describe(call: Call, goal: Goal) -> dict[str, Any]:
+def describe(request: Request, goal: Goal) -> dict[str, Any]:
     """Give the fields of a result that say what was explained."""
     name = getattr(goal.metric, "__name__", "metric").strip("<>").replace("lambda", "metric")
-    answer = name if callable(goal.metric) else label(call, goal.answer)
+    answer = name if callable(goal.metric) else label(request, goal.answer)
     ids = (one if isinstance(one, int) else None for one in (goal.answer, goal.incorrect))
     return dict(zip(("answer_id", "incorrect_id"), ids, strict=True)) | {
         "answer": answer,
-        "incorrect": label(call, goal.incorrect),
-        "at": call.place and call.place.name,
+        "incorrect": label(request, goal.incorrect),
+        "at": request.place and request.place.name,
         "metric": "function" if callable(goal.metric) else goal.metric,
     }
 
 
-def _classes(call: Call) -> list[str]:
-    if not call.host.task.has_classes:
-        return tasks.SPAN if call.host.task.extracts else []
-    names = call.host.config.id2label
+def _classes(request: Request) -> list[str]:
+    if not request.host.task.has_classes:
+        return task_heads.SPAN if request.host.task.extracts else []
+    names = request.host.config.id2label
     if list(names.values()) == ["LABEL_0"]:
         return ["score"]
     return [str(names[k]) for k in sorted(names)]
 
 
-def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
-    is_inside = _is_inside(call)
+def _positions(request: Request, ids: list[int], pos: Any) -> tuple[list[int], bool]:
+    is_inside = _is_inside(request)
     if is_inside and pos == -1:
-        return [call.prediction(ids)], False
-    task = LANGUAGE_MODELLING if is_inside else call.host.head.task
+        return [request.prediction(ids)], False
+    task = LANGUAGE_MODELLING if is_inside else request.host.head.task
     if task.reads_whole_text:
-        if pos not in (read := call.prediction(ids), -1):
+        if pos not in (read := request.prediction(ids), -1):
             raise AltiError("This model predicts for the whole text. Leave pos out.")
         return [read], False
-    if call.host.kind == "encoder" and pos == -1:
-        mask_id = call.vocabulary.special_id("mask")
+    if request.host.kind == "encoder" and pos == -1:
+        mask_id = request.vocabulary.special_id("mask")
         masks = [k for k, id in enumerate(ids) if id == mask_id]
         if len(masks) != 1 or not task.has_vocabulary:
             raise AltiError(
@@ -287,38 +289,40 @@ def _positions(call: Call, ids: list[int], pos: Any) -> tuple[list[int], bool]:
     return [position(plain(p), len(ids)) for p in given], many
 
 
-def place(call: Call, row: Row, pos: Any) -> int:
+def place(request: Request, row: Row, pos: Any) -> int:
     """Find the position for a method that needs no head. -1 is where the model first predicts."""
     if pos != -1:
         return position(pos, len(row.shown))
-    if call.host.task.picks_positions and not _is_inside(call) and not call.as_given:
-        return _predictions(call, row, None)[0].picks[0][0]
-    return call.prediction(row.shown)
+    if request.host.task.picks_positions and not _is_inside(request) and not request.as_given:
+        return _predictions(request, row, None)[0].picks[0][0]
+    return request.prediction(row.shown)
 
 
-def _tokens(call: Call, what: str, value: Any, row: Row, positions: list[int]) -> Sequence[Answer]:
+def _tokens(
+    request: Request, what: str, value: Any, row: Row, positions: list[int]
+) -> Sequence[Answer]:
     count = len(positions)
     if value is None:
         return [None] * count
     values = [plain(item) for item in value] if isinstance(value, list | tuple) else [value] * count
     if count == 1 < len(values):
         raise _several(
-            call, f"The {what}", [_token(call, what, v, row, positions[0]) for v in values]
+            request, f"The {what}", [_token(request, what, v, row, positions[0]) for v in values]
         )
     if len(values) != count:
         raise AltiError(
             f"There are {len(values)} {what}s for {count} position(s). Give one for each."
         )
-    return [_token(call, what, v, row, pos) for v, pos in zip(values, positions, strict=True)]
+    return [_token(request, what, v, row, pos) for v, pos in zip(values, positions, strict=True)]
 
 
-def _in_place(call: Call, text: str, row: Row, pos: int) -> list[int]:
+def _in_place(request: Request, text: str, row: Row, pos: int) -> list[int]:
     """Tokenise an answer in its context.
 
     A decoder's answer follows the token at `pos`, and an encoder's stands for it.
     """
-    vocabulary, ids = call.vocabulary, row.shown
-    if call.host.kind != "encoder":
+    vocabulary, ids = request.vocabulary, row.shown
+    if request.host.kind != "encoder":
         return vocabulary.token_after(ids[: pos + 1], text)
     mask_id = vocabulary.special_id("mask")
     if ids[pos] != mask_id or len(row.before_masks) != ids.count(mask_id):
@@ -332,16 +336,16 @@ def _in_place(call: Call, text: str, row: Row, pos: int) -> list[int]:
     )
 
 
-def _token(call: Call, what: str, value: Any, row: Row, pos: int) -> Any:
-    classes, vocabulary = _classes(call), call.vocabulary
+def _token(request: Request, what: str, value: Any, row: Row, pos: int) -> Any:
+    classes, vocabulary = _classes(request), request.vocabulary
     if isinstance(value, set | frozenset):
         if not value:
             raise AltiError(f"The {what} is an empty set. Give it some tokens.")
-        return frozenset(_token(call, what, plain(item), row, pos) for item in value)
+        return frozenset(_token(request, what, plain(item), row, pos) for item in value)
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if type(value) is int:
-        size = len(classes) or call.host.setting("d_vocab_out", vocabulary.conventions.d_vocab)
+        size = len(classes) or request.host.setting("d_vocab_out", vocabulary.conventions.d_vocab)
         if not 0 <= value < size:
             place = "classes" if classes else "vocabulary"
             raise AltiError(f"The {what} {value} is outside the {place}. Use 0 to {size - 1}.")
@@ -356,17 +360,17 @@ def _token(call: Call, what: str, value: Any, row: Row, pos: int) -> Any:
         return classes.index(value)
 
     inputs.check_text(value, f"The {what}")
-    ids = _in_place(call, value, row, pos)
+    ids = _in_place(request, value, row, pos)
     if len(ids) > 1:
-        raise _several(call, f"The {what} {value!r}", ids)
+        raise _several(request, f"The {what} {value!r}", ids)
     if not ids or (ids[0] == vocabulary.special_id("unk") and value != vocabulary.string(ids[0])):
         raise AltiError(f"The {what} {value!r} is not in the vocabulary. Choose another word.")
     return ids[0]
 
 
-def _several(call: Call, name: str, ids: list[int]) -> AltiError:
-    whole = "" if call.host.kind == "encoder" else ", or explain each of them with target="
+def _several(request: Request, name: str, ids: list[int]) -> AltiError:
+    whole = "" if request.host.kind == "encoder" else ", or explain each of them with target="
     return AltiError(
-        f"{name} is {len(ids)} tokens, {[label(call, id) for id in ids]}, and a logit belongs to "
+        f"{name} is {len(ids)} tokens, {[label(request, id) for id in ids]}, and a logit belongs to "
         f"one. Give one token (most words need their leading space){whole}."
     )

@@ -14,31 +14,33 @@ from ..host.edits.metrics import linearised
 from ..host.interventions import outputs
 from ..text.positions import Feed
 from .questions import Question, answered
-from .request import Call, in_order
+from .request import Request, in_order
 
 
 def batches(
-    call: Call, asked: Sequence[Question], doing: str
+    request: Request, asked: Sequence[Question], doing: str
 ) -> Iterator[tuple[list[int], Feed, list[Question]]]:
-    for group, feed in call.trials([question.example(call) for question in asked], doing):
+    for group, feed in request.trials([question.example(request) for question in asked], doing):
         yield group, feed, [asked[k] for k in group]
 
 
 def read(
-    call: Call, feed: Feed, asked: Sequence[Question], **change: Any
+    request: Request, feed: Feed, asked: Sequence[Question], **change: Any
 ) -> Float[Tensor, "batch width"]:
-    return outputs.activation(call.host, feed, [q.goal.pos for q in asked], call.place, **change)
+    return outputs.activation(
+        request.host, feed, [q.goal.pos for q in asked], request.place, **change
+    )
 
 
 def objective(
-    call: Call, activation: Float[Tensor, "batch width"], asked: Sequence[Question]
+    request: Request, activation: Float[Tensor, "batch width"], asked: Sequence[Question]
 ) -> Float[Tensor, " batch"]:
     """Give each question's value. Its gradient is the real one, however a metric is written.
 
     The value is the model's own, and the gradient leaves out the mean logit where the call does.
     """
     goals = [question.goal for question in asked]
-    if call.centres_gradients:
+    if request.centres_gradients:
         mean = activation.mean(-1, keepdim=True)
         activation = activation - (mean - mean.detach())
     if not callable(goals[0].metric):
@@ -47,38 +49,40 @@ def objective(
     return values[:, 0] + (slopes[:, 0] * (activation - activation.detach())).sum(-1)
 
 
-def comparable(call: Call, activation: Tensor, asked: Sequence[Question]) -> Tensor:
+def comparable(request: Request, activation: Tensor, asked: Sequence[Question]) -> Tensor:
     """Prepare logits to be compared with another run's, whose mean logit may be another."""
-    is_centred = call.centres_gradients and not asked[0].goal.metric
+    is_centred = request.centres_gradients and not asked[0].goal.metric
     return centre(activation) if is_centred else activation
 
 
 def comparable_objective(
-    call: Call, asked: Sequence[Question], activation: Float[Tensor, "batch width"]
+    request: Request, asked: Sequence[Question], activation: Float[Tensor, "batch width"]
 ) -> Float[Tensor, " batch"]:
     """Give each question's value in a form that can be subtracted from another run's."""
-    return objective(call, comparable(call, activation, asked), asked)
+    return objective(request, comparable(request, activation, asked), asked)
 
 
 def values(
-    call: Call, feed: Feed, asked: Sequence[Question], **change: Any
+    request: Request, feed: Feed, asked: Sequence[Question], **change: Any
 ) -> Float[Tensor, " batch"]:
-    return comparable_objective(call, asked, read(call, feed, asked, **change))
+    return comparable_objective(request, asked, read(request, feed, asked, **change))
 
 
 @torch.no_grad()
-def with_answers(call: Call, asked: Sequence[Question], runner_up: bool = False) -> list[Question]:
+def with_answers(
+    request: Request, asked: Sequence[Question], runner_up: bool = False
+) -> list[Question]:
     """Give each open question the model's likeliest answer, perhaps against its next likeliest."""
     filled = dict(enumerate(asked))
     blank = [k for k, question in filled.items() if question.goal.is_open]
-    for group, feed, chosen in batches(call, [asked[k] for k in blank], "predicting"):
-        logits = read(call, feed, chosen)
+    for group, feed, chosen in batches(request, [asked[k] for k in blank], "predicting"):
+        logits = read(request, feed, chosen)
         best = logits.topk(min(2, logits.shape[1]))[1].tolist()
         for k, question, (top, *rest) in zip(group, chosen, best, strict=True):
             goal = (
                 replace(question.goal, incorrect=rest[0]) if runner_up and rest else question.goal
             )
-            filled[blank[k]] = replace(question, goals=[answered(call, goal, top)])
+            filled[blank[k]] = replace(question, goals=[answered(request, goal, top)])
     return in_order(filled)
 
 

@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Call:
+class Request:
     """A model, and the settings under which one call explains it."""
 
     host: Host
@@ -129,28 +129,28 @@ class Call:
         """Turn the user's input into rows, and tell whether it was a single one."""
         return inputs.encode(self.vocabulary, input, self.bos(prepend_bos), *arguments, **options)
 
-    def for_shares(self) -> "Call":
+    def for_shares(self) -> "Request":
         """Settle the form of ALTI's matrices. Only a decoder's differ from the authors'."""
         return self._settled(by_default=self.host.kind == "decoder", reads_one_logit=False)
 
-    def for_logits(self, reads_one_logit: bool = False) -> "Call":
+    def for_logits(self, reads_one_logit: bool = False) -> "Request":
         """Settle the form in which an objective is split."""
         return self._settled(by_default=True, reads_one_logit=reads_one_logit)
 
-    def _settled(self, *, by_default: bool, reads_one_logit: bool) -> "Call":
+    def _settled(self, *, by_default: bool, reads_one_logit: bool) -> "Request":
         chosen = self.invariant
-        call = (
+        request = (
             self if chosen is not None else replace(self, invariant=by_default and not self.paper)
         )
-        if call.invariant or not (call.paper or chosen is None):
-            return call
-        if harmful := call.harmful_processing(reads_one_logit):
+        if request.invariant or not (request.paper or chosen is None):
+            return request
+        if harmful := request.harmful_processing(reads_one_logit):
             raise AltiError(
                 f"This model's weights were processed ({', '.join(harmful)}), so the papers' "
                 "numbers cannot be recovered from them. Load it with al.load(name), or "
-                + ("leave paper=True out." if call.paper else "pass invariant=True.")
+                + ("leave paper=True out." if request.paper else "pass invariant=True.")
             )
-        return call
+        return request
 
     def harmful_processing(self, reads_one_logit: bool = False) -> list[str]:
         """Name the kinds of weight processing in this model that change the papers' numbers."""

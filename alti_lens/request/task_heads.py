@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import AltiError
 from ..text.positions import Padded, Row
 from ..text.tokens import Tokens
-from .request import Call
+from .request import Request
 
 SPAN = ["start", "end"]
 _LONGEST = 30  # tokens of an extracted answer
@@ -28,20 +28,20 @@ class Prediction:
 
 
 @torch.no_grad()
-def _outputs(call: Call, row: Row) -> Float[Tensor, "*dest width"]:
+def _outputs(request: Request, row: Row) -> Float[Tensor, "*dest width"]:
     padded = Padded.of([row])
-    with call.host.running():
-        outputs = call.host.forward({call.last: padded})
+    with request.host.running():
+        outputs = request.host.forward({request.last: padded})
     assert outputs is not None
     if not outputs.isfinite().all():
         raise AltiError("The model's output holds NaN or infinity. Use float32; check its weights.")
     return (outputs[0, padded.real(0)] if outputs.ndim == 3 else outputs[0]).float().cpu()
 
 
-def span(call: Call, row: Row, text: str | None = None) -> Prediction:
+def span(request: Request, row: Row, text: str | None = None) -> Prediction:
     """Give the likeliest answer in the context, which is the last text; or `text`, where it is."""
-    tokens, logits = call.vocabulary.tokens(row.shown), _outputs(call, row)
-    context = _context(call, row)
+    tokens, logits = request.vocabulary.tokens(row.shown), _outputs(request, row)
+    context = _context(request, row)
     if not context:
         raise AltiError('The input has no context to answer from. Give ("question", "context").')
     # As in training, the first token stands for "no answer".
@@ -59,11 +59,11 @@ def span(call: Call, row: Row, text: str | None = None) -> Prediction:
     return Prediction(label or "no answer", float(starts[first] * ends[last]), picks)
 
 
-def _context(call: Call, row: Row) -> list[int]:
+def _context(request: Request, row: Row) -> list[int]:
     """Find the positions of a pair's second text."""
     if row.origins:
         return [k for k, text in enumerate(row.origins.text_of_token) if text == 1]
-    marks = {call.vocabulary.special_id(name) for name in ("cls", "sep", "bos", "eos", "pad")}
+    marks = {request.vocabulary.special_id(name) for name in ("cls", "sep", "bos", "eos", "pad")}
     runs = groupby(range(len(row.shown)), lambda k: row.shown[k] in marks)
     texts = [list(run) for is_mark, run in runs if not is_mark]
     return [k for text in texts[1:] for k in text]
@@ -76,12 +76,12 @@ def _quoted(row: Row, tokens: Tokens, first: int, last: int) -> str:
     return tokens.text(range(first, last + 1)).strip()
 
 
-def entities(call: Call, row: Row, classes: list[str]) -> list[Prediction]:
+def entities(request: Request, row: Row, classes: list[str]) -> list[Prediction]:
     """Find the entities that the model predicts.
 
     A word's class is that of its first token. A text with no entity is one "O".
     """
-    tokens, chances = call.vocabulary.tokens(row.shown), _outputs(call, row).softmax(-1)
+    tokens, chances = request.vocabulary.tokens(row.shown), _outputs(request, row).softmax(-1)
     words = (row.origins or tokens).words()
     words = [word for word in words if not tokens.special[word[0]]]
     best, runs, before = chances.argmax(-1).tolist(), list[tuple[str, list[list[int]]]](), None
@@ -104,9 +104,9 @@ def entities(call: Call, row: Row, classes: list[str]) -> list[Prediction]:
     return [prediction(*run) for run in runs or [("O", words)]]
 
 
-def of_vectors(call: Call, rows: tuple[Row, ...]) -> list[Callable[[Tensor], Tensor]]:
+def of_vectors(request: Request, rows: tuple[Row, ...]) -> list[Callable[[Tensor], Tensor]]:
     """Make an embedder's metrics: one row's length, or for two rows half of their cosine each."""
-    vectors = [_outputs(call, row) for row in rows]
+    vectors = [_outputs(request, row) for row in rows]
 
     def along(direction: Tensor) -> Callable[[Tensor], Tensor]:
         def metric(vector: Tensor) -> Tensor:

@@ -17,13 +17,12 @@ from ..host.adapters import Host
 from ..host.edits.metrics import signature
 from ..methods.alti import logit, plus
 from ..methods.alti import shares as alti
-from ..methods.citations import cases as citing
+from ..methods.citations import cases
 from ..methods.citations import scoring as cite
 from ..methods.tokens import attribution as attribute
-from ..request import metrics, questions
-from ..request import readings as trials
+from ..request import metrics, questions, readings
 from ..request.questions import Question
-from ..request.request import Call
+from ..request.request import Request
 from ..results import Batch, sums
 from ..text import chats, inputs, sources, targets
 from ..text.positions import Row
@@ -104,7 +103,7 @@ class _Job:
     row: Row
     question: Question | None = None
     target: Target | None = None
-    case: citing.Answered | None = None
+    case: cases.Answered | None = None
     text: str = ""
 
     @property
@@ -204,7 +203,7 @@ class Explainer:
         self.beside = beside
         check_count("max_new_tokens", settings.max_new_tokens)
         self.settings = settings
-        call = Call(
+        request = Request(
             host,
             measure="l2_norm" if settings.method == "l2-norm" else "l1",
             paper=settings.paper,
@@ -213,27 +212,27 @@ class Explainer:
             batch_tokens=batch_tokens,
         )
         is_shares = settings.method in ("alti", "alti-plus", "l2-norm")
-        self.call = call.for_shares() if is_shares else call.for_logits()
-        self.metric = metrics.resolve(self.call, *aim)
-        self.bos = self.call.bos(settings.prepend_bos)
+        self.request = request.for_shares() if is_shares else request.for_logits()
+        self.metric = metrics.resolve(self.request, *aim)
+        self.bos = self.request.bos(settings.prepend_bos)
         self.columns = _COMMON | _COLUMNS.get(settings.method, _ATTRIBUTED)
         if settings.method not in _COLUMNS:
-            attribute.require_usable(self.call, settings.method)
+            attribute.require_usable(self.request, settings.method)
         if settings.method == "alti-plus":
-            plus.require_generator(self.call)
-            self.screen = Screen(self.call, settings.prefix, settings.embedder)
+            plus.require_generator(self.request)
+            self.screen = Screen(self.request, settings.prefix, settings.embedder)
             self.columns |= self.screen.columns
         self.columns |= _MATRICES.get(settings.method, {}) if settings.matrices else {}
         self.columns["error"] = pa.string()
         if host.tower and settings.method != "cite":
             self.columns["boxes"] = _MATRIX
-        self.call.vocabulary.choose(settings.source_language, settings.chat_options)
+        self.request.vocabulary.choose(settings.source_language, settings.chat_options)
         if settings.method == "cite":
-            citing.require_decoder(self.call)
+            cases.require_decoder(self.request)
             check_choice(
                 "sources", settings.sources or "passages", (*sources.UNITS, "passages", "regions")
             )
-        self.info = self.call.about(self._job(0, self._trial()).row)["info"]
+        self.info = self.request.about(self._job(0, self._trial()).row)["info"]
 
     def signature(self) -> str | None:
         """Hash the user's metrics. Two features that are off in the first rows differ by this."""
@@ -242,9 +241,9 @@ class Explainer:
             return None
         question = self._job(0, self._trial()).question
         assert question is not None
-        ((_, feed, asked),) = trials.batches(self.call, [question], "")
+        ((_, feed, asked),) = readings.batches(self.request, [question], "")
         with torch.no_grad():
-            like = trials.read(self.call, feed, asked)[0]
+            like = readings.read(self.request, feed, asked)[0]
         signatures = {metric: signature(metric, like) for metric in dict.fromkeys(each)}
         return hashlib.sha256("".join(map(signatures.__getitem__, each)).encode()).hexdigest()[:32]
 
@@ -264,7 +263,7 @@ class Explainer:
         return {
             "numbers": numbers,
             "groups": [len(group) for group in groups],
-            "tolerance": 2e-3 if self.call.host.weight.element_size() > 2 else 5e-2,
+            "tolerance": 2e-3 if self.request.host.weight.element_size() > 2 else 5e-2,
         }
 
     def explain(self, rows: list[dict[str, Any]], advance: Callable[[int], Any]) -> pa.Table:
@@ -280,7 +279,7 @@ class Explainer:
         # Rows with a target and rows without one go through different calls.
         for forced in (True, False):
             chosen = [job for job in jobs if (job.target is not None) == forced]
-            groups = self.call.group([job.length for job in chosen])
+            groups = self.request.group([job.length for job in chosen])
             for start in range(0, len(groups), _PASSES):
                 batch = [chosen[k] for group in groups[start : start + _PASSES] for k in group]
                 self._fill(batch, cells)
@@ -289,14 +288,18 @@ class Explainer:
         return pa.Table.from_pylist([cells[index] for index in range(len(rows))], schema)
 
     def _trial(self) -> dict[str, Any]:
-        mask = getattr(self.call.vocabulary.tokenizer, "mask_token", None)
-        fills_masks = self.call.host.kind == "encoder" and self.call.host.task.has_vocabulary
+        mask = getattr(self.request.vocabulary.tokenizer, "mask_token", None)
+        fills_masks = self.request.host.kind == "encoder" and self.request.host.task.has_vocabulary
         text = mask if mask and fills_masks else "a"
         more = {"alti-plus": {"target": "a"}, "cite": {"answer": "a"}}
         return {"text": text, "row": 0, FORMS: "{}"} | more.get(self.settings.method, {})
 
     def _job(self, index: int, cells: dict[str, Any]) -> _Job:
-        settings, vocabulary, forms = self.settings, self.call.vocabulary, json.loads(cells[FORMS])
+        settings, vocabulary, forms = (
+            self.settings,
+            self.request.vocabulary,
+            json.loads(cells[FORMS]),
+        )
         text = cells["text"] if (cells["text"] or "").strip() else ""
         is_chat = forms.get("text") == "chat"
         if "image" in cells:
@@ -333,7 +336,7 @@ class Explainer:
                 index,
                 row,
                 questions.ask(
-                    self.call,
+                    self.request,
                     row,
                     answer,
                     incorrect,
@@ -377,13 +380,13 @@ class Explainer:
         if not pictures and (not text or "context" not in cells or not isinstance(text, str)):
             answer = self._spaced(answer, text if isinstance(text, str) else " ")
             unit = "messages" if unit == "passages" else unit or "sentences"
-            return citing.prepare(self.call, text, answer, unit, limit=limit, prepend_bos=bos)
+            return cases.prepare(self.request, text, answer, unit, limit=limit, prepend_bos=bos)
         given = cells.get("context") or ""
         passages = json.loads(given) if forms.get("context") == "passages" else [given]
         if not (passages := [passage for passage in passages if passage.strip()]) and not pictures:
             raise AltiError("The context is blank, so there is nothing to cite. Fill it in.")
-        return citing.retrieval(
-            self.call,
+        return cases.retrieval(
+            self.request,
             text,
             passages,
             system=cells.get("system"),
@@ -406,7 +409,7 @@ class Explainer:
         """Give a word the leading space that spreadsheets lose, unless the text ends in one."""
         if cell is None or self.settings.verbatim or not cell.strip():
             return cell
-        if self.call.vocabulary.conventions.reads_pairs or self.call.host.kind != "decoder":
+        if self.request.vocabulary.conventions.reads_pairs or self.request.host.kind != "decoder":
             return cell.strip()
         return inputs.spaced(cell, text)
 
@@ -438,22 +441,22 @@ class Explainer:
     def _explain(self, jobs: list[_Job]) -> list[Any]:
         settings, rows = self.settings, [job.row for job in jobs]
         if settings.method == "cite":
-            return [cite.explain(self.call, job.case, None) for job in jobs if job.case]
+            return [cite.explain(self.request, job.case, None) for job in jobs if job.case]
         if settings.method == "alti":
-            return alti.explain(self.call, rows, every_layer=True)
+            return alti.explain(self.request, rows, every_layer=True)
         if settings.method == "alti-logit":
-            whys = logit.explain(self.call, [job.question for job in jobs if job.question])
+            whys = logit.explain(self.request, [job.question for job in jobs if job.question])
             return [sums.of_entities(why) if isinstance(why, Batch) else why for why in whys]
         if settings.method != "alti-plus":
             return self._attributed([job.question for job in jobs if job.question])
         wanted = [job.target for job in jobs if job.target]
         limit, language = settings.max_new_tokens, settings.target_language
         return plus.explain(
-            self.call, rows, wanted or plus.generated(self.call, rows, limit, language)
+            self.request, rows, wanted or plus.generated(self.request, rows, limit, language)
         )
 
     def _attributed(self, asked: list[Question]) -> list[Any]:
-        results = attribute.explain(self.call, asked, self.settings.method)
+        results = attribute.explain(self.request, asked, self.settings.method)
         return [
             sums.added(one, answer="; ".join(filter(None, (r.answer for r in one))))
             if isinstance(one, Batch)

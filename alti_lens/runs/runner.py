@@ -225,7 +225,7 @@ def run(
 
 def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
     """Describe the settings, and the model by all its weights and its results on the first rows."""
-    host, first = explainer.call.host, rows.shard(0).slice(0, _PROBED_ROWS)
+    host, first = explainer.request.host, rows.shard(0).slice(0, _PROBED_ROWS)
     about = asdict(explainer.info)
     for name in ("derived", "invariant", "paper", "bos_token"):
         del about[name]
@@ -235,7 +235,7 @@ def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
     about["weights"] = weights.digest(
         host.model, host.inner, unused="" if has_classes else "pooler"
     )
-    settings = vars(explainer.settings) | {"invariant": explainer.call.invariant}
+    settings = vars(explainer.settings) | {"invariant": explainer.request.invariant}
     settings = json.loads(json.dumps(settings, default=_as_json))
     probe = explainer.probe(_cells(rows, first, 0))
     settings["signature"] = explainer.signature()

@@ -8,7 +8,7 @@ import pyarrow as pa
 from ..equations import screening
 from ..errors import AltiError
 from ..host.loading.embedder import Embedder
-from ..request.request import Call
+from ..request.request import Request
 from ..results import PlusResult
 from ..results.calibration import calibrate
 from .folder import Folder
@@ -23,8 +23,8 @@ _COLUMNS = {
 
 
 class Screen:
-    def __init__(self, call: Call, prefix: str | None, embedder: str | None) -> None:
-        has_cross = call.host.kind == "encoder-decoder"
+    def __init__(self, request: Request, prefix: str | None, embedder: str | None) -> None:
+        has_cross = request.host.kind == "encoder-decoder"
         if embedder and not has_cross:
             raise AltiError(
                 "The combined score needs cross-attention. Leave out the embedder, or use a "
@@ -32,7 +32,7 @@ class Screen:
             )
         prefix = (prefix or "").lstrip()
         self.prefix = f"{prefix} " if prefix[-1:].strip() else prefix
-        self.embed = Embedder(embedder, call.host.device) if embedder else None
+        self.embed = Embedder(embedder, request.host.device) if embedder else None
         self.columns = _COLUMNS if has_cross else {}
         self.columns = self.columns | ({"similarity": _NUMBER} if embedder else {})
 

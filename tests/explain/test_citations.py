@@ -23,7 +23,7 @@ from alti_lens.host.interventions import source_ablation
 from alti_lens.kernels import work
 from alti_lens.methods.citations import scoring as cite
 from alti_lens.methods.citations.cases import Answered
-from alti_lens.request.request import Call
+from alti_lens.request.request import Request
 from alti_lens.text import sources
 from alti_lens.text.positions import Row
 from alti_lens.text.sentences import sentences
@@ -130,7 +130,7 @@ def test_estimates_reach_through_the_reasoning(saved, kind, elements, monkeypatc
         Row(ids[:20]), ids[20:], sources.Parts("ab", cited), sources.Parts("cde", said), 1
     )
     model = plain(saved, attn_implementation=kind)
-    by_token, *_ = cite.scored(Call(adapt(model)), case, "removal-direct")
+    by_token, *_ = cite.scored(Request(adapt(model)), case, "removal-direct")
 
     def naive(rows):
         first, stop = 20 + rows[0], 21 + rows[-1]
@@ -301,12 +301,14 @@ def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch)
     monkeypatch.setattr(
         source_ablation, "with_full_passes", lambda *given: passes.append(1) or whole(*given)
     )
-    quick, *_ = cite.scored(Call(adapt(model)), case, "removal")
+    quick, *_ = cite.scored(Request(adapt(model)), case, "removal")
     if make is tiny.hugging_face and transformers.__version__ >= "5":
         assert bool(passes) == (family in ("bloom", "gpt_neo"))
     monkeypatch.setattr(source_ablation, "new_cache", lambda *_: None)
     close(
-        quick, cite.scored(Call(adapt(model)), case, "removal")[0], 2e-4 * (1 + quick.abs().max())
+        quick,
+        cite.scored(Request(adapt(model)), case, "removal")[0],
+        2e-4 * (1 + quick.abs().max()),
     )
     assert passes
     assert quick[:, 2].abs().sum() > 1e-3
@@ -326,7 +328,7 @@ def test_a_trial_runs_again_only_what_can_matter(cuts, data):
         return inner(host, cache, ids, runs, *rest)
 
     with mock.patch.object(source_ablation, "_pass", counted):
-        by_token, *_ = cite.scored(Call(adapt(model)), case, "removal")
+        by_token, *_ = cite.scored(Request(adapt(model)), case, "removal")
     for scores, group in zip(by_token.T, groups, strict=True):
         close(scores, lost(model, case.prompt.ids, case.answer, lambda _, g=group: g), 1e-4)
     assert min(widths) <= 33 - min(groups[-1][-1] + 1, prompt - 1)
@@ -345,7 +347,7 @@ def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
     case = Answered(Row(ids[:prompt]), ids[prompt:], sources.Parts("ab", groups), said, 0)
     monkeypatch.setattr(source_ablation, "_PACKED", 28)
     monkeypatch.delattr(source_ablation, "with_full_passes")
-    by_token, *_ = cite.scored(Call(adapt(model)), case, "removal")
+    by_token, *_ = cite.scored(Request(adapt(model)), case, "removal")
     for scores, group in zip(by_token.T, groups, strict=True):
         close(scores, lost(model, case.prompt.ids, case.answer, lambda _, g=group: g), 1e-4)
 

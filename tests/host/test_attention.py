@@ -18,7 +18,7 @@ from alti_lens.host.intercept.operators import leaves
 from alti_lens.kernels import buffers, work
 from alti_lens.kernels.cpu import dense
 from alti_lens.request import memory
-from alti_lens.request.request import Call
+from alti_lens.request.request import Request
 from alti_lens.text.positions import Padded, Row
 from alti_lens.trace import pick
 
@@ -188,13 +188,13 @@ def test_no_tensor_is_as_large_as_a_pattern(kind, monkeypatch):
     with Operations() as seen:
         al.alti_logit(model, tiny.ids(1024))
         feed = {"decoder": Padded.of([Row(tiny.ids(1024).tolist())])}
-        Call(adapt(model)).capture(feed, lambda _: None, skipped=1)
+        Request(adapt(model)).capture(feed, lambda _: None, skipped=1)
     assert seen.largest <= 4 * 8 * 1024**2 / 3
 
 
 @tiny.every(tiny.DECODERS)
 def test_skipped_blocks_leave_the_later_steps_as_they_are(make, family):
-    call, whole, later = Call(adapt(make(family))), [], []
+    call, whole, later = Request(adapt(make(family))), [], []
     feed = {"decoder": Padded.of([Row(ROWS[0].tolist())])}
     call.capture(feed, whole.append)
     call.capture(feed, later.append, skipped=1)

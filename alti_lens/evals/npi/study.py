@@ -149,9 +149,9 @@ def study(
     if "attribution" in wanted:
         tests = [corpus.split(environment, "test") for environment in environments]
         with bars(progress):
-            call = samples.begin(load(model, **loading) if isinstance(model, str) else model)
-        rows += [row for test in tests for row in attribution.attribution(call, test, progress)]
-        name = call.host.name
+            request = samples.begin(load(model, **loading) if isinstance(model, str) else model)
+        rows += [row for test in tests for row in attribution.attribution(request, test, progress)]
+        name = request.host.name
     return StudyTable("NPI licensing", name, _MEASURES, rows, [], notes)
 
 

@@ -17,7 +17,7 @@ from ...kernels.buffers import return_freed_memory
 from ...request import questions
 from ...request.memory import Kept
 from ...request.questions import Goal, Question
-from ...request.request import Call, Example, cpu_copy, cut, in_order
+from ...request.request import Example, Request, cpu_copy, cut, in_order
 from ...results import Batch, LogitResult, sums
 from ...results.edits import ByHook
 from ...text.positions import Feed
@@ -32,10 +32,10 @@ class Explained:
     layers: list[Float[Tensor, "dest src"]]  # ALTI's matrices, where they were asked for
 
 
-def explain(call: Call, asked: Sequence[Question]) -> list[Any]:
+def explain(request: Request, asked: Sequence[Question]) -> list[Any]:
     seconds = [question.second for question in asked if question.second]
-    call = replace(call, rows_alone=True) if seconds else call
-    results = in_order({k: one.result for k, one in each(call, [*asked, *seconds])})
+    request = replace(request, rows_alone=True) if seconds else request
+    results = in_order({k: one.result for k, one in each(request, [*asked, *seconds])})
     others = iter(results[len(asked) :])
     return [
         sums.added([why, next(others)], side_by_side=True, pos=None) if question.second else why
@@ -44,75 +44,80 @@ def explain(call: Call, asked: Sequence[Question]) -> list[Any]:
 
 
 def each(
-    call: Call, asked: Sequence[Question], with_layers: bool = False
+    request: Request, asked: Sequence[Question], with_layers: bool = False
 ) -> Iterator[tuple[int, Explained]]:
-    call = call.for_logits(any(q.goal.incorrect is None and not q.goal.metric for q in asked))
-    examples = [_needed(call, question) for question in asked]
+    request = request.for_logits(any(q.goal.incorrect is None and not q.goal.metric for q in asked))
+    examples = [_needed(request, question) for question in asked]
     vectors = [
-        len(_positions(call, q)) * call.host.n_layers * (call.host.n_heads + 1) for q in asked
+        len(_positions(request, q)) * request.host.n_layers * (request.host.n_heads + 1)
+        for q in asked
     ]
-    held = call.host.n_layers * call.routes
+    held = request.host.n_layers * request.routes
     kept = Kept(held * with_layers, 0, vectors=vectors, routed=held * (not with_layers))
-    for group, feed in call.batches(examples, kept):
+    for group, feed in request.batches(examples, kept):
         yield from zip(
-            group, _explain(call, feed, [asked[k] for k in group], with_layers), strict=True
+            group, _explain(request, feed, [asked[k] for k in group], with_layers), strict=True
         )
 
 
-def _needed(call: Call, question: Question) -> Example:
+def _needed(request: Request, question: Question) -> Example:
     """Cut a question's row to what has to run.
 
     A causal stack need not run past the last explained position.
     """
     row = question.row
-    if call.host.causal and not (call.as_given or row.hidden or call.host.pools(call.place)):
+    if request.host.causal and not (
+        request.as_given or row.hidden or request.host.pools(request.place)
+    ):
         # Two tokens at least, so that the pattern shows whether the model really is causal.
         row = replace(row, ids=row.ids[: max(1, *(goal.pos for goal in question.goals)) + 1])
-    return replace(question, row=row).example(call)
+    return replace(question, row=row).example(request)
 
 
 def _explain(
-    call: Call, feed: Feed, asked: list[Question], with_layers: bool
+    request: Request, feed: Feed, asked: list[Question], with_layers: bool
 ) -> Iterator[Explained]:
-    host, place = call.host, call.place
-    columns = feed[call.last].columns([_positions(call, q) for q in asked])
+    host, place = request.host, request.place
+    columns = feed[request.last].columns([_positions(request, q) for q in asked])
     layers, pools = len(host.layers()), host.pools(place)
-    top = call.attended - 1
+    top = request.attended - 1
     trail = logit.Trail(columns)
-    chain = Chain(call.measure, call.rollout, keeps="matrix" if with_layers else "smaller")
+    chain = Chain(request.measure, request.rollout, keeps="matrix" if with_layers else "smaller")
 
     def consume(step: Step) -> None:
-        if step.stack == call.last:
+        if step.stack == request.last:
             trail.add(step)
         if isinstance(step, EditStep):
             chain.add_edit(step)
         elif isinstance(step, AttentionStep):
             # Nothing is routed through the top layer.
-            routes = call.routes and (step.stack != call.last or step.layer < top or with_layers)
+            routes = request.routes and (
+                step.stack != request.last or step.layer < top or with_layers
+            )
             chain.add_attention(step, feed[step.stack].ends if routes else None)
             return_freed_memory(step.layer, step.output)
 
-    head = call.capture(feed, consume, columns=columns, place=place)
+    head = request.capture(feed, consume, columns=columns, place=place)
     assert head is not None
     widths = [padded.ids.shape[1] for padded in feed.values()]
     with torch.no_grad(), torch.autocast(host.device.type, enabled=False):
-        goals = _answered(call, head, asked)
-        chances, objective = _chances(call, head, asked, goals), _objective(call, head, goals)
-        if call.invariant and not call.paper and trail.has_free_mean:
+        goals = _answered(request, head, asked)
+        chances, objective = _chances(request, head, asked, goals), _objective(request, head, goals)
+        if request.invariant and not request.paper and trail.has_free_mean:
             objective = objectives.without_stream_mean(objective, pick(trail.last, columns))
         if pools:
-            counts = feed[call.last].mask.sum(1, keepdim=True)
+            counts = feed[request.last].mask.sum(1, keepdim=True)
             weights = (torch.arange(columns.shape[1], device="cpu") < counts) / counts
             objective = objectives.spread(objective, pick(trail.last, columns), weights)
             goals = [
-                [replace(line[0], pos=pos) for pos in _positions(call, question)]
+                [replace(line[0], pos=pos) for pos in _positions(request, question)]
                 for line, question in zip(goals, asked, strict=True)
             ]
         parts = logit.decompose(trail, objective, layers, host.n_heads, widths)
         routed = parts.direct.sum(-2).transpose(1, 2)
-        if call.routes:
+        if request.routes:
             below = routed[:, : top + 1]
-            routed[:, : top + 1], taken = chain.route(below, call.last, sum(widths[:-1]))
+            routed[:, : top + 1], taken = chain.route(below, request.last, sum(widths[:-1]))
             for name, part in taken.items():
                 parts.edits[name] += part
                 parts.bias.add_(part)
@@ -120,7 +125,7 @@ def _explain(
     cap = None if goals[0][0].metric else head.cap
     for b, question in enumerate(asked):
         source = question.source.shown if question.source else []
-        about: Any = call.about(question.source, question.row) | {
+        about: Any = request.about(question.source, question.row) | {
             "n_source": len(source),
             "soft_cap": cap,
         }
@@ -135,19 +140,21 @@ def _explain(
                 name: cpu_copy(getattr(parts, name)[b, q])
                 for name in ("patched", "mlp", "embed", "bias", "logit")
             }
-            if call.invariant:
+            if request.invariant:
                 fields["_constants"] = cpu_copy(parts.constants[b, q])
             fields["edits"] = ByHook({name: cpu_copy(u[b, q]) for name, u in parts.edits.items()})
             scores, pos = by_layer.sum(0), len(source) + goal.pos
             scores[pos] += fields["embed"]
-            fields |= questions.describe(call, goal) | about
+            fields |= questions.describe(request, goal) | about
             fields["probability"] = chances and chances[b][0 if pools else q]
             why = LogitResult(scores=scores, by_layer=by_layer, direct=direct, pos=pos, **fields)
-            whys.append(why if call.paper else _with_sink_apart(why, call.host.kind))
+            whys.append(why if request.paper else _with_sink_apart(why, request.host.kind))
         summed = len(whys) if pools or (question.wholes and not question.many) else 1
         whys = [sums.added(whys, pos=None)] if pools else _wholes(question, whys)
-        shown = feed[call.last].real(b)
-        matrices = [cut(u[b], shown, shown) for u in chain.layers(call.last)] if with_layers else []
+        shown = feed[request.last].real(b)
+        matrices = (
+            [cut(u[b], shown, shown) for u in chain.layers(request.last)] if with_layers else []
+        )
         by_output = cpu_copy((parts.by_output[b, :summed] + parts.patched[b, :summed]).sum(0))
         yield Explained(Batch(whys) if question.many else whys[0], by_output, matrices)
 
@@ -169,8 +176,8 @@ def _with_sink_apart(why: LogitResult, kind: str) -> LogitResult:
     return replace(why, scores=scores, by_layer=by_layer, bias=why.bias + sink, _sink=sink)
 
 
-def _positions(call: Call, question: Question) -> Sequence[int]:
-    if call.host.pools(call.place):
+def _positions(request: Request, question: Question) -> Sequence[int]:
+    if request.host.pools(request.place):
         return range(len(question.row.shown))
     return [goal.pos for goal in question.goals]
 
@@ -189,14 +196,16 @@ def _wholes(question: Question, whys: list[LogitResult]) -> list[LogitResult]:
     return wholes or whys
 
 
-def _chances(call: Call, head: Readout, asked: list[Question], goals: list[Sequence[Goal]]) -> Any:
+def _chances(
+    request: Request, head: Readout, asked: list[Question], goals: list[Sequence[Goal]]
+) -> Any:
     """Give each answer's probability, where the logits are few or are made in any case."""
-    if call.place or call.host.task.extracts or call.host.task.embeds:
+    if request.place or request.host.task.extracts or request.host.task.embeds:
         return None
-    classifies = not call.host.task.has_vocabulary
+    classifies = not request.host.task.has_vocabulary
     if not (classifies or any(question.goal.is_open for question in asked)):
         return None
-    logits, problem = head.logits, call.host.setting("problem_type")
+    logits, problem = head.logits, request.host.setting("problem_type")
     if logits.shape[-1] == 1 or problem == "regression":
         return None
     chances = (
@@ -213,17 +222,17 @@ def _chances(call: Call, head: Readout, asked: list[Question], goals: list[Seque
     ]
 
 
-def _answered(call: Call, head: Readout, asked: list[Question]) -> list[Sequence[Goal]]:
+def _answered(request: Request, head: Readout, asked: list[Question]) -> list[Sequence[Goal]]:
     if not any(question.goal.is_open for question in asked):
         return [question.goals for question in asked]
     tops = zip(asked, head.logits.argmax(-1).tolist(), strict=True)
-    return [[*map(partial(questions.answered, call), q.goals, line)] for q, line in tops]
+    return [[*map(partial(questions.answered, request), q.goals, line)] for q, line in tops]
 
 
-def _objective(call: Call, head: Readout, goals: list[Sequence[Goal]]) -> Objective:
+def _objective(request: Request, head: Readout, goals: list[Sequence[Goal]]) -> Objective:
     if any(line[0].metric for line in goals):
         values, slopes = linearised(head.logits, [list(line) for line in goals])
-        slopes = centre(slopes) if call.centres_gradients else slopes
+        slopes = centre(slopes) if request.centres_gradients else slopes
         return objectives.of_metrics(head, values, slopes)
     terms = [[goal.terms for goal in line] for line in goals]
     shape = len(terms), max(map(len, terms)), max(len(one) for line in terms for one in line)
@@ -235,10 +244,10 @@ def _objective(call: Call, head: Readout, goals: list[Sequence[Goal]]) -> Object
         for q, one in enumerate(line):
             ids[b, q, : len(one)] = ids.new_tensor(list(one))
             weights[b, q, : len(one)] = weights.new_tensor(list(one.values()))
-    if call.paper:
-        return objectives.of_tokens(head, ids, weights, call.centres_logits and head.cap is None)
+    if request.paper:
+        return objectives.of_tokens(head, ids, weights, request.centres_logits and head.cap is None)
     objective = objectives.of_tokens(head, ids, weights, centred=False)
-    if not (call.centres_logits and weights.sum(-1).abs().max() > 1e-6):
+    if not (request.centres_logits and weights.sum(-1).abs().max() > 1e-6):
         return objective
     return objectives.with_value(objectives.of_tokens(head, ids, weights, True), objective.value)
 

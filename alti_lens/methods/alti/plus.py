@@ -14,7 +14,7 @@ from ...host.interventions.generation import generate
 from ...kernels.buffers import return_freed_memory
 from ...request import memory
 from ...request.memory import Kept
-from ...request.request import Call, Example, cpu_copy, cut, in_order
+from ...request.request import Example, Request, cpu_copy, cut, in_order
 from ...results import PlusResult
 from ...results.edits import ByHook
 from ...results.plus import NO_LAYERS
@@ -25,63 +25,63 @@ from ...trace import Readout, Step
 from ...trace.steps import AttentionStep, EditStep
 
 
-def explain(call: Call, rows: list[Row], wanted: list[Target]) -> list[PlusResult]:
-    examples = [_example(call, *pair) for pair in zip(rows, wanted, strict=True)]
-    call = call.for_shares()
+def explain(request: Request, rows: list[Row], wanted: list[Target]) -> list[PlusResult]:
+    examples = [_example(request, *pair) for pair in zip(rows, wanted, strict=True)]
+    request = request.for_shares()
 
     results: dict[int, PlusResult] = {}
-    layers = call.host.n_layers
-    kept = Kept(layers, layers // 2) if call.host.kind == "encoder-decoder" else Kept(3, 0)
-    for group, feed in call.batches(examples, kept):
+    layers = request.host.n_layers
+    kept = Kept(layers, layers // 2) if request.host.kind == "encoder-decoder" else Kept(3, 0)
+    for group, feed in request.batches(examples, kept):
         pairs = [(rows[k], wanted[k]) for k in group]
-        results |= dict(zip(group, _explain(call, feed, pairs), strict=True))
+        results |= dict(zip(group, _explain(request, feed, pairs), strict=True))
     return in_order(results)
 
 
-def require_generator(call: Call) -> None:
-    if call.host.kind == "encoder":
+def require_generator(request: Request) -> None:
+    if request.host.kind == "encoder":
         raise AltiError(
-            f"{call.host.name} is an encoder, which generates no target. Use al.alti(model, text), "
+            f"{request.host.name} is an encoder, which generates no target. Use al.alti(model, text), "
             "or al.alti_logit(model, text) for its prediction."
         )
 
 
-def generated(call: Call, rows: list[Row], limit: int, language: str | None) -> list[Target]:
-    if call.host.kind == "decoder":
-        if not call.rows_alone:
-            call.require_one_row_under_hooks(len(rows), "Prompts are continued one at a time")
+def generated(request: Request, rows: list[Row], limit: int, language: str | None) -> list[Target]:
+    if request.host.kind == "decoder":
+        if not request.rows_alone:
+            request.require_one_row_under_hooks(len(rows), "Prompts are continued one at a time")
         groups = [[k] for k in range(len(rows))]
     else:
         lengths = [len(row.ids) for row in rows]
-        groups = [list(range(len(rows)))] if call.as_given else call.group(lengths)
-        if call.as_given and call.rows_alone:
+        groups = [list(range(len(rows)))] if request.as_given else request.group(lengths)
+        if request.as_given and request.rows_alone:
             groups = [[k] for k in range(len(rows))]
     said: dict[int, Target] = {}
-    for group in call.track(groups, "generating"):
+    for group in request.track(groups, "generating"):
         said |= zip(
-            group, generate(call.host, [rows[k] for k in group], limit, language), strict=True
+            group, generate(request.host, [rows[k] for k in group], limit, language), strict=True
         )
     return in_order(said)
 
 
-def _example(call: Call, row: Row, target: Target) -> Example:
-    if call.host.kind == "encoder-decoder":
+def _example(request: Request, row: Row, target: Target) -> Example:
+    if request.host.kind == "encoder-decoder":
         return {"encoder": row, "decoder": Row(target.decoder_input)}
     # The last target token predicts nothing, but a cache of the whole text holds it.
-    ids = row.ids + (target.decoder_input if call.cache is None else target.ids)
-    inputs.check(call.vocabulary, ids, "The source with its target")
+    ids = row.ids + (target.decoder_input if request.cache is None else target.ids)
+    inputs.check(request.vocabulary, ids, "The source with its target")
     return {"decoder": replace(row, ids=ids)}
 
 
-def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> list[PlusResult]:
-    translates = call.host.kind == "encoder-decoder"
+def _explain(request: Request, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> list[PlusResult]:
+    translates = request.host.kind == "encoder-decoder"
     spans = [(0 if translates else len(row.shown) - 1, len(target.ids)) for row, target in pairs]
     columns = feed["decoder"].columns([range(first, first + size) for first, size in spans])
-    must_check = call.as_given or not call.host.causal
-    chain = Chain(call.measure, call.rollout, is_output=True)
+    must_check = request.as_given or not request.host.causal
+    chain = Chain(request.measure, request.rollout, is_output=True)
     if not translates:
-        held = memory.routed_bytes(call.host, *feed["decoder"].ids.shape) * call.host.n_layers
-        is_roomy = memory.is_ample(call.host.device, held)
+        held = memory.routed_bytes(request.host, *feed["decoder"].ids.shape) * request.host.n_layers
+        is_roomy = memory.is_ample(request.host.device, held)
         chain.keeps = "product" if not is_roomy else "matrix" if must_check else "smaller"
 
     def consume(step: Step) -> None:
@@ -94,10 +94,10 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
             if is_own and must_check and matrix is not None:
                 _check_causal(matrix, feed["decoder"], step.layer)
 
-    head = call.capture(feed, consume, columns=columns)
+    head = request.capture(feed, consume, columns=columns)
     assert head is not None
     *before, width = (padded.ids.shape[1] for padded in feed.values())
-    with torch.no_grad(), torch.autocast(call.host.device.type, enabled=False):
+    with torch.no_grad(), torch.autocast(request.host.device.type, enabled=False):
         logprobs = _logprobs(head, [target.ids for _, target in pairs])
         chosen = one_hot(columns + sum(before), sum(before) + width).to(head.features)
         shares, edits = chain.route(chosen[:, None], "decoder", sum(before))
@@ -113,13 +113,13 @@ def _explain(call: Call, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> lis
                 source=cpu_copy(rows[:, :n_source]),
                 prefix=cpu_copy(rows[:, n_source:]),
                 logprob=logprobs[b],
-                _sink=rows[:, 0].clone() if call.has_sink else None,
+                _sink=rows[:, 0].clone() if request.has_sink else None,
                 **(_layers(chain, feed, b) if translates else NO_LAYERS),
                 n_forced=target.forced,
                 edits=ByHook({name: cpu_copy(u[b, :size]) for name, u in edits.items()}),
-                _target=call.vocabulary.tokens(target.ids),
-                _history=call.vocabulary.tokens(history),
-                **call.about(row),
+                _target=request.vocabulary.tokens(target.ids),
+                _history=request.vocabulary.tokens(history),
+                **request.about(row),
             )
         )
     return results

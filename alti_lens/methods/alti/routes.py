@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ...equations.contributions import kept_share
 from ...equations.routes import attention_shares, mlp_share
 from ...request.memory import Kept
-from ...request.request import Call, cpu_copy, cut, in_order
+from ...request.request import Request, cpu_copy, cut, in_order
 from ...results import RouteResult
 from ...text.positions import Feed, Row
 from ...trace import Step
@@ -18,27 +18,29 @@ from ...trace.steps import AttentionStep, EditStep, LocalStep
 
 
 def explain(
-    call: Call, rows: Sequence[Row], places: list[int], threshold: float
+    request: Request, rows: Sequence[Row], places: list[int], threshold: float
 ) -> list[RouteResult]:
-    call = call.for_shares()
+    request = request.for_shares()
     results = {}
-    parts = call.host.n_layers * call.host.n_heads
-    for group, feed in call.batches([{call.last: row} for row in rows], Kept(2 * parts, parts)):
-        attention, residual, mlp = _shares(call, feed)
+    parts = request.host.n_layers * request.host.n_heads
+    for group, feed in request.batches(
+        [{request.last: row} for row in rows], Kept(2 * parts, parts)
+    ):
+        attention, residual, mlp = _shares(request, feed)
         for b, k in enumerate(group):
-            shown = feed[call.last].real(b)
+            shown = feed[request.last].real(b)
             results[k] = RouteResult(
                 attention=cut(attention[b], shown, shown),
                 residual=cpu_copy(residual[b, :, shown]),
                 mlp=cpu_copy(mlp[b, :, shown]),
                 pos=places[k],
                 threshold=float(threshold),
-                **call.about(rows[k]),
+                **request.about(rows[k]),
             )
     return in_order(results)
 
 
-def _shares(call: Call, feed: Feed) -> list[Tensor]:
+def _shares(request: Request, feed: Feed) -> list[Tensor]:
     """Give the shares of each step.
 
     What an edit of the stream keeps as its own is missing from the edges that leave it.
@@ -52,8 +54,8 @@ def _shares(call: Call, feed: Feed) -> list[Tensor]:
             share = kept_share(step, "l1")
             passed = share if passed is None else passed * share
         elif isinstance(step, AttentionStep):
-            attention, residual = attention_shares(step, feed[call.last].ends)
-            attention = pad(attention, (0, 0, 0, 0, 0, call.host.n_heads - attention.shape[1]))
+            attention, residual = attention_shares(step, feed[request.last].ends)
+            attention = pad(attention, (0, 0, 0, 0, 0, request.host.n_heads - attention.shape[1]))
             if passed is not None:
                 attention, residual = attention * passed[:, None, None], residual * passed
             layers.append([attention, residual, torch.zeros_like(residual)])
@@ -61,7 +63,7 @@ def _shares(call: Call, feed: Feed) -> list[Tensor]:
         elif isinstance(step, LocalStep) and step.local is not None:
             layers[-1][2] = mlp_share(step)
 
-    call.capture(feed, consume, last_mlp=True)
+    request.capture(feed, consume, last_mlp=True)
     if passed is not None:
         layers[-1][0] *= passed[:, None, :, None]
         layers[-1][1] *= passed

@@ -14,7 +14,7 @@ from ...errors import AltiError
 from ...kernels.triangular import product
 from ...request import memory, questions
 from ...request.memory import Kept
-from ...request.request import Call, cpu_copy, cut, in_order
+from ...request.request import Request, cpu_copy, cut, in_order
 from ...results import AltiResult
 from ...results.edits import ByHook
 from ...results.grouping import zero_first
@@ -23,48 +23,48 @@ from ...trace import Step
 from ...trace.steps import AttentionStep, EditStep
 
 
-def explain(call: Call, rows: Sequence[Row], every_layer: bool) -> list[AltiResult]:
-    if call.host.kind == "encoder-decoder":
+def explain(request: Request, rows: Sequence[Row], every_layer: bool) -> list[AltiResult]:
+    if request.host.kind == "encoder-decoder":
         raise AltiError(
-            f"{call.host.name} is an encoder-decoder, which has a source and a target. Use "
+            f"{request.host.name} is an encoder-decoder, which has a source and a target. Use "
             "al.alti_plus(model, source, target); its result has every layer's matrices too."
         )
-    call = call.for_shares()
-    kept, layers = Kept(3, 1), call.host.n_layers
+    request = request.for_shares()
+    kept, layers = Kept(3, 1), request.host.n_layers
     if every_layer:
         kept = Kept(1 + layers * (len(rows) > 1), layers, ('keep="rollout"', kept))
     results = {}
-    for group, feed in call.batches([{call.last: row} for row in rows], kept):
-        found = _Matrices(call, feed, every_layer)
-        call.capture(feed, found.add)
+    for group, feed in request.batches([{request.last: row} for row in rows], kept):
+        found = _Matrices(request, feed, every_layer)
+        request.capture(feed, found.add)
         found.finish()
         for b, k in enumerate(group):
-            results[k] = _result(call, rows[k], found, b, feed[call.last].real(b))
+            results[k] = _result(request, rows[k], found, b, feed[request.last].real(b))
     return in_order(results)
 
 
-def rolled_out(call: Call, rows: Sequence[Row]) -> list[Float[Tensor, "dest src"]]:
+def rolled_out(request: Request, rows: Sequence[Row]) -> list[Float[Tensor, "dest src"]]:
     """Give each row's rollout over the layers below the call's place, or over all."""
-    if (stop := call.attended) == call.host.n_layers:
-        return [mix.rollout() for mix in explain(call, rows, every_layer=False)]
+    if (stop := request.attended) == request.host.n_layers:
+        return [mix.rollout() for mix in explain(request, rows, every_layer=False)]
     return [
         mix.rollout(0, stop)
         if stop
         else torch.eye(len(mix.scores), dtype=torch.float32, device="cpu")
-        for mix in explain(call, rows, True)
+        for mix in explain(request, rows, True)
     ]
 
 
 class _Matrices:
     """Collects every layer's matrix from a run's steps, or else only their rollout."""
 
-    def __init__(self, call: Call, feed: Feed, every_layer: bool) -> None:
-        self.call, self.feed, self.every_layer = call, feed, every_layer
-        batch, size = feed[call.last].ids.shape
-        shape = batch, call.host.n_layers if every_layer else 1, size, size
+    def __init__(self, request: Request, feed: Feed, every_layer: bool) -> None:
+        self.request, self.feed, self.every_layer = request, feed, every_layer
+        batch, size = feed[request.last].ids.shape
+        shape = batch, request.host.n_layers if every_layer else 1, size, size
         # Each copy to the host would stop the device.
-        has_room = memory.is_ample(call.host.device, 4 * math.prod(shape))
-        device = call.host.device if has_room else torch.device("cpu")
+        has_room = memory.is_ample(request.host.device, 4 * math.prod(shape))
+        device = request.host.device if has_room else torch.device("cpu")
         self.kept = torch.empty(shape, dtype=torch.float32, device=device)
         self.own_shares: list[Float[Tensor, "batch dest"]] = []
         self.edit_shares: dict[str, Float[Tensor, "batch dest"]] = {}
@@ -78,13 +78,13 @@ class _Matrices:
             self._add_attention(step)
 
     def _add_edit(self, step: EditStep) -> None:
-        share, name = kept_share(step, self.call.measure), step.edit.name
+        share, name = kept_share(step, self.request.measure), step.edit.name
         self.edit_shares = {other: u * share for other, u in self.edit_shares.items()}
         self.edit_shares[name] = self.edit_shares.get(name, 0) + 1 - share
         self.passed = share if self.passed is None else self.passed * share
 
     def _add_attention(self, step: AttentionStep) -> None:
-        matrix, rollout = self.call.matrix(step, self.feed), self.call.rollout
+        matrix, rollout = self.request.matrix(step, self.feed), self.request.rollout
         self.own_shares.append(matrix.diagonal(dim1=-2, dim2=-1).clone())
         for name, share in self.edit_shares.items():
             mixed = rollout.for_shares(matrix) @ share[..., None].to(matrix)
@@ -104,27 +104,29 @@ class _Matrices:
             self.kept[:, -1] *= self.passed[..., None].to(self.kept)
 
 
-def _result(call: Call, row: Row, found: _Matrices, b: int, real: slice | list[int]) -> AltiResult:
+def _result(
+    request: Request, row: Row, found: _Matrices, b: int, real: slice | list[int]
+) -> AltiResult:
     """Return the result for row `b` of a batch, whose real columns are `real`."""
-    matrices, pools = cut(found.kept[b], real, real), call.host.pools(None)
-    pos = questions.place(call, row, -1)
+    matrices, pools = cut(found.kept[b], real, real), request.host.pools(None)
+    pos = questions.place(request, row, -1)
     read = slice(None) if pools else slice(pos, pos + 1)
     own_shares = None
     if found.every_layer:
         own_shares = torch.stack([layer[b, real].cpu() for layer in found.own_shares])
         layers = zip(reversed(matrices.unbind()), reversed(own_shares.unbind()), strict=True)
-        from_top = starmap(call.rollout.for_shares, layers)
+        from_top = starmap(request.rollout.for_shares, layers)
         scores = route(next(from_top)[read].mean(0), from_top)
     else:
         scores = matrices[0, read].mean(0)
     edits = {name: cpu_copy(u[b, real][read].mean()) for name, u in found.edit_shares.items()}
     return AltiResult(
         layers=matrices if found.every_layer else None,
-        scores=zero_first(scores) if call.has_sink else scores,
+        scores=zero_first(scores) if request.has_sink else scores,
         pos=None if pools else pos,
         edits=ByHook(edits),
-        _sink=scores[0].clone() if call.has_sink else None,
+        _sink=scores[0].clone() if request.has_sink else None,
         _rollout=None if found.every_layer else matrices[0],
         _own_shares=own_shares if edits else None,
-        **call.about(row),
+        **request.about(row),
     )

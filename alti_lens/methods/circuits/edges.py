@@ -15,7 +15,7 @@ from ...host.interventions.edges import Recorded, SplitModel
 from ...host.linear.secants import Secants
 from ...request import readings as trials
 from ...request.questions import Question
-from ...request.request import Call
+from ...request.request import Request
 from ...text.positions import Feed
 from ...trace import Stream
 from ...trace.graph import Outputs
@@ -27,17 +27,17 @@ Values = Float[Tensor, " batch"]
 class Pairs:
     """A batch of clean and corrupted rows, with the model that runs them."""
 
-    call: Call
+    request: Request
     model: SplitModel
     asked: Sequence[Question]
     clean: Feed
     corrupted: Feed
 
     def reader(self, feed: Feed) -> Callable[[], Tensor]:
-        return partial(trials.read, self.call, feed, self.asked)
+        return partial(trials.read, self.request, feed, self.asked)
 
     def values(self, activation: Tensor) -> Values:
-        return trials.comparable_objective(self.call, self.asked, activation)
+        return trials.comparable_objective(self.request, self.asked, activation)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def secants(pairs: Pairs) -> Effects:
     slope, gaps = trials.secant(pairs.values, clean.activation, corrupted.activation)
     effects = _Change(model, clean, corrupted).effects(clean, corrupted, slope, gaps)
     circuits.check_cuts(
-        model.graph, effects.scores, effects.gaps, tolerance(pairs.call.host.weight)
+        model.graph, effects.scores, effects.gaps, tolerance(pairs.request.host.weight)
     )
     return effects
 
@@ -163,7 +163,7 @@ def patched(pairs: Pairs, edges: Sequence[tuple[int, int]]) -> Effects:
     scores = torch.zeros(
         len(pairs.asked), *graph.edges.shape, dtype=torch.float32, device="cpu"
     ).masked_fill_(graph.edges, torch.nan)
-    for sender, receiver in pairs.call.one_by_one(edges, "patching"):
+    for sender, receiver in pairs.request.one_by_one(edges, "patching"):
         kept = graph.edges.clone()
         kept[sender, receiver] = False
         scores[:, sender, receiver] = test.whole - test.value(kept)

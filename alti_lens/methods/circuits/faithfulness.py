@@ -43,9 +43,11 @@ def values_with(task: Task, circuits: list[Kept], ablate: str) -> Float[Tensor, 
     for group, batch in task.batches("testing"):
         test = Ablation.by_counterfactual(batch) if mean is None else Ablation(batch, *mean)
         whole, empty = test.value(graph.edges), test.value(torch.zeros_like(graph.edges))
-        allowed = 20 * tolerance(task.call.host.weight) * (1 + test.whole.abs() + empty.abs())
+        allowed = 20 * tolerance(task.request.host.weight) * (1 + test.whole.abs() + empty.abs())
         if not ((whole - test.whole).abs() <= allowed).all():
-            raise refusal(task.call.host, "with every edge kept, it does not give its own output")
+            raise refusal(
+                task.request.host, "with every edge kept, it does not give its own output"
+            )
         values[:2, group] = torch.stack([whole, empty])
         for k, kept in enumerate(circuits, 2):
             is_whole = kept.equal(graph.edges)
@@ -59,7 +61,7 @@ def _mean_run(task: Task) -> tuple[Tensor, list[Tensor]]:
     totals: Any = None
     for _, batch in task.batches("averaging"):
         outputs, streams = task.model.outputs(task.model.record(batch.reader(batch.clean)))
-        real = batch.clean[task.call.last].mask.to(outputs.device)
+        real = batch.clean[task.request.last].mask.to(outputs.device)
         sums = [outputs.transpose(1, 2)[real].sum(0), *(u[real].sum(0) for u in streams)]
         totals = sums if totals is None else [*map(torch.add, totals, sums)]
     count = sum(len(question.row.shown) for question in task.asked)

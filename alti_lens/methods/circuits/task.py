@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from ...host.interventions.edges import SplitModel
-from ...request import memory, pairs, questions
-from ...request import readings as trials
+from ...request import memory, pairs, questions, readings
 from ...request.questions import Question
-from ...request.request import Call
+from ...request.request import Request
 from ...results.circuit import Circuit, heads_of
 from ...results.combining import common_tokens
 from ...results.grouping import Grouping
@@ -26,38 +25,40 @@ _OUTPUTS = 2**28  # The bytes that the senders' outputs of one batch may take.
 class Task:
     """A data set of pairs, and the model as a graph."""
 
-    call: Call
+    request: Request
     model: SplitModel
     asked: list[Question]
     twins: list[Row]
 
     @classmethod
-    def of(cls, call: Call, asked: list[Question], twins: list[Row] | None) -> "Task":
+    def of(cls, request: Request, asked: list[Question], twins: list[Row] | None) -> "Task":
         """Split the model, and fill in open answers. Without `twins`, other rows stand in."""
-        model = SplitModel(call.host, call.place, call.attended)
-        asked = trials.with_answers(call, asked)
-        return cls(call, model, asked, pairs.other_rows(asked) if twins is None else twins)
+        model = SplitModel(request.host, request.place, request.attended)
+        asked = readings.with_answers(request, asked)
+        return cls(request, model, asked, pairs.other_rows(asked) if twins is None else twins)
 
     def batches(self, doing: str) -> Iterator[tuple[list[int], by_edge.Pairs]]:
         """Give a few pairs at a time, so that memory does not grow with the rows."""
-        call = self.call
-        per_token = 4 * len(self.model.graph.senders) * call.host.weight.shape[1]
-        limit = call.batch_tokens or min(memory.batch_tokens(call.host), _OUTPUTS // per_token or 1)
-        groups = replace(call, batch_tokens=limit).group([len(row.ids) for row in self.twins])
-        for group in call.track(groups, doing):
+        request = self.request
+        per_token = 4 * len(self.model.graph.senders) * request.host.weight.shape[1]
+        limit = request.batch_tokens or min(
+            memory.batch_tokens(request.host), _OUTPUTS // per_token or 1
+        )
+        groups = replace(request, batch_tokens=limit).group([len(row.ids) for row in self.twins])
+        for group in request.track(groups, doing):
             asked = [self.asked[k] for k in group]
             sides = [question.row for question in asked], [self.twins[k] for k in group]
             yield (
                 group,
                 by_edge.Pairs(
-                    call, self.model, asked, *({call.last: Padded.of(rows)} for rows in sides)
+                    request, self.model, asked, *({request.last: Padded.of(rows)} for rows in sides)
                 ),
             )
 
     def about(self, tokens: Any) -> dict[str, Any]:
         """Give the fields that a circuit and its test both have."""
-        written, info = self.call.about(self.asked[0].row).values()
-        described = questions.describe(self.call, self.asked[0].goal)
+        written, info = self.request.about(self.asked[0].row).values()
+        described = questions.describe(self.request, self.asked[0].goal)
         objective = "logit" if described["incorrect"] is None else "logit difference"
         objective = {"logprob": "log-probability", "function": "metric"}.get(
             described["metric"], objective
@@ -86,7 +87,7 @@ def scored(
         if effects.neurons is not None:
             means["neurons"].add(effects.neurons)
         if effects.by_position is not None:
-            real = batch.clean[task.call.last].real
+            real = batch.clean[task.request.last].real
             rows = (groups[k].add(effects.by_position[b][:, real(b)]) for b, k in enumerate(group))
             means["by_position"].add(torch.stack(list(rows)))
     found: Any = {name: running.mean for name, running in means.items() if name != "heads"}
@@ -99,7 +100,7 @@ def scored(
         **found,
         **errors,
         method=method,
-        _d_model=task.call.host.weight.shape[1],
+        _d_model=task.request.host.weight.shape[1],
         _shape=(graph.layers, graph.heads, graph.is_parallel, graph.has_mlps, graph.depth),
         **task.about(common_tokens([group.tokens for group in groups])),
     )

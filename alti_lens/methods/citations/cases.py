@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import AltiError, check_choice, warn
 from ...host.interventions.generation import generate
-from ...request.request import Call
+from ...request.request import Request
 from ...text import boxes, chats, inputs, sources, targets
 from ...text.boxes import Box
 from ...text.chats import Rendered, Stretch
@@ -56,8 +56,8 @@ class _Prompt:
     is_chat: bool
 
 
-def require_decoder(call: Call) -> None:
-    host = call.host
+def require_decoder(request: Request) -> None:
+    host = request.host
     if host.kind != "decoder" or not host.head.task.has_vocabulary:
         raise AltiError(
             f"Citations need a decoder that generates text, and {host.name} is none. For an "
@@ -71,7 +71,7 @@ def require_decoder(call: Call) -> None:
 
 
 def retrieval(
-    call: Call,
+    request: Request,
     question: str,
     passages: Sequence[str] | Mapping[str, str],
     *,
@@ -88,17 +88,17 @@ def retrieval(
         None if unit == "passages" else unit or ("regions" if pictures else "sentences")
     )
     answer = answer and answer.strip()
-    if pictures or call.vocabulary.has_template:
+    if pictures or request.vocabulary.has_template:
         opening = [{"role": "system", "content": system}] if system else []
         chat = [*opening, chats.asking(text, pictures)]
         options["prepend_bos"] = None
-        return prepare(call, chat, answer, passages, **options)
+        return prepare(request, chat, answer, passages, **options)
     prompt = f"{system}\n\n{text}\nAnswer:" if system else f"{text}\nAnswer:"
-    return prepare(call, prompt, answer and f" {answer}", passages, **options)
+    return prepare(request, prompt, answer and f" {answer}", passages, **options)
 
 
 def prepare(
-    call: Call,
+    request: Request,
     given: Any,
     answer: Any,
     chosen: Any,
@@ -108,7 +108,7 @@ def prepare(
     unit: str | None = None,
 ) -> Answered:
     """Read a prompt and its answer. `chosen` is `sources=`, and a `unit` cuts passages further."""
-    vocabulary, answer = call.vocabulary, inputs.plain(answer)
+    vocabulary, answer = request.vocabulary, inputs.plain(answer)
     if given and inputs.is_chat(given):
         prompt, answer = _of_chat(vocabulary, given, answer)
     else:
@@ -131,7 +131,7 @@ def prepare(
             "The prompt has no source to cite. Give it some context, or other sources=."
         )
     if answer is None:
-        said = _own_answer(call, prompt.row, limit)
+        said = _own_answer(request, prompt.row, limit)
     else:
         said = _given_answer(vocabulary, prompt.row, answer)
     inputs.check(vocabulary, prompt.row.ids + said[:-1], "The prompt with its answer")
@@ -268,13 +268,13 @@ def _given_answer(vocabulary: Vocabulary, prompt: Row, answer: Any) -> list[int]
     return said[:-1] if len(said) > 1 and said[-1] in vocabulary.special_ids else said
 
 
-def _own_answer(call: Call, prompt: Row, limit: int) -> list[int]:
-    said = generate(call.host, [prompt], limit, None)[0].ids
-    if said[-1] in call.vocabulary.special_ids:
+def _own_answer(request: Request, prompt: Row, limit: int) -> list[int]:
+    said = generate(request.host, [prompt], limit, None)[0].ids
+    if said[-1] in request.vocabulary.special_ids:
         return said[:-1]
     if len(said) == limit:
         warn(f"The answer was cut at {limit} tokens. For more of it, raise max_new_tokens.")
-    elif len(prompt.ids) + len(said) == call.host.n_ctx:
+    elif len(prompt.ids) + len(said) == request.host.n_ctx:
         warn(
             "The answer was cut where the model's context ends. For more of it, shorten the prompt."
         )

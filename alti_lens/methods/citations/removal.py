@@ -12,7 +12,7 @@ from torch.nn.functional import logsigmoid
 from ...equations import citations, logit, objectives, trials
 from ...errors import AltiError
 from ...host.interventions import outputs, source_ablation
-from ...request.request import Call
+from ...request.request import Request
 from ...trace import Attention, Readout, Reads
 from .cases import Answered
 
@@ -21,10 +21,14 @@ Lost = Float[Tensor, "trial target"]
 
 @torch.no_grad()
 def estimated(
-    call: Call, case: Answered, group_of_token: citations.GroupOfToken, groups: int, cache: Any
+    request: Request,
+    case: Answered,
+    group_of_token: citations.GroupOfToken,
+    groups: int,
+    cache: Any,
 ) -> tuple[citations.ByGroup, Float[Tensor, " target"], Readout]:
     """Give each group's estimate, the answer's log-probabilities and the head, from one pass."""
-    host, length = call.host, len(case.row.ids)
+    host, length = request.host, len(case.row.ids)
     host.require_attention("taking a source out of a softmax", 'method="delete"')
     columns = torch.arange(len(case.prompt.ids) - 1, length, device="cpu")[None]
     trail = logit.Trail(columns, lazily=True)
@@ -35,7 +39,7 @@ def estimated(
 
     # The lower heads work through the upper ones. What they tell the logits directly is noise.
     lower = host.n_layers // 2
-    head = call.capture(case.feed, trail.add, columns=columns, options=cache, skipped=lower)
+    head = request.capture(case.feed, trail.add, columns=columns, options=cache, skipped=lower)
     assert head is not None
     with torch.autocast(host.device.type, enabled=False):
         objective = objectives.of_log_odds(head, torch.tensor([case.answer], device="cpu"))
@@ -48,34 +52,34 @@ class Hiding:
     """Trials in which attention cannot see some positions. Making one runs the first pass."""
 
     def __init__(
-        self, call: Call, case: Answered, group_of_token: citations.GroupOfToken, groups: int
+        self, request: Request, case: Answered, group_of_token: citations.GroupOfToken, groups: int
     ) -> None:
-        self.call, self.case, self.cache = (
-            call,
+        self.request, self.case, self.cache = (
+            request,
             case,
-            source_ablation.new_cache(call.host, case.prompt),
+            source_ablation.new_cache(request.host, case.prompt),
         )
         self.estimates, self.logprob, self.head = estimated(
-            call, case, group_of_token, groups, self.cache
+            request, case, group_of_token, groups, self.cache
         )
-        require_steady_hooks(call, case, self.logprob)
+        require_steady_hooks(request, case, self.logprob)
 
     @torch.no_grad()
     def lost(self, positions: Sequence[Sequence[int]]) -> Lost:
         """Run a trial for each set of positions."""
-        call, case = self.call, self.case
+        request, case = self.request, self.case
         hidden = torch.zeros(len(positions), len(case.row.ids), dtype=torch.bool, device="cpu")
         for row, some in zip(hidden, positions, strict=True):
             row[list(some)] = True
         unseen = trials.unseen(hidden, trials.rerun_length(len(case.prompt.ids), len(case.answer)))
         if self.cache is not None:
             terms = self.cache, case.row, unseen, case.answer, self.head
-            if (left := source_ablation.with_kv_cache(call.host, *terms)) is not None:
+            if (left := source_ablation.with_kv_cache(request.host, *terms)) is not None:
                 return self.logprob - left.cpu()
             self.cache = None
-        passes = call.trials([{"decoder": case.row}] * len(unseen), "hiding")
+        passes = request.trials([{"decoder": case.row}] * len(unseen), "hiding")
         each = [
-            source_ablation.with_full_passes(call.host, feed, unseen[group], case.answer)
+            source_ablation.with_full_passes(request.host, feed, unseen[group], case.answer)
             for group, feed in passes
         ]
         return self.logprob - torch.cat(each).cpu()
@@ -84,16 +88,16 @@ class Hiding:
 class Deleting:
     """Trials in which some tokens are deleted, each a whole pass."""
 
-    def __init__(self, call: Call, case: Answered, groups: int) -> None:
-        self.call, self.case, self.logprob = call, case, logprobs(call, case)
+    def __init__(self, request: Request, case: Answered, groups: int) -> None:
+        self.request, self.case, self.logprob = request, case, logprobs(request, case)
         self.estimates = self.logprob.new_zeros(len(case.answer), groups)
-        require_steady_hooks(call, case, self.logprob)
+        require_steady_hooks(request, case, self.logprob)
 
     def lost(self, positions: Sequence[Sequence[int]]) -> Lost:
         """Run a trial for each set of positions. A deleted token of the answer loses nothing."""
         case, start = self.case, len(self.case.prompt.ids)
         lost = self.logprob.new_zeros(len(positions), len(case.answer))
-        for trial in self.call.one_by_one(range(len(positions)), "deleting"):
+        for trial in self.request.one_by_one(range(len(positions)), "deleting"):
             gone = set(positions[trial])
             if gone.issuperset(range(start)):
                 gone.remove(0)  # The answer has to follow something.
@@ -101,19 +105,21 @@ class Deleting:
             shorter = replace(
                 case, prompt=case.prompt.without(gone), answer=[case.answer[k] for k in kept]
             )
-            lost[trial, kept] = self.logprob[kept] - logprobs(self.call, shorter)
+            lost[trial, kept] = self.logprob[kept] - logprobs(self.request, shorter)
         return lost
 
 
 @torch.no_grad()
-def logprobs(call: Call, case: Answered) -> Float[Tensor, " target"]:
-    return outputs.logprobs(call.host, case.feed, case.answer)[0].cpu()
+def logprobs(request: Request, case: Answered) -> Float[Tensor, " target"]:
+    return outputs.logprobs(request.host, case.feed, case.answer)[0].cpu()
 
 
-def require_steady_hooks(call: Call, case: Answered, logprob: Float[Tensor, " target"]) -> None:
+def require_steady_hooks(
+    request: Request, case: Answered, logprob: Float[Tensor, " target"]
+) -> None:
     """Refuse hooks under which two passes differ, since a trial would measure that difference."""
-    allowed = 1e-3 if call.host.weight.element_size() > 2 else 0.5
-    if call.host.hooks and (logprobs(call, case) - logprob).abs().max() > allowed:
+    allowed = 1e-3 if request.host.weight.element_size() > 2 else 0.5
+    if request.host.hooks and (logprobs(request, case) - logprob).abs().max() > allowed:
         raise AltiError(
             "Under your hooks, two passes over the same input differ, and a source's score would "
             "hold that difference. Draw any noise once, outside the hook."

@@ -12,7 +12,7 @@ from ...equations import citations
 from ...equations.trials import search
 from ...errors import AltiError, check_choice, check_count
 from ...request.questions import Goal, Question
-from ...request.request import Call, cpu_copy
+from ...request.request import Request, cpu_copy
 from ...results import Citations
 from ..alti import logit as by_logit
 from ..tokens import attribution as attribute
@@ -35,12 +35,14 @@ def choose(method: str | None, trials: Trials = None) -> str | None:
     return method
 
 
-def explain(call: Call, case: Answered, method: str | None, trials: Trials = None) -> Citations:
+def explain(
+    request: Request, case: Answered, method: str | None, trials: Trials = None
+) -> Citations:
     if method is None:  # A mixer has no softmax to hide a source from.
-        method = DELETE if call.host.has_mixers else BEST
+        method = DELETE if request.host.has_mixers else BEST
     elif method == DELETE:
         trials = "all"
-    found = scored(call, case, method, trials)
+    found = scored(request, case, method, trials)
     rows = case.sentences.groups[case.reasoning :]
     scores = torch.stack([found.by_token[some].sum(0) for some in rows])
     is_asked = [case.question.issuperset(group) for group in case.sources.groups]
@@ -49,7 +51,7 @@ def explain(call: Call, case: Answered, method: str | None, trials: Trials = Non
         # Hiding all also hides what misled the model, so one source alone can cost more.
         together = torch.stack([found.without_all[some].sum() for some in rows])
         lost = torch.maximum(lost, together)
-    about = call.about(case.prompt)
+    about = request.about(case.prompt)
     authors = about["_tokens"].authors
     return Citations(
         scores=scores,
@@ -65,7 +67,7 @@ def explain(call: Call, case: Answered, method: str | None, trials: Trials = Non
         _asked=case.asked,
         _source_of_token=_source_of_token(case) if case.prompt.sight else (),
         _authors=tuple(authors[group[0]] if group else "" for group in case.sources.groups),
-        _target=call.vocabulary.tokens(case.answer),
+        _target=request.vocabulary.tokens(case.answer),
         **about,
     )
 
@@ -97,7 +99,7 @@ class Scored(NamedTuple):
     without_all: Float[Tensor, " target"] | None  # What is lost with every supporting source.
 
 
-def scored(call: Call, case: Answered, method: str, trials: Trials = None) -> Scored:
+def scored(request: Request, case: Answered, method: str, trials: Trials = None) -> Scored:
     """Score each source for each token of the answer."""
     distinct = list(dict.fromkeys(map(tuple, case.sources.groups)))  # Copies are one source.
     start, sentences = len(case.prompt.ids), case.sentences.groups
@@ -110,21 +112,21 @@ def scored(call: Call, case: Answered, method: str, trials: Trials = None) -> Sc
     read = group_of_token[: 1 + max(chain([start - 1], *thoughts))]
     is_measured, without_all = torch.zeros(len(groups), dtype=torch.bool, device="cpu"), None
     if method == DIRECT:
-        scores, logprob, _ = removal.estimated(call, case, read, len(groups) + 1, None)
+        scores, logprob, _ = removal.estimated(request, case, read, len(groups) + 1, None)
     elif method in (BEST, DELETE):
         runner = (
-            removal.Hiding(call, case, read, len(groups) + 1)
+            removal.Hiding(request, case, read, len(groups) + 1)
             if method == BEST
-            else removal.Deleting(call, case, len(groups) + 1)
+            else removal.Deleting(request, case, len(groups) + 1)
         )
         scores, logprob = runner.estimates, runner.logprob
         scores[:, :-1], is_measured, without_all = _by_trials(runner, case, groups, trials)
     else:
-        by_position = _by_position(call, case, method).float()
+        by_position = _by_position(request, case, method).float()
         scores = by_position.new_zeros(len(case.answer), len(groups) + 1)
         scores, logprob = (
             scores.index_add_(1, group_of_token, by_position),
-            removal.logprobs(call, case),
+            removal.logprobs(request, case),
         )
     if not scores.isfinite().all():
         raise AltiError("The scores hold NaN or infinity. Load the model in float32 or bfloat16.")
@@ -155,20 +157,20 @@ def _by_trials(
     return *found, without_all[0]
 
 
-def _by_position(call: Call, case: Answered, method: str) -> Float[Tensor, "target src"]:
+def _by_position(request: Request, case: Answered, method: str) -> Float[Tensor, "target src"]:
     """Score the positions by a method of `attribute`, for each token of the answer."""
     scores = torch.zeros(len(case.answer), len(case.row.ids), dtype=torch.float32, device="cpu")
     if method == "attnlrp":
         groups = [rows for rows in case.sentences.groups if rows]
         for rows, part in zip(
-            groups, frozen.attnlrp_of_answer(call, case.feed, case.answer, groups), strict=True
+            groups, frozen.attnlrp_of_answer(request, case.feed, case.answer, groups), strict=True
         ):
             scores[rows] = part / len(rows)
         return scores
     goals = [Goal(pos, id) for pos, id in enumerate(case.answer, len(case.prompt.ids) - 1)]
     if method in ("alti-logit", "logit"):  # One pass serves every token.
-        (whys,) = by_logit.explain(call, [Question(case.row, goals, many=True)])
+        (whys,) = by_logit.explain(request, [Question(case.row, goals, many=True)])
         return whys.stack("scores" if method == "alti-logit" else "unrouted")
     return torch.stack(
-        attribute.score(call, [Question(case.row, [goal]) for goal in goals], method)
+        attribute.score(request, [Question(case.row, [goal]) for goal in goals], method)
     )

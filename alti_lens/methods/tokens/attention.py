@@ -10,15 +10,15 @@ from ...equations.parts import edited_pattern
 from ...equations.rollout import route
 from ...request.memory import Kept
 from ...request.questions import Question
-from ...request.request import Call, Example, cut, in_order
+from ...request.request import Example, Request, cut, in_order
 from ...trace import Step
 from ...trace.steps import AttentionStep
 
 
 def patterns(
-    call: Call, examples: Sequence[Example], *, cross: bool = False
+    request: Request, examples: Sequence[Example], *, cross: bool = False
 ) -> list[Float[Tensor, "layer dest src"]]:
-    call.host.require_attention("an attention pattern", "alti")
+    request.host.require_attention("an attention pattern", "alti")
     by_example: dict[int, Tensor] = {}
     layers: list[Tensor] = []
 
@@ -26,27 +26,29 @@ def patterns(
         if isinstance(step, AttentionStep) and step.attention.cross == cross:
             layers.append(edited_pattern(step.attention).block().float().mean(1).cpu())
 
-    for group, feed in call.batches(examples, Kept(call.host.n_layers, call.host.n_layers)):
+    for group, feed in request.batches(
+        examples, Kept(request.host.n_layers, request.host.n_layers)
+    ):
         layers.clear()
-        call.capture(feed, consume)
-        dests, sources = feed[call.last], feed["encoder" if cross else call.last]
+        request.capture(feed, consume)
+        dests, sources = feed[request.last], feed["encoder" if cross else request.last]
         for b, k in enumerate(group):
             by_example[k] = cut(torch.stack([u[b] for u in layers]), dests.real(b), sources.real(b))
     return in_order(by_example)
 
 
-def rollout(call: Call, asked: Sequence[Question]) -> list[Tensor]:
+def rollout(request: Request, asked: Sequence[Question]) -> list[Tensor]:
     """Roll out the attention, with the residual counting as much (Abnar and Zuidema 2020)."""
     scores = []
     for question, layers in zip(
-        asked, patterns(call, [{call.last: q.row} for q in asked]), strict=True
+        asked, patterns(request, [{request.last: q.row} for q in asked]), strict=True
     ):
         mixed = layers + torch.eye(layers.shape[-1], dtype=torch.float32, device="cpu")
         mixed /= mixed.sum(-1, keepdim=True)
         scores.append(
             route(
                 torch.eye(layers.shape[-1], dtype=torch.float32, device="cpu")[question.goal.pos],
-                reversed(mixed[: call.attended].unbind()),
+                reversed(mixed[: request.attended].unbind()),
             )
         )
     return scores

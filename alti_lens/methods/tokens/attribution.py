@@ -12,10 +12,9 @@ from ...equations.support import support
 from ...errors import AltiError
 from ...host.adapters.base import Host
 from ...kernels.reduction import Measure
-from ...request import questions
-from ...request import readings as trials
+from ...request import questions, readings
 from ...request.questions import Question
-from ...request.request import Call, in_order
+from ...request.request import Request, in_order
 from ...results import Attribution, Batch, sums
 from ...results.grouping import zero_first
 from ..alti import logit, shares
@@ -25,21 +24,23 @@ from ..baselines import BASELINES, Method
 Chosen = str | Callable[[Any, Tensor, int, int | None], Any]
 
 
-def require_usable(call: Call, method: Chosen) -> None:
-    if call.host.kind == "encoder-decoder" and (callable(method) or not METHODS[method].translates):
+def require_usable(request: Request, method: Chosen) -> None:
+    if request.host.kind == "encoder-decoder" and (
+        callable(method) or not METHODS[method].translates
+    ):
         usable = ", ".join(label for label, known in METHODS.items() if known.translates)
         raise AltiError(f"For an encoder-decoder, the methods are {usable}. Or use al.alti_plus.")
 
 
-def explain(call: Call, asked: Sequence[Question], method: Chosen) -> list[Any]:
+def explain(request: Request, asked: Sequence[Question], method: Chosen) -> list[Any]:
     """Give an `Attribution` for each question, or a `Batch` for one with many goals."""
     halves = [[question, *filter(None, [question.second])] for question in asked]
     each = [Question(q.row, [goal], q.source) for line in halves for q in line for goal in q.goals]
     if callable(method) or METHODS[method].needs_answer:
-        each = trials.with_answers(call, each)
-    found = _fields(call, each, method)
+        each = readings.with_answers(request, each)
+    found = _fields(request, each, method)
     if callable(method) or METHODS[method].needs_answer:
-        described = (questions.describe(call, question.goal) for question in each)
+        described = (questions.describe(request, question.goal) for question in each)
         found = [
             one | {k: names[k] for k in ("answer", "incorrect")}
             for one, names in zip(found, described, strict=True)
@@ -49,7 +50,7 @@ def explain(call: Call, asked: Sequence[Question], method: Chosen) -> list[Any]:
     for question, line in zip(asked, halves, strict=True):
         own = []
         for half in line:
-            about = call.about(half.source, half.row)
+            about = request.about(half.source, half.row)
             own += [Attribution(**next(fields), method=name(method), **about) for _ in half.goals]
         if question.second:
             own = [sums.added(own, side_by_side=True)]
@@ -76,45 +77,47 @@ def name(method: Chosen) -> str:
     return method if isinstance(method, str) else getattr(method, "__name__", "your method")
 
 
-def score(call: Call, asked: Sequence[Question], method: Chosen) -> list[Tensor]:
+def score(request: Request, asked: Sequence[Question], method: Chosen) -> list[Tensor]:
     """Give a score for each token of each question."""
-    return [fields["scores"] for fields in _fields(call, asked, method)]
+    return [fields["scores"] for fields in _fields(request, asked, method)]
 
 
-def _fields(call: Call, asked: Sequence[Question], method: Chosen) -> list[dict[str, Any]]:
+def _fields(request: Request, asked: Sequence[Question], method: Chosen) -> list[dict[str, Any]]:
     if callable(method):
-        each = call.one_by_one(asked, name(method))
-        return [{"scores": _theirs(call, question, method)} for question in each]
+        each = request.one_by_one(asked, name(method))
+        return [{"scores": _theirs(request, question, method)} for question in each]
     tokens = METHODS[method].tokens
     assert tokens is not None
-    return [one if isinstance(one, dict) else {"scores": one} for one in tokens(call, asked)]
+    return [one if isinstance(one, dict) else {"scores": one} for one in tokens(request, asked)]
 
 
-def _rollout(measure: Measure, call: Call, asked: Sequence[Question]) -> list[Tensor]:
-    rows = shares.rolled_out(replace(call, measure=measure), [question.row for question in asked])
-    if call.host.pools(call.place):
+def _rollout(measure: Measure, request: Request, asked: Sequence[Question]) -> list[Tensor]:
+    rows = shares.rolled_out(
+        replace(request, measure=measure), [question.row for question in asked]
+    )
+    if request.host.pools(request.place):
         return [matrix.mean(0) for matrix in rows]
     found = [matrix[q.goal.pos].clone() for matrix, q in zip(rows, asked, strict=True)]
-    return [*map(zero_first, found)] if call.has_sink else found
+    return [*map(zero_first, found)] if request.has_sink else found
 
 
-def _logit(field: str, call: Call, asked: Sequence[Question]) -> list[Tensor]:
-    whys = logit.explain(replace(call, routes=field != "unrouted"), asked)
+def _logit(field: str, request: Request, asked: Sequence[Question]) -> list[Tensor]:
+    whys = logit.explain(replace(request, routes=field != "unrouted"), asked)
     return [getattr(why, field) for why in whys]
 
 
-def _support(call: Call, asked: Sequence[Question]) -> list[Tensor]:
+def _support(request: Request, asked: Sequence[Question]) -> list[Tensor]:
     scores = {}
-    for k, one in logit.each(call, asked, with_layers=True):
+    for k, one in logit.each(request, asked, with_layers=True):
         if (why := one.result).pos is None:
             raise AltiError("This model pools its positions, so use alti-logit.")
         scores[k] = support(why.direct.sum(1), why.mlp, why.embed, one.layers, why.pos)
     return in_order(scores)
 
 
-def _theirs(call: Call, question: Question, method: Callable[..., Any]) -> Tensor:
-    ids = torch.tensor(question.row.shown, device=call.host.device)
-    given = method(call.host.model, ids, question.goal.answer, question.goal.incorrect)
+def _theirs(request: Request, question: Question, method: Callable[..., Any]) -> Tensor:
+    ids = torch.tensor(question.row.shown, device=request.host.device)
+    given = method(request.host.model, ids, question.goal.answer, question.goal.incorrect)
     try:
         scores = (
             torch.as_tensor(getattr(given, "scores", given), device="cpu").detach().float().cpu()

@@ -8,28 +8,31 @@ from torch import Tensor
 
 from ...request.questions import Question
 from ...request.readings import batches, path_points, values
-from ...request.request import Call
+from ...request.request import Request
 from ...text.positions import Padded
 from ...trace import Stream
 
 Embeddings = Float[Tensor, "src d_model"]
 
 
-def norm(call: Call, asked: Sequence[Question]) -> list[Tensor]:
-    return [slope.abs().sum(-1) for slope, _ in _path(call, asked, [(1.0, 1.0)])]
+def norm(request: Request, asked: Sequence[Question]) -> list[Tensor]:
+    return [slope.abs().sum(-1) for slope, _ in _path(request, asked, [(1.0, 1.0)])]
 
 
-def times_input(call: Call, asked: Sequence[Question]) -> list[Tensor]:
-    return [(slope * moved).sum(-1) for slope, moved in _path(call, asked, [(1.0, 1.0)], False)]
+def times_input(request: Request, asked: Sequence[Question]) -> list[Tensor]:
+    return [(slope * moved).sum(-1) for slope, moved in _path(request, asked, [(1.0, 1.0)], False)]
 
 
-def integrated(call: Call, asked: Sequence[Question], signed: bool) -> list[Tensor]:
-    parts = (slope * moved for slope, moved in _path(call, asked, path_points(call.steps)))
+def integrated(request: Request, asked: Sequence[Question], signed: bool) -> list[Tensor]:
+    parts = (slope * moved for slope, moved in _path(request, asked, path_points(request.steps)))
     return [(part if signed else part.abs()).sum(-1) for part in parts]
 
 
 def _path(
-    call: Call, asked: Sequence[Question], points: list[tuple[float, float]], from_mask: bool = True
+    request: Request,
+    asked: Sequence[Question],
+    points: list[tuple[float, float]],
+    from_mask: bool = True,
 ) -> Iterator[tuple[Embeddings, Embeddings]]:
     """Give the weighted gradients at points on the line from a blank input to each, and
     that line.
@@ -40,10 +43,12 @@ def _path(
         trials = [(k, *point) for k in range(len(chunk)) for point in points]
         slopes: dict[int, Tensor] = {}
         moves: dict[int, Tensor] = {}
-        for group, feed, chosen in batches(call, [chunk[k] for k, *_ in trials], "differentiating"):
-            padded = feed[call.last]
+        for group, feed, chosen in batches(
+            request, [chunk[k] for k, *_ in trials], "differentiating"
+        ):
+            padded = feed[request.last]
             owners, at, sizes = zip(*(trials[k] for k in group), strict=True)
-            slope, moved = _gradients(call, padded, chosen, at, from_mask)
+            slope, moved = _gradients(request, padded, chosen, at, from_mask)
             for b, k in enumerate(owners):
                 slopes[k] = slopes.get(k, 0) + sizes[b] * slope[b, padded.real(b)]
                 moves[k] = moved[b, padded.real(b)]
@@ -53,9 +58,13 @@ def _path(
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _gradients(
-    call: Call, padded: Padded, asked: Sequence[Question], at: Sequence[float], from_mask: bool
+    request: Request,
+    padded: Padded,
+    asked: Sequence[Question],
+    at: Sequence[float],
+    from_mask: bool,
 ) -> tuple[Stream, Stream]:
-    mask_id = call.vocabulary.special_id("mask") if call.host.kind == "encoder" else None
+    mask_id = request.vocabulary.special_id("mask") if request.host.kind == "encoder" else None
     moved = point = torch.empty(0, device="cpu")
 
     def move(embedded: Stream) -> Stream:
@@ -63,12 +72,14 @@ def _gradients(
         moved = embedded = embedded.detach()
         # An encoder's blank input is masks between its special tokens; a decoder's is zero.
         if from_mask and mask_id is not None:
-            moved = embedded - call.host.weight[mask_id].detach()
+            moved = embedded - request.host.weight[mask_id].detach()
             moved[
-                torch.isin(padded.ids, torch.tensor([*call.vocabulary.special_ids], device="cpu"))
+                torch.isin(
+                    padded.ids, torch.tensor([*request.vocabulary.special_ids], device="cpu")
+                )
             ] = 0
         point = embedded - (1 - embedded.new_tensor(at))[:, None, None] * moved
         return point.requires_grad_().clone()  # Some models add their positions in place.
 
-    total = values(call, {call.last: padded}, asked, embedding=move).sum()
+    total = values(request, {request.last: padded}, asked, embedding=move).sum()
     return torch.autograd.grad(total, point)[0].float().cpu(), moved.float().cpu()
