@@ -367,7 +367,7 @@ class Explainer:
             raise AltiError(f"{cell} could be {' or '.join(sorted(found))}. Give its whole path.")
         return found.pop() if found else cell
 
-    def _case(self, text: Any, cells: dict[str, Any], forms: dict[str, str]) -> citing.Answered:
+    def _case(self, text: Any, cells: dict[str, Any], forms: dict[str, str]) -> cases.Answered:
         settings, answer = self.settings, cells.get("answer")
         limit, unit, bos = settings.max_new_tokens, settings.sources, self.bos
         if forms.get("answer") in ("set", "blank"):

@@ -1,8 +1,7 @@
 """Turn one block's activations into steps, and check that they add up to the block's output."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -10,16 +9,15 @@ from torch import Tensor
 
 from ...errors import AltiError
 from ...kernels.matmul import times
-from ...text.positions import Feed
 from ...trace import Attention, BranchEdits, Edit, Edits, FrozenNorm, Step, Stream
 from ...trace.steps import AttentionStep, EditStep, LocalStep
 from ..adapters import Host
+from ..rounding import tolerance_of
 from ..structure import norms, weights
 from ..structure.wiring import AttentionWiring, StackWiring
 from . import checks, heads
-from .blame import Blame
+from .block_activations import BlockActivations
 from .norms import freeze, scale, scale_sites
-from .taps import Activations
 
 S = TypeVar("S", bound=Step)
 
@@ -41,31 +39,13 @@ def _beside(step: Step, mlp_output: Stream | None) -> Step:
     return replace(step, parallel_mlp=mlp_output) if isinstance(step, AttentionStep) else step
 
 
-@dataclass
-class BlockReader:
-    host: Host
-    seen: Activations
-    feed: Feed
-    stack: StackWiring
-    layer: int
-    invariant: bool
-    ledger: checks.Ledger
-    # The last stream that was read, and its float32 copy. A block's output is the next one's input.
-    last: tuple[Tensor, Stream] | None = None
-
-    def __post_init__(self) -> None:
-        host, feed, stack, layer = self.host, self.feed, self.stack, self.layer
-        self.block = stack.block
-        self.where = f"{stack.name + ' ' if len(feed) > 1 else ''}layer {layer}"
-        self.blame = Blame(self.block, self.where, self.seen.live, host.hooks)
-        padded = feed[stack.name]
-        self.shape, self.mask = padded.mask.shape, None if padded.is_full else padded.mask
-        self.device, self.tolerance = host.device, 0.0
+class BlockReader(BlockActivations):
+    """Reads one block as checked steps."""
 
     def steps(self, *, whole: bool = True) -> list[Step]:
         """Give the block's steps; if it has not run `whole`, those that have."""
         self.device = self.need(self.stack.input).device if self.seen.live else self.device
-        self.tolerance = checks.tolerance(self.need(self.stack.input), self.host.weight)
+        self.tolerance = tolerance_of(self.need(self.stack.input), self.host.weight)
         self.start = self.stream(self.stack.input)
         steps, stream = self.edited(self.start, stream=True)
         if not self.stack.attention:
@@ -210,11 +190,6 @@ class BlockReader:
         )
         return attention, added
 
-    def is_taken_as_causal(self, wiring: AttentionWiring) -> bool:
-        """Tell whether the later sources of this attention may be left out of every sum."""
-        is_own = self.stack.name == "decoder" and not wiring.cross
-        return is_own and self.host.causal and self.seen.live and not self.host.hooks
-
     def parallel(self) -> tuple[Attention, Stream]:
         (first, one), (second, other) = map(self.attention, self.stack.attention)
         gates = sum(bool(wiring.gated or wiring.mixer) for wiring in self.stack.attention)
@@ -269,28 +244,3 @@ class BlockReader:
         wiring = self.stack.attention[0]
         name = wiring.input_norm or wiring.norm
         return bool(name) and weights.centres(self.host.find(f"{self.block}.{name}"))
-
-    def stream(self, name: str, *, edited: bool = False) -> Stream:
-        activation = self.need(name, edited)
-        if activation.numel() != self.shape.numel() * activation.shape[-1]:
-            raise self.blame.shape(name, activation.shape, self.shape)
-        if self.last is None or self.last[0] is not activation:
-            self.last = activation, activation.float().reshape(*self.shape, -1)
-        return self.last[1].to(self.device)
-
-    def module(self, name: str) -> Any:
-        if (module := self.host.find(f"{self.block}.{name}")) is None:
-            raise AltiError(
-                f"{self.where.capitalize()} has no `{name}`, so it is not an attention block that "
-                "ALTI can split. See docs/models.md."
-            )
-        return module
-
-    def need(self, name: str, edited: bool = False) -> Tensor:
-        site = f"{self.block}.{name}"
-        if (activation := (self.seen.get if edited else self.seen.unedited)(site)) is None:
-            raise self.blame.missing(name)
-        return activation
-
-    def expect(self, excess: Tensor, finding: str, architecture: str) -> None:
-        self.ledger.expect(excess, self.where, partial(self.blame.mismatch, finding, architecture))

@@ -18,24 +18,6 @@ _PROBES = 4
 QUANTISED = 0.1  # how far a layer that rounds its input to 8 bits may be from linear
 
 
-def tolerance(*observed: Tensor) -> float:
-    """Give the relative error that rounding can explain, in the coarsest type that took part."""
-    dtypes = {u.dtype for u in observed}
-    if torch.bfloat16 in dtypes:
-        return 2e-2
-    if torch.float16 in dtypes or (observed[0].is_cuda and _uses_tf32()):
-        return 4e-3
-    return 1e-4
-
-
-def _uses_tf32() -> bool:
-    # Once the newer switch is set, torch refuses to show the older one.
-    matmul = torch.backends.cuda.matmul
-    if (precision := getattr(matmul, "fp32_precision", None)) is None:
-        return bool(matmul.allow_tf32)
-    return (torch.backends.fp32_precision if precision == "none" else precision) == "tf32"  # type: ignore[attr-defined]
-
-
 def probed(u: Float[Tensor, "*any width"]) -> Float[Tensor, "*any probe"]:
     """Project `u` on fixed random directions, which keep its norm on average.
 

@@ -1,7 +1,7 @@
 """An attention's pattern and values, checked against the heads' real outputs."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -23,12 +23,11 @@ from ...trace import (
     pick,
 )
 from ..intercept.lazy import by_head
+from ..rounding import tolerance_of
 from ..structure import mixers
 from ..structure.wiring import AttentionWiring
 from . import attention, checks
-
-if TYPE_CHECKING:
-    from .blocks import BlockReader
+from .block_activations import BlockActivations
 
 Value = Float[Tensor, "batch src group d_head"]
 Heads = Float[Tensor, "batch dest head d_head"]
@@ -81,7 +80,7 @@ def side_by_side(first: Attention, second: Attention) -> Attention:
     )
 
 
-def read_factors(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
+def read_factors(reader: BlockActivations, wiring: AttentionWiring) -> Factors:
     if wiring.mixer:
         return _of_mixer(reader, wiring)
     z, (batch, dests) = reader.need(wiring.z), reader.shape
@@ -98,7 +97,7 @@ def read_factors(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
         pattern, value = _shown(reader, wiring, sources.mask.shape[1], z.numel() // (batch * dests))
     if z.numel() != batch * dests * pattern.shape[1] * value.shape[-1]:
         raise reader.blame.shape(wiring.z, z.shape, reader.shape)
-    reader.tolerance = checks.tolerance(z, value, reader.host.weight)
+    reader.tolerance = tolerance_of(z, value, reader.host.weight)
     z = z.to(reader.device, torch.float32).reshape(batch, dests, pattern.shape[1], -1)
     gate: Edits = ()
     if wiring.gated and mixed:
@@ -149,7 +148,7 @@ def _excused(rounding: Rounding, columns: Columns | None, size: checks.Sizes) ->
 
 
 def _refuse_ignored_edit(
-    reader: "BlockReader", wiring: AttentionWiring, value: Value, z: Heads, excess: checks.Sizes
+    reader: BlockActivations, wiring: AttentionWiring, value: Value, z: Heads, excess: checks.Sizes
 ) -> None:
     site = f"{reader.block}.{wiring.pattern}"
     if checks.check_now(excess, reader.where) or (before := reader.seen.unedited(site)) is None:
@@ -171,7 +170,7 @@ def _gate(factor: Heads, z: Heads, gated: Heads) -> Edits:
     return (Edit("", factor, gated - factor * z),)
 
 
-def _of_mixer(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
+def _of_mixer(reader: BlockActivations, wiring: AttentionWiring) -> Factors:
     def seen(site: str, edited: bool = True) -> Tensor:
         site = dict(wiring.inside).get(site, site)
         return reader.need(site, edited).to(reader.device, torch.float32).reshape(*reader.shape, -1)
@@ -206,7 +205,7 @@ def _of_mixer(reader: "BlockReader", wiring: AttentionWiring) -> Factors:
 
 
 def _shown(
-    reader: "BlockReader", wiring: AttentionWiring, sources: int, width: int
+    reader: BlockActivations, wiring: AttentionWiring, sources: int, width: int
 ) -> tuple[Pattern, Value]:
     """Read the pattern and values from the host's hook points."""
     if not (wiring.pattern and wiring.value) or (
@@ -227,7 +226,7 @@ def _shown(
     return StoredPattern(pattern.to(reader.device)), value
 
 
-def _checked_columns(reader: "BlockReader", pattern: Pattern) -> Columns | None:
+def _checked_columns(reader: BlockActivations, pattern: Pattern) -> Columns | None:
     """Choose the rows to check: a spread from first to last, or None for all of a stored
     pattern.
     """

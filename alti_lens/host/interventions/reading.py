@@ -17,8 +17,8 @@ from ...errors import AltiError
 from ...trace import FrozenNorm, Stream
 from ...trace.graph import ROLES, Reading
 from ..adapters import Host
-from ..capture import checks
 from ..capture.norms import freeze
+from ..rounding import tolerance_of
 from ..structure import norms, weights
 from ..structure.wiring import StackWiring
 
@@ -126,7 +126,7 @@ class Layer:
         for projection, output in zip(self.projections, shown, strict=False):
             real = projection.of(output.detach(), stream.shape[:2])[:, -1:].float()
             made = projection.made_from(last.expand(-1, real.shape[2], -1, -1))
-            if (made - real).norm() > 10 * checks.tolerance(self.host.weight) * real.norm():
+            if (made - real).norm() > 10 * tolerance_of(self.host.weight) * real.norm():
                 return False
         return True
 

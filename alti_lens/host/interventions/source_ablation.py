@@ -26,6 +26,7 @@ from ..capture.attention import SOFTMAX
 from ..intercept import operators
 from ..intercept.hooks import intercept
 from ..intercept.stopping import EarlyStop
+from ..rounding import tolerance_of
 from . import outputs
 
 Cached = dict[str, Any]  # the cache first
@@ -201,7 +202,7 @@ def _agree(
 ) -> bool:
     again = centre(logits[None].to(expected))
     # Two passes round differently in every layer, so one step's tolerance is too little.
-    tolerance = 5 * checks.tolerance(logits, host.weight)
+    tolerance = 5 * tolerance_of(logits, host.weight)
     return bool(checks.excess(again, expected, tolerance, checks.size(expected)).max() <= 0)
 
 

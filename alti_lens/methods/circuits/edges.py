@@ -10,9 +10,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ...equations import circuits
-from ...host.capture.checks import tolerance
 from ...host.interventions.edges import Recorded, SplitModel
 from ...host.linear.secants import Secants
+from ...host.rounding import tolerance_of
 from ...request import readings as trials
 from ...request.questions import Question
 from ...request.request import Request
@@ -59,7 +59,7 @@ def secants(pairs: Pairs) -> Effects:
     slope, gaps = trials.secant(pairs.values, clean.activation, corrupted.activation)
     effects = _Change(model, clean, corrupted).effects(clean, corrupted, slope, gaps)
     circuits.check_cuts(
-        model.graph, effects.scores, effects.gaps, tolerance(pairs.request.host.weight)
+        model.graph, effects.scores, effects.gaps, tolerance_of(pairs.request.host.weight)
     )
     return effects
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ...equations.circuits import without_dead_ends
 from ...errors import AltiError
-from ...host.capture.checks import tolerance
 from ...host.interventions.reading import refusal
+from ...host.rounding import tolerance_of
 from ...results.circuit import Circuit
 from ...text import inputs
 from ...trace.graph import Graph, head_name
@@ -43,7 +43,7 @@ def values_with(task: Task, circuits: list[Kept], ablate: str) -> Float[Tensor, 
     for group, batch in task.batches("testing"):
         test = Ablation.by_counterfactual(batch) if mean is None else Ablation(batch, *mean)
         whole, empty = test.value(graph.edges), test.value(torch.zeros_like(graph.edges))
-        allowed = 20 * tolerance(task.request.host.weight) * (1 + test.whole.abs() + empty.abs())
+        allowed = 20 * tolerance_of(task.request.host.weight) * (1 + test.whole.abs() + empty.abs())
         if not ((whole - test.whole).abs() <= allowed).all():
             raise refusal(
                 task.request.host, "with every edge kept, it does not give its own output"

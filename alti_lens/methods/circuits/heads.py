@@ -14,8 +14,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ...errors import AltiError
-from ...host.capture.checks import tolerance
 from ...host.linear.secants import Secants
+from ...host.rounding import tolerance_of
 from ...request.memory import Kept
 from ...request.questions import Question
 from ...request.readings import comparable_objective, path_points, read, secant, values
@@ -128,7 +128,7 @@ def secants(request: Request, contrasts: Sequence[Contrast]) -> list[Circuit]:
             for site, g in zip(live, slopes, strict=True)
         )
         tokens = stream.sum(-1)
-        allowed = 5 * tolerance(request.host.weight) * (1 + tokens.abs().sum(1))
+        allowed = 5 * tolerance_of(request.host.weight) * (1 + tokens.abs().sum(1))
         if not ((tokens.sum(1) - gaps.cpu()).abs() <= allowed).all():
             raise AltiError("This model has a step without a secant. Leave that method out.")
         heads = torch.zeros(

@@ -12,9 +12,9 @@ from torch import Tensor
 from ...equations import value_support as by_values
 from ...errors import AltiError
 from ...host.adapters import Host
-from ...host.capture.checks import tolerance
 from ...host.interventions import outputs
 from ...host.linear.frozen import Frozen
+from ...host.rounding import tolerance_of
 from ...request import readings
 from ...request.questions import Question
 from ...request.request import Request, in_order
@@ -163,7 +163,7 @@ def _check(request: Request, scores: Tensor, linear: Tensor, mode: Frozen) -> No
     constants = torch.stack([torch.zeros((), dtype=torch.float32, device="cpu"), *mode.constants])
     size = scores.abs().sum() + constants.abs().sum() + linear.abs().sum()
     error = (scores.sum() + constants.sum() - linear.sum()).abs()
-    if not error <= 5 * tolerance(request.host.weight) * size:
+    if not error <= 5 * tolerance_of(request.host.weight) * size:
         raise AltiError(
             f"The scores and biases miss the objective by {error:.3g}, so the model has a step "
             "that could not be held linear. Use alti-logit, or integrated-gradients-signed."
