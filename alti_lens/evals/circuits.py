@@ -4,8 +4,6 @@ import time
 from dataclasses import replace
 from typing import Any
 
-import numpy
-
 from ..api.circuit import METHODS, circuit
 from ..api.evaluate_circuit import evaluate_circuit
 from ..errors import AltiError
@@ -73,10 +71,7 @@ def circuits(
             test = evaluate_circuit(model, graph, odd.clean, odd.corrupted, **how)
             test = replace(test, fractions=MIB_FRACTIONS, faithfulness=test.faithfulness.flip(0))
             found: Any = {"log_area": test.log_area, "cmd": test.cmd, "seconds": seconds}
-            estimates = {
-                measure: statistics.Estimate(value, numpy.empty(0))
-                for measure, value in found.items()
-            }
+            estimates = {measure: statistics.Estimate(value) for measure, value in found.items()}
             table.append(
                 score_row(
                     name, task, estimates, len(odd.clean), {}, curve=test.faithfulness.tolist()

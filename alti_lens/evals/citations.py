@@ -171,7 +171,7 @@ def _ranking(request: Request, kind: str, made: Callable, methods: dict[str, Any
                 "share": statistics.bootstrap(
                     lambda a, b: a.sum() / b.sum(), lost[name], best, seed=kind
                 ),
-                "rank": statistics.mean(ranks[name], kind),
+                "rank": statistics.mean(ranks[name]),
             },
             len(best),
             skipped,

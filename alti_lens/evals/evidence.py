@@ -106,7 +106,7 @@ def evidence(
         )
         estimated = []
         for subset, ranks in ranking.judged(form, name, method, subsets(bos), judge, 256, progress):
-            estimates = {_MEASURE: statistics.mean(ranks, subset.name)}
+            estimates = {_MEASURE: statistics.mean(ranks)}
             is_ioi = subset.name == _IOI_FILE
             table.append(
                 score_row(

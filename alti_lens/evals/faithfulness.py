@@ -85,8 +85,7 @@ def faithfulness(
         for subset, values in ranking.judged(request, name, method, subsets, judge, 128, progress):
             drops = numpy.reshape(values, (-1, 2, len(PERCENTS)))
             estimates = {
-                m: statistics.mean(u, subset.name)
-                for m, u in zip(_MEASURES, areas(drops), strict=True)
+                m: statistics.mean(u) for m, u in zip(_MEASURES, areas(drops), strict=True)
             }
             published = _PUBLISHED.get(name, ()) if subset.name in public and request.paper else ()
             table.append(

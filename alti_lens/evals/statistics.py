@@ -1,4 +1,8 @@
-"""Scores with percentile-bootstrap intervals."""
+"""Scores with 95% intervals.
+
+A mean has the same interval as in every result, from its standard error. Any other statistic has no
+such formula, and gets a percentile bootstrap.
+"""
 
 import math
 import zlib
@@ -7,7 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy
+import torch
 from numpy.typing import ArrayLike, NDArray
+
+from ..results.intervals import RunningMean
 
 Array = NDArray[Any]
 _RESAMPLES = 1000
@@ -16,37 +23,50 @@ _RESAMPLES = 1000
 @dataclass(frozen=True)
 class Estimate:
     value: float
-    resampled: Array
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        defined = self.resampled[numpy.isfinite(self.resampled)]
-        low, high = numpy.percentile(defined, [2.5, 97.5]) if len(defined) else (math.nan,) * 2
-        return float(low), float(high)
+    interval: tuple[float, float] = (math.nan, math.nan)
 
 
 def bootstrap(statistic: Callable[..., Any], *columns: ArrayLike, seed: str = "") -> Estimate:
-    """Estimate a statistic with its interval.
-
-    Rows are drawn alike for one `seed`, so that methods meet the same resamples.
-    """
+    """Estimate a statistic of some rows. With one `seed`, methods meet the same resamples."""
     arrays = [numpy.asarray(column) for column in columns]
-    if not (count := len(arrays[0])):
-        return Estimate(math.nan, numpy.full(_RESAMPLES, math.nan))
+    count = len(arrays[0])
+    if not count:
+        return Estimate(math.nan)
     generator = numpy.random.default_rng(zlib.crc32(seed.encode()))
     draws = (generator.integers(count, size=count) for _ in range(_RESAMPLES))
-    resampled = [statistic(*(array[draw] for array in arrays)) for draw in draws]
-    return Estimate(float(statistic(*arrays)), numpy.array(resampled, float))
+    resampled = numpy.array(
+        [statistic(*(array[draw] for array in arrays)) for draw in draws], float
+    )
+    value, defined = float(statistic(*arrays)), resampled[numpy.isfinite(resampled)]
+    if not len(defined):
+        return Estimate(value)
+    low, high = numpy.percentile(defined, [2.5, 97.5])
+    return Estimate(value, (float(low), float(high)))
 
 
-def mean(values: ArrayLike, seed: str = "") -> Estimate:
-    return bootstrap(numpy.mean, values, seed=seed)
+def mean(values: ArrayLike) -> Estimate:
+    """Estimate the mean of some rows. A single row has no interval."""
+    rows = numpy.array(values, float)
+    if not len(rows):
+        return Estimate(math.nan)
+    error = RunningMean().add(torch.from_numpy(rows)).error
+    return _around(float(rows.mean()), math.nan if error is None else float(error))
 
 
-def average(estimates: Sequence[Estimate]) -> Estimate:
-    """Average estimates. Each subset counts the same, whatever its size."""
-    value = float(numpy.mean([e.value for e in estimates]))
-    return Estimate(value, numpy.mean([e.resampled for e in estimates], 0))
+def average(estimates: Sequence[Estimate], same_rows: bool = False) -> Estimate:
+    """Average some estimates, each with the same weight.
+
+    Estimates from different rows have independent errors, which partly cancel. Those from the
+    `same_rows` do not.
+    """
+    errors = [(estimate.interval[1] - estimate.interval[0]) / 2 for estimate in estimates]
+    value = float(numpy.mean([estimate.value for estimate in estimates]))
+    error = sum(errors) if same_rows else math.hypot(*errors)
+    return _around(value, error / len(estimates))
+
+
+def _around(value: float, error: float) -> Estimate:
+    return Estimate(value, (value - error, value + error))
 
 
 def ranks(values: ArrayLike) -> Array:

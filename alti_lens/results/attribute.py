@@ -8,6 +8,7 @@ from torch import Tensor
 from ..views.panels import Heading, Panel, Strip
 from .base import Scored, axes, quoted
 from .grouping import Grouping, Spans, after_first
+from .objectives import Explains, objective_name
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -23,9 +24,13 @@ class Attribution(Scored):
     method: str
     answer: str | None = None  # What is explained, for a method that needs an answer.
     incorrect: str | None = None
+    at: str | None = None  # Where the objective was read, if not at the logits.
+    metric: str | None = None  # "logprob", or "function" for a direction or your own.
     # For frozen-linear: the objective, and the part of it that comes from no token.
     logit: Float[Tensor, ""] | None = None
     bias: Float[Tensor, ""] | None = None
+    # For an answer of several tokens: the summed scores of its own earlier tokens.
+    from_answer: Float[Tensor, ""] | None = None
 
     _KIND = "attribution"
     _VIEWS = ("tokens",)
@@ -71,6 +76,12 @@ class Attribution(Scored):
         bias = None if self.bias is None else self.bias + self.scores[0]
         rest = after_first(self._tokens)
         return self._derive("without_bos", scores=self.scores[1:].clone(), bias=bias, _tokens=rest)
+
+    @property
+    def _explains(self) -> Explains | None:
+        if self.answer is None:
+            return None
+        return Explains(objective_name(self.metric, self.incorrect is not None), self.at)
 
     def _heading(self) -> Heading:
         name, score = self._leader(self.scores)

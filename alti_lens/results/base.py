@@ -19,6 +19,7 @@ from ..views.panels import Heading, Link, Panel, Picture, Strip
 from .combining import combine
 from .edits import ByHook
 from .info import Info
+from .objectives import Explains
 from .shown import Shown
 
 R = TypeVar("R", bound="Result")
@@ -180,6 +181,11 @@ class Result(Shown):
         """Choose a colour scale for values by token. `own` is the explained one."""
         aside = self._tokens.sinks + ([] if own is None else [own])
         return Scale.beside(values, signed or self._is_difference, aside, square)
+
+    @property
+    def _explains(self) -> Explains | None:
+        """The objective. None if the result has none, or if its file did not record it."""
+        return None
 
     @property
     def _is_difference(self) -> bool:

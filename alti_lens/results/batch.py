@@ -12,7 +12,7 @@ from ..views import text
 from ..views.panels import Bars, Picture
 from ..views.scenes import Scene
 from .base import Result, Scored, Shares
-from .combining import aligned, combine, warn_of_unlike
+from .combining import aligned, check_alike, combine
 from .grouping import Spans
 from .intervals import RunningMean, with_bounds
 from .shown import Shown
@@ -127,7 +127,7 @@ class Batch(Shown, Sequence[T]):
         results = [result for result in self if isinstance(result, Result)]
         if name is not None:
             if results:
-                warn_of_unlike(results, "mean")
+                check_alike(results, "mean")
             return self.stack(name).mean(0)
         if len(results) != len(self):
             raise AltiError("This batch holds batches. Take the mean of each, or name a field.")

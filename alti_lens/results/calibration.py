@@ -10,7 +10,7 @@ import torch
 from ..errors import AltiError
 from .base import Result
 from .cite import Citations
-from .combining import warn_of_unlike
+from .combining import check_alike
 from .plus import PlusResult
 
 
@@ -59,7 +59,7 @@ def calibrate(
             "cite, or numbers."
         )
     if scored := [r for r in results if isinstance(r, Result)]:
-        warn_of_unlike(scored, "threshold")
+        check_alike(scored, "threshold")
     labels = [x for line in labels for x in (line if isinstance(line, list | tuple) else [line])]
     cited = [r for r in results if isinstance(r, Citations)]
     if cited and len(cited) < len(results):

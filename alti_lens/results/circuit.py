@@ -18,6 +18,7 @@ from ..views.colours import Scale
 from ..views.panels import Diagram, Heading, Heatmap, Line, Panel, head_map, numbered
 from .base import Result, axes
 from .intervals import with_bounds
+from .objectives import Explains
 
 _DRAWN, _MOST_DRAWN = 40, 300  # Edges in a still picture, and at most on a page.
 
@@ -50,6 +51,7 @@ class Circuit(Result):
     neurons: Float[Tensor, "layer neuron"] | None = None
     method: str
     objective: str
+    at: str | None = None  # Where the objective was read, if not at the logits.
     n_rows: int
     _shape: tuple[Any, ...]  # The fields of its `Graph`.
     _d_model: int
@@ -290,6 +292,10 @@ class Circuit(Result):
             up=(-1.5, graph.layers + 0.5, [(k, str(k)) for k in range(graph.layers)]),
             axes=("layer", "head"),
         )
+
+    @property
+    def _explains(self) -> Explains:
+        return Explains(self.objective, self.at)
 
     def _heading(self) -> Heading:
         (best,) = self.top(1)

@@ -11,6 +11,7 @@ from ..equations.circuits import area
 from ..views.panels import Diagram, Heading, Line, Panel
 from .base import Result, axes
 from .intervals import with_bounds
+from .objectives import Explains
 
 MIB_FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
@@ -32,6 +33,7 @@ class CircuitTest(Result):
     n_edges: tuple[int, ...]  # Without those of a head or MLP that no edge reaches.
     ablate: str
     objective: str
+    at: str | None = None  # Where the objective was read, if not at the logits.
     n_rows: int
     _prompt: str
     _signed: Float[Tensor, " size"] | None = None  # The faithfulness by signed score.
@@ -100,6 +102,10 @@ class CircuitTest(Result):
 
     def _axis_names(self, axis: str) -> list[Any] | None:
         return list(self.fractions)
+
+    @property
+    def _explains(self) -> Explains:
+        return Explains(self.objective, self.at)
 
     def _heading(self) -> Heading:
         sizes = sorted(zip(self.n_edges, self.faithfulness.tolist(), strict=True))

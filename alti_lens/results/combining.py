@@ -25,15 +25,20 @@ _SETTINGS = (
 )
 
 
-def warn_of_unlike(results: Sequence[Any], how: str) -> None:
+def check_alike(results: Sequence[Any], how: str) -> None:
+    """Refuse results of different objectives, and warn of other settings that differ."""
+    objectives = list(dict.fromkeys(filter(None, (result._explains for result in results))))
+    if len(objectives) > 1:
+        raise AltiError(
+            f"A {how} needs results of one objective, but one explains {objectives[0]} and another "
+            f"{objectives[1]}. Explain them alike, or combine their `scores` yourself."
+        )
+
     def settings(result: Any) -> dict[str, Any]:
         return {name: getattr(result.info, name) for name in _SETTINGS} | {
             "BOS": result.info.bos_token or "none",
             "BOS taken out": "without_bos" in result.info.derived,
             "method": getattr(result, "method", None),
-            "place": getattr(result, "at", None) or "the logits",
-            "metric": getattr(result, "metric", None) or "the logit",
-            "contrast": getattr(result, "incorrect", None) is not None,
         }
 
     each = [settings(result) for result in results]
@@ -69,7 +74,7 @@ def aligned(results: Sequence[Any], how: str) -> Sequence[Any]:
         raise AltiError(f"A {how} needs results of one kind, not {kinds[0]} and {kinds[1]}.")
     if how == "difference":
         _require_one_first_token(results)
-    warn_of_unlike(results, how)
+    check_alike(results, how)
     places = [result._tokens.names for result in results]
     lengths = {len(result._tokens) for result in results}
     if not any(places) or (len(lengths) == 1 and all(p == places[0] for p in places)):
@@ -110,6 +115,9 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
                     f"{' and '.join(map(str, sorted(shapes)[:2]))}. {remedy}."
                 )
             changes[field.name] = operation(values)
+        elif field.name in ("from_answer", "_constants") and any(u is not None for u in values):
+            like = next(u for u in values if u is not None)  # A result without the term has zero.
+            changes[field.name] = operation([0 * like if u is None else u for u in values])
         elif field.name == "probability":
             changes[field.name] = None
         elif field.name == "edits":

@@ -13,6 +13,8 @@ from ..views.colours import Scale
 from ..views.panels import Heading, Heatmap, Link, Panel, Scatter, head_map
 from .base import Result, axes
 from .grouping import head_labels
+from .intervals import RunningMean
+from .objectives import Explains
 
 Unit = Literal["heads", "tokens"]
 
@@ -29,7 +31,9 @@ class Comparison(Result):
     methods: tuple[str, ...]
     head_scores: Float[Tensor, "method layer head"]
     token_scores: Float[Tensor, "method src"]
-    # What those are the means of.
+    objective: str | None = None  # None in a file from before format 4.
+    at: str | None = None  # Where the objective was read, if not at the logits.
+    # What the scores are the means of.
     _head_rows: Float[Tensor, "method row layer head"] | None = None
     _token_rows: Float[Tensor, "method row src"] | None = None
 
@@ -71,7 +75,7 @@ class Comparison(Result):
         return pandas.DataFrame(scores.T.numpy(), index, self.methods).dropna(axis=1, how="all")
 
     def intervals(self, unit: Unit = "heads") -> Any:
-        """Give 95% intervals of `table`, from a bootstrap over the prompts.
+        """Give 95% intervals of `table`, which holds means over the prompts.
 
         Args:
             unit: "heads" or "tokens".
@@ -92,23 +96,12 @@ class Comparison(Result):
             self.table(unit).index,
             self._head_rows if unit == "heads" else self._token_rows,
         )
-        if rows is None or (count := rows.shape[1]) < 2:
+        running = (
+            RunningMean() if rows is None else RunningMean().add(rows.flatten(2).transpose(0, 1))
+        )
+        if running.error is None:
             raise AltiError("An interval needs the scores of several prompts. Give compare a list.")
-        draws = torch.randint(
-            count, (1000, count), generator=torch.Generator().manual_seed(0), device="cpu"
-        )
-        weights = (
-            torch.zeros(draws.shape, dtype=torch.float32, device="cpu").scatter_add_(
-                1, draws, torch.ones(draws.shape, dtype=torch.float32, device="cpu")
-            )
-            / count
-        )
-        bounds = torch.stack(
-            [
-                (weights @ u).quantile(torch.tensor([0.025, 0.975], device="cpu"), 0)
-                for u in rows.flatten(2)
-            ]
-        )
+        bounds = torch.stack([running.mean - running.error, running.mean + running.error], 1)
         columns = pandas.MultiIndex.from_product([self.methods, ("low", "high")])
         return pandas.DataFrame(bounds.flatten(0, 1).T.numpy(), index, columns).dropna(
             axis=1, how="all"
@@ -202,6 +195,10 @@ class Comparison(Result):
             _head_rows=None if self._head_rows is None else extended(self._head_rows, None, ""),
             _token_rows=None if self._token_rows is None else extended(self._token_rows, None, ""),
         )
+
+    @property
+    def _explains(self) -> Explains | None:
+        return None if self.objective is None else Explains(self.objective, self.at)
 
     def _axis_names(self, axis: str) -> list[Any] | None:
         return list(self.methods) if axis == "method" else None

@@ -37,8 +37,14 @@ class RunningMean:
             return None
         freedom = self.count - 1
         variance = (self._squares - self._sum.square() / self.count).clamp_min(0) / freedom
-        t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.37 / freedom + 3.2 / freedom**2
-        return (t * (variance / self.count).sqrt()).float()
+        return (students_t(freedom) * (variance / self.count).sqrt()).float()
+
+
+def students_t(freedom: int) -> float:
+    """Return how many standard errors a 95% interval reaches to each side of a mean."""
+    if freedom <= len(_T):
+        return _T[freedom - 1]
+    return 1.96 + 2.37 / freedom + 3.2 / freedom**2
 
 
 def with_bounds(frame: Any, error: Tensor | None) -> Any:

@@ -12,6 +12,7 @@ from ..views import text
 from ..views.panels import Bars, Heading, Heatmap, Link, Panel, Strip, head_map, numbered
 from .base import SINK_NOTE, Scored, axes, quoted
 from .grouping import REST, Grouping, Spans, after_first, head_labels, top_heads
+from .objectives import Explains, objective_name
 
 Scalar = Float[Tensor, ""]
 
@@ -45,9 +46,13 @@ class LogitResult(Scored):
     at: str | None = None  # where the objective was read, if not at the logits
     metric: str | None = None  # "logprob", or "function" for a direction or your own
     probability: Scalar | None = None  # of a class, or of what the model itself predicted
+    # For an answer of several tokens: what its own earlier tokens add. It is a part of `bias`.
+    from_answer: Scalar | None = None
 
     _sink: Scalar | None = None
-    _constants: Float[Tensor, "layer head"] | None = None  # of the values; a part of `bias`
+    # What each head passes on from no input token: its values' bias, and what it reads from the
+    # answer's own tokens. It is a part of `bias`.
+    _constants: Float[Tensor, "layer head"] | None = None
 
     _ALIGNED = ("n_source",)
     _KIND = "alti_logit"
@@ -207,14 +212,17 @@ class LogitResult(Scored):
             n_source=max(0, self.n_source - 1),
         )
 
+    @property
+    def _explains(self) -> Explains:
+        return Explains(objective_name(self.metric, self.incorrect is not None), self.at)
+
     def _heading(self) -> Heading:
         subject = quoted(self.answer) + (
             f" over {quoted(self.incorrect)}" if self.incorrect else ""
         )
-        unit = "logit difference" if self.incorrect else "logit"
-        if self.metric:
-            unit = "log-probability" if self.metric == "logprob" else "value"
-            subject = self.answer if self.metric == "function" else subject
+        unit = self._explains.objective
+        if self.metric == "function":
+            subject, unit = self.answer, "value"
         place = f" at {self.at}" if self.at else ""
         name, score = self._leader(self.scores)
         cap = " before the soft cap" if self.soft_cap else ""
@@ -238,7 +246,11 @@ class LogitResult(Scored):
         terms = {"tokens": self.scores.sum(), "MLPs": self.mlp.sum()}
         terms |= {f"your edit at {text.visible(name)}": part for name, part in self.edits.items()}
         terms |= {} if self._sink is None else {"sink": self.sink}
-        terms |= {"biases": self.bias - sum(self.edits.values()) - self.sink, "= all": self.logit}
+        biases = self.bias - sum(self.edits.values()) - self.sink
+        if self.from_answer is not None:
+            terms["the answer's earlier tokens"] = self.from_answer
+            biases = biases - self.from_answer
+        terms |= {"biases": biases, "= all": self.logit}
         notes = [] if self._sink is None else [SINK_NOTE]
         note = " ".join([*notes, "Biases are constants that belong to no token.", self._advice()])
         mlps = [f"MLP{layer}" for layer in range(len(self.mlp))]

@@ -9,7 +9,7 @@ import torch
 from . import edits
 
 _BY_TOKEN = ("scores", "by_layer", "direct")
-_OTHERS = ("mlp", "patched", "embed", "bias", "logit", "_sink", "_constants")
+_OTHERS = ("mlp", "patched", "embed", "bias", "logit", "_sink", "_constants", "from_answer")
 
 
 def added(results: Sequence[Any], *, side_by_side: bool = False, **changes: Any) -> Any:

@@ -8,9 +8,11 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from tiny import close, total
 
 import alti_lens as al
+from alti_lens.evals import statistics
 from alti_lens.results import storage
 
 MODEL = tiny.HOSTS[0]("gpt2")
@@ -61,7 +63,6 @@ def test_other_names_are_refused():
         (lambda: al.alti_logit(MODEL, TOKENS, 5, 6, measure="l2_norm"), "measure"),
         (lambda: al.alti_logit(MODEL, TOKENS, 5, 6, invariant=False), "invariant"),
         (lambda: al.alti_logit(tiny.randomise(tiny.HOSTS[0]("gpt2"), 1), TOKENS, 5, 6), "weights"),
-        (lambda: al.alti_logit(MODEL, TOKENS, 5), "contrast"),
     ],
 )
 def test_unlike_results_are_warned_of(other, word):
@@ -69,6 +70,36 @@ def test_unlike_results_are_warned_of(other, word):
     for combine in (pair.mean, lambda: pair.mean("mlp"), lambda: pair[0] - pair[1]):
         with pytest.warns(al.AltiWarning, match=word):
             combine()
+
+
+@pytest.mark.parametrize(
+    ("answers", "options", "word"),
+    [
+        ((5,), {}, "a logit\\."),
+        ((5,), {"metric": "logprob"}, "a log-probability"),
+        ((5, 6), {"at": "blocks.1.hook_resid_post"}, "at blocks.1"),
+    ],
+)
+def test_results_of_different_objectives_do_not_combine(answers, options, word):
+    other = al.alti_logit(MODEL, TOKENS, *answers, **options)
+    pair = al.Batch([al.alti_logit(MODEL, TOKENS, 5, 6), other])
+    for combine in (pair.mean, lambda: pair.mean("mlp"), lambda: pair[0] - pair[1]):
+        with pytest.raises(al.AltiError, match=f"one objective.*{word}"):
+            combine()
+
+
+def test_the_same_rows_have_the_same_interval_everywhere():
+    rows = [tiny.ids(len(TOKENS), seed) for seed in range(5)]
+    batch = al.alti_logit(MODEL, rows, 5, 6)
+    values = batch.stack("heads")[:, 0, 0].numpy()
+    expected = stats.t.interval(0.95, 4, values.mean(), stats.sem(values))
+    compared = al.compare(MODEL, rows, None, 5, 6, methods="alti_logit").intervals()
+    for found in (
+        batch.intervals("heads").loc[0, ["low", "high"]],
+        compared.alti_logit.iloc[0],
+        statistics.mean(values).interval,
+    ):
+        assert list(found) == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_span_takes_any_kind_of_whole_number():

@@ -50,8 +50,8 @@ def attribution(request: Request, sentences: Sequence[Sentence], progress: bool)
                     ranks.append(statistics.reciprocal_rank(values, marked))
                     shares.append(values[marked].sum() / (abs(values).sum() or 1))
                 estimates = {
-                    "reciprocal_rank": statistics.mean(ranks, name),
-                    "share": statistics.mean(shares, name),
+                    "reciprocal_rank": statistics.mean(ranks),
+                    "share": statistics.mean(shares),
                 }
                 about["explainer"] = explainer
                 rows.append(score_row("attribution", name, estimates, len(ranks), skipped, **about))

@@ -90,7 +90,11 @@ def evaluate(
                     [run[seed][key].estimate for run in runs] for seed in range(len(runs[0]))
                 ]
                 known = ([estimate for estimate in of_seed if estimate] for of_seed in by_seed)
-                seeds = [statistics.average(estimates) for estimates in known if estimates]
+                seeds = [
+                    statistics.average(estimates, same_rows=True)
+                    for estimates in known
+                    if estimates
+                ]
                 measure = "accuracy" if "pair" in key[0] else "matthews"
                 estimates = {measure: statistics.average(seeds) if seeds else statistics.mean([])}
                 skipped = Counter({} if seeds else {"the probed feature never varies": cell.n})
@@ -160,7 +164,7 @@ class _Learner:
                         ("absolute-pair", (good > 0) & (bad <= 0)),
                         ("gradient-pair", good > bad),
                     ):
-                        cells[method, contrast] = _Cell(statistics.mean(right, name), len(own))
+                        cells[method, contrast] = _Cell(statistics.mean(right), len(own))
         if "probing" in methods:
             for field in CONTRASTS:
                 # CoLA marks no features, so there the probe learns from the tested environment.

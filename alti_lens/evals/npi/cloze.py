@@ -77,7 +77,7 @@ def cloze(model: LanguageModel, pairs: Sequence[MinimalPair], progress: bool) ->
     for name, contrast in sorted(cells, key=lambda key: (key[0], CONTRASTS.index(key[1]))):
         right = [margin > 0 for margin in cells[name, contrast] if not isinstance(margin, str)]
         skipped = Counter(margin for margin in cells[name, contrast] if isinstance(margin, str))
-        estimates = {"accuracy": statistics.mean(right, name)}
+        estimates = {"accuracy": statistics.mean(right)}
         rows.append(score_row("cloze", name, estimates, len(right), skipped, contrast=contrast))
     return rows
 
