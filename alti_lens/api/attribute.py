@@ -111,7 +111,7 @@ def attribute(
     rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
     request.require_one_row_under_hooks(len(rows), "Baselines run rows one by one")
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
-    given["metric"] = metrics.resolve(request, direction, metric, at, len(rows))
+    request, given["metric"] = metrics.resolve(request, direction, metric, at, len(rows))
     lines = questions.per_row(rows, single, **given, target=target, prefix=prefix)
     asked = [_ask(request, method, line | {"language": target_language}) for line in lines]
 

@@ -85,7 +85,7 @@ def circuit(
         raise AltiError('edges= is for method="activation-patching". The others score all edges.')
     request = Request(adapt(model, tokenizer), batch_tokens=batch_tokens, progress=progress)
     request.vocabulary.choose(None, chat_options)
-    asked, twins = pairs.ask(
+    request, asked, twins = pairs.ask(
         request,
         clean,
         corrupted,

@@ -104,7 +104,7 @@ def compare(
     if corrupted is None and set(methods) & set(_PATCHING):
         raise AltiError("Patching needs a corrupted prompt of the same length. Give corrupted=.")
 
-    asked, twins = pairs.ask(
+    request, asked, twins = pairs.ask(
         request,
         clean,
         corrupted,

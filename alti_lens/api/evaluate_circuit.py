@@ -79,7 +79,7 @@ def evaluate_circuit(
     ablate = check_choice("ablate", ablate, ("counterfactual", "mean", "zero"))  # type: ignore[assignment]
     request = Request(adapt(model, tokenizer), batch_tokens=batch_tokens, progress=progress)
     request.vocabulary.choose(None, chat_options)
-    asked, twins = pairs.ask(
+    request, asked, twins = pairs.ask(
         request,
         clean,
         corrupted,

@@ -106,7 +106,7 @@ def alti_logit(
     if request.host.task.embeds or (request.host.task.picks_positions and pos == -1):
         request.require_one_row_under_hooks(len(rows), "This model's rows first run one at a time")
     given = questions.answers(answer_tokens, incorrect_tokens, pos)
-    metric = metrics.resolve(request, direction, metric, at, len(rows))
+    request, metric = metrics.resolve(request, direction, metric, at, len(rows))
     lines = questions.per_row(rows, single, **given, metric=metric, target=target, prefix=prefix)
     asked = [questions.ask(request, **line, language=target_language) for line in lines]
     results = explain(request, asked)

@@ -11,8 +11,10 @@ from ..trace import Metric
 from .request import Request
 
 
-def resolve(request: Request, direction: Any, metric: Any, at: str | None, rows: int) -> Any:
-    """Set the call's place, and give the metric: one for all rows, or a list."""
+def resolve(
+    request: Request, direction: Any, metric: Any, at: str | None, rows: int
+) -> tuple[Request, Any]:
+    """Return the request with its place, and the metric: one for all rows, or a list."""
     if direction is not None and metric is not None:
         raise AltiError("direction=v is short for metric=lambda x: x @ v. Give one of them.")
     if direction is not None:
@@ -34,10 +36,10 @@ def resolve(request: Request, direction: Any, metric: Any, at: str | None, rows:
     if at not in (None, "logits", "unembed.hook_out", "hook_unembed"):
         place = request.host.place(at)
         if callable(each[0]):
-            request.place = place
+            request = replace(request, place=place)
         elif place.site:  # Tokens are read at a place by the logit lens.
-            request.place = replace(place, lens=True)
-    return metric
+            request = replace(request, place=replace(place, lens=True))
+    return request, metric
 
 
 def _vectors(direction: Any, rows: int) -> list[Tensor]:

@@ -31,7 +31,7 @@ def ask(
     at: str | None,
     prepend_bos: bool | None,
     attention_mask: Any,
-) -> tuple[list[Question], list[Row]]:
+) -> tuple[Request, list[Question], list[Row]]:
     """Give each clean row's question, and its corrupted twin. The arguments are `al.circuit`'s."""
     answers = questions.answers(answer_tokens, incorrect_tokens, pos)
     rows, _ = request.encode(clean, prepend_bos, attention_mask, what="clean input")
@@ -41,13 +41,14 @@ def ask(
         twins, _ = request.encode(corrupted, prepend_bos, attention_mask, what="corrupted input")
         _refuse_pictures(twins)
         _check_twins(rows, twins)
-    given = answers | {"metric": metrics.resolve(request, direction, metric, at, len(rows))}
+    request, metric = metrics.resolve(request, direction, metric, at, len(rows))
+    given = answers | {"metric": metric}
     asked = [questions.ask(request, **line) for line in questions.per_row(rows, False, **given)]
     if any(question.many or question.wholes or question.second for question in asked):
         raise AltiError("Each prompt must be one text, with one position to explain. Give pos=.")
     if len({question.goal.incorrect is None for question in asked}) > 1:
         raise AltiError("Give an incorrect answer for every prompt, or for none.")
-    return asked, twins
+    return request, asked, twins
 
 
 def other_rows(asked: Sequence[Question]) -> list[Row]:

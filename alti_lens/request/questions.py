@@ -371,6 +371,6 @@ def _token(request: Request, what: str, value: Any, row: Row, pos: int) -> Any:
 def _several(request: Request, name: str, ids: list[int]) -> AltiError:
     whole = "" if request.host.kind == "encoder" else ", or explain each of them with target="
     return AltiError(
-        f"{name} is {len(ids)} tokens, {[label(request, id) for id in ids]}, and a logit belongs to "
-        f"one. Give one token (most words need their leading space){whole}."
+        f"{name} is {len(ids)} tokens, {[label(request, id) for id in ids]}, and a logit belongs "
+        f"to one. Give one token (most words need their leading space){whole}."
     )

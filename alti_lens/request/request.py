@@ -24,7 +24,8 @@ from ..results import Batch
 from ..results.info import Info
 from ..text import inputs
 from ..text.positions import Feed, Padded, Row
-from ..trace import Readout, Step
+from ..text.vocabulary import Vocabulary
+from ..trace import Readout, Stack, Step
 from ..trace.steps import AttentionStep
 from . import memory
 
@@ -33,7 +34,7 @@ Example = dict[str, Row]
 T = TypeVar("T")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Request:
     """A model, and the settings under which one call explains it."""
 
@@ -52,15 +53,26 @@ class Request:
     place: Place | None = None  # Where the objective is read, if not at the logits.
 
     def __post_init__(self) -> None:
-        self.measure = check_choice("measure", self.measure, ("l1", "l2_norm"))  # type: ignore[assignment]
+        object.__setattr__(
+            self, "measure", check_choice("measure", self.measure, ("l1", "l2_norm"))
+        )
         if self.batch_tokens is not None:
             check_count("batch_tokens", self.batch_tokens)
         check_count("steps", self.steps)
-        self.vocabulary = self.host.vocabulary
-        # The stack that a single-stack model's input goes to, and that makes the logits.
-        self.last: Any = self.host.wiring.stacks[-1].name
-        # Hooks and caches index by row and position, so their batches stay as they were given.
-        self.as_given = self.cache is not None or bool(self.host.hooks)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.host.vocabulary
+
+    @property
+    def last(self) -> Stack:
+        """The stack that makes the logits, and that a single-stack model's input goes to."""
+        return self.host.wiring.stacks[-1].name
+
+    @property
+    def as_given(self) -> bool:
+        """Whether the batch must stay as it was given, since hooks and caches index its rows."""
+        return self.cache is not None or bool(self.host.hooks)
 
     @functools.cached_property
     def _info(self) -> Info:

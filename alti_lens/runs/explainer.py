@@ -213,7 +213,7 @@ class Explainer:
         )
         is_shares = settings.method in ("alti", "alti-plus", "l2-norm")
         self.request = request.for_shares() if is_shares else request.for_logits()
-        self.metric = metrics.resolve(self.request, *aim)
+        self.request, self.metric = metrics.resolve(self.request, *aim)
         self.bos = self.request.bos(settings.prepend_bos)
         self.columns = _COMMON | _COLUMNS.get(settings.method, _ATTRIBUTED)
         if settings.method not in _COLUMNS:

@@ -41,8 +41,8 @@ def explain(request: Request, rows: list[Row], wanted: list[Target]) -> list[Plu
 def require_generator(request: Request) -> None:
     if request.host.kind == "encoder":
         raise AltiError(
-            f"{request.host.name} is an encoder, which generates no target. Use al.alti(model, text), "
-            "or al.alti_logit(model, text) for its prediction."
+            f"{request.host.name} is an encoder, which generates no target. Use "
+            "al.alti(model, text), or al.alti_logit(model, text) for its prediction."
         )
 
 
