@@ -6,7 +6,6 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ..errors import check_choice
-from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..methods.alti.shares import explain
 from ..request.request import Request, collect
@@ -66,8 +65,10 @@ def alti(
     torch.Size([12, 6, 6])
     """
     check_choice("keep", keep, ("layers", "rollout"))
-    request = Request(
-        adapt(model, tokenizer),
+    request = Request.of(
+        model,
+        tokenizer,
+        chat_options=chat_options,
         measure=measure,
         paper=paper,
         invariant=invariant,
@@ -75,6 +76,5 @@ def alti(
         batch_tokens=batch_tokens,
         progress=progress,
     )
-    request.vocabulary.choose(None, chat_options)
     rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
     return collect(explain(request, rows, keep == "layers"), single, str_tokens)

@@ -5,18 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import AltiError, check_choice
-from ..host.adapters import adapt
-from ..kernels.reduction import Measure
-from ..methods.tokens.attribution import METHODS, Chosen, best, explain, require_usable
-from ..request import metrics, questions
-from ..request.questions import Goal, Question
+from ..methods import registry
+from ..methods.tokens import attribution
+from ..methods.tokens.attribution import OwnMethod
+from ..request.objective import ObjectiveArguments
 from ..request.request import Request, collect
 from ..results import Attribution, Batch
 from ..text import inputs
 from .logit import Answer
-
-_ROLLOUTS = ("alti", "l2-norm")
 
 
 def attribute(
@@ -25,7 +21,7 @@ def attribute(
     answer_tokens: Answer = None,
     incorrect_tokens: Answer = None,
     *,
-    method: Chosen = "best",
+    method: str | OwnMethod = "best",
     direction: Any = None,
     metric: Any = None,
     at: str | None = None,
@@ -40,8 +36,8 @@ def attribute(
     token_type_ids: Tensor | None = None,
     paper: bool = False,
     tokenizer: Any = None,
-    steps: int = 20,
-    seed: int = 0,
+    steps: int | None = None,
+    seed: int | None = None,
     str_tokens: Sequence[Any] | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
@@ -52,8 +48,8 @@ def attribute(
         model: a TransformerLens or Hugging Face model, such as `al.load` gives.
         input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a 2-D
             tensor, is a batch.
-        answer_tokens: one token or class, as text or id. By default the top prediction.
-        incorrect_tokens: a token or class whose logit is subtracted.
+        answer_tokens: as in `alti_logit`.
+        incorrect_tokens: as in `alti_logit`.
         method: by default "best", which is the one that did best for this kind of model. Or a name
             from docs/evaluation.md, such as alti-logit, erasure or frozen-linear. Or your own
             `function(model, ids, answer_id, incorrect_id)`, which gives a score for each id.
@@ -75,8 +71,8 @@ def attribute(
         paper: use the papers' form: raw weights and logits, the sink left in the first
             token, and no BOS unless you ask for one.
         tokenizer: for a model that does not hold its own.
-        steps: the points on the path of integrated gradients.
-        seed: for the method random.
+        steps: for integrated gradients, the points on their path. By default 20.
+        seed: for the method random. By default 0.
         str_tokens: a label for each input token, for a model without a tokenizer.
         batch_tokens: the most tokens, padding included, in one forward pass.
         progress: show a bar for work that takes a while.
@@ -92,38 +88,31 @@ def attribute(
     >>> keys.scores.shape
     torch.Size([6])
     """
-    method = method if callable(method) else check_choice("method", method, (*METHODS, "best"))
-    measure: Measure = "l2_norm" if method == "l2-norm" else "l1"
-    settings: Any = {
-        "batch_tokens": batch_tokens,
-        "progress": progress,
-        "steps": steps,
-        "seed": seed,
-    }
-    request = Request(adapt(model, tokenizer), measure=measure, paper=paper, **settings)
-    method = best(request.host) if method == "best" else method
-    if method in _ROLLOUTS:
-        request = request.for_shares()
-    elif method in ("alti-logit", "logit", "alti-logit-support", "value-support"):
-        request = request.for_logits()
-    require_usable(request, method)
-    request.vocabulary.choose(source_language, chat_options)
+    if not callable(method) and method != "best":
+        registry.find(method, "tokens")  # A wrong name should not wait for the model.
+    request = Request.of(
+        model,
+        tokenizer,
+        chat_options=chat_options,
+        source_language=source_language,
+        paper=paper,
+        batch_tokens=batch_tokens,
+        progress=progress,
+    )
+    known = attribution.entry(request, method).with_options(steps=steps, seed=seed)
     rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
-    request.require_one_row_under_hooks(len(rows), "Baselines run rows one by one")
-    given = questions.answers(answer_tokens, incorrect_tokens, pos)
-    request, given["metric"] = metrics.resolve(request, direction, metric, at, len(rows))
-    lines = questions.per_row(rows, single, **given, target=target, prefix=prefix)
-    asked = [_ask(request, method, line | {"language": target_language}) for line in lines]
-
-    return collect(explain(request, asked, method), single, str_tokens)
-
-
-def _ask(request: Request, method: Chosen, line: dict[str, Any]) -> Question:
-    row = line["row"]
-    if callable(method) and (line["metric"] or isinstance(line["answer_tokens"], set | frozenset)):
-        raise AltiError("Your own method is given one answer's id. Leave out sets and metrics.")
-    if callable(method) or METHODS[method].needs_answer or line["target"] is not None or row.reply:
-        return questions.ask(request, **line)
-    if request.host.pools(request.place) and line["pos"] != -1:
-        raise AltiError("This model predicts for the whole text. Leave pos out.")
-    return Question(row, [Goal(questions.place(request, row, line["pos"]))])
+    request.require_one_row_under_hooks(len(rows), "Its methods run rows one by one")
+    objective = ObjectiveArguments(
+        answer_tokens=answer_tokens,
+        incorrect_tokens=incorrect_tokens,
+        direction=direction,
+        metric=metric,
+        at=at,
+        pos=pos,
+        target=target,
+        prefix=prefix,
+        target_language=target_language,
+    )
+    request, asked = objective.parse(request, rows, single, known.needs_answer)
+    results = attribution.explain(request, asked, method if callable(method) else known)
+    return collect(results, single, str_tokens)

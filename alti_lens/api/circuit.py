@@ -1,20 +1,19 @@
 """`al.circuit`: score the edges between a decoder's heads and MLPs."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from ..errors import AltiError, check_choice, check_count
-from ..host.adapters import adapt
-from ..methods.circuits import edges as by_edge
+from ..errors import AltiError
+from ..methods import registry
 from ..methods.circuits.task import Task, scored
 from ..request import pairs
+from ..request.objective import ObjectiveArguments
 from ..request.request import Request
 from ..results.circuit import Circuit
 from ..text import inputs
 from .logit import Answer
 
-METHODS = ("secants", "attribution-patching", "eap-ig", "activation-patching", "routes")
+METHODS = tuple(registry.methods("edges"))
 _PATCHED = 20  # How many of the secants' edges are really patched, unless some are chosen.
 
 
@@ -27,7 +26,8 @@ def circuit(
     *,
     method: str = "secants",
     edges: Sequence[Any] | None = None,
-    steps: int = 5,
+    steps: int | None = None,
+    patching: Literal["noising", "denoising"] | None = None,
     spans: Any = None,
     str_tokens: Sequence[Any] | None = None,
     direction: Any = None,
@@ -53,7 +53,9 @@ def circuit(
         method: "secants", whose scores sum to the gap; "attribution-patching"; "eap-ig";
             "activation-patching", which takes a pass for each edge; or ALTI's own "routes".
         edges: for "activation-patching", such as "L7H3->L9H9.q". By default the secants' top 20.
-        steps: for "eap-ig", the points on its path.
+        steps: for "eap-ig", the points on its path. By default 5.
+        patching: for attribution and activation patching. "noising", the default, corrupts one
+            activation of the clean run. "denoising" restores one in the corrupted run.
         spans: for `by_position`, as in `compare`.
         str_tokens: a label for each clean token, for a model without a tokenizer.
         direction: as in `alti_logit`.
@@ -79,39 +81,35 @@ def circuit(
     >>> graph.upstream("logits")[0].sender
     'L9H9'
     """
-    method = check_choice("method", method, METHODS)
-    check_count("steps", steps)
-    if edges is not None and method != "activation-patching":
+    chosen = registry.find(method, "edges").with_options(steps=steps, patching=patching)
+    if edges is not None and chosen.name != "activation-patching":
         raise AltiError('edges= is for method="activation-patching". The others score all edges.')
-    request = Request(adapt(model, tokenizer), batch_tokens=batch_tokens, progress=progress)
-    request.vocabulary.choose(None, chat_options)
-    request, asked, twins = pairs.ask(
-        request,
-        clean,
-        corrupted,
-        answer_tokens,
-        incorrect_tokens,
-        pos=pos,
+    request = Request.of(
+        model, tokenizer, chat_options=chat_options, batch_tokens=batch_tokens, progress=progress
+    )
+    objective = ObjectiveArguments(
+        answer_tokens=answer_tokens,
+        incorrect_tokens=incorrect_tokens,
         direction=direction,
         metric=metric,
         at=at,
-        prepend_bos=prepend_bos,
-        attention_mask=attention_mask,
+        pos=pos,
     )
-    task = Task.of(request, asked, None if corrupted is None else twins)
-    groups = pairs.groups(request, [question.row for question in task.asked], spans, str_tokens)
-    if method == "activation-patching":
-        chosen = (
-            scored(task, groups, "secants", by_edge.secants).top(_PATCHED)
-            if edges is None
-            else edges
+    with request.without_autocast():
+        request, given = pairs.parse(
+            request,
+            clean,
+            corrupted,
+            objective,
+            prepend_bos=prepend_bos,
+            attention_mask=attention_mask,
+            spans=spans,
+            str_tokens=str_tokens,
         )
-        indices = [*map(task.model.graph.edge, [chosen] if isinstance(chosen, str) else chosen)]
-        return scored(task, groups, method, partial(by_edge.patched, edges=indices))
-    scorers: dict[str, Any] = {
-        "secants": by_edge.secants,
-        "attribution-patching": partial(by_edge.integrated, steps=1),
-        "eap-ig": partial(by_edge.integrated, steps=steps),
-        "routes": by_edge.routes,
-    }
-    return scored(task, groups, method, scorers[method])
+        task = Task.of(request, given, needs_twins=corrupted is None)
+        if chosen.name != "activation-patching":
+            return scored(task, chosen)
+        if edges is None:
+            edges = scored(task, registry.find("secants", "edges")).top(_PATCHED)
+        names = [edges] if isinstance(edges, str) else edges
+        return scored(task, chosen, edges=[*map(task.model.graph.edge, names)])

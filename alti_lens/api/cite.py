@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from ..errors import AltiError, check_count
-from ..host.adapters import adapt
 from ..methods.citations import cases
-from ..methods.citations.scoring import Trials, choose, contrasted, explain
+from ..methods.citations.removal import Trials
+from ..methods.citations.scoring import choose, contrasted, explain
 from ..request import questions
 from ..request.request import Request, collect
 from ..results import Batch, Citations
@@ -64,10 +64,9 @@ def cite(
     'Ann lives in Oslo.'
     """
     check_count("max_new_tokens", max_new_tokens)
-    method = choose(method, trials)
-    request = Request(adapt(model, tokenizer), progress=progress)
+    chosen = choose(method, trials)
+    request = Request.of(model, tokenizer, chat_options=chat_options, progress=progress)
     cases.require_decoder(request)
-    request.vocabulary.choose(None, chat_options)
     items, single = inputs.split(request.vocabulary, input)
     request.require_one_row_under_hooks(len(items), "Rows are cited one at a time")
     lines = questions.per_row(items, single, answer=answer, incorrect=incorrect)
@@ -75,13 +74,13 @@ def cite(
     prepare = partial(cases.prepare, limit=max_new_tokens, prepend_bos=prepend_bos)
     for k in request.one_by_one(range(len(items)), "citing"):
         case = prepare(request, items[k], lines[k]["answer"], each_sources[k])
-        cited = explain(request, case, method, trials)
+        cited = explain(request, case, chosen)
         if (other := lines[k]["incorrect"]) is not None:
             is_replied = inputs.is_chat(items[k]) and items[k][-1]["role"] == "assistant"
             rival = prepare(
                 request, items[k][:-1] if is_replied else items[k], other, each_sources[k]
             )
-            cited = contrasted(cited, explain(request, rival, method, trials))
+            cited = contrasted(cited, explain(request, rival, chosen))
         results.append(cited)
     return collect(results, single)
 

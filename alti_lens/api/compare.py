@@ -1,27 +1,20 @@
 """`al.compare`: ALTI beside direct logit attribution and patching."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from ..errors import AltiError, check_choice, log
-from ..host.adapters import adapt
-from ..methods.alti import logit, routes
-from ..methods.alti import shares as alti
-from ..methods.baselines import BASELINES
-from ..methods.circuits.heads import Circuit, Contrast
-from ..request import pairs, questions, readings
-from ..request.request import Request, in_order
+from ..errors import AltiError, log
+from ..methods import registry
+from ..methods.circuits import comparison
+from ..methods.registry import Method
+from ..request import pairs
+from ..request.objective import ObjectiveArguments
+from ..request.request import Request
 from ..results import Comparison
-from ..results.combining import common_tokens
-from ..results.grouping import zero_first
 from ..text import inputs
 from .logit import Answer
-
-_PATCHING = {name.replace("-", "_"): m.circuit for name, m in BASELINES.items() if m.circuit}
-METHODS = ("alti", "alti_logit", "direct_logit_attribution", *_PATCHING)
 
 
 def compare(
@@ -32,6 +25,7 @@ def compare(
     incorrect_tokens: Answer = None,
     *,
     methods: Sequence[str] | None = None,
+    patching: Literal["noising", "denoising"] | None = None,
     direction: Any = None,
     metric: Any = None,
     at: str | None = None,
@@ -56,7 +50,10 @@ def compare(
         answer_tokens: as in `alti_logit`.
         incorrect_tokens: as in `alti_logit`.
         methods: any of alti, alti_logit, direct_logit_attribution, attribution_patching,
-            activation_patching and secants. By default all that the arguments and model allow.
+            activation_patching and secants. By default all that the arguments and model allow. A
+            method of `attribute` scores only the tokens.
+        patching: for attribution and activation patching. "noising", the default, corrupts one
+            activation of the clean run. "denoising" restores one in the corrupted run.
         direction: as in `alti_logit`.
         metric: as in `alti_logit`.
         at: as in `alti_logit`.
@@ -86,8 +83,10 @@ def compare(
     >>> both.methods
     ('alti', 'alti_logit', 'direct_logit_attribution')
     """
-    request = Request(
-        adapt(model, tokenizer),
+    request = Request.of(
+        model,
+        tokenizer,
+        chat_options=chat_options,
         paper=paper,
         invariant=invariant,
         batch_tokens=batch_tokens,
@@ -95,92 +94,57 @@ def compare(
     )
     if request.host.kind == "encoder-decoder":
         raise AltiError("al.compare is for decoders and encoders. Here, use al.alti_logit.")
-    request.vocabulary.choose(None, chat_options)
-    is_chosen = methods is not None
-    if methods is None:
-        methods = [name for name in METHODS if corrupted is not None or name not in _PATCHING]
-    named = [methods] if isinstance(methods, str) else methods or [""]
-    methods = tuple(dict.fromkeys(check_choice("method", method, METHODS) for method in named))
-    if corrupted is None and set(methods) & set(_PATCHING):
-        raise AltiError("Patching needs a corrupted prompt of the same length. Give corrupted=.")
-
-    request, asked, twins = pairs.ask(
-        request,
-        clean,
-        corrupted,
-        answer_tokens,
-        incorrect_tokens,
-        pos=pos,
+    chosen = _chosen(methods, corrupted is not None, patching)
+    objective = ObjectiveArguments(
+        answer_tokens=answer_tokens,
+        incorrect_tokens=incorrect_tokens,
         direction=direction,
         metric=metric,
         at=at,
-        prepend_bos=prepend_bos,
-        attention_mask=attention_mask,
+        pos=pos,
     )
-    rows = [question.row for question in asked]
-    groups = pairs.groups(request, rows, spans, str_tokens)
-
-    explained: list[logit.Explained] = []
-    if {"alti_logit", "direct_logit_attribution"} & set(methods):
-        explained = in_order(dict(logit.each(request, asked)))
-        goals = (
-            questions.answered(request, question.goal, one.result.answer_id)
-            for question, one in zip(asked, explained, strict=True)
+    with request.without_autocast():
+        request, given = pairs.parse(
+            request,
+            clean,
+            corrupted,
+            objective,
+            prepend_bos=prepend_bos,
+            attention_mask=attention_mask,
+            spans=spans,
+            str_tokens=str_tokens,
         )
-        asked = [replace(q, goals=[goal]) for q, goal in zip(asked, goals, strict=True)]
-    else:
-        asked = readings.with_answers(request, asked)
-    contrasts = [*map(Contrast, asked, twins, groups)]
-    circuits = {}
-    for method in methods:
-        try:
-            circuits[method] = _circuits(request, method, contrasts, explained)
-        except AltiError as reason:
-            if is_chosen or method != "secants":
-                raise
-            log.info("Secants are left out: %s", reason)
-    heads, tokens = (
-        torch.stack([torch.stack([one[side] for one in rows]) for rows in circuits.values()])
-        for side in (0, 1)
-    )
-    labels = common_tokens([group.tokens for group in groups])
-    info = request.for_logits().about(rows[0])["info"]
+        found = {}
+        for method in chosen:
+            try:
+                found[method.name.replace("-", "_")] = comparison.score(request, given, method)
+            except AltiError as reason:
+                if methods is not None or method.name != "secants":
+                    raise
+                log.info("Secants are left out: %s", reason)
+    heads, tokens = map(torch.stack, zip(*found.values(), strict=True))
     return Comparison(
-        methods=tuple(circuits),
+        methods=tuple(found),
         head_scores=heads.mean(1),
         token_scores=tokens.mean(1),
         _head_rows=heads,
         _token_rows=tokens,
-        _tokens=labels,
-        info=replace(info, bos=info.bos and not labels.names),
+        **pairs.about(request.for_logits(), given),
     )
 
 
-def _circuits(
-    request: Request, method: str, contrasts: list[Contrast], explained: list[logit.Explained]
-) -> list[Circuit]:
-    if method in _PATCHING:
-        return _PATCHING[method](request, contrasts)
-    if method == "alti_logit":
-        found = [(one.result.heads, one.result.scores) for one in explained]
-    elif method == "direct_logit_attribution":
-        found = [(one.by_output, one.result.unrouted) for one in explained]
-    else:
-        found = []
-        # A few rows at a time, since a graph holds every head's whole pattern.
-        for start in range(0, len(contrasts), size := len(contrasts) if request.as_given else 64):
-            asked = [contrast.question for contrast in contrasts[start : start + size]]
-            rows, places = [q.row for q in asked], [q.goal.pos for q in asked]
-            for graph, rollout in zip(
-                routes.explain(request, rows, places, 0),
-                alti.rolled_out(request, rows),
-                strict=True,
-            ):
-                read = slice(None) if request.host.pools(request.place) else [graph.pos]
-                heads = graph.attention[:, :, read].sum(-1).mean(-1)
-                heads[request.attended :] = 0
-                shares = rollout[read].mean(0)
-                found.append((heads, zero_first(shares) if request.has_sink else shares))
-    return [
-        (heads, c.groups.add(tokens)) for (heads, tokens), c in zip(found, contrasts, strict=True)
+def _chosen(names: Sequence[str] | None, has_corrupted: bool, patching: str | None) -> list[Method]:
+    """Return the methods of these names. By default, all that score heads and can run."""
+    if names is None:
+        known = registry.methods("heads").values()
+        names = [m.name for m in known if m.heads and (has_corrupted or not m.needs_corrupted)]
+    found = [
+        registry.find(name, "heads")
+        for name in ([names] if isinstance(names, str) else names or [""])
     ]
+    methods = list({method.name: method for method in found}.values())
+    if not has_corrupted and any(method.needs_corrupted for method in methods):
+        raise AltiError("Patching needs a corrupted prompt of the same length. Give corrupted=.")
+    if patching is not None and not any("patching" in method.options for method in methods):
+        raise registry.unread_option("patching")
+    return [m.with_options(patching=patching) if "patching" in m.options else m for m in methods]

@@ -3,16 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import torch
-
-from ..errors import AltiError, check_choice
-from ..host.adapters import adapt
-from ..methods.circuits import faithfulness as testing
+from ..errors import check_choice
+from ..methods.circuits.faithfulness import tested
 from ..methods.circuits.task import Task
 from ..request import pairs
+from ..request.objective import ObjectiveArguments
 from ..request.request import Request
-from ..results.circuit_test import MIB_FRACTIONS, CircuitTest
-from ..results.intervals import RunningMean
+from ..results.circuit_test import CircuitTest
 from ..text import inputs
 from .logit import Answer
 
@@ -77,58 +74,25 @@ def evaluate_circuit(
     tensor([0.])
     """
     ablate = check_choice("ablate", ablate, ("counterfactual", "mean", "zero"))  # type: ignore[assignment]
-    request = Request(adapt(model, tokenizer), batch_tokens=batch_tokens, progress=progress)
-    request.vocabulary.choose(None, chat_options)
-    request, asked, twins = pairs.ask(
-        request,
-        clean,
-        corrupted,
-        answer_tokens,
-        incorrect_tokens,
-        pos=pos,
+    request = Request.of(
+        model, tokenizer, chat_options=chat_options, batch_tokens=batch_tokens, progress=progress
+    )
+    objective = ObjectiveArguments(
+        answer_tokens=answer_tokens,
+        incorrect_tokens=incorrect_tokens,
         direction=direction,
         metric=metric,
         at=at,
-        prepend_bos=prepend_bos,
-        attention_mask=attention_mask,
+        pos=pos,
     )
-    needs_stand_ins = corrupted is None and ablate == "counterfactual"
-    task = Task.of(request, asked, None if needs_stand_ins else twins)
-    graph, scores = task.model.graph, testing.read_scores(task.model.graph, circuit)
-    if scores is None:
-        if fractions is not None:
-            raise AltiError(
-                "fractions= ranks edges by their scores, and a list has none. Leave it out."
-            )
-        circuits = [testing.listed_edges(graph, circuit)]
-        sizes = [float(circuits[0].sum() / graph.edges.sum())]
-    else:
-        sizes = testing.read_fractions(MIB_FRACTIONS if fractions is None else fractions)
-        # MIB's CPR ranks by signed score, and its CMD by absolute score.
-        rankings = [scores.abs(), scores] if tuple(sizes) == MIB_FRACTIONS else [scores.abs()]
-        circuits = [
-            testing.top_edges(graph, ranking, size) for ranking in rankings for size in sizes
-        ]
-    whole, empty, *kept = testing.values_with(task, circuits, ablate)
-    if (whole - empty).mean().abs() <= 1e-5 * whole.abs().mean():
-        raise AltiError(
-            "The objective is the same with every edge and with none, so nothing can be faithful "
-            "to it. Give corrupted prompts that change the answer."
+    with request.without_autocast():
+        request, given = pairs.parse(
+            request,
+            clean,
+            corrupted,
+            objective,
+            prepend_bos=prepend_bos,
+            attention_mask=attention_mask,
         )
-    gains = torch.stack(kept) - empty
-    faithfulness = gains.mean(1) / (whole - empty).mean()
-    # The error of a ratio of means, to first order.
-    residuals = (gains - faithfulness[:, None] * (whole - empty)) / (whole - empty).mean()
-    count = len(sizes)
-    return CircuitTest(
-        faithfulness=faithfulness[:count].clone(),
-        values=torch.stack(kept[:count]).mean(1),
-        whole=whole.mean(),
-        empty=empty.mean(),
-        fractions=tuple(sizes),
-        n_edges=tuple(int(one.sum()) for one in circuits[:count]),
-        ablate=ablate,
-        _signed=faithfulness[count:].clone() if len(kept) > count else None,
-        _faithfulness_error=RunningMean().add(residuals[:count].T).error,
-        **task.about(request.vocabulary.tokens_of(task.asked[0].row)),
-    )
+        task = Task.of(request, given, needs_twins=corrupted is None and ablate == "counterfactual")
+        return tested(task, circuit, fractions, ablate)

@@ -5,10 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..methods.alti.logit import explain
-from ..request import metrics, questions
+from ..request.objective import ObjectiveArguments
 from ..request.request import Request, collect
 from ..results import Batch, LogitResult
 from ..text import inputs
@@ -52,9 +51,11 @@ def alti_logit(
         model: a TransformerLens or Hugging Face model, such as `al.load` gives.
         input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a 2-D
             tensor, is a batch.
-        answer_tokens: one token or class, as text or id; or a set, for its mean logit. By default
-            the top prediction. `[batch, 2]` also gives the incorrect ones.
-        incorrect_tokens: a token or class whose logit is subtracted.
+        answer_tokens: a token or class, as text or id; a text of several tokens; or a set of
+            tokens, for their mean logit. By default the top prediction. `[batch, 2]` also gives
+            the incorrect ones.
+        incorrect_tokens: an answer whose logit is subtracted. If either has several tokens, it is
+            their log-probabilities that are subtracted.
         direction: a vector to read the activation along, in place of an answer.
         metric: "logprob", or a function from the 1-D activation to a scalar tensor. It is held
             linear at the real run.
@@ -92,8 +93,11 @@ def alti_logit(
     >>> why.top(1)[0].token
     ' keys'
     """
-    request = Request(
-        adapt(model, tokenizer),
+    request = Request.of(
+        model,
+        tokenizer,
+        chat_options=chat_options,
+        source_language=source_language,
         measure=measure,
         paper=paper,
         invariant=invariant,
@@ -101,14 +105,21 @@ def alti_logit(
         batch_tokens=batch_tokens,
         progress=progress,
     )
-    request.vocabulary.choose(source_language, chat_options)
     rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
     if request.host.task.embeds or (request.host.task.picks_positions and pos == -1):
         request.require_one_row_under_hooks(len(rows), "This model's rows first run one at a time")
-    given = questions.answers(answer_tokens, incorrect_tokens, pos)
-    request, metric = metrics.resolve(request, direction, metric, at, len(rows))
-    lines = questions.per_row(rows, single, **given, metric=metric, target=target, prefix=prefix)
-    asked = [questions.ask(request, **line, language=target_language) for line in lines]
+    objective = ObjectiveArguments(
+        answer_tokens=answer_tokens,
+        incorrect_tokens=incorrect_tokens,
+        direction=direction,
+        metric=metric,
+        at=at,
+        pos=pos,
+        target=target,
+        prefix=prefix,
+        target_language=target_language,
+    )
+    request, asked = objective.parse(request, rows, single)
     results = explain(request, asked)
     if str_tokens is not None:  # A target's tokens keep their own labels.
         pairs = zip(inputs.labels(str_tokens, len(rows)), rows, results, strict=True)

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import AltiError, check_count
-from ..host.adapters import adapt
 from ..kernels.reduction import Measure
 from ..methods.alti.plus import explain, generated, require_generator
 from ..request.request import Request, collect
@@ -75,8 +74,11 @@ def alti_plus(
     'Mein Haus'
     """
     check_count("max_new_tokens", max_new_tokens)
-    request = Request(
-        adapt(model, tokenizer),
+    request = Request.of(
+        model,
+        tokenizer,
+        chat_options=chat_options,
+        source_language=source_language,
         measure=measure,
         paper=paper,
         invariant=invariant,
@@ -87,7 +89,6 @@ def alti_plus(
     require_generator(request)
     if request.host.kind == "decoder" and target_language is not None:
         raise AltiError("target_language= is for encoder-decoders. Leave it out.")
-    request.vocabulary.choose(source_language, chat_options)
     rows, single = request.encode(source, prepend_bos, attention_mask, what="source")
     if any(row.reply for row in rows):
         if target is not None or not all(row.reply for row in rows):

@@ -9,15 +9,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..equations.rollout import route_each
 from ..errors import AltiError
-from ..host.adapters import adapt
 from ..host.interventions.scores import score_and_directions
 from ..methods.alti import logit
+from ..request import memory
 from ..request.questions import Goal, Question
 from ..request.request import Request, collect, in_order
 from ..results.qk import QKResult
 from ..text import inputs
-from ..text.positions import Padded
+from ..text.positions import Feed, Padded
 from ..text.tokens import Tokens
 from ..trace.graph import Graph
 
@@ -60,8 +61,7 @@ def qk(
     >>> max(look.by_key, key=look.by_key.get)
     'L4H11'
     """
-    request = Request(adapt(model, tokenizer))
-    request.vocabulary.choose(None, chat_options)
+    request = Request.of(model, tokenizer, chat_options=chat_options)
     rows, _ = request.encode(input, prepend_bos)
     if len(rows) > 1 or rows[0].hidden:
         raise AltiError("al.qk explains one score of one input. Give a single prompt.")
@@ -77,13 +77,16 @@ def qk(
     if against is not None:
         against = _position(about["_tokens"], against)
         weights[against] = weights.get(against, 0) - 1
-    score, query, key = score_and_directions(
-        request.host, {request.last: Padded.of([row])}, layer, index, dest, weights
-    )
+    request.require_memory([row], replace(memory.for_forward(request.host), patterns=3))
+    with request.without_autocast():
+        feed: Feed = {request.last: Padded.of([row])}
+        score, query, key = score_and_directions(request.host, feed, layer, index, dest, weights)
     request = replace(request, place=request.host.place(f"blocks.{layer}.hook_resid_pre"))
     reads = [(dest, query[dest]), *((position, key[position]) for position in weights)]
     asked = [Question(row, [Goal(pos, metric=partial(_along, w))]) for pos, w in reads]
-    each = [_parts(one, graph, layer) for one in in_order(dict(logit.each(request, asked, True)))]
+    with request.without_autocast():
+        explained = in_order(dict(logit.each(request, asked, with_layers=True)))
+        each = [_parts(one, graph, layer) for one in explained]
     (by_query, query_tokens), *keys = each
     by_key, key_tokens = (torch.stack(parts).sum(0) for parts in zip(*keys, strict=True))
     result = QKResult(
@@ -122,14 +125,11 @@ def _parts(
         [why.embed[None], torch.cat([why.heads, why.mlp[:, None]], 1)[:layer].flatten()]
     )
     # An MLP's part goes to the tokens that its input was made of.
-    rows = torch.zeros(
-        len(explained.layers[0]) if layer else why.pos + 1, dtype=torch.float32, device="cpu"
-    )
-    for below in reversed(range(layer)):
-        rows[why.pos] += why.mlp[below]
-        rows = rows @ explained.layers[below]
+    size = len(explained.layers[0]) if layer else why.pos + 1
+    from_mlps = why.mlp.new_zeros(1 + layer, size)
+    from_mlps[1:, why.pos] = why.mlp[:layer]
     tokens = why.scores.clone()
-    tokens[: len(rows)] += rows
+    tokens[:size] += route_each(from_mlps, explained.layers[:layer]).sum(0)
     # The sink, and what the heads pass on whatever they read, rest on the first position.
     tokens[0] += by_sender.sum() - tokens.sum()
     return by_sender, tokens

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import AltiError
-from ..host.adapters import adapt
 from ..methods.alti.routes import explain
 from ..request import questions
 from ..request.request import Request, collect
@@ -67,8 +66,10 @@ def routes(
     """
     if not 0 <= threshold < 1:
         raise AltiError(f"threshold={threshold} is a share, so it must be from 0 to below 1.")
-    request = Request(
-        adapt(model, tokenizer),
+    request = Request.of(
+        model,
+        tokenizer,
+        chat_options=chat_options,
         paper=paper,
         invariant=invariant,
         cache=cache,
@@ -81,7 +82,6 @@ def routes(
         raise AltiError(
             "This model pools all positions, and a graph leads to one. Choose it with pos=."
         )
-    request.vocabulary.choose(None, chat_options)
     rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
     places = [questions.place(request, **line) for line in questions.per_row(rows, single, pos=pos)]
     return collect(explain(request, rows, places, threshold), single, str_tokens)

@@ -70,7 +70,7 @@ def run(options: argparse.Namespace) -> None:
 
     def cited_for(answer: str | None) -> Any:
         case = cases.retrieval(request, question, passages, answer=answer, pictures=pictures, **how)
-        return cite.explain(request, case, method, options.trials)
+        return cite.explain(request, case, method)
 
     cited = cited_for(options.answer)
     if options.incorrect is not None:

@@ -10,7 +10,7 @@ calibrated before they are multiplied (docs/methods.md has the measurements):
 Each row is then scaled to sum to 1 again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -80,4 +80,14 @@ def route(
     """Return `rows` times the product of the layers, without making that product."""
     for matrix in layers_from_top:
         rows = rows.to(matrix.device) @ matrix
+    return rows
+
+
+def route_each(
+    rows: Float[Tensor, "depth dest"], layers: Sequence[Matrix]
+) -> Float[Tensor, "depth src"]:
+    """Route row `k` down through the first `k` layers. Each matrix is read once."""
+    rows = rows.clone()
+    for k in reversed(range(len(layers))):
+        rows[k + 1 :] = route(rows[k + 1 :], [layers[k]])
     return rows

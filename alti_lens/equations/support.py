@@ -7,26 +7,33 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from .rollout import route_each
+
 # An MLP's term says little about which token it came from, so it counts for little.
 MLP_WEIGHT = 0.1
 
 
-def support(
+def support_terms(
     direct: Float[Tensor, "layer src"],
     mlp: Float[Tensor, " layer"],
     embed: Float[Tensor, ""],
     layers: list[Float[Tensor, "dest src"]],
     pos: int,
-) -> Float[Tensor, " src"]:
-    """Score tokens by ALTI-Logit's positive parts. In a causal model, `layers` may end at `pos`."""
+) -> Float[Tensor, "src term"]:
+    """Return each token's routed part of every attention and every MLP, and last the embedding's.
+
+    In a causal model, `layers` may end at `pos`.
+    """
     size = len(layers[0]) if layers else pos + 1
-    scores, direct = torch.zeros_like(direct[0]), direct[:, :size].clone()
-    here = torch.zeros_like(direct)
-    here[:, pos] = MLP_WEIGHT * mlp
+    from_mlps, from_embedding = torch.zeros_like(direct), torch.zeros_like(direct[:1])
+    from_mlps[:, pos], from_embedding[0, pos] = MLP_WEIGHT * mlp, embed
+    terms = torch.cat([direct, from_mlps, from_embedding])
     # The first layer is left out: it spreads each token over its neighbours, whatever they say.
-    for layer in reversed(range(1, len(layers))):
-        direct[layer + 1 :] @= layers[layer]
-        here[layer:] @= layers[layer]
-    scores[:size] = (direct.relu() + here.relu()).sum(0)
-    scores[pos] += embed
-    return scores
+    count, upper = len(direct), layers[1:]
+    terms[1:count, :size] = route_each(terms[1:count, :size], upper)
+    terms[count:-1, :size] = route_each(terms[count:-1, :size], upper)
+    return terms.T
+
+
+def support_scores(terms: Float[Tensor, "src term"]) -> Float[Tensor, " src"]:
+    return terms[:, :-1].relu().sum(-1) + terms[:, -1]

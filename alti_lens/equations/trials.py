@@ -33,7 +33,7 @@ def rerun_length(prompt: int, answer: int) -> int:
     return (prompt if prompt <= _WHOLE_PROMPT else _LAST) + answer - 1
 
 
-def unseen(hidden: Bool[Tensor, "trial src"], last: int) -> Bool[Tensor, "trial last src"]:
+def unseen_by_last(hidden: Bool[Tensor, "trial src"], last: int) -> Bool[Tensor, "trial last src"]:
     """Say what each of the last positions cannot see. Each still sees itself."""
     length = hidden.shape[1]
     table = hidden[:, None].repeat(1, last, 1)

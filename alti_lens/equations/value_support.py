@@ -19,27 +19,29 @@ OWN_WEIGHT = 0.25
 _BAND = 256  # Destinations whose weights are made at once.
 
 
-def squared_support(
-    attention: Attention, slopes: Float[Tensor, "batch dest head d_head"]
-) -> Float[Tensor, "batch src"]:
-    """Sum one layer's squares. `slopes` are at the heads' outputs, after any gate or edit."""
+def sent(
+    attention: Attention, gradients: Float[Tensor, "batch dest head d_head"]
+) -> Float[Tensor, "batch src head"]:
+    """Return one layer's terms. `gradients` are at the heads' outputs, after any gate or edit."""
     for edit in reversed(attention.edits.heads):
-        slopes = edit.pull(slopes)
+        gradients = edit.pull(gradients)
     at_values = sum(
         einsum(
             attention.pattern.block(dests=slice(start, start + _BAND)).float(),
-            slopes[:, start : start + _BAND],
+            gradients[:, start : start + _BAND],
             "batch head dest src, batch dest head d_head -> batch src head d_head",
         )
-        for start in range(0, slopes.shape[1], _BAND)
+        for start in range(0, gradients.shape[1], _BAND)
     )
-    return (attention.values() * at_values).sum(-1).relu().square().sum(-1)
+    return (attention.values() * at_values).sum(-1)
 
 
-def scores(
-    squares: Float[Tensor, "batch src"],
-    own: Float[Tensor, "batch src"],
-    explained: Bool[Tensor, "batch src"],
-) -> Float[Tensor, "batch src"]:
-    """Join the layers' squares with the explained position's own term."""
-    return (squares + (OWN_WEIGHT * own.relu() * explained).square()).sqrt()
+def own_term(
+    frozen_linear: Float[Tensor, "batch src"], is_explained: Bool[Tensor, "batch src"]
+) -> Float[Tensor, "batch src 1"]:
+    """Return the term of the explained position, which needs no head to reach the objective."""
+    return (OWN_WEIGHT * frozen_linear * is_explained)[..., None]
+
+
+def scores(terms: Float[Tensor, "src term"]) -> Float[Tensor, " src"]:
+    return terms.relu().square().sum(-1).sqrt()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..errors import AltiError, AltiWarning, check_choice
 from ..host.interventions import outputs
+from ..methods import registry
 from ..methods.citations import cases as citing
 from ..methods.citations import scoring as cite
 from ..methods.citations.cases import Answered
@@ -25,8 +26,8 @@ from . import citation_cases, datasets, samples, statistics
 from .scoreboard import Scores, Table, chosen, score_row
 
 _DEFAULT = (
-    cite.BEST,
-    cite.DIRECT,
+    "removal",
+    "removal-direct",
     "attnlrp",
     "contextcite",
     "attention",
@@ -75,7 +76,7 @@ def citations(
     >>> al.evals.citations(al.load("gpt2"), "mine.json", methods="best", cases="plain").rows[0]["n"]
     3
     """
-    methods = chosen(methods, {*_DEFAULT, *cite.METHODS}, _DEFAULT, cite.BEST)
+    methods = chosen(methods, {*_DEFAULT, *registry.methods("sources")}, _DEFAULT, "removal")
     known = (*citation_cases.KINDS, *_SUPPORT)
     given = [cases] if isinstance(cases, str) else cases or known
     kinds = [check_choice("cases", kind, known) for kind in given]
@@ -120,7 +121,7 @@ def citations(
     ] * bool(table)
     measures: tuple[str, ...] = ("share", "rank") if table else ()
     if tests := [kind for kind in kinds if kind in _SUPPORT]:
-        usable = [name for name in methods if name in cite.METHODS]
+        usable = [name for name in methods if name in registry.methods("sources")]
         table += [row for kind in tests for row in _support(request, kind, made, usable)]
         measures += ("auc",)
         notes.append(
@@ -154,7 +155,7 @@ def _ranking(request: Request, kind: str, made: Callable, methods: dict[str, Any
     best: list[float] = []
     lost, ranks = ({name: list[float]() for name in methods} for _ in range(2))
     for case in made(kind, skipped):
-        truth = _scores(request, case, cite.DELETE)
+        truth = _scores(request, case, "delete")
         best.append(float(truth.amax(1).sum()))
         for name, method in methods.items():
             scores = truth if method == "leave-one-out" else _scores(request, case, method)

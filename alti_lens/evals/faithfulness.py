@@ -146,7 +146,7 @@ def curves(
     for group, feed in request.trials([{request.last: row} for row in rows], "deleting"):
         positions = [0 if has_classes else request.prediction(rows[k].ids) for k in group]
         with torch.no_grad():
-            batch = outputs.activation(request.host, feed, positions)
+            batch = outputs.activation(request.host, feed, [[p] for p in positions])[:, 0]
         for k, logits in zip(group, batch, strict=True):
             _, answer, incorrect = new[k]
             if incorrect is None or has_classes:

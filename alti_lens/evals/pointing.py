@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt, loaded
 from ..host.interventions.generation import generate
+from ..methods import registry
 from ..methods.citations import scoring as cite
 from ..methods.citations.cases import Answered
 from ..methods.tokens import attention
@@ -65,7 +66,7 @@ def pointing(
     >>> al.evals.pointing(model, methods="best", limit=2, chat_options=whole).measures
     ('token', 'block')
     """
-    methods = chosen(methods, (*attribute.METHODS, *_OWN), _DEFAULT, "alti-logit")
+    methods = chosen(methods, (*registry.methods("tokens"), *_OWN), _DEFAULT, "alti-logit")
     check_count("limit", limit := _SCENES if limit is None else limit)
     request = Request(adapt(loaded(model))).for_logits()
     request.vocabulary.choose(None, chat_options)
@@ -116,7 +117,9 @@ def _scores(
     answer: Any = question.goal.answer
     case = Answered(question.row, [answer], Parts([""] * len(groups), groups), Parts([""], [[0]]))
     scores = torch.zeros(len(tokens), dtype=torch.float32, device="cpu")
-    lost = cite.scored(request, case, cite.BEST, "all").by_token[0]
+    lost = cite.scored(
+        request, case, registry.find("removal", "sources").with_options(trials="all")
+    ).by_token[0]
     for group, value in zip(groups, lost, strict=True):
         scores[group] = value / len(group)
     return scores

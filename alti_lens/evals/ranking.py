@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from torch import Tensor
 
+from ..methods import registry
 from ..methods.tokens import attribution as attribute
 from ..request.request import Request
 from . import samples, statistics
@@ -33,11 +33,16 @@ def judged(
         for subset in subsets:
             values: list[Any] = []
             for chunk in samples.chunks(subset.questions, size):
-                scores = attribute.score(replace(request, seed=next(seeds)), chunk, method)
+                scores = attribute.score(request, chunk, _seeded(method, next(seeds)))
                 values += judge(subset, len(values), scores)
                 bar.update(len(chunk))
             results.append((subset, values))
     return results
+
+
+def _seeded(method: attribute.Chosen, seed: int) -> attribute.Chosen:
+    """Give the random control other numbers for each chunk."""
+    return registry.find(method, "tokens").with_options(seed=seed) if method == "random" else method
 
 
 def mean_rows(

@@ -159,6 +159,6 @@ def _distances_moved(
     asked = [Question(Row(ids), [Goal(len(ids) - 1)]) for ids in variants]
     states: dict[int, Tensor] = {}
     for group, feed, batch in readings.batches(request, asked, "replacing"):
-        states |= zip(group, readings.read(request, feed, batch).cpu(), strict=True)
+        states |= zip(group, readings.read(request, feed, batch)[:, 0].cpu(), strict=True)
     by_window = torch.stack(in_order(states)).unflatten(0, (len(windows), -1))
     return (by_window[:, 1:] - by_window[:, :1]).norm(dim=-1)

@@ -6,7 +6,9 @@ from torch import Tensor
 
 def tolerance_of(*observed: Tensor) -> float:
     """Give the relative error that rounding can explain, in the coarsest type that took part."""
-    dtypes = {u.dtype for u in observed}
+    dtypes, device = {u.dtype for u in observed}, observed[0].device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        dtypes.add(torch.get_autocast_dtype(device))
     if torch.bfloat16 in dtypes:
         return 2e-2
     if torch.float16 in dtypes or (observed[0].is_cuda and _uses_tf32()):

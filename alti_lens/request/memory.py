@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from .. import compat
 from ..errors import AltiError
 from ..host.adapters import Host
 from ..host.capture.attention import needs_pattern
@@ -16,30 +17,68 @@ from ..host.capture.attention import needs_pattern
 _PATTERN_COPIES = 3
 # The explained rows of the patterns, their products, and those in one tensor.
 _VECTOR_COPIES = 3
+# The fewest `[dest, d_model]` tensors that a block makes. An MLP's neurons count as four.
+_STREAMS_OF_A_BLOCK = 16
 _TRIFLE = 2**27  # bytes that are not worth asking the system about
 
 
 @dataclass(frozen=True)
 class Kept:
-    """How many `[dest, src]` matrices a verb holds for each example."""
+    """What a method holds in memory for each example."""
 
-    while_running: int
-    in_result: int
+    # How many `[dest, src]` matrices.
+    while_running: int = 0
+    in_result: int = 0
     # A cheaper way to ask: how to say it, and what it holds.
     option: "tuple[str, Kept] | None" = None
     # How many `[src]` vectors it makes for each example, for the positions that it explains.
     vectors: Sequence[int] = ()
     routed: int = 0  # for how many layers it holds the matrix or, if smaller, its inputs
+    # How many whole attention patterns, where the model makes them. None in a captured run.
+    patterns: int | None = None
+    streams: int = 0  # How many `[dest, d_model]` tensors.
+
+
+def for_capture(host: Host) -> Kept:
+    """Return what a captured run holds, whose attention is computed a block at a time."""
+    patterns = _PATTERN_COPIES if needs_pattern(host) else 0
+    return Kept(patterns=patterns, streams=_STREAMS_OF_A_BLOCK + host.n_layers)
+
+
+def for_forward(host: Host) -> Kept:
+    """Return what a plain forward pass holds."""
+    return Kept(patterns=2 * _is_eager(host), streams=_STREAMS_OF_A_BLOCK)
+
+
+def for_gradients(host: Host) -> Kept:
+    """Return what a backward pass holds: every block's activations."""
+    patterns = (host.n_layers + 2) * _is_eager(host)
+    return Kept(patterns=patterns, streams=_STREAMS_OF_A_BLOCK * host.n_layers)
+
+
+def for_secants(host: Host) -> Kept:
+    """Return what two runs' secants hold. They take fused attention apart."""
+    return Kept(patterns=3 * host.n_layers, streams=2 * _STREAMS_OF_A_BLOCK * host.n_layers)
+
+
+def _is_eager(host: Host) -> bool:
+    return compat.attention_implementation(host.config) == "eager"
 
 
 def check(
-    host: Host, lengths: Sequence[int], groups: list[list[int]], kept: Kept, *, as_given: bool
+    host: Host,
+    lengths: Sequence[int],
+    groups: list[list[int]],
+    kept: Kept,
+    *,
+    as_given: bool = False,
 ) -> None:
     def estimate(kept: Kept, groups: list[list[int]]) -> tuple[int, int]:
         shapes = [(len(group), max(lengths[k] for k in group)) for group in groups]
         pairs = max(rows * length**2 for rows, length in shapes)
-        patterns = _PATTERN_COPIES * host.n_heads if needs_pattern(host) else 2
-        running = 4 * pairs * (patterns + kept.while_running)
+        running = pairs * (_bytes_for_each_pair(host, kept) + 4 * kept.while_running)
+        tokens = max(rows * length for rows, length in shapes)
+        running += kept.streams * tokens * host.weight.shape[1] * host.weight.element_size()
         running += kept.routed * max(routed_bytes(host, *shape) for shape in shapes)
         results = 4 * kept.in_result * sum(length**2 for length in lengths)
         if kept.vectors:
@@ -53,6 +92,8 @@ def check(
             return running + results <= available(host.device)
         return running <= available(host.device) and results <= available(torch.device("cpu"))
 
+    if not lengths:
+        return
     if sum(needed := estimate(kept, groups)) < _TRIFLE or fits(*needed):
         return
     alone = [[k] for k in range(len(lengths))]
@@ -74,6 +115,13 @@ def check(
         f"Explaining {len(lengths)} row(s) of up to {max(lengths)} tokens needs about "
         f"{_gb(sum(needed))} of memory, and {_gb(available(host.device))} is free. {remedy}"
     )
+
+
+def _bytes_for_each_pair(host: Host, kept: Kept) -> int:
+    """Count the bytes that attention takes for each pair of positions."""
+    if kept.patterns is not None:
+        return kept.patterns * host.n_heads * host.weight.element_size()
+    return 4 * (_PATTERN_COPIES * host.n_heads if needs_pattern(host) else 2)
 
 
 def _per_token(host: Host) -> int:
@@ -106,11 +154,14 @@ def available(device: torch.device) -> int:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
-    free = int(psutil.virtual_memory().available)
-    if (limit := _group_limit()) is None:
-        return free
-    held = psutil.Process().memory_info()  # Pages of files can be dropped, so they do not count.
-    return min(free, limit - int(held.rss - getattr(held, "shared", 0)))
+    process, group_limit = psutil.Process(), _group_limit()
+    held, bounds = process.memory_info(), [int(psutil.virtual_memory().available)]
+    if group_limit is not None:  # Pages of files can be dropped, so they do not count.
+        bounds.append(group_limit - int(held.rss - getattr(held, "shared", 0)))
+    if hasattr(process, "rlimit"):  # As `ulimit -v` sets it.
+        address_limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        bounds += [] if address_limit == psutil.RLIM_INFINITY else [address_limit - held.vms]
+    return min(bounds)
 
 
 def _group_limit(root: Path = Path("/")) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -31,6 +32,7 @@ class Goal:
     incorrect: Answer = None
     metric: Metric | Literal["logprob"] | None = None
     competes: bool = True  # Whether the outputs share a softmax, and do not each have a sigmoid.
+    sign: int = 1  # -1 subtracts it.
 
     @property
     def is_open(self) -> bool:
@@ -43,19 +45,29 @@ class Goal:
         for answer, sign in ((self.answer, 1), (self.incorrect, -1)):
             ids = answer if isinstance(answer, frozenset) else [] if answer is None else [answer]
             weights.update({id: sign / len(ids) for id in ids})
-        return dict(weights)
+        return {id: self.sign * weight for id, weight in weights.items()}
 
     def __call__(self, activation: Float[Tensor, " width"]) -> Float[Tensor, ""]:
         if callable(self.metric):
-            return self.metric(activation)
+            return self.metric(activation) if self.sign > 0 else -self.metric(activation)
         values = activation
         if self.metric:
             values = activation.log_softmax(-1) if self.competes else logsigmoid(activation)
-        return values[list(self.terms)] @ values.new_tensor(list(self.terms.values()))
+        return (values[list(self.terms)] * values.new_tensor(list(self.terms.values()))).sum()
+
+
+@dataclass(frozen=True)
+class LongAnswer:
+    """The ids of an answer and of its contrast, where either has several tokens."""
+
+    answer: tuple[int, ...]
+    incorrect: tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
 class Question:
+    """One input, and what to explain for it. Its goals add up, unless `many` keeps them apart."""
+
     row: Row  # the last stack's input
     goals: Sequence[Goal]
     source: Row | None = None  # an encoder-decoder's other input
@@ -63,10 +75,50 @@ class Question:
     # Where runs of the goals add up to what the model predicts.
     wholes: tuple[task_heads.Prediction, ...] = ()
     second: "Question | None" = None  # the other half of a similarity
+    # With this, the one goal has only the answers' first tokens, and `runs` has the objective.
+    long_answer: LongAnswer | None = None
+    forced: int = 0  # In one of those runs: how many of the row's last tokens are the answer's.
+    # In one of those runs: whether its log-probability stands in a contrast that has no metric.
+    is_one_side_of_contrast: bool = False
 
     @property
     def goal(self) -> Goal:
         return self.goals[0]
+
+    @property
+    def length(self) -> int:
+        """How many tokens the user's input has, with an encoder-decoder's source."""
+        return sum(len(row.shown) for row in (self.source, self.row) if row) - self.forced
+
+    @property
+    def runs(self) -> tuple["Question", ...]:
+        """The questions, one for each pass of the model, whose values add up to this one's.
+
+        A long answer is forced token by token. With a contrast, the objective is the answer's
+        log-probability minus the incorrect one's. A lone answer is the sum over its tokens.
+        """
+        if self.long_answer is None:
+            return (self,)
+        if self.long_answer.incorrect is None:
+            return (self._forcing(self.long_answer.answer, self.goal),)
+        goal = replace(self.goal, metric="logprob", incorrect=None)
+        return (
+            self._forcing(self.long_answer.answer, goal),
+            self._forcing(self.long_answer.incorrect, replace(goal, sign=-1)),
+        )
+
+    def _forcing(self, ids: tuple[int, ...], like: Goal) -> "Question":
+        return Question(
+            self.row.followed_by(ids[:-1]),
+            [replace(like, pos=pos, answer=id) for pos, id in enumerate(ids, like.pos)],
+            self.source,
+            forced=len(ids) - 1,
+            is_one_side_of_contrast=like.metric != self.goal.metric,
+        )
+
+    def value(self, activation: Float[Tensor, "query width"]) -> Float[Tensor, ""]:
+        """Return the sum of its goals, each on its own row of the activation."""
+        return torch.stack([*map(Goal.__call__, self.goals, activation)]).sum()
 
     def example(self, request: Request) -> Example:
         return (
@@ -146,6 +198,11 @@ def ask(
         and not callable(metric)
     ):
         row, target = row.without_reply()
+    if incorrect_tokens is None and pos == -1 and _is_two_ids(answer_tokens):
+        raise AltiError(
+            f"The answer {list(answer_tokens)} could be an answer with its incorrect one, or one "
+            "answer of two tokens. Give the first as two arguments, or the second as text."
+        )
     if target is not None:
         if host.kind == "encoder":
             raise AltiError(
@@ -168,13 +225,53 @@ def ask(
     positions, many = _positions(request, last.shown, pos)
     answers = _tokens(request, "answer", answer_tokens, last, positions)
     contrasts = _tokens(request, "incorrect answer", incorrect_tokens, last, positions)
-    lines = zip(positions, answers, contrasts, strict=True)
     if metric == "logprob" and host.setting("problem_type") == "regression":
         raise AltiError(
             "This model predicts a number, which has no probability. Leave metric= out."
         )
+    source = row if translates else None
+    if any(isinstance(one, tuple) for one in (*answers, *contrasts)):
+        long = _long_answer(request, last, positions, answers[0], contrasts[0])
+        first_incorrect = long.incorrect[0] if long.incorrect else None
+        goal = Goal(positions[0], long.answer[0], first_incorrect, metric, request.competes)
+        return Question(last, [goal], source, long_answer=long)
+    lines = zip(positions, answers, contrasts, strict=True)
     goals = [answered(request, Goal(*line, metric, request.competes)) for line in lines]
-    return Question(last, goals, row if translates else None, many)
+    return Question(last, goals, source, many)
+
+
+def _long_answer(
+    request: Request, row: Row, positions: list[int], answer: Any, incorrect: Any
+) -> LongAnswer:
+    """Check an answer and its contrast, of which at least one has several tokens."""
+    if positions != [len(row.shown) - 1]:
+        raise AltiError(
+            "An answer of several tokens follows the whole input, so it needs the one last "
+            "position. Cut the input where the answer starts, and leave pos= and target= out."
+        )
+    if answer is None or isinstance(answer, frozenset) or isinstance(incorrect, frozenset):
+        raise AltiError(
+            "An answer of several tokens can be set only against one other answer, not against a "
+            "set or the top prediction. Give both answers as text."
+        )
+    if request.cache is not None:
+        raise AltiError(
+            "An answer of several tokens is forced in passes that the cache does not hold. Leave "
+            "cache= out."
+        )
+    answer, incorrect = ((one,) if isinstance(one, int) else one for one in (answer, incorrect))
+    if answer == incorrect:
+        raise AltiError(
+            f"The answer and the incorrect answer are the same tokens, {label(request, answer)!r}, "
+            "so their difference is zero. Change one, or leave the incorrect one out."
+        )
+    for ids in filter(None, (answer, incorrect)):
+        inputs.check(request.vocabulary, [*row.ids, *ids[:-1]], "The input with its answer")
+    return LongAnswer(answer, incorrect)
+
+
+def _is_two_ids(answer: Any) -> bool:
+    return isinstance(answer, list | tuple) and [type(plain(id)) for id in answer] == [int, int]
 
 
 def _is_inside(request: Request) -> bool:
@@ -232,23 +329,29 @@ def answered(request: Request, goal: Goal, top: int | None = None) -> Goal:
     return replace(goal, answer=answer)
 
 
-def label(request: Request, id: Answer) -> Any:
+def label(request: Request, id: Answer | tuple[int, ...]) -> Any:
     if id is None:
         return None
+    if isinstance(id, tuple):
+        return "".join(request.vocabulary.tokens(id).pieces)
     if isinstance(id, frozenset):
         shown = ",".join(label(request, k) for k in sorted(id)[:4])
         return f"{{{shown},…}}" if len(id) > 4 else f"{{{shown}}}"
     return _classes(request)[id] if _classes(request) else request.vocabulary.string(id)
 
 
-def describe(request: Request, goal: Goal) -> dict[str, Any]:
-    """Give the fields of a result that say what was explained."""
-    name = getattr(goal.metric, "__name__", "metric").strip("<>").replace("lambda", "metric")
-    answer = name if callable(goal.metric) else label(request, goal.answer)
-    ids = (one if isinstance(one, int) else None for one in (goal.answer, goal.incorrect))
-    return dict(zip(("answer_id", "incorrect_id"), ids, strict=True)) | {
+def describe(request: Request, question: Question, goal: Goal | None = None) -> dict[str, Any]:
+    """Return the fields of a result that say what was explained: by default the first goal."""
+    goal = goal or question.goal
+    named = question.long_answer or goal
+    answer = label(request, named.answer)
+    if callable(goal.metric):
+        answer = getattr(goal.metric, "__name__", "metric").strip("<>").replace("lambda", "metric")
+    return {
         "answer": answer,
-        "incorrect": label(request, goal.incorrect),
+        "answer_id": named.answer if isinstance(named.answer, int) else None,
+        "incorrect": label(request, named.incorrect),
+        "incorrect_id": named.incorrect if isinstance(named.incorrect, int) else None,
         "at": request.place and request.place.name,
         "metric": "function" if callable(goal.metric) else goal.metric,
     }
@@ -300,15 +403,19 @@ def place(request: Request, row: Row, pos: Any) -> int:
 
 def _tokens(
     request: Request, what: str, value: Any, row: Row, positions: list[int]
-) -> Sequence[Answer]:
+) -> Sequence[Any]:
+    """Return each position's answer: an id, a set of ids, or a long answer's tuple of ids."""
     count = len(positions)
     if value is None:
         return [None] * count
     values = [plain(item) for item in value] if isinstance(value, list | tuple) else [value] * count
     if count == 1 < len(values):
-        raise _several(
-            request, f"The {what}", [_token(request, what, v, row, positions[0]) for v in values]
-        )
+        if not all(type(item) is int for item in values):
+            raise AltiError(
+                f"The {what} is a list of {len(values)} texts for one position. Join them into one "
+                "text, or give a set for their mean logit."
+            )
+        return [_several(request, what, [_token(request, what, id, row, 0) for id in values])]
     if len(values) != count:
         raise AltiError(
             f"There are {len(values)} {what}s for {count} position(s). Give one for each."
@@ -341,7 +448,11 @@ def _token(request: Request, what: str, value: Any, row: Row, pos: int) -> Any:
     if isinstance(value, set | frozenset):
         if not value:
             raise AltiError(f"The {what} is an empty set. Give it some tokens.")
-        return frozenset(_token(request, what, plain(item), row, pos) for item in value)
+        members = frozenset(_token(request, what, plain(item), row, pos) for item in value)
+        for long in (member for member in members if isinstance(member, tuple)):
+            name = f"{what} {label(request, long)!r}"
+            raise _not_one_token(request, name, long, "a set stands for the mean of single logits")
+        return members
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if type(value) is int:
@@ -361,16 +472,22 @@ def _token(request: Request, what: str, value: Any, row: Row, pos: int) -> Any:
 
     inputs.check_text(value, f"The {what}")
     ids = _in_place(request, value, row, pos)
-    if len(ids) > 1:
-        raise _several(request, f"The {what} {value!r}", ids)
-    if not ids or (ids[0] == vocabulary.special_id("unk") and value != vocabulary.string(ids[0])):
+    unknown = vocabulary.special_id("unk")
+    is_unknown = unknown is not None and unknown in ids and vocabulary.string(unknown) not in value
+    if not ids or is_unknown:
         raise AltiError(f"The {what} {value!r} is not in the vocabulary. Choose another word.")
-    return ids[0]
+    return _several(request, f"{what} {value!r}", ids) if len(ids) > 1 else ids[0]
 
 
-def _several(request: Request, name: str, ids: list[int]) -> AltiError:
-    whole = "" if request.host.kind == "encoder" else ", or explain each of them with target="
+def _several(request: Request, name: str, ids: list[int]) -> tuple[int, ...]:
+    """Return the ids of a long answer, or refuse if the model cannot be made to say them."""
+    if request.host.looks_ahead or not request.host.task.has_vocabulary:
+        raise _not_one_token(request, name, ids, "this model predicts one at a time")
+    return tuple(ids)
+
+
+def _not_one_token(request: Request, name: str, ids: Sequence[int], why: str) -> AltiError:
     return AltiError(
-        f"{name} is {len(ids)} tokens, {[label(request, id) for id in ids]}, and a logit belongs "
-        f"to one. Give one token (most words need their leading space){whole}."
+        f"The {name} is {len(ids)} tokens, {[label(request, id) for id in ids]}, and {why}. Give "
+        "one token. Most words need their leading space."
     )

@@ -1,8 +1,9 @@
-"""What the model itself answers to questions, in runs that a baseline may have changed."""
+"""What the model itself answers to questions, in runs that a method may have changed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -12,60 +13,88 @@ from torch import Tensor
 from ..axes import centre
 from ..host.edits.metrics import linearised
 from ..host.interventions import outputs
+from ..host.linear import run
+from ..host.linear.rules import Rules
 from ..text.positions import Feed
+from .memory import Kept
 from .questions import Question, answered
 from .request import Request, in_order
 
+# The logits, or the activation at `at=`, at the position of each of a question's goals.
+Activation = Float[Tensor, "batch query width"]
+
+
+class Reading(NamedTuple):
+    """Each question's value, and the direction along which it reads the activation."""
+
+    values: Float[Tensor, " batch"]
+    direction: Activation
+
 
 def batches(
-    request: Request, asked: Sequence[Question], doing: str
+    request: Request, asked: Sequence[Question], doing: str, needs: Kept | None = None
 ) -> Iterator[tuple[list[int], Feed, list[Question]]]:
-    for group, feed in request.trials([question.example(request) for question in asked], doing):
+    """Yield each batch's indices, model inputs and questions."""
+    for group, feed in request.trials([q.example(request) for q in asked], doing, needs):
         yield group, feed, [asked[k] for k in group]
 
 
-def read(
-    request: Request, feed: Feed, asked: Sequence[Question], **change: Any
-) -> Float[Tensor, "batch width"]:
-    return outputs.activation(
-        request.host, feed, [q.goal.pos for q in asked], request.place, **change
-    )
+def read(request: Request, feed: Feed, asked: Sequence[Question], **change: Any) -> Activation:
+    """Run the model, and return the activation that the questions read."""
+    positions = [[goal.pos for goal in question.goals] for question in asked]
+    return outputs.activation(request.host, feed, positions, request.place, **change)
+
+
+def linearise(
+    request: Request, feed: Feed, asked: Sequence[Question], rules: Rules, **sites: Any
+) -> run.LinearisedRun:
+    """Run the model under some rules of gradients, up to the activation that the questions read."""
+    return run.linearise(request.host, partial(read, request, feed, asked), rules, **sites)
 
 
 def objective(
-    request: Request, activation: Float[Tensor, "batch width"], asked: Sequence[Question]
-) -> Float[Tensor, " batch"]:
-    """Give each question's value. Its gradient is the real one, however a metric is written.
+    request: Request, activation: Activation, asked: Sequence[Question], across_runs: bool = False
+) -> Reading:
+    """Return each question's value and its real gradient, however a metric is written.
 
-    The value is the model's own, and the gradient leaves out the mean logit where the call does.
+    The gradient leaves out the mean logit where the request does. A value that is compared
+    `across_runs` leaves it out too, since each run has another.
     """
-    goals = [question.goal for question in asked]
-    if request.centres_gradients:
-        mean = activation.mean(-1, keepdim=True)
-        activation = activation - (mean - mean.detach())
-    if not callable(goals[0].metric):
-        return torch.stack([goal(row) for goal, row in zip(goals, activation, strict=True)])
-    values, slopes = linearised(activation.detach()[:, None], [[goal] for goal in goals])
-    return values[:, 0] + (slopes[:, 0] * (activation - activation.detach())).sum(-1)
-
-
-def comparable(request: Request, activation: Tensor, asked: Sequence[Question]) -> Tensor:
-    """Prepare logits to be compared with another run's, whose mean logit may be another."""
-    is_centred = request.centres_gradients and not asked[0].goal.metric
-    return centre(activation) if is_centred else activation
-
-
-def comparable_objective(
-    request: Request, asked: Sequence[Question], activation: Float[Tensor, "batch width"]
-) -> Float[Tensor, " batch"]:
-    """Give each question's value in a form that can be subtracted from another run's."""
-    return objective(request, comparable(request, activation, asked), asked)
+    activation = _comparable(request, activation, asked) if across_runs else activation
+    if callable(asked[0].goal.metric):
+        by_goal, direction = linearised(activation.detach(), [q.goals for q in asked])
+        values = by_goal.sum(1)
+    else:
+        with run.with_gradients():
+            point = activation.detach().clone().requires_grad_()
+            values = _values(point, asked)
+            (direction,) = torch.autograd.grad(values.sum(), point)
+    return Reading(values.detach(), centre(direction) if request.centres_gradients else direction)
 
 
 def values(
     request: Request, feed: Feed, asked: Sequence[Question], **change: Any
 ) -> Float[Tensor, " batch"]:
-    return comparable_objective(request, asked, read(request, feed, asked, **change))
+    """Run the model, and return each question's value in a form that another run's can meet."""
+    return values_of(request, read(request, feed, asked, **change), asked)
+
+
+def values_of(
+    request: Request, activation: Activation, asked: Sequence[Question]
+) -> Float[Tensor, " batch"]:
+    if callable(asked[0].goal.metric):  # The user's function is checked as it is differentiated.
+        return objective(request, activation, asked).values
+    return _values(_comparable(request, activation.detach(), asked), asked)
+
+
+def _values(activation: Activation, asked: Sequence[Question]) -> Float[Tensor, " batch"]:
+    rows = zip(asked, activation, strict=True)
+    return torch.stack([question.value(row) for question, row in rows])
+
+
+def _comparable(request: Request, activation: Activation, asked: Sequence[Question]) -> Activation:
+    is_centred = request.centres_gradients and not callable(asked[0].goal.metric)
+    return centre(activation) if is_centred else activation
 
 
 @torch.no_grad()
@@ -75,40 +104,39 @@ def with_answers(
     """Give each open question the model's likeliest answer, perhaps against its next likeliest."""
     filled = dict(enumerate(asked))
     blank = [k for k, question in filled.items() if question.goal.is_open]
-    for group, feed, chosen in batches(request, [asked[k] for k in blank], "predicting"):
-        logits = read(request, feed, chosen)
-        best = logits.topk(min(2, logits.shape[1]))[1].tolist()
-        for k, question, (top, *rest) in zip(group, chosen, best, strict=True):
-            goal = (
-                replace(question.goal, incorrect=rest[0]) if runner_up and rest else question.goal
-            )
+    for group, feed, batch in batches(request, [asked[k] for k in blank], "predicting"):
+        logits = read(request, feed, batch)[:, 0]
+        best = logits.topk(min(2, logits.shape[1])).indices.tolist()
+        for k, question, (top, *rest) in zip(group, batch, best, strict=True):
+            goal = question.goal
+            if runner_up and rest:
+                goal = replace(goal, incorrect=rest[0])
             filled[blank[k]] = replace(question, goals=[answered(request, goal, top)])
     return in_order(filled)
 
 
-@torch.enable_grad()
 def secant(
-    values: Callable[[Tensor], Tensor], end: Float[Tensor, "batch width"], start: Tensor
-) -> tuple[Float[Tensor, "batch width"], Float[Tensor, " batch"]]:
-    """Give a slope that takes the change of an activation to that of its objective, and the latter.
+    request: Request, end: Activation, start: Activation, asked: Sequence[Question]
+) -> Reading:
+    """Return the objective's change between two runs, and a direction that reads that change.
 
     It is the mean gradient along the line between the two, corrected along that line to be exact.
     """
     start, change = start.detach(), end.detach() - start.detach()
-    gaps = (values(start + change) - values(start)).detach()
+    gaps = values_of(request, start + change, asked) - values_of(request, start, asked)
 
-    def gradient(at: float) -> Tensor:
-        point = (start + at * change).requires_grad_()
-        return torch.autograd.grad(values(point).sum(), point)[0]
+    def gradient(fraction: float) -> Activation:
+        return objective(request, start + fraction * change, asked, across_runs=True).direction
 
-    slope = gradient(0.5)
-    if not torch.allclose((slope * change).sum(-1), gaps, 1e-4, 1e-5):  # It is not linear.
-        slope = sum(weight * gradient(at) for at, weight in path_points(3))  # type: ignore[assignment]
-    missing = (gaps - (slope * change).sum(-1)) / change.square().sum(-1).clamp_min(1e-30)
-    return slope + missing[:, None] * change, gaps
+    direction = gradient(0.5)
+    if not torch.allclose((direction * change).sum((1, 2)), gaps, 1e-4, 1e-5):  # It is not linear.
+        direction = torch.stack([weight * gradient(at) for at, weight in path_points(3)]).sum(0)
+    missing = gaps - (direction * change).sum((1, 2))
+    step = missing / change.square().sum((1, 2)).clamp_min(1e-30)
+    return Reading(gaps, direction + step[:, None, None] * change)
 
 
 def path_points(count: int) -> list[tuple[float, float]]:
-    """Give the points from 0 to 1, and their weights, of Gauss and Legendre's rule."""
+    """Return the points from 0 to 1, and their weights, of Gauss and Legendre's rule."""
     nodes, weights = numpy.polynomial.legendre.leggauss(count)
     return list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))

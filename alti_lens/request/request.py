@@ -1,7 +1,8 @@
 """One call of a verb: its settings, its batches, and its runs of the model."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from .._version import __version__
 from ..equations.contributions import contributions
 from ..equations.rollout import Rollout
 from ..errors import AltiError, check_choice, check_count
-from ..host.adapters import Host
+from ..host.adapters import Host, adapt
 from ..host.capture.run import Run
 from ..host.structure import weights
 from ..host.structure.places import Place
@@ -30,7 +31,7 @@ from ..trace.steps import AttentionStep
 from . import memory
 
 # One example: a row for each of the model's stacks.
-Example = dict[str, Row]
+Example = dict[Stack, Row]
 T = TypeVar("T")
 
 
@@ -47,8 +48,6 @@ class Request:
     rows_alone: bool = False  # Whether, under hooks, each row gets a pass of its own.
     batch_tokens: int | None = None
     progress: bool = False
-    steps: int = 20  # The points on the path of integrated gradients.
-    seed: int = 0
     routes: bool = True  # Whether what heads read is traced to the input, which takes the matrices.
     place: Place | None = None  # Where the objective is read, if not at the logits.
 
@@ -58,7 +57,21 @@ class Request:
         )
         if self.batch_tokens is not None:
             check_count("batch_tokens", self.batch_tokens)
-        check_count("steps", self.steps)
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        chat_options: Mapping[str, Any] | None = None,
+        source_language: str | None = None,
+        **settings: Any,
+    ) -> "Request":
+        """Begin a request for the user's model. `settings` are this class's fields."""
+        host = adapt(model, tokenizer)
+        host.vocabulary.choose(source_language, chat_options)
+        return cls(host, **settings)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -141,6 +154,19 @@ class Request:
         """Turn the user's input into rows, and tell whether it was a single one."""
         return inputs.encode(self.vocabulary, input, self.bos(prepend_bos), *arguments, **options)
 
+    def in_form(self, form: str | None) -> "Request":
+        """Settle the form that a method's entry in the registry names, if it names one."""
+        if form is None:
+            return self
+        return self.for_shares() if form == "shares" else self.for_logits()
+
+    def without_autocast(self) -> AbstractContextManager[object]:
+        """Return a context in which the model runs in the precision of its weights.
+
+        Patching takes small differences of two runs, which autocast's rounding would swamp.
+        """
+        return torch.autocast(self.host.device.type, enabled=False)
+
     def for_shares(self) -> "Request":
         """Settle the form of ALTI's matrices. Only a decoder's differ from the authors'."""
         return self._settled(by_default=self.host.kind == "decoder", reads_one_logit=False)
@@ -215,12 +241,20 @@ class Request:
         for group in self.track(groups, "explaining"):
             yield group, {s: self._pad([examples[k][s] for k in group]) for s in examples[0]}
 
-    def trials(self, examples: Sequence[Example], doing: str) -> Iterator[tuple[list[int], Feed]]:
+    def trials(
+        self, examples: Sequence[Example], doing: str, kept: memory.Kept | None = None
+    ) -> Iterator[tuple[list[int], Feed]]:
         """Batch rows of our own making. Hooks may index rows, so under them each runs alone."""
         lengths = [sum(len(row.ids) for row in example.values()) for example in examples]
         groups = [[k] for k in range(len(examples))] if self.as_given else self.group(lengths)
+        memory.check(self.host, lengths, groups, kept or memory.for_forward(self.host))
         for group in self.track(groups, doing):
             yield group, {s: Padded.of([examples[k][s] for k in group]) for s in examples[0]}
+
+    def require_memory(self, rows: Sequence[Row], kept: memory.Kept) -> None:
+        """Refuse rows that do not fit in memory even one at a time."""
+        lengths = [len(row.ids) for row in rows]
+        memory.check(self.host, lengths, [[k] for k in range(len(rows))], kept)
 
     def require_one_row_under_hooks(self, count: int, why: str) -> None:
         """Refuse a batch whose rows would each run alone, and so each be a hook's row 0."""

@@ -243,7 +243,7 @@ class Explainer:
         assert question is not None
         ((_, feed, asked),) = readings.batches(self.request, [question], "")
         with torch.no_grad():
-            like = readings.read(self.request, feed, asked)[0]
+            like = readings.read(self.request, feed, asked)[0, 0]
         signatures = {metric: signature(metric, like) for metric in dict.fromkeys(each)}
         return hashlib.sha256("".join(map(signatures.__getitem__, each)).encode()).hexdigest()[:32]
 

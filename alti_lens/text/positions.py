@@ -6,7 +6,7 @@ counts padding and masked tokens too. Only `Padded` knows both.
 
 import functools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ..errors import AltiError
-from ..trace import Columns
+from ..trace import Columns, Stack
 from .boxes import Box, Image
 
 
@@ -76,6 +76,11 @@ class Row:
     @property
     def shown(self) -> list[int]:
         return [id for k, id in enumerate(self.ids) if k not in self.hidden]
+
+    def followed_by(self, ids: Sequence[int]) -> "Row":
+        """Return the row with some tokens of an answer after it."""
+        types = self.types and [*self.types, *[self.types[-1]] * len(ids)]
+        return replace(self, ids=[*self.ids, *ids], types=types, margins=(self.margins[0], 0))
 
     def without_reply(self) -> tuple["Row", list[int]]:
         """Give the prompt and the reply of a chat, or else this row and no ids."""
@@ -154,7 +159,7 @@ class Padded:
 
 
 # A model's input, for each of its stacks.
-Feed = dict[str, Padded]
+Feed = dict[Stack, Padded]
 
 
 def ragged(lines: Sequence[list[int]]) -> Int[Tensor, "batch query"]:

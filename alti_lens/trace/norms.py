@@ -35,6 +35,14 @@ class FrozenNorm:
         u = self.linear(u)
         return u if self.bias is None else u + self.bias
 
+    def live(self, u: Stream) -> Stream:
+        """Normalise the input that this norm was frozen at, with a gradient through its scale."""
+        if self.sigma is None or not u.requires_grad:
+            return self(u)
+        variance = (centre(u) if self.centres else u).square().mean(-1, keepdim=True)
+        epsilon = (self.sigma.square() - variance).detach()
+        return replace(self, sigma=(variance + epsilon).sqrt())(u)
+
     def pull(self, direction: Stream) -> Stream:
         """Give the direction before the norm that reads what `direction` reads after it."""
         w = direction if self.gain is None else direction * self.gain

@@ -1,11 +1,11 @@
 """The way from the last step to what is explained."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..kernels.matmul import times
@@ -70,3 +70,10 @@ class Objective:
     value: Float[Tensor, "batch query"]
     rounding: Float[Tensor, "batch query"]  # how far the parts may miss `value`
     edits: tuple[tuple[str, Float[Tensor, "batch query"]], ...] = ()  # inside `remainder`
+
+
+def token_logprobs(
+    logits: Float[Tensor, "*batch target d_vocab"], ids: Sequence[int] | Int[Tensor, " target"]
+) -> Float[Tensor, "*batch target"]:
+    """Return the log-probability of each token, under the logits of its own position."""
+    return logits.float().log_softmax(-1)[..., range(len(ids)), ids]

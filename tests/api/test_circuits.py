@@ -72,7 +72,7 @@ def test_patching_columns_equal_patching_by_hand(make):
     model = make("gpt2")
     corrupted = TOKENS.clone()
     corrupted[[2, 4]] = torch.tensor([9, 10])
-    found = al.compare(model, TOKENS, corrupted, 5, 6, progress=False)
+    found = al.compare(model, TOKENS, corrupted, 5, 6, patching="denoising", progress=False)
     heads, tokens = found.table("heads"), found.table("tokens")
     clean_z = model.run_with_cache(TOKENS[None])[1]["blocks.1.attn.hook_z"]
 
@@ -96,7 +96,13 @@ def test_patching_columns_equal_patching_by_hand(make):
     assert all(weight.grad is None for weight in model.parameters())
 
     frozen = al.compare(
-        model.requires_grad_(False), TOKENS, corrupted, 5, 6, methods=["attribution_patching"]
+        model.requires_grad_(False),
+        TOKENS,
+        corrupted,
+        5,
+        6,
+        methods=["attribution_patching"],
+        patching="denoising",
     )
     close(frozen.head_scores[0], found.head_scores[3])
     close(frozen.token_scores[0], found.token_scores[3])
@@ -208,7 +214,8 @@ def test_a_data_set_of_circuits_is_the_mean_of_its_rows(make):
     ]
     close(table.activation_patching["S"], sum(gains) / 3, 1e-4)
     low, high = whole.intervals("tokens").activation_patching.loc["S"]
-    assert min(gains) - 1e-4 <= low < table.activation_patching["S"] < high <= max(gains) + 1e-4
+    half_width = 4.303 * torch.stack(gains).std() / 3**0.5
+    close([low, high], [sum(gains) / 3 - half_width, sum(gains) / 3 + half_width], 1e-3)
 
 
 def test_an_encoders_circuit():
@@ -258,4 +265,5 @@ def test_patching_equals_transformer_lens_own(make):
         cache = model.run_with_cache(TOKENS[None])[1]
         theirs = patching.get_act_patch_attn_head_out_all_pos(model, corrupted[None], cache, gap)
         theirs -= gap(model(corrupted[None]))
-    close(al.compare(model, TOKENS, corrupted, 5, 6, progress=False).head_scores[4], theirs, 1e-4)
+    found = al.compare(model, TOKENS, corrupted, 5, 6, patching="denoising", progress=False)
+    close(found.head_scores[4], theirs, 1e-4)

@@ -11,7 +11,7 @@ from tiny import close
 
 import alti_lens as al
 from alti_lens.host.loading.common import choose_device
-from alti_lens.methods.tokens.attribution import METHODS
+from alti_lens.methods import registry
 from alti_lens.request import memory
 
 CLEAN, CORRUPTED = [3, 4, 5, 6], [3, 9, 5, 6]
@@ -20,7 +20,10 @@ CALLS = {
     "plus": lambda model: al.alti_plus(model, CLEAN, [5, 6]).source,
     "routes": lambda model: al.routes(model, CLEAN).heads,
     "compare": lambda model: al.compare(model, CLEAN, CORRUPTED, 5, 7).token_scores,
-    **{m: lambda model, m=m: al.attribute(model, CLEAN, 5, method=m).scores for m in METHODS},
+    **{
+        m: lambda model, m=m: al.attribute(model, CLEAN, 5, method=m).scores
+        for m in registry.methods("tokens")
+    },
 }
 
 

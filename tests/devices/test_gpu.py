@@ -18,7 +18,7 @@ from tiny import close, same_numbers
 import alti_lens as al
 from alti_lens.host.capture import attention
 from alti_lens.kernels import work
-from alti_lens.methods.baselines import BASELINES
+from alti_lens.methods import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:transformer_lens")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -111,7 +111,7 @@ def test_long_inputs_in_each_dtype(family, kind, dtype, monkeypatch, on_gpu):
 
 @pytest.mark.parametrize(
     "method",
-    ["alti", "alti-logit", "logit", "best", *(k for k, m in BASELINES.items() if m.tokens)],
+    registry.methods("tokens"),
 )
 def test_each_method(method, on_gpu):
     model = tiny.hugging_face("llama", attn_implementation="sdpa")

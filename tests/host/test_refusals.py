@@ -47,7 +47,7 @@ BAD = [
     (lambda m: al.alti(m, TOKENS).rollout(0, 4), "outside the 3 layers"),
     (lambda m: al.alti_logit(m, TOKENS, 5, 5), "same token"),
     (lambda m: al.alti_logit(m, TOKENS, None, tiny.logits(m, TOKENS)[-1].argmax()), "same token"),
-    (lambda m: al.alti_logit(m, TOKENS, [5, 6]), r"2 tokens, \['<5>', '<6>'\].*target="),
+    (lambda m: al.alti_logit(m, TOKENS, [5, 6]), "could be an answer with its incorrect one"),
     (lambda m: al.alti_logit(m, TOKENS, 61), "outside the vocabulary"),
     (lambda m: al.alti_logit(m, TOKENS, 5, -1), "outside the vocabulary"),
     (lambda m: al.alti_logit(m, TOKENS, 5, pos=8), "position 8 is out of range.*-8 to 7"),

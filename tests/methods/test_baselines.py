@@ -11,7 +11,7 @@ from tiny import close
 
 import alti_lens as al
 from alti_lens.equations.support import MLP_WEIGHT
-from alti_lens.methods.tokens.attribution import METHODS
+from alti_lens.methods import registry
 
 IDS = tiny.ids(7)
 
@@ -188,14 +188,15 @@ def test_the_alti_methods_are_the_main_calls(make):
 
 
 @tiny.on_each_host
-@pytest.mark.parametrize("method", [m for m in METHODS if m != "random"])
+@pytest.mark.parametrize("method", [m for m in registry.methods("tokens") if m != "random"])
 def test_a_batch_equals_its_rows_and_leaves_the_model_alone(make, method):
     model, rows = make("gpt2"), [IDS, IDS[:3], IDS[2:]]
+    options = {"steps": 4} if "integrated" in method else {}
     with torch.inference_mode():
-        batch = al.attribute(model, rows, method=method, steps=4)
+        batch = al.attribute(model, rows, method=method, **options)
     for found, row in zip(batch, rows, strict=True):
         top = int(tiny.logits(model, row)[-1].argmax())
-        close(found.scores, al.attribute(model, row, top, method=method, steps=4).scores, 2e-4)
+        close(found.scores, al.attribute(model, row, top, method=method, **options).scores, 2e-4)
     assert all(weight.grad is None for weight in model.parameters())
     assert al.alti(model, IDS).info.hooks == ()
 

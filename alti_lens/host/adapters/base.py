@@ -4,14 +4,13 @@ import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from ... import compat
 from ...errors import AltiError
@@ -21,8 +20,10 @@ from ..intercept.hooks import Change, intercept, survey
 from ..structure import families, remembered, weights
 from ..structure.places import Place
 from ..structure.tasks import LANGUAGE_MODELLING
-from ..structure.wiring import AttentionWiring, HeadWiring, StackWiring, Wiring
+from ..structure.wiring import NEURON_READERS, AttentionWiring, HeadWiring, StackWiring, Wiring
 from ..vision.tower import Tower
+
+TOKEN_EMBEDDING = "the token embedding"  # As a site: its output, before positions are added.
 
 
 class Host(ABC):
@@ -75,10 +76,34 @@ class Host(ABC):
             module = compat.uncompiled(module)
         return module
 
-    def intercept(self, site: str, change: Change, first: bool = False) -> RemovableHandle:
+    def intercept(
+        self, site: str, change: Change, first: bool = False
+    ) -> AbstractContextManager[object]:
         """Put a hook at a site: a module's path, with ":in" after it for the module's input."""
+        if site == TOKEN_EMBEDDING:
+            return self._intercept_embedding(change)
         path, _, part = site.partition(":")
         return intercept(self.find(path), part, change, first)
+
+    @contextmanager
+    def _intercept_embedding(self, change: Change) -> Iterator[None]:
+        lookups: list[None] = []
+        with (
+            intercept(self.embedding, "", lambda _: lookups.append(None)),
+            intercept(self.embedding, "", change),
+        ):
+            yield
+        if len(lookups) != 1:
+            raise AltiError(
+                f"{self.name} looked its tokens up {len(lookups)} times, so its embeddings cannot "
+                "be edited. Use a method that needs no gradient or erasure."
+            )
+
+    def neurons_site(self, layer: StackWiring) -> str | None:
+        """Return the site of a layer's MLP neurons, if it has one dense MLP."""
+        names = ("mlp.out:in", "mlp.hook_post", *(f"{name}:in" for name in NEURON_READERS))
+        sites = (f"{layer.block}.{name}" for name in names)
+        return next((site for site in sites if self.find(site.partition(":")[0])), None)
 
     def layers(self, stack: StackWiring | None = None) -> Sequence[StackWiring]:
         """Give each layer's own wiring; by default of the stack that makes the logits."""
@@ -95,14 +120,6 @@ class Host(ABC):
         """Tell whether some layer mixes tokens without attention."""
         layers = (layer for stack in self.wiring.stacks for layer in stack.layers)
         return any(step.mixer for layer in layers for step in layer.attention)
-
-    def require_attention(self, what: str, remedy: str) -> None:
-        """Refuse a model with mixers, for a method that is defined only on attention."""
-        if self.has_mixers:
-            raise AltiError(
-                f"{self.name} has layers that mix tokens without attention, and {what} is not "
-                f"defined for those. Use {remedy}."
-            )
 
     def setting(self, name: str, default: Any = None) -> Any:
         value = getattr(self.config, name, None)

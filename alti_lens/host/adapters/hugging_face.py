@@ -158,14 +158,19 @@ class HuggingFace(Host):
             return next((path for path in known if self.find(path) is not None), None)
 
         mlp_input = first("ln2.hook_out") or first("mlp.hook_pre")
-        streams = {
-            "pre": block + stack.input,
-            "mid": mlp_input and f"{mlp_input}:in",
-            "post": block + stack.output,
+        attention = next((step for step in stack.attention if not step.mixer), None)
+        sites = {
+            "hook_resid_pre": block + stack.input,
+            "hook_resid_mid": mlp_input and f"{mlp_input}:in",
+            "hook_resid_post": block + stack.output,
+            "mlp.hook_post": self.neurons_site(stack),
+            "hook_mlp_out": stack.mlp and block + stack.mlp,
         }
-        if name.startswith("hook_resid_"):
-            site = streams.get(name.removeprefix("hook_resid_"))
-            return replace(place, site=site) if site else None
+        if attention is not None:
+            sites["attn.hook_z"] = block + attention.z
+            sites["hook_attn_out"] = block + (attention.branch_norm or attention.weights)
+        if name in sites:
+            return replace(place, site=sites[name]) if sites[name] else None
         if (site := first(name)) is None:
             return None
         if name.startswith("ln"):
@@ -221,7 +226,7 @@ class HuggingFace(Host):
         return first.ids.to(self.device), on_device
 
     def forward_hiding(self, feed: Feed, hidden: Tensor) -> Tensor | None:
-        padded, options = feed[self.kind], {}
+        ((stack, padded),), options = feed.items(), {}
         if any(sight.grids is not None for sight in padded.sights):
             raise AltiError(
                 f"{self.name} counts a picture's positions by the mask, so no token can be masked. "
@@ -230,7 +235,7 @@ class HuggingFace(Host):
         # TransformerLens counts positions by the mask, so a hole in it would move the later ones.
         if self.kind == "decoder" and "position_ids" in signature(self.inner.forward).parameters:
             options["position_ids"] = (padded.mask.cumsum(1) - 1).to(self.device)
-        return self.forward({self.kind: replace(padded, mask=padded.mask & ~hidden)}, **options)
+        return self.forward({stack: replace(padded, mask=padded.mask & ~hidden)}, **options)
 
     def generate(self, feed: Feed, limit: int, ends: list[int], **options: Any) -> Tensor:
         from transformers import GenerationConfig

@@ -52,8 +52,8 @@ def rebuilt(
     if head.norm:
         sigma = None if seen is None else scale(host, seen, head.norm)
         sigma = None if sigma is None else pick(sigma, columns)
-        norm = freeze(host, host.find(head.norm), features, sigma)
-        features = norm(features)
+        norm = freeze(host, host.find(head.norm), features.detach(), sigma)
+        features = norm.live(features)
 
     if head.task.embeds:
         return Readout(dense, norm, features, tolerance, tail=partial(_held_linear, head.tail))

@@ -1,5 +1,7 @@
 """A user's metric as its value and its slope at the real run."""
 
+from collections.abc import Sequence
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -11,7 +13,7 @@ from .tape import Tape
 
 
 def linearised(
-    activation: Float[Tensor, "batch query width"], metrics: list[list[Metric]]
+    activation: Float[Tensor, "batch query width"], metrics: Sequence[Sequence[Metric]]
 ) -> tuple[Scalars, Float[Tensor, "batch query width"]]:
     """Give each metric's value and gradient.
 

@@ -7,7 +7,7 @@ their keys and values, the first step is repeated for each member of a group.
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -23,6 +23,8 @@ from ..adapters import Host
 from ..intercept.hooks import Change
 from ..intercept.operators import leaves, map_leaves
 from ..intercept.stopping import EarlyStop
+from ..linear.rules import Rules
+from ..linear.run import LinearisedRun, linearise
 from ..structure.places import Place
 from .reading import Layer
 
@@ -34,18 +36,23 @@ Feeder = Callable[[slice, Outputs, int], Float[Tensor, "batch receiver dest d_mo
 
 @dataclass
 class Recorded:
-    """The tensors of one run, with their graph if it has one."""
+    """The tensors of one run. A run under some rules also has their graph."""
 
-    activation: Any = None
+    activation: Tensor = field(init=False)
     streams: list[Tensor] = field(default_factory=list)  # Before each layer, and after the last.
     heads: list[Tensor] = field(default_factory=list)
     # For each layer and each member of a group: the outputs of its three projections.
     projected: list[list[list[Tensor]]] = field(default_factory=list)
     neurons: list[Tensor] = field(default_factory=list)
+    linearised: LinearisedRun | None = None
 
     def detached(self) -> "Recorded":
-        """Let go of the graph."""
-        return Recorded(**map_leaves(Tensor.detach, vars(self)))
+        """Return the run's values alone, which lets its graph be freed."""
+        parts = map_leaves(Tensor.detach, (self.streams, self.heads, self.projected, self.neurons))
+        run = Recorded(*parts)
+        run.activation = self.activation.detach()
+        run.linearised = self.linearised and replace(self.linearised, kept=()).detached()
+        return run
 
 
 class SplitModel:
@@ -131,13 +138,38 @@ class SplitModel:
         own = [z[..., member, :] for member, z in enumerate(by_member)]
         return torch.stack(own, -2).reshape(each[0].shape)
 
-    def record(self, read: Read, start: Tensor | None = None, mode: Any = None) -> Recorded:
-        """Run the model, from `start` if that is given. With gradients on, build the graph."""
-        run, layers = Recorded(), self.host.layers()
+    @torch.no_grad()
+    def record(self, read: Read) -> Recorded:
+        """Run the model, without gradients."""
+        run = Recorded()
+        run.activation = self._recording(run, read)
+        return run
 
-        def begin(stream: Tensor, *_: Any) -> Tensor:
-            stream = stream if start is None else start.to(stream)
-            return stream.detach().requires_grad_(torch.is_grad_enabled()).clone()
+    def linearise(
+        self, read: Read, rules: Rules, start: Stream | None = None, since: Recorded | None = None
+    ) -> Recorded:
+        """Run the model under some rules of gradients, from `start` if that is given."""
+        run, kept = Recorded(), list[Tensor]()
+
+        def forward() -> Tensor:
+            activation = self._recording(run, read)
+            kept.extend(leaves((run.streams, run.projected, run.neurons)))
+            return activation
+
+        run.linearised = linearise(
+            self.host,
+            forward,
+            rules,
+            inputs=[f"{self.host.layers()[0].block}:in"],
+            start=None if start is None else lambda _: start,
+            since=None if since is None else since.linearised,
+            kept=kept,
+        )
+        run.activation = run.linearised.output.detach()
+        return run
+
+    def _recording(self, run: Recorded, read: Read) -> Tensor:
+        """Fill `run` during one pass, and return the activation that the objective reads."""
 
         def keep_stream(stream: Tensor) -> Tensor:
             run.streams.append(stream)
@@ -152,8 +184,7 @@ class SplitModel:
             return stream
 
         with ExitStack() as hooks:
-            first = self.host.find(layers[0].block)
-            hooks.enter_context(self._before(first, begin))
+            first = self.host.find(self.host.layers()[0].block)
             hooks.enter_context(self._before(first, lambda stream, _: keep_stream(stream)))
             for layer in self.layers:
                 run.projected.append([[] for _ in range(layer.group_size)])
@@ -170,18 +201,16 @@ class SplitModel:
                 hooks.enter_context(self._tap(layer.site(layer.wiring.output), keep_stream))
                 if layer.neurons:
                     hooks.enter_context(self._tap(layer.neurons, run.neurons.append))
-            with mode.on(self.host.inner or self.host.model) if mode else nullcontext():
-                run.activation = read()
-        return run
+            return read()
 
     def slopes(
         self, run: Recorded, slope: Tensor
     ) -> tuple[list[Tensor], list[list[Tensor]], list[Tensor]]:
         """Pull a slope at the activation back to the streams, the heads and the neurons."""
         wanted = run.streams, run.projected, run.neurons
-        flat = leaves(wanted)
-        found = torch.autograd.grad(run.activation, flat, slope, materialize_grads=True)
-        by_id = dict(zip(map(id, flat), found, strict=True))
+        assert run.linearised is not None
+        found = run.linearised.pull(slope).kept
+        by_id = dict(zip(map(id, run.linearised.kept), found, strict=True))
         streams, projected, neurons = map_leaves(lambda u: by_id[id(u)], wanted)
         shape, at_heads = run.streams[0].shape[:2], []
         for layer, members in zip(self.layers, projected, strict=True):

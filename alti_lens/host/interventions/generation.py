@@ -6,7 +6,7 @@ import torch
 
 from ...errors import AltiError
 from ...text import targets
-from ...text.positions import Padded, Row
+from ...text.positions import Feed, Padded, Row
 from ...text.targets import Target
 from ..adapters import Host
 
@@ -25,7 +25,7 @@ def generate(host: Host, rows: Sequence[Row], limit: int, language: str | None) 
 
 @torch.no_grad()
 def _greedy(host: Host, sources: Sequence[Row], prompts: list[Row], limit: int) -> list[list[int]]:
-    feed = {"encoder": Padded.of(sources), "decoder": Padded.of(prompts)}
+    feed: Feed = {"encoder": Padded.of(sources), "decoder": Padded.of(prompts)}
     known = len(prompts[0].ids)
     if host.n_ctx is not None:
         if known >= host.n_ctx:

@@ -5,6 +5,7 @@ is checked against what the model computes with it.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +22,6 @@ from ..capture.norms import freeze
 from ..rounding import tolerance_of
 from ..structure import norms, weights
 from ..structure.wiring import StackWiring
-
-# Where a block shows its MLP's neurons: the first of these that it has.
-_NEURONS = (
-    *("mlp.out:in", "mlp.hook_post", "mlp.c_proj:in", "mlp.down_proj:in", "mlp.dense_4h_to_h:in"),
-    *("mlp.fc2:in", "mlp.fc_out:in", "fc2:in"),
-)
 
 
 def refusal(host: Host, reason: str) -> AltiError:
@@ -72,8 +67,7 @@ class Layer:
         self.W_O, self.bias = weights.projection(out, host.n_heads)
         self.projections = [self._projection(role) for role in ROLES]
         self.group_size = host.n_heads // self.projections[1].weight.shape[1]
-        found = (name for name in _NEURONS if host.find(self.site(name).partition(":")[0]))
-        self.neurons = next(map(self.site, found), None)
+        self.neurons = host.neurons_site(self.wiring)
         # The norm before the projections, if any. It is found by trial at first use.
         self._norm: Any = None
         self._is_norm_known = False
@@ -107,7 +101,7 @@ class Layer:
         """Give the norm before the projections, as it treats this stream."""
         return FrozenNorm() if self._norm is None else freeze(self.host, self._norm, stream, None)
 
-    def reading(self, stream: Stream, shown: list[Tensor]) -> Reading:
+    def reading(self, stream: Stream, shown: Sequence[Tensor]) -> Reading:
         """Say what the attention read, checked at first use against its `shown` outputs."""
         if not self._is_norm_known:
             candidates = [*filter(norms.is_norm, self.block.modules()), None]
@@ -117,7 +111,7 @@ class Layer:
         maps = tuple(projection.weight for projection in self.projections)
         return Reading(stream=stream, norm=self.norm(stream), weights=maps)
 
-    def _gives(self, module: Any, stream: Stream, shown: list[Tensor]) -> bool:
+    def _gives(self, module: Any, stream: Stream, shown: Sequence[Tensor]) -> bool:
         gain = weights.parameter(getattr(module, "original_component", module), "w", "weight")
         if gain is not None and gain.shape != stream.shape[-1:]:
             return False

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from ...errors import AltiError, is_out_of_memory, log
 from ...text.positions import Feed, Row
 from ...trace import Readout, centre, pick
+from ...trace.readout import token_logprobs
 from ..adapters import Host
 from ..capture import checks
 from ..capture.attention import SOFTMAX
@@ -88,7 +89,7 @@ def _side_by_side(
         _shorten(cache, length)
         if not _agree(host, logits[-control:], expected):
             return None
-        parts.append(_logprobs(logits[:-control].unflatten(0, (len(some), count)), answer))
+        parts.append(token_logprobs(logits[:-control].unflatten(0, (len(some), count)), answer))
     return torch.cat(parts)
 
 
@@ -131,7 +132,7 @@ def _in_pieces(
             start, stop = stop, stop + len(piece)
             _shorten(cache, start)
             logits = _pass(host, cache, row, [piece[:, :stop], end], head)[:-1]
-            parts.append(_logprobs(logits, answer[max(0, start - first) :][: len(logits)]))
+            parts.append(token_logprobs(logits, answer[max(0, start - first) :][: len(logits)]))
     _shorten(cache, length - last)  # It now holds the last trial, so the real run goes back in.
     for stop in (*range(length - last + _PACKED, length, _PACKED), length):
         held = _held(cache).get_seq_length()
@@ -204,13 +205,6 @@ def _agree(
     # Two passes round differently in every layer, so one step's tolerance is too little.
     tolerance = 5 * tolerance_of(logits, host.weight)
     return bool(checks.excess(again, expected, tolerance, checks.size(expected)).max() <= 0)
-
-
-def _logprobs(logits: Float[Tensor, "*trial read d_vocab"], said: list[int]) -> Tensor:
-    """Give the log-probabilities of the said tokens. This overwrites the logits."""
-    logits = logits.float()
-    own = logits.sub_(logits.amax(-1, keepdim=True))[..., range(len(said)), said]
-    return own - logits.exp_().sum(-1).log()
 
 
 def _as_the_model_takes(

@@ -18,11 +18,21 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...errors import AltiError
+from ..adapters import Host
 from ..intercept import operators
-from .rules import PRODUCTS, GradientRules, frozen_norm, gelus_as_wholes, is_live, with_gradient
+from .rules import (
+    PRODUCTS,
+    Elementwise,
+    Freeze,
+    Function,
+    Kwargs,
+    OperatorRules,
+    is_live,
+    with_gradient,
+)
 
 _ELEMENTWISE = {
     *("gelu", "silu", "relu", "leaky_relu", "mish", "elu", "tanh", "sigmoid", "softplus", "erf"),
@@ -30,10 +40,14 @@ _ELEMENTWISE = {
 }
 
 
-class Secants(GradientRules):
-    """Use it twice with `on`: for the other run, and then for the run to differentiate."""
+class Secants(OperatorRules):
+    """Use it for two runs: for the other run, and then for the run to differentiate."""
 
     rewritten: ClassVar = {*_ELEMENTWISE, "mul", "div", "softmax"}
+    refusal = (
+        "The scores miss the gap between the two runs by {error:.3g}, so the model has a step "
+        "without a secant. Use float32, or another method such as eap-ig."
+    )
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,8 +55,8 @@ class Secants(GradientRules):
         self._is_recording = True
 
     @contextmanager
-    def on(self, model: nn.Module) -> Iterator[None]:
-        with gelus_as_wholes(model, self._of_module), self:
+    def on(self, host: Host) -> Iterator[None]:
+        with super().on(host):
             yield
         self._is_recording = False
 
@@ -59,12 +73,10 @@ class Secants(GradientRules):
             )
         return other
 
-    def _rule(self, func: Any, args: list[Any], kwargs: dict[str, Any], live: list[Tensor]) -> Any:
+    def _rule(self, func: Function, args: list[Any], kwargs: Kwargs, live: list[Tensor]) -> Any:
         name = operators.parse(func).name
         if name in _ELEMENTWISE:
             return self._elementwise(lambda u: func(u.clone(), *args[1:], **kwargs), args[0])
-        if name in ("layer_norm", "rms_norm"):
-            return self._norm(func, args, kwargs)
         if name == "softmax":
             return self._softmax(args[0], func(args[0].detach(), *args[1:], **kwargs))
         if name == "scaled_dot_product_attention":
@@ -76,12 +88,8 @@ class Secants(GradientRules):
             return self._product(func, args, kwargs)
         return func(*args, **kwargs)
 
-    def _of_module(self, module: nn.Module, given: Tensor, value: Tensor) -> Tensor:
-        self.paused = True
-        try:
-            return self._elementwise(module.forward, given, value) if is_live(given) else value
-        finally:
-            self.paused = False
+    def _through_activation(self, function: Elementwise, x: Tensor, value: Tensor) -> Tensor:
+        return self._elementwise(lambda u: function(u.clone()), x, value)
 
     def _elementwise(
         self, function: Callable[[Tensor], Tensor], x: Tensor, y: Tensor | None = None
@@ -97,7 +105,7 @@ class Secants(GradientRules):
         slope = torch.where(is_close, derivative, (y - other[1]) / change)
         return with_gradient(x, y, lambda g: g * slope)
 
-    def _product(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+    def _product(self, func: Function, args: list[Any], kwargs: Kwargs) -> Tensor:
         live = [u for u in (*args, *kwargs.values()) if is_live(u)]
         if len(live) < 2 or (other := self._other(*live)) is None:
             return func(*args, **kwargs)
@@ -108,12 +116,11 @@ class Secants(GradientRules):
             value = func(*args, **kwargs)
         return with_gradient(func(*at_means[0], **at_means[1]), value, lambda g: g)
 
-    def _norm(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-        x, value = args[0], func(args[0].detach(), *args[1:], **kwargs)
+    def _through_norm(self, x: Tensor, value: Tensor, freeze: Freeze) -> Tensor:
         if (other := self._other(x)) is None:
-            return value.requires_grad_().clone()
+            return value.detach().requires_grad_().clone()
         now, then = x.detach().float(), other[0].float()
-        norm, other_norm = (frozen_norm(func, args, kwargs, u) for u in (now, then))
+        norm, other_norm = freeze(now), freeze(then)
         sigma = cast(Tensor, other_norm.sigma)
         return with_gradient(
             x, value, lambda g: norm.pull_between(g.float(), now, then, sigma).to(g)

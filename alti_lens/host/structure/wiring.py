@@ -231,3 +231,8 @@ ROLES = {
     "mlp.hook_pre_linear": ("mlp.up_proj", "mlp.gate_up_proj", f"{_T5_MLP}.wi_1"),
     **{f"attn.hook_{word[0]}": _projections(word[0], word) for word in ("query", "key", "value")},
 }
+# The modules of a plain block whose input is its MLP's neurons, `mlp.hook_post`.
+NEURON_READERS = (
+    *("mlp.c_proj", "mlp.down_proj", "mlp.dense_4h_to_h", "mlp.fc2", "mlp.fc_out", "fc2"),
+    *("output.dense", "ffn.lin2", f"{_T5_MLP}.wo"),
+)

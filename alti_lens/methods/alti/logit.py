@@ -1,8 +1,10 @@
 """ALTI-Logit: one objective, split among the input tokens."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -33,31 +35,62 @@ class Explained:
 
 
 def explain(request: Request, asked: Sequence[Question]) -> list[Any]:
-    seconds = [question.second for question in asked if question.second]
-    request = replace(request, rows_alone=True) if seconds else request
-    results = in_order({k: one.result for k, one in each(request, [*asked, *seconds])})
-    others = iter(results[len(asked) :])
+    """Return a `LogitResult` for each question, or a `Batch` for one with many goals."""
+    runs = [[*question.runs, *filter(None, [question.second])] for question in asked]
+    if any(len(own) > 1 for own in runs):
+        request = replace(request, rows_alone=True)
+    found = dict(each(request, [run for own in runs for run in own]))
+    whys = (one.result for one in in_order(found))
     return [
-        sums.added([why, next(others)], side_by_side=True, pos=None) if question.second else why
-        for question, why in zip(asked, results, strict=False)
+        _joined(request, question, list(islice(whys, len(own))))
+        for question, own in zip(asked, runs, strict=True)
     ]
+
+
+def _joined(request: Request, question: Question, whys: list[LogitResult]) -> LogitResult:
+    """Join the results of a question's runs."""
+    if question.second:
+        return sums.added(whys, side_by_side=True, pos=None)
+    if question.long_answer is None:
+        return whys[0]
+    on_prompt = [_without_answer_tokens(why, question.length) for why in whys]
+    tokens = request.about(question.source, question.row)["_tokens"]
+    return sums.added(on_prompt, _tokens=tokens, **questions.describe(request, question))
+
+
+def _without_answer_tokens(why: LogitResult, length: int) -> LogitResult:
+    """Keep a result's first tokens, and move what the forced answer's tokens add into `bias`."""
+    from_answer, read_by_heads = why.scores[length:].sum(), why.direct[..., length:].sum(-1)
+    return replace(
+        why,
+        scores=why.scores[:length],
+        by_layer=why.by_layer[:, :length],
+        direct=why.direct[..., :length],
+        embed=why.scores[length - 1] - why.by_layer[:, length - 1].sum(),
+        bias=why.bias + from_answer,
+        from_answer=from_answer,
+        _constants=read_by_heads if why._constants is None else why._constants + read_by_heads,
+    )
 
 
 def each(
     request: Request, asked: Sequence[Question], with_layers: bool = False
 ) -> Iterator[tuple[int, Explained]]:
-    request = request.for_logits(any(q.goal.incorrect is None and not q.goal.metric for q in asked))
-    examples = [_needed(request, question) for question in asked]
-    vectors = [
-        len(_positions(request, q)) * request.host.n_layers * (request.host.n_heads + 1)
-        for q in asked
-    ]
-    held = request.host.n_layers * request.routes
-    kept = Kept(held * with_layers, 0, vectors=vectors, routed=held * (not with_layers))
-    for group, feed in request.batches(examples, kept):
-        yield from zip(
-            group, _explain(request, feed, [asked[k] for k in group], with_layers), strict=True
-        )
+    """Yield each question's index with its parts, in the order in which the batches run."""
+    has_lone_logit = any(q.goal.incorrect is None and not q.goal.metric for q in asked)
+    request, host = request.for_logits(has_lone_logit), request.host
+    kinds: dict[bool, list[int]] = defaultdict(list)
+    may_split = request.rows_alone or not request.as_given
+    for k, question in enumerate(asked):  # Logits and metrics are read from the head in two ways.
+        kinds[may_split and bool(question.goal.metric)].append(k)
+    held = host.n_layers * request.routes
+    for indices in kinds.values():
+        chosen = [asked[k] for k in indices]
+        vectors = [len(_positions(request, q)) * host.n_layers * (host.n_heads + 1) for q in chosen]
+        kept = Kept(held * with_layers, 0, vectors=vectors, routed=held * (not with_layers))
+        for group, feed in request.batches([_needed(request, q) for q in chosen], kept):
+            found = _explain(request, feed, [chosen[k] for k in group], with_layers)
+            yield from zip((indices[k] for k in group), found, strict=True)
 
 
 def _needed(request: Request, question: Question) -> Example:
@@ -145,12 +178,17 @@ def _explain(
             fields["edits"] = ByHook({name: cpu_copy(u[b, q]) for name, u in parts.edits.items()})
             scores, pos = by_layer.sum(0), len(source) + goal.pos
             scores[pos] += fields["embed"]
-            fields |= questions.describe(request, goal) | about
+            fields |= questions.describe(request, question, goal) | about
             fields["probability"] = chances and chances[b][0 if pools else q]
             why = LogitResult(scores=scores, by_layer=by_layer, direct=direct, pos=pos, **fields)
             whys.append(why if request.paper else _with_sink_apart(why, request.host.kind))
-        summed = len(whys) if pools or (question.wholes and not question.many) else 1
-        whys = [sums.added(whys, pos=None)] if pools else _wholes(question, whys)
+        summed = 1 if question.many else len(whys)
+        if pools:
+            whys = [sums.added(whys, pos=None)]
+        elif question.wholes:
+            whys = _wholes(question, whys)
+        elif summed > 1:
+            whys = [sums.added(whys)]
         shown = feed[request.last].real(b)
         matrices = (
             [cut(u[b], shown, shown) for u in chain.layers(request.last)] if with_layers else []
@@ -184,7 +222,7 @@ def _positions(request: Request, question: Question) -> Sequence[int]:
 
 def _wholes(question: Question, whys: list[LogitResult]) -> list[LogitResult]:
     each = iter(whys)
-    wholes = [
+    return [
         sums.added(
             [next(each) for _ in whole.picks],
             answer=whole.label,
@@ -193,7 +231,6 @@ def _wholes(question: Question, whys: list[LogitResult]) -> list[LogitResult]:
         )
         for whole in question.wholes
     ]
-    return wholes or whys
 
 
 def _chances(

@@ -22,6 +22,7 @@ from ...text import inputs
 from ...text.positions import Feed, Padded, Row
 from ...text.targets import Target
 from ...trace import Readout, Step
+from ...trace.readout import token_logprobs
 from ...trace.steps import AttentionStep, EditStep
 
 
@@ -154,12 +155,11 @@ def _stack(layers: list[Tensor], b: int, dests: Any, sources: Any) -> Tensor:
 def _logprobs(head: Readout, labels: list[list[int]]) -> list[Tensor]:
     """Give the labels' log-probabilities, a few at a time, since rows of logits are wide."""
     if head.edits:
-        whole = head.activation().log_softmax(-1)
-        return [cpu_copy(whole[b, range(len(ids)), ids]) for b, ids in enumerate(labels)]
+        return [cpu_copy(u) for u in map(token_logprobs, head.activation(), labels)]
     features = torch.cat([head.features[b, : len(ids)] for b, ids in enumerate(labels)])
     flat = torch.tensor([id for ids in labels for id in ids], device=features.device)
     chunks = [
-        replace(head, features=rows[None]).activation()[0].log_softmax(-1).gather(1, ids[:, None])
+        token_logprobs(replace(head, features=rows[None]).activation()[0], ids)
         for rows, ids in zip(features.split(256), flat.split(256), strict=True)
     ]
-    return [cpu_copy(part) for part in torch.cat(chunks)[:, 0].split([len(ids) for ids in labels])]
+    return [cpu_copy(part) for part in torch.cat(chunks).split([len(ids) for ids in labels])]

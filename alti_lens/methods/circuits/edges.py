@@ -1,21 +1,20 @@
 """Score a graph's edges by each method, and test a circuit, on one batch of pairs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ...equations import circuits
-from ...host.interventions.edges import Recorded, SplitModel
+from ...host.interventions.edges import Read, Recorded, SplitModel
+from ...host.linear.rules import Rules
 from ...host.linear.secants import Secants
 from ...host.rounding import tolerance_of
-from ...request import readings as trials
-from ...request.questions import Question
-from ...request.request import Request
+from ...request import readings
+from ...request.pairs import PairBatch
 from ...text.positions import Feed
 from ...trace import Stream
 from ...trace.graph import Outputs
@@ -24,20 +23,16 @@ Values = Float[Tensor, " batch"]
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """A batch of clean and corrupted rows, with the model that runs them."""
+class Pairs(PairBatch):
+    """A batch of clean and corrupted rows, with the model that runs them as a graph."""
 
-    request: Request
     model: SplitModel
-    asked: Sequence[Question]
-    clean: Feed
-    corrupted: Feed
 
-    def reader(self, feed: Feed) -> Callable[[], Tensor]:
-        return partial(trials.read, self.request, feed, self.asked)
+    def reader(self, feed: Feed) -> Read:
+        return partial(readings.read, self.request, feed, self.asked)
 
     def values(self, activation: Tensor) -> Values:
-        return trials.comparable_objective(self.request, self.asked, activation)
+        return readings.values_of(self.request, activation, self.asked)
 
 
 @dataclass(frozen=True)
@@ -48,42 +43,50 @@ class Effects:
     by_position: Float[Tensor, "batch layer dest"] | None = None
     neurons: Float[Tensor, "batch layer neuron"] | None = None
 
+    def plus(self, other: "Effects") -> "Effects":
+        parts = (
+            name for name in ("scores", "by_position", "neurons") if vars(self)[name] is not None
+        )
+        return replace(self, **{name: vars(self)[name] + vars(other)[name] for name in parts})
 
-@torch.inference_mode(False)
-@torch.enable_grad()
+
 def secants(pairs: Pairs) -> Effects:
     """Score by one backward pass through the secants, whose sums are checked."""
-    model, mode = pairs.model, Secants()
-    corrupted = model.record(pairs.reader(pairs.corrupted), mode=mode).detached()
-    clean = model.record(pairs.reader(pairs.clean), mode=mode)
-    slope, gaps = trials.secant(pairs.values, clean.activation, corrupted.activation)
-    effects = _Change(model, clean, corrupted).effects(clean, corrupted, slope, gaps)
-    circuits.check_cuts(
-        model.graph, effects.scores, effects.gaps, tolerance_of(pairs.request.host.weight)
-    )
+    model, rules = pairs.model, Secants()
+    corrupted = model.linearise(pairs.reader(pairs.corrupted), rules).detached()
+    clean = model.linearise(pairs.reader(pairs.clean), rules, since=corrupted)
+    gaps, direction = pairs.secant(clean.activation, corrupted.activation)
+    effects = _Change(model, clean, corrupted).effects(clean, corrupted, direction, gaps)
+    tolerance = tolerance_of(pairs.request.host.weight)
+    circuits.check_cuts(model.graph, effects.scores, effects.gaps, tolerance)
     return effects
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
-def integrated(pairs: Pairs, steps: int) -> Effects:
-    """Score by EAP-IG (Hanna et al. 2024). With one step, that is attribution patching."""
+def attribution_patching(pairs: Pairs) -> Effects:
+    """Score by the gradient at the clean run (Syed et al. 2023)."""
+    return eap_ig(pairs, steps=1)
+
+
+def eap_ig(pairs: Pairs, steps: int) -> Effects:
+    """Score by the mean gradient at points between the two inputs (Hanna et al. 2024)."""
     model, read = pairs.model, pairs.reader(pairs.clean)
-    with torch.no_grad():
-        corrupted = model.record(pairs.reader(pairs.corrupted))
-    run = model.record(read)  # The clean run is the path's last point.
-    change, ends = _Change(model, run, corrupted), (corrupted.streams[0], run.streams[0].detach())
-    gaps = (pairs.values(run.activation) - pairs.values(corrupted.activation)).detach()
-    total: list[Tensor | None] = []
-    for step in range(steps, 0, -1):
-        if step < steps:
-            run = model.record(read, start=torch.lerp(*ends, step / steps))
-        (slope,) = torch.autograd.grad(pairs.values(run.activation).sum(), run.activation)
-        found = change.effects(run, run, slope / steps, gaps)
-        parts: list[Any] = [found.scores, found.by_position, found.neurons]
-        so_far: list[Any] = total or [0] * len(parts)
-        total = [u if u is None else u + v for u, v in zip(parts, so_far, strict=True)]
-    return Effects(total[0], found.gaps, *total[1:])  # type: ignore[arg-type]
+    corrupted = model.record(pairs.reader(pairs.corrupted))
+    clean = model.linearise(read, Rules())  # It is the path's last point.
+    change, ends = (
+        _Change(model, clean, corrupted),
+        (corrupted.streams[0], clean.streams[0].detach()),
+    )
+    gaps = pairs.values(clean.activation) - pairs.values(corrupted.activation)
+
+    def effects(run: Recorded) -> Effects:
+        direction = readings.objective(pairs.request, run.activation, pairs.asked, True).direction
+        return change.effects(run, run, direction / steps, gaps)
+
+    total = effects(clean)
+    del clean
+    for step in range(steps - 1, 0, -1):
+        total = total.plus(effects(model.linearise(read, Rules(), torch.lerp(*ends, step / steps))))
+    return total
 
 
 class _Change:
@@ -96,6 +99,7 @@ class _Change:
         self.streams = [a - b for a, b in zip(clean.streams, corrupted.streams, strict=True)]
         self.neurons = [a - b for a, b in zip(clean.neurons, corrupted.neurons, strict=True)]
 
+    @torch.no_grad()
     def effects(self, run: Recorded, other: Recorded, slope: Tensor, gaps: Values) -> Effects:
         """Read the change along the directions that `slope` has in a run."""
         model, graph = self.model, self.model.graph
@@ -144,7 +148,10 @@ def routes(pairs: Pairs) -> Effects:
     outputs, readings = model.outputs(run)[0], model.readings(run)
     centred = any(reading.norm.centres for reading in readings)
     scores = torch.zeros(len(outputs), *graph.edges.shape, dtype=torch.float32, device="cpu")
-    everywhere = padded.mask / padded.mask.sum(1, keepdim=True)
+    # The scores are the prompt's alone, so of a long answer's runs only the first has any.
+    lengths = padded.ids.new_tensor([question.length for question in pairs.asked])[:, None]
+    everywhere = (padded.mask & (padded.mask.cumsum(1) <= lengths)) / lengths
+    counts = padded.mask.new_tensor([question.goal.sign > 0 for question in pairs.asked])
     depths = graph.edges.shape[0] - graph.edges.flip(0).int().argmax(0)
     for seen in depths[graph.edges.any(0)].unique().tolist():
         shares = circuits.proximities(outputs, seen, centred).cpu()
@@ -153,11 +160,11 @@ def routes(pairs: Pairs) -> Effects:
             explained = padded.marks([question.goal.pos for question in pairs.asked])
             scores[:, :seen, -1] = (shares * explained[:, None]).sum(2)
     gaps = pairs.values(run.activation) - pairs.values(pairs.reader(pairs.corrupted)())
-    return Effects(scores * graph.edges, gaps.cpu())
+    return Effects(scores * graph.edges * counts[:, None, None], gaps.cpu())
 
 
 @torch.no_grad()
-def patched(pairs: Pairs, edges: Sequence[tuple[int, int]]) -> Effects:
+def activation_patching(pairs: Pairs, edges: Sequence[tuple[int, int]]) -> Effects:
     """Give what the objective really loses when each of some edges alone is corrupted."""
     graph, test = pairs.model.graph, Ablation.by_counterfactual(pairs)
     scores = torch.zeros(

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ from ...equations.circuits import without_dead_ends
 from ...errors import AltiError
 from ...host.interventions.reading import refusal
 from ...host.rounding import tolerance_of
+from ...request import memory
 from ...results.circuit import Circuit
+from ...results.circuit_test import MIB_FRACTIONS, CircuitTest
+from ...results.intervals import RunningMean
 from ...text import inputs
 from ...trace.graph import Graph, head_name
 from .edges import Ablation
@@ -24,9 +28,51 @@ from .task import Task
 Kept = Bool[Tensor, "sender receiver"]
 
 
+def tested(task: Task, circuit: Any, fractions: Sequence[float] | None, ablate: str) -> CircuitTest:
+    """Return the faithfulness of a circuit, or of its top edges at each size."""
+    graph, scores = task.model.graph, read_scores(task.model.graph, circuit)
+    if scores is None:
+        if fractions is not None:
+            raise AltiError(
+                "fractions= ranks edges by their scores, and a list has none. Leave it out."
+            )
+        circuits = [listed_edges(graph, circuit)]
+        sizes = [float(circuits[0].sum() / graph.edges.sum())]
+    else:
+        sizes = read_fractions(MIB_FRACTIONS if fractions is None else fractions)
+        # MIB's CPR ranks by signed score, and its CMD by absolute score.
+        rankings = [scores.abs(), scores] if tuple(sizes) == MIB_FRACTIONS else [scores.abs()]
+        circuits = [top_edges(graph, ranking, size) for ranking in rankings for size in sizes]
+    whole, empty, *kept = values_with(task, circuits, ablate)
+    if (whole - empty).mean().abs() <= 1e-5 * whole.abs().mean():
+        raise AltiError(
+            "The objective is the same with every edge and with none, so nothing can be faithful "
+            "to it. Give corrupted prompts that change the answer."
+        )
+    gains = torch.stack(kept) - empty
+    faithfulness = gains.mean(1) / (whole - empty).mean()
+    # The error of a ratio of means, to first order.
+    residuals = (gains - faithfulness[:, None] * (whole - empty)) / (whole - empty).mean()
+    count = len(sizes)
+    about = task.about()
+    about["_tokens"] = task.request.vocabulary.tokens_of(task.pairs[0].question.row)
+    return CircuitTest(
+        faithfulness=faithfulness[:count].clone(),
+        values=torch.stack(kept[:count]).mean(1),
+        whole=whole.mean(),
+        empty=empty.mean(),
+        fractions=tuple(sizes),
+        n_edges=tuple(int(one.sum()) for one in circuits[:count]),
+        ablate=ablate,
+        _signed=faithfulness[count:].clone() if len(kept) > count else None,
+        _faithfulness_error=RunningMean().add(residuals[:count].T).error,
+        **about,
+    )
+
+
 def values_with(task: Task, circuits: list[Kept], ablate: str) -> Float[Tensor, "circuit row"]:
     """Give each row's objective in the whole model, with no edges, and in each circuit."""
-    graph = task.model.graph
+    graph, host = task.model.graph, task.request.host
     mean = None if ablate == "counterfactual" else _mean_run(task)
     if mean and ablate == "zero":
         # The heads' shared bias is no sender's, and stays.
@@ -39,32 +85,37 @@ def values_with(task: Task, circuits: list[Kept], ablate: str) -> Float[Tensor, 
         ]
         streams = [u - written[:, k] for u, k in zip(streams, [*ends, -1], strict=False)]
         mean = torch.zeros_like(outputs), streams
-    values = torch.empty(2 + len(circuits), len(task.asked), dtype=torch.float32, device="cpu")
-    for group, batch in task.batches("testing"):
-        test = Ablation.by_counterfactual(batch) if mean is None else Ablation(batch, *mean)
+    values = torch.empty(2 + len(circuits), len(task.pairs), dtype=torch.float32, device="cpu")
+    for batch in task.batches("testing", memory.for_forward(host)):
+        test = (
+            Ablation.by_counterfactual(batch.runs) if mean is None else Ablation(batch.runs, *mean)
+        )
         whole, empty = test.value(graph.edges), test.value(torch.zeros_like(graph.edges))
-        allowed = 20 * tolerance_of(task.request.host.weight) * (1 + test.whole.abs() + empty.abs())
+        allowed = 20 * tolerance_of(host.weight) * (1 + test.whole.abs() + empty.abs())
         if not ((whole - test.whole).abs() <= allowed).all():
-            raise refusal(
-                task.request.host, "with every edge kept, it does not give its own output"
-            )
-        values[:2, group] = torch.stack([whole, empty])
-        for k, kept in enumerate(circuits, 2):
-            is_whole = kept.equal(graph.edges)
-            values[k, group] = whole if is_whole else test.value(kept) if kept.any() else empty
+            raise refusal(host, "with every edge kept, it does not give its own output")
+        each = [whole, empty]
+        for kept in circuits:
+            if kept.equal(graph.edges):
+                each.append(whole)
+            else:
+                each.append(test.value(kept) if kept.any() else empty)
+        values[:, batch.indices] = batch.by_pair(torch.stack(each, 1)).T
     return values
 
 
 @torch.no_grad()
 def _mean_run(task: Task) -> tuple[Tensor, list[Tensor]]:
-    """Give each sender's output, and each stream, as a mean over all clean tokens."""
-    totals: Any = None
-    for _, batch in task.batches("averaging"):
-        outputs, streams = task.model.outputs(task.model.record(batch.reader(batch.clean)))
-        real = batch.clean[task.request.last].mask.to(outputs.device)
+    """Return each sender's output, and each stream, as a mean over the clean prompts' tokens."""
+    prompts = [replace(p, question=replace(p.question, long_answer=None)) for p in task.pairs]
+    task, totals = replace(task, pairs=prompts), list[Tensor]()
+    for batch in task.batches("averaging", memory.for_forward(task.request.host)):
+        runs = batch.runs
+        outputs, streams = task.model.outputs(task.model.record(runs.reader(runs.clean)))
+        real = runs.clean[task.request.last].mask.to(outputs.device)
         sums = [outputs.transpose(1, 2)[real].sum(0), *(u[real].sum(0) for u in streams)]
-        totals = sums if totals is None else [*map(torch.add, totals, sums)]
-    count = sum(len(question.row.shown) for question in task.asked)
+        totals = [*map(torch.add, totals, sums)] if totals else sums
+    count = sum(pair.question.length for pair in prompts)
     return totals[0][None, :, None] / count, [u[None, None] / count for u in totals[1:]]
 
 

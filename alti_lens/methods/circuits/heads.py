@@ -1,201 +1,180 @@
-"""Restore a clean activation in the corrupted run, and give the change in what is explained.
+"""Patch heads and tokens: put a corrupted activation into the clean run, and see what is lost.
 
-The tests hold these against TransformerLens's own tools, which need prompts of one length.
+Attribution patching (Nanda 2023) estimates that loss from one gradient. The secants split the
+whole gap between the two runs exactly. The tests hold the first two against TransformerLens's own
+tools, which need prompts of one length.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from einops import reduce
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ...errors import AltiError
+from ...host.linear.rules import Rules
 from ...host.linear.secants import Secants
-from ...host.rounding import tolerance_of
+from ...request import memory, readings
 from ...request.memory import Kept
-from ...request.questions import Question
-from ...request.readings import comparable_objective, path_points, read, secant, values
+from ...request.pairs import Pair, PairBatch
 from ...request.request import Request, in_order
-from ...results.grouping import Grouping
-from ...text.positions import Feed, Padded, Row
+from ...text.positions import Feed
 
-Circuit = tuple[Float[Tensor, "layer head"], Float[Tensor, " group"]]
-# By site: the first block's input, and then each layer's heads.
-Activations = dict[str, Tensor]
 _PATH_POINTS = 8
-_BY_HEAD = "batch dest (head d_head) -> batch head"
 
 
-@dataclass(frozen=True)
-class Contrast:
-    question: Question
-    corrupted: Row
-    groups: Grouping  # the tokens that are patched together
+class HeadScores(NamedTuple):
+    heads: Float[Tensor, "layer head"]
+    tokens: Float[Tensor, " group"]
 
 
 @torch.no_grad()
-def activation(request: Request, contrasts: Sequence[Contrast]) -> list[Circuit]:
-    circuits: dict[int, Circuit] = {}
-    n_heads = request.host.n_heads
-    for group, good, feed, asked in _pairs(request, contrasts):
-        before = _clean_activations(request, good, asked)
-        (stream, *sites), bad = before, feed[request.last]
-        owner = torch.full(bad.ids.shape, -1, device="cpu")
-        for b, k in enumerate(group):
-            owner[b, bad.real(b)] = torch.tensor(contrasts[k].groups.of, device="cpu")
-        # Restoring tokens that are the same in both changes nothing.
-        differing = owner[good.ids != bad.ids].unique().tolist()
-        heads = torch.arange(n_heads, device="cpu")
-        patches = [(site, (heads == head)[None, None]) for site in sites for head in heads]
-        patches += [(stream, (owner == index)[..., None]) for index in differing]
-        baseline, gains = values(request, feed, asked), []
-        for site, chosen in request.one_by_one(patches, "patching"):
-            changes = {site: partial(_restored, before[site], chosen, bad.ids.shape)}
-            gains.append((values(request, feed, asked, changes=changes) - baseline).cpu())
-        by_head = torch.zeros(
-            len(group), request.host.n_layers * n_heads, dtype=torch.float32, device="cpu"
-        )
-        by_group = torch.zeros(
-            len(group), len(contrasts[group[0]].groups.tokens), dtype=torch.float32, device="cpu"
-        )
-        for k, gain in enumerate(gains[: len(sites) * n_heads]):
-            by_head[:, k] = gain
-        for index, gain in zip(differing, gains[len(sites) * n_heads :], strict=True):
-            by_group[:, index] = gain
-        circuits |= {k: (by_head[b].view(-1, n_heads), by_group[b]) for b, k in enumerate(group)}
-    return in_order(circuits)
+def activation_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
+    """Patch each head, and each group of tokens, in a pass of its own."""
+    host = request.host
+    found: dict[int, HeadScores] = {}
+    for group, batch in _batches(request, pairs, memory.for_forward(host)):
+        corrupted = _activations(batch, batch.corrupted)
+        stream_site, *head_sites = corrupted
+        clean_values = readings.values(request, batch.clean, batch.asked)
+        lost = partial(_lost, batch, corrupted, clean_values)
+        heads = torch.zeros(len(group), host.n_layers, host.n_heads, device="cpu").float()
+        patches = [
+            (layer, head) for layer in range(len(head_sites)) for head in range(host.n_heads)
+        ]
+        for layer, head in request.one_by_one(patches, "patching"):
+            is_patched = torch.arange(host.n_heads, device="cpu") == head
+            heads[:, layer, head] = lost(head_sites[layer], is_patched[None, None])
+
+        padded, other = batch.clean[request.last], batch.corrupted[request.last]
+        owner = torch.full(padded.ids.shape, -1, device="cpu")
+        for b, pair in enumerate(batch.pairs):
+            columns = padded.mask[b].nonzero()[: len(pair.groups.of), 0]
+            owner[b, columns] = owner.new_tensor(pair.groups.of)
+        tokens = heads.new_zeros(len(group), len(batch.pairs[0].groups.tokens))
+        # Patching tokens that are the same in both runs changes nothing.
+        for index in owner[padded.ids != other.ids].unique().tolist():
+            tokens[:, index] = lost(stream_site, (owner == index)[..., None])
+        found |= {k: HeadScores(heads[b], tokens[b]) for b, k in enumerate(group)}
+    return in_order(found)
 
 
-def _restored(
-    clean: Tensor, chosen: Bool[Tensor, "#batch #dest part"], shape: torch.Size, now: Tensor
-) -> Tensor:
-    good, bad = (u.reshape(*shape, chosen.shape[-1], -1) for u in (clean, now))
-    return torch.where(chosen[..., None].to(now.device), good, bad).reshape(now.shape)
+def _lost(
+    batch: PairBatch,
+    corrupted: dict[str, Tensor],
+    clean_values: Float[Tensor, " batch"],
+    site: str,
+    is_patched: Bool[Tensor, "#batch #dest part"],
+) -> Float[Tensor, " batch"]:
+    """Return what the objective loses when some parts of one site are corrupted."""
+    shape = *batch.clean[batch.request.last].ids.shape, is_patched.shape[-1], -1
+
+    def patch(now: Tensor) -> Tensor:
+        parts = corrupted[site].reshape(shape), now.reshape(shape)
+        return torch.where(is_patched[..., None].to(now.device), *parts).reshape(now.shape)
+
+    patched = readings.values(batch.request, batch.clean, batch.asked, changes={site: patch})
+    return (clean_values - patched).cpu()
 
 
-@torch.inference_mode(False)
-def attribution(request: Request, contrasts: Sequence[Contrast]) -> list[Circuit]:
+def attribution_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
     """Estimate activation patching by a gradient times the change in the activation.
 
-    For a head that is the gradient of the corrupted run. Swapping a token is too large a change
-    for that, so there the gradient is integrated along the line between the two embeddings.
+    For a head that is the gradient of the clean run. Swapping a token is too large a change for
+    that, so there the gradient is integrated along the line between the two embeddings.
     """
-    circuits: dict[int, Circuit] = {}
-    for group, good, feed, asked in _pairs(request, contrasts):
-        before = _clean_activations(request, good, asked)
-        (stream, *sites), live, slopes = before, *_with_slopes(request, feed, asked)
-        heads = torch.zeros(
-            len(group),
-            request.host.n_layers,
-            request.host.n_heads,
-            device="cpu",
-            dtype=torch.float32,
-        )
-        for layer, site in enumerate(sites):
-            effects = ((before[site] - live[site]) * slopes[site]).float().flatten(2)
-            heads[:, layer] = reduce(effects, _BY_HEAD, "sum", head=request.host.n_heads)
-        change = before[stream] - live[stream]
-        slope = sum(
-            weight
-            * _with_slopes(request, feed, asked, live[stream] + at * change)[1][stream].float()
-            for at, weight in path_points(_PATH_POINTS)
-        )
-        tokens = (change * slope).sum(-1).cpu()
-        for b, k in enumerate(group):
-            circuits[k] = heads[b], contrasts[k].groups.add(tokens[b, feed[request.last].real(b)])
-    return in_order(circuits)
+    found: dict[int, HeadScores] = {}
+    for group, batch in _batches(request, pairs, memory.for_gradients(request.host)):
+        other_stream, *other_heads = _activations(batch, batch.corrupted).values()
+        linearise = partial(readings.linearise, request, batch.clean, batch.asked, Rules())
+        run = linearise(keep=_sites(request)[1:])
+        back = run.pull(readings.objective(request, run.output, batch.asked, True).direction)
+        heads = _by_head(batch, run.kept, other_heads, back.kept)
+
+        change = run.inputs[0].detach() - other_stream
+        gradient = torch.zeros_like(change, dtype=torch.float32)
+        for fraction, weight in readings.path_points(_PATH_POINTS):
+            point = other_stream + fraction * change
+            run = linearise(start=lambda _, point=point: point)
+            direction = readings.objective(request, run.output, batch.asked, True).direction
+            gradient += weight * run.pull(direction).inputs[0]
+        found |= zip(group, _by_row(batch, heads, (change * gradient).sum(-1)), strict=True)
+    return in_order(found)
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
-def secants(request: Request, contrasts: Sequence[Contrast]) -> list[Circuit]:
+def secants(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
     """Split the gap between the two runs among the tokens exactly, and give each head's part."""
-    circuits: dict[int, Circuit] = {}
-    for group, good, feed, asked in _pairs(request, contrasts):
-        mode, runs = Secants(), []
-        for given in (feed, {request.last: good}):
-            with mode.on(request.host.inner or request.host.model):
-                runs.append(_activations(request, given, asked))
-        (start, before), (end, live) = runs
-        slope, gaps = secant(partial(comparable_objective, request, asked), end, start)
-        slopes = torch.autograd.grad(end, list(live.values()), slope, materialize_grads=True)
-        stream, *layers = (
-            ((live[site] - before[site]).detach() * g).float().flatten(2).cpu()
-            for site, g in zip(live, slopes, strict=True)
+    found: dict[int, HeadScores] = {}
+    for group, batch in _batches(request, pairs, memory.for_secants(request.host)):
+        linearise = partial(
+            readings.linearise,
+            request,
+            asked=batch.asked,
+            rules=Secants(),
+            keep=_sites(request)[1:],
         )
-        tokens = stream.sum(-1)
-        allowed = 5 * tolerance_of(request.host.weight) * (1 + tokens.abs().sum(1))
-        if not ((tokens.sum(1) - gaps.cpu()).abs() <= allowed).all():
-            raise AltiError("This model has a step without a secant. Leave that method out.")
-        heads = torch.zeros(
-            len(group),
-            request.host.n_layers,
-            request.host.n_heads,
-            dtype=torch.float32,
-            device="cpu",
-        )
-        for layer, effects in enumerate(layers):
-            heads[:, layer] = reduce(effects, _BY_HEAD, "sum", head=request.host.n_heads)
-        for b, k in enumerate(group):
-            circuits[k] = heads[b], contrasts[k].groups.add(tokens[b, good.real(b)])
-    return in_order(circuits)
+        corrupted = linearise(batch.corrupted).detached()
+        clean = linearise(batch.clean, since=corrupted)
+        back = clean.pull(batch.secant(clean.output, corrupted.output).direction)
+        heads = _by_head(batch, clean.kept, corrupted.kept, back.kept)
+        found |= zip(group, _by_row(batch, heads, back.by_position), strict=True)
+    return in_order(found)
 
 
-@torch.enable_grad()
-def _with_slopes(
-    request: Request, feed: Feed, asked: list[Question], start: Tensor | None = None
-) -> tuple[Activations, Activations]:
-    """Give a run's activations, and the objective's gradient at each."""
-    activation, live = _activations(request, feed, asked, start)
-    total = comparable_objective(request, asked, activation).sum()
-    slopes = torch.autograd.grad(total, list(live.values()), materialize_grads=True)
-    return {site: u.detach() for site, u in live.items()}, dict(zip(live, slopes, strict=True))
+def _by_head(
+    batch: PairBatch,
+    clean: Sequence[Tensor],
+    corrupted: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+) -> Float[Tensor, "batch layer head"]:
+    """Sum gradient x change over each head's output. Layers above the objective have zeros."""
+    host = batch.request.host
+    heads = torch.zeros(len(batch.pairs), host.n_layers, host.n_heads, device="cpu").float()
+    for layer, (now, other, gradient) in enumerate(zip(clean, corrupted, gradients, strict=True)):
+        effects = ((now.detach() - other) * gradient).float().flatten(2)
+        heads[:, layer] = effects.unflatten(2, (host.n_heads, -1)).sum((1, 3)).cpu()
+    return heads
 
 
-def _pairs(
-    request: Request, contrasts: Sequence[Contrast]
-) -> Iterator[tuple[list[int], Padded, Feed, list[Question]]]:
-    """Give each batch's indices, its clean and corrupted rows, and the corrupted questions."""
-    for group, clean in request.batches(
-        [c.question.example(request) for c in contrasts], Kept(0, 0)
-    ):
-        asked = [replace(contrasts[k].question, row=contrasts[k].corrupted) for k in group]
-        if request.host.hooks and clean[request.last].is_ragged:
-            request.capture(clean, lambda _: None)  # This refuses hooks that would act on padding.
-        yield group, clean[request.last], {request.last: Padded.of([q.row for q in asked])}, asked
+def _by_row(
+    batch: PairBatch, heads: Float[Tensor, "batch layer head"], tokens: Float[Tensor, "batch src"]
+) -> Iterator[HeadScores]:
+    padded = batch.clean[batch.request.last]
+    for b, pair in enumerate(batch.pairs):
+        yield HeadScores(heads[b], pair.by_group(tokens[b, padded.real(b)].cpu()))
 
 
-@torch.no_grad()
-def _clean_activations(request: Request, clean: Padded, asked: list[Question]) -> Activations:
-    _, activations = _activations(request, {request.last: clean}, asked)
-    return {site: u.detach() for site, u in activations.items()}
-
-
-def _activations(
-    request: Request, feed: Feed, asked: list[Question], start: Tensor | None = None
-) -> tuple[Tensor, Activations]:
-    """Run the layers up to the place that is read. `start` replaces the first block's input."""
-    layers, kept = request.host.layers(), dict[Any, Tensor]()
+def _batches(
+    request: Request, pairs: Sequence[Pair], needs: Kept
+) -> Iterator[tuple[list[int], PairBatch]]:
     if not request.host.wiring.is_even:
         raise AltiError(
             "Patching goes head by head, and this model's layers do not each have the same "
             'heads of their own. Leave it out: methods=["alti", "alti_logit"].'
         )
-    sites = [f"{layer.block}.{layer.attention[0].z}" for layer in layers]
+    for group, clean in request.batches([pair.question.example(request) for pair in pairs], needs):
+        if request.host.hooks and clean[request.last].is_ragged:
+            request.capture(clean, lambda _: None)  # This refuses hooks that would act on padding.
+        yield group, PairBatch(request, [pairs[k] for k in group])
 
-    def keep(site: str, activation: Tensor) -> Tensor:
-        if start is not None and not kept:
-            activation = start.to(activation)
-        kept[site] = (
-            activation if activation.requires_grad else activation.detach().requires_grad_()
-        )
-        return kept[site].clone()
 
-    changes = {
-        site: partial(keep, site) for site in (f"{layers[0].block}.{layers[0].input}", *sites)
-    }
-    return read(request, feed, asked, changes=changes), kept
+def _sites(request: Request) -> list[str]:
+    """Return the site of the first block's input, and then those of each layer's heads."""
+    layers = request.host.layers()
+    heads = (f"{layer.block}.{layer.attention[0].z}" for layer in layers)
+    return [f"{layers[0].block}.{layers[0].input}", *heads]
+
+
+@torch.no_grad()
+def _activations(batch: PairBatch, feed: Feed) -> dict[str, Tensor]:
+    """Return the activations of one run at `_sites`, as far as the place that is read."""
+    kept: dict[str, Tensor] = {}
+
+    def keep(site: str, activation: Tensor) -> None:
+        kept[site] = activation.clone()
+
+    changes = {site: partial(keep, site) for site in _sites(batch.request)}
+    readings.read(batch.request, feed, batch.asked, changes=changes)
+    return kept

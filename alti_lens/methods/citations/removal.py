@@ -2,40 +2,78 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ...equations import citations, logit, objectives, trials
+from ...equations import citations, logit, objectives
+from ...equations.trials import rerun_length, search, unseen_by_last
 from ...errors import AltiError
 from ...host.interventions import outputs, source_ablation
 from ...request.request import Request
 from ...trace import Attention, Readout, Reads
 from .cases import Answered
+from .groups import Groups, GroupScores
 
 Lost = Float[Tensor, "trial target"]
+Trials = int | Literal["all"] | None  # How many sources to measure. None lets a search choose.
+
+
+def by_estimate(request: Request, case: Answered, groups: Groups) -> GroupScores:
+    """Estimate what each token of the answer loses without each group, from one pass."""
+    scores, logprob, _ = estimated(request, case, groups, None)
+    return GroupScores(scores, logprob)
+
+
+def by_hiding(request: Request, case: Answered, groups: Groups, trials: Trials) -> GroupScores:
+    """Measure it by hiding groups from attention. The estimate helps to choose which."""
+    return _by_trials(Hiding(request, case, groups), case, groups, trials)
+
+
+def by_deleting(request: Request, case: Answered, groups: Groups) -> GroupScores:
+    """Measure it by deleting each group."""
+    return _by_trials(Deleting(request, case, groups.count), case, groups, "all")
+
+
+def _by_trials(
+    runner: "Hiding | Deleting", case: Answered, groups: Groups, trials: Trials
+) -> GroupScores:
+    without_all: list[Tensor] = []
+
+    def measure(chosen: list[list[int]]) -> Lost:
+        positions = [[k for group in trial for k in groups.positions[group]] for trial in chosen]
+        if without_all:
+            return runner.lost(positions)
+        *each, whole = runner.lost([*positions, case.supporting])
+        without_all.append(whole)
+        return torch.stack(each)
+
+    required = [k for k, group in enumerate(groups.positions) if case.system.intersection(group)]
+    most = len(groups.positions) if trials == "all" else trials
+    scores, statements = runner.estimates, case.sentences.groups
+    scores[:, :-1], is_measured = search(scores[:, :-1], statements, required, measure, most)
+    return GroupScores(scores, runner.logprob, is_measured, without_all[0])
 
 
 @torch.no_grad()
 def estimated(
     request: Request,
     case: Answered,
-    group_of_token: citations.GroupOfToken,
-    groups: int,
+    groups: Groups,
     cache: Any,
 ) -> tuple[citations.ByGroup, Float[Tensor, " target"], Readout]:
     """Give each group's estimate, the answer's log-probabilities and the head, from one pass."""
     host, length = request.host, len(case.row.ids)
-    host.require_attention("taking a source out of a softmax", 'method="delete"')
+    group_of_token = groups.of_token[: groups.traced_length]
     columns = torch.arange(len(case.prompt.ids) - 1, length, device="cpu")[None]
     trail = logit.Trail(columns, lazily=True)
-    scores = torch.zeros(groups, len(case.answer), dtype=torch.float32, device=host.device)
+    scores = torch.zeros(groups.count, len(case.answer), dtype=torch.float32, device=host.device)
 
     def visit(attention: Attention, reads: Reads) -> None:
-        scores.add_(citations.removed(attention, reads, group_of_token, groups).to(scores))
+        scores.add_(citations.removed(attention, reads, group_of_token, groups.count).to(scores))
 
     # The lower heads work through the upper ones. What they tell the logits directly is noise.
     lower = host.n_layers // 2
@@ -51,17 +89,13 @@ def estimated(
 class Hiding:
     """Trials in which attention cannot see some positions. Making one runs the first pass."""
 
-    def __init__(
-        self, request: Request, case: Answered, group_of_token: citations.GroupOfToken, groups: int
-    ) -> None:
+    def __init__(self, request: Request, case: Answered, groups: Groups) -> None:
         self.request, self.case, self.cache = (
             request,
             case,
             source_ablation.new_cache(request.host, case.prompt),
         )
-        self.estimates, self.logprob, self.head = estimated(
-            request, case, group_of_token, groups, self.cache
-        )
+        self.estimates, self.logprob, self.head = estimated(request, case, groups, self.cache)
         require_steady_hooks(request, case, self.logprob)
 
     @torch.no_grad()
@@ -71,7 +105,7 @@ class Hiding:
         hidden = torch.zeros(len(positions), len(case.row.ids), dtype=torch.bool, device="cpu")
         for row, some in zip(hidden, positions, strict=True):
             row[list(some)] = True
-        unseen = trials.unseen(hidden, trials.rerun_length(len(case.prompt.ids), len(case.answer)))
+        unseen = unseen_by_last(hidden, rerun_length(len(case.prompt.ids), len(case.answer)))
         if self.cache is not None:
             terms = self.cache, case.row, unseen, case.answer, self.head
             if (left := source_ablation.with_kv_cache(request.host, *terms)) is not None:

@@ -13,12 +13,12 @@ from ...request.questions import Question
 from ...request.request import Example, Request, cut, in_order
 from ...trace import Step
 from ...trace.steps import AttentionStep
+from .terms import Terms
 
 
 def patterns(
     request: Request, examples: Sequence[Example], *, cross: bool = False
 ) -> list[Float[Tensor, "layer dest src"]]:
-    request.host.require_attention("an attention pattern", "alti")
     by_example: dict[int, Tensor] = {}
     layers: list[Tensor] = []
 
@@ -37,18 +37,13 @@ def patterns(
     return in_order(by_example)
 
 
-def rollout(request: Request, asked: Sequence[Question]) -> list[Tensor]:
+def rollout(request: Request, asked: Sequence[Question]) -> list[Terms]:
     """Roll out the attention, with the residual counting as much (Abnar and Zuidema 2020)."""
-    scores = []
-    for question, layers in zip(
-        asked, patterns(request, [{request.last: q.row} for q in asked]), strict=True
-    ):
-        mixed = layers + torch.eye(layers.shape[-1], dtype=torch.float32, device="cpu")
+    found = []
+    examples = [{request.last: question.row} for question in asked]
+    for question, layers in zip(asked, patterns(request, examples), strict=True):
+        identity = torch.eye(layers.shape[-1], dtype=torch.float32, device="cpu")
+        mixed = layers[: request.attended] + identity
         mixed /= mixed.sum(-1, keepdim=True)
-        scores.append(
-            route(
-                torch.eye(layers.shape[-1], dtype=torch.float32, device="cpu")[question.goal.pos],
-                reversed(mixed[: request.attended].unbind()),
-            )
-        )
-    return scores
+        found.append(Terms(route(identity[question.goal.pos], reversed(mixed.unbind()))))
+    return found

@@ -1,43 +1,67 @@
-"""Scores from what the model loses when a token is gone."""
+"""Scores from what the objective loses when a token is gone, in one pass for each token."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
+from ...host.adapters.base import TOKEN_EMBEDDING
+from ...request import readings
 from ...request.questions import Question
-from ...request.readings import batches, comparable, objective, read
 from ...request.request import Request
-from ...text.positions import Padded
+from ...text.positions import Feed
 from ...trace import Stream
+from .terms import Terms
+
+# Is given a batch, and in each row the position to erase or None. It returns each row's value.
+Trial = Callable[[Feed, list[Question], list[int | None]], Float[Tensor, " batch"]]
+
+
+def hidden(request: Request, asked: Sequence[Question]) -> list[Terms]:
+    """Return the probability that is lost when attention cannot see a token.
+
+    With a metric, or with outputs that share no softmax, it is that value which is lost.
+    """
+
+    def trial(feed: Feed, batch: list[Question], erased: list[int | None]) -> Tensor:
+        # Attention has to see something, so a token that is all there is to see stays.
+        others = [q.goal.pos if request.host.causal else len(q.row.shown) - 1 for q in batch]
+        unseen = [pos if count else None for pos, count in zip(erased, others, strict=True)]
+        rows = zip(batch, readings.read(request, feed, batch, unseen=unseen), strict=True)
+        return torch.stack([_probability(request, *row) for row in rows])
+
+    return _lost(request, asked, trial)
+
+
+def zeroed(request: Request, asked: Sequence[Question]) -> list[Terms]:
+    """Return what the objective loses when a token's embedding is zero."""
+
+    def trial(feed: Feed, batch: list[Question], erased: list[int | None]) -> Tensor:
+        def zero(embedded: Stream) -> Stream:
+            marks = feed[request.last].marks(erased).to(embedded.device)
+            return embedded.masked_fill(marks[..., None], 0)
+
+        return readings.values(request, feed, batch, changes={TOKEN_EMBEDDING: zero})
+
+    return _lost(request, asked, trial)
+
+
+def _probability(
+    request: Request, question: Question, logits: Float[Tensor, "query width"]
+) -> Float[Tensor, ""]:
+    if question.is_one_side_of_contrast:  # Its value is plus or minus a log-probability.
+        sign = question.goal.sign
+        return sign * (sign * question.value(logits)).exp()
+    has_probability = request.competes and not question.goal.metric
+    return question.value(logits.softmax(-1) if has_probability else logits)
 
 
 @torch.no_grad()
-def erasure(request: Request, asked: Sequence[Question], zero: bool) -> list[Tensor]:
-    """Give the probability lost when attention cannot see a token; or the logit, when it is `zero`.
-
-    With a metric, or outputs that share no softmax, it is that value that is lost.
-    """
+def _lost(request: Request, asked: Sequence[Question], trial: Trial) -> list[Terms]:
     trials = [(q, pos) for q in asked for pos in (None, *range(len(q.row.shown)))]
-    values = torch.empty(len(trials), device="cpu")
-    for group, feed, chosen in batches(request, [question for question, _ in trials], "erasing"):
-        gone = [trials[k][1] for k in group]
-        if zero:
-            outputs = read(
-                request, feed, chosen, embedding=partial(_zeroed, feed[request.last], gone)
-            )
-            outputs = comparable(request, outputs, chosen)
-        else:
-            # Attention has to see something, so a token that is all there is to see stays.
-            last = [q.goal.pos if request.host.causal else len(q.row.shown) - 1 for q in chosen]
-            unseen = [pos if others else None for pos, others in zip(gone, last, strict=True)]
-            outputs = read(request, feed, chosen, unseen=unseen)
-            if not chosen[0].goal.metric and request.competes:
-                outputs = outputs.softmax(-1)
-        values[group] = objective(request, outputs, chosen).cpu()
-    return [part[0] - part[1:] for part in values.split([len(q.row.shown) + 1 for q in asked])]
-
-
-def _zeroed(padded: Padded, gone: Sequence[int | None], embedded: Stream) -> Stream:
-    return embedded.masked_fill(padded.marks(gone)[..., None].to(embedded.device), 0)
+    values = torch.empty(len(trials), dtype=torch.float32, device="cpu")
+    for group, feed, batch in readings.batches(request, [q for q, _ in trials], "erasing"):
+        values[group] = trial(feed, batch, [trials[k][1] for k in group]).cpu()
+    by_question = values.split([len(question.row.shown) + 1 for question in asked])
+    return [Terms(part[0] - part[1:]) for part in by_question]

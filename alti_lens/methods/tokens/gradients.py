@@ -1,4 +1,9 @@
-"""Scores from the gradient at the tokens' embeddings."""
+"""Scores from the plain gradient at the tokens' embeddings.
+
+Integrated gradients (Sundararajan et al. 2017) average that gradient along the line from a blank
+input to the real one. An encoder's blank input is masks between its special tokens, and a decoder's
+is zero.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,80 +11,88 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ...host.adapters.base import TOKEN_EMBEDDING
+from ...host.linear.rules import Rules
+from ...request import memory, readings
 from ...request.questions import Question
-from ...request.readings import batches, path_points, values
 from ...request.request import Request
 from ...text.positions import Padded
 from ...trace import Stream
+from .terms import Terms
 
 Embeddings = Float[Tensor, "src d_model"]
+_AT_THE_INPUT = [(1.0, 1.0)]  # As a path: the one point at its end, with all the weight.
+_CHUNK = 512  # Questions whose gradients are held at once.
 
 
-def norm(request: Request, asked: Sequence[Question]) -> list[Tensor]:
-    return [slope.abs().sum(-1) for slope, _ in _path(request, asked, [(1.0, 1.0)])]
+def norm(request: Request, asked: Sequence[Question]) -> Iterator[Terms]:
+    for gradient, _ in _along_path(request, asked, _AT_THE_INPUT):
+        yield Terms(gradient, _l1_norm)
 
 
-def times_input(request: Request, asked: Sequence[Question]) -> list[Tensor]:
-    return [(slope * moved).sum(-1) for slope, moved in _path(request, asked, [(1.0, 1.0)], False)]
+def times_input(request: Request, asked: Sequence[Question]) -> Iterator[Terms]:
+    for gradient, embedded in _along_path(request, asked, _AT_THE_INPUT, from_masks=False):
+        yield Terms((gradient * embedded).sum(-1))
 
 
-def integrated(request: Request, asked: Sequence[Question], signed: bool) -> list[Tensor]:
-    parts = (slope * moved for slope, moved in _path(request, asked, path_points(request.steps)))
-    return [(part if signed else part.abs()).sum(-1) for part in parts]
+def integrated(request: Request, asked: Sequence[Question], steps: int) -> Iterator[Terms]:
+    for gradient, line in _along_path(request, asked, readings.path_points(steps)):
+        yield Terms(gradient * line, _l1_norm)
 
 
-def _path(
+def integrated_signed(request: Request, asked: Sequence[Question], steps: int) -> Iterator[Terms]:
+    return (Terms(terms.values.sum(-1)) for terms in integrated(request, asked, steps))
+
+
+def _l1_norm(terms: Embeddings) -> Float[Tensor, " src"]:
+    return terms.abs().sum(-1)
+
+
+def _along_path(
     request: Request,
     asked: Sequence[Question],
     points: list[tuple[float, float]],
-    from_mask: bool = True,
+    from_masks: bool = True,
 ) -> Iterator[tuple[Embeddings, Embeddings]]:
-    """Give the weighted gradients at points on the line from a blank input to each, and
-    that line.
-    """
-    # A few at a time: each result is as large as its embeddings.
-    for start in range(0, len(asked), 512):
-        chunk = asked[start : start + 512]
+    """Yield the weighted gradient at points of the line from a blank input, and that line."""
+    needs = memory.for_gradients(request.host)
+    for start in range(0, len(asked), _CHUNK):
+        chunk = asked[start : start + _CHUNK]
         trials = [(k, *point) for k in range(len(chunk)) for point in points]
-        slopes: dict[int, Tensor] = {}
-        moves: dict[int, Tensor] = {}
-        for group, feed, chosen in batches(
-            request, [chunk[k] for k, *_ in trials], "differentiating"
-        ):
+        repeated = [chunk[k] for k, *_ in trials]
+        totals: dict[int, Tensor] = {}
+        lines: dict[int, Tensor] = {}
+        for group, feed, batch in readings.batches(request, repeated, "differentiating", needs):
             padded = feed[request.last]
-            owners, at, sizes = zip(*(trials[k] for k in group), strict=True)
-            slope, moved = _gradients(request, padded, chosen, at, from_mask)
+            owners, fractions, weights = zip(*(trials[k] for k in group), strict=True)
+            gradient, line = _gradients(request, padded, batch, fractions, from_masks)
             for b, k in enumerate(owners):
-                slopes[k] = slopes.get(k, 0) + sizes[b] * slope[b, padded.real(b)]
-                moves[k] = moved[b, padded.real(b)]
-        yield from ((slopes[k], moves[k]) for k in range(len(chunk)))
+                totals[k] = totals.get(k, 0) + weights[b] * gradient[b, padded.real(b)]
+                lines[k] = line[b, padded.real(b)]
+        yield from ((totals[k], lines[k]) for k in range(len(chunk)))
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
 def _gradients(
     request: Request,
     padded: Padded,
     asked: Sequence[Question],
-    at: Sequence[float],
-    from_mask: bool,
+    fractions: Sequence[float],
+    from_masks: bool,
 ) -> tuple[Stream, Stream]:
-    mask_id = request.vocabulary.special_id("mask") if request.host.kind == "encoder" else None
-    moved = point = torch.empty(0, device="cpu")
+    """Return each row's gradient at a fraction of its line, and that line."""
+    host, vocabulary = request.host, request.vocabulary
+    mask_id = vocabulary.special_id("mask") if from_masks and host.kind == "encoder" else None
+    lines: list[Stream] = []
 
     def move(embedded: Stream) -> Stream:
-        nonlocal moved, point
-        moved = embedded = embedded.detach()
-        # An encoder's blank input is masks between its special tokens; a decoder's is zero.
-        if from_mask and mask_id is not None:
-            moved = embedded - request.host.weight[mask_id].detach()
-            moved[
-                torch.isin(
-                    padded.ids, torch.tensor([*request.vocabulary.special_ids], device="cpu")
-                )
-            ] = 0
-        point = embedded - (1 - embedded.new_tensor(at))[:, None, None] * moved
-        return point.requires_grad_().clone()  # Some models add their positions in place.
+        line = embedded
+        if mask_id is not None:
+            line = embedded - host.weight[mask_id].detach()
+            line[torch.isin(padded.ids, padded.ids.new_tensor([*vocabulary.special_ids]))] = 0
+        lines.append(line)
+        return embedded - (1 - embedded.new_tensor(fractions))[:, None, None] * line
 
-    total = values(request, {request.last: padded}, asked, embedding=move).sum()
-    return torch.autograd.grad(total, point)[0].float().cpu(), moved.float().cpu()
+    feed = {request.last: padded}
+    run = readings.linearise(request, feed, asked, Rules(), inputs=[TOKEN_EMBEDDING], start=move)
+    (gradient,) = run.pull(readings.objective(request, run.output, asked).direction).inputs
+    return gradient.float().cpu(), lines[0].float().cpu()

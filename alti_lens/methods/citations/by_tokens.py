@@ -1,0 +1,62 @@
+"""Score an answer's sources by a method that scores tokens: a source gets the sum of its own."""
+
+from typing import Literal
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ...host.linear.attnlrp import AttnLRP
+from ...request import memory, readings
+from ...request.questions import Goal, Question
+from ...request.request import Request
+from ..alti import logit
+from ..registry import Method
+from ..tokens import attribution
+from . import removal
+from .cases import Answered
+from .groups import Groups, GroupScores
+
+
+def by_any_method(request: Request, case: Answered, groups: Groups, method: Method) -> GroupScores:
+    """Explain each token of the answer in a run of its own."""
+    asked = [Question(case.row, [goal]) for goal in _goals(case)]
+    return _summed(request, case, groups, torch.stack(attribution.score(request, asked, method)))
+
+
+def routed(request: Request, case: Answered, groups: Groups) -> GroupScores:
+    """Explain all tokens of the answer by ALTI-Logit, in one pass."""
+    (whys,) = logit.explain(request, [Question(case.row, _goals(case), many=True)])
+    return _summed(request, case, groups, whys.stack("scores"))
+
+
+def unrouted(request: Request, case: Answered, groups: Groups) -> GroupScores:
+    (whys,) = logit.explain(request, [Question(case.row, _goals(case), many=True)])
+    return _summed(request, case, groups, whys.stack("unrouted"))
+
+
+def attnlrp(request: Request, case: Answered, groups: Groups) -> GroupScores:
+    """Explain each sentence's log-probability, with one forward pass for all of them."""
+    asked = [Question(case.row, _goals(case, "logprob"))]
+    request.require_memory([case.row], memory.for_gradients(request.host))
+    run = readings.linearise(request, case.feed, asked, AttnLRP())
+    direction = readings.objective(request, run.output, asked).direction
+    scores = torch.zeros(len(case.answer), len(case.row.ids), dtype=torch.float32, device="cpu")
+    for tokens in filter(None, case.sentences.groups):
+        of_sentence = torch.zeros_like(direction)
+        of_sentence[:, tokens] = direction[:, tokens]
+        scores[tokens] = run.pull(of_sentence, again=True).by_position[0] / len(tokens)
+    return _summed(request, case, groups, scores)
+
+
+def _goals(case: Answered, metric: Literal["logprob"] | None = None) -> list[Goal]:
+    tokens = enumerate(case.answer, len(case.prompt.ids) - 1)
+    return [Goal(pos, id, metric=metric) for pos, id in tokens]
+
+
+def _summed(
+    request: Request, case: Answered, groups: Groups, by_position: Float[Tensor, "target src"]
+) -> GroupScores:
+    scores = by_position.new_zeros(len(case.answer), groups.count)
+    scores.index_add_(1, groups.of_token, by_position)
+    return GroupScores(scores, removal.logprobs(request, case))
