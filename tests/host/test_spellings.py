@@ -27,6 +27,12 @@ def through_a_buffer(x):
     return buffer
 
 
+def onto_itself(x):
+    x = x.clone()
+    torch.add(x, LAYER(x), out=x)
+    return x
+
+
 def keeping_the_norm(x):
     x = x.clone()
     length = x.norm(dim=-1, keepdim=True)
@@ -43,10 +49,15 @@ SPELLINGS = {
         lambda x: torch.as_tensor(x).data: True,
         lambda x: torch.from_numpy(x.numpy()): False,
         lambda x: torch.tensor(x.tolist()): False,
+        lambda x: torch.fft.irfft(torch.fft.rfft(x)): True,
+        lambda x: (torch.complex(x, x * 0) * 1j).imag * 1.0: True,
+        lambda x: torch.add(x, 0, out=torch.empty(0)): True,
+        lambda x: torch.max(x[None], 0, out=(torch.empty(0), torch.empty(0).long())).values: True,
         through_a_buffer: False,
     },
     lambda x: x + LAYER(x): {
         lambda x: x.clone().add_(LAYER(x)): True,
+        onto_itself: True,
         lambda x: x + SCRIPTED(x): False,
     },
     lambda x: x * x.flatten()[-1]: {
@@ -90,6 +101,12 @@ def test_two_spellings_of_one_function(explain, first, second):
         assert not (first[2] and second[2]), error  # noqa: PT017
     else:
         close(found.scores, expected.scores, 1e-3 * (1 + float(expected.scores.abs().max())))
+
+
+@pytest.mark.parametrize("explain", [as_hook, as_metric])
+@pytest.mark.parametrize(("usual", "odd"), [step[:2] for step in STEPS if step[2]])
+def test_each_spelling_that_has_to_work(explain, usual, odd):
+    close(explain(odd).scores, explain(usual).scores, 1e-3)
 
 
 def test_a_hooks_state_is_left_as_one_pass_leaves_it():

@@ -25,7 +25,7 @@ _COPIES = {"tensor", "as_tensor", "asarray", "deepcopy"}  # They cut the graph.
 _RANDOM = (torch.nn.functional.dropout, torch.dropout)
 _WAYS_OUT = {
     **dict.fromkeys(("numpy", "array", "dlpack"), "NumPy"),
-    **dict.fromkeys(("item", "tolist", "complex"), "Python's numbers"),
+    **dict.fromkeys(("item", "tolist"), "Python's numbers"),
     "reduce_ex": "a pickle",
 }
 _KEEP_STATISTICS = {"batch_norm", "instance_norm"}  # They write to their constants.
@@ -80,7 +80,9 @@ class Tape(TorchFunctionMode):
             self.escape = self._left_for
         if not any(map(self.derives, given)):
             return func(*args, **kwargs)
-        if name in _WAYS_OUT or func is Tensor.__float__:
+        if kwargs.get("out") is not None:
+            return self._recorded_into(func, args, **kwargs)
+        if name in _WAYS_OUT or func in (Tensor.__float__, Tensor.__complex__):
             self._left_for = _WAYS_OUT.get(name, "Python's numbers")
         elif reads_shape or (name in _COPIES and not self.derives(given[0])):
             self.escape = f"the arguments of {name}"
@@ -92,12 +94,21 @@ class Tape(TorchFunctionMode):
         # Constants are told apart and copied now, since the function may write to them later.
         taped = map_leaves(self._as_recorded, (args[:1], {}) if name in _COPIES else (args, kwargs))
         output = func(*args, **kwargs)
-        made = [u for u in leaves(output) if isinstance(u, Tensor) and u.is_floating_point()]
+        made = [u for u in leaves(output) if _carries_gradient(u)]
         if made or writes:
             self._calls.append((func, taped, output))
             for u in made:
                 self._add(u)
         return output
+
+    def _recorded_into(self, func: Any, args: Any, /, out: Any, **kwargs: Any) -> Any:
+        """Record a call with `out=`, which autograd refuses, as the plain call and a copy."""
+        results = self._recorded(func, args, kwargs)
+        for target, result in zip(leaves(out), leaves(results), strict=True):
+            if not self.derives(target):  # Its old values may be any, and would enter the hash.
+                target.resize_(result.shape).zero_()
+            self._recorded(Tensor.copy_, (target, result), {})
+        return out if isinstance(out, Tensor) else type(results)(out)
 
     def _as_recorded(self, u: Any) -> Any:
         if self.derives(u):
@@ -154,7 +165,8 @@ class Tape(TorchFunctionMode):
             digest.update(operators.parse(func).name.encode())
             for u in leaves(taped):
                 if isinstance(u, Tensor):
-                    digest.update(u.detach().cpu().float().contiguous().numpy().tobytes())
+                    values = u.cfloat().resolve_conj() if u.is_complex() else u.float()
+                    digest.update(values.detach().cpu().contiguous().numpy().tobytes())
                 elif not isinstance(u, _Derived | torch.device):
                     digest.update(repr(u).encode())
         return digest.hexdigest()[:32]
@@ -175,9 +187,13 @@ def _again(func: Any, args: Any, kwargs: dict[str, Any], recorded: Any) -> Any:
     return func(*args, **kwargs)
 
 
+def _carries_gradient(u: Any) -> bool:
+    return isinstance(u, Tensor) and (u.is_floating_point() or u.is_complex())
+
+
 def _may_come_from_outside(u: Any) -> bool:
     """Tell whether an argument could carry a value back. Whole numbers have no gradient to lose."""
-    return isinstance(u, float) or type(u).__module__ == "numpy"
+    return isinstance(u, float | complex) or type(u).__module__ == "numpy"
 
 
 def _address(u: Tensor) -> int:
