@@ -181,6 +181,11 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
         return _chat(vocabulary, item, name)
     if not isinstance(item, str) and not (vocabulary.conventions.reads_pairs and _is_pair(item)):
         raise _wrong_type(item, name)
+    if vocabulary.conventions.needs_pairs and isinstance(item, str):
+        raise AltiError(
+            "A zero-shot pipeline runs its model on a text together with a hypothesis for each "
+            'label. Pass one such pair, as in (text, "This example is sports.").'
+        )
     texts = [item] if isinstance(item, str) else item
     for text in texts:
         check_text(text if kind == "decoder" else text.strip(), name)

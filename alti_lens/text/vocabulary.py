@@ -59,6 +59,7 @@ class Conventions:
     target_opens_with_bos: bool
     generates: bool = True  # whether its head predicts tokens
     reads_pairs: bool = False  # whether a tuple of two texts is one input
+    needs_pairs: bool = False  # whether a single text is no input, as in a zero-shot pipeline
     tokenise: Callable[[Any], Row] | None = None  # an embedder's own way to read a text
     embeds: bool = False  # whether each of those is then embedded by itself
     vision: Vision | None = None  # for a model that can be explained on pictures

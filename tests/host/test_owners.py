@@ -71,6 +71,35 @@ def test_entities_are_the_pipelines(pretrained, text):
     assert [why.answer for why in al.alti_logit(pipe, text)] == expected
 
 
+def pipeline(task, path, **options):
+    return transformers.pipeline(task, path, device="cpu", **options)
+
+
+def test_a_zero_shot_pipeline_takes_a_pair_and_no_single_text(folder):
+    labels = {0: "contradiction", 1: "neutral", 2: "entailment"}
+    pipe = pipeline("zero-shot-classification", folder("bert_classifier"))
+    pipe.model.config.update({"id2label": labels, "label2id": {v: k for k, v in labels.items()}})
+    pair = PAIR[0], "This example is travel."
+    low, high = (al.alti_logit(pipe, pair, label).logit for label in (0, 2))
+    close(torch.tensor(float(high - low)).sigmoid(), pipe(PAIR[0], ["travel"])["scores"][0], 1e-4)
+    with pytest.raises(al.AltiError, match="hypothesis"):
+        al.alti_logit(pipe, PAIR[0])
+
+
+def test_a_pipeline_with_a_prefix_is_refused(folder):
+    with pytest.raises(al.AltiError, match="prefix='Note: '"):
+        al.alti(pipeline("text-generation", folder("gpt2"), prefix="Note: "), PAIR[0])
+
+
+def test_a_pipeline_with_its_own_preprocessing_is_refused(folder):
+    class Shouting(transformers.TextGenerationPipeline):
+        def preprocess(self, text, **options):
+            return super().preprocess(text.upper(), **options)
+
+    with pytest.raises(al.AltiError, match="Shouting builds"):
+        al.alti(pipeline("text-generation", folder("gpt2"), pipeline_class=Shouting), PAIR[0])
+
+
 def test_an_extracted_answer_is_cut_from_its_context(pretrained):
     reader = pretrained("distilbert/distilbert-base-cased-distilled-squad")
     pair = "What was the fare?", "It was a long way. [SEP] The fare was £3,400.25 that year."

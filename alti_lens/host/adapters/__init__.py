@@ -16,6 +16,13 @@ _ADAPTERS: dict[str, Any] = {
     **dict.fromkeys(("HookedTransformer", "HookedEncoder", "HookedEncoderDecoder"), Hooked),
     "PreTrainedModel": HuggingFace,
 }
+# Pipelines that only tokenise a text, a pair or a chat.
+_PLAIN_PIPELINES = {
+    *("TextGeneration", "Text2TextGeneration", "ImageTextToText", "AnyToAny", "FillMask"),
+    *("TextClassification", "TokenClassification", "ZeroShotClassification"),
+    *("QuestionAnswering", "FeatureExtraction"),
+}
+_CHANGE_THE_INPUT = ("prefix", "tools", "documents", "tokenizer_encode_kwargs")
 
 
 def adapt(model: Any, tokenizer: Any = None) -> Host:
@@ -37,11 +44,13 @@ def _unwrapped(model: Any) -> Host:
     kinds = [cls.__name__ for cls in type(model).__mro__]
     if "PeftModel" in kinds:
         return _inside_peft(model)
-    if "Pipeline" in kinds or "CrossEncoder" in kinds:
-        processor = getattr(model, "processor", None)
-        return adapt(
-            model.model, processor if hasattr(processor, "image_processor") else model.tokenizer
-        )
+    if "Pipeline" in kinds:
+        _check_pipeline(model)
+        host = _inside_holder(model)
+        host.needs_pairs = "ZeroShotClassificationPipeline" in kinds
+        return host
+    if "CrossEncoder" in kinds:
+        return _inside_holder(model)
     if "SentenceTransformer" in kinds:
         return _inside_embedder(model)
     for kind in kinds:
@@ -52,6 +61,24 @@ def _unwrapped(model: Any) -> Host:
         f"The first argument must be a TransformerLens model or a Hugging Face one, not a "
         f"{type(model).__name__}. Get one with {remedy}."
     )
+
+
+def _inside_holder(holder: Any) -> Host:
+    processor = getattr(holder, "processor", None)
+    reader = processor if hasattr(processor, "image_processor") else holder.tokenizer
+    return adapt(holder.model, reader)
+
+
+def _check_pipeline(pipeline: Any) -> None:
+    """Refuse a pipeline that would run its model on another input than the one given."""
+    remedy = "Pass its .model, with tokenizer=, and the whole input that the model is to read."
+    owner = next(cls for cls in type(pipeline).__mro__ if "preprocess" in vars(cls))
+    if owner.__name__.removesuffix("Pipeline") not in _PLAIN_PIPELINES:
+        raise AltiError(f"{owner.__name__} builds its model's input in a way of its own. {remedy}")
+    settings = {"prefix": getattr(pipeline, "prefix", None), **pipeline._preprocess_params}
+    for name in _CHANGE_THE_INPUT:
+        if settings.get(name):
+            raise AltiError(f"This pipeline adds {name}={settings[name]!r} to its input. {remedy}")
 
 
 def _inside_embedder(model: Any) -> Host:

@@ -37,6 +37,7 @@ class Host(ABC):
     unembed_input = ":in"
     # Whether a norm always uses the scale that its `hook_scale` shows, and not only once edited.
     shows_scales = False
+    needs_pairs = False  # Whether it came in a pipeline that never runs it on a single text.
     tower: Tower | None = None  # For a model whose pictures can be explained.
 
     def __init__(self, model: Any, inner: Any, config: Any, model_type: str) -> None:
@@ -282,6 +283,7 @@ class Host(ABC):
             forced_first=getattr(generation, "forced_bos_token_id", None),
             generates=self.wiring.head is not None and self.task.has_vocabulary,
             reads_pairs=self.kind == "encoder" or not self.task.has_vocabulary,
+            needs_pairs=self.needs_pairs,
             embeds=self.task.embeds,
             vision=self.tower,
             starts_from_last_label=self.family.starts_from_last_label,
