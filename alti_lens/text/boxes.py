@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 REGIONS = 4  # A picture is cut into so many regions down, and as many across.
+_ROUNDING = 1e-6  # In pixels. A box that overlaps an image by less only touches it.
 
 
 class Box(NamedTuple):
@@ -81,12 +82,16 @@ def spread(
     """Lay a grid on a picture, and give the part of each box in each row, and in each column.
 
     A box that reaches into a processor's padding is spread over the part of it in the picture.
+    One that lies wholly in the padding is moved to the nearest place inside, so no value is lost.
     """
     own = [box[:4] if box and box.image == index else (0, 0, 0, 0) for box in boxes]
     left, top, right, bottom = torch.tensor(own, dtype=torch.float64, device="cpu").T[..., None]
 
     def parts(start: Tensor, stop: Tensor, size: int, count: int) -> Tensor:
         edges = torch.linspace(0, size, count + 1, dtype=torch.float64, device="cpu")
+        is_outside = stop.clamp(0, size) - start.clamp(0, size) < _ROUNDING
+        shift = ((-start).clamp_min(0) - (stop - size).clamp_min(0)) * is_outside
+        start, stop = start + shift, stop + shift
         overlap = (stop.minimum(edges[1:]) - start.maximum(edges[:-1])).clamp_min(0)
         return (overlap / overlap.sum(1, keepdim=True).clamp_min(1e-30)).float()
 
