@@ -6,6 +6,7 @@ or another message might also hold.
 """
 
 import datetime
+import inspect
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,8 @@ Stretch = tuple[int, int]  # The first character, and one past the last.
 # Digits, because a template may change the case of its text, or escape it as JSON.
 _MARK, _OTHER_MARK = "730519628470315", "846201937560428"
 _ENDINGS = ("add_generation_prompt", "continue_final_message")
+# The dicts in which a processor takes its settings. The first may hold the others.
+_GROUPS = ("processor_kwargs", "common_kwargs", "text_kwargs", "images_kwargs")
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Template:
             raise AltiError("This model has no chat template. Give its prompt as a string.")
         self.owner = owner
         self.ending = {name: options[name] for name in _ENDINGS if name in options}
-        others = {*_ENDINGS, "processor_kwargs", *for_processor(owner, options)}
+        others = {*_ENDINGS, *_GROUPS, *_image_settings(owner)}
         # A template prints a date as this text. Given the object, transformers 5 prints "<date>".
         self.options: dict[str, Any] = {
             name: str(value) if isinstance(value, datetime.date) else value
@@ -164,12 +167,33 @@ class Template:
 
 
 def for_processor(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Give those of a chat's options that say how pictures are processed."""
-    if not hasattr(processor, "image_processor"):
-        return {}
-    known = processor.image_processor.valid_kwargs.__annotations__
-    own = {name: value for name, value in options.items() if name in known}
-    return own | dict(options.get("processor_kwargs", {}))
+    """Return those of a chat's options that the processor reads.
+
+    However they were nested, all the settings for images come back under `images_kwargs`.
+    """
+    known = _image_settings(processor)
+    chosen = {name: value for name, value in options.items() if name in known or name in _GROUPS}
+    for group in _GROUPS:
+        inner = chosen.pop(group, None) or {}
+        if not isinstance(inner, Mapping):
+            raise AltiError(f'{group} must be a dict, such as {{"do_pad": True}}.')
+        if group == "images_kwargs":
+            known |= inner.keys()
+        chosen |= inner
+    for_images = {name: chosen.pop(name) for name in known & chosen.keys()}
+    return chosen | {"images_kwargs": for_images}
+
+
+def _image_settings(processor: Any) -> set[str]:
+    """Return the names of the settings that a processor's image processor takes."""
+    image_processor = getattr(processor, "image_processor", None)
+    if image_processor is None:
+        return set()
+    if hasattr(image_processor, "valid_kwargs"):
+        names = set(image_processor.valid_kwargs.__annotations__)
+    else:  # The slow image processors of transformers 4 name each setting as a parameter.
+        names = set(inspect.signature(image_processor.preprocess).parameters)
+    return names - {"images", "kwargs", "return_tensors"}
 
 
 def written_in(text: str, starts: list[str], between: list[str]) -> list[Stretch] | None:

@@ -1,9 +1,11 @@
 """Whatever a user gives as input, as checked rows of ids."""
 
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from operator import length_hint
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +23,11 @@ Input = One | Sequence[One]
 _READ = ("input_ids", "attention_mask", "token_type_ids")
 _UNREAD = ("offset_mapping", "special_tokens_mask", "length", "assistant_masks", "labels")
 _PICTURES_MARKS = "mm_token_type_ids"  # They are all zero where a processor was given no picture.
+_MEDIA = re.compile(
+    "(image|img|picture|photo|video|audio|attachment|file)s?"
+    "(_?(url|path|file|name|data|bytes|base64|b64|list)s?)?",
+    re.IGNORECASE,
+)
 
 
 def plain(value: Any) -> Any:
@@ -207,21 +214,40 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
 
 def check_chat(vocabulary: Vocabulary, messages: Chat, name: str) -> None:
     """Refuse a chat of which the template would lose a part without a word."""
-    if chats.pictures_of(messages) and vocabulary.require_vision().processor is None:
-        raise AltiError(
-            "Pictures need the model's processor, which needs Pillow: pip install "
-            "'alti-lens[pictures]'. For a model without a name, pass its processor as tokenizer=."
-        )
+    if chats.pictures_of(messages):
+        vocabulary.require_vision().require_processor()
+    _refuse_stray_media(vocabulary.chat_options, "chat_options")
     for k, message in enumerate(messages):
         if "role" not in message or not {"content", "tool_calls"} & message.keys():
             raise AltiError("Each chat message needs a 'role', and a 'content' or 'tool_calls'.")
-        for part in chats.parts_of(message):
+        _refuse_stray_media(message, f"Message {k}")
+        content, parts = message.get("content"), chats.parts_of(message)
+        is_read_whole = isinstance(content, str | None) or len(parts) == length_hint(content, 1)
+        if vocabulary.conventions.vision and not is_read_whole:
+            raise AltiError(
+                f"The content of message {k} must be text or a list of parts, such as "
+                '{"type": "text", "text": text} and {"type": "image", "image": image}.'
+            )
+        for part in parts:
             if part.get("type", "text") not in ("text", "image"):
                 raise AltiError(
                     f"{name} has a part of the type {part['type']!r} in message {k}, and only "
                     "'text' and 'image' can be explained. Take it out."
                 )
+            if part.get("type") != "image" and message["role"] != "tool":
+                _refuse_stray_media(part, f"A text part of message {k}")
             check_text(part.get("text") or " ", f"Message {k}")
+
+
+def _refuse_stray_media(fields: Mapping[str, Any], name: str) -> None:
+    """Refuse an image or other file that stands where no processor looks for one."""
+    for key, value in fields.items():
+        if _MEDIA.fullmatch(str(key)) and value is not None and length_hint(value, 1):
+            raise AltiError(
+                f"{name} holds {key!r}, which the model would never see. Make each image a part "
+                'of the content: [{"type": "image", "image": image}, {"type": "text", "text": '
+                "text}]."
+            )
 
 
 def _chat(vocabulary: Vocabulary, messages: Chat, name: str) -> Row:

@@ -36,6 +36,9 @@ class Vision(Protocol):
     def processor(self) -> Any:
         """The model's processor, or None if it has none at hand."""
 
+    def require_processor(self) -> Any:
+        """Return the processor, or say why there is none."""
+
     def row_of(self, text: str, pictures: Sequence[Any], options: Mapping[str, Any]) -> Row:
         """Process a rendered chat, whose pictures are PIL images or paths."""
 

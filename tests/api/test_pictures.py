@@ -1,18 +1,16 @@
 """Pictures as sources, held against each family's own processor and forward pass."""
 
+import base64
+import io
 import json
 
 import numpy
 import pandas
 import pytest
+import seeing
 import tiny
 import torch
 import transformers
-
-if not hasattr(transformers, "LlavaImageProcessorPil"):
-    pytest.skip("needs the processors that work without torchvision", allow_module_level=True)
-
-import seeing
 from seeing import Image, chat, noise, processed
 
 import alti_lens as al
@@ -117,9 +115,6 @@ def test_a_box_holds_the_pixels_that_its_token_was_made_from(family):
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen2_vl"])
 def test_a_processors_output_gives_the_picture_back(family):
-    import base64
-    import io
-
     model, picture = seeing.model(family), noise(0)
     (image,) = al.alti(model, processed(model, chat(picture)))._tokens.images
     preview = Image.open(io.BytesIO(base64.b64decode(image.preview))).resize(picture.size)
@@ -134,9 +129,9 @@ def test_hiding_a_picture_is_the_models_own_mask(family):
     encoding, kept = processed(model, messages), {}
     hidden = encoding["input_ids"] == model.config.image_token_id
     if "image_grid_thw" in encoding:
-        kept["position_ids"] = model.model.get_rope_index(
-            encoding["input_ids"], encoding["mm_token_type_ids"], encoding["image_grid_thw"]
-        )[0]
+        names = ("input_ids", "mm_token_type_ids", "image_grid_thw")
+        given = {name: encoding[name] for name in names if name in encoding}
+        kept["position_ids"] = model.model.get_rope_index(**given)[0]
     without = logits(model, {**encoding, **kept, "attention_mask": (~hidden).long()})
     lost = logits(model, encoding)[-1].log_softmax(-1) - without[-1].log_softmax(-1)
     close(cited.scores[0, 0], lost[70], 1e-3)
@@ -182,6 +177,83 @@ def test_what_cannot_be_explained_is_refused(tmp_path):
     for cause, call in calls.items():
         with pytest.raises(al.AltiError, match=cause):
             call()
+
+
+PADDED = {"do_pad": True}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        PADDED,
+        {"images_kwargs": PADDED},
+        {"processor_kwargs": PADDED},
+        {"processor_kwargs": {"images_kwargs": PADDED}},
+        PADDED | {"size": 32, "crop_size": 32},
+        PADDED | {"size": [32, 32]},
+    ],
+)
+def test_a_processors_setting_is_read_in_each_spelling(options):
+    messages = chat(noise(0))
+    expected = al.alti_logit(seeing.model("llava-padded"), messages, 70)
+    found = al.alti_logit(seeing.model("llava"), messages, 70, chat_options=options)
+    close(found.scores, expected.scores)
+    assert found.boxes == expected.boxes
+
+
+def test_tiles_can_be_switched_off():
+    options = {"do_image_splitting": False}
+    assert len(al.alti(seeing.model("idefics3"), chat(noise(0)), chat_options=options).boxes) == 4
+
+
+@pytest.mark.parametrize("size", [(96, 16), (20, 90), (64, 32)])
+def test_the_heatmap_of_a_padded_image_keeps_the_sum(size):
+    why = al.alti_logit(seeing.model("llava-padded"), chat(noise(0, size)), 70)
+    for result in (why, why.merge("regions")):
+        close(result.heatmap().sum(), why.scores[list(why.boxes)].sum())
+
+
+@pytest.mark.parametrize("family", ["idefics3", "llava"])
+def test_the_preview_of_a_transparent_image_is_what_the_model_sees(family):
+    model, messages = seeing.model(family), chat(Image.new("RGBA", (32, 32)))
+    settings = model.processor.image_processor
+    red = processed(model, messages)["pixel_values"].flatten()[0]
+    red = 255 * float(red * settings.image_std[0] + settings.image_mean[0])
+    (image,) = al.alti(model, messages)._tokens.images
+    preview = Image.open(io.BytesIO(base64.b64decode(image.preview)))
+    assert preview.getpixel((0, 0))[0] == pytest.approx(red, abs=3)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"images": ["a.png"]},
+        {"image": noise(0)},
+        {"image_url": "a.png"},
+        {"content": [{"image": "a.png"}, {"text": "What?"}]},
+        {"content": [noise(0), "What?"]},
+    ],
+)
+def test_an_image_that_no_processor_would_find_is_refused(fields):
+    with pytest.raises(al.AltiError, match='"type": "image"'):
+        al.alti(seeing.model("llava"), [{"role": "user", "content": "What?"} | fields])
+
+
+def test_an_empty_field_for_images_is_no_image():
+    model, message = seeing.model("llava"), {"role": "user", "content": "What?"}
+    assert al.alti(model, [message | {"images": [], "image": None}]) == al.alti(model, [message])
+
+
+def test_a_processor_that_does_not_load_names_what_it_lacks(monkeypatch):
+    def load(*_, **__):
+        raise ImportError("It requires the Torchvision library.")
+
+    model = seeing.model.__wrapped__("llava")
+    del model.processor
+    model.config.name_or_path = "its-folder"
+    monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", load)
+    with pytest.raises(al.AltiError, match="Torchvision"):
+        al.alti(model, chat(noise(0)))
 
 
 def test_an_output_that_was_changed_is_refused():

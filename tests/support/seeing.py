@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 Image = pytest.importorskip("PIL.Image")
 FAMILIES = ("idefics3", "llava", "llava-padded", "gemma3", "qwen2_vl", "qwen2_5_vl")
+IS_OLD = hf.__version__.startswith("4.")
 TEMPLATE = (
     "<s>{% for m in messages %}<turn>{{ m.role }}\n{% for p in m.content %}"
     "{{ p.text if p.type == 'text' else 'PICTURE' }}{% endfor %}</s>{% endfor %}"
@@ -41,7 +42,15 @@ def tokenizer(**named):
         ["<s>", "</s>", "<pad>", "<turn>", "<open>", "<close>", "<global-img>", *tiles]
     )
     ends = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, extra_special_tokens=named, **ends)
+    names = ["input_ids", "attention_mask"]
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, extra_special_tokens=named, model_input_names=names, **ends
+    )
+
+
+def image_processor(family):
+    """Return the class that needs no torchvision, which transformers 5 has renamed."""
+    return getattr(hf, f"{family}ImageProcessor{'' if IS_OLD else 'Pil'}")
 
 
 def parts(family):
@@ -49,11 +58,11 @@ def parts(family):
     square = {"height": 32, "width": 32}
     if family == "idefics3":
         sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
-        processor = hf.Idefics3Processor(hf.Idefics3ImageProcessorPil(**sizes), tokenizer(), 4)
+        processor = hf.Idefics3Processor(image_processor("Idefics3")(**sizes), tokenizer(), 4)
         given = {"text_config": TEXT | {"model_type": "llama"}, "pad_token_id": 258}
         return processor, "<image>", hf.Idefics3Config, given | {"vision_config": VISION}
     if family.startswith("llava"):
-        pictures = hf.LlavaImageProcessorPil(
+        pictures = image_processor("Llava")(
             size={"shortest_edge": 32}, crop_size=square, do_pad=family != "llava"
         )
         tokens = tokenizer(image_token="<image>")
@@ -62,7 +71,7 @@ def parts(family):
     if family == "gemma3":
         tokens = tokenizer(image_token="<image>", boi_token="<open>", eoi_token="<close>")
         processor = hf.Gemma3Processor(
-            hf.Gemma3ImageProcessorPil(size=square), tokens, image_seq_length=16
+            image_processor("Gemma3")(size=square), tokens, image_seq_length=16
         )
         text = TEXT | {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
         given = {"text_config": text, "vision_config": VISION, "mm_tokens_per_image": 16}
@@ -75,13 +84,14 @@ def parts(family):
             return type(argument)
 
     sizes = {"shortest_edge": 256, "longest_edge": 4096}
-    pictures = hf.Qwen2VLImageProcessorPil(size=sizes, patch_size=8)
+    pictures = image_processor("Qwen2VL")(size=sizes, patch_size=8)
     processor = StillsOnly(pictures, tokenizer(image_token="<image>", video_token="<video>"))
     vision = {"depth": 1, "num_heads": 2, "patch_size": 8, "hidden_size": 32}
     is_new = family == "qwen2_5_vl"
     vision |= {"out_hidden_size": 32, "intermediate_size": 48} if is_new else {"embed_dim": 32}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
-    given = {"text_config": TEXT | {"rope_parameters": rope}, "vision_config": vision}
+    text = {"rope_scaling": rope, "rope_theta": 100.0} if IS_OLD else {"rope_parameters": rope}
+    given = {"text_config": TEXT | text, "vision_config": vision}
     config = hf.Qwen2_5_VLConfig if is_new else hf.Qwen2VLConfig
     return processor, "<open><image><close>", config, given | {"vision_start_token_id": 260}
 
@@ -98,6 +108,7 @@ def model(family):
         for name, weight in made.named_parameters():
             if "model.vis" in name or "connector" in name or "projector" in name:
                 weight.add_(0.1 * torch.randn_like(weight))
+        made.lm_head.weight[config.image_token_id] = 0  # Or it might be generated.
     made.processor = processor
     return made
 

@@ -52,6 +52,25 @@ def _within_limit(picture: Any, name: str) -> Any:
     return picture
 
 
+def opaque(image: Any, image_processor: Any) -> Any:
+    """Return an image without its transparency, as this processor would make it.
+
+    Some processors lay it on white. Others drop the alpha channel, and show the colours under it.
+    """
+    import PIL.Image
+
+    if not image.has_transparency_data:
+        return image
+    clear, white = (
+        image_processor(PIL.Image.new("RGBA", (64, 64), colour), return_tensors="pt").pixel_values
+        for colour in ((0, 0, 0, 0), "white")
+    )
+    if not clear.equal(white):
+        return image.convert("RGB")
+    ground = PIL.Image.new("RGBA", image.size, "white")
+    return PIL.Image.alpha_composite(ground, image.convert("RGBA"))
+
+
 def described(picture: Any, is_cropped: bool = False) -> Image:
     """Give a picture's size and its preview."""
     small, content = picture.convert("RGB"), io.BytesIO()

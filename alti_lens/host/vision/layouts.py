@@ -68,24 +68,47 @@ def _tiles(marks: Sequence[str], side: int) -> Iterator[View]:
         image, tiles = image + 1, []
 
 
-def cropped(image_processor: Any, options: Mapping[str, Any], image: Image) -> Area:
-    """Give the area that LLaVA's processor keeps: it may pad to a square, resizes, and crops."""
+def cropped(image_processor: Any, settings: Mapping[str, Any], image: Image) -> Area:
+    """Return the area that LLaVA's processor keeps: it may pad to a square, resizes, and crops."""
+    from transformers.image_processing_utils import get_size_dict
 
     def setting(name: str) -> Any:
-        return options.get(name, getattr(image_processor, name, None))
+        given = settings.get(name)
+        return getattr(image_processor, name, None) if given is None else given
+
+    def lengths(name: str, is_square: bool) -> dict[str, int]:
+        size = setting(name)
+        if isinstance(size, int | list | tuple):
+            size = get_size_dict(size, default_to_square=is_square)
+        return {side: length for side, length in dict(size).items() if length}
 
     width, height = image.width, image.height
     if setting("do_pad") and type(image_processor).__name__.startswith("Llava"):
         width = height = max(width, height)
+    elif setting("do_pad") and setting("pad_size"):
+        raise AltiError("With pad_size, the tokens' places are not known. Leave it out.")
     kept = [1.0, 1.0]
     if setting("do_center_crop"):
-        size, crop = dict(setting("size")), dict(setting("crop_size"))
-        scale = (size.get("shortest_edge") or 0) / min(width, height)
-        resized = [int(width * scale) or size["width"], int(height * scale) or size["height"]]
-        resized = resized if setting("do_resize") else [width, height]
+        resized = width, height
+        if setting("do_resize"):
+            resized = _resized(width, height, lengths("size", bool(setting("default_to_square"))))
+        crop = lengths("crop_size", True)
         kept = [crop["width"] / resized[0], crop["height"] / resized[1]]
     across, down = kept[0] * width / image.width / 2, kept[1] * height / image.height / 2
     return 0.5 - across, 0.5 - down, 0.5 + across, 0.5 + down
+
+
+def _resized(width: int, height: int, size: Mapping[str, int]) -> tuple[int, int]:
+    """Return an image's width and height after a processor has resized it to `size`."""
+    if size.keys() == {"width", "height"}:
+        return size["width"], size["height"]
+    if size.keys() != {"shortest_edge"}:
+        raise AltiError(
+            f"With the size {size}, the tokens' places are not known. Give only shortest_edge, or "
+            "a height and a width."
+        )
+    shortest = min(width, height)
+    return width * size["shortest_edge"] // shortest, height * size["shortest_edge"] // shortest
 
 
 def boxes(view: View, image: Image) -> Iterator[Box]:

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from inspect import signature
 from itertools import count
 from typing import Any
 
@@ -51,29 +52,40 @@ class Tower:
             known[name] = load_processor(name)
         return known.get(name)
 
+    def require_processor(self) -> Any:
+        """Return the processor, or say why there is none."""
+        if self.processor is None:
+            name = self.host.config.name_or_path
+            if not name:
+                raise AltiError("This model holds no processor. Pass it as tokenizer=.")
+            self.processor = _processor_of(name)
+        return self.processor
+
     def row_of(self, text: str, pictures: Sequence[Any], options: Mapping[str, Any]) -> Row:
         """Process a rendered chat, as `apply_chat_template` would."""
-        processor, opened = self.processor, [*map(files.opened, pictures)]
+        opened = [*map(files.opened, pictures)]
+        processor = self.require_processor()
         options = chats.for_processor(processor, options)
+        settings = dict(options["images_kwargs"])  # transformers 4 empties the dict that it gets.
         if (bos := processor.tokenizer.bos_token) and text.startswith(bos):
             options["add_special_tokens"] = False
         try:
             encoding = processor(text=[text], images=[opened], **options | {"return_tensors": "pt"})
-        except (ValueError, IndexError, StopIteration) as error:
+        except Exception as error:  # Each family and version has its own kinds of error.
             raise AltiError(
-                f"The model's processor refuses this chat ({error}). Check its pictures, and that "
-                "its text holds no picture's mark."
+                f"The model's processor refuses this chat ({error}). Check its pictures and "
+                "chat_options, and that its text holds no picture's mark."
             ) from error
         if self._last and [*map(id, self._last[0])] == [*map(id, pictures)]:
             return Row(encoding["input_ids"][0].tolist(), sight=self._last[1])
-        row = self._seen(encoding, [*map(files.described, opened)], options)
+        images = [files.described(files.opaque(one, processor.image_processor)) for one in opened]
+        row = self._seen(encoding, images, settings)
         self._last = (pictures, row.sight) if row.sight else None
         return row
 
     def row_from(self, encoding: Mapping[str, Any]) -> Row:
         """Read a processor's output. Its pictures are known only as the processor left them."""
-        if self.processor is None:
-            raise AltiError("This model holds no processor. Pass it as tokenizer=.")
+        self.require_processor()
         given = {
             name: u if isinstance(u, Tensor) else torch.from_numpy(numpy.asarray(u))
             for name, u in encoding.items()
@@ -87,7 +99,7 @@ class Tower:
         return self._seen(given, None, {})
 
     def _seen(
-        self, encoding: Mapping[str, Any], images: list[Image] | None, options: Mapping[str, Any]
+        self, encoding: Mapping[str, Any], images: list[Image] | None, settings: Mapping[str, Any]
     ) -> Row:
         if unknown := set(encoding) - _READ:
             raise AltiError(
@@ -112,7 +124,7 @@ class Tower:
                 "do_pan_and_scan=False."
             )
         elif self.family.layout == "crop":
-            crop = functools.partial(layouts.cropped, self.processor.image_processor, options)
+            crop = functools.partial(layouts.cropped, self.processor.image_processor, settings)
             views = [replace(view, area=crop(images[view.image])) for view in views]
         boxes = tuple(box for view in views for box in layouts.boxes(view, images[view.image]))
 
@@ -193,7 +205,10 @@ class Tower:
         if not sights:
             yield {}
             return
-        given = {self.family.marks: is_seen.long().to(device)} if self.family.marks else {}
+        given = {}
+        # In transformers 4, Qwen takes no marks and finds the tokens by their id.
+        if self.family.marks in signature(type(self.host.inner).forward).parameters:
+            given[self.family.marks] = is_seen.long().to(device)
         if grids := [sight.grids for sight in sights if sight.grids is not None]:
             given["image_grid_thw"] = torch.cat(grids).to(device)
         features = torch.cat([sight.features for sight in sights])
@@ -218,14 +233,26 @@ class Tower:
 
 def load_processor(name: str, **hub: Any) -> Any:
     """Give a checkpoint's processor, or None if it has none that can run here."""
+    try:
+        return _processor_of(name, **hub)
+    except AltiError as error:  # The model still reads text.
+        log.info("%s", error)
+        return None
+
+
+def _processor_of(name: str, **hub: Any) -> Any:
     from transformers import AutoProcessor
 
     try:
         processor = AutoProcessor.from_pretrained(name, **hub)
     except (ImportError, OSError, ValueError) as error:
-        log.info("Found no processor for %s: %r", name, error)
-        return None
-    return processor if hasattr(processor, "image_processor") else None
+        raise AltiError(
+            f"Images need the processor of {name}, which does not load here. Install what it "
+            f"lacks, or pass a processor as tokenizer=. transformers says: {str(error).strip()}"
+        ) from error
+    if not hasattr(processor, "image_processor"):
+        raise AltiError(f"{name} comes without an image processor. Pass a processor as tokenizer=.")
+    return processor
 
 
 def _are_equal(one: Any, other: Any) -> bool:
