@@ -165,7 +165,7 @@ class Tape(TorchFunctionMode):
             digest.update(operators.parse(func).name.encode())
             for u in leaves(taped):
                 if isinstance(u, Tensor):
-                    values = u.cfloat().resolve_conj() if u.is_complex() else u.float()
+                    values = u.to(torch.cfloat if u.is_complex() else torch.float).resolve_conj()
                     digest.update(values.detach().cpu().contiguous().numpy().tobytes())
                 elif not isinstance(u, _Derived | torch.device):
                     digest.update(repr(u).encode())
