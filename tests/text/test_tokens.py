@@ -67,9 +67,9 @@ def test_a_classifier_is_read_at_its_first_token_even_with_a_mask(small):
 @given(st.integers(1, 3), st.booleans(), st.sampled_from([list, torch.tensor, numpy.array]))
 def test_padding_gives_the_rows_own_result_or_is_refused(small, family, count, left, form):
     model = small(family)
-    pad = next(
-        k for k in (model.tokenizer.pad_token_id, model.tokenizer.eos_token_id) if k is not None
-    )
+    pad = model.tokenizer.pad_token_id
+    if pad is None:
+        pytest.skip("only TransformerLens gives this tokenizer a pad token")
     ids = al.alti(model, "The dog").token_ids
     padded = [pad] * count + ids if left else ids + [pad] * count
     if pad == model.tokenizer.eos_token_id and (not left or pad == ids[0]):
