@@ -68,14 +68,15 @@ def run(options: argparse.Namespace) -> None:
 
     from rich.console import Console
 
-    from ..views import terminal
+    from ..views import layouts, terminal
+    from ..views.layouts import logit
 
     for one in each:
-        picture = one._picture("tokens")
-        terms = one._view_terms()[:1] if method == "alti-logit" else []
+        picture = layouts.picture(one, "tokens")
+        terms = logit.terms(one)[:1] if method == "alti-logit" else []
         terminal.show(replace(picture, panels=[*picture.panels, *terms]), Console())
-    if method == "alti-logit" and each[0]._advice():
-        print(each[0]._advice())
+    if method == "alti-logit" and logit.advice(each[0]):
+        print(logit.advice(each[0]))
     if verdict:
         flag = {None: "", True: ", flagged", False: ", not flagged"}[verdict.flagged]
         print(

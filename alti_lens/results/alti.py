@@ -1,7 +1,6 @@
 """The result of `al.alti`."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -9,9 +8,7 @@ from torch import Tensor
 
 from ..equations.rollout import multiplied
 from ..errors import AltiError
-from ..views import text
-from ..views.panels import Bars, Heading, Heatmap, Link, Multiples, Panel, Strip
-from .base import SINK_NOTE, Shares, axes, quoted
+from .base import Shares, axes
 from .grouping import Grouping, Spans, after_first, without_first, zero_first
 
 
@@ -34,7 +31,6 @@ class AltiResult(Shares):
     _own_shares: Float[Tensor, "layer dest"] | None = None
 
     _KIND = "alti"
-    _VIEWS = ("tokens", "rollout", "layers")
     _AXES = axes(scores="src", layers="layer dest src", rollout="dest src")
 
     @property
@@ -162,77 +158,3 @@ class AltiResult(Shares):
     def _settled(self) -> "AltiResult":
         # The rollout of a mean is not the mean of the rollouts.
         return replace(self, _rollout=self.rollout(), _own_shares=None)
-
-    def _heading(self) -> Heading:
-        subject = "the text" if self.pos is None else quoted(text.labels(self._tokens)[self.pos])
-        name, share = self._leader(self.scores)
-        answer = f"Mostly {name}, with a share of {share:.2f}."
-        if self._is_difference:
-            answer = f"{name} gains most, by {share:.2f}."
-        return Heading(f"Which tokens is {subject} made of?", answer, self._excerpt, "share of 1")
-
-    def _view_tokens(self) -> list[Panel]:
-        note = "Each token's share in the last layer's vector, by ALTI through all layers."
-        scale = self._scale(self.scores, own=self.pos)
-        panels: list[Panel] = [Strip("Input", self._tokens, self.scores, scale, note=note)]
-        others = {} if self._sink is None else {"sink": self.sink}
-        if self.edits:
-            others[f"your edits at {', '.join(self.edits)}"] = torch.stack(
-                [*self.edits.values()]
-            ).sum()
-        if others:
-            note = SINK_NOTE if "sink" in others else ""
-            panels.append(
-                Bars(
-                    "No token's",
-                    [*map(text.visible, others)],
-                    torch.stack([*others.values()]),
-                    note=note,
-                )
-            )
-        return panels
-
-    def _page(self) -> tuple[list[Panel], list[Link]]:
-        panels: Any = self._view_tokens()
-        # A merged or subtracted row no longer says what the sink and the edits hold.
-        knows_rest = len(panels) > 1 and not self.info.derived
-        layers = None
-        if self.layers is not None and not self.info.derived:
-            layers = torch.stack([*map(self._calibrated_layer, range(len(self.layers)))])
-        link = Link(
-            panels[0],
-            panels[0],
-            self.rollout(),
-            "What {} is made of",
-            averages=True,
-            layers=layers,
-            rest=panels[-1] if knows_rest else None,
-            has_sink=self._has_sink_column,
-        )
-        return panels, [link]
-
-    def _view_rollout(self) -> list[Panel]:
-        values, names, title = (
-            self.rollout(),
-            text.labels(self._tokens),
-            "Rolled out over all layers",
-        )
-        return [
-            Heatmap(
-                title,
-                values,
-                names,
-                names,
-                self._scale(values, square=True),
-                ("destination", "source"),
-            )
-        ]
-
-    def _view_layers(self) -> list[Panel]:
-        if self.layers is None:
-            return []
-        # The first layer is often so large that all others would be white.
-        scales = sorted((self._scale(m, square=True) for m in self.layers), key=lambda s: s.high)
-        scale = replace(scales[len(scales) // 2], clipped=True)
-        labels, names = [f"layer {k}" for k in range(len(scales))], text.labels(self._tokens)
-        return [Multiples("Each layer, on the same axes", labels, self.layers, names, names, scale)]

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor
 
-from ..views.panels import Heading, Panel, Strip
-from .base import Scored, axes, quoted
+from .base import Scored, axes
 from .grouping import Grouping, Spans, after_first
 from .objectives import Explains, objective_name
 
@@ -33,7 +32,6 @@ class Attribution(Scored):
     from_answer: Float[Tensor, ""] | None = None
 
     _KIND = "attribution"
-    _VIEWS = ("tokens",)
     _AXES = axes(scores="src")
 
     def merge(self, spans: Spans | None = None) -> "Attribution":
@@ -82,20 +80,3 @@ class Attribution(Scored):
         if self.answer is None:
             return None
         return Explains(objective_name(self.metric, self.incorrect is not None), self.at)
-
-    def _heading(self) -> Heading:
-        name, score = self._leader(self.scores)
-        answer = f"{name} matters most, with {score:.3g}."
-        if self.logit is not None and self.bias is not None:
-            answer += f" Tokens give {self.scores.sum():.2f} of {self.logit:.2f}, biases the rest."
-        subject = "the prediction" if self.answer is None else quoted(self.answer)
-        subject += "" if self.incorrect is None else f" over {quoted(self.incorrect)}"
-        question = f"Which tokens matter for {subject}, by {self.method}?"
-        return Heading(question, answer, self._excerpt, f"{self.method} score")
-
-    def _view_tokens(self) -> list[Panel]:
-        scale = self._scale(self.scores, bool((self.scores < 0).any()))
-        return [
-            Strip("Input", self._tokens, self.scores, scale),
-            *self._edits_strip("Your edits, among the biases", scale),
-        ]

@@ -1,6 +1,5 @@
 """What every result has: its tokens, its settings, and arithmetic with its own kind."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -12,10 +11,6 @@ from torch import Tensor
 from ..errors import AltiError, check_choice, check_count
 from ..text.boxes import Box, spread
 from ..text.tokens import Tokens
-from ..views import scenes, text
-from ..views.colours import Scale
-from ..views.images import on_pictures
-from ..views.panels import Heading, Link, Panel, Picture, Strip
 from .combining import combine
 from .edits import ByHook
 from .info import Info
@@ -23,7 +18,6 @@ from .objectives import Explains
 from .shown import Shown
 
 R = TypeVar("R", bound="Result")
-SINK_NOTE = "The sink is the first position, where idle heads rest whatever token stands there."
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -33,7 +27,6 @@ class Result(Shown):
 
     _KIND: ClassVar[str]  # its name in a saved file
     _TABLE: ClassVar[str] = "scores"  # the field that `to_frame` gives by default
-    _VIEWS: ClassVar[tuple[str, ...]]  # each has a method `_view_NAME` that gives its panels
     # Fields that have to be equal for two results to be compared number by number.
     _ALIGNED: ClassVar[tuple[str, ...]] = ()
     # The axes of each tensor that has a table.
@@ -110,78 +103,6 @@ class Result(Shown):
         )
         return f"{type(self).__name__}({self.info.model!r}, {len(self._tokens)} tokens, {shapes})"
 
-    def _picture(self, view: str | None, brief: bool = False) -> Picture:
-        names = (
-            self._VIEWS[: brief or None]
-            if view is None
-            else [check_choice("view", view, self._VIEWS)]
-        )
-        panels = [panel for name in names for panel in getattr(self, f"_view_{name}")()]
-        return Picture(on_pictures(panels, [])[0], self._caption(), self._heading())
-
-    def _scene(self, view: str | None, room: int) -> scenes.Scene:
-        panels, links = on_pictures(*self._page())
-        if view is not None:
-            titles = {panel.title for panel in self._picture(view).panels}
-            panels = [panel for panel in panels if panel.title in titles] or self._picture(
-                view
-            ).panels
-        return scenes.of_picture(Picture(panels, self._caption(), self._heading(), links), room)
-
-    def _page(self) -> tuple[list[Panel], list[Link]]:
-        """Give the panels of the interactive page, and what a selection in each does."""
-        return [*filter(scenes.can_draw, self._picture(None).panels)], []
-
-    @abstractmethod
-    def _heading(self) -> Heading:
-        """Give the question that this result answers, and its answer in a sentence."""
-
-    def _title(self) -> str:
-        return text.visible(self._heading().question)
-
-    def _row_name(self) -> str:
-        """Tell this result from the others of a batch."""
-        answer = getattr(self, "answer", None)
-        return f"{self._excerpt[-48:]} \u2192 {answer}" if answer else self._excerpt
-
-    @property
-    def _excerpt(self) -> str:
-        """The input as its user wrote it, shortened in the middle."""
-        tokens, seen = self._tokens, self.boxes
-        written = (k for k in range(len(tokens)) if tokens.authors[k] and k not in seen)
-        words = " ".join(tokens.text(written).split())
-        return words if len(words) <= 160 else f"{words[:70]} \u2026 {words[-85:]}"
-
-    def _leader(self, scores: Tensor) -> tuple[str, float]:
-        """Name the written character, token or whole picture that scores most, and give that."""
-        strip = Strip("", self._tokens, scores, Scale(0, 1))
-        (words, *_), _ = on_pictures([strip], [])
-        assert isinstance(words, Strip)
-        words = words.by_character()
-        written = [k for k, author in enumerate(words.tokens.authors) if author] or [0]
-        best = max(written, key=lambda k: float(words.values[k]))
-        return quoted(words.tokens.pieces[best]), float(words.values[best])
-
-    def _caption(self) -> str:
-        info = self.info
-        notes = [info.model, info.dtype, *info.derived]
-        facts = {
-            "the papers' form" if info.paper else "default form": True,
-            "L2 norm": info.measure != "l1",
-            "invariant": info.invariant,
-            "processed weights": info.weight_processing,
-            f"{len(info.hooks)} hook(s)": info.hooks,
-        }
-        notes += [note for note, holds in facts.items() if holds]
-        return text.visible(" · ".join(notes))
-
-    def _scale(
-        self, values: Tensor, signed: bool = False, own: int | None = None, square: bool = False
-    ) -> Scale:
-        """Choose a colour scale for values by token. `own` is the explained one."""
-        aside = self._tokens.sinks + ([] if own is None else [own])
-        return Scale.beside(values, signed or self._is_difference, aside, square)
-
     @property
     def _explains(self) -> Explains | None:
         """The objective. None if the result has none, or if its file did not record it."""
@@ -239,14 +160,6 @@ class Scored(Result):
     """A result with `scores`, one for each input token."""
 
     edits: ByHook = field(default_factory=ByHook)  # what each of the user's edits brought
-
-    def _edits_strip(self, title: str, scale: Scale) -> list[Panel]:
-        parts = [part.mean() for part in self.edits.values()]
-        return (
-            [Strip(title, Tokens.of_names(list(self.edits)), torch.stack(parts), scale)]
-            if parts
-            else []
-        )
 
     def heatmap(self: Any, image: int = 0) -> Float[Tensor, "height width"]:
         """Spread each token's score evenly over its pixels in your own picture.
@@ -312,7 +225,3 @@ class Shares(Scored):
 
 def axes(**shapes: str) -> dict[str, list[str]]:
     return {name: shape.split() for name, shape in shapes.items()}
-
-
-def quoted(words: str) -> str:
-    return f"\u201c{text.clipped(words, 60) or text.visible(words)}\u201d"

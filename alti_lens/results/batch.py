@@ -8,17 +8,13 @@ import torch
 from torch import Tensor
 
 from ..errors import AltiError
-from ..views import text
-from ..views.panels import Bars, Picture
-from ..views.scenes import Scene
 from .base import Result, Scored, Shares
 from .combining import aligned, check_alike, combine
 from .grouping import Spans
 from .intervals import RunningMean, with_bounds
-from .shown import Shown
+from .shown import Shown, views
 
 T = TypeVar("T")
-_SHOWN, _STEPPED = 8, 100
 
 
 class Batch(Shown, Sequence[T]):
@@ -175,18 +171,7 @@ class Batch(Shown, Sequence[T]):
         >>> batch = al.alti_logit(al.load("gpt2"), ["The keys", "The dogs"], " are", " is")
         >>> batch.plot_intervals("heads").savefig("heads.pdf")
         """
-        from ..views import figure
-
-        table = self.intervals(name)
-        keys = [key for key in table if key not in ("score", "low", "high")]
-        shown = table[["label"] if "label" in keys else keys].astype(str)
-        labels = [" ".join(row) or name for row in shown.to_numpy()]
-        means, errors = (
-            torch.tensor(u.to_numpy(), device="cpu")
-            for u in (table.score, table.high - table.score)
-        )
-        bars = Bars.largest(f"The mean of {name}, with 95% intervals", labels, means, k, errors)
-        return figure.draw(Picture([bars], self._caption()), ax)
+        return views().plot_intervals(self, name, k, ax)
 
     def sum(self) -> T:
         """Give the sum of the results, such as those for the tokens of a `target`.
@@ -241,40 +226,6 @@ class Batch(Shown, Sequence[T]):
     def _require_results(self) -> None:
         if not self:
             raise AltiError("The batch is empty.")
-
-    def _picture(self, view: str | None, brief: bool = False) -> Picture:
-        self._require_results()
-        results: Any = self[:_SHOWN]
-        if len(self) == 1:
-            return results[0]._picture(view, brief)
-        pictures = [result._picture(view, brief=True) for result in results]
-        panels = [
-            replace(p, title=f"[{k}] {p.title}")
-            for k, one in enumerate(pictures)
-            for p in one.panels
-        ]
-        shown = f"the first {_SHOWN} of " if len(self) > _SHOWN else ""
-        return Picture(panels, f"{pictures[0].caption} · {shown}{len(self)} results")
-
-    def _scene(self, view: str | None, room: int) -> Scene:
-        results: Any = self[:_STEPPED]
-        if len(self) == 1:
-            return results[0]._scene(view, room)
-        scenes = [result._scene(view, room // len(results)) for result in results]
-        names = [text.clipped(result._row_name(), 70) for result in results]
-        return {"kind": "batch", "scenes": scenes, "names": names, "count": len(self)}
-
-    def _title(self) -> str:
-        first: Any = self[0]
-        return first._title() if len(self) == 1 else f"{len(self)} results: {first._title()}"
-
-    def _row_name(self) -> str:
-        first: Any = self[0]
-        return first._row_name()
-
-    def _caption(self) -> str:
-        results: Any = self[:_STEPPED]
-        return " | ".join(dict.fromkeys(result._caption() for result in results))
 
 
 def _field(result: Any, name: str, pad: float | None) -> Tensor:

@@ -13,14 +13,9 @@ from torch import Tensor
 from .. import files
 from ..errors import AltiError, check_choice, check_count
 from ..trace.graph import ROLES, Graph, head_name, mib_name
-from ..views import text
-from ..views.colours import Scale
-from ..views.panels import Diagram, Heading, Heatmap, Line, Panel, head_map, numbered
 from .base import Result, axes
 from .intervals import with_bounds
 from .objectives import Explains
-
-_DRAWN, _MOST_DRAWN = 40, 300  # Edges in a still picture, and at most on a page.
 
 
 class Edge(NamedTuple):
@@ -62,7 +57,6 @@ class Circuit(Result):
 
     _ALIGNED = ("_shape",)
     _KIND = "circuit"
-    _VIEWS = ("graph", "heads", "positions")
     _AXES = axes(
         scores="sender receiver",
         heads="layer head",
@@ -256,72 +250,6 @@ class Circuit(Result):
     def _axis_names(self, axis: str) -> list[str] | None:
         return {"sender": self._graph.senders, "receiver": self._graph.receivers}.get(axis)
 
-    def _diagram(self, count: int) -> Diagram:
-        """Lay out the top edges, strongest first: heads across, and layers up."""
-        graph, edges = self._graph, self.top(count)
-
-        def place(node: str) -> tuple[float, float]:
-            if node in ("embed", "logits"):
-                return graph.heads / 2, -1 if node == "embed" else graph.layers
-            layer, head = divmod(graph.sender(node) - 1, graph.heads + 1)
-            return head, layer + 0.4 * (head == graph.heads)
-
-        largest, lines = abs(edges[0].score) or 1, []
-        for sender, receiver, score in edges:
-            node, _, role = receiver.partition(".")
-            lines.append(
-                Line(
-                    points=(place(sender), place(node)),
-                    kind=_KINDS[role],
-                    weight=score / largest,
-                    label=f"{sender} \u2192 {receiver}",
-                    value=score,
-                    ends=(sender, node),
-                )
-            )
-        return Diagram(
-            title="The strongest edges",
-            shown=min(len(edges), _DRAWN),
-            note=f"Each edge's part of the gap. A dashed one lowers the {self.objective}.",
-            lines=lines,
-            across=(
-                -0.8,
-                graph.heads + 0.8,
-                [(k, str(k)) for k in range(graph.heads)] + [(graph.heads, "MLP")],
-            ),
-            up=(-1.5, graph.layers + 0.5, [(k, str(k)) for k in range(graph.layers)]),
-            axes=("layer", "head"),
-        )
-
     @property
     def _explains(self) -> Explains:
         return Explains(self.objective, self.at)
-
-    def _heading(self) -> Heading:
-        (best,) = self.top(1)
-        answer = (
-            f"Corrupting {self.n_rows} prompt(s) lowers it by {self.gap:.2f}. By {self.method}, "
-            f"the strongest edge is {best.sender} \u2192 {best.receiver}, with {best.score:.2f}."
-        )
-        unit = "share of a receiver's input" if self.method == "routes" else self.objective
-        return Heading(f"Which edges carry the {self.objective}?", answer, self._prompt, unit)
-
-    def _view_graph(self) -> list[Panel]:
-        return [self._diagram(_MOST_DRAWN)]
-
-    def _view_heads(self) -> list[Panel]:
-        is_whole = not self.heads.isnan().any()
-        return [head_map("Each head's whole effect", self.heads, True)] if is_whole else []
-
-    def _view_positions(self) -> list[Panel]:
-        if self.by_position is None:
-            return []
-        labels = numbered(len(self.by_position)), text.labels(self._tokens)
-        title, scale = (
-            "The effect of the stream before each layer",
-            Scale.of(self.by_position, True),
-        )
-        return [Heatmap(title, self.by_position, *labels, scale, ("layer", "token"))]
-
-
-_KINDS = {"q": "query", "k": "key", "v": "value", "": "MLP or logits"}

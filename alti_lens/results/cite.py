@@ -11,12 +11,8 @@ from torch import Tensor
 
 from ..errors import AltiError, check_choice, check_count
 from ..text.tokens import USER, Span, Tokens
-from ..views import images, text
-from ..views.colours import Scale
-from ..views.panels import Bars, Heading, Heatmap, Link, Panel, Strip
-from .base import Ranked, Result, axes, quoted
-
-_FOOTNOTES, _MINOR = 3, 0.1  # The most for a statement, and the least part of its best score.
+from .base import Ranked, Result, axes
+from .shown import views
 
 
 class Cited(Ranked):
@@ -63,7 +59,6 @@ class Citations(Result):
 
     _ALIGNED = ("_sources", "_statements", "_said")
     _KIND = "citations"
-    _VIEWS = ("sources", "statements")
     _AXES = axes(
         scores="statement source",
         measured="statement source",
@@ -255,103 +250,8 @@ class Citations(Result):
         return replace(self, _measured=self.measured.float())
 
     def __repr__(self) -> str:
-        lines = [f"Citations({self.info.model!r}, {len(self._sources)} sources, by {self.method})"]
-        for k, statement in enumerate(self._statements):
-            lines.append(f"{text.clipped(statement, 80)}  (support {self.support[k]:.2f})")
-            lines += [
-                f"  {one.score:7.2f}{'' if one.measured else ' (estimate)'}  "
-                f"[{text.visible(one.name)}] {text.clipped(one.source, 80)}"
-                for one in self.top(3, k)
-            ]
-        return "\n".join(lines)
+        return views().list_citations(self)
 
     def _axis_tokens(self, axis: str) -> Tokens | None:
         texts = {"source": self._sources, "statement": self._statements}
         return Tokens.of_names(texts[axis]) if axis in texts else self._target
-
-    def _heading(self) -> Heading:
-        (best,) = self.top(1)
-        subject = quoted(" ".join(self._statements))
-        subject += "" if self.incorrect is None else f" over {quoted(self.incorrect)}"
-        answer = f"Mostly on {quoted(best.source)}, with {best.score:.2f}"
-        answer += "." if best.measured else ", an estimate."
-        unit = (
-            "log-probability lost"
-            if self.method.startswith(("removal", "delete"))
-            else f"{self.method} score"
-        )
-        question = f"What does the answer {subject} rest on?"
-        return Heading(
-            question,
-            answer if best.score > 0 else "On no source.",
-            self._asked or self._excerpt,
-            unit,
-        )
-
-    def _footnotes(self, statement: int) -> list[Cited]:
-        """Give the few sources that a statement rests on most, without any minor ones."""
-        ranked = self.top(_FOOTNOTES, statement)
-        return [one for one in ranked if one.score > _MINOR * ranked[0].score > 0]
-
-    def _source_labels(self) -> list[str]:
-        """Number the sources as footnotes, each with its file's name."""
-        labels = []
-        for k, (source, is_measured) in enumerate(
-            zip(self._sources, self.measured.all(0), strict=True)
-        ):
-            name = f" {self._names[k]}:" if self._names else ""
-            labels.append(
-                text.visible(
-                    f"[{k}]{'' if is_measured else ' (estimate)'}{name} {' '.join(source.split())}"
-                )
-            )
-        return labels
-
-    def _view_sources(self) -> list[Panel]:
-        lines = []
-        for k, statement in enumerate(self._statements):
-            cited = self._footnotes(k)
-            lines.append(f"{statement} {''.join(f'[{one.position}]' for one in cited)}".strip())
-        support = "Each statement's support: what it loses, for each token, without its sources."
-        lost = f"What the answer loses without each source, by {self.method}."
-        return [
-            Strip(
-                "Statements",
-                Tokens.of_names(lines),
-                self.support,
-                Scale.of(self.support, True),
-                True,
-                support,
-            ),
-            Bars("Sources", self._source_labels(), self.scores.sum(0), note=lost, is_ranked=True),
-            *(picture for picture, _ in self._maps()),
-        ]
-
-    def _maps(self) -> list[images.Part]:
-        """Give a map of each picture, with how much of each source goes into each cell."""
-        if not self._source_of_token:
-            return []
-        to_tokens = self._to_tokens()
-        parts = images.maps(self._tokens, self.scores.sum(0) @ to_tokens, True)
-        return [(picture, to_tokens @ into) for picture, into in parts]
-
-    def _view_statements(self) -> list[Panel]:
-        rows = [text.clipped(statement, 32) for statement in self._statements]
-        columns = [text.clipped(label, 28) for label in self._source_labels()]
-        scale, axes = Scale.of(self.scores, True), ("statement", "source")
-        return [Heatmap("By statement", self.scores, rows, columns, scale, axes)]
-
-    def _page(self) -> tuple[list[Panel], list[Link]]:
-        statements, sources, *pictures = self._view_sources()
-        along, note = self._by_token.sum(1), "What each token loses, summed over the sources."
-        words = Strip("Words of the answer", self._target, along, Scale.of(along, True), note=note)
-        return [statements, *pictures, sources, words], [
-            *(
-                Link(text, picture, scores @ into, "What {} loses without each place")
-                for picture, (_, into) in zip(pictures, self._maps(), strict=True)
-                for text, scores in ((statements, self.scores), (words, self._by_token))
-            ),
-            Link(statements, sources, self.scores, "What {} loses without each source"),
-            Link(words, sources, self._by_token, "What {} loses without each source"),
-            Link(sources, words, self._by_token.T, "What each token loses without {}"),
-        ]

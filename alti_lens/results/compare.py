@@ -8,9 +8,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError, check_choice, check_count
-from ..views import text
-from ..views.colours import Scale
-from ..views.panels import Heading, Heatmap, Link, Panel, Scatter, head_map
 from .base import Result, axes
 from .grouping import head_labels
 from .intervals import RunningMean
@@ -40,7 +37,6 @@ class Comparison(Result):
     _ALIGNED = ("methods",)
     _KIND = "comparison"
     _TABLE = "head_scores"
-    _VIEWS = ("heads", "tokens")
     _AXES = axes(head_scores="method layer head", token_scores="method src")
 
     def table(self, unit: Unit = "heads") -> Any:
@@ -202,63 +198,3 @@ class Comparison(Result):
 
     def _axis_names(self, axis: str) -> list[Any] | None:
         return list(self.methods) if axis == "method" else None
-
-    def _view_heads(self) -> list[Panel]:
-        sizes = (table := self.table("heads")).abs()
-        leading = (sizes / sizes.max()).max(axis=1).rank(method="first", ascending=False) <= 20
-        return self._side_by_side(
-            "The leading heads", "heads", table[leading], [*table.index[leading]], 10
-        )
-
-    def _view_tokens(self) -> list[Panel]:
-        names = text.labels(self._tokens)
-        return self._side_by_side(
-            "Tokens", "tokens", self.table("tokens"), names, min(3, len(names))
-        )
-
-    def _side_by_side(
-        self, title: str, unit: Unit, table: Any, names: list[str], k: int
-    ) -> list[Panel]:
-        methods, values = (
-            [*map(text.visible, table.columns)],
-            torch.tensor(table.to_numpy().T, device="cpu"),
-        )
-        values /= values.nan_to_num(0).abs().amax(1, keepdim=True).clamp_min(1e-30)
-        title += ", each method scaled to its largest score"
-        panels: list[Panel] = [Heatmap(title, values, methods, names, Scale(-1, 1), ("", unit))]
-        for name, frame in (
-            (f"Rank correlation over all {unit}", self.correlations(unit)),
-            (f"Overlap of the {k} largest {unit}", self.overlap(unit, k)),
-        ):
-            grid = torch.tensor(frame.to_numpy(), device="cpu")
-            panels.append(
-                Heatmap(name, grid, methods, methods, Scale(-1, 1), ("", ""), numbers=True)
-            )
-        return panels
-
-    def _heading(self) -> Heading:
-        leaders = self.table("heads").abs().idxmax()
-        answer = ", ".join(f"{head} by {method}" for method, head in leaders.items())
-        question = "Do the methods agree on the heads and tokens that matter?"
-        return Heading(
-            question, f"The largest head is {answer}.", self._excerpt, "each method's own"
-        )
-
-    def _page(self) -> tuple[list[Panel], list[Link]]:
-        panels: list[Panel] = []
-        for unit, labels, scores in (
-            ("heads", head_labels(*self.head_scores.shape[1:]), self.head_scores.flatten(1)),
-            ("tokens", text.numbered_labels(self._tokens), self.token_scores),
-        ):
-            given = [k for k, row in enumerate(scores) if not row.isnan().all()]
-            methods = [text.visible(self.methods[k]) for k in given]
-            panels.append(
-                Scatter(f"Two methods' scores for the {unit}", labels, methods, scores[given])
-            )
-        maps = zip(self.methods, self.head_scores, strict=True)
-        heads = [
-            head_map(f"Heads by {text.visible(name)}", u, True)
-            for name, u in maps
-            if not u.isnan().all()
-        ]
-        return [panels[0], self._view_heads()[1], *heads, panels[1]], []

@@ -8,9 +8,7 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..trace.graph import head_name
-from ..views import text
-from ..views.panels import Bars, Heading, Heatmap, Link, Panel, Strip, head_map, numbered
-from .base import SINK_NOTE, Scored, axes, quoted
+from .base import Scored, axes
 from .grouping import REST, Grouping, Spans, after_first, head_labels, top_heads
 from .objectives import Explains, objective_name
 
@@ -56,7 +54,6 @@ class LogitResult(Scored):
 
     _ALIGNED = ("n_source",)
     _KIND = "alti_logit"
-    _VIEWS = ("tokens", "terms", "layers", "heads")
     _AXES = axes(
         scores="src",
         unrouted="src",
@@ -215,86 +212,3 @@ class LogitResult(Scored):
     @property
     def _explains(self) -> Explains:
         return Explains(objective_name(self.metric, self.incorrect is not None), self.at)
-
-    def _heading(self) -> Heading:
-        subject = quoted(self.answer) + (
-            f" over {quoted(self.incorrect)}" if self.incorrect else ""
-        )
-        unit = self._explains.objective
-        if self.metric == "function":
-            subject, unit = self.answer, "value"
-        place = f" at {self.at}" if self.at else ""
-        name, score = self._leader(self.scores)
-        cap = " before the soft cap" if self.soft_cap else ""
-        answer = (
-            f"Of the tokens, {name} adds most: {score:.2f}, to a {unit} of {self.logit:.2f}{cap}."
-        )
-        if self.probability is not None and not self._is_difference:
-            answer += f" The probability is {self.probability:.3g}."
-        return Heading(f"Why {subject}{place}?", answer, self._excerpt, unit)
-
-    def _view_tokens(self) -> list[Panel]:
-        note = (
-            "What the heads add by reading each position, routed: traced back through the lower "
-            "layers to the input tokens that this position was made of."
-        )
-        return [
-            Strip("Input", self._tokens, self.scores, self._scale(self.scores, True), note=note)
-        ]
-
-    def _view_terms(self) -> list[Panel]:
-        terms = {"tokens": self.scores.sum(), "MLPs": self.mlp.sum()}
-        terms |= {f"your edit at {text.visible(name)}": part for name, part in self.edits.items()}
-        terms |= {} if self._sink is None else {"sink": self.sink}
-        biases = self.bias - sum(self.edits.values()) - self.sink
-        if self.from_answer is not None:
-            terms["the answer's earlier tokens"] = self.from_answer
-            biases = biases - self.from_answer
-        terms |= {"biases": biases, "= all": self.logit}
-        notes = [] if self._sink is None else [SINK_NOTE]
-        note = " ".join([*notes, "Biases are constants that belong to no token.", self._advice()])
-        mlps = [f"MLP{layer}" for layer in range(len(self.mlp))]
-        return [
-            Bars("The whole", list(terms), torch.stack([*terms.values()]), note=note.strip()),
-            Bars("Each MLP", mlps, self.mlp, is_ranked=True),
-        ]
-
-    def _advice(self) -> str:
-        if self.mlp.sum().abs() <= max(self.scores.sum().abs(), self.logit.abs() / 2):
-            return ""
-        return 'MLPs hold most of it. al.attribute(..., method="frozen-linear") traces them too.'
-
-    def _view_layers(self) -> list[Panel]:
-        title, values = "Each layer's attention, routed to the input", self.by_layer
-        labels, axes = (numbered(len(values)), text.labels(self._tokens)), ("layer", "input token")
-        return [Heatmap(title, values, *labels, self._scale(values, True), axes, self.n_source)]
-
-    def _view_heads(self) -> list[Panel]:
-        note = "What each head writes directly towards the answer."
-        if not self.n_source:
-            return [head_map("Heads", self.heads, True, note)]
-        cross, own = (side.sum(-1) for side in self.direct.tensor_split([self.n_source], -1))
-        return [
-            head_map("Cross-attention heads", cross, True, f"{note} These read the source."),
-            head_map("Self-attention heads", own, True, f"{note} These read the output so far."),
-        ]
-
-    def _page(self) -> tuple[list[Panel], list[Link]]:
-        (tokens,), maps = self._view_tokens(), self._view_heads()
-        by_layer = torch.cat([(self.scores - self.by_layer.sum(0))[None], self.by_layer])
-        names = ["embedding", *(f"layer {k}" for k in range(len(self.by_layer)))]
-        layers = Bars(
-            "By layer",
-            names,
-            by_layer.sum(1),
-            note="The tokens' scores, by the layer that read them.",
-        )
-        links = [Link(tokens, layers, by_layer.T, "The score of {}, by the layer that read it")]
-        is_source = torch.arange(len(self._tokens), device="cpu") < self.n_source
-        for heads, side in zip(maps, (is_source, ~is_source)[-len(maps) :], strict=True):
-            direct = (self.direct * side).flatten(0, 1)
-            links.append(
-                Link(heads, tokens, direct, "What {} reads from each position, not routed")
-            )
-            links.append(Link(tokens, heads, direct.T, "What each head reads from {}, not routed"))
-        return [tokens, *maps, *self._view_terms(), layers], links

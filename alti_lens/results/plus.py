@@ -10,10 +10,7 @@ from torch import Tensor
 from ..equations.plus import coverage, metrics, pooled
 from ..errors import AltiError
 from ..text.tokens import Span, Tokens
-from ..views import panels, text
-from ..views.colours import Scale
-from ..views.panels import Heading, Heatmap, Panel, Strip
-from .base import SINK_NOTE, Shares, axes, quoted
+from .base import Shares, axes
 from .grouping import Grouping, Spans, after_first, without_first, zero_first
 
 
@@ -63,7 +60,6 @@ class PlusResult(Shares):
 
     _ALIGNED = ("n_forced",)
     _KIND = "alti_plus"
-    _VIEWS = ("tokens", "shares")
     _AXES = axes(scores="src", source="target src", prefix="target prefix", logprob="target")
 
     def _axis_tokens(self, axis: str) -> Tokens | None:
@@ -322,46 +318,6 @@ class PlusResult(Shares):
             _tokens=tokens,
             **NO_LAYERS,
         )
-
-    def _heading(self) -> Heading:
-        name, share = self._leader(self.scores)
-        answer = f"The source has a share of {self.scores.sum():.2f}. {name} leads: {share:.2f}."
-        if self._is_difference:
-            answer = f"The source's share differs by {self.scores.sum():.2f}."
-        question = f"How far does {quoted(self.target_text)} rest on its source?"
-        return Heading(question, answer, self._excerpt, "share of 1")
-
-    def _view_tokens(self) -> list[Panel]:
-        scores, share = self.scores, self.share()
-        scale = Scale.of(share, True) if self._is_difference else Scale(0, 1)
-        note = "Each token's share from the source. The rest is from the answer so far"
-        note += "." if self._sink is None else f", or the sink's. {SINK_NOTE}"
-        return [
-            Strip("Answer", self._target, share, scale, is_rate=True, note=note),
-            Strip(
-                "Source",
-                self._tokens,
-                scores,
-                self._scale(scores),
-                note="Each token's mean share in the answer.",
-            ),
-            *self._edits_strip("Your edits' mean shares", scale),
-        ]
-
-    def _page(self) -> tuple[list[Panel], list[panels.Link]]:
-        answer, source, *_ = shown = self._view_tokens()
-        shares = self._without_sink
-        return shown, [
-            panels.Link(answer, source, shares, "Each token's share in {}", averages=True),
-            panels.Link(source, answer, shares.T, "Each token's share from {}"),
-        ]
-
-    def _view_shares(self) -> list[Panel]:
-        values, rows = torch.cat([self.source, self.prefix], 1), text.labels(self._target)
-        rows = [f"{row} (forced)" if k < self.n_forced else row for k, row in enumerate(rows)]
-        columns, axes = text.labels(self._tokens + self._history), ("target", "source | prefix")
-        scale, divider = self._scale(values), len(self._tokens)
-        return [Heatmap("Source and prefix", values, rows, columns, scale, axes, divider)]
 
 
 NO_LAYERS: dict[str, Any] = dict.fromkeys(("encoder_self", "decoder_self", "cross"))

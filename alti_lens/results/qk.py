@@ -6,11 +6,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from ..views import text
-from ..views.panels import Bars, Heading, Panel, Strip
-from .base import Result, axes, quoted
-
-_SHOWN = 8
+from .base import Result, axes
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -37,7 +33,6 @@ class QKResult(Result):
     _ALIGNED = ("_senders",)
     _KIND = "qk"
     _TABLE = "query"
-    _VIEWS = ("senders", "tokens")
     _AXES = axes(query="sender", key="sender", query_tokens="src", key_tokens="src")
 
     @property
@@ -60,29 +55,3 @@ class QKResult(Result):
 
     def _axis_names(self, axis: str) -> list[Any] | None:
         return list(self._senders) if axis == "sender" else None
-
-    def _heading(self) -> Heading:
-        names = [quoted(label) for label in text.labels(self._tokens)]
-        rival = "" if self.against is None else f", and not to {names[self.against]}"
-        question = (
-            f"Why does {self.head} attend from {names[self.dest]} to {names[self.src]}{rival}?"
-        )
-        query, key = (self._senders[int(u.argmax())] for u in (self._query, self._key))
-        answer = (
-            f"The score is {self.score:.2f}. {query} adds most to the query, and {key} to the key."
-        )
-        return Heading(question, answer, self._excerpt, "attention score, before the softmax")
-
-    def _view_senders(self) -> list[Panel]:
-        sides = {"query": self._query, "key": self._key}
-        return [
-            Bars.largest(f"What wrote the {side}", self._senders, u, _SHOWN)
-            for side, u in sides.items()
-        ]
-
-    def _view_tokens(self) -> list[Panel]:
-        sides = {"query": self.query_tokens, "key": self.key_tokens}
-        return [
-            Strip(f"The {side}'s parts, by input token", self._tokens, u, self._scale(u, True))
-            for side, u in sides.items()
-        ]

@@ -3,17 +3,14 @@
 pandas and matplotlib load slowly, so they are imported at first use.
 """
 
-from abc import ABC, abstractmethod
+import importlib
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .. import files
 from ..errors import AltiError
 from ..files import PathLike
-from ..views import html, scenes, svg
-from ..views import interactive as explorer
-from ..views.panels import Picture
-from ..views.scenes import Scene
 from . import storage
 
 _OTHER_FORMATS = {
@@ -23,7 +20,12 @@ _OTHER_FORMATS = {
 }
 
 
-class Shown(ABC):
+def views() -> ModuleType:
+    """Return the module that draws. It imports the results, so they find it only at first use."""
+    return importlib.import_module("..views.output", __package__)
+
+
+class Shown:
     """Pictures, tables and files."""
 
     def to_html(self, view: str | None = None, *, interactive: bool = False) -> str:
@@ -44,10 +46,7 @@ class Shown(ABC):
         >>> why.to_html("heads")[:4]
         '<div'
         """
-        picture = self._picture(view)
-        if not interactive or (view and not all(map(scenes.can_draw, picture.panels))):
-            return html.draw(picture)
-        return explorer.draw(self._scene(view, scenes.ROOM), html.draw(picture))
+        return views().to_html(self, view, interactive)
 
     def to_svg(self, view: str | None = None) -> str:
         """Give the picture as SVG.
@@ -65,7 +64,7 @@ class Shown(ABC):
         >>> why.to_svg("tokens")[:4]
         '<svg'
         """
-        return svg.draw(self._picture(view))
+        return views().to_svg(self, view)
 
     def plot(
         self,
@@ -92,9 +91,7 @@ class Shown(ABC):
         >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
         >>> why.plot("layers").savefig("layers.pdf")
         """
-        from ..views import figure
-
-        return figure.draw(self._picture(view, brief=ax is not None), ax, vmax, cmap)
+        return views().plot(self, view, ax, vmax, cmap)
 
     def to_frame(self, field: str | None = None) -> Any:
         """Give a tidy table: a row for each number, and a column for each of its axes.
@@ -139,7 +136,7 @@ class Shown(ABC):
             # With a byte-order mark, Excel reads it as UTF-8.
             files.write(path, table.to_csv(index=False).encode("utf-8-sig"))
         elif ending in (".html", ".htm"):
-            files.write(path, html.page(self.to_html(interactive=True), self._title()))
+            files.write(path, views().to_page(self))
         elif ending == ".svg":
             files.write(path, self.to_svg())
         elif ending in (".png", ".pdf"):
@@ -155,17 +152,3 @@ class Shown(ABC):
 
     def _repr_html_(self) -> str:
         return str(self.to_html(interactive=True))
-
-    @abstractmethod
-    def _picture(self, view: str | None, brief: bool = False) -> Picture:
-        """Describe the still picture. `brief` keeps to the first view."""
-
-    @abstractmethod
-    def _scene(self, view: str | None, room: int) -> Scene:
-        """Describe the interactive page. `room` is the bytes that its matrices may take."""
-
-    @abstractmethod
-    def _title(self) -> str: ...
-
-    @abstractmethod
-    def _caption(self) -> str: ...

@@ -1,1 +1,1 @@
-"""Pictures. `panels` is what a result says it shows; the other modules draw that."""
+"""Pictures. `layouts` turns a result into `panels`, and the other modules draw those."""

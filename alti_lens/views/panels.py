@@ -1,4 +1,4 @@
-"""The one description of a result's picture, which a result gives and every renderer draws."""
+"""The one description of a result's picture, which a layout gives and every renderer draws."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

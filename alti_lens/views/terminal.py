@@ -1,13 +1,14 @@
 """A result's tokens in colour, with their scores as a table that also reads without colour."""
 
-from typing import Any
-
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..results.cite import Citations
 from . import text
 from .colours import ink
+from .layouts.cite import footnotes
+from .layouts.common import caption
 from .panels import Bars, Heatmap, Picture, Strip
 
 _ROWS, _BAR = 24, 20
@@ -61,17 +62,17 @@ def _show_map(heatmap: Heatmap, console: Console) -> None:
     console.print(Text(f"Most is in {where}: {heatmap.values.max():.3f}"), end="\n\n")
 
 
-def show_citations(cited: Any, console: Console) -> None:
+def show_citations(cited: Citations, console: Console) -> None:
     """Print each statement, and under it the sources that it rests on most."""
     for k, statement in enumerate(cited.statements):
         support = f"  support {cited.support[k]:.2f}"
         console.print(Text.assemble((_line(statement), "bold"), (support, "dim")))
         table = Table(Column(justify="right"), "", "", box=None, show_header=False)
-        for one in cited._footnotes(k):
+        for one in footnotes(cited, k):
             score = f"{one.score:.2f}" if one.measured else f"{one.score:.2f} (estimate)"
             table.add_row(score, Text(f"[{_line(one.name)}]"), Text(_line(one.source)))
         console.print(table if table.row_count else "  No source raises it.", end="\n\n")
-    console.print(Text(cited._caption(), "dim"))
+    console.print(Text(caption(cited), "dim"))
 
 
 def _line(sentence: str) -> str:

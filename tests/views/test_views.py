@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 
 import alti_lens as al
-from alti_lens.views import colours, html, svg, terminal
+from alti_lens.views import colours, html, layouts, svg, terminal
 
 
 def test_svg_is_well_formed_and_holds_only_drawing(results):
@@ -74,7 +74,7 @@ def test_figures_keep_tokens_out_of_maths(results):
 
 def test_the_terminal_gets_no_control_codes_or_markup(results):
     console = Console(file=io.StringIO(), width=200)
-    terminal.show(results["alti"]._picture("tokens"), console)
+    terminal.show(layouts.picture(results["alti"], "tokens"), console)
     assert "[red] \\x1b[2J\\u202e" in console.file.getvalue()
     assert "\x1b" not in console.file.getvalue()
 
@@ -108,7 +108,7 @@ def test_a_view_of_1024_tokens_is_small_and_keeps_its_peaks():
 def test_a_sink_and_the_diagonal_do_not_set_the_scale(gpt2):
     mix = al.alti(gpt2, "The keys to the cabinet are on the table. " * 30, paper=True)
     for view in ("tokens", "rollout"):
-        (panel,) = mix._picture(view).panels
+        (panel,) = layouts.picture(mix, view).panels
         values = panel.values[-1] if view == "rollout" else panel.values
         assert values.max() > 3 * panel.scale.high
         assert (panel.scale.levels(values) > 10).float().mean() > 0.5
@@ -136,7 +136,7 @@ def test_a_long_still_graph_labels_the_columns_that_it_draws():
     routes = al.routes(
         tiny.hugging_face("gpt2", max_position_embeddings=300), tiny.ids(300), threshold=0.02
     )
-    (graph,) = routes._picture("graph").panels
+    (graph,) = layouts.picture(routes, "graph").panels
     edges = {edge.weight: edge for edge in routes.edges() if edge.kind == "attention"}
     labels = dict(graph.across[2])
     assert len({line.points[0][0] for line in graph.lines}) > 1

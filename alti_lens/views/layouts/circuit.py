@@ -1,0 +1,81 @@
+"""What a result of `al.circuit` shows."""
+
+from ...results.circuit import Circuit
+from .. import text
+from ..colours import Scale
+from ..panels import Diagram, Heading, Heatmap, Line, Panel, head_map, numbered
+from .common import Layout
+
+_DRAWN, _MOST_DRAWN = 40, 300  # Edges in a still picture, and at most on a page.
+_KINDS = {"q": "query", "k": "key", "v": "value", "": "MLP or logits"}
+
+
+def _diagram(result: Circuit, count: int) -> Diagram:
+    """Lay out the top edges, strongest first: heads across, and layers up."""
+    graph, edges = result._graph, result.top(count)
+
+    def place(node: str) -> tuple[float, float]:
+        if node in ("embed", "logits"):
+            return graph.heads / 2, -1 if node == "embed" else graph.layers
+        layer, head = divmod(graph.sender(node) - 1, graph.heads + 1)
+        return head, layer + 0.4 * (head == graph.heads)
+
+    largest, lines = abs(edges[0].score) or 1, []
+    for sender, receiver, score in edges:
+        node, _, role = receiver.partition(".")
+        lines.append(
+            Line(
+                points=(place(sender), place(node)),
+                kind=_KINDS[role],
+                weight=score / largest,
+                label=f"{sender} \u2192 {receiver}",
+                value=score,
+                ends=(sender, node),
+            )
+        )
+    return Diagram(
+        title="The strongest edges",
+        shown=min(len(edges), _DRAWN),
+        note=f"Each edge's part of the gap. A dashed one lowers the {result.objective}.",
+        lines=lines,
+        across=(
+            -0.8,
+            graph.heads + 0.8,
+            [(k, str(k)) for k in range(graph.heads)] + [(graph.heads, "MLP")],
+        ),
+        up=(-1.5, graph.layers + 0.5, [(k, str(k)) for k in range(graph.layers)]),
+        axes=("layer", "head"),
+    )
+
+
+def _heading(result: Circuit) -> Heading:
+    (best,) = result.top(1)
+    answer = (
+        f"Corrupting {result.n_rows} prompt(s) lowers it by {result.gap:.2f}. By {result.method}, "
+        f"the strongest edge is {best.sender} \u2192 {best.receiver}, with {best.score:.2f}."
+    )
+    unit = "share of a receiver's input" if result.method == "routes" else result.objective
+    return Heading(f"Which edges carry the {result.objective}?", answer, result._prompt, unit)
+
+
+def _graph(result: Circuit) -> list[Panel]:
+    return [_diagram(result, _MOST_DRAWN)]
+
+
+def _heads(result: Circuit) -> list[Panel]:
+    is_whole = not result.heads.isnan().any()
+    return [head_map("Each head's whole effect", result.heads, True)] if is_whole else []
+
+
+def _positions(result: Circuit) -> list[Panel]:
+    if result.by_position is None:
+        return []
+    labels = numbered(len(result.by_position)), text.labels(result._tokens)
+    title, scale = (
+        "The effect of the stream before each layer",
+        Scale.of(result.by_position, True),
+    )
+    return [Heatmap(title, result.by_position, *labels, scale, ("layer", "token"))]
+
+
+LAYOUT = Layout(_heading, {"graph": _graph, "heads": _heads, "positions": _positions})

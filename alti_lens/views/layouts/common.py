@@ -1,0 +1,83 @@
+"""The form of a layout, and the parts that several kinds of result share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ...results.base import R, Result, Scored
+from ...text.tokens import Tokens
+from .. import text
+from ..colours import Scale
+from ..images import on_pictures
+from ..panels import Heading, Link, Panel, Strip
+
+SINK_NOTE = "The sink is the first position, where idle heads rest whatever token stands there."
+
+
+@dataclass(frozen=True)
+class Layout(Generic[R]):
+    """What one kind of result shows."""
+
+    heading: Callable[[R], Heading]  # The question that it answers, and the answer in a sentence.
+    views: Mapping[str, Callable[[R], list[Panel]]]  # The main one is first.
+    # The interactive page's panels, and what a selection in each does. By default, all the views.
+    page: Callable[[R], tuple[list[Panel], list[Link]]] | None = None
+
+
+def quoted(words: str) -> str:
+    return f"\u201c{text.clipped(words, 60) or text.visible(words)}\u201d"
+
+
+def excerpt(result: Result) -> str:
+    """Return the input as its user wrote it, shortened in the middle."""
+    tokens, seen = result._tokens, result.boxes
+    written = (k for k in range(len(tokens)) if tokens.authors[k] and k not in seen)
+    words = " ".join(tokens.text(written).split())
+    return words if len(words) <= 160 else f"{words[:70]} \u2026 {words[-85:]}"
+
+
+def leader(result: Result, scores: Float[Tensor, " src"]) -> tuple[str, float]:
+    """Return the written character, token or whole picture that scores most, with its score."""
+    (words, *_), _ = on_pictures([Strip("", result._tokens, scores, Scale(0, 1))], [])
+    assert isinstance(words, Strip)
+    words = words.by_character()
+    written = [k for k, author in enumerate(words.tokens.authors) if author] or [0]
+    best = max(written, key=lambda k: float(words.values[k]))
+    return quoted(words.tokens.pieces[best]), float(words.values[best])
+
+
+def caption(result: Result) -> str:
+    info = result.info
+    notes = [info.model, info.dtype, *info.derived]
+    facts = {
+        "the papers' form" if info.paper else "default form": True,
+        "L2 norm": info.measure != "l1",
+        "invariant": info.invariant,
+        "processed weights": info.weight_processing,
+        f"{len(info.hooks)} hook(s)": info.hooks,
+    }
+    notes += [note for note, holds in facts.items() if holds]
+    return text.visible(" · ".join(notes))
+
+
+def scale_for(
+    result: Result,
+    values: Tensor,
+    signed: bool = False,
+    own: int | None = None,
+    square: bool = False,
+) -> Scale:
+    """Choose a colour scale for values by token. `own` is the explained one."""
+    aside = result._tokens.sinks + ([] if own is None else [own])
+    return Scale.beside(values, signed or result._is_difference, aside, square)
+
+
+def edits_strip(result: Scored, title: str, scale: Scale) -> list[Panel]:
+    if not result.edits:
+        return []
+    parts = torch.stack([part.mean() for part in result.edits.values()])
+    return [Strip(title, Tokens.of_names(list(result.edits)), parts, scale)]

@@ -1,0 +1,76 @@
+"""What a result of `al.compare` shows."""
+
+from typing import Any
+
+import torch
+
+from ...results.compare import Comparison, Unit
+from ...results.grouping import head_labels
+from .. import text
+from ..colours import Scale
+from ..panels import Heading, Heatmap, Link, Panel, Scatter, head_map
+from .common import Layout, excerpt
+
+
+def _heads(result: Comparison) -> list[Panel]:
+    sizes = (table := result.table("heads")).abs()
+    leading = (sizes / sizes.max()).max(axis=1).rank(method="first", ascending=False) <= 20
+    return _side_by_side(
+        result, "The leading heads", "heads", table[leading], [*table.index[leading]], 10
+    )
+
+
+def _tokens(result: Comparison) -> list[Panel]:
+    names = text.labels(result._tokens)
+    return _side_by_side(
+        result, "Tokens", "tokens", result.table("tokens"), names, min(3, len(names))
+    )
+
+
+def _side_by_side(
+    result: Comparison, title: str, unit: Unit, table: Any, names: list[str], k: int
+) -> list[Panel]:
+    methods, values = (
+        [*map(text.visible, table.columns)],
+        torch.tensor(table.to_numpy().T, device="cpu"),
+    )
+    values /= values.nan_to_num(0).abs().amax(1, keepdim=True).clamp_min(1e-30)
+    title += ", each method scaled to its largest score"
+    panels: list[Panel] = [Heatmap(title, values, methods, names, Scale(-1, 1), ("", unit))]
+    for name, frame in (
+        (f"Rank correlation over all {unit}", result.correlations(unit)),
+        (f"Overlap of the {k} largest {unit}", result.overlap(unit, k)),
+    ):
+        grid = torch.tensor(frame.to_numpy(), device="cpu")
+        panels.append(Heatmap(name, grid, methods, methods, Scale(-1, 1), ("", ""), numbers=True))
+    return panels
+
+
+def _heading(result: Comparison) -> Heading:
+    leaders = result.table("heads").abs().idxmax()
+    answer = ", ".join(f"{head} by {method}" for method, head in leaders.items())
+    question = "Do the methods agree on the heads and tokens that matter?"
+    return Heading(question, f"The largest head is {answer}.", excerpt(result), "each method's own")
+
+
+def _page(result: Comparison) -> tuple[list[Panel], list[Link]]:
+    panels: list[Panel] = []
+    for unit, labels, scores in (
+        ("heads", head_labels(*result.head_scores.shape[1:]), result.head_scores.flatten(1)),
+        ("tokens", text.numbered_labels(result._tokens), result.token_scores),
+    ):
+        given = [k for k, row in enumerate(scores) if not row.isnan().all()]
+        methods = [text.visible(result.methods[k]) for k in given]
+        panels.append(
+            Scatter(f"Two methods' scores for the {unit}", labels, methods, scores[given])
+        )
+    maps = zip(result.methods, result.head_scores, strict=True)
+    heads = [
+        head_map(f"Heads by {text.visible(name)}", u, True)
+        for name, u in maps
+        if not u.isnan().all()
+    ]
+    return [panels[0], _heads(result)[1], *heads, panels[1]], []
+
+
+LAYOUT = Layout(_heading, {"heads": _heads, "tokens": _tokens}, _page)

@@ -1,0 +1,119 @@
+"""What a result of `al.routes` shows."""
+
+from itertools import islice
+
+import torch
+
+from ...equations.routes import Edge
+from ...results.routes import RouteResult
+from .. import text
+from ..panels import Diagram, Heading, Line, Link, Panel, head_map
+from .common import Layout, excerpt, quoted
+
+_COLUMNS, _DRAWN = 40, 500  # The most tokens, and the most edges, in a picture.
+_AT_FIRST = 40  # The edges that it shows until a reader asks for more.
+
+
+def _heads_of(result: RouteResult, edge: Edge) -> str:
+    """Name the heads that carry most of an edge, with their parts."""
+    if edge.kind != "attention":
+        return ""
+    parts = result.attention[edge.end[1], :, edge.end[2], edge.start[2]].tolist()
+    order = sorted(range(len(parts)), key=lambda head: -parts[head])[:3]
+    leading = [h for h in order if h == order[0] or parts[h] > 0.15 * edge.weight]
+    return ", ".join(f"L{edge.end[1]}H{h} {parts[h] / edge.weight:.0%}" for h in leading)
+
+
+def _leading_edges(result: RouteResult) -> list[Edge]:
+    """Rank the attention edges by how much of the prediction passes through each."""
+    reach, flows = torch.zeros_like(result.residual[0]), list[list[float]]()
+    reach[result.pos] = 1
+    for attention, residual in zip(
+        result.attention.sum(1).flip(0), result.residual.flip(0), strict=True
+    ):
+        flows.insert(0, reach.tolist())
+        reach = reach @ attention + reach * residual
+    moving = [e for e in result.edges() if e.kind == "attention" and e.start[2] != e.end[2]]
+    is_sink = not result.info.paper and result.info.kind == "decoder"
+
+    def rank(edge: Edge) -> tuple:
+        flow = flows[edge.end[1]][edge.end[2]] * edge.weight
+        return is_sink and edge.start[2] == 0, edge.end[1] == 0, edge.end[2] != result.pos, -flow
+
+    return sorted(moving, key=rank)
+
+
+def _heading(result: RouteResult) -> Heading:
+    labels = text.labels(result._tokens)
+    question = f"By which heads does information reach {quoted(labels[result.pos])}?"
+    if result._is_difference:
+        answer = "The map shows how each head's share there differs between the two."
+    elif edges := _leading_edges(result):
+        head, source = _heads_of(result, edges[0]).split()[0], quoted(labels[edges[0].start[2]])
+        answer = f"Most passes from {source} through {head}: {edges[0].weight:.2f} of its step."
+    else:
+        answer = f"No edge from another token has a share above {result.threshold:g}."
+    return Heading(question, answer, excerpt(result), "share of a step")
+
+
+def _graph(result: RouteResult) -> list[Panel]:
+    if result._is_difference:
+        return []
+    every, labels = _leading_edges(result), text.numbered_labels(result._tokens)
+    ends = dict.fromkeys([result.pos, *(node[2] for edge in every for node in edge[:2])])
+    column = {position: k for k, position in enumerate(sorted(islice(ends, _COLUMNS)))}
+    shown = [e for e in every if e.start[2] in column and e.end[2] in column][:_DRAWN]
+    lines, heaviest = [], max((edge.weight for edge in shown), default=1.0)
+    for edge in shown:
+        (*_, src), (_, layer, dest), heads = edge.start, edge.end, _heads_of(result, edge)
+        lines.append(
+            Line(
+                points=((column[src], layer - 0.5), (column[dest], layer + 0.5)),
+                kind="attention",
+                weight=edge.weight / heaviest,
+                label=f"{labels[src]} \u2192 {labels[dest]}: {heads}",
+                value=edge.weight,
+                mark=heads.split()[0],
+            )
+        )
+    layers = len(result.mlp)
+    count = len(every) if len(shown) == len(every) else f"{len(shown)} of the {len(every)}"
+    return [
+        Diagram(
+            title=f"Routes: {count} edges between tokens with a share above {result.threshold:g}",
+            lines=lines,
+            across=(-0.5, len(column) - 0.5, [(k, labels[at]) for at, k in column.items()]),
+            up=(-0.7, layers - 0.3, [(k, str(k)) for k in range(layers)]),
+            axes=("layer", "token"),
+            shown=min(len(lines), _AT_FIRST),
+            note="Edges into the prediction come first. Each is named for its leading head.",
+        )
+    ]
+
+
+def _heads(result: RouteResult) -> list[Panel]:
+    if result._is_difference:
+        return [
+            head_map(
+                "Each head's share at the prediction",
+                result.attention[:, :, result.pos].sum(-1),
+                True,
+            )
+        ]
+    return [
+        head_map("Heads", result.heads, False, "Each head's parts, summed over the graph's edges.")
+    ]
+
+
+def _page(result: RouteResult) -> tuple[list[Panel], list[Link]]:
+    if result._is_difference:
+        return _heads(result), []
+    # `heads` sums over all tokens, and so is led by layer 0, which mixes each with itself.
+    others = torch.arange(len(result._tokens), device="cpu") != result.pos
+    others[0] &= result.info.paper or result.info.kind != "decoder"
+    carried = result.attention[:, :, result.pos, others].sum(-1)
+    note = "Each head's share of its step at the prediction, from other tokens than the sink."
+    return [*_graph(result), head_map("Heads at the prediction", carried, False, note)], []
+
+
+LAYOUT = Layout(_heading, {"graph": _graph, "heads": _heads}, _page)
