@@ -73,12 +73,11 @@ class Multiples:
 
 
 Point = tuple[float, float]
-Axis = tuple[
-    float, float, Sequence[tuple[float, str]]
-]  # Its ends, and its ticks with their labels.
+# Its ends, and its ticks with their labels.
+Axis = tuple[float, float, Sequence[tuple[float, str]]]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Line:
     points: tuple[Point, ...]
     kind: str  # It chooses the colour, and stands in the legend.
@@ -89,7 +88,7 @@ class Line:
     mark: str = ""  # A short name to write at its middle, where there is room.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Diagram:
     """Lines on two axes: a graph, or a curve. The first lines matter most."""
 
@@ -180,7 +179,7 @@ class Link:
     averages: bool = False
     # Where the matrix is a rollout: its layers, for any window of them, if they mean that.
     layers: Float[Tensor, "layer dest src"] | None = None
-    rest: Bars | None = None  # For a rollout: it shows the sink's share, and that of any edits.
+    rest: Panel | None = None  # For a rollout: bars of the sink's share, and that of any edits.
     has_sink: bool = False
 
 

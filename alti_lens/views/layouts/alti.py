@@ -1,12 +1,12 @@
 """What a result of `al.alti` shows."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ...results.alti import AltiResult
 from .. import text
+from ..colours import Scale
 from ..panels import Bars, Heading, Heatmap, Link, Multiples, Panel, Strip
 from .common import SINK_NOTE, Layout, excerpt, leader, quoted, scale_for
 
@@ -22,72 +22,43 @@ def _heading(result: AltiResult) -> Heading:
 
 def _tokens(result: AltiResult) -> list[Panel]:
     note = "Each token's share in the last layer's vector, by ALTI through all layers."
-    scale = scale_for(result, result.scores, own=result.pos)
+    aside = result._tokens.sinks + ([] if result.pos is None else [result.pos])
+    scale = Scale.beside(result.scores, result._is_difference, aside)
     panels: list[Panel] = [Strip("Input", result._tokens, result.scores, scale, note=note)]
     others = {} if result._sink is None else {"sink": result.sink}
     if result.edits:
-        others[f"your edits at {', '.join(result.edits)}"] = torch.stack(
-            [*result.edits.values()]
-        ).sum()
+        name = text.visible(f"your edits at {', '.join(result.edits)}")
+        others[name] = torch.stack([*result.edits.values()]).sum()
     if others:
         note = SINK_NOTE if "sink" in others else ""
-        panels.append(
-            Bars(
-                "No token's",
-                [*map(text.visible, others)],
-                torch.stack([*others.values()]),
-                note=note,
-            )
-        )
+        panels.append(Bars("No token's", list(others), torch.stack([*others.values()]), note=note))
     return panels
 
 
 def _page(result: AltiResult) -> tuple[list[Panel], list[Link]]:
-    panels: Any = _tokens(result)
+    tokens, *others = panels = _tokens(result)
+    link = Link(tokens, tokens, result.rollout(), "What {} is made of", averages=True)
     # A merged or subtracted row no longer says what the sink and the edits hold.
-    knows_rest = len(panels) > 1 and not result.info.derived
-    layers = None
+    if others and not result.info.derived:
+        link = replace(link, rest=others[0])
     if result.layers is not None and not result.info.derived:
-        layers = torch.stack([*map(result._calibrated_layer, range(len(result.layers)))])
-    link = Link(
-        panels[0],
-        panels[0],
-        result.rollout(),
-        "What {} is made of",
-        averages=True,
-        layers=layers,
-        rest=panels[-1] if knows_rest else None,
-        has_sink=result._has_sink_column,
-    )
-    return panels, [link]
+        layers = map(result._calibrated_layer, range(len(result.layers)))
+        link = replace(link, layers=torch.stack([*layers]))
+    return panels, [replace(link, has_sink=result._has_sink_column)]
 
 
 def _rollout(result: AltiResult) -> list[Panel]:
-    values, names, title = (
-        result.rollout(),
-        text.labels(result._tokens),
-        "Rolled out over all layers",
-    )
-    return [
-        Heatmap(
-            title,
-            values,
-            names,
-            names,
-            scale_for(result, values, square=True),
-            ("destination", "source"),
-        )
-    ]
+    values, names = result.rollout(), text.labels(result._tokens)
+    scale, axes = scale_for(result, values, square=True), ("destination", "source")
+    return [Heatmap("Rolled out over all layers", values, names, names, scale, axes)]
 
 
 def _layers(result: AltiResult) -> list[Panel]:
     if result.layers is None:
         return []
     # The first layer is often so large that all others would be white.
-    scales = sorted(
-        (scale_for(result, m, square=True) for m in result.layers), key=lambda s: s.high
-    )
-    scale = replace(scales[len(scales) // 2], clipped=True)
+    scales = [scale_for(result, matrix, square=True) for matrix in result.layers]
+    scale = replace(sorted(scales, key=lambda one: one.high)[len(scales) // 2], clipped=True)
     labels, names = [f"layer {k}" for k in range(len(scales))], text.labels(result._tokens)
     return [Multiples("Each layer, on the same axes", labels, result.layers, names, names, scale)]
 

@@ -1,8 +1,8 @@
 """What a result of `al.attribute` shows."""
 
 from ...results.attribute import Attribution
-from ..panels import Heading, Panel, Strip
-from .common import Layout, edits_strip, excerpt, leader, quoted, scale_for
+from ..panels import Heading, Panel
+from .common import Layout, edits_strip, excerpt, leader, quoted, token_strip
 
 
 def _heading(result: Attribution) -> Heading:
@@ -17,11 +17,8 @@ def _heading(result: Attribution) -> Heading:
 
 
 def _tokens(result: Attribution) -> list[Panel]:
-    scale = scale_for(result, result.scores, bool((result.scores < 0).any()))
-    return [
-        Strip("Input", result._tokens, result.scores, scale),
-        *edits_strip(result, "Your edits, among the biases", scale),
-    ]
+    strip = token_strip(result, "Input", result.scores, bool((result.scores < 0).any()))
+    return [strip, *edits_strip(result, "Your edits, among the biases", strip.scale)]
 
 
 LAYOUT = Layout(_heading, {"tokens": _tokens})

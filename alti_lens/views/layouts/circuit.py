@@ -10,9 +10,9 @@ _DRAWN, _MOST_DRAWN = 40, 300  # Edges in a still picture, and at most on a page
 _KINDS = {"q": "query", "k": "key", "v": "value", "": "MLP or logits"}
 
 
-def _diagram(result: Circuit, count: int) -> Diagram:
+def _graph(result: Circuit) -> list[Panel]:
     """Lay out the top edges, strongest first: heads across, and layers up."""
-    graph, edges = result._graph, result.top(count)
+    graph, edges = result._graph, result.top(_MOST_DRAWN)
 
     def place(node: str) -> tuple[float, float]:
         if node in ("embed", "logits"):
@@ -23,29 +23,13 @@ def _diagram(result: Circuit, count: int) -> Diagram:
     largest, lines = abs(edges[0].score) or 1, []
     for sender, receiver, score in edges:
         node, _, role = receiver.partition(".")
-        lines.append(
-            Line(
-                points=(place(sender), place(node)),
-                kind=_KINDS[role],
-                weight=score / largest,
-                label=f"{sender} \u2192 {receiver}",
-                value=score,
-                ends=(sender, node),
-            )
-        )
-    return Diagram(
-        title="The strongest edges",
-        shown=min(len(edges), _DRAWN),
-        note=f"Each edge's part of the gap. A dashed one lowers the {result.objective}.",
-        lines=lines,
-        across=(
-            -0.8,
-            graph.heads + 0.8,
-            [(k, str(k)) for k in range(graph.heads)] + [(graph.heads, "MLP")],
-        ),
-        up=(-1.5, graph.layers + 0.5, [(k, str(k)) for k in range(graph.layers)]),
-        axes=("layer", "head"),
-    )
+        points, label = (place(sender), place(node)), f"{sender} \u2192 {receiver}"
+        lines.append(Line(points, _KINDS[role], score / largest, label, score, ends=(sender, node)))
+    across = -0.8, graph.heads + 0.8, [*enumerate([*numbered(graph.heads), "MLP"])]
+    up = -1.5, graph.layers + 0.5, [*enumerate(numbered(graph.layers))]
+    note = f"Each edge's part of the gap. A dashed one lowers the {result.objective}."
+    shown = min(len(edges), _DRAWN)
+    return [Diagram("The strongest edges", lines, across, up, ("layer", "head"), shown, note)]
 
 
 def _heading(result: Circuit) -> Heading:
@@ -58,10 +42,6 @@ def _heading(result: Circuit) -> Heading:
     return Heading(f"Which edges carry the {result.objective}?", answer, result._prompt, unit)
 
 
-def _graph(result: Circuit) -> list[Panel]:
-    return [_diagram(result, _MOST_DRAWN)]
-
-
 def _heads(result: Circuit) -> list[Panel]:
     is_whole = not result.heads.isnan().any()
     return [head_map("Each head's whole effect", result.heads, True)] if is_whole else []
@@ -71,10 +51,8 @@ def _positions(result: Circuit) -> list[Panel]:
     if result.by_position is None:
         return []
     labels = numbered(len(result.by_position)), text.labels(result._tokens)
-    title, scale = (
-        "The effect of the stream before each layer",
-        Scale.of(result.by_position, True),
-    )
+    title = "The effect of the stream before each layer"
+    scale = Scale.of(result.by_position, True)
     return [Heatmap(title, result.by_position, *labels, scale, ("layer", "token"))]
 
 

@@ -26,32 +26,16 @@ def _curve(result: CircuitTest) -> list[Panel]:
     lines.append(Line(points=tuple(sorted(points)), kind="circuit", weight=0.4))
     for (x, y), half, fraction in zip(points, halves, result.fractions, strict=True):
         ends, label = ((x, y - half), (x, y + half)), f"{100 * fraction:.3g}% of the edges"
-        lines.append(
-            Line(
-                points=ends,
-                kind="95% interval",
-                weight=0.8 * (not half) + 0.2,
-                label=label,
-                value=y,
-            )
-        )
+        lines.append(Line(ends, "95% interval", 0.8 * (not half) + 0.2, label, value=y))
     heights = [y for line in lines for _, y in line.points]
     low, high = min(0, *heights) - 0.05, max(heights) + 0.05
     step = 0.25 * math.ceil((high - low) / 2)
     marks = [step * k for k in range(math.ceil(low / step), math.floor(high / step) + 1)]
-    return [
-        Diagram(
-            title=f"Faithfulness under {result.ablate} ablation",
-            lines=lines,
-            across=(
-                left,
-                0.1,
-                [(k, f"{100 * 10.0**k:g}%") for k in range(math.ceil(min(sizes) - 1e-6), 1)],
-            ),
-            up=(low, high, [(mark, f"{mark:g}") for mark in marks]),
-            axes=("faithfulness", "edges kept"),
-        )
-    ]
+    powers = range(math.ceil(min(sizes) - 1e-6), 1)
+    across = left, 0.1, [(k, f"{100 * 10.0**k:g}%") for k in powers]
+    up = low, high, [(mark, f"{mark:g}") for mark in marks]
+    title = f"Faithfulness under {result.ablate} ablation"
+    return [Diagram(title, lines, across, up, ("faithfulness", "edges kept"))]
 
 
 LAYOUT = Layout(_heading, {"curve": _curve})

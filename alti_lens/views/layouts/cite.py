@@ -16,18 +16,11 @@ def _heading(result: Citations) -> Heading:
     subject += "" if result.incorrect is None else f" over {quoted(result.incorrect)}"
     answer = f"Mostly on {quoted(best.source)}, with {best.score:.2f}"
     answer += "." if best.measured else ", an estimate."
-    unit = (
-        "log-probability lost"
-        if result.method.startswith(("removal", "delete"))
-        else f"{result.method} score"
-    )
+    answer = answer if best.score > 0 else "On no source."
+    is_loss = result.method.startswith(("removal", "delete"))
+    unit = "log-probability lost" if is_loss else f"{result.method} score"
     question = f"What does the answer {subject} rest on?"
-    return Heading(
-        question,
-        answer if best.score > 0 else "On no source.",
-        result._asked or excerpt(result),
-        unit,
-    )
+    return Heading(question, answer, result._asked or excerpt(result), unit)
 
 
 def footnotes(result: Citations, statement: int) -> list[Cited]:
@@ -38,16 +31,11 @@ def footnotes(result: Citations, statement: int) -> list[Cited]:
 
 def _source_labels(result: Citations) -> list[str]:
     """Number the sources as footnotes, each with its file's name."""
-    labels = []
-    for k, (source, is_measured) in enumerate(
-        zip(result._sources, result.measured.all(0), strict=True)
-    ):
+    labels, is_measured = [], result.measured.all(0)
+    for k, source in enumerate(result._sources):
+        estimate = "" if is_measured[k] else " (estimate)"
         name = f" {result._names[k]}:" if result._names else ""
-        labels.append(
-            text.visible(
-                f"[{k}]{'' if is_measured else ' (estimate)'}{name} {' '.join(source.split())}"
-            )
-        )
+        labels.append(text.visible(f"[{k}]{estimate}{name} {' '.join(source.split())}"))
     return labels
 
 
@@ -58,15 +46,9 @@ def _sources(result: Citations) -> list[Panel]:
         lines.append(f"{statement} {''.join(f'[{one.position}]' for one in cited)}".strip())
     support = "Each statement's support: what it loses, for each token, without its sources."
     lost = f"What the answer loses without each source, by {result.method}."
+    scale = Scale.of(result.support, True)
     return [
-        Strip(
-            "Statements",
-            Tokens.of_names(lines),
-            result.support,
-            Scale.of(result.support, True),
-            True,
-            support,
-        ),
+        Strip("Statements", Tokens.of_names(lines), result.support, scale, True, support),
         Bars("Sources", _source_labels(result), result.scores.sum(0), note=lost, is_ranked=True),
         *(picture for picture, _ in _maps(result)),
     ]

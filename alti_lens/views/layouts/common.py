@@ -64,16 +64,13 @@ def caption(result: Result) -> str:
     return text.visible(" · ".join(notes))
 
 
-def scale_for(
-    result: Result,
-    values: Tensor,
-    signed: bool = False,
-    own: int | None = None,
-    square: bool = False,
-) -> Scale:
-    """Choose a colour scale for values by token. `own` is the explained one."""
-    aside = result._tokens.sinks + ([] if own is None else [own])
-    return Scale.beside(values, signed or result._is_difference, aside, square)
+def scale_for(result: Result, values: Tensor, signed: bool = False, square: bool = False) -> Scale:
+    """Choose a colour scale for values by token, which the sinks cannot wash out."""
+    return Scale.beside(values, signed or result._is_difference, result._tokens.sinks, square)
+
+
+def token_strip(result: Result, title: str, values: Tensor, signed: bool, note: str = "") -> Strip:
+    return Strip(title, result._tokens, values, scale_for(result, values, signed), note=note)
 
 
 def edits_strip(result: Scored, title: str, scale: Scale) -> list[Panel]:

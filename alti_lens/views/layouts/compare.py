@@ -13,27 +13,22 @@ from .common import Layout, excerpt
 
 
 def _heads(result: Comparison) -> list[Panel]:
-    sizes = (table := result.table("heads")).abs()
-    leading = (sizes / sizes.max()).max(axis=1).rank(method="first", ascending=False) <= 20
-    return _side_by_side(
-        result, "The leading heads", "heads", table[leading], [*table.index[leading]], 10
-    )
+    table = result.table("heads")
+    sizes = table.abs() / table.abs().max()
+    table = table[sizes.max(axis=1).rank(method="first", ascending=False) <= 20]
+    return _side_by_side(result, "The leading heads", "heads", table, [*table.index], 10)
 
 
 def _tokens(result: Comparison) -> list[Panel]:
-    names = text.labels(result._tokens)
-    return _side_by_side(
-        result, "Tokens", "tokens", result.table("tokens"), names, min(3, len(names))
-    )
+    table, names = result.table("tokens"), text.labels(result._tokens)
+    return _side_by_side(result, "Tokens", "tokens", table, names, min(3, len(names)))
 
 
 def _side_by_side(
     result: Comparison, title: str, unit: Unit, table: Any, names: list[str], k: int
 ) -> list[Panel]:
-    methods, values = (
-        [*map(text.visible, table.columns)],
-        torch.tensor(table.to_numpy().T, device="cpu"),
-    )
+    methods = [*map(text.visible, table.columns)]
+    values = torch.tensor(table.to_numpy().T, device="cpu")
     values /= values.nan_to_num(0).abs().amax(1, keepdim=True).clamp_min(1e-30)
     title += ", each method scaled to its largest score"
     panels: list[Panel] = [Heatmap(title, values, methods, names, Scale(-1, 1), ("", unit))]
@@ -61,15 +56,10 @@ def _page(result: Comparison) -> tuple[list[Panel], list[Link]]:
     ):
         given = [k for k, row in enumerate(scores) if not row.isnan().all()]
         methods = [text.visible(result.methods[k]) for k in given]
-        panels.append(
-            Scatter(f"Two methods' scores for the {unit}", labels, methods, scores[given])
-        )
-    maps = zip(result.methods, result.head_scores, strict=True)
-    heads = [
-        head_map(f"Heads by {text.visible(name)}", u, True)
-        for name, u in maps
-        if not u.isnan().all()
-    ]
+        title = f"Two methods' scores for the {unit}"
+        panels.append(Scatter(title, labels, methods, scores[given]))
+    maps = zip(map(text.visible, result.methods), result.head_scores, strict=True)
+    heads = [head_map(f"Heads by {name}", u, True) for name, u in maps if not u.isnan().all()]
     return [panels[0], _heads(result)[1], *heads, panels[1]], []
 
 

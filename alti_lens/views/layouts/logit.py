@@ -4,23 +4,21 @@ import torch
 
 from ...results.logit import LogitResult
 from .. import text
-from ..panels import Bars, Heading, Heatmap, Link, Panel, Strip, head_map, numbered
-from .common import SINK_NOTE, Layout, excerpt, leader, quoted, scale_for
+from ..panels import Bars, Heading, Heatmap, Link, Panel, head_map, numbered
+from .common import SINK_NOTE, Layout, excerpt, leader, quoted, scale_for, token_strip
 
 
 def _heading(result: LogitResult) -> Heading:
-    subject = quoted(result.answer) + (
-        f" over {quoted(result.incorrect)}" if result.incorrect else ""
-    )
+    subject = quoted(result.answer)
+    subject += f" over {quoted(result.incorrect)}" if result.incorrect else ""
     unit = result._explains.objective
     if result.metric == "function":
         subject, unit = result.answer, "value"
     place = f" at {result.at}" if result.at else ""
     name, score = leader(result, result.scores)
     cap = " before the soft cap" if result.soft_cap else ""
-    answer = (
-        f"Of the tokens, {name} adds most: {score:.2f}, to a {unit} of {result.logit:.2f}{cap}."
-    )
+    whole = f"{unit} of {result.logit:.2f}{cap}"
+    answer = f"Of the tokens, {name} adds most: {score:.2f}, to a {whole}."
     if result.probability is not None and not result._is_difference:
         answer += f" The probability is {result.probability:.3g}."
     return Heading(f"Why {subject}{place}?", answer, excerpt(result), unit)
@@ -31,15 +29,7 @@ def _tokens(result: LogitResult) -> list[Panel]:
         "What the heads add by reading each position, routed: traced back through the lower "
         "layers to the input tokens that this position was made of."
     )
-    return [
-        Strip(
-            "Input",
-            result._tokens,
-            result.scores,
-            scale_for(result, result.scores, True),
-            note=note,
-        )
-    ]
+    return [token_strip(result, "Input", result.scores, True, note)]
 
 
 def terms(result: LogitResult) -> list[Panel]:
@@ -87,9 +77,8 @@ def _page(result: LogitResult) -> tuple[list[Panel], list[Link]]:
     (tokens,), maps = _tokens(result), _heads(result)
     by_layer = torch.cat([(result.scores - result.by_layer.sum(0))[None], result.by_layer])
     names = ["embedding", *(f"layer {k}" for k in range(len(result.by_layer)))]
-    layers = Bars(
-        "By layer", names, by_layer.sum(1), note="The tokens' scores, by the layer that read them."
-    )
+    note = "The tokens' scores, by the layer that read them."
+    layers = Bars("By layer", names, by_layer.sum(1), note=note)
     links = [Link(tokens, layers, by_layer.T, "The score of {}, by the layer that read it")]
     is_source = torch.arange(len(result._tokens), device="cpu") < result.n_source
     for heads, side in zip(maps, (is_source, ~is_source)[-len(maps) :], strict=True):

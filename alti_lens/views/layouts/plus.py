@@ -6,7 +6,7 @@ from ...results.plus import PlusResult
 from .. import text
 from ..colours import Scale
 from ..panels import Heading, Heatmap, Link, Panel, Strip
-from .common import SINK_NOTE, Layout, edits_strip, excerpt, leader, quoted, scale_for
+from .common import SINK_NOTE, Layout, edits_strip, excerpt, leader, quoted, scale_for, token_strip
 
 
 def _heading(result: PlusResult) -> Heading:
@@ -25,13 +25,7 @@ def _tokens(result: PlusResult) -> list[Panel]:
     note += "." if result._sink is None else f", or the sink's. {SINK_NOTE}"
     return [
         Strip("Answer", result._target, share, scale, is_rate=True, note=note),
-        Strip(
-            "Source",
-            result._tokens,
-            scores,
-            scale_for(result, scores),
-            note="Each token's mean share in the answer.",
-        ),
+        token_strip(result, "Source", scores, False, "Each token's mean share in the answer."),
         *edits_strip(result, "Your edits' mean shares", scale),
     ]
 

@@ -2,8 +2,8 @@
 
 from ...results.qk import QKResult
 from .. import text
-from ..panels import Bars, Heading, Panel, Strip
-from .common import Layout, excerpt, quoted, scale_for
+from ..panels import Bars, Heading, Panel
+from .common import Layout, excerpt, quoted, token_strip
 
 _SHOWN = 8
 
@@ -22,19 +22,13 @@ def _heading(result: QKResult) -> Heading:
 
 
 def _senders(result: QKResult) -> list[Panel]:
-    sides = {"query": result._query, "key": result._key}
-    return [
-        Bars.largest(f"What wrote the {side}", result._senders, u, _SHOWN)
-        for side, u in sides.items()
-    ]
+    sides = {"What wrote the query": result._query, "What wrote the key": result._key}
+    return [Bars.largest(title, result._senders, parts, _SHOWN) for title, parts in sides.items()]
 
 
 def _tokens(result: QKResult) -> list[Panel]:
-    sides = {"query": result.query_tokens, "key": result.key_tokens}
-    return [
-        Strip(f"The {side}'s parts, by input token", result._tokens, u, scale_for(result, u, True))
-        for side, u in sides.items()
-    ]
+    query = token_strip(result, "The query's parts, by input token", result.query_tokens, True)
+    return [query, token_strip(result, "The key's parts, by input token", result.key_tokens, True)]
 
 
 LAYOUT = Layout(_heading, {"senders": _senders, "tokens": _tokens})

@@ -7,7 +7,7 @@ import torch
 from ...equations.routes import Edge
 from ...results.routes import RouteResult
 from .. import text
-from ..panels import Diagram, Heading, Line, Link, Panel, head_map
+from ..panels import Diagram, Heading, Line, Link, Panel, head_map, numbered
 from .common import Layout, excerpt, quoted
 
 _COLUMNS, _DRAWN = 40, 500  # The most tokens, and the most edges, in a picture.
@@ -15,9 +15,7 @@ _AT_FIRST = 40  # The edges that it shows until a reader asks for more.
 
 
 def _heads_of(result: RouteResult, edge: Edge) -> str:
-    """Name the heads that carry most of an edge, with their parts."""
-    if edge.kind != "attention":
-        return ""
+    """Name the heads that carry most of an attention edge, with their parts."""
     parts = result.attention[edge.end[1], :, edge.end[2], edge.start[2]].tolist()
     order = sorted(range(len(parts)), key=lambda head: -parts[head])[:3]
     leading = [h for h in order if h == order[0] or parts[h] > 0.15 * edge.weight]
@@ -28,9 +26,8 @@ def _leading_edges(result: RouteResult) -> list[Edge]:
     """Rank the attention edges by how much of the prediction passes through each."""
     reach, flows = torch.zeros_like(result.residual[0]), list[list[float]]()
     reach[result.pos] = 1
-    for attention, residual in zip(
-        result.attention.sum(1).flip(0), result.residual.flip(0), strict=True
-    ):
+    from_top = zip(result.attention.sum(1).flip(0), result.residual.flip(0), strict=True)
+    for attention, residual in from_top:
         flows.insert(0, reach.tolist())
         reach = reach @ attention + reach * residual
     moving = [e for e in result.edges() if e.kind == "attention" and e.start[2] != e.end[2]]
@@ -66,43 +63,24 @@ def _graph(result: RouteResult) -> list[Panel]:
     lines, heaviest = [], max((edge.weight for edge in shown), default=1.0)
     for edge in shown:
         (*_, src), (_, layer, dest), heads = edge.start, edge.end, _heads_of(result, edge)
-        lines.append(
-            Line(
-                points=((column[src], layer - 0.5), (column[dest], layer + 0.5)),
-                kind="attention",
-                weight=edge.weight / heaviest,
-                label=f"{labels[src]} \u2192 {labels[dest]}: {heads}",
-                value=edge.weight,
-                mark=heads.split()[0],
-            )
-        )
-    layers = len(result.mlp)
+        points = (column[src], layer - 0.5), (column[dest], layer + 0.5)
+        label, mark = f"{labels[src]} \u2192 {labels[dest]}: {heads}", heads.split()[0]
+        thickness = edge.weight / heaviest
+        lines.append(Line(points, "attention", thickness, label, edge.weight, mark=mark))
     count = len(every) if len(shown) == len(every) else f"{len(shown)} of the {len(every)}"
-    return [
-        Diagram(
-            title=f"Routes: {count} edges between tokens with a share above {result.threshold:g}",
-            lines=lines,
-            across=(-0.5, len(column) - 0.5, [(k, labels[at]) for at, k in column.items()]),
-            up=(-0.7, layers - 0.3, [(k, str(k)) for k in range(layers)]),
-            axes=("layer", "token"),
-            shown=min(len(lines), _AT_FIRST),
-            note="Edges into the prediction come first. Each is named for its leading head.",
-        )
-    ]
+    title = f"Routes: {count} edges between tokens with a share above {result.threshold:g}"
+    across = -0.5, len(column) - 0.5, [(k, labels[at]) for at, k in column.items()]
+    up = -0.7, len(result.mlp) - 0.3, [*enumerate(numbered(len(result.mlp)))]
+    note = "Edges into the prediction come first. Each is named for its leading head."
+    return [Diagram(title, lines, across, up, ("layer", "token"), min(len(lines), _AT_FIRST), note)]
 
 
 def _heads(result: RouteResult) -> list[Panel]:
     if result._is_difference:
-        return [
-            head_map(
-                "Each head's share at the prediction",
-                result.attention[:, :, result.pos].sum(-1),
-                True,
-            )
-        ]
-    return [
-        head_map("Heads", result.heads, False, "Each head's parts, summed over the graph's edges.")
-    ]
+        shares = result.attention[:, :, result.pos].sum(-1)
+        return [head_map("Each head's share at the prediction", shares, True)]
+    note = "Each head's parts, summed over the graph's edges."
+    return [head_map("Heads", result.heads, False, note)]
 
 
 def _page(result: RouteResult) -> tuple[list[Panel], list[Link]]:
