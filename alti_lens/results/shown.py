@@ -4,6 +4,7 @@ pandas and matplotlib load slowly, so they are imported at first use.
 """
 
 import importlib
+import re
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,11 +14,13 @@ from ..errors import AltiError
 from ..files import PathLike
 from . import storage
 
-_OTHER_FORMATS = {
-    *("json", "jsonl", "tsv", "txt", "md", "tex", "xlsx", "xls", "parquet", "feather", "arrow"),
-    *("pt", "pth", "pkl", "pickle", "npy", "npz", "h5", "hdf5", "jpg", "jpeg", "gif", "eps"),
-    *("gz", "zip", "yaml", "yml", "xml"),
-}
+# No list holds every format. But nearly all have an ending of up to four letters, so only the
+# exceptions are listed: formats with other endings, and the short names of models' sizes.
+_OTHER_FORMATS = re.compile(
+    r"(?!(tiny|mini|base|xl|xxl)$)[a-z]{1,4}"
+    r"|7z|arrow|bz2|duckdb|feather|graphml|h5|hdf5|ipynb|joblib|json[5l]|keras|latex|lz4|markdown"
+    r"|mp[34]|msgpack|ndjson|parquet|pickle|sqlite3?|xhtml"
+)
 
 
 def views() -> ModuleType:
@@ -119,7 +122,8 @@ class Shown:
         Args:
             path: the file. ".csv" writes `to_frame()`, ".html" the page, and ".svg", ".png" or
                 ".pdf" the picture. ".safetensors", or an ending of no format, writes the whole
-                result, which `al.read` opens without the model.
+                result, which `al.read` opens without the model. An ending of up to four letters
+                counts as a format's, unless it is a model's size such as ".xl".
 
         Returns:
             Nothing. An older file is replaced only once the new one is whole.
@@ -142,7 +146,7 @@ class Shown:
         elif ending in (".png", ".pdf"):
             with files.atomic(path) as draft:
                 self.plot().savefig(draft, format=ending[1:], dpi=200)
-        elif ending[1:] in _OTHER_FORMATS:
+        elif _OTHER_FORMATS.fullmatch(ending[1:]):
             raise AltiError(
                 f"A result cannot be saved as {ending}. Use .safetensors for all of it, .csv for "
                 "its table, or .html, .svg, .png or .pdf for its picture."

@@ -252,8 +252,19 @@ def test_a_file_has_the_format_that_its_name_asks_for(model, tmp_path):
     }.items():
         why.save(tmp_path / f"why.{ending}")
         assert (tmp_path / f"why.{ending}").read_text("utf-8").startswith(start)
-    with pytest.raises(al.AltiError, match=r"cannot be saved as \.pt"):
-        why.save(tmp_path / "why.pt")
+
+
+@pytest.mark.parametrize("ending", ["pt", "dot", "GV", "gexf", "graphml", "h5", "ckpt", "jsonl"])
+def test_a_format_that_we_do_not_write_is_refused(results, tmp_path, ending):
+    with pytest.raises(al.AltiError, match=rf"saved as \.{ending.lower()}.*safetensors"):
+        results["logit"].save(tmp_path / f"why.{ending}")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["why", "run_0.5", "gpt2.large", "gpt2.xl", "a.v2", "a.L9H9"])
+def test_an_ending_of_no_format_holds_the_whole_result(results, tmp_path, name):
+    results["logit"].save(tmp_path / name)
+    assert al.read(tmp_path / name) == results["logit"]
 
 
 def test_each_result_of_a_batch_may_have_its_own_spans(model):
