@@ -47,7 +47,7 @@ class Circuit(Result):
     method: str
     objective: str
     at: str | None = None  # Where the objective was read, if not at the logits.
-    n_rows: int
+    n_rows: int | None  # None in a mean or difference of results that disagree on it.
     _shape: tuple[Any, ...]  # The fields of its `Graph`.
     _d_model: int
     _prompt: str  # The first of the clean ones.

@@ -29,11 +29,11 @@ class CircuitTest(Result):
     whole: Float[Tensor, ""]
     empty: Float[Tensor, ""]
     fractions: tuple[float, ...]
-    n_edges: tuple[int, ...]  # Without those of a head or MLP that no edge reaches.
+    n_edges: tuple[int, ...] | None  # Without those of a head or MLP that no edge reaches.
     ablate: str
     objective: str
     at: str | None = None  # Where the objective was read, if not at the logits.
-    n_rows: int
+    n_rows: int | None  # None in a mean or difference of results that disagree on it.
     _prompt: str
     _signed: Float[Tensor, " size"] | None = None  # The faithfulness by signed score.
     _faithfulness_error: Tensor | None = None

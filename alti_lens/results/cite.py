@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import AltiError, check_choice, check_count
 from ..text.tokens import USER, Span, Tokens
 from .base import Ranked, Result, axes
+from .objectives import Explains
 from .shown import views
 
 
@@ -245,6 +246,10 @@ class Citations(Result):
             replace(other, **{name: getattr(self, name) for name in layout})
         )
         return replace(difference, _measured=(self.measured & other.measured).float())
+
+    @property
+    def _explains(self) -> Explains:
+        return Explains("log-probability" + " difference" * (self.incorrect is not None), None)
 
     def _settled(self) -> "Citations":
         return replace(self, _measured=self.measured.float())

@@ -1,7 +1,7 @@
 """Means and differences: like with like, and named spans by their names."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from dataclasses import MISSING, fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -79,6 +79,10 @@ def aligned(results: Sequence[Any], how: str) -> Sequence[Any]:
     lengths = {len(result._tokens) for result in results}
     if not any(places) or (len(lengths) == 1 and all(p == places[0] for p in places)):
         return results
+    if not hasattr(results[0], "_grouped"):  # Its scores by position cannot be merged afterwards.
+        if all(map(_scores_positions, results)):
+            raise AltiError(f"A {how} needs the same spans in the same order. Pass one spans=.")
+        return results
     names = [name for name in places[0] if name not in RESTS]
     for other in places:
         if set(other) - set(RESTS) != set(names):
@@ -89,6 +93,11 @@ def aligned(results: Sequence[Any], how: str) -> Sequence[Any]:
     groups = (Grouping.by_name(r._tokens, names, getattr(r, "n_source", 0)) for r in results)
     merged = (result._grouped(group) for result, group in zip(results, groups, strict=True))
     return [replace(result, info=replace(result.info, bos=False)) for result in merged]
+
+
+def _scores_positions(result: Any) -> bool:
+    names = (name for name, axes in result._AXES.items() if "src" in axes)
+    return any(getattr(result, name) is not None for name in names)
 
 
 def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor], how: str) -> Any:
@@ -128,8 +137,9 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
             if field.name in first._ALIGNED:
                 raise AltiError(f"A {how} needs results with the same {field.name}.")
             named = all(isinstance(value, str) for value in values)
-            changes[field.name] = _alternatives(values) if named else None
-    # Labels last: by now the shapes have shown that the lengths agree.
+            unknown = None if field.default is MISSING else field.default
+            changes[field.name] = _alternatives(values) if named else unknown
+    # Labels last: by now the shapes have shown that the lengths agree wherever they label numbers.
     for name, values in changes.items():
         if isinstance(values, list):
             changes[name] = common_tokens(values)
@@ -139,6 +149,8 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
 
 def common_tokens(sequences: list[Tokens]) -> Tokens:
     """Label each position with its token, or with the alternatives where the sequences differ."""
+    if len(set(map(len, sequences))) > 1:  # No positions pair off, so each text is one label.
+        sequences = [tokens.merged([list(range(len(tokens)))], {}) for tokens in sequences]
     first = sequences[0]
 
     def at(k: int) -> tuple:

@@ -15,7 +15,8 @@ class Info:
     host: str
     dtype: str
     weight_processing: tuple[str, ...]
-    bos: bool  # whether the first token is a BOS or [CLS]
+    # Whether the first token is a BOS or [CLS]. In a circuit or comparison, a span may cover it.
+    bos: bool
     measure: str
     invariant: bool
     hooks: tuple[str, ...]  # where the user had hooks during the run

@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .base import Result, axes
+from .objectives import Explains
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -23,8 +24,9 @@ class QKResult(Result):
     query_tokens: Float[Tensor, " src"]
     key_tokens: Float[Tensor, " src"]
     head: str
-    dest: int
-    src: int
+    # A position is None in a mean or difference of results that disagree on it.
+    dest: int | None
+    src: int | None
     against: int | None
     _query: Float[Tensor, " sender"]
     _key: Float[Tensor, " sender"]
@@ -52,6 +54,12 @@ class QKResult(Result):
         ['embed', 'bias']
         """
         return dict(zip(self._senders, self._key.tolist(), strict=True))
+
+    @property
+    def _explains(self) -> Explains | None:
+        if self.against is not None:
+            return Explains("score against another source", None)
+        return None if self.info.derived else Explains("score", None)
 
     def _axis_names(self, axis: str) -> list[Any] | None:
         return list(self._senders) if axis == "sender" else None

@@ -40,8 +40,6 @@ class NotebookFigure(Figure):
 
 
 def draw(picture: Picture, ax: Any = None, vmax: float | None = None, cmap: Any = None) -> Figure:
-    if not picture.panels:
-        raise AltiError('This result has no layers. Call al.alti without keep="rollout".')
     panels = [_restyled(panel, vmax, cmap) for panel in picture.panels if svg.can_draw(panel)]
     heights = [_height(panel) for panel in panels]
     if ax is None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ...errors import check_choice
+from ...errors import AltiError, check_choice
 from ...results.base import Result
 from ...results.batch import Batch
 from .. import scenes, text
@@ -26,17 +26,24 @@ _LAYOUTS: dict[str, Layout[Any]] = {
     "qk": qk.LAYOUT,
     "routes": routes.LAYOUT,
 }
+_WHY_EMPTY = {
+    "graph": 'A difference of routes has no shares. Draw its "heads".',
+    "heads": "Some edges have no score. Call al.circuit without edges=.",
+    "layers": 'It kept no layers. Call al.alti without keep="rollout".',
+    "positions": "Its method scores no positions. Call al.circuit with the default method.",
+}
 
 
 def picture(result: Drawable, view: str | None, brief: bool = False) -> Picture:
-    """Describe the still picture. `brief` keeps to the first view."""
+    """Describe the still picture. `brief` keeps to the first view that shows anything."""
     if isinstance(result, Batch):
         return _batch_picture(result, view, brief)
     layout = _LAYOUTS[result._KIND]
-    names = list(layout.views)[: brief or None]
-    if view is not None:
-        names = [check_choice("view", view, layout.views)]
-    panels = [panel for name in names for panel in layout.views[name](result)]
+    names = layout.views if view is None else [check_choice("view", view, layout.views)]
+    filled = filter(None, (layout.views[name](result) for name in names))
+    panels = next(filled, []) if brief else [panel for some in filled for panel in some]
+    if view is not None and not panels:
+        raise AltiError(f"This result has no view {view!r}. {_WHY_EMPTY[view]}")
     return Picture(on_pictures(panels, [])[0], caption(result), layout.heading(result))
 
 

@@ -1,6 +1,7 @@
 """What a result of `al.circuit` shows."""
 
-from ...results.circuit import Circuit
+from ...errors import AltiError
+from ...results.circuit import Circuit, Edge
 from .. import text
 from ..colours import Scale
 from ..panels import Diagram, Heading, Heatmap, Line, Panel, head_map, numbered
@@ -10,9 +11,16 @@ _DRAWN, _MOST_DRAWN = 40, 300  # Edges in a still picture, and at most on a page
 _KINDS = {"q": "query", "k": "key", "v": "value", "": "MLP or logits"}
 
 
+def _strongest(result: Circuit, count: int) -> list[Edge]:
+    edges = result.top(count)
+    if not edges:
+        raise AltiError("No edge has a score in all of these circuits. Pass each the same edges=.")
+    return edges
+
+
 def _graph(result: Circuit) -> list[Panel]:
     """Lay out the top edges, strongest first: heads across, and layers up."""
-    graph, edges = result._graph, result.top(_MOST_DRAWN)
+    graph, edges = result._graph, _strongest(result, _MOST_DRAWN)
 
     def place(node: str) -> tuple[float, float]:
         if node in ("embed", "logits"):
@@ -33,11 +41,11 @@ def _graph(result: Circuit) -> list[Panel]:
 
 
 def _heading(result: Circuit) -> Heading:
-    (best,) = result.top(1)
-    answer = (
-        f"Corrupting {result.n_rows} prompt(s) lowers it by {result.gap:.2f}. By {result.method}, "
-        f"the strongest edge is {best.sender} \u2192 {best.receiver}, with {best.score:.2f}."
-    )
+    (best,) = _strongest(result, 1)
+    rows = "the prompts" if result.info.derived else f"{result.n_rows} prompt(s)"
+    answer = "The gaps differ" if result._is_difference else f"Corrupting {rows} lowers it"
+    answer += f" by {result.gap:.2f}. By {result.method}, the strongest edge is {best.sender} "
+    answer += f"\u2192 {best.receiver}, with {best.score:.2f}."
     unit = "share of a receiver's input" if result.method == "routes" else result.objective
     return Heading(f"Which edges carry the {result.objective}?", answer, result._prompt, unit)
 

@@ -8,9 +8,14 @@ from .common import Layout
 
 
 def _heading(result: CircuitTest) -> Heading:
-    sizes = sorted(zip(result.n_edges, result.faithfulness.tolist(), strict=True))
-    count, kept = next((size for size in sizes if size[1] >= 0.9), sizes[-1])
-    answer = f"{count:,} edges keep {kept:.0%} of it, on {result.n_rows} prompt(s)."
+    counts = result.n_edges or result.fractions
+    sizes = sorted(zip(counts, result.faithfulness.tolist(), strict=True))
+    size, kept = next((size for size in sizes if size[1] >= 0.9), sizes[-1])
+    edges = f"{size:,} edges" if result.n_edges else f"{100 * size:.3g}% of the edges"
+    rows = "in the mean" if result.info.derived else f"on {result.n_rows} prompt(s)"
+    answer = f"{edges} keep {kept:.0%} of it, {rows}."
+    if result._is_difference:
+        answer = f"The two differ by at most {result.faithfulness.abs().max():.0%} of it."
     answer += "" if result.cmd is None else f" The CMD is {result.cmd:.3f}."
     question = f"How much of the {result.objective} does the circuit keep?"
     return Heading(question, answer, result._prompt, "faithfulness, 0 with no edges and 1 with all")
@@ -22,7 +27,8 @@ def _curve(result: CircuitTest) -> list[Panel]:
     errors = result._faithfulness_error
     halves = [0.0] * len(points) if errors is None else errors.tolist()
     left = min(sizes) - 0.2
-    lines = [Line(points=((left, 1), (0, 1)), kind="whole model", weight=-0.1)]
+    level, name = (0, "no difference") if result._is_difference else (1, "whole model")
+    lines = [Line(points=((left, level), (0, level)), kind=name, weight=-0.1)]
     lines.append(Line(points=tuple(sorted(points)), kind="circuit", weight=0.4))
     for (x, y), half, fraction in zip(points, halves, result.fractions, strict=True):
         ends, label = ((x, y - half), (x, y + half)), f"{100 * fraction:.3g}% of the edges"

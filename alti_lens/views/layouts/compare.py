@@ -14,7 +14,7 @@ from .common import Layout, excerpt
 
 def _heads(result: Comparison) -> list[Panel]:
     table = result.table("heads")
-    sizes = table.abs() / table.abs().max()
+    sizes = table.abs() / table.abs().max().clip(lower=1e-30)
     table = table[sizes.max(axis=1).rank(method="first", ascending=False) <= 20]
     return _side_by_side(result, "The leading heads", "heads", table, [*table.index], 10)
 

@@ -9,15 +9,14 @@ _SHOWN = 8
 
 
 def _heading(result: QKResult) -> Heading:
-    names = [quoted(label) for label in text.labels(result._tokens)]
+    names: dict[int | None, str] = dict(enumerate(map(quoted, text.labels(result._tokens))))
+    names[None] = "different positions"
     rival = "" if result.against is None else f", and not to {names[result.against]}"
-    question = (
-        f"Why does {result.head} attend from {names[result.dest]} to {names[result.src]}{rival}?"
-    )
+    path = f"from {names[result.dest]} to {names[result.src]}{rival}"
+    question = f"Why does {result.head} attend {path}?"
     query, key = (result._senders[int(u.argmax())] for u in (result._query, result._key))
-    answer = (
-        f"The score is {result.score:.2f}. {query} adds most to the query, and {key} to the key."
-    )
+    answer = "The scores differ by" if result._is_difference else "The score is"
+    answer += f" {result.score:.2f}. {query} adds most to the query, and {key} to the key."
     return Heading(question, answer, excerpt(result), "attention score, before the softmax")
 
 
