@@ -51,7 +51,7 @@ class Attribution(Scored):
         >>> keys.merge({"subject": "The keys"}).str_tokens[1:3]
         ['subject', ' to']
         """
-        return self._grouped(Grouping.by(self._tokens, spans))
+        return self._grouped(Grouping.by(self._tokens, spans, copies=self._copies))
 
     def _grouped(self, groups: Grouping) -> "Attribution":
         return self._derive("merge", scores=groups.add(self.scores), _tokens=groups.tokens)

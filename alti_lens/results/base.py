@@ -161,6 +161,12 @@ class Scored(Result):
 
     edits: ByHook = field(default_factory=ByHook)  # what each of the user's edits brought
 
+    @property
+    def _copies(self) -> int:
+        """How often the tokens hold the text. BART's classifier feeds it to both of its stacks."""
+        has_task_head = self.info.host.endswith(("Classification", "QuestionAnswering"))
+        return 2 if self.info.kind == "encoder-decoder" and has_task_head else 1
+
     def heatmap(self: Any, image: int = 0) -> Float[Tensor, "height width"]:
         """Spread each token's score evenly over its pixels in your own picture.
 

@@ -28,10 +28,12 @@ class Grouping:
         return cls(tokens.merged(groups, names), [of[k] for k in range(len(tokens))])
 
     @classmethod
-    def by(cls, tokens: Tokens, spans: Spans | None, boundary: int = 0) -> "Grouping":
+    def by(
+        cls, tokens: Tokens, spans: Spans | None, boundary: int = 0, copies: int = 1
+    ) -> "Grouping":
         """Group by word, or else by the spans with every other token alone.
 
-        None crosses `boundary`.
+        None crosses `boundary`, but for a span of a text that the tokens hold `copies` of.
         """
         if spans is None:
             sides = (range(boundary), range(boundary, len(tokens)))
@@ -51,10 +53,10 @@ class Grouping:
                 'Spans are "messages", "regions", or a dict of names to text or positions: '
                 '{"subject": "keys"}.'
             )
-        named = {name: tokens.find(span) for name, span in spans.items()}
+        named = {name: tokens.find(span, copies) for name, span in spans.items()}
         owner: dict[int, str] = {}
         for name, group in named.items():
-            if group[0] < boundary <= group[-1]:
+            if copies == 1 and group[0] < boundary <= group[-1]:
                 raise AltiError(f"The span {name!r} lies in both source and prefix. Split it.")
             for k in group:
                 if owner.setdefault(k, name) != name:

@@ -92,6 +92,7 @@ class LogitResult(Scored):
         >>> why.heads.shape
         torch.Size([12, 12])
         """
+        self._require_heads_apart()
         if self.n_source:
             raise AltiError(
                 "An encoder-decoder has two sets of heads. Use direct[..., :n_source].sum(-1) for "
@@ -116,10 +117,23 @@ class LogitResult(Scored):
         >>> why.head("L9H9").shape
         torch.Size([6])
         """
+        self._require_heads_apart()
         labels = head_labels(*self.patched.shape)
         if (label := head_name(label)) not in labels:
             raise AltiError(f"{label!r} is not a head. Use {labels[0]!r} to {labels[-1]!r}.")
         return self.direct.flatten(0, 1)[labels.index(str(label))]
+
+    @property
+    def _mixes_heads(self) -> bool:
+        """Whether a merge has added the parts of cross-attention and self-attention heads."""
+        return self.info.kind == "encoder-decoder" and not self.n_source
+
+    def _require_heads_apart(self) -> None:
+        if self._mixes_heads:
+            raise AltiError(
+                "A span here adds what cross-attention and self-attention read. Take the heads "
+                "from the result before merge()."
+            )
 
     def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
         """Give the heads that add most to the logit.
@@ -156,18 +170,20 @@ class LogitResult(Scored):
         >>> why.merge({"subject": "The keys"}).str_tokens[1:3]
         ['subject', ' to']
         """
-        return self._grouped(Grouping.by(self._tokens, spans, self.n_source))
+        return self._grouped(Grouping.by(self._tokens, spans, self.n_source, self._copies))
 
     def _grouped(self, groups: Grouping) -> "LogitResult":
+        source, prefix = set(groups.of[: self.n_source]), set(groups.of[self.n_source :])
+        n_source = 0  # Where a span covers both copies of a text, no boundary is left.
+        if source and source.isdisjoint(prefix):
+            n_source = groups.tokens.names.get(REST, max(source)) + 1
         return self._derive(
             "merge",
             scores=groups.add(self.scores),
             by_layer=groups.add(self.by_layer),
             direct=groups.add(self.direct),
             pos=None if self.pos is None else groups.of[self.pos],
-            n_source=groups.tokens.names.get(REST, max(groups.of[: self.n_source], default=-1)) + 1
-            if self.n_source
-            else 0,
+            n_source=n_source,
             _tokens=groups.tokens,
         )
 

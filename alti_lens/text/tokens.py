@@ -138,7 +138,8 @@ class Tokens:
     def text(self, positions: Iterable[int]) -> str:
         return "".join(self.pieces[k] for k in positions)
 
-    def find(self, span: Span) -> list[int]:
+    def find(self, span: Span, copies: int = 1) -> list[int]:
+        """Return a span's positions. If these tokens hold `copies` of one text, it is in each."""
         span = getattr(span, "tolist", lambda: span)()  # It may be an argmax.
         if isinstance(span, Box):
             if not (positions := inside(self.boxes, span)):
@@ -150,7 +151,7 @@ class Tokens:
                 f"The span {span} could be a box or positions. Write al.Box{span}, or a list."
             )
         elif isinstance(span, str):
-            positions = self._find_text(span)
+            positions = self._find_text(span, copies)
         elif isinstance(span, slice):
             positions = list(range(len(self))[span])
         else:
@@ -162,7 +163,7 @@ class Tokens:
             raise AltiError(f"The span {span!r} is empty or outside the {len(self)} tokens.")
         return sorted({k % len(self) for k in positions})
 
-    def _find_text(self, text: str) -> list[int]:
+    def _find_text(self, text: str, copies: int) -> list[int]:
         # Tokenizers move spaces, and some drop case and accents.
         for fold in (_squeeze, _flatten):
             pieces, wanted = [fold(piece) for piece in self.pieces], fold(text)
@@ -171,8 +172,8 @@ class Tokens:
             edges = {0, *ends}
             hits = [k for k in hits if k in edges and k + len(wanted) in edges] or hits
             matches = [self._covering(ends, hit, hit + len(wanted)) for hit in hits]
-            if len(matches) == 1:
-                return matches[0]
+            if 0 < len(matches) <= copies:
+                return [k for match in matches for k in match]
             if matches:
                 raise AltiError(
                     f"{_short(text)} occurs {len(matches)} times, from positions "

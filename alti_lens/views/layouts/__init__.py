@@ -28,7 +28,7 @@ _LAYOUTS: dict[str, Layout[Any]] = {
 }
 _WHY_EMPTY = {
     "graph": 'A difference of routes has no shares. Draw its "heads".',
-    "heads": "Some edges have no score. Call al.circuit without edges=.",
+    "heads": "It needs every head's score. Leave out edges=, or draw it before merge().",
     "layers": 'It kept no layers. Call al.alti without keep="rollout".',
     "positions": "Its method scores no positions. Call al.circuit with the default method.",
 }

@@ -64,6 +64,8 @@ def _layers(result: LogitResult) -> list[Panel]:
 
 def _heads(result: LogitResult) -> list[Panel]:
     note = "What each head writes directly towards the answer."
+    if result._mixes_heads:
+        return []
     if not result.n_source:
         return [head_map("Heads", result.heads, True, note)]
     cross, own = (side.sum(-1) for side in result.direct.tensor_split([result.n_source], -1))
@@ -81,7 +83,8 @@ def _page(result: LogitResult) -> tuple[list[Panel], list[Link]]:
     layers = Bars("By layer", names, by_layer.sum(1), note=note)
     links = [Link(tokens, layers, by_layer.T, "The score of {}, by the layer that read it")]
     is_source = torch.arange(len(result._tokens), device="cpu") < result.n_source
-    for heads, side in zip(maps, (is_source, ~is_source)[-len(maps) :], strict=True):
+    sides = [is_source, ~is_source] if result.n_source else [~is_source]
+    for heads, side in zip(maps, sides, strict=False):
         direct = (result.direct * side).flatten(0, 1)
         links.append(Link(heads, tokens, direct, "What {} reads from each position, not routed"))
         links.append(Link(tokens, heads, direct.T, "What each head reads from {}, not routed"))
