@@ -188,9 +188,7 @@ class Batch(Shown, Sequence[T]):
         """
         self._require_results()
         results: Any = self
-        if not all(
-            isinstance(result, Scored) and not isinstance(result, Shares) for result in self
-        ):
+        if not all(isinstance(one, Scored) and not isinstance(one, Shares) for one in self):
             raise AltiError("Only results of alti_logit and attribute add up. Use mean().")
         total = combine(results, lambda values: sum(values[1:], values[0]), "sum")
         if getattr(total, "answer", None) and len({result._tokens for result in results}) == 1:

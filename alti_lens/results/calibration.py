@@ -50,15 +50,14 @@ def calibrate(
     0.7
     """
     results = [r[0] if isinstance(r, Sequence) and len(r) == 1 else r for r in results]
-    if other := next(
-        (r for r in results if isinstance(r, Result) and not isinstance(r, PlusResult | Citations)),
-        None,
-    ):
+    scored = [r for r in results if isinstance(r, Result)]
+    others = [r for r in scored if not isinstance(r, PlusResult | Citations)]
+    if others:
         raise AltiError(
-            f"A {type(other).__name__} has no hallucination score. Give results of alti_plus or "
-            "cite, or numbers."
+            f"A {type(others[0]).__name__} has no hallucination score. Give results of alti_plus "
+            "or cite, or numbers."
         )
-    if scored := [r for r in results if isinstance(r, Result)]:
+    if scored:
         check_alike(scored, "threshold")
     labels = [x for line in labels for x in (line if isinstance(line, list | tuple) else [line])]
     cited = [r for r in results if isinstance(r, Citations)]
@@ -85,9 +84,8 @@ def calibrate(
     scores, order = scores.sort(descending=True)
     thresholds, counts = scores.unique_consecutive(return_counts=True)
     flagged = counts.cumsum(0)
-    hits = (
-        torch.tensor([bool(x) for x in labels], device="cpu")[order].double().cumsum(0)[flagged - 1]
-    )
+    is_positive = torch.tensor([bool(x) for x in labels], device="cpu")
+    hits = is_positive[order].double().cumsum(0)[flagged - 1]
     recalls, alarms = hits / hits[-1], (flagged - hits) / (len(labels) - hits[-1])
     best = (recalls - alarms if recall is None else (recalls >= recall).int()).argmax()
     thresholds = -thresholds if cited else thresholds

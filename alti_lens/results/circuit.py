@@ -141,12 +141,8 @@ class Circuit(Result):
         places = (among & ~self.scores.isnan()).nonzero()
         scores, graph = self.scores[places[:, 0], places[:, 1]], self._graph
         order = scores.abs().argsort(descending=True, stable=True)[:k]
-        return [
-            Edge(graph.senders[sender], graph.receivers[receiver], score)
-            for (sender, receiver), score in zip(
-                places[order].tolist(), scores[order].tolist(), strict=True
-            )
-        ]
+        ranked = zip(places[order].tolist(), scores[order].tolist(), strict=True)
+        return [Edge(graph.senders[i], graph.receivers[j], score) for (i, j), score in ranked]
 
     def intervals(self, field: str = "scores") -> Any:
         """Give 95% intervals of a field's mean over the prompts.

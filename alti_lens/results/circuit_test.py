@@ -63,11 +63,9 @@ class CircuitTest(Result):
         >>> al.evaluate_circuit(al.load("gpt2"), ["MLP0"], *pair).cpr is None
         True
         """
-        return (
-            area(self.fractions, self._signed)
-            if self._has_areas and self._signed is not None
-            else None
-        )
+        if not self._has_areas or self._signed is None:
+            return None
+        return area(self.fractions, self._signed)
 
     @property
     def log_area(self) -> float | None:

@@ -75,9 +75,8 @@ class Citations(Result):
         >>> al.cite(al.load("gpt2"), "Ann is tall. Bob is short.", " So Bob is short.").measured
         tensor([[True, True]])
         """
-        return (
-            torch.zeros_like(self.scores).bool() if self._measured is None else self._measured >= 1
-        )
+        trials = torch.zeros_like(self.scores) if self._measured is None else self._measured
+        return trials >= 1
 
     @property
     def answer(self) -> str:
@@ -242,9 +241,8 @@ class Citations(Result):
         if self.statements != other.statements:
             raise AltiError("These citations have other statements. Give both calls one answer=.")
         layout = "_sources", "_tokens", "_authors", "_asked", "_source_of_token"
-        difference = super().__sub__(
-            replace(other, **{name: getattr(self, name) for name in layout})
-        )
+        alike = replace(other, **{name: getattr(self, name) for name in layout})
+        difference = super().__sub__(alike)
         return replace(difference, _measured=(self.measured & other.measured).float())
 
     @property

@@ -115,9 +115,8 @@ def combine(results: Sequence[Any], operation: Callable[[list[Tensor]], Tensor],
         elif all(isinstance(value, Tensor) for value in values):
             if len(shapes := {tuple(value.shape) for value in values}) > 1:
                 remedy = "Use inputs of one length, or merge each into the same named spans first"
-                if len(
-                    {len(result._tokens) for result in results}
-                ) == 1 and "layer" in first._AXES.get(field.name, ()):
+                is_one_length = len({len(result._tokens) for result in results}) == 1
+                if is_one_length and "layer" in first._AXES.get(field.name, ()):
                     remedy = "Their models differ in layers or heads, so combine their scores alone"
                 raise AltiError(
                     f"A {how} needs results of one shape, but {field.name.lstrip('_')} has "

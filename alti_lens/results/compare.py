@@ -64,10 +64,8 @@ class Comparison(Result):
         elif all(self._tokens.named):
             scores, index = self.token_scores, pandas.Index(self.str_tokens, name="token")
         else:
-            scores = self.token_scores
-            index = pandas.MultiIndex.from_tuples(
-                enumerate(self.str_tokens), names=["position", "token"]
-            )
+            scores, places = self.token_scores, enumerate(self.str_tokens)
+            index = pandas.MultiIndex.from_tuples(places, names=["position", "token"])
         return pandas.DataFrame(scores.T.numpy(), index, self.methods).dropna(axis=1, how="all")
 
     def intervals(self, unit: Unit = "heads") -> Any:
@@ -88,20 +86,16 @@ class Comparison(Result):
         """
         import pandas
 
-        index, rows = (
-            self.table(unit).index,
-            self._head_rows if unit == "heads" else self._token_rows,
-        )
-        running = (
-            RunningMean() if rows is None else RunningMean().add(rows.flatten(2).transpose(0, 1))
-        )
+        index, running = self.table(unit).index, RunningMean()
+        rows = self._head_rows if unit == "heads" else self._token_rows
+        if rows is not None:
+            running.add(rows.flatten(2).transpose(0, 1))
         if running.error is None:
             raise AltiError("An interval needs the scores of several prompts. Give compare a list.")
         bounds = torch.stack([running.mean - running.error, running.mean + running.error], 1)
         columns = pandas.MultiIndex.from_product([self.methods, ("low", "high")])
-        return pandas.DataFrame(bounds.flatten(0, 1).T.numpy(), index, columns).dropna(
-            axis=1, how="all"
-        )
+        table = pandas.DataFrame(bounds.flatten(0, 1).T.numpy(), index, columns)
+        return table.dropna(axis=1, how="all")
 
     def correlations(self, unit: Unit = "heads", *, absolute: bool = False) -> Any:
         """Give Spearman's rank correlation of each two methods.
@@ -174,9 +168,8 @@ class Comparison(Result):
         def extended(table: Tensor, scores: Any, unit: str) -> Tensor:
             if scores is None:
                 return torch.cat([table, torch.full_like(table[:1], torch.nan)])
-            column = torch.as_tensor(
-                scores.tolist() if hasattr(scores, "tolist") else scores, device="cpu"
-            )
+            numbers = scores.tolist() if hasattr(scores, "tolist") else scores
+            column = torch.as_tensor(numbers, device="cpu")
             if column.shape not in (table[0].shape, table[0].flatten().shape):
                 raise AltiError(
                     f"{unit}= has shape {list(column.shape)}, and must have {list(table[0].shape)}."

@@ -309,15 +309,8 @@ class PlusResult(Shares):
         edits = self.edits.map(lambda share: share / (1 - rows[:, 0]).clamp_min(1e-30))
         rows = without_first(rows, bool(self.edits))
         source, prefix = rows[:, : len(tokens)].clone(), rows[:, len(tokens) :].clone()
-        return self._derive(
-            "without_bos",
-            source=source,
-            prefix=prefix,
-            edits=edits,
-            _sink=None,
-            _tokens=tokens,
-            **NO_LAYERS,
-        )
+        changes = {"source": source, "prefix": prefix, "edits": edits, "_tokens": tokens}
+        return self._derive("without_bos", _sink=None, **changes, **NO_LAYERS)
 
 
 NO_LAYERS: dict[str, Any] = dict.fromkeys(("encoder_self", "decoder_self", "cross"))

@@ -66,16 +66,14 @@ def _restyled(panel: Panel, vmax: float | None, cmap: Any) -> Panel:
     panel = panel.by_character() if isinstance(panel, Strip) else panel
     scale = panel.scale
     if vmax is not None:
-        scale = Scale(
-            -vmax if scale.low < 0 else 0.0, vmax, bool(panel.values.abs().gt(vmax).any())
-        )
+        is_clipped = bool(panel.values.abs().gt(vmax).any())
+        scale = Scale(-vmax if scale.low < 0 else 0.0, vmax, is_clipped)
     if cmap is not None:
         try:
             shades = colormaps.get_cmap(cmap)(numpy.linspace(0, 1, LEVELS))
         except (TypeError, ValueError):
-            raise AltiError(
-                f"cmap={cmap!r} is no colour map of matplotlib. Try 'viridis'."
-            ) from None
+            message = f"cmap={cmap!r} is no colour map of matplotlib. Try 'viridis'."
+            raise AltiError(message) from None
         scale = replace(scale, own_palette=tuple(map(colors.to_hex, shades)))
     return replace(panel, scale=scale)
 
@@ -113,9 +111,8 @@ def _height(panel: Panel) -> float:
 
 
 def _mappable(scale: Scale) -> Any:
-    return cm.ScalarMappable(
-        colors.Normalize(scale.low, scale.high), colors.ListedColormap(list(scale.palette))
-    )
+    norm = colors.Normalize(scale.low, scale.high)
+    return cm.ScalarMappable(norm, colors.ListedColormap(list(scale.palette)))
 
 
 def _image(axes: Any, values: Any, scale: Scale, pixels: int, aspect: str) -> None:
@@ -151,14 +148,11 @@ def _strip(axes: Any, strip: Strip) -> None:
     lines = placed[-1][1] + 1
     axes.set(xlim=(0, characters), ylim=(lines + 1.1, 0))
     axes.axis("off")
-    font = style(9, "DejaVu Sans Mono")
-    for (x, line, width, label), colour in zip(
-        placed, strip.scale.colours(strip.values), strict=True
-    ):
+    font = style(9, "DejaVu Sans Mono") | {"ha": "center", "va": "center"}
+    colours = strip.scale.colours(strip.values)
+    for (x, line, width, label), colour in zip(placed, colours, strict=True):
         axes.add_patch(patches.Rectangle((x, line), width - 0.1, 0.88, facecolor=colour))
-        axes.text(
-            x + width / 2, line + 0.46, label, ha="center", va="center", color=ink(colour), **font
-        )
+        axes.text(x + width / 2, line + 0.46, label, color=ink(colour), **font)
     place = axes.inset_axes((2, lines + 0.3, 24, 0.35), transform=axes.transData)
     _bar(axes, strip.scale, cax=place, orientation="horizontal")
 

@@ -107,15 +107,12 @@ class Diagram:
 
     def marks(self) -> list[tuple[int, Point, str]]:
         """Place the lines' names so that none covers another. Each is given with its line."""
-        width, height = (
-            (axis[1] - axis[0]) / count for axis, count in ((self.across, 13), (self.up, 30))
-        )
+        width, height = (self.across[1] - self.across[0]) / 13, (self.up[1] - self.up[0]) / 30
         placed: list[tuple[int, Point, str]] = []
         for k, line in enumerate(self.lines):
             x, y = (sum(both) / len(both) for both in zip(*line.points, strict=True))
-            if line.mark and all(
-                abs(x - a) > width or abs(y - b) > height for _, (a, b), _ in placed
-            ):
+            is_free = all(abs(x - a) > width or abs(y - b) > height for _, (a, b), _ in placed)
+            if line.mark and is_free:
                 placed.append((k, (x, y), line.mark))
         return placed
 

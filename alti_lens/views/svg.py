@@ -72,13 +72,10 @@ def panel(shown: Panel) -> Drawing:
 def colour_bar(scale: Scale) -> Drawing:
     low, high = f"{scale.low:.3g}", f"{scale.high:.3g}" + " or beyond" * scale.clipped
     left = _width(low) + 6
+    levels = torch.linspace(scale.low, scale.high, 25, dtype=torch.float32, device="cpu")
     steps = "".join(
         f'<rect x="{left + 5 * k:.1f}" y="3" width="5.5" height="10" fill="{colour}"/>'
-        for k, colour in enumerate(
-            scale.colours(
-                torch.linspace(scale.low, scale.high, 25, dtype=torch.float32, device="cpu")
-            )
-        )
+        for k, colour in enumerate(scale.colours(levels))
     )
     frame = f'<rect x="{left:.1f}" y="3" width="125.5" height="10" fill="none" stroke="{RULE}"/>'
     body = _text(0, 12, low) + steps + frame + _text(left + 132, 12, high)
@@ -138,11 +135,8 @@ def _strip(strip: Strip) -> Drawing:
     cells = zip(placed, strip.scale.colours(strip.values), strip.values.tolist(), strict=True)
     for k, ((x, line, width, label), colour, value) in enumerate(cells):
         x, y, width = x * _CHAR, line * (_LINE + 3), width * _CHAR
-        body.append(
-            _box(
-                x, y, width - 1, _LINE, colour, f"{strip.positions[k]} {label.strip()}: {value:.4g}"
-            )
-        )
+        hover = f"{strip.positions[k]} {label.strip()}: {value:.4g}"
+        body.append(_box(x, y, width - 1, _LINE, colour, hover))
         style = f'fill="{ink(colour)}" text-anchor="middle" pointer-events="none"'
         body.append(_text(x + width / 2, y + 13, label, style))
     right = max(x + width for x, _, width, _ in placed) * _CHAR
@@ -161,9 +155,8 @@ def _cells(
     if values.numel() <= budget:
         body = []
         for i, line in enumerate(values):
-            for j, (colour, value) in enumerate(
-                zip(scale.colours(line), line.tolist(), strict=True)
-            ):
+            cells = zip(scale.colours(line), line.tolist(), strict=True)
+            for j, (colour, value) in enumerate(cells):
                 hover = f"{rows[i]}, {columns[j]}: {value:.4g}"
                 body.append(_box(j * width, i * height, width, height, colour, hover))
     else:
@@ -191,9 +184,8 @@ def shrunk(values: Tensor, rows: float, columns: float) -> Tensor:
 
 def _picture(values: Tensor, scale: Scale, size: tuple[float, float]) -> str:
     levels = scale.levels(shrunk(values, size[1], size[0])).to(torch.uint8)
-    return _image(
-        _png(levels, bytes.fromhex("".join(colour[1:] for colour in scale.palette))), size
-    )
+    palette = bytes.fromhex("".join(colour[1:] for colour in scale.palette))
+    return _image(_png(levels, palette), size)
 
 
 def photograph(image: Image) -> str:
@@ -257,9 +249,8 @@ def _framed(
     bottom = height + (18 if upright else longest + 8) + 16 * bool(axes[1])
     parts += [_turned(11 - left, height / 2, axes[0], "middle")]
     parts += [_text(width / 2, bottom - 3, axes[1], 'text-anchor="middle"')]
-    return Drawing(
-        Drawing("".join(parts), 0, 0).at(left, 0), left + max(width, _width(axes[1])), bottom
-    )
+    moved = Drawing("".join(parts), 0, 0).at(left, 0)
+    return Drawing(moved, left + max(width, _width(axes[1])), bottom)
 
 
 def _turned(x: float, y: float, label: str, anchor: str) -> str:
@@ -270,15 +261,9 @@ def _heatmap(heatmap: Heatmap) -> Drawing:
     rows, columns = heatmap.values.shape
     if image := heatmap.background:
         sides = image.width, image.height
-        width, height = (380 * side / max(sides) for side in sides)
-        cells = _cells(
-            heatmap.values, heatmap.rows, heatmap.columns, heatmap.scale, (width, height), 0
-        )
-        return Drawing(
-            f'{_image(photograph(image), (width, height))}<g opacity="0.6">{cells}</g>',
-            width,
-            height,
-        )
+        size = 380 * image.width / max(sides), 380 * image.height / max(sides)
+        cells = _cells(heatmap.values, heatmap.rows, heatmap.columns, heatmap.scale, size, 0)
+        return Drawing(f'{_image(photograph(image), size)}<g opacity="0.6">{cells}</g>', *size)
     cell = (44, 24) if heatmap.numbers else (22, 18)
     size = min(640, columns * cell[0]), min(640, rows * cell[1])
     body = _cells(heatmap.values, heatmap.rows, heatmap.columns, heatmap.scale, size, _CELLS)
@@ -303,9 +288,8 @@ def _multiples(multiples: Multiples) -> Drawing:
         x, y = k % across * (side + 12), k // across * (side + 26)
         body += [_text(x, y + 12, name), Drawing(cells, 0, 0).at(x, y + 17)]
     lines = -(-len(multiples.names) // across)
-    return Drawing(
-        "".join(body), min(across, len(multiples.names)) * (side + 12), lines * (side + 26)
-    )
+    width = min(across, len(multiples.names)) * (side + 12)
+    return Drawing("".join(body), width, lines * (side + 26))
 
 
 def _diagram(diagram: Diagram) -> Drawing:
@@ -335,10 +319,8 @@ def _diagram(diagram: Diagram) -> Drawing:
         upright = _text(x, height + 14, label, 'text-anchor="middle"')
         body.append(_turned(x + 4, height + 5, label, "end") if is_turned else upright)
     body += [_text(-5, point(0, y)[1] + 4, label, 'text-anchor="end"') for y, label in rows]
-    left, bottom = (
-        26 + max(_width(label) for _, label in rows),
-        height + 24 + (longest if is_turned else 10),
-    )
+    left = 26 + max(_width(label) for _, label in rows)
+    bottom = height + 24 + (longest if is_turned else 10)
     body.append(_turned(11 - left, height / 2, diagram.axes[0], "middle"))
     body.append(_text(width / 2, bottom - 3, diagram.axes[1], 'text-anchor="middle"'))
     key = "".join(

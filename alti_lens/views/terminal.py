@@ -21,9 +21,8 @@ def show(picture: Picture, console: Console) -> None:
     for strip in picture.panels:
         if isinstance(strip, Bars):
             pairs = zip(strip.labels, strip.values.tolist(), strict=True)
-            console.print(
-                Text(", ".join(f"{label} {value:.3f}" for label, value in pairs)), end="\n\n"
-            )
+            line = ", ".join(f"{label} {value:.3f}" for label, value in pairs)
+            console.print(Text(line), end="\n\n")
         if isinstance(strip, Heatmap) and strip.background:
             _show_map(strip, console)
         if not isinstance(strip, Strip):
@@ -41,9 +40,8 @@ def show(picture: Picture, console: Console) -> None:
             value = float(strip.values[k])
             bar = ("█" if value > 0 else "░") * round(_BAR * abs(value) / peak)
             shade = strip.scale.palette[-40 if value > 0 else 40]
-            table.add_row(
-                str(strip.positions[k]), Text(labels[k]), f"{value:.3f}", Text(bar, shade)
-            )
+            position = str(strip.positions[k])
+            table.add_row(position, Text(labels[k]), f"{value:.3f}", Text(bar, shade))
         console.print(table)
         if len(labels) > _ROWS:
             console.print(f"The {_ROWS} largest of {len(labels)}; --json has all.", highlight=False)
