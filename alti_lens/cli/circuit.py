@@ -2,11 +2,14 @@
 
 import argparse
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..tables import roles
 from . import options as shared
+from . import reading
 
 
 def register(commands: Any) -> None:
@@ -23,6 +26,8 @@ def register(commands: Any) -> None:
     add("--limit", type=shared.count, metavar="N", help="use only the first rows")
     add("--top", type=shared.count, default=20, metavar="N", help="edges to print (default: 20)")
     add("--mib", type=Path, metavar="FILE", help="also write MIB's importances.json")
+    add("--skip-unequal", action="store_true", help="leave out pairs that differ in length")
+    reading.add(parser, roles.CIRCUIT)
     shared.add_output(parser)
     shared.add_model(parser)
     parser.set_defaults(run=run)
@@ -36,8 +41,11 @@ def run(options: argparse.Namespace) -> None:
     shared.check_output(options.out)
     if options.mib:
         shared.require_folder(options.mib)
-    records, model = circuit_tasks.read(options.file, limit=options.limit), shared.load(options)
-    pairs = circuit_tasks.pairs(adapt(model).vocabulary, records)
+    file = circuit_tasks.read(options.file, options.limit, True, reading.take(options))
+    model = shared.load(options)
+    pairs = circuit_tasks.pairs(adapt(model).vocabulary, file, options.skip_unequal)
+    if pairs.unequal:
+        print(f"Left out {pairs.unequal} pair(s) that differ in length.", file=sys.stderr)
     graph = circuit(model, pairs.clean, pairs.corrupted, method=options.method, **pairs.objective)
     if options.out:
         graph.save(options.out)
@@ -46,6 +54,7 @@ def run(options: argparse.Namespace) -> None:
     top = graph.top(options.top)
     if options.json:
         about = {"method": graph.method, "rows": graph.n_rows, "gap": float(graph.gap)}
+        about["skipped"] = pairs.unequal
         edges = [edge._asdict() for edge in top]
         print(json.dumps({**about, "edges": edges, "info": asdict(graph.info)}))
         return

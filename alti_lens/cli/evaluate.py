@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import AltiError
+from ..tables import roles
 from . import options as shared
+from . import reading
 
 _CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _TRANSLATOR = "google/flan-t5-small"
@@ -22,6 +24,15 @@ _EVALUATIONS = {
     "shares": ("gpt2", "set a rollout beside the effect of replacing each quarter of a text"),
     "sanity": ("gpt2", "check that attributions change with the weights"),
     "npi": ("google-bert/bert-base-cased", 'six tests of knowing where "any" and "ever" fit'),
+}
+_ROLES = {
+    "evidence": roles.EVIDENCE,
+    "faithfulness": roles.PROMPTS,
+    "sanity": roles.PROMPTS,
+    "shares": roles.TEXTS,
+    "circuits": roles.CIRCUIT,
+    "hallucinations": roles.HALLUCINATIONS,
+    "alignment": roles.ALIGNMENT,
 }
 _OWN = ("run", "name", "model", "revision", "device", "dtype", "json", "plot")
 
@@ -84,6 +95,11 @@ def register(commands: Any) -> None:
             parser.add_argument(
                 "--embedder", metavar="MODEL", help="default: sentence-transformers/LaBSE"
             )
+        if name == "circuits":
+            about = "leave out pairs that differ in length"
+            parser.add_argument("--skip-unequal", action="store_true", help=about)
+        if name in _ROLES:
+            reading.add(parser, _ROLES[name])
         shared.add_model(parser, model)
         parser.set_defaults(run=run)
 
@@ -113,7 +129,8 @@ def run(options: argparse.Namespace) -> None:
 
     from .. import evals
 
-    given = {k: v for k, v in vars(options).items() if k not in _OWN and v is not None}
+    given = reading.take(options)
+    given |= {k: v for k, v in vars(options).items() if k not in _OWN and v is not None}
     if options.name != "npi":
         table = getattr(evals, options.name)(lambda: shared.load(options), **given)
     else:

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..tables import roles
 from . import options as shared
-
-_ROLES = ("text", "pair", "answer", "incorrect", "source", "target", "question", "context", "image")
+from . import reading
 
 
 def register(commands: Any) -> None:
@@ -35,22 +35,11 @@ def register(commands: Any) -> None:
         "--batch-tokens", type=shared.count, metavar="N", help="default: what suits the device"
     )
 
-    group = parser.add_argument_group("reading")
-    for role in _ROLES:
-        group.add_argument(f"--{role}-column", metavar="NAME", help=f"default: {role}")
-    group.add_argument("--verbatim", action="store_true", help="add no leading space to answers")
-    group.add_argument("--format", help="csv, tsv, json, parquet, xlsx or txt (default: by name)")
-    group.add_argument("--encoding", help="default: UTF-8 or UTF-16, else Windows-1252")
-    group.add_argument(
-        "--quotes", action=argparse.BooleanOptionalAction, help="whether quotes wrap cells"
-    )
-    group.add_argument("--sheet", help="the sheet of an xlsx file")
-    group.add_argument("--header-row", type=shared.count, metavar="N", help="the header's line")
+    reading.add(parser, (*roles.RUN, *roles.CITE))
     add = parser.add_argument_group("screening translations").add_argument
     add("--prefix", metavar="TEXT", help="an instruction to put before each source")
     add("--embedder", metavar="MODEL", help="such as sentence-transformers/LaBSE")
     add("--threshold", type=float, metavar="X", help="flag the rows from this score up")
-    add("--label-column", metavar="NAME", help="1 for a hallucination, else 0: chooses a threshold")
     shared.add_model(parser, "gpt2, or for cite a small chat model")
     parser.set_defaults(run=run, model=None)
 
@@ -65,16 +54,14 @@ def run(options: argparse.Namespace) -> None:
     if options.device is None and local_rank is not None and torch.cuda.is_available():
         options.device = f"cuda:{local_rank % torch.cuda.device_count()}"
     options.model = options.model or (shared.CHAT_MODEL if options.method == "cite" else "gpt2")
-    columns = {role: getattr(options, f"{role}_column") for role in (*_ROLES, "label")}
-    passed = "method matrices verbatim target_language max_new_tokens format encoding quotes sheet"
-    passed += " header_row csv shard_rows batch_tokens source_language chat_options sources"
-    passed += " prefix embedder threshold paper"
+    passed = "method matrices target_language max_new_tokens csv shard_rows batch_tokens"
+    passed += " source_language chat_options sources prefix embedder threshold paper"
     summary = runner.run(
         lambda: shared.load(options),
         (options.file, options.targets) if options.targets else options.file,
         options.out,
-        columns={role: name for role, name in columns.items() if name is not None},
         prepend_bos=options.bos,
+        **reading.take(options),
         **{name: getattr(options, name) for name in passed.split()},
     )
     if summary.failed is None:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from ..errors import AltiError
 from ..methods.tokens import attention
 from ..results import PlusResult
 from ..results.plus import align
-from ..tables import Layout, lines
+from ..tables import lines, roles
 from ..text.positions import Row
 from . import datasets, samples, statistics
 from .scoreboard import Table, chosen, score_row
@@ -45,6 +45,7 @@ def alignment(
     source_language: str | None = None,
     target_language: str | None = None,
     progress: bool = True,
+    **reading: Unpack[roles.Reading],
 ) -> Table:
     r"""Give the alignment error rate (lower is better) of each decoder layer.
 
@@ -59,7 +60,8 @@ def alignment(
         template: the model's input, with {} for the source. By default German to English.
         source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
-        progress: show a bar for work that takes a while.
+        progress: say which column was taken for what, and show a bar.
+        reading: `columns`, `format` and the other options of `al.run` for reading a file.
 
     Returns:
         A `Table`.
@@ -74,7 +76,7 @@ def alignment(
     0.0
     """
     methods = chosen(methods, (*_PUBLISHED, "alti-plus", BEST), _PUBLISHED, BEST)
-    subset, gold, is_public = _read(data, rows, limit)
+    subset, gold, is_public = _read(data, rows, limit, progress, reading)
     request = samples.begin(model)
     if request.host.kind != "encoder-decoder":
         raise AltiError("Alignments need cross-attention. Use a model like google/flan-t5-small.")
@@ -143,14 +145,18 @@ def _error_rate(tallies: Array) -> float:
 
 
 def _read(
-    data: datasets.Data, rows: datasets.Rows, limit: int | None
+    data: datasets.Data,
+    rows: datasets.Rows,
+    limit: int | None,
+    progress: bool,
+    reading: roles.Reading,
 ) -> tuple[str, list[Gold], bool]:
     sides = ((".talp",), (".src", ".de"), (".tgt", ".en"))
     given = None if data is None else Path(data).expanduser()
     if given and given.is_file() and given.suffix != ".talp":
-        layout = Layout({name: name for name in ("source", "target", "links")}, ("target", "links"))
-        records = datasets.read(given, layout, rows, limit)
-        cells = ([datasets.text(r, name) for name in layout.columns] for r in records)
+        layout = roles.layout(roles.ALIGNMENT, **reading)
+        records = datasets.read(given, layout, rows, limit, progress).records
+        cells = ([datasets.text(r, role.name) for role in roles.ALIGNMENT] for r in records)
         return given.stem, [_gold(r.where, *c) for r, c in zip(records, cells, strict=True)], False
 
     folder = given.parent if given and given.is_file() else given

@@ -2,13 +2,14 @@
 
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from ..api.circuit import METHODS, circuit
 from ..api.evaluate_circuit import evaluate_circuit
 from ..errors import AltiError
 from ..host.adapters import adapt, loaded
 from ..results.circuit_test import MIB_FRACTIONS
+from ..tables import roles
 from . import circuit_tasks, datasets, statistics
 from .scoreboard import Table, chosen, score_row
 
@@ -23,7 +24,9 @@ def circuits(
     *,
     methods: Any = None,
     limit: int | None = None,
+    skip_unequal: bool = False,
     progress: bool = True,
+    **reading: Unpack[roles.Reading],
 ) -> Table:
     """Score edges on a task's even rows, and test the circuits of each size on its odd rows.
 
@@ -33,7 +36,9 @@ def circuits(
             IOI and greater-than. By default a generated task of agreement.
         methods: those of `al.circuit` that score all edges, or secants-without-counterfactual.
         limit: so many rows to score on, and as many to test on. By default 32.
-        progress: show a bar for work that takes a while.
+        skip_unequal: leave out and count the pairs whose prompts differ in length.
+        progress: say which column was taken for what, and show a bar.
+        reading: `columns`, `format` and the other options of `al.run` for reading a file.
 
     Returns:
         A `Table`, whose `log_area` and `cmd` are distances from a faithfulness of 1.
@@ -46,19 +51,21 @@ def circuits(
     """
     known = [*(name for name in METHODS if name != "activation-patching"), _ALONE]
     methods, limit = chosen(methods, known, _DEFAULT, "secants"), _ROWS if limit is None else limit
-    tasks = {}
-    for path in (
-        [] if data is None else datasets.locate(data, ["circuits"], ["csv", "tsv", "jsonl"])
-    ):
-        tasks[path.stem] = circuit_tasks.read(path, limit=2 * limit)
+    paths = [] if data is None else datasets.locate(data, ["circuits"], ["csv", "tsv", "jsonl"])
+    files = {path.stem: circuit_tasks.read(path, 2 * limit, progress, reading) for path in paths}
     model, table = loaded(model), []
     host = adapt(model)
     if data is None:
-        tasks["agreement"] = circuit_tasks.agreement(host.vocabulary, 2 * limit)
-    for task, records in tasks.items():
-        if len(records) < 2:
+        files["agreement"] = circuit_tasks.agreement(host.vocabulary, 2 * limit)
+    tasks = {
+        task: circuit_tasks.pairs(host.vocabulary, file, skip_unequal)
+        for task, file in files.items()
+    }
+    for task, pairs in tasks.items():
+        if len(pairs.clean) < 2:
             raise AltiError(f"{task} needs two rows at least: one to score on, and one to test on.")
-        even, odd = (circuit_tasks.pairs(host.vocabulary, records[k::2]) for k in (0, 1))
+        even, odd = pairs.every_other(0), pairs.every_other(1)
+        skipped = {"the prompts differ in length": pairs.unequal} if pairs.unequal else {}
         for name in methods:
             method, twins = ("secants", None) if name == _ALONE else (name, even.corrupted)
             start = time.perf_counter()
@@ -74,7 +81,7 @@ def circuits(
             estimates = {measure: statistics.Estimate(value) for measure, value in found.items()}
             table.append(
                 score_row(
-                    name, task, estimates, len(odd.clean), {}, curve=test.faithfulness.tolist()
+                    name, task, estimates, len(odd.clean), skipped, curve=test.faithfulness.tolist()
                 )
             )
     notes = [

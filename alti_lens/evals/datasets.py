@@ -6,12 +6,14 @@ import json
 import os
 import urllib.request
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import files, tables
 from ..errors import AltiError, check_count
+from ..tables import cells
 
 T = TypeVar("T")
 Data = files.PathLike | None
@@ -20,6 +22,14 @@ Rows = str | slice | None
 ORIGINS: dict[str, Any] = json.loads(Path(__file__).with_name("origins.json").read_text())
 _SERVER = "https://raw.githubusercontent.com"
 _LARGEST = 2**25
+
+
+@dataclass(frozen=True)
+class TaskFile:
+    """A file's checked rows, and the layout that knows which of its columns they came from."""
+
+    layout: tables.Layout
+    records: list[tables.Record]
 
 
 def cache() -> Path:
@@ -91,17 +101,25 @@ def choose(items: Iterable[T], rows: Rows, limit: int | None) -> list[T]:
         raise AltiError(f"rows={rows!r} is unknown. Use even, odd, or a slice like ::3.") from None
 
 
-def read(path: Path, layout: tables.Layout, rows: Rows, limit: int | None) -> list[tables.Record]:
-    if not (records := choose(tables.read(path, layout), rows, limit)):
+def read(
+    path: Path, layout: tables.Layout, rows: Rows, limit: int | None, progress: bool
+) -> TaskFile:
+    """Read the chosen rows of a file, and with `progress` say which column was taken for what."""
+    records = choose(tables.read(path, layout), rows, limit)
+    if not records:
         raise AltiError(f"{path.name} has no rows to evaluate. Check the file and --rows.")
-    return records
+    layout.require_columns(path.name)
+    if progress:
+        layout.announce(path.name)
+    played = list(layout.columns.values())
+    return TaskFile(layout, [cells.checked(record, played) for record in records])
 
 
-def text(record: tables.Record, column: str) -> str:
-    value = record.values.get(column)
-    if value is not None and type(value) not in (str, int):
-        raise AltiError(f"{record.where}: the {column} is not text. Store the column as text.")
-    return "" if value is None else str(value)
+def text(record: tables.Record, role: str) -> str:
+    """Return the text that a row has in a role, or "" if it has none."""
+    if record.forms.get(role) == "chat":
+        raise AltiError(f"{record.where}: the {role} is a chat. This evaluation needs plain text.")
+    return record.values.get(role) or ""
 
 
 def is_public(*paths: Path) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Unpack
 
 import numpy
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import AltiError
 from ..methods.tokens import attribution as attribute
 from ..request.questions import Question
-from ..tables import Layout, Record
+from ..tables import Record, roles
 from . import datasets, ranking, samples, statistics
 from .scoreboard import Table, chosen, score_row
 
@@ -37,6 +37,7 @@ def evidence(
     limit: int | None = None,
     prepend_bos: bool | None = None,
     progress: bool = True,
+    **reading: Unpack[roles.Reading],
 ) -> Table:
     r"""Give the mean reciprocal rank of the evidence among a decoder's tokens, on BLiMP and IOI.
 
@@ -49,7 +50,8 @@ def evidence(
         limit: at most this many rows of each file.
         prepend_bos: use a BOS and the default book-keeping, not the paper's. By default only for
             "best". A BOS is never ranked.
-        progress: show a bar for work that takes a while.
+        progress: say which column was taken for what, and show a bar.
+        reading: `columns`, `format` and the other options of `al.run` for reading a file.
 
     Returns:
         A `Table`.
@@ -63,9 +65,8 @@ def evidence(
     1.0
     """
     methods = chosen(methods, attribute.METHODS, _BLIMP, BEST)
-    layout = Layout(samples.COLUMNS, ("answer", "evidence"))
     paths = datasets.locate(data, ("blimp", "ioi"))
-    files = {path.stem: datasets.read(path, layout, rows, limit) for path in paths}
+    files = samples.texts(paths, roles.EVIDENCE, rows, limit, progress, reading)
     public = {path.stem for path in paths if datasets.is_public(path)}
     request = samples.begin(model)
     if request.host.kind != "decoder":

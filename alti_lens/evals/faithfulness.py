@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 from ..errors import AltiError
 from ..host.interventions import outputs
 from ..methods.tokens import attribution as attribute
-from ..request.questions import Question
+from ..request.questions import Goal, Question
 from ..request.request import Request
+from ..tables import roles
 from ..text.positions import Row
 from . import datasets, ranking, samples, statistics
 from .scoreboard import Table, chosen, score_row
@@ -36,6 +37,7 @@ def faithfulness(
     rows: datasets.Rows = None,
     limit: int | None = None,
     progress: bool = True,
+    **reading: Unpack[roles.Reading],
 ) -> Table:
     r"""Measure comprehensiveness (higher is better), sufficiency (lower) and their curves.
 
@@ -46,7 +48,8 @@ def faithfulness(
         methods: those of `al.attribute`, or "best". By default the paper's.
         rows: "even", "odd" or a slice of each file's rows.
         limit: at most this many rows of each file.
-        progress: show a bar for work that takes a while.
+        progress: say which column was taken for what, and show a bar.
+        reading: `columns`, `format` and the other options of `al.run` for reading a file.
 
     Returns:
         A `Table`.
@@ -60,7 +63,7 @@ def faithfulness(
     ('comprehensiveness', 'sufficiency')
     """
     chosen(methods, attribute.METHODS, (), "")  # A wrong name should not wait for the model.
-    request, subsets = prepare(model, data, rows, limit)
+    request, subsets = prepare(model, data, rows, limit, progress, reading)
     is_decoder = request.host.kind == "decoder"
     default = ["alti-logit", "logit", "erasure", "gradient-norm"] if is_decoder else _PUBLISHED
     best = attribute.best(request.host)
@@ -105,7 +108,12 @@ def faithfulness(
 
 
 def prepare(
-    model: Any, data: datasets.Data, rows: datasets.Rows, limit: int | None
+    model: Any,
+    data: datasets.Data,
+    rows: datasets.Rows,
+    limit: int | None,
+    progress: bool,
+    reading: roles.Reading,
 ) -> tuple[Request, list[samples.Subset]]:
     if data is not None:
         datasets.locate(data, ("sst2", "blimp"))
@@ -116,7 +124,8 @@ def prepare(
     request = replace(
         request, paper=request.paper and not is_decoder
     )  # The paper tests classifiers.
-    files = samples.texts(data, ["blimp" if is_decoder else "sst2"], rows, limit)
+    paths = datasets.locate(data, ["blimp" if is_decoder else "sst2"])
+    files = samples.texts(paths, roles.PROMPTS, rows, limit, progress, reading)
     # With a BOS, a decoder still has an input when every word is gone.
     subsets = [samples.subset(request, *item, is_decoder or None) for item in files.items()]
     samples.require_rows(subsets)
@@ -150,9 +159,9 @@ def curves(
         for k, logits in zip(group, batch, strict=True):
             _, answer, incorrect = new[k]
             if incorrect is None or has_classes:
-                known[new[k]] = float(logits.softmax(0)[answer])
+                known[new[k]] = float(logits.softmax(0)[list(Goal(0, answer).terms)].sum())
             else:
-                known[new[k]] = float((logits[answer] - logits[incorrect]).sigmoid())
+                known[new[k]] = float(Goal(0, answer, incorrect)(logits).sigmoid())
     return numpy.array([known[trial] for trial in trials]).reshape(len(asked), 2, len(PERCENTS))
 
 

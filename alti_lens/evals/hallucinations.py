@@ -1,7 +1,7 @@
 """Does a low share from the source find hallucinated translations? (Dale et al. 2023)"""
 
 from collections import Counter
-from typing import Any
+from typing import Any, Unpack
 
 import numpy
 import torch
@@ -11,7 +11,7 @@ from ..equations.plus import metrics
 from ..errors import AltiError, warn
 from ..host.loading.embedder import Embedder
 from ..results import PlusResult
-from ..tables import Layout, Record
+from ..tables import Record, roles
 from . import datasets, samples, statistics
 from .scoreboard import Table, chosen, score_row
 from .translations import Translation, Translator
@@ -21,9 +21,7 @@ BEST = "combined"
 _METRICS = tuple(metrics(torch.ones(2, 2, dtype=torch.float32, device="cpu")))
 _DEFAULT = (*_METRICS, "log-probability", "embedding")
 _ALIASES = {"alti-plus": "avg_sc", "alti": "avg_sc", "logprob": "log-probability"}
-_KINDS = ("repetitions", "strong-unsupport", "full-unsupport")
-_COLUMNS = {"src": "source", "source": "source", "mt": "target", "target": "target"}
-_COLUMNS |= {name: name for name in ("label", *_KINDS)}
+_KINDS = roles.HALLUCINATION_KINDS
 _PUBLISHED = {
     "avg_sc": (0.849, 0.987),
     "log-probability": (0.830, 0.935),
@@ -43,6 +41,7 @@ def hallucinations(
     target_language: str | None = None,
     embedder: str = EMBEDDER,
     progress: bool = True,
+    **reading: Unpack[roles.Reading],
 ) -> Table:
     r"""Give the ROC AUC of each score, for any hallucination and for fully detached ones.
 
@@ -58,7 +57,8 @@ def hallucinations(
         source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
         embedder: a cross-lingual sentence-transformers model.
-        progress: show a bar for work that takes a while.
+        progress: say which column was taken for what, and show a bar.
+        reading: `columns`, `format` and the other options of `al.run` for reading a file.
 
     Returns:
         A `Table`.
@@ -75,9 +75,11 @@ def hallucinations(
     asked = methods is not None
     methods = chosen(methods, (*_DEFAULT, *_ALIASES, "coverage", "suspicion", BEST), _DEFAULT, BEST)
     methods = {name: m if callable(m) else _ALIASES.get(m, m) for name, m in methods.items()}
-    layout = Layout(_COLUMNS, ("target",))
     paths = datasets.locate(data, ["hallucinations"])
-    files = {path.stem: datasets.read(path, layout, rows, limit) for path in paths}
+    files = {}
+    for path in paths:
+        layout = roles.layout(roles.HALLUCINATIONS, **reading)
+        files[path.stem] = datasets.read(path, layout, rows, limit, progress).records
     public = {path.stem for path in paths if datasets.is_public(path)}
     labels = {name: numpy.array(list(map(_labels, records))) for name, records in files.items()}
     translator = Translator(samples.begin(model), template, source_language, target_language)

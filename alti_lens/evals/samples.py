@@ -16,19 +16,11 @@ from ..host.adapters import adapt, loaded
 from ..request import readings
 from ..request.questions import Goal, Question
 from ..request.request import Request
-from ..tables import Layout, Record
+from ..tables import Layout, Record, Role, cells, roles
 from ..text import inputs
 from ..text.positions import Row
 from ..text.tokens import Tokens
 from . import datasets
-
-COLUMNS = {
-    **dict.fromkeys(("one_prefix_prefix", "text", "sentence"), "text"),
-    **dict.fromkeys(("one_prefix_word_good", "answer"), "answer"),
-    **dict.fromkeys(("one_prefix_word_bad", "incorrect"), "incorrect"),
-    **dict.fromkeys(("target", "evidence"), "evidence"),
-    "target_phrase": "phrase",
-}
 
 
 class Skip(Exception):
@@ -60,28 +52,42 @@ def chunks(items: Sequence[Any], size: int = 256) -> list[Any]:
 
 
 def texts(
-    data: datasets.Data, sets: Sequence[str], rows: datasets.Rows, limit: int | None
-) -> dict[str, list[Record]]:
-    """Read rows with a text, and perhaps an answer."""
-    return {p.stem: datasets.read(p, _layout(p), rows, limit) for p in datasets.locate(data, sets)}
+    paths: Sequence[Path],
+    task: Sequence[Role],
+    rows: datasets.Rows,
+    limit: int | None,
+    progress: bool,
+    reading: roles.Reading,
+) -> dict[str, datasets.TaskFile]:
+    """Read files whose rows have a text, and return them by name."""
+    return {
+        path.stem: datasets.read(path, _layout(path, task, reading), rows, limit, progress)
+        for path in paths
+    }
 
 
-def _layout(path: Path) -> Layout:
+def _layout(path: Path, task: Sequence[Role], reading: roles.Reading) -> Layout:
     """Describe a file's columns. SST-2 has no header: each line is a sentence and a number."""
-    if path.suffix.lower() == ".tsv":
-        first = next((line for line in tables.lines.raw(path) if line.strip()), "")
+    layout = roles.layout(task, **reading)
+    if path.suffix.lower() == ".tsv" and not layout.required and layout.header_row is None:
+        lines = tables.lines.raw(path, layout.encoding)
+        first = next((line for line in lines if line.strip()), "")
         if re.fullmatch(r"[^\t]+\t\d+\s*", first):
-            return Layout(COLUMNS, quotes=False, headless=("text", "label"))
-    return Layout(COLUMNS)
+            return replace(layout, quotes=bool(layout.quotes), headless=("text", "label"))
+    return layout
 
 
 def subset(
-    request: Request, name: str, records: list[Record], bos: bool | None, check: Any = None
+    request: Request, name: str, file: datasets.TaskFile, bos: bool | None, check: Any = None
 ) -> Subset:
     asked, kept, skipped = [], [], Counter[str]()
-    for record in records:
+    has_tokens = request.host.task.has_vocabulary
+    if has_tokens:
+        file.layout.refuse_doubts(cells.ANSWERS, file.records)
+    reader = cells.Reader.of(request.vocabulary, file.layout, file.records, has_tokens)
+    for record in file.records:
         try:
-            question = _question(request, record, bos)
+            question = _question(request, reader, record, bos)
             if check:
                 check(question, record)
         except Skip as reason:
@@ -114,10 +120,16 @@ def covering(tokens: Tokens, phrase: str) -> list[bool]:
     ]
 
 
-def _question(request: Request, record: Record, bos: bool | None) -> Question:
-    host, text = request.host, datasets.text(record, "text").strip()
-    if not text:
+def _question(request: Request, reader: cells.Reader, record: Record, bos: bool | None) -> Question:
+    host, text = request.host, datasets.text(record, "text")
+    if not text.strip():
         raise Skip("the text is empty")
+    try:
+        answers = reader.answers(record, text) if host.task.has_vocabulary else (None, None)
+    except AltiError as error:
+        reason = str(error).partition(". ")[0]
+        raise Skip(reason[0].lower() + reason[1:]) from error
+    text = reader.prompt(text if reader.verbatim else text.lstrip(), answers)
     vocabulary = request.vocabulary
     is_decoder = host.kind == "decoder"
     ids = vocabulary.prompt(text, bos) if is_decoder else vocabulary.sentence(text, None).ids
@@ -129,15 +141,26 @@ def _question(request: Request, record: Record, bos: bool | None) -> Question:
         return question
     if host.kind == "encoder" and ids.count(vocabulary.special_id("mask") or -1) != 1:
         raise Skip("a masked model needs exactly one mask in the text")
-    words = [datasets.text(record, role).strip() for role in ("answer", "incorrect")]
-    if not words[0]:
-        if "answer" in record.values:
-            raise Skip("the answer is empty")
-        return question
     context = ids[: question.goal.pos + is_decoder]
-    answer, incorrect = (
-        vocabulary.after(context, f" {word}")[0] if word else None for word in words
-    )
+    answer, incorrect = (_first_token(request, context, one, record.where) for one in answers)
+    if answer is None:
+        return question
     if answer == incorrect:
         raise Skip("both words start with the same token")
     return replace(question, goals=[Goal(question.goal.pos, answer, incorrect)])
+
+
+def _first_token(request: Request, context: list[int], answer: cells.Answer, where: str) -> Any:
+    """Return the id that starts an answer, as the papers do. A set gives a set of ids."""
+    if isinstance(answer, set):
+        ids = frozenset(_first_token(request, context, item, where) for item in answer)
+        return ids if len(ids) > 1 else next(iter(ids))
+    if isinstance(answer, str):
+        word = answer if request.host.kind == "decoder" else f" {answer}"
+        first = request.vocabulary.after(context, word)[:1]
+        if not first:
+            raise Skip("an answer has no tokens")
+        return first[0]
+    if answer is not None:
+        inputs.check(request.vocabulary, [answer], f"{where}: the answer")
+    return answer

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Unpack
 
 import numpy
 import torch
 from torch import nn
 
 from ..methods.tokens import attribution as attribute
+from ..tables import roles
 from . import datasets, samples, statistics
 from .evidence import BEST
 from .faithfulness import prepare
@@ -26,6 +27,7 @@ def sanity(
     rows: datasets.Rows = None,
     limit: int | None = 20,
     progress: bool = True,
+    **reading: Unpack[roles.Reading],
 ) -> Table:
     r"""Measure how far attributions move when the blocks' weights are shuffled, from the top down.
 
@@ -37,7 +39,8 @@ def sanity(
         methods: those of `al.attribute`.
         rows: "even", "odd" or a slice of each file's rows.
         limit: at most this many rows of each file.
-        progress: show a bar for work that takes a while.
+        progress: say which column was taken for what, and show a bar.
+        reading: `columns`, `format` and the other options of `al.run` for reading a file.
 
     Returns:
         A `Table`.
@@ -52,7 +55,7 @@ def sanity(
     ['top layer', 'top half', 'all']
     """
     methods = chosen(methods, attribute.METHODS, ("alti", "alti-logit"), BEST)
-    request, subsets = prepare(model, data, rows, limit)
+    request, subsets = prepare(model, data, rows, limit, progress, reading)
     asked = [question for subset in subsets for question in subset.questions]
     ranked = [
         ~numpy.array(request.vocabulary.tokens(question.row.ids).special) for question in asked

@@ -13,7 +13,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Unpack
 
 import numpy
 import torch
@@ -26,6 +26,7 @@ from ..methods.tokens import attribution as attribute
 from ..request import readings
 from ..request.questions import Goal, Question
 from ..request.request import Request, in_order
+from ..tables import roles
 from ..text.positions import Row
 from . import citation_cases, datasets, samples, statistics
 from .scoreboard import Scores, Table, chosen, score_row
@@ -45,6 +46,7 @@ def shares(
     rows: datasets.Rows = None,
     limit: int | None = None,
     progress: bool = True,
+    **reading: Unpack[roles.Reading],
 ) -> Table:
     """Compare each quarter's share of a text with the effect of really replacing that quarter.
 
@@ -56,7 +58,8 @@ def shares(
         lengths: the windows' lengths in tokens.
         rows: "even", "odd" or a slice of the file's rows; for SQuAD's format, of its articles.
         limit: how many windows of each length. By default 30.
-        progress: show a bar for work that takes a while.
+        progress: say which column was taken for what, and show a bar.
+        reading: `columns`, `format` and the other options of `al.run` for reading a file.
 
     Returns:
         A `Table` with each method's mean `distance` from the truth, and its four mean shares.
@@ -73,7 +76,7 @@ def shares(
     methods = chosen(methods, (*attribute.METHODS, _PAPERS_ALTI), _DEFAULT, "alti")
     limit = _WINDOWS if limit is None else limit
     check_count("limit", limit)
-    texts = _read(data, rows)
+    texts = _read(data, rows, progress, reading)
     request = Request(adapt(loaded(model)), progress=progress)
     if request.host.kind != "decoder":
         raise AltiError("The test of shares is for decoder-only models, such as gpt2.")
@@ -85,12 +88,17 @@ def shares(
     return Table("Shares", request.host.name, ("distance", *_QUARTERS), table, [], notes)
 
 
-def _read(data: datasets.Data, rows: datasets.Rows) -> list[str]:
-    if str(data).lower().endswith(".json"):
+def _read(
+    data: datasets.Data, rows: datasets.Rows, progress: bool, reading: roles.Reading
+) -> list[str]:
+    # A JSON file is in SQuAD's format, unless an option describes it as a table.
+    if str(data).lower().endswith(".json") and not any(reading.values()):
         (path,) = datasets.locate(data, [])
         return datasets.choose(citation_cases.articles(path), rows, None)
-    files = samples.texts(data, ["sst2"], rows, None)
-    return [datasets.text(record, "text") for records in files.values() for record in records]
+    files = samples.texts(
+        datasets.locate(data, ["sst2"]), roles.TEXTS, rows, None, progress, reading
+    )
+    return [datasets.text(record, "text") for file in files.values() for record in file.records]
 
 
 def _check_length(request: Request, length: int, available: int) -> None:

@@ -28,6 +28,8 @@ _IN_WORDS = {
     "fingerprint": "other input",
     "weights": "other weights",
     "signature": "another metric",
+    "images": "other images as its input",
+    "reading": "cells that an older release read in another way",
 }
 
 
@@ -136,6 +138,8 @@ class Folder:
                 self.require_same(before.get(key, {}), value)
             elif key == "revision" and None in (before.get(key), value):
                 continue  # It is known only for a model from al.load.
+            elif key == "images" and key not in before:
+                continue  # Earlier releases did not record them.
             elif key not in _FREE and before.get(key) != value:
                 what = f"{key} {before.get(key)!r}, not {value!r}"
                 what = _IN_WORDS.get(key, what)

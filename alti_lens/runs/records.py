@@ -1,14 +1,12 @@
-"""Any input as checked records, with our names for its columns."""
+"""Any input as records, with our names for its columns."""
 
-import ast
 import json
 import math
 import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -17,14 +15,8 @@ from typing import Any
 from .. import tables
 from ..errors import AltiError, warn
 from ..tables import Layout, Record, lines
-from ..tables.layout import ROW_LIMIT, is_blank
 from ..text import inputs
 
-ROLES = ("text", "answer", "incorrect", "target")
-PAIR_ROLES = (*ROLES, "pair")
-CITING_ROLES = ("text", "context", "system", "answer")
-_DEEPEST = 32
-_PYTHON_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _OTHER_NAMES_FOR_TEXT = {
     "prompt",
     "question",
@@ -36,27 +28,9 @@ _OTHER_NAMES_FOR_TEXT = {
 }
 _ODDITIES: dict[str, Any] = {
     "a non-breaking space": re.compile("\xa0").search,
-    "a space at its end": re.compile(r"[ \t]\Z").search,
+    "a tab at its end": re.compile(r"\t\Z").search,
     "an accent apart from its letter": lambda text: not unicodedata.is_normalized("NFC", text),
 }
-
-
-def layout(columns: Mapping[str, str], roles: Sequence[str] = ROLES, **reading: Any) -> Layout:
-    """Describe the input's columns.
-
-    `columns` names the user's column for some of our roles. The text has several names.
-    """
-    texts = (
-        ("question", "messages", "text") if "context" in roles else ("text", "source", "messages")
-    )
-    columns = {"text" if role in texts else role: name for role, name in columns.items()}
-    if unknown := set(columns) - set(roles):
-        usable = ", ".join((*texts, *roles[1:]))
-        raise AltiError(f"This method has no column for {unknown.pop()!r}. Its roles are {usable}.")
-    known = dict.fromkeys([columns["text"]] if "text" in columns else texts, "text")
-    known |= {role: role for role in roles[1:] if role not in (*columns, *columns.values())}
-    known |= {name: role for role, name in columns.items()}
-    return Layout(known, tuple(columns), **reading)
 
 
 def read(data: Any, layout: Layout) -> Iterator[Record]:
@@ -97,7 +71,9 @@ def _check_source(record: Record, layout: Layout) -> None:
             and len(value.split()) > words == 1
             and "target" not in record.values
         )
-        if name not in ROLES and (name.casefold() in _OTHER_NAMES_FOR_TEXT or is_longer):
+        if name not in layout.columns.values() and (
+            name.casefold() in _OTHER_NAMES_FOR_TEXT or is_longer
+        ):
             raise AltiError(
                 f"{record.where}: the text may be in the column 'source' or in {name!r}. Choose "
                 f"with --text-column {name} or --source-column source (in Python, columns=)."
@@ -155,6 +131,7 @@ def _objects(data: Any, layout: Layout) -> Iterator[Record]:
         data = data.iter_rows(named=True)
     for k, item in enumerate(data):
         if isinstance(item, str) or item is None:
+            layout.found.taken.setdefault("text", "each string")
             yield Record(f"row {k}", {"text": item})
             continue
         if inputs.is_chat(item):
@@ -169,71 +146,3 @@ def _present(value: Any) -> Any:
     """Turn pandas's ways to say that a value is missing into None."""
     missing = type(value).__name__ in ("NAType", "NaTType")
     return None if missing or (isinstance(value, float) and math.isnan(value)) else value
-
-
-def checked(record: Record, roles: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Give the row with text in each role, and the form of each role's cell where that was not
-    text.
-    """
-    values, forms = dict(record.values), {}
-    for name, value in values.items():
-        if isinstance(value, list | dict) and _depth(value) > _DEEPEST:
-            raise AltiError(
-                f"{record.where}: {name} is nested more than {_DEEPEST} deep. Flatten it."
-            )
-    for role in values.keys() & roles:
-        value = inputs.plain(values[role])
-        if role == "label":
-            value = None if is_blank(value) else str(int(record.flag(role)))
-        elif role == "text" and value and inputs.is_chat(value):
-            messages = [{k: v for k, v in message.items() if v is not None} for message in value]
-            value, forms[role] = json.dumps(messages, ensure_ascii=False, default=str), "chat"
-        elif role == "context" and _passages(value) is not None:
-            value, forms[role] = json.dumps(_passages(value), ensure_ascii=False), "passages"
-        elif (
-            role in ("answer", "incorrect") and isinstance(value, set | frozenset | list) and value
-        ):
-            value, forms[role] = (
-                json.dumps(sorted(map(inputs.plain, value), key=str), default=str),
-                "set",
-            )
-        elif type(value) is int:
-            value, forms[role] = str(value), "integer"
-        elif not value and isinstance(value, str | None):
-            forms[role] = "blank"
-        if value is not None and not isinstance(value, str):
-            raise AltiError(
-                f"{record.where}: the {role} is the {type(value).__name__} {str(value)[:40]}, and "
-                "what was typed is lost. Store the column as text."
-            )
-        if len(value or "") > ROW_LIMIT:
-            raise AltiError(
-                f"{record.where}: the {role} has more than {ROW_LIMIT:,} characters, the limit "
-                "for a row. Split or remove it."
-            )
-        if value and not value.isascii() and value != value.encode(errors="replace").decode():
-            raise AltiError(f"{record.where}: the {role} is not valid Unicode. Mend or remove it.")
-        values[role] = value or None
-    return values, forms
-
-
-def _passages(cell: Any) -> list[str] | None:
-    """Read a list of texts, which a CSV holds as JSON or as pandas prints a list or an array."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        try:
-            cell = json.loads(cell)
-        except (ValueError, RecursionError):
-            # An array has no commas, so Python would join its strings into one.
-            if re.fullmatch(rf"\s*\[\s*(?:(?:{_PYTHON_STRING})\s*,?\s*)*+\]\s*", cell):
-                with suppress(ValueError, SyntaxError):
-                    cell = [*map(ast.literal_eval, re.findall(_PYTHON_STRING, cell))]
-    is_list = isinstance(cell, list | tuple) and all(isinstance(item, str) for item in cell)
-    return list(cell) if is_list else None
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [v for v in level if isinstance(v, list | dict)]:
-        depth += 1
-        level = [item for v in level for item in (v.values() if isinstance(v, dict) else v)]
-    return depth

@@ -1,9 +1,10 @@
 """`al.run`: a data set to a folder of Parquet shards."""
 
+import hashlib
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,17 @@ from ..errors import AltiError, check_choice, check_count
 from ..files import PathLike
 from ..host.adapters import adapt, loaded
 from ..host.structure import weights
-from . import records, report, screening, source
-from .explainer import METHODS, Explainer, Settings, check_forms, method_for, roles_for
+from ..tables import cells, roles
+from ..text import chats
+from . import choices, report, screening, source
+from .explainer import METHODS, Explainer
 from .folder import Folder
+from .jobs import Settings
 from .workers import Worker
 
 _SHARD_ROWS, _PROBED_ROWS = 512, 3
 _OLDEST_RESUMED = 3  # Earlier formats have other columns.
+_READING = 2  # Counts the changes in what a cell means.
 _CHAINING = ("alti", "alti-logit", "alti-plus", "alti-logit-support", "l2-norm")
 
 
@@ -44,13 +49,14 @@ def run(
     direction: Any = None,
     metric: Any = None,
     at: str | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
     sources: str | None = None,
     prefix: str | None = None,
     embedder: str | None = None,
     threshold: float | None = None,
     matrices: bool = False,
     verbatim: bool = False,
+    ids: bool | None = None,
     prepend_bos: bool | None = None,
     paper: bool = False,
     invariant: bool | None = None,
@@ -64,6 +70,7 @@ def run(
     quotes: bool | None = None,
     sheet: str | None = None,
     header_row: int | None = None,
+    key: str | None = None,
     csv: PathLike | None = None,
     shard_rows: int | None = None,
     batch_tokens: int | None = None,
@@ -84,7 +91,8 @@ def run(
         columns: your names for text (or source), pair, answer, incorrect and target; or for "cite",
             question, context, system and answer. With "label", that column's 1 for a
             hallucination and 0 otherwise choose the threshold. Rows may be left unlabelled.
-            "image" is the path of a picture that the text asks about.
+            "image" is the path of a picture that the text asks about. None says that no column
+            plays a role.
         sources: what "cite" cites: "sentences" by default, "paragraphs", "passages" or "messages".
             A picture is cited in "regions" by default, and otherwise whole.
         prefix: an instruction to put before each source. It is no part of the source's share.
@@ -92,7 +100,8 @@ def run(
         threshold: the column `flagged` is true from this `suspicion` up; for a decoder-only
             model, from this `hallucination` up. It may change when a run is called again.
         matrices: store the matrices too, not only the scores.
-        verbatim: add no leading space to answers and targets, and take integers as token ids.
+        verbatim: add or move no space between a text and its answer, and take integers as ids.
+        ids: whether whole numbers in answers are token ids, or digits.
         prepend_bos: for a decoder's text; by default what the model does.
         paper: give the authors' numbers, as in `alti_logit`.
         invariant: as in `alti_logit`.
@@ -106,10 +115,11 @@ def run(
         quotes: whether quotes wrap cells.
         sheet: the one to read of an xlsx file.
         header_row: the header's line, where titles above it could be rows.
+        key: the key of a JSON object that holds the rows, where several may.
         csv: also export the finished table to this file.
         shard_rows: rows in each shard, the most that an interruption loses. By default 512.
         batch_tokens: the most tokens, padding included, in one forward pass.
-        progress: show a bar for work that takes a while.
+        progress: say which column was taken for what, and show a bar.
 
     Returns:
         The folder `out`, the number of `rows`, and how many of them `failed`.
@@ -135,11 +145,8 @@ def run(
         raise AltiError("Several workers cannot share standard input. Give them a file.")
     if csv is not None:
         _check_export(Path(csv).expanduser().resolve(), folder, data)
-    roles: Sequence[str] = records.PAIR_ROLES if "pair" in (columns or {}) else records.ROLES
-    roles = records.CITING_ROLES if method == "cite" else roles
-    roles = (*roles, "label") if "label" in (columns or {}) else roles
-    roles = (*roles, "image") if "image" in (columns or {}) else roles
-    screens = "label" in roles or any(x is not None for x in (prefix, embedder, threshold))
+    has_labels = bool((columns or {}).get("label"))
+    screens = has_labels or any(x is not None for x in (prefix, embedder, threshold))
     if screens and check_choice("method", method or "alti-plus", METHODS) != "alti-plus":
         raise AltiError(
             "A prefix, embedder, threshold or label is for the method alti-plus. Leave it or "
@@ -148,9 +155,12 @@ def run(
     method = "alti-plus" if screens else method
     if sources is not None and method != "cite":
         raise AltiError("The sources are for the method cite. Choose it, or leave them out.")
-    layout = records.layout(
-        columns or {},
-        roles,
+    layout = roles.layout(
+        roles.CITE if method == "cite" else roles.RUN,
+        columns=columns,
+        verbatim=verbatim,
+        ids=ids,
+        key=key,
         format=format,
         encoding=encoding,
         quotes=quotes,
@@ -158,7 +168,7 @@ def run(
         header_row=header_row,
     )
 
-    with closing(source.Source(data, layout, roles, shard_rows)) as rows, folder.claim(worker):
+    with closing(source.Source(data, layout, shard_rows)) as rows, folder.claim(worker):
         described = {
             "input": {"fingerprint": rows.fingerprint, "rows": rows.rows},
             "shard_rows": shard_rows,
@@ -173,13 +183,18 @@ def run(
             raise layout.missing("context", list(rows.types), "The input")
         screening.check(threshold, rows)
         host = adapt(loaded(model), tokenizer)
-        rows.roles = roles_for(host, rows)
-        method = method_for(host, method, rows, any(x is not None for x in (direction, metric, at)))
+        choices.settle_inputs(host, rows)
+        is_default = method is None
+        has_objective = any(x is not None for x in (direction, metric, at))
+        method = choices.method_for(host, method, rows, has_objective)
         is_function = direction is not None or not isinstance(metric, str | None)
+        if not is_function:
+            choices.refuse_doubts(host, rows, method, is_default)
         settings = Settings(
             method=method,
             prepend_bos=prepend_bos,
             verbatim=verbatim,
+            ids=ids,
             matrices=matrices,
             paper=paper,
             invariant=invariant,
@@ -197,10 +212,20 @@ def run(
             raise AltiError(f"There are {len(metric)} metrics for {rows.rows} rows. Give one each.")
         aim = direction, metric, at, rows.rows
         beside = Path(data).expanduser().parent if isinstance(data, str | Path) else None
-        explainer = Explainer(host, settings, batch_tokens, aim, beside)
+        reader = cells.Reader(host.vocabulary, verbatim)
         if method not in ("alti", "alti-plus", "cite"):
-            check_forms(host, rows, verbatim)
-        folder.begin(_identity(explainer, rows) | described)
+            reader = cells.Reader.of(
+                host.vocabulary, layout, rows.tasks(0), host.task.has_vocabulary
+            )
+        explainer = Explainer(host, settings, batch_tokens, aim, reader, beside)
+        identity: dict[str, Any] = _identity(explainer, rows) | described
+        if _is_read_anew(rows, settings, reader):
+            identity["reading"] = _READING
+        if host.tower:
+            identity["images"] = _images(rows, beside)
+        folder.begin(identity)
+        if progress and worker.rank == 0:
+            layout.announce("the input", choices.unread(method))
         mine = [k for k in range(worker.rank, len(rows), worker.count) if not folder.has(k)]
         total = sum(min(shard_rows, rows.rows - k * shard_rows) for k in mine)
         name = f"worker {worker.rank}" if worker.count > 1 else None
@@ -214,7 +239,7 @@ def run(
             folder.remove_drafts()
             flags = {}
             if "flagged" in explainer.columns:
-                flags = screening.flag(folder, len(rows), threshold, "label" in roles)
+                flags = screening.flag(folder, len(rows), threshold, has_labels)
             failed = report.summarise(folder, len(rows), method, host.name, host.vocabulary, flags)[
                 "failed"
             ]
@@ -225,7 +250,7 @@ def run(
 
 def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
     """Describe the settings, and the model by all its weights and its results on the first rows."""
-    host, first = explainer.request.host, rows.shard(0).slice(0, _PROBED_ROWS)
+    host, first = explainer.request.host, rows.tasks(0)[:_PROBED_ROWS]
     about = asdict(explainer.info)
     for name in ("derived", "invariant", "paper", "bos_token"):
         del about[name]
@@ -237,7 +262,7 @@ def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
     )
     settings = vars(explainer.settings) | {"invariant": explainer.request.invariant}
     settings = json.loads(json.dumps(settings, default=_as_json))
-    probe = explainer.probe(_cells(rows, first, 0))
+    probe = explainer.probe(first)
     settings["signature"] = explainer.signature()
     return {"model": about, "probe": probe, "settings": settings}
 
@@ -249,22 +274,39 @@ def _as_json(option: Any) -> Any:
     return dict(option) if isinstance(option, Mapping) else str(option)
 
 
-def _cells(rows: source.Source, table: pa.Table, first: int) -> list[dict[str, Any]]:
-    roles = [name for name in (*rows.roles, source.FORMS) if name in table.column_names]
-    return [row | {"row": k} for k, row in enumerate(table.select(roles).to_pylist(), first)]
+def _images(rows: source.Source, beside: Path | None) -> str:
+    """Hash the image files that the rows name, since they are input too."""
+    digest = hashlib.sha256()
+    for index in range(len(rows)):
+        for record in rows.tasks(index):
+            paths = chats.pictures_of(cells.chat(record))
+            with suppress(AltiError):  # An image that cannot be read is its row's error.
+                paths.append(cells.image(record.values.get("image"), beside))
+            for path in paths:
+                with suppress(OSError, ValueError):
+                    file = Path(str(path)).expanduser()
+                    digest.update(file.read_bytes() if file.is_file() else b"")
+    return digest.hexdigest()
+
+
+def _is_read_anew(rows: source.Source, settings: Settings, reader: cells.Reader) -> bool:
+    """Tell whether earlier releases read these rows in another way, so that no run mixes both."""
+    reads_answers = settings.method not in ("alti", "alti-plus", "cite")
+    has_new_cells = bool({("incorrect", "blank"), ("text", "chat")} & rows.forms or reader.id_roles)
+    return (rows.has_trailing_space and not settings.verbatim) or (reads_answers and has_new_cells)
 
 
 def _explained(
     explainer: Explainer, rows: source.Source, index: int, advance: Callable[[int], Any]
 ) -> pa.Table:
     given = rows.shard(index)
-    roles = [role for role in rows.roles if role in given.column_names]
+    played = [role for role in rows.roles if role in given.column_names]
     first = index * rows.shard_rows
-    results = explainer.explain(_cells(rows, given, first), advance)
+    results = explainer.explain(rows.tasks(index), advance)
     columns = {"row": pa.array(range(first, first + len(given)), pa.int64())}
-    columns |= {role: given[role] for role in roles}
+    columns |= {role: given[role] for role in played}
     columns |= {name: results[name] for name in results.column_names}
-    for name in given.drop_columns([*roles, source.FORMS]).column_names:
+    for name in given.drop_columns([*played, source.FORMS]).column_names:
         free = name
         while free.casefold() in map(str.casefold, columns):  # DuckDB ignores case.
             free = f"input_{free}"

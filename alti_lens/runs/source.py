@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..errors import AltiError
-from ..tables import Layout
+from ..tables import Layout, Record, cells
 from ..text import inputs
 from . import records
 
@@ -22,27 +22,28 @@ FORMS = "\0forms"
 class Source:
     """The rows, in shards that can be read in any order."""
 
-    def __init__(self, data: Any, layout: Layout, roles: Sequence[str], shard_rows: int) -> None:
-        self.roles, self.layout = roles, layout
+    def __init__(self, data: Any, layout: Layout, shard_rows: int) -> None:
+        self.layout = layout
+        self.roles = [role.name for role in layout.roles if role.name in layout.columns.values()]
         self.shard_rows, self.rows = shard_rows, 0
         self.types: dict[str, pa.DataType] = {}
         self.forms: set[tuple[str, str]] = set()
+        self.has_trailing_space = False
         self._long: set[str] = set()  # columns with an integer that no float holds
         self._ends, self._stack = [0], ExitStack()
         digest = hashlib.sha256()
         try:
             self._file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            stream = (records.checked(record, roles) for record in records.read(data, layout))
+            stream = (cells.checked(record, self.roles) for record in records.read(data, layout))
             while chunk := list(islice(stream, shard_rows)):
-                for values, forms in chunk:
-                    digest.update(json.dumps(values, default=str).encode())
-                    self.forms |= forms.items()
-                self._add([values | {FORMS: json.dumps(forms)} for values, forms in chunk])
+                for row in chunk:
+                    digest.update(json.dumps(row.values, default=str).encode())
+                    self.forms |= row.forms.items()
+                    self.has_trailing_space |= (row.values.get("text") or "").endswith(" ")
+                self._add([row.values | {FORMS: json.dumps(row.forms)} for row in chunk])
             if not self.rows:
                 raise AltiError("The input has no rows. Give at least one text.")
-            for role in ("text", *layout.required):
-                if role not in self.types:
-                    raise layout.missing(role, list(self.types), "The input")
+            layout.require_columns("The input")
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -72,6 +73,23 @@ class Source:
             values = table[name].to_pylist() if name in table.column_names else [None] * len(table)
             columns[name] = _as_text(values) if kind == pa.string() else pa.array(values, kind)
         return pa.table(columns)
+
+    def records(self, index: int) -> list[Record]:
+        """Return a shard's rows with all their columns."""
+        return list(self._records(self.shard(index), index))
+
+    def tasks(self, index: int) -> list[Record]:
+        """Return a shard's rows with only their roles, and their number as `row`."""
+        table = self.shard(index)
+        table = table.select([name for name in (*self.roles, FORMS) if name in table.column_names])
+        first = index * self.shard_rows
+        numbers = pa.array(range(first, first + len(table)))
+        return list(self._records(table.append_column("row", numbers), index))
+
+    def _records(self, table: pa.Table, index: int) -> Iterator[Record]:
+        for number, values in enumerate(table.to_pylist(), index * self.shard_rows):
+            forms = json.loads(values.pop(FORMS))
+            yield Record(f"row {number}", values, forms)
 
     def _add(self, chunk: list[dict[str, Any]]) -> None:
         columns = {}

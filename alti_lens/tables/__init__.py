@@ -6,11 +6,11 @@ from typing import Any
 
 from ..errors import AltiError, check_choice
 from . import delimited, lines, objects, sheets
-from .layout import Layout, Record
+from .layout import Layout, Record, Role
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "xlsx", "txt")
 _ALIASES = dict(tab="tsv", ndjson="jsonl", json="jsonl", pq="parquet", xlsm="xlsx", text="txt")
-__all__ = ["FORMATS", "Layout", "Record", "read"]
+__all__ = ["FORMATS", "Layout", "Record", "Role", "read"]
 
 
 def read(path: Path, layout: Layout) -> Iterator[Record]:

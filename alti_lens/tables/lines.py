@@ -98,6 +98,7 @@ def plain(path: Path, layout: Layout) -> Iterator[Record]:
                 "table, or --format txt to take every line as a prompt."
             )
         first = False
+        layout.found.taken[layout.main] = "each line"
         yield Record(f"{path.name}, line {number}", {layout.main: line.removesuffix("\n")})
 
 
@@ -105,6 +106,7 @@ def parallel(source: Path, target: Path, layout: Layout) -> Iterator[Record]:
     for path in (source, target):
         if not path.is_file():
             raise AltiError(f"{path} is not a file. Give two text files with a sentence a line.")
+    layout.found.taken |= {layout.main: source.name, "target": target.name}
     for number, pair in enumerate(
         zip_longest(raw(source, layout.encoding), raw(target, layout.encoding)), 1
     ):

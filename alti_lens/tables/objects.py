@@ -1,8 +1,8 @@
-"""JSON: an object on each line, or one array of them."""
+"""JSON: an object on each line, one array of them, or such an array under an object's key."""
 
 import json
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,55 @@ def read(path: Path, layout: Layout) -> Iterator[Record]:
     # An array may stand on one line, so here only the cells have a limit.
     numbered = enumerate(lines.raw(path, layout.encoding, limit=2**31), 1)
     filled = ((k, line) for k, line in numbered if line.strip() and not is_fence(line))
-    for number, line in filled:
-        where = f"{path.name}, line {number}"
-        if line.lstrip().startswith("["):
-            whole = "".join(chain([line], (rest for _, rest in filled)))
-            items = zip(*_parsed(whole, f"{path.name}, from line {number} on,"), strict=True)
-            for k, (item, spelled) in enumerate(items, 1):
-                yield _record(item, spelled, f"{path.name}, item {k}", layout)
-        else:
+    start = list(islice(filled, 2))
+    if not start:
+        return
+    number, first = start[0]
+    if len(start) > 1 and not _opens_document(first, start[1][1]):
+        for number, line in chain(start, filled):
+            where = f"{path.name}, line {number}"
             yield _record(*_parsed(line, where), where, layout)
+        return
+
+    text = "".join(line for _, line in chain(start, filled))
+    document, spelled = _parsed(text, f"{path.name}, from line {number} on,")
+    key = layout.found.key = _key_of_rows(document, layout, path.name)
+    if key is not None:
+        document, spelled = document[key], spelled[key]
+    if not isinstance(document, list):
+        yield _record(document, spelled, f"{path.name}, line {number}", layout)
+        return
+    for k, pair in enumerate(zip(document, spelled, strict=True), 1):
+        yield _record(*pair, f"{path.name}, item {k}", layout)
+
+
+def _opens_document(first: str, second: str) -> bool:
+    """Tell whether a file's first two lines belong to one value, and are not two rows."""
+    first, second = first.strip(), second.strip()
+    is_open = first.startswith("{") and not first.endswith("}")
+    continues = first.endswith((",", "[")) or not second.startswith("{")
+    return first.startswith("[") or (is_open and continues) or second.startswith((",", "]", "}"))
+
+
+def _key_of_rows(document: object, layout: Layout, name: str) -> str | None:
+    """Return the key that holds the rows, or None if the document is itself the rows or a row."""
+    members = document if isinstance(document, dict) else {}
+    arrays = {key: value for key, value in members.items() if isinstance(value, list) and value}
+    if layout.key is not None:
+        if layout.key not in arrays:
+            raise AltiError(
+                f"{name} has no rows under the key {layout.key!r}. Give --key one of {[*arrays]}."
+            )
+        return layout.key
+    tables = [key for key, rows in arrays.items() if isinstance(rows[0], dict)]
+    with_header = [key for key in tables if layout.is_header(arrays[key][0])]
+    is_chat = any("role" in arrays[key][0] for key in tables if layout.is_header([key]))
+    if is_chat or layout.is_header(key for key in members if key not in with_header):
+        return None
+    keys = with_header or tables or [*arrays]
+    if len(keys) > 1 or (keys and not tables):
+        raise AltiError(f"{name} may have its rows under the keys {keys}. Choose one with --key.")
+    return keys[0] if keys else None
 
 
 def _parsed(text: str, where: str) -> tuple[Any, Any]:
@@ -35,12 +75,13 @@ def _parsed(text: str, where: str) -> tuple[Any, Any]:
     except ValueError as error:
         raise AltiError(
             f"{where} is not JSON ({error}). Write one whole object on each line, or one array "
-            "of objects."
+            "of objects, which may stand under a key."
         ) from None
 
 
 def _record(item: Any, spelled: Any, where: str, layout: Layout) -> Record:
     if isinstance(item, str):
+        layout.found.taken.setdefault(layout.main, "each string")
         return Record(where, {layout.main: item})
     if not isinstance(item, dict):
         raise AltiError(f'{where} is not an object. Write each row as {{"{layout.main}": ...}}.')

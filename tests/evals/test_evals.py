@@ -287,6 +287,6 @@ def test_citations_are_held_against_deletions(folder, tmp_path):
 def test_the_default_circuit_task_pairs_off_on_gpt2(gpt2):
     from alti_lens.evals import circuit_tasks
 
-    for record in circuit_tasks.agreement(adapt(gpt2).vocabulary, 200):
+    for record in circuit_tasks.agreement(adapt(gpt2).vocabulary, 200).records:
         clean, corrupted = (gpt2.to_tokens(record.values[k]) for k in ("clean", "corrupted"))
         assert clean.shape == corrupted.shape

@@ -23,15 +23,15 @@ from tiny import close
 import alti_lens as al
 from alti_lens import cli
 from alti_lens.evals.sanity import shuffled
-from alti_lens.runs import explainer, records, source
+from alti_lens.runs import explainer, source
 from alti_lens.runs import folder as folders
+from alti_lens.tables import roles
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*a space at its end")
 ROWS = [
     {"text": "The keys to the cabinet", "answer": "are", "incorrect": " is", "note": "=1+1"},
     {"text": "", "answer": "are", "note": "empty"},
     {"text": "a " * 60, "answer": "are"},
-    {"text": "It was", "answer": "unbelievableness"},
+    {"text": "It was", "answer": "so", "incorrect": ""},
     {"text": "<script>alert(1)</script> Dear ", "answer": "John", "scores": 7},
     {"text": "Well", "answer": ","},
     {"text": "The top prediction"},
@@ -47,10 +47,10 @@ def test_the_table_holds_the_single_calls_numbers_and_each_failure(small, tmp_pa
     close(table.scores[0].tolist(), why.scores)
     close(table.by_layer[0][1].tolist(), why.by_layer[1])
     assert table.row.tolist() == list(range(7))
-    assert table.answer_token[[0, 4, 5]].tolist() == [" are", "John", ","]
+    assert table.answer_token[[0, 4, 5]].tolist() == [" are", " John", ","]
     assert table.answer_token[6] == al.alti_logit(model, ROWS[6]["text"]).answer
     assert table.input_scores[4] == 7
-    for error, words in zip(table.error[1:4], ("empty", "context", "tokens"), strict=True):
+    for error, words in zip(table.error[1:4], ("empty", "context", "blank"), strict=True):
         assert words in error
 
     assert polars.read_parquet(out / "*.parquet")["row"].to_list() == list(range(7))
@@ -109,9 +109,7 @@ def test_a_folder_of_format_1_opens_and_is_recognised():
     path = Path(__file__).parents[1] / "formats/run-1"
     assert (
         folders.Folder(path).manifest()["input"]["fingerprint"]
-        == source.Source(
-            ["a", "b c"], records.layout({}, records.ROLES), records.ROLES, 512
-        ).fingerprint
+        == source.Source(["a", "b c"], roles.layout(roles.RUN), 512).fingerprint
     )
     assert pandas.read_parquet(path).text.tolist() == ["a", "b c"]
 

@@ -17,7 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import alti_lens as al
-from alti_lens.runs import records, source
+from alti_lens.runs import source
+from alti_lens.tables import roles
 
 TEXTS = [
     "Café, s'il vous plaît; merci",
@@ -32,8 +33,8 @@ ROWS = [{"text": text, "answer": "are", "id": f"0{k}"} for k, text in enumerate(
 
 
 def read(data, columns=None, **options):
-    layout = records.layout(columns or {}, **options)
-    found = source.Source(data, layout, records.ROLES, 3)
+    layout = roles.layout(roles.RUN, columns=columns, **options)
+    found = source.Source(data, layout, 3)
     try:
         return [
             row
@@ -93,7 +94,7 @@ def test_binary_files_and_python_objects(tmp_path):
     st.lists(st.text("ab ,;\"\t\n'é=", min_size=1).filter(str.strip), min_size=1),
     st.sampled_from(",;"),
 )
-@pytest.mark.filterwarnings("ignore:.*a space at its end")
+@pytest.mark.filterwarnings("ignore:.*a tab at its end")
 def test_any_text_survives_a_csv(tmp_path_factory, texts, delimiter):
     path, rows = tmp_path_factory.mktemp("csv") / "a.csv", [{"text": t, "id": "1"} for t in texts]
     path.write_bytes(delimited(rows, ("text", "id"), delimiter=delimiter).encode())
@@ -104,7 +105,7 @@ def test_any_text_survives_a_csv(tmp_path_factory, texts, delimiter):
         assert "--quotes" in str(error)  # noqa: PT017
 
 
-@pytest.mark.parametrize("text", ["The\xa0keys", "The keys ", "Cafe\u0301"])
+@pytest.mark.parametrize("text", ["The\xa0keys", "The keys\t", "Cafe\u0301"])
 def test_a_space_that_cannot_be_seen_is_kept_and_warned_of(text):
     with pytest.warns(al.AltiWarning, match="row 1: the text has a") as caught:
         assert read(["fine", text, text])[2] == {"text": text}

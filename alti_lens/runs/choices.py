@@ -1,0 +1,91 @@
+"""What a run does with its columns, which depends on the model: their roles, and the method."""
+
+import pyarrow as pa
+
+from ..api import choose
+from ..errors import AltiError, check_choice
+from ..host.adapters import Host
+from ..methods.tokens import attribution as attribute
+from ..tables import cells
+from ..text import chats
+from .explainer import METHODS
+from .source import Source
+
+
+def settle_inputs(host: Host, rows: Source) -> None:
+    """Add the roles that only some models read.
+
+    A column `pair` is the second text for a task head, and a column `image` holds paths for a model
+    that sees images. For any other model they are carried along.
+    """
+    first = rows.records(0)
+    shows_images = any(chats.pictures_of(cells.chat(record)) for record in first)
+    is_read = {
+        "image": host.setting("vision_config") and not shows_images,
+        "pair": not host.task.has_vocabulary,
+    }
+    for role in ("image", "pair"):
+        if role in rows.roles or not is_read[role]:
+            continue
+        if rows.types.get(role) == pa.string():
+            rows.roles.append(role)
+            rows.layout.found.taken[role] = role
+        else:
+            rows.layout.refuse_doubts([role], first)
+    if "image" in rows.roles:
+        host.vocabulary.require_vision()
+    if "pair" in rows.roles and not host.vocabulary.conventions.reads_pairs:
+        raise AltiError(f"{host.name} reads one text, not a pair. Join the two in one column.")
+
+
+def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
+    has_answer, has_target = (
+        bool({"answer", "incorrect"} & rows.types.keys()),
+        "target" in rows.types,
+    )
+    method = method and check_choice("method", method, METHODS)
+    if aims and method in ("alti", "alti-plus", "cite"):
+        raise AltiError(f"{method} takes no direction=, metric= or at=. Leave them or it out.")
+    method = method or ("alti-logit" if aims else None)
+    if has_target and not host.task.has_vocabulary and "target" in rows.layout.required:
+        raise AltiError(
+            "This model generates no target. For the second text of a pair, use --pair-column."
+        )
+    if method is None and has_answer and has_target:
+        raise AltiError("The input has both answers and targets. Choose with --method.")
+    if method is None and has_target and host.kind != "encoder":
+        targets = set(rows.shard(0)["target"].to_pylist())
+        if rows.rows > 1 and targets <= {"0", "1", "-1"}:
+            raise AltiError(
+                "The column 'target' holds labels, not text to force. Rename it, or give --method "
+                "alti-plus if they are text."
+            )
+    is_asked = ("text", "chat") in rows.forms or "image" in rows.roles
+    generates = (has_target or is_asked) and host.kind != "encoder"
+    if method == "best":
+        return attribute.best(host)
+    return method or choose(host, has_answer, generates, "pair" in rows.roles)
+
+
+def unread(method: str) -> tuple[str, ...]:
+    """Return the roles that a method has no use for."""
+    by_method = {"alti": (*cells.ANSWERS, "target"), "alti-plus": cells.ANSWERS, "cite": ()}
+    return by_method.get(method, ("target",))
+
+
+def refuse_doubts(host: Host, rows: Source, method: str, is_default: bool) -> None:
+    """Refuse to explain the model's own output while a column may hold the one that is meant."""
+    first = rows.records(0)
+    messages = [cells.chat(record) for record in first]
+    has_replies = all(chat and chat[-1].get("role") == "assistant" for chat in messages)
+    # A classifier's label is carried along, and its own prediction is explained.
+    if has_replies or not host.task.has_vocabulary:
+        return
+    if method == "cite":
+        rows.layout.refuse_doubts(["answer"] if any(messages) else rows.roles, first)
+    elif method == "alti-plus":
+        rows.layout.refuse_doubts(["target"], first, unread=["answer"])
+        if is_default and host.kind == "decoder" and "target" not in rows.types:
+            rows.layout.refuse_doubts(cells.ANSWERS, first)
+    elif method != "alti" or is_default:
+        rows.layout.refuse_doubts(cells.ANSWERS, first, unread=["target"])

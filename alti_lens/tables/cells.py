@@ -1,0 +1,233 @@
+"""What a task file's cells stand for: text, token ids, lists of answers, chats and images."""
+
+import ast
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import AltiError
+from ..text import inputs
+from ..text.vocabulary import Vocabulary
+from .layout import ROW_LIMIT, Layout, Record, is_blank
+
+# A text or a token id, or a set of them, which stands for their mean.
+Answer = str | int | set[str | int] | None
+ANSWERS = ("answer", "incorrect")
+_PROMPTS = ("text", "clean", "corrupted")
+_DEEPEST = 32
+_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\d++"""
+_NAMES_IDS = re.compile(r"(?i:(^|[\W_]|token)(ids?|idx))$|[a-z](Ids?|IDs?|Idx)$")
+# Tokenizers keep their lowest ids for markers and single characters, which are rarely answers.
+_LOWEST_WORD_ID = 100
+
+
+def checked(record: Record, roles: Sequence[str]) -> Record:
+    """Return the row with text in each role, and the form of each cell that was not text."""
+    values, forms = dict(record.values), {}
+    for name, value in values.items():
+        if isinstance(value, list | dict) and _depth(value) > _DEEPEST:
+            raise AltiError(
+                f"{record.where}: {name} is nested more than {_DEEPEST} deep. Flatten it."
+            )
+    for role in values.keys() & roles:
+        value = inputs.plain(values[role])
+        if role == "label":
+            value = None if is_blank(value) else str(int(record.flag(role)))
+        elif role in _PROMPTS and _messages(value):
+            messages = _messages(value)
+            value, forms[role] = json.dumps(messages, ensure_ascii=False, default=str), "chat"
+        elif role == "context" and _passages(value) is not None:
+            value, forms[role] = json.dumps(_passages(value), ensure_ascii=False), "passages"
+        elif role in ANSWERS and isinstance(value, set | frozenset | list):
+            items = sorted(map(inputs.plain, value), key=str)
+            value = json.dumps(items, default=str) if items else None
+            forms[role] = "set" if items else "blank"
+        elif type(value) is int:
+            value, forms[role] = str(value), "integer"
+        elif not value and isinstance(value, str | None):
+            forms[role] = "blank"
+        if value is not None and not isinstance(value, str):
+            raise AltiError(
+                f"{record.where}: the {role} is the {type(value).__name__} {str(value)[:40]}, and "
+                "what was typed is lost. Store the column as text."
+            )
+        if len(value or "") > ROW_LIMIT:
+            raise AltiError(
+                f"{record.where}: the {role} has more than {ROW_LIMIT:,} characters, the limit "
+                "for a row. Split or remove it."
+            )
+        if value and not value.isascii() and value != value.encode(errors="replace").decode():
+            raise AltiError(f"{record.where}: the {role} is not valid Unicode. Mend or remove it.")
+        values[role] = value or None
+    return replace(record, values=values, forms=forms)
+
+
+def chat(record: Record, role: str = "text") -> list[dict[str, Any]]:
+    """Return the messages in a cell, or none if it holds plain text."""
+    return json.loads(record.values[role]) if record.forms.get(role) == "chat" else []
+
+
+def image(cell: str | None, beside: Path | None) -> str:
+    """Return the path of a row's image, which is beside the input file or in the working folder."""
+    if not cell:
+        raise AltiError("The image is blank. Give a picture's path.")
+    paths = [Path(folder, os.path.expanduser(cell.strip())) for folder in (beside or ".", ".")]
+    found = {os.path.realpath(path) for path in paths if os.path.isfile(path)}
+    if len(found) > 1:
+        raise AltiError(f"{cell} could be {' or '.join(sorted(found))}. Give its whole path.")
+    return found.pop() if found else cell
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Turns the cells of checked rows into a prompt and its answers, for one model."""
+
+    vocabulary: Vocabulary
+    verbatim: bool = False
+    id_roles: Sequence[str] = ()  # The roles whose columns hold token ids.
+    ids: bool | None = None  # The user's word on whether whole numbers are ids.
+
+    @classmethod
+    def of(
+        cls, vocabulary: Vocabulary, layout: Layout, records: Sequence[Record], has_tokens: bool
+    ) -> "Reader":
+        """Settle from these rows whether whole numbers are token ids or digits, or refuse."""
+        id_roles = []
+        may_doubt = has_tokens and layout.ids is None and not layout.verbatim
+        for role in ANSWERS:
+            column = layout.found.taken.get(role)
+            if column is None:
+                continue
+            if layout.ids or (layout.ids is None and _NAMES_IDS.search(column)):
+                id_roles.append(role)
+            elif may_doubt and _may_be_either(vocabulary, layout, records, role):
+                raise AltiError(
+                    f"The column {column!r} holds whole numbers, which could be digits or token "
+                    "ids. Give --ids for ids, or --no-ids for digits (in Python, True or False "
+                    "for `ids`)."
+                )
+        return cls(vocabulary, layout.verbatim, id_roles, layout.ids)
+
+    def prompt(self, text: str, answers: Sequence[Answer] = ()) -> str:
+        """Return a prompt without the space at its end, which belongs to the next word."""
+        if self.verbatim or not text.endswith(" "):
+            return text
+        # A token id cannot take the space, so the prompt keeps it unless the token has its own.
+        ids = [item for answer in answers for item in _items(answer) if isinstance(item, int)]
+        known = [id for id in ids if 0 <= id < self.vocabulary.conventions.d_vocab]
+        if self._continues and any(self.vocabulary.string(id)[:1] != " " for id in known):
+            return text
+        is_indentation = text.rstrip(" ").endswith("\n")
+        return text[:-1] if is_indentation else text.rstrip(" ")
+
+    def spaced(self, cell: str | None, text: str) -> str | None:
+        """Return a cell as it follows `text`, whose trailing space it takes over.
+
+        A word also gets back the leading space that a spreadsheet loses.
+        """
+        if cell is None or self.verbatim or not cell.strip():
+            return cell
+        word = cell.strip()
+        if not self._continues:
+            return word
+        if text.endswith(" "):
+            return f" {word}"
+        if word[0].isalnum() and unicodedata.east_asian_width(word[0]) != "W":
+            return word if text[-1:].isspace() else f" {word}"
+        return cell.rstrip()
+
+    def answers(self, record: Record, text: str) -> tuple[Answer, Answer]:
+        """Return a row's answer and incorrect answer after `text`. A blank one is refused."""
+        return self._answer(record, "answer", text), self._answer(record, "incorrect", text)
+
+    @property
+    def _continues(self) -> bool:
+        """Whether the model's answer follows its prompt in one text."""
+        return self.vocabulary.kind == "decoder" and not self.vocabulary.conventions.reads_pairs
+
+    def _answer(self, record: Record, role: str, text: str) -> Answer:
+        cell, form = record.values.get(role), record.forms.get(role)
+        if form == "blank" or (cell and not cell.strip(" ") and not self.verbatim):
+            name = "answer" if role == "answer" else "incorrect answer"
+            raise AltiError(f"The {name} is blank. Fill it in, or remove the column.")
+        if cell is None:
+            return None
+        listed = _listed(cell)
+        if not listed:
+            return self._item(int(cell) if form == "integer" else cell, role, text)
+        items = {self._item(item, role, text) for item in listed}
+        first = next(iter(items))
+        if len(items) == 1 and isinstance(first, str) and self._continues:
+            # A set holds single tokens, but a list of one may hold a longer answer.
+            return first if len(self.vocabulary.token_after(text, first)) > 1 else items
+        return items
+
+    def _item(self, item: object, role: str, text: str) -> str | int:
+        if type(item) not in (str, int):
+            raise AltiError(f"The {role} holds {item!r}. Give texts or token ids.")
+        if role in self.id_roles:
+            # pandas writes 389.0 in a column that has a blank.
+            if not re.fullmatch(r"\s*\d{1,18}(\.0)?\s*", str(item)):
+                raise AltiError(f"The {role} {item!r} is no token id. For text, give --no-ids.")
+            return int(str(item).strip().removesuffix(".0"))
+        if isinstance(item, int) and self.ids is None:
+            return item
+        return self.spaced(str(item), text) or ""
+
+
+def _may_be_either(
+    vocabulary: Vocabulary, layout: Layout, records: Sequence[Record], role: str
+) -> bool:
+    """Tell whether a column's whole numbers make sense both as digits and as token ids."""
+    if layout.found.has_types:
+        cells = {row.values[role] for row in records if row.forms.get(role) == "integer"}
+        return bool(cells) and all(len(vocabulary.token_after("a", f" {n}")) == 1 for n in cells)
+    cells = {row.values[role].strip() for row in records if not is_blank(row.values.get(role))}
+    if not cells or not all(re.fullmatch(r"(0|[1-9]\d{0,8})(\.0)?", cell) for cell in cells):
+        return False
+    return _LOWEST_WORD_ID <= max(map(float, cells)) < vocabulary.conventions.d_vocab
+
+
+def _items(answer: Answer) -> set[str | int | None]:
+    return {*answer} if isinstance(answer, set) else {answer}
+
+
+def _messages(cell: Any) -> list[dict[str, Any]]:
+    """Read a chat, which a CSV holds as JSON. Any other cell has no messages."""
+    messages = _listed(cell) or []
+    if not inputs.is_chat(messages):
+        return []
+    if isinstance(cell, str) and not all("role" in message for message in messages):
+        return []
+    return [{k: v for k, v in message.items() if v is not None} for message in messages]
+
+
+def _passages(cell: object) -> list[str] | None:
+    items = _listed(cell)
+    return items if items is not None and all(isinstance(item, str) for item in items) else None
+
+
+def _listed(cell: object) -> list[Any] | None:
+    """Read a list, which a CSV holds as JSON or as pandas prints a list or an array."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            return list(json.loads(cell))
+        # An array has no commas, so Python would join its strings into one.
+        if re.fullmatch(rf"\s*\[\s*(?:(?:{_ITEM})\s*,?\s*)*+\]\s*", cell):
+            with suppress(ValueError, SyntaxError):
+                return [*map(ast.literal_eval, re.findall(_ITEM, cell))]
+    return list(cell) if isinstance(cell, list | tuple) else None
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while containers := [v for v in level if isinstance(v, list | dict)]:
+        depth += 1
+        level = [item for v in containers for item in (v.values() if isinstance(v, dict) else v)]
+    return depth
