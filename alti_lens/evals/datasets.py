@@ -109,6 +109,8 @@ def read(
     if not records:
         raise AltiError(f"{path.name} has no rows to evaluate. Check the file and --rows.")
     layout.require_columns(path.name)
+    if not is_public(path):
+        records = list(cells.warn_of_oddities(records))
     if progress:
         layout.announce(path.name)
     played = list(layout.columns.values())

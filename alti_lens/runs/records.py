@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import tables
-from ..errors import AltiError, warn
+from ..errors import AltiError
 from ..tables import Layout, Record, lines
 from ..text import inputs
 
@@ -26,28 +25,15 @@ _OTHER_NAMES_FOR_TEXT = {
     "instruction",
     "content",
 }
-_ODDITIES: dict[str, Any] = {
-    "a non-breaking space": re.compile("\xa0").search,
-    "a tab at its end": re.compile(r"\t\Z").search,
-    "an accent apart from its letter": lambda text: not unicodedata.is_normalized("NFC", text),
-}
 
 
 def read(data: Any, layout: Layout) -> Iterator[Record]:
-    pending = dict(_ODDITIES)
     for k, record in enumerate(_records(data, layout)):
         if k == 0 and "text" not in layout.required:
             _check_source(record, layout)
-        # Texts are never changed, but editors add characters that cannot be seen and that tokenise.
         text = record.values.get("text")
         if layout.took("messages") and isinstance(text, str) and text.lstrip().startswith("["):
             record = replace(record, values=record.values | {"text": _chat(text, record.where)})
-        for what in [w for w, has in pending.items() if isinstance(text, str) and has(text)]:
-            del pending[what]
-            warn(
-                f"{record.where}: the text has {what}, as later rows may. It is kept, and may "
-                "change the tokens. Remove it if you did not mean it."
-            )
         yield record
 
 

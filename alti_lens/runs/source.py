@@ -34,7 +34,8 @@ class Source:
         digest = hashlib.sha256()
         try:
             self._file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            stream = (cells.checked(record, self.roles) for record in records.read(data, layout))
+            read = cells.warn_of_oddities(records.read(data, layout))
+            stream = (cells.checked(record, self.roles) for record in read)
             while chunk := list(islice(stream, shard_rows)):
                 for row in chunk:
                     digest.update(json.dumps(row.values, default=str).encode())

@@ -5,13 +5,13 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import AltiError
+from ..errors import AltiError, warn
 from ..text import inputs
 from ..text.vocabulary import Vocabulary
 from .layout import ROW_LIMIT, Layout, Record, is_blank
@@ -25,6 +25,26 @@ _ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\d++"""
 _NAMES_IDS = re.compile(r"(?i:(^|[\W_]|token)(ids?|idx))$|[a-z](Ids?|IDs?|Idx)$")
 # Tokenizers keep their lowest ids for markers and single characters, which are rarely answers.
 _LOWEST_WORD_ID = 100
+_ODDITIES: dict[str, Callable[[str], object]] = {
+    "a non-breaking space": re.compile("\xa0").search,
+    "a tab at its end": re.compile(r"\t\Z").search,
+    "an accent apart from its letter": lambda text: not unicodedata.is_normalized("NFC", text),
+}
+
+
+def warn_of_oddities(records: Iterable[Record]) -> Iterator[Record]:
+    """Pass rows on, and warn once of each invisible character that changes a prompt's tokens."""
+    pending = dict(_ODDITIES)
+    for record in records:
+        cells = (record.values.get(role) for role in _PROMPTS)
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        for what in [what for what, is_in in pending.items() if any(map(is_in, texts))]:
+            del pending[what]
+            warn(
+                f"{record.where}: the text has {what}, as later rows may. It is kept, and may "
+                "change the tokens. Remove it if you did not mean it."
+            )
+        yield record
 
 
 def checked(record: Record, roles: Sequence[str]) -> Record:
@@ -185,13 +205,18 @@ def _may_be_either(
     vocabulary: Vocabulary, layout: Layout, records: Sequence[Record], role: str
 ) -> bool:
     """Tell whether a column's whole numbers make sense both as digits and as token ids."""
-    if layout.found.has_types:
-        cells = {row.values[role] for row in records if row.forms.get(role) == "integer"}
-        return bool(cells) and all(len(vocabulary.token_after("a", f" {n}")) == 1 for n in cells)
-    cells = {row.values[role].strip() for row in records if not is_blank(row.values.get(role))}
-    if not cells or not all(re.fullmatch(r"(0|[1-9]\d{0,8})(\.0)?", cell) for cell in cells):
+    filled = [row for row in records if not is_blank(row.values.get(role))]
+    integers = {row.values[role] for row in filled if row.forms.get(role) == "integer"}
+    if integers:
+        return all(len(vocabulary.token_after("a", f" {n}")) == 1 for n in integers)
+    # Where cells have types, a string is text. But JSON's 389.0 was a number.
+    pattern = r"[1-9]\d{0,8}\.0" if layout.found.has_types else r"(0|[1-9]\d{0,8})(\.0)?"
+    cells = [row.values[role].strip() for row in filled]
+    numbers = [float(cell) for cell in cells if re.fullmatch(pattern, cell)]
+    # A stray "n/a" must not turn a column of ids into text.
+    if 2 * len(numbers) <= len(cells):
         return False
-    return _LOWEST_WORD_ID <= max(map(float, cells)) < vocabulary.conventions.d_vocab
+    return _LOWEST_WORD_ID <= max(numbers) < vocabulary.conventions.d_vocab
 
 
 def _items(answer: Answer) -> set[str | int | None]:

@@ -65,6 +65,11 @@ def test_numbers_that_may_be_ids_or_digits_are_refused(command):
     assert "--ids for ids, or --no-ids" in command("circuit", PAIRS | IDS).err
 
 
+def test_a_stray_cell_does_not_turn_ids_into_digits(command, tmp_path):
+    rows = {"text": ["a", "b", "c"], "answer": [389, "n/a", 318]}
+    assert "digits or token ids" in command("run", rows, "--out", tmp_path / "out").err
+
+
 @pytest.mark.parametrize(("digits", "options"), [(4, []), (389, ["--no-ids"])])
 def test_digits_in_a_csv(command, tmp_path, digits, options):
     command("run", {"text": ["It is"], "answer": [digits]}, "--out", tmp_path / "out", *options)

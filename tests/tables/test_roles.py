@@ -80,3 +80,8 @@ def test_a_lone_chat_is_a_row_and_not_a_key(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"messages": chat}))
     (record,) = tables.read(tmp_path / "a.json", roles.layout(roles.RUN))
     assert record.values == {"text": chat}
+
+
+def test_a_non_breaking_space_in_a_pair_is_warned_of(tmp_path):
+    with pytest.warns(al.AltiWarning, match="line 1: the text has a non-breaking space"):
+        read(tmp_path, json.dumps({"clean": "a b", "corrupted": "a\xa0c"}), "task.jsonl")
