@@ -186,6 +186,14 @@ def verbs(options):
     graph = lru_cache(partial(al.circuit, model, *task, progress=False))
     table = {
         "`attribute`, 128 tokens": (t[None], partial(al.attribute, model, t, 389, 318)),
+        "the same by AttnLRP": (
+            t[None],
+            partial(al.attribute, model, t, 389, 318, method="attnlrp"),
+        ),
+        "`alti_logit`, two answers of 3 tokens": (
+            t[None],
+            partial(al.alti_logit, model, t, t[:3].tolist(), t[3:6].tolist()),
+        ),
         "`alti_plus`, 96 + 32 tokens": (t[None], partial(al.alti_plus, model, t[:96], t[96:])),
         "`qk`, 128 tokens": (t[None], partial(al.qk, model, t, "L9H9", src=5)),
         "`circuit`, 16 pairs of 16 tokens": (clean, graph.__wrapped__),

@@ -13,7 +13,6 @@ from ..results.circuit import Circuit
 from ..text import inputs
 from .logit import Answer
 
-METHODS = tuple(registry.methods("edges"))
 _PATCHED = 20  # How many of the secants' edges are really patched, unless some are chosen.
 
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..methods import registry
 from ..tables import roles
 from . import options as shared
 from . import reading
@@ -21,8 +22,10 @@ def register(commands: Any) -> None:
     )
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="the rows")
-    methods = ("secants", "attribution-patching", "eap-ig", "activation-patching", "routes")
+    methods = registry.methods("edges")
     add("--method", choices=methods, default="secants", type=lambda name: name.replace("_", "-"))
+    add("--patching", choices=registry.PATCHING, help="its direction (default: noising)")
+    add("--steps", type=shared.count, metavar="N", help="the points of eap-ig (default: 5)")
     add("--limit", type=shared.count, metavar="N", help="use only the first rows")
     add("--top", type=shared.count, default=20, metavar="N", help="edges to print (default: 20)")
     add("--mib", type=Path, metavar="FILE", help="also write MIB's importances.json")
@@ -46,7 +49,8 @@ def run(options: argparse.Namespace) -> None:
     pairs = circuit_tasks.pairs(adapt(model).vocabulary, file, options.skip_unequal)
     if pairs.unequal:
         print(f"Left out {pairs.unequal} pair(s) that differ in length.", file=sys.stderr)
-    graph = circuit(model, pairs.clean, pairs.corrupted, method=options.method, **pairs.objective)
+    method = {name: getattr(options, name) for name in ("method", "patching", "steps")}
+    graph = circuit(model, pairs.clean, pairs.corrupted, **method, **pairs.objective)
     if options.out:
         graph.save(options.out)
     if options.mib:

@@ -7,6 +7,7 @@ _FLAGS = {
     **{name: name for name in ("answer", "incorrect", "target", "pos", "method", "sources")},
     **{name: name for name in ("paper", "verbatim", "dtype", "device", "revision", "prefix")},
     **{name: name for name in ("trials", "threshold", "ablate", "steps", "limit", "rows")},
+    "patching": "patching",
     "max_new_tokens": "max-new-tokens",
     "source_language": "source-language",
     "target_language": "target-language",

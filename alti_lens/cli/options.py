@@ -9,27 +9,9 @@ from typing import Any
 
 from .. import files
 from ..errors import AltiError, warn
+from ..methods import registry
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VERBS = ("alti", "alti-logit", "alti-plus")
-# Those of `al.attribute`. They are listed here, so that `--help` need not import torch.
-ATTRIBUTIONS = (
-    "best",
-    "value-support",
-    "alti-logit-support",
-    "logit",
-    "l2-norm",
-    "attention-rollout",
-    "gradient-norm",
-    "gradient-x-input",
-    "integrated-gradients",
-    "integrated-gradients-signed",
-    "frozen-linear",
-    "attnlrp",
-    "erasure",
-    "erasure-zero",
-    "random",
-)
 _ENDINGS = (".svg", ".html", ".png", ".pdf", ".csv", ".safetensors")
 
 
@@ -45,13 +27,14 @@ def add_model(parser: argparse.ArgumentParser, default: str = "gpt2") -> None:
     )
 
 
-def add_method(parser: argparse.ArgumentParser, *more: str) -> None:
+def add_method(parser: argparse.ArgumentParser, with_cite: bool = False) -> None:
+    names = ["best", *(name for name in registry.for_commands() if with_cite or name != "cite")]
     parser.add_argument(
         "--method",
-        choices=(*VERBS, *more, *ATTRIBUTIONS),
+        choices=names,
         metavar="NAME",
         type=lambda name: name.replace("_", "-"),
-        help=f"{', '.join((*VERBS, *more, *ATTRIBUTIONS))} (default: the one that fits the model)",
+        help=f"{', '.join(names)} (default: the one that fits the model)",
     )
     parser.add_argument(
         "--paper", action="store_true", help="give the authors' numbers, and no BOS unless --bos"

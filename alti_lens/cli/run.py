@@ -28,7 +28,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the table")
     parser.add_argument("--csv", metavar="FILE", help="also export the finished table")
     parser.add_argument("--matrices", action="store_true", help="store matrices, not only scores")
-    shared.add_method(parser, "cite")
+    shared.add_method(parser, with_cite=True)
     shared.add_sources(parser)
     parser.add_argument("--shard-rows", type=shared.count, metavar="N", help="default: 512")
     parser.add_argument(

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..equations.plus import pooled
 from ..errors import AltiError
 from ..methods.tokens import attention
+from ..request.request import Example
 from ..results import PlusResult
 from ..results.plus import align
 from ..tables import lines, roles
@@ -94,7 +95,7 @@ def alignment(
 
     tallies: dict[tuple[str, Any], list[tuple[int, int]]] = {}
     for chunk, results in translator.explained(pairs, progress):
-        examples = [
+        examples: list[Example] = [
             {"encoder": Row(p.source), "decoder": Row(p.target.decoder_input)} for p in chunk
         ]
         patterns = (

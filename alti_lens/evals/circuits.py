@@ -4,10 +4,11 @@ import time
 from dataclasses import replace
 from typing import Any, Unpack
 
-from ..api.circuit import METHODS, circuit
+from ..api.circuit import circuit
 from ..api.evaluate_circuit import evaluate_circuit
 from ..errors import AltiError
 from ..host.adapters import adapt, loaded
+from ..methods import registry
 from ..results.circuit_test import MIB_FRACTIONS
 from ..tables import roles
 from . import circuit_tasks, datasets, statistics
@@ -49,7 +50,7 @@ def circuits(
     >>> al.evals.circuits(al.load("gpt2"), methods="best", limit=2).measures
     ('log_area', 'cmd', 'seconds')
     """
-    known = [*(name for name in METHODS if name != "activation-patching"), _ALONE]
+    known = [*(name for name in registry.methods("edges") if name != "activation-patching"), _ALONE]
     methods, limit = chosen(methods, known, _DEFAULT, "secants"), _ROWS if limit is None else limit
     paths = [] if data is None else datasets.locate(data, ["circuits"], ["csv", "tsv", "jsonl"])
     files = {path.stem: circuit_tasks.read(path, 2 * limit, progress, reading) for path in paths}

@@ -18,7 +18,7 @@ from ..methods import registry
 from ..methods.citations import cases as citing
 from ..methods.citations import scoring as cite
 from ..methods.citations.cases import Answered
-from ..request.request import Request
+from ..request.request import Example, Request
 from ..text.positions import Row
 from ..trace import Step
 from ..trace.steps import AttentionStep
@@ -206,7 +206,8 @@ def _with_only(
     request: Request, case: Answered, kept: Bool[Tensor, "trial source"]
 ) -> Float[Tensor, " trial"]:
     """Give the answer's log-probability, once the other sources' tokens are deleted."""
-    trials, totals = [], torch.zeros(len(kept), dtype=torch.float32, device="cpu")
+    trials: list[Example] = []
+    totals = torch.zeros(len(kept), dtype=torch.float32, device="cpu")
     for line in kept.tolist():
         gone = {
             k

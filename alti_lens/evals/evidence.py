@@ -8,7 +8,7 @@ import numpy
 from torch import Tensor
 
 from ..errors import AltiError
-from ..methods.tokens import attribution as attribute
+from ..methods import registry
 from ..request.questions import Question
 from ..tables import Record, roles
 from . import datasets, ranking, samples, statistics
@@ -64,7 +64,7 @@ def evidence(
     >>> al.evals.evidence(al.load("gpt2"), "mine.csv", methods="alti-logit").rows[0]["score"]
     1.0
     """
-    methods = chosen(methods, attribute.METHODS, _BLIMP, BEST)
+    methods = chosen(methods, registry.methods("tokens"), _BLIMP, BEST)
     paths = datasets.locate(data, ("blimp", "ioi"))
     files = samples.texts(paths, roles.EVIDENCE, rows, limit, progress, reading)
     public = {path.stem for path in paths if datasets.is_public(path)}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..host.interventions import outputs
-from ..methods.tokens import attribution as attribute
+from ..methods import choice, registry
 from ..request.questions import Goal, Question
 from ..request.request import Request
 from ..tables import roles
@@ -62,12 +62,14 @@ def faithfulness(
     >>> al.evals.faithfulness(al.load("gpt2"), "mine.csv", methods="alti").measures
     ('comprehensiveness', 'sufficiency')
     """
-    chosen(methods, attribute.METHODS, (), "")  # A wrong name should not wait for the model.
+    chosen(
+        methods, registry.methods("tokens"), (), ""
+    )  # A wrong name should not wait for the model.
     request, subsets = prepare(model, data, rows, limit, progress, reading)
     is_decoder = request.host.kind == "decoder"
     default = ["alti-logit", "logit", "erasure", "gradient-norm"] if is_decoder else _PUBLISHED
-    best = attribute.best(request.host)
-    methods = chosen(methods, attribute.METHODS, [*default, "random"], best)
+    best = choice.best_for_tokens(request.host)
+    methods = chosen(methods, registry.methods("tokens"), [*default, "random"], best)
     public = (
         []
         if is_decoder

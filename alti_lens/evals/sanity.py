@@ -9,6 +9,7 @@ import numpy
 import torch
 from torch import nn
 
+from ..methods import registry
 from ..methods.tokens import attribution as attribute
 from ..tables import roles
 from . import datasets, samples, statistics
@@ -54,7 +55,7 @@ def sanity(
     >>> [row["randomised"] for row in al.evals.sanity(model, "mine.csv", methods="alti").rows]
     ['top layer', 'top half', 'all']
     """
-    methods = chosen(methods, attribute.METHODS, ("alti", "alti-logit"), BEST)
+    methods = chosen(methods, registry.methods("tokens"), ("alti", "alti-logit"), BEST)
     request, subsets = prepare(model, data, rows, limit, progress, reading)
     asked = [question for subset in subsets for question in subset.questions]
     ranked = [

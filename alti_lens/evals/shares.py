@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt, loaded
+from ..methods import registry
 from ..methods.tokens import attribution as attribute
 from ..request import readings
 from ..request.questions import Goal, Question
@@ -73,7 +74,7 @@ def shares(
     >>> [row["method"] for row in table.rows]
     ['truth', 'alti', 'alti-paper', 'attention-rollout']
     """
-    methods = chosen(methods, (*attribute.METHODS, _PAPERS_ALTI), _DEFAULT, "alti")
+    methods = chosen(methods, (*registry.methods("tokens"), _PAPERS_ALTI), _DEFAULT, "alti")
     limit = _WINDOWS if limit is None else limit
     check_count("limit", limit)
     texts = _read(data, rows, progress, reading)

@@ -39,7 +39,8 @@ class Method:
     # For a method on ALTI's parts: whether it scores shares of a vector, or splits an objective.
     form: Literal["shares", "logits"] | None = None
     chains_layers: bool = False  # Whether its scores depend on the rollout.
-    options: Mapping[str, object] = field(default_factory=dict)  # Those it reads, with defaults.
+    # The options that it reads, with their defaults.
+    options: Mapping[str, object] = field(default_factory=dict, hash=False)
 
     def scores(self, unit: Unit) -> bool:
         """Tell whether it scores this unit. Token scores also serve for `compare` and `cite`."""
@@ -242,6 +243,25 @@ _METHODS = (
         kinds=_DECODERS,
     ),
 )
+
+
+# What `run` and the command line take besides the methods of `attribute`: whole functions.
+_FUNCTIONS = {
+    "alti-plus": Method(
+        "alti-plus",
+        "`al.alti_plus`",
+        kinds=("decoder", "encoder-decoder"),
+        needs_answer=False,
+        form="shares",
+        chains_layers=True,
+    ),
+    "cite": Method("cite", "`al.cite`", kinds=_DECODERS),
+}
+
+
+def for_commands() -> dict[str, Method]:
+    """Return what `run` and the command line take as their method, by name."""
+    return methods("tokens") | _FUNCTIONS
 
 
 def methods(unit: Unit) -> dict[str, Method]:

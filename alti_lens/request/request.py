@@ -35,7 +35,7 @@ Example = dict[Stack, Row]
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Request:
     """A model, and the settings under which one call explains it."""
 

@@ -5,10 +5,9 @@ import pyarrow as pa
 from ..api import choose
 from ..errors import AltiError, check_choice
 from ..host.adapters import Host
-from ..methods.tokens import attribution as attribute
+from ..methods import choice, registry
 from ..tables import cells
 from ..text import chats
-from .explainer import METHODS
 from .source import Source
 
 
@@ -43,7 +42,7 @@ def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
         bool({"answer", "incorrect"} & rows.types.keys()),
         "target" in rows.types,
     )
-    method = method and check_choice("method", method, METHODS)
+    method = method and check_choice("method", method, ("best", *registry.for_commands()))
     if aims and method in ("alti", "alti-plus", "cite"):
         raise AltiError(f"{method} takes no direction=, metric= or at=. Leave them or it out.")
     method = method or ("alti-logit" if aims else None)
@@ -63,7 +62,7 @@ def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
     is_asked = ("text", "chat") in rows.forms or "image" in rows.roles
     generates = (has_target or is_asked) and host.kind != "encoder"
     if method == "best":
-        return attribute.best(host)
+        return choice.best_for_tokens(host)
     return method or choose(host, has_answer, generates, "pair" in rows.roles)
 
 

@@ -11,6 +11,7 @@ import torch
 from ..errors import AltiError, check_choice, check_count, is_out_of_memory
 from ..host.adapters import Host
 from ..host.edits.metrics import signature
+from ..methods import choice, registry
 from ..methods.alti import logit, plus
 from ..methods.alti import shares as alti
 from ..methods.citations import cases
@@ -58,7 +59,6 @@ _COLUMNS = {
 }
 # Every other method of `al.attribute` has these.
 _ATTRIBUTED = {"answer_token": pa.string(), "incorrect_token": pa.string(), "top_score": _NUMBER}
-METHODS = tuple(dict.fromkeys((*_COLUMNS, *attribute.METHODS, "best")))
 _MATRICES = {
     "alti": {"rollout": _MATRIX, "layers": pa.list_(_MATRIX)},
     "alti-logit": {"by_layer": _MATRIX, "direct": pa.list_(_MATRIX)},
@@ -85,7 +85,7 @@ class Explainer:
         `beside` is the input file's folder, where its pictures may be.
         """
         check_count("max_new_tokens", settings.max_new_tokens)
-        self.settings = settings
+        self.settings, self.method = settings, registry.for_commands()[settings.method]
         request = Request(
             host,
             measure="l2_norm" if settings.method == "l2-norm" else "l1",
@@ -94,13 +94,11 @@ class Explainer:
             rows_alone=True,
             batch_tokens=batch_tokens,
         )
-        is_shares = settings.method in ("alti", "alti-plus", "l2-norm")
-        self.request = request.for_shares() if is_shares else request.for_logits()
-        self.request, self.metric = metrics.resolve(self.request, *aim)
+        self.request, self.metric = metrics.resolve(request.in_form(self.method.form), *aim)
         screen = None
         self.columns = _COMMON | _COLUMNS.get(settings.method, _ATTRIBUTED)
         if settings.method not in _COLUMNS:
-            attribute.require_usable(self.request, settings.method)
+            choice.require_usable(host, self.method, "tokens")
         if settings.method == "alti-plus":
             plus.require_generator(self.request)
             screen = self.screen = Screen(self.request, settings.prefix, settings.embedder)
@@ -117,6 +115,12 @@ class Explainer:
             )
         self.jobs = Jobs(self.request, settings, reader, self.metric, screen, beside)
         self.info = self.request.about(self.jobs.trial().row)["info"]
+
+    @property
+    def invariant(self) -> bool:
+        """The form for the manifest. A method that has no form records the default."""
+        chosen = self.request.invariant
+        return not self.settings.paper if chosen is None else chosen
 
     def signature(self) -> str | None:
         """Hash the user's metrics. Two features that are off in the first rows differ by this."""

@@ -17,10 +17,11 @@ from ..errors import AltiError, check_choice, check_count
 from ..files import PathLike
 from ..host.adapters import adapt, loaded
 from ..host.structure import weights
+from ..methods import registry
 from ..tables import cells, roles
 from ..text import chats
 from . import choices, report, screening, source
-from .explainer import METHODS, Explainer
+from .explainer import Explainer
 from .folder import Folder
 from .jobs import Settings
 from .workers import Worker
@@ -28,7 +29,6 @@ from .workers import Worker
 _SHARD_ROWS, _PROBED_ROWS = 512, 3
 _OLDEST_RESUMED = 3  # Earlier formats have other columns.
 _READING = 2  # Counts the changes in what a cell means.
-_CHAINING = ("alti", "alti-logit", "alti-plus", "alti-logit-support", "l2-norm")
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,11 @@ def run(
         _check_export(Path(csv).expanduser().resolve(), folder, data)
     has_labels = bool((columns or {}).get("label"))
     screens = has_labels or any(x is not None for x in (prefix, embedder, threshold))
-    if screens and check_choice("method", method or "alti-plus", METHODS) != "alti-plus":
+    if (
+        screens
+        and check_choice("method", method or "alti-plus", ("best", *registry.for_commands()))
+        != "alti-plus"
+    ):
         raise AltiError(
             "A prefix, embedder, threshold or label is for the method alti-plus. Leave it or "
             "the method out."
@@ -254,13 +258,13 @@ def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
     about = asdict(explainer.info)
     for name in ("derived", "invariant", "paper", "bos_token"):
         del about[name]
-    if explainer.info.rollout == Rollout() or explainer.settings.method not in _CHAINING:
+    if explainer.info.rollout == Rollout() or not explainer.method.chains_layers:
         del about["rollout"]  # It changes none of this run's numbers.
     has_classes = host.task.has_classes and host.task.reads_whole_text
     about["weights"] = weights.digest(
         host.model, host.inner, unused="" if has_classes else "pooler"
     )
-    settings = vars(explainer.settings) | {"invariant": explainer.request.invariant}
+    settings = vars(explainer.settings) | {"invariant": explainer.invariant}
     settings = json.loads(json.dumps(settings, default=_as_json))
     probe = explainer.probe(first)
     settings["signature"] = explainer.signature()

@@ -1,7 +1,6 @@
 """Whatever a user gives as input, as checked rows of ids."""
 
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -362,12 +361,3 @@ def labels(str_tokens: Any, rows: int) -> list[list[str]]:
             f"str_tokens must be a label for each token, or such a list for each of {rows} rows."
         )
     return [list(map(str, line)) for line in table]
-
-
-def spaced(cell: str, before: str) -> str:
-    """Give a word back the leading space that a spreadsheet loses, unless one stands before it."""
-    cell = cell.rstrip()
-    word = cell.lstrip()
-    if word[0].isalnum() and unicodedata.east_asian_width(word[0]) != "W":
-        return word if before[-1:].isspace() else f" {word}"
-    return cell

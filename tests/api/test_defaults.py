@@ -11,9 +11,7 @@ from tiny import close, total
 
 import alti_lens as al
 from alti_lens import cli
-from alti_lens.cli import options
 from alti_lens.equations.value_support import OWN_WEIGHT
-from alti_lens.methods.tokens import attribution as attribute
 
 TOKENS = tiny.ids(7)
 WITH_BOS = [0, *TOKENS.tolist()]
@@ -118,7 +116,6 @@ def test_on_gpt2_the_plainest_calls_name_the_right_token(gpt2):
 
 
 def test_a_run_and_the_command_have_both_forms_and_every_method(small, folder, tmp_path, capsys):
-    assert {*options.ATTRIBUTIONS, "alti", "alti-logit"} == {*attribute.METHODS, "best"}
     model, row = small("gpt2"), {"text": "The keys to", "answer": "the"}
     for k, (method, paper) in enumerate(
         [("alti-logit", True), ("best", False), ("attnlrp", False)]

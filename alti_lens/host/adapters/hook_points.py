@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
+from ..intercept.hooks import is_spliced
 from ..structure.places import Linear, Place
 from ..structure.weights import linear, parameter, vector
 from ..structure.wiring import AttentionWiring, Wiring
@@ -73,7 +74,14 @@ def place_at(host: Host, place: Place, block: str, name: str, linear_at: LinearA
         point = points.get(f"decoder_{name}")
     if point is None:
         return None
-    site = next(n for n, p in points.items() if p is point and host.find(n) is point)
+    site = next((n for n, p in points.items() if p is point and host.find(n) is point), None)
+    inside = (f"{hook}." for hook, module in host.survey.hooked.items() if is_spliced(hook, module))
+    if site is None or site.startswith(tuple(inside)):
+        raise AltiError(
+            f"at={place.name!r} lies at or inside an attached SAE, which is followed only as a "
+            "whole. Detach that SAE, and explain a feature at its hook with "
+            "metric=lambda x: sae.encode(x)[feature]."
+        )
     return replace(
         place, site=site, linear=linear_at(*site.rsplit(".", 1)) if "." in site else None
     )

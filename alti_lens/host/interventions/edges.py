@@ -262,7 +262,7 @@ class SplitModel:
 
         def enter(layer: Layer, stream: Tensor, again: Callable[[Tensor], Any]) -> Tensor:
             k, receivers = layer.index, graph.inputs_of(layer.index)
-            given = feed(receivers, state["outputs"], 2 * k).to(stream.device)
+            given = feed(receivers, state["outputs"], 2 * k).to(layer.device)
             normed = layer.norm(flat := given.flatten(0, 1))(flat).view_as(given)
             # The block's own input is blank, so a projection that we failed to replace would show.
             run = partial(again, torch.zeros_like(stream))
@@ -270,7 +270,7 @@ class SplitModel:
             state["outputs"][:, graph.heads_of(k)], added = layer.written(state["z"])
             is_objective = self.ends_in_mlp and layer is self.layers[-1]
             index = len(graph.receivers) - 1 if is_objective else receivers.stop
-            wanted = fed(index, 2 * k + (not graph.is_parallel), stream)
+            wanted = fed(index, 2 * k + (not graph.is_parallel), added)
             # The block adds the heads' outputs itself, before or beside its MLP.
             entering = wanted if graph.is_parallel else wanted - added
             state["without_mlp"] = entering + added

@@ -65,6 +65,8 @@ class Layer:
         self.block = host.find(self.wiring.block)
         out = host.find(self.site(self.attention.weights))
         self.W_O, self.bias = weights.projection(out, host.n_heads)
+        # A device map moves a block's input here only once the block runs.
+        self.device = self.W_O.device
         self.projections = [self._projection(role) for role in ROLES]
         self.group_size = host.n_heads // self.projections[1].weight.shape[1]
         self.neurons = host.neurons_site(self.wiring)
@@ -103,6 +105,7 @@ class Layer:
 
     def reading(self, stream: Stream, shown: Sequence[Tensor]) -> Reading:
         """Say what the attention read, checked at first use against its `shown` outputs."""
+        stream = stream.to(self.device)
         if not self._is_norm_known:
             candidates = [*filter(norms.is_norm, self.block.modules()), None]
             if not (fitting := [m for m in candidates if self._gives(m, stream, shown)]):

@@ -1,9 +1,10 @@
 """The heads and tokens of `al.compare`, by the methods that need no corrupted prompt."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from ...request.pairs import Pair
+from ...request.questions import Question
 from ...request.request import Request, in_order
 from ..alti import logit, routes
 from ..tokens import alti as alti_tokens
@@ -11,6 +12,7 @@ from ..tokens.attribution import without_constant_tokens
 from .heads import HeadScores
 
 _ROUTED_AT_ONCE = 64  # Rows, since routes hold every head's whole pattern.
+_last_parts = WeakKeyDictionary[Request, tuple[list[Question], list[logit.Explained]]]()
 
 
 def alti(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
@@ -30,15 +32,25 @@ def alti(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
 
 
 def alti_logit(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
-    whys = logit.explain(request, [pair.question for pair in pairs])
-    both = zip(pairs, whys, strict=True)
-    return [HeadScores(why.heads, pair.by_group(why.scores)) for pair, why in both]
+    """Return each head's direct effect, and ALTI-Logit's scores."""
+    both = zip(pairs, _explained(request, pairs), strict=True)
+    return [HeadScores(one.result.heads, pair.by_group(one.result.scores)) for pair, one in both]
 
 
 def direct_logit_attribution(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
     """Return what each head's real output adds, and what the heads read from each token."""
-    found = {}
-    for k, one in logit.each(replace(request, routes=False), [pair.question for pair in pairs]):
-        tokens = without_constant_tokens(request, pairs[k].question, one.result.unrouted)
-        found[k] = HeadScores(one.by_output, pairs[k].by_group(tokens))
-    return in_order(found)
+    found = []
+    for pair, one in zip(pairs, _explained(request, pairs), strict=True):
+        tokens = without_constant_tokens(request, pair.question, one.result.unrouted)
+        found.append(HeadScores(one.by_output, pair.by_group(tokens)))
+    return found
+
+
+def _explained(request: Request, pairs: Sequence[Pair]) -> list[logit.Explained]:
+    """Return ALTI-Logit's parts. Two methods read them, so a request computes them once."""
+    asked = [pair.question for pair in pairs]
+    known, parts = _last_parts.get(request, (None, []))
+    if known != asked:
+        parts = in_order(dict(logit.each(request, asked)))
+        _last_parts[request] = asked, parts
+    return parts

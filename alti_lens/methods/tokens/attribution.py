@@ -178,8 +178,3 @@ def _own_scores(request: Request, question: Question, method: OwnMethod) -> Tens
             f"{str(given)[:60]!r}. Return a tensor of shape [{len(ids)}]."
         )
     return scores
-
-
-METHODS = registry.methods("tokens")
-best = choice.best_for_tokens
-require_usable = entry

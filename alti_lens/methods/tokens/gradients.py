@@ -90,7 +90,9 @@ def _gradients(
             line = embedded - host.weight[mask_id].detach()
             line[torch.isin(padded.ids, padded.ids.new_tensor([*vocabulary.special_ids]))] = 0
         lines.append(line)
-        return embedded - (1 - embedded.new_tensor(fractions))[:, None, None] * line
+        # In half precision, a point near the blank input would be lost to rounding.
+        left_out = 1 - embedded.new_tensor(fractions, dtype=torch.float32)
+        return embedded.float() - left_out[:, None, None] * line
 
     feed = {request.last: padded}
     run = readings.linearise(request, feed, asked, Rules(), inputs=[TOKEN_EMBEDDING], start=move)

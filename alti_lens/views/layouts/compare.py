@@ -14,6 +14,8 @@ from .common import Layout, excerpt
 
 def _heads(result: Comparison) -> list[Panel]:
     table = result.table("heads")
+    if table.empty:  # Its methods score only tokens.
+        return []
     sizes = table.abs() / table.abs().max().clip(lower=1e-30)
     table = table[sizes.max(axis=1).rank(method="first", ascending=False) <= 20]
     return _side_by_side(result, "The leading heads", "heads", table, [*table.index], 10)
@@ -44,8 +46,9 @@ def _side_by_side(
 def _heading(result: Comparison) -> Heading:
     leaders = result.table("heads").abs().idxmax()
     answer = ", ".join(f"{head} by {method}" for method, head in leaders.items())
+    answer = f"The largest head is {answer}." if answer else "These methods score only tokens."
     question = "Do the methods agree on the heads and tokens that matter?"
-    return Heading(question, f"The largest head is {answer}.", excerpt(result), "each method's own")
+    return Heading(question, answer, excerpt(result), "each method's own")
 
 
 def _page(result: Comparison) -> tuple[list[Panel], list[Link]]:
@@ -60,6 +63,8 @@ def _page(result: Comparison) -> tuple[list[Panel], list[Link]]:
         panels.append(Scatter(title, labels, methods, scores[given]))
     maps = zip(map(text.visible, result.methods), result.head_scores, strict=True)
     heads = [head_map(f"Heads by {name}", u, True) for name, u in maps if not u.isnan().all()]
+    if not heads:
+        return [panels[1]], []
     return [panels[0], _heads(result)[1], *heads, panels[1]], []
 
 
