@@ -121,7 +121,10 @@ def text(record: tables.Record, role: str) -> str:
     """Return the text that a row has in a role, or "" if it has none."""
     if record.forms.get(role) == "chat":
         raise AltiError(f"{record.where}: the {role} is a chat. This evaluation needs plain text.")
-    return record.values.get(role) or ""
+    value = record.values.get(role)
+    if value is not None and type(value) not in (str, int):
+        raise AltiError(f"{record.where}: the {role} is not text. Store the column as text.")
+    return "" if value is None else str(value)
 
 
 def is_public(*paths: Path) -> bool:
