@@ -137,9 +137,10 @@ def test_by_the_circuit_command(subject, start, saved_model, tmp_path, capsys):
 def test_by_the_cite_command(subject, saved_model, tmp_path, capsys):
     context, question = "ba de fi go.", "ba la me ni"
     (tmp_path / "notes.txt").write_text(context)
-    line = ["cite", question, "--context", str(tmp_path / "notes.txt"), "--answer", ANSWER]
+    line = ["cite", question, "--context", str(tmp_path / "notes.txt"), "--answer", "po"]
     assert cli.main([*line, "--method", subject.method.name, "--model", saved_model, "--json"]) == 0
-    expected = al.cite(model(), f"{context} {question}", ANSWER, [context], subject.method.name)
+    chat = [{"role": "user", "content": f"{context}\n\n{question}"}]
+    expected = al.cite(al.load(saved_model), chat, "po", [context], subject.method.name)
     agrees(json.loads(capsys.readouterr().out)["scores"], expected.scores)
 
 

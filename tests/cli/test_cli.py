@@ -74,7 +74,7 @@ def test_out_writes_each_format(run, tmp_path):
     ("arguments", "message"),
     [
         ([""], "empty"),
-        (["a", "--answer", " Eiffel"], "3 tokens"),
+        (["a", "--answer", " b", "--incorrect", " b"], "same"),
         (["a", "--out", "a.docx"], ".svg"),
         (["a", "--out", "no/such/folder/a.svg"], "does not exist"),
         (["a", "--method", "alti", "--answer", " b"], "--answer has no meaning"),

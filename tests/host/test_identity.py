@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tiny import close, same_numbers, total
 
 import alti_lens as al
-from alti_lens.host.capture import checks
+from alti_lens.host import rounding
 from alti_lens.request import memory
 
 TOKENS = tiny.ids(8)
@@ -120,7 +120,7 @@ def test_the_newer_tf32_switch_is_read():
     before = matmul.fp32_precision
     try:
         for matmul.fp32_precision in ("tf32", "ieee"):
-            assert checks._uses_tf32() is (matmul.fp32_precision == "tf32")
+            assert rounding._uses_tf32() is (matmul.fp32_precision == "tf32")
     finally:
         matmul.fp32_precision = before
 

@@ -46,9 +46,7 @@ def test_the_hosts_own_padding_changes_nothing(gpt2, monkeypatch, side):
     assert al.alti(gpt2, texts) == expected == al.alti(gpt2, gpt2.to_tokens(texts))
 
 
-def test_an_answer_of_several_tokens_shows_its_pieces(gpt2):
-    with pytest.raises(al.AltiError, match=r"\[' E', 'iff', 'el'\].*target="):
-        al.alti_logit(gpt2, TEXT, " Eiffel")
+def test_a_target_gives_a_result_for_each_of_its_tokens(gpt2):
     assert [why.answer for why in al.alti_logit(gpt2, TEXT, target=" Eiffel")] == [
         " E",
         "iff",

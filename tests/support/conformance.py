@@ -35,6 +35,7 @@ def tokenizer():
         "ba",
         "po",
         "a",
+        "\u0120a",
     ]
     inner = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({token: k for k, token in enumerate(tokens)}, "<unk>")

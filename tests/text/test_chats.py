@@ -117,12 +117,8 @@ def test_what_people_already_hold():
         al.alti(model, [say("user", [{"type": "audio", "audio": "a.wav"}])])
 
 
-def test_the_command_sends_a_question_as_a_chat_and_advises_with_flags(folder, small, capsys):
+def test_the_command_sends_a_question_as_a_chat(folder, small, capsys):
     arguments = ["explain", "Is it?", "--model", folder("llama"), "--json", "--answer"]
     assert cli.main([*arguments, "It"]) == 0
     expected = by_template(small("llama"), [say("user", "Is it?")], add_generation_prompt=True)
     assert json.loads(capsys.readouterr().out)["token_ids"] == expected
-    assert cli.main([*arguments, "pos=two words"]) == 1
-    error = capsys.readouterr().err
-    assert "'pos=two words'" in error
-    assert "--target" in error
