@@ -62,7 +62,7 @@ def main():
     report("frozen", model, odds[:-1] - odds[-1], test)
     task = tuning.Examples(train, dev)
     for seed in range(3):
-        with tuning.tuned(encoder, task, tuning.Recipe(1, 2e-5, seed)) as (head, _):
+        with tuning.tuned(encoder, task, tuning.TrainingRecipe(1, 2e-5, seed)) as (head, _):
             report(f"fine-tuned, seed {seed}", model, head.weight.detach().diff(dim=0)[0], test)
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..errors import AltiError
 from ..methods import registry
-from ..methods.circuits.task import Task, scored
+from ..methods.circuits.task import CircuitTask, scored
 from ..request import pairs
 from ..request.objective import ObjectiveArguments
 from ..request.request import Request
@@ -105,7 +105,7 @@ def circuit(
             spans=spans,
             str_tokens=str_tokens,
         )
-        task = Task.of(request, given, needs_twins=corrupted is None)
+        task = CircuitTask.of(request, given, needs_twins=corrupted is None)
         if chosen.name != "activation-patching":
             return scored(task, chosen)
         if edges is None:

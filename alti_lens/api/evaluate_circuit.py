@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..errors import check_choice
 from ..methods.circuits.faithfulness import tested
-from ..methods.circuits.task import Task
+from ..methods.circuits.task import CircuitTask
 from ..request import pairs
 from ..request.objective import ObjectiveArguments
 from ..request.request import Request
@@ -94,5 +94,7 @@ def evaluate_circuit(
             prepend_bos=prepend_bos,
             attention_mask=attention_mask,
         )
-        task = Task.of(request, given, needs_twins=corrupted is None and ablate == "counterfactual")
+        task = CircuitTask.of(
+            request, given, needs_twins=corrupted is None and ablate == "counterfactual"
+        )
         return tested(task, circuit, fractions, ablate)

@@ -36,6 +36,6 @@ def take(options: argparse.Namespace) -> Any:
     given = vars(options)
     flags = [name for name in given if name.endswith("_column")]
     columns = {name.removesuffix("_column").replace("_", "-"): given.pop(name) for name in flags}
-    reading = {name: given.pop(name, None) for name in roles.Reading.__annotations__}
+    reading = {name: given.pop(name, None) for name in roles.ReadOptions.__annotations__}
     reading["columns"] = {role: name for role, name in columns.items() if name is not None} or None
     return {name: value for name, value in reading.items() if value is not None}

@@ -28,7 +28,7 @@ Matrix = Float[Tensor, "batch dest src"]
 
 
 @dataclass(frozen=True)
-class Link:
+class ChainStep:
     """One step's matrix; or for an edit, by its name, the share of each position that goes on."""
 
     weights: Tensor | None
@@ -47,7 +47,7 @@ class Chain:
     # What a self-attention step may leave: its matrix, the smaller of that and its inputs, or
     # (for rows over the output) only its product with those before it.
     keeps: Literal["matrix", "smaller", "product"] = "matrix"
-    links: dict[Stack, list[Link]] = field(default_factory=lambda: defaultdict(list))
+    links: dict[Stack, list[ChainStep]] = field(default_factory=lambda: defaultdict(list))
 
     def add_attention(
         self, step: AttentionStep, lengths: Int[Tensor, " batch"] | None
@@ -58,7 +58,7 @@ class Chain:
         """
         step = self.rollout.measured_step(step)
         attention, links = step.attention, self.links[step.stack]
-        link, matrix = Link(None, step.layer + 1, attention.cross), None
+        link, matrix = ChainStep(None, step.layer + 1, attention.cross), None
         if lengths is not None and self.keeps == "smaller" and _is_smaller_than_its_matrix(step):
             own = own_score(step, self.measure)
             lean = replace(
@@ -89,7 +89,7 @@ class Chain:
 
     def add_edit(self, step: EditStep) -> None:
         links, share = self.links[step.stack], kept_share(step, self.measure)
-        links.append(Link(share, links[-1].below if links else 0, edit=step.edit.name))
+        links.append(ChainStep(share, links[-1].below if links else 0, edit=step.edit.name))
 
     def layers(self, stack: Stack, cross: bool = False) -> list[Matrix]:
         """Give each layer's calibrated matrix. Self-attention's has its edits folded in."""

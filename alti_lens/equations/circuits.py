@@ -16,14 +16,16 @@ from torch import Tensor
 from ..errors import AltiError
 from ..kernels.reduction import score
 from ..trace import Stream, centre
-from ..trace.graph import Graph, Outputs, Reading
+from ..trace.graph import AttentionInput, Graph, Outputs
 
 Scores = Float[Tensor, "batch sender receiver"]
 Directions = Float[Tensor, "batch receiver dest d_model"]
 AtHeads = Float[Tensor, "batch dest head d_head"]
 
 
-def directions(slopes: Sequence[AtHeads], reading: Reading, other: Reading) -> Directions:
+def directions(
+    slopes: Sequence[AtHeads], reading: AttentionInput, other: AttentionInput
+) -> Directions:
     """Pull the slopes at each head's query, key and value back to the stream."""
     each = []
     for slope, weight in zip(slopes, reading.weights, strict=True):

@@ -24,7 +24,7 @@ from ..trace import (
     Columns,
     Edits,
     FrozenNorm,
-    Objective,
+    LinearObjective,
     Pattern,
     Reads,
     Scalars,
@@ -42,7 +42,7 @@ Visit = Callable[[Attention, Reads], None]
 
 
 @dataclass(frozen=True)
-class Parts:
+class LogitParts:
     """In an encoder-decoder, `src` is the source and then the decoder's input."""
 
     direct: Float[Tensor, "batch query layer head src"]
@@ -122,18 +122,18 @@ def narrow(step: Step, columns: Columns, lazily: bool) -> Narrow:
 
 def decompose(
     trail: Trail,
-    objective: Objective,
+    objective: LinearObjective,
     layers: int,
     heads: int,
     widths: list[int],
     visit: Visit | None = None,
-) -> Parts:
+) -> LogitParts:
     """Walk the trail backwards. `widths` are those of the stacks' inputs.
 
     With `visit`, splitting the heads among sources is left to it, and `direct` has one column.
     """
     w, zeros, shape = objective.direction, objective.value.new_zeros, objective.value.shape
-    parts = Parts(
+    parts = LogitParts(
         direct=zeros(*shape, layers, heads, 1 if visit else sum(widths)),
         patched=zeros(*shape, layers, heads),
         constants=zeros(*shape, layers, heads),
@@ -164,7 +164,7 @@ def decompose(
 
 
 def _attention(
-    parts: Parts, layer: int, attention: Attention, w: Stream, visit: Visit | None
+    parts: LogitParts, layer: int, attention: Attention, w: Stream, visit: Visit | None
 ) -> None:
     edits, (_, heads, _, sources) = attention.edits, attention.pattern.shape
     w, _ = _through(parts, edits.added, w)
@@ -223,7 +223,7 @@ def _read(w: Stream, W_O: Float[Tensor, "heads d_model"]) -> Float[Tensor, "batc
     return times(w / size, W_O.T).float() * size
 
 
-def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:
+def _through(parts: LogitParts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:
     """Give the direction before these edits, and what their offsets add."""
     total: Any = 0
     for edit in reversed(edits):
@@ -236,7 +236,7 @@ def _through(parts: Parts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:
     return w, total
 
 
-def _add_bias(parts: Parts, w: Stream, bias: Tensor | None) -> None:
+def _add_bias(parts: LogitParts, w: Stream, bias: Tensor | None) -> None:
     if bias is not None:
         _add(parts.bias, w @ bias)
 
@@ -245,7 +245,7 @@ def _add(total: Tensor, part: Tensor) -> None:
     total += part.to(total.device)
 
 
-def _check_sum(parts: Parts, allowed: Scalars) -> None:
+def _check_sum(parts: LogitParts, allowed: Scalars) -> None:
     total = parts.direct.sum((-3, -2, -1)) + parts.mlp.sum(-1) + parts.embed + parts.bias
     error = (total - parts.logit).abs()
     # An edit can make large parts that cancel.

@@ -10,7 +10,7 @@ from torch.nn.functional import embedding
 
 from ..axes import Scalars, centre
 from ..kernels.matmul import times
-from ..trace import Objective, Readout, Stream
+from ..trace import LinearObjective, Readout, Stream
 
 _RIVALS = 64  # All of them would cost a second unembedding, and cite no better.
 _BAND = 128  # queries whose logits are made at once
@@ -21,7 +21,7 @@ def of_tokens(
     ids: Int[Tensor, "batch query term"],
     weights: Float[Tensor, "batch query term"],
     centred: bool,
-) -> Objective:
+) -> LinearObjective:
     """Give a weighted sum of logits, before any cap.
 
     `centred` measures each from the mean of all.
@@ -45,12 +45,12 @@ def of_tokens(
     return _through_head(readout, w, bias, along(w, readout.features) + bias)
 
 
-def of_metrics(readout: Readout, values: Scalars, slopes: Tensor) -> Objective:
+def of_metrics(readout: Readout, values: Scalars, slopes: Tensor) -> LinearObjective:
     """Make each metric an objective, whose direction is its gradient at the real run."""
     return _through_layer(readout, slopes * _slope_of_cap(readout, readout.logits), values)
 
 
-def of_log_odds(readout: Readout, ids: Int[Tensor, "batch query"]) -> Objective:
+def of_log_odds(readout: Readout, ids: Int[Tensor, "batch query"]) -> LinearObjective:
     """Make each token's log-odds an objective. The direction heeds only its likeliest rivals."""
     assert readout.W_U is not None
     W_U, ids = readout.W_U, ids.to(readout.W_U.device)
@@ -84,31 +84,31 @@ def _slope_of_cap(readout: Readout, activation: Tensor) -> Tensor | float:
     return 1 if readout.cap is None else 1 - (activation / readout.cap) ** 2
 
 
-def with_value(objective: Objective, value: Scalars) -> Objective:
+def with_value(objective: LinearObjective, value: Scalars) -> LinearObjective:
     """Explain another value along the same direction. What they differ by belongs to no token."""
     moved = value - objective.value
     rounding = objective.rounding + 1e-6 * moved.abs()
     return replace(objective, remainder=objective.remainder + moved, value=value, rounding=rounding)
 
 
-def without_stream_mean(objective: Objective, stream: Stream) -> Objective:
+def without_stream_mean(objective: LinearObjective, stream: Stream) -> LinearObjective:
     """Book the stream's mean, which the model's norms ignore, to the remainder."""
     direction = centre(objective.direction)
     mean = along(objective.direction - direction, stream.to(direction))
     return replace(objective, direction=direction, remainder=objective.remainder + mean)
 
 
-def spread(objective: Objective, streams: Stream, weights: Scalars) -> Objective:
+def spread(objective: LinearObjective, streams: Stream, weights: Scalars) -> LinearObjective:
     """Split the objective of a weighted mean of streams into one for each, which sum to it."""
     weights = weights.to(objective.value)
     direction, remainder = objective.direction * weights[..., None], objective.remainder * weights
     value = along(direction, streams.to(direction)) + remainder
-    return Objective(direction, remainder, value, objective.rounding.expand_as(value))
+    return LinearObjective(direction, remainder, value, objective.rounding.expand_as(value))
 
 
 def _through_layer(
     readout: Readout, slope: Float[Tensor, "batch query width"], value: Scalars
-) -> Objective:
+) -> LinearObjective:
     w, parts = _at_features(readout, slope)
     return _through_head(readout, w, value - along(w, readout.features), value, parts)
 
@@ -133,7 +133,7 @@ def _at_features(readout: Readout, slope: Tensor) -> tuple[Tensor, tuple]:
 
 def _through_head(
     readout: Readout, w: Tensor, bias: Scalars, value: Scalars, edits: tuple = ()
-) -> Objective:
+) -> LinearObjective:
     size = w.norm(dim=-1) * readout.features.norm(dim=-1) + bias.abs()
     w = w.to(readout.dense.weight.device) if readout.dense else w
     bias = bias + along(w, readout.norm.bias).to(bias)
@@ -142,7 +142,7 @@ def _through_head(
         w = w * readout.dense.gate
         bias = bias + along(w, readout.dense.bias).to(bias)
         w = w @ readout.dense.weight.T
-    return Objective(w, bias, value, readout.tolerance * size, edits)
+    return LinearObjective(w, bias, value, readout.tolerance * size, edits)
 
 
 def along(w: Float[Tensor, "batch query *any d"], u: Float[Tensor, "*any d"] | None) -> Tensor:

@@ -18,7 +18,7 @@ from .parts import proximities, residual_part, whole_of
 Node = tuple[str, int, int]
 
 
-class Edge(NamedTuple):
+class RouteEdge(NamedTuple):
     start: Node
     end: Node
     kind: Literal["attention", "residual", "mlp"]
@@ -65,7 +65,7 @@ def edges(
     mlp: Float[Tensor, "layer dest"],
     pos: int,
     threshold: float,
-) -> Iterator[Edge]:
+) -> Iterator[RouteEdge]:
     """Yield every edge above the threshold that leads to the prediction, from the top down."""
     reached = {pos}
     for layer in reversed(range(len(attention))):
@@ -75,15 +75,17 @@ def edges(
             attn, ffn, out = (("attn", layer, i), ("mlp", layer, i), ("resid", layer, i))
             share = float(mlp[layer, i])
             top = [
-                Edge(ffn, out, "mlp", share),
-                Edge(attn, ffn, "mlp", share),
-                Edge(attn, out, "residual", 1 - share),
+                RouteEdge(ffn, out, "mlp", share),
+                RouteEdge(attn, ffn, "mlp", share),
+                RouteEdge(attn, out, "residual", 1 - share),
             ]
             if not (top := [edge for edge in top if edge.weight > threshold]):
                 continue
             row = attention[layer, i].tolist()
-            bottom = [Edge((*below, j), attn, "attention", weight) for j, weight in enumerate(row)]
-            bottom.append(Edge((*below, i), attn, "residual", float(residual[layer, i])))
+            bottom = [
+                RouteEdge((*below, j), attn, "attention", weight) for j, weight in enumerate(row)
+            ]
+            bottom.append(RouteEdge((*below, i), attn, "residual", float(residual[layer, i])))
             bottom = [edge for edge in bottom if edge.weight > threshold]
             senders |= {edge.start[2] for edge in bottom}
             yield from top + bottom

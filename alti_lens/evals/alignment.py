@@ -46,7 +46,7 @@ def alignment(
     source_language: str | None = None,
     target_language: str | None = None,
     progress: bool = True,
-    **reading: Unpack[roles.Reading],
+    **reading: Unpack[roles.ReadOptions],
 ) -> Table:
     r"""Give the alignment error rate (lower is better) of each decoder layer.
 
@@ -150,7 +150,7 @@ def _read(
     rows: datasets.Rows,
     limit: int | None,
     progress: bool,
-    reading: roles.Reading,
+    reading: roles.ReadOptions,
 ) -> tuple[str, list[Gold], bool]:
     sides = ((".talp",), (".src", ".de"), (".tgt", ".en"))
     given = None if data is None else Path(data).expanduser()

@@ -25,16 +25,18 @@ _VERBS = (("is", "are"), ("was", "were"), ("has", "have"))
 
 
 @dataclass(frozen=True)
-class Pairs:
+class TaskPairs:
     clean: list[Any]  # Each a text or a chat.
     corrupted: list[Any] | None
     objective: dict[str, Any]  # The arguments of `al.circuit` that say what is explained.
     unequal: int = 0  # How many pairs were left out, because their prompts differ in length.
 
-    def every_other(self, start: int) -> "Pairs":
+    def every_other(self, start: int) -> "TaskPairs":
         """Return the even rows for a `start` of 0, and the odd ones for 1."""
         objective = {name: values[start::2] for name, values in self.objective.items()}
-        return Pairs(self.clean[start::2], self.corrupted and self.corrupted[start::2], objective)
+        return TaskPairs(
+            self.clean[start::2], self.corrupted and self.corrupted[start::2], objective
+        )
 
 
 def agreement(vocabulary: Vocabulary, count: int) -> TaskFile:
@@ -61,7 +63,7 @@ def agreement(vocabulary: Vocabulary, count: int) -> TaskFile:
     return TaskFile(roles.layout(roles.CIRCUIT), records)
 
 
-def read(path: Path, limit: int | None, progress: bool, reading: roles.Reading) -> TaskFile:
+def read(path: Path, limit: int | None, progress: bool, reading: roles.ReadOptions) -> TaskFile:
     """Read a file of pairs, and refuse it if a column that may be needed would go unused."""
     layout = roles.layout(roles.CIRCUIT, **reading)
     file = datasets.read(path, layout, None, limit, progress)
@@ -75,7 +77,7 @@ def read(path: Path, limit: int | None, progress: bool, reading: roles.Reading) 
     return file
 
 
-def pairs(vocabulary: Vocabulary, file: TaskFile, skip_unequal: bool) -> Pairs:
+def pairs(vocabulary: Vocabulary, file: TaskFile, skip_unequal: bool) -> TaskPairs:
     """Turn a file's rows into the arguments of `al.circuit`."""
     years = _years(file)
     reader = cells.Reader(vocabulary, file.layout.verbatim)
@@ -101,7 +103,9 @@ def pairs(vocabulary: Vocabulary, file: TaskFile, skip_unequal: bool) -> Pairs:
             f"number of tokens, first at {unequal[0]}. Patching goes by position, so swap words "
             f"of equal length{remedy if columns else ''}."
         )
-    return Pairs(columns.pop("clean"), columns.pop("corrupted", None), dict(columns), len(unequal))
+    return TaskPairs(
+        columns.pop("clean"), columns.pop("corrupted", None), dict(columns), len(unequal)
+    )
 
 
 def _arguments(reader: cells.Reader, record: Record, year: int | None) -> dict[str, Any]:

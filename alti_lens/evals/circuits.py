@@ -27,7 +27,7 @@ def circuits(
     limit: int | None = None,
     skip_unequal: bool = False,
     progress: bool = True,
-    **reading: Unpack[roles.Reading],
+    **reading: Unpack[roles.ReadOptions],
 ) -> Table:
     """Score edges on a task's even rows, and test the circuits of each size on its odd rows.
 

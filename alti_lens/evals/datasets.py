@@ -28,7 +28,7 @@ _LARGEST = 2**25
 class TaskFile:
     """A file's checked rows, and the layout that knows which of its columns they came from."""
 
-    layout: tables.Layout
+    layout: tables.FileLayout
     records: list[tables.Record]
 
 
@@ -102,7 +102,7 @@ def choose(items: Iterable[T], rows: Rows, limit: int | None) -> list[T]:
 
 
 def read(
-    path: Path, layout: tables.Layout, rows: Rows, limit: int | None, progress: bool
+    path: Path, layout: tables.FileLayout, rows: Rows, limit: int | None, progress: bool
 ) -> TaskFile:
     """Read the chosen rows of a file, and with `progress` say which column was taken for what."""
     records = choose(tables.read(path, layout), rows, limit)

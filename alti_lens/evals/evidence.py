@@ -37,7 +37,7 @@ def evidence(
     limit: int | None = None,
     prepend_bos: bool | None = None,
     progress: bool = True,
-    **reading: Unpack[roles.Reading],
+    **reading: Unpack[roles.ReadOptions],
 ) -> Table:
     r"""Give the mean reciprocal rank of the evidence among a decoder's tokens, on BLiMP and IOI.
 

@@ -37,7 +37,7 @@ def faithfulness(
     rows: datasets.Rows = None,
     limit: int | None = None,
     progress: bool = True,
-    **reading: Unpack[roles.Reading],
+    **reading: Unpack[roles.ReadOptions],
 ) -> Table:
     r"""Measure comprehensiveness (higher is better), sufficiency (lower) and their curves.
 
@@ -115,7 +115,7 @@ def prepare(
     rows: datasets.Rows,
     limit: int | None,
     progress: bool,
-    reading: roles.Reading,
+    reading: roles.ReadOptions,
 ) -> tuple[Request, list[samples.Subset]]:
     if data is not None:
         datasets.locate(data, ("sst2", "blimp"))

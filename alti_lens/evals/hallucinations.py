@@ -41,7 +41,7 @@ def hallucinations(
     target_language: str | None = None,
     embedder: str = EMBEDDER,
     progress: bool = True,
-    **reading: Unpack[roles.Reading],
+    **reading: Unpack[roles.ReadOptions],
 ) -> Table:
     r"""Give the ROC AUC of each score, for any hallucination and for fully detached ones.
 

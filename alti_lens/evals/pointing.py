@@ -23,7 +23,7 @@ from ..request.questions import Goal, Question
 from ..request.request import Request
 from ..text import boxes, chats, inputs
 from ..text.boxes import Box
-from ..text.sources import Parts
+from ..text.sources import PromptParts
 from ..text.tokens import Tokens
 from . import scenes, statistics
 from .scoreboard import Table, chosen, score_row
@@ -115,7 +115,9 @@ def _scores(
         return attribute.score(request, [question], method)[0]
     groups = list(boxes.regions(tokens.boxes, tokens.images).values())
     answer: Any = question.goal.answer
-    case = Answered(question.row, [answer], Parts([""] * len(groups), groups), Parts([""], [[0]]))
+    case = Answered(
+        question.row, [answer], PromptParts([""] * len(groups), groups), PromptParts([""], [[0]])
+    )
     scores = torch.zeros(len(tokens), dtype=torch.float32, device="cpu")
     lost = cite.scored(
         request, case, registry.find("removal", "sources").with_options(trials="all")

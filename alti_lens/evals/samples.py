@@ -16,7 +16,7 @@ from ..host.adapters import adapt, loaded
 from ..request import readings
 from ..request.questions import Goal, Question
 from ..request.request import Request
-from ..tables import Layout, Record, Role, cells, roles
+from ..tables import FileLayout, Record, Role, cells, roles
 from ..text import inputs
 from ..text.positions import Row
 from ..text.tokens import Tokens
@@ -57,7 +57,7 @@ def texts(
     rows: datasets.Rows,
     limit: int | None,
     progress: bool,
-    reading: roles.Reading,
+    reading: roles.ReadOptions,
 ) -> dict[str, datasets.TaskFile]:
     """Read files whose rows have a text, and return them by name."""
     return {
@@ -66,7 +66,7 @@ def texts(
     }
 
 
-def _layout(path: Path, task: Sequence[Role], reading: roles.Reading) -> Layout:
+def _layout(path: Path, task: Sequence[Role], reading: roles.ReadOptions) -> FileLayout:
     """Describe a file's columns. SST-2 has no header: each line is a sentence and a number."""
     layout = roles.layout(task, **reading)
     if path.suffix.lower() == ".tsv" and not layout.required and layout.header_row is None:

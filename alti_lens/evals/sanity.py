@@ -28,7 +28,7 @@ def sanity(
     rows: datasets.Rows = None,
     limit: int | None = 20,
     progress: bool = True,
-    **reading: Unpack[roles.Reading],
+    **reading: Unpack[roles.ReadOptions],
 ) -> Table:
     r"""Measure how far attributions move when the blocks' weights are shuffled, from the top down.
 

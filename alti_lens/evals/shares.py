@@ -47,7 +47,7 @@ def shares(
     rows: datasets.Rows = None,
     limit: int | None = None,
     progress: bool = True,
-    **reading: Unpack[roles.Reading],
+    **reading: Unpack[roles.ReadOptions],
 ) -> Table:
     """Compare each quarter's share of a text with the effect of really replacing that quarter.
 
@@ -90,7 +90,7 @@ def shares(
 
 
 def _read(
-    data: datasets.Data, rows: datasets.Rows, progress: bool, reading: roles.Reading
+    data: datasets.Data, rows: datasets.Rows, progress: bool, reading: roles.ReadOptions
 ) -> list[str]:
     # A JSON file is in SQuAD's format, unless an option describes it as a table.
     if str(data).lower().endswith(".json") and not any(reading.values()):

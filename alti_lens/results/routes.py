@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..equations.routes import Edge, edges
+from ..equations.routes import RouteEdge, edges
 from .base import Result, axes
 from .grouping import top_heads
 
@@ -34,7 +34,7 @@ class RouteResult(Result):
         heads="layer head", attention="layer head dest src", residual="layer dest", mlp="layer dest"
     )
 
-    def edges(self) -> list[Edge]:
+    def edges(self) -> list[RouteEdge]:
         """Give the edges above the threshold that reach the prediction.
 
         Returns:

@@ -8,10 +8,10 @@ from ..host.adapters import Host
 from ..methods import choice, registry
 from ..tables import cells
 from ..text import chats
-from .source import Source
+from .source import ShardedRows
 
 
-def settle_inputs(host: Host, rows: Source) -> None:
+def settle_inputs(host: Host, rows: ShardedRows) -> None:
     """Add the roles that only some models read.
 
     A column `pair` is the second text for a task head, and a column `image` holds paths for a model
@@ -37,7 +37,7 @@ def settle_inputs(host: Host, rows: Source) -> None:
         raise AltiError(f"{host.name} reads one text, not a pair. Join the two in one column.")
 
 
-def method_for(host: Host, method: str | None, rows: Source, aims: bool) -> str:
+def method_for(host: Host, method: str | None, rows: ShardedRows, aims: bool) -> str:
     has_answer, has_target = (
         bool({"answer", "incorrect"} & rows.types.keys()),
         "target" in rows.types,
@@ -72,7 +72,7 @@ def unread(method: str) -> tuple[str, ...]:
     return by_method.get(method, ("target",))
 
 
-def refuse_doubts(host: Host, rows: Source, method: str, is_default: bool) -> None:
+def refuse_doubts(host: Host, rows: ShardedRows, method: str, is_default: bool) -> None:
     """Refuse to explain the model's own output while a column may hold the one that is meant."""
     first = rows.records(0)
     messages = [cells.chat(record) for record in first]

@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import tables
 from ..errors import AltiError
-from ..tables import Layout, Record, lines
+from ..tables import FileLayout, Record, lines
 from ..text import inputs
 
 _OTHER_NAMES_FOR_TEXT = {
@@ -27,7 +27,7 @@ _OTHER_NAMES_FOR_TEXT = {
 }
 
 
-def read(data: Any, layout: Layout) -> Iterator[Record]:
+def read(data: Any, layout: FileLayout) -> Iterator[Record]:
     for k, record in enumerate(_records(data, layout)):
         if k == 0 and "text" not in layout.required:
             _check_source(record, layout)
@@ -46,7 +46,7 @@ def _chat(cell: str, where: str) -> Any:
         ) from None
 
 
-def _check_source(record: Record, layout: Layout) -> None:
+def _check_source(record: Record, layout: FileLayout) -> None:
     """Refuse a column `source` that may say where a row came from, and not be its text."""
     if not layout.took("source"):
         return
@@ -66,7 +66,7 @@ def _check_source(record: Record, layout: Layout) -> None:
             )
 
 
-def _records(data: Any, layout: Layout) -> Iterator[Record]:
+def _records(data: Any, layout: FileLayout) -> Iterator[Record]:
     names = isinstance(data, list | tuple) and 0 < len(data) < 100 and all(map(_names_a_file, data))
     if names and isinstance(data, tuple) and len(data) == 2:
         source, target = (Path(name).expanduser() for name in data)
@@ -97,7 +97,7 @@ def _names_a_file(item: Any) -> bool:
     )
 
 
-def _standard_input(layout: Layout) -> Iterator[Record]:
+def _standard_input(layout: FileLayout) -> Iterator[Record]:
     with lines.standard_input() as path:
         if layout.format is None:
             with warnings.catch_warnings():
@@ -108,7 +108,7 @@ def _standard_input(layout: Layout) -> Iterator[Record]:
         yield from tables.read(path, layout)
 
 
-def _objects(data: Any, layout: Layout) -> Iterator[Record]:
+def _objects(data: Any, layout: FileLayout) -> Iterator[Record]:
     if hasattr(data, "itertuples"):  # pandas
         frame = data
         data = (dict(zip(frame.columns, row, strict=True)) for row in frame.itertuples(False, None))

@@ -16,7 +16,7 @@ from ..text.tokens import Tokens
 from ..text.vocabulary import Vocabulary
 from ..views import html, interactive, scenes, text
 from ..views.colours import Scale
-from ..views.panels import Heading, Picture, Strip
+from ..views.panels import FigureSpec, Heading, Strip
 from .explainer import MATRIX_COLUMNS
 from .folder import Folder
 from .screening import ranked_by
@@ -124,7 +124,7 @@ def _page(
         said = row.get("target_text", row.get("answer_token", row.get("answer_text"))) or ""
         said += f" over {row['incorrect_token']}" if row.get("incorrect_token") else ""
         cells = [row["row"], row[column], *(text.clipped(q, _QUOTED) for q in (given, said))]
-        lines.append({"cells": cells, "scene": scenes.of_picture(Picture([*strips], ""))})
+        lines.append({"cells": cells, "scene": scenes.of_picture(FigureSpec([*strips], ""))})
         if k < _SHOWN:
             name = escape(f"Row {row['row']}: {heading.unit} {row[column]:.3f} {cells[-1]}")
             still += [f"<b>{name}</b>", *(html.strip(_by_word(strip)) for strip in strips)]

@@ -172,7 +172,7 @@ def run(
         header_row=header_row,
     )
 
-    with closing(source.Source(data, layout, shard_rows)) as rows, folder.claim(worker):
+    with closing(source.ShardedRows(data, layout, shard_rows)) as rows, folder.claim(worker):
         described = {
             "input": {"fingerprint": rows.fingerprint, "rows": rows.rows},
             "shard_rows": shard_rows,
@@ -252,7 +252,7 @@ def run(
     return Summary(folder.path, rows.rows, failed)
 
 
-def _identity(explainer: Explainer, rows: source.Source) -> dict[str, Any]:
+def _identity(explainer: Explainer, rows: source.ShardedRows) -> dict[str, Any]:
     """Describe the settings, and the model by all its weights and its results on the first rows."""
     host, first = explainer.request.host, rows.tasks(0)[:_PROBED_ROWS]
     about = asdict(explainer.info)
@@ -278,7 +278,7 @@ def _as_json(option: Any) -> Any:
     return dict(option) if isinstance(option, Mapping) else str(option)
 
 
-def _images(rows: source.Source, beside: Path | None) -> str:
+def _images(rows: source.ShardedRows, beside: Path | None) -> str:
     """Hash the image files that the rows name, since they are input too."""
     digest = hashlib.sha256()
     for index in range(len(rows)):
@@ -293,7 +293,7 @@ def _images(rows: source.Source, beside: Path | None) -> str:
     return digest.hexdigest()
 
 
-def _is_read_anew(rows: source.Source, settings: Settings, reader: cells.Reader) -> bool:
+def _is_read_anew(rows: source.ShardedRows, settings: Settings, reader: cells.Reader) -> bool:
     """Tell whether earlier releases read these rows in another way, so that no run mixes both."""
     reads_answers = settings.method not in ("alti", "alti-plus", "cite")
     has_new_cells = bool({("incorrect", "blank"), ("text", "chat")} & rows.forms or reader.id_roles)
@@ -301,7 +301,7 @@ def _is_read_anew(rows: source.Source, settings: Settings, reader: cells.Reader)
 
 
 def _explained(
-    explainer: Explainer, rows: source.Source, index: int, advance: Callable[[int], Any]
+    explainer: Explainer, rows: source.ShardedRows, index: int, advance: Callable[[int], Any]
 ) -> pa.Table:
     given = rows.shard(index)
     played = [role for role in rows.roles if role in given.column_names]

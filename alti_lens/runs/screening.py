@@ -12,7 +12,7 @@ from ..request.request import Request
 from ..results import PlusResult
 from ..results.calibration import calibrate
 from .folder import Folder
-from .source import Source
+from .source import ShardedRows
 
 _NUMBER = pa.float32()
 _COLUMNS = {
@@ -81,7 +81,7 @@ class Screen:
         }
 
 
-def check(threshold: float | None, rows: Source) -> None:
+def check(threshold: float | None, rows: ShardedRows) -> None:
     if threshold is not None and not (isinstance(threshold, int | float) and 0 <= threshold <= 1):
         raise AltiError(f"The threshold {threshold!r} is not a number from 0 to 1.")
     if "label" in rows.roles and threshold is None:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..errors import AltiError
-from ..tables import Layout, Record, cells
+from ..tables import FileLayout, Record, cells
 from ..text import inputs
 from . import records
 
@@ -19,10 +19,10 @@ from . import records
 FORMS = "\0forms"
 
 
-class Source:
+class ShardedRows:
     """The rows, in shards that can be read in any order."""
 
-    def __init__(self, data: Any, layout: Layout, shard_rows: int) -> None:
+    def __init__(self, data: Any, layout: FileLayout, shard_rows: int) -> None:
         self.layout = layout
         self.roles = [role.name for role in layout.roles if role.name in layout.columns.values()]
         self.shard_rows, self.rows = shard_rows, 0

@@ -6,14 +6,14 @@ from typing import Any
 
 from ..errors import AltiError, check_choice
 from . import delimited, lines, objects, sheets
-from .layout import Layout, Record, Role
+from .layout import FileLayout, Record, Role
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "xlsx", "txt")
 _ALIASES = dict(tab="tsv", ndjson="jsonl", json="jsonl", pq="parquet", xlsm="xlsx", text="txt")
-__all__ = ["FORMATS", "Layout", "Record", "Role", "read"]
+__all__ = ["FORMATS", "FileLayout", "Record", "Role", "read"]
 
 
-def read(path: Path, layout: Layout) -> Iterator[Record]:
+def read(path: Path, layout: FileLayout) -> Iterator[Record]:
     """Stream each row that is not blank. Columns that the layout knows get its names."""
     if not path.is_file():
         what = "is a folder" if path.is_dir() else "does not exist"

@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import AltiError, warn
 from ..text import inputs
 from ..text.vocabulary import Vocabulary
-from .layout import ROW_LIMIT, Layout, Record, is_blank
+from .layout import ROW_LIMIT, FileLayout, Record, is_blank
 
 # A text or a token id, or a set of them, which stands for their mean.
 Answer = str | int | set[str | int] | None
@@ -115,7 +115,7 @@ class Reader:
 
     @classmethod
     def of(
-        cls, vocabulary: Vocabulary, layout: Layout, records: Sequence[Record], has_tokens: bool
+        cls, vocabulary: Vocabulary, layout: FileLayout, records: Sequence[Record], has_tokens: bool
     ) -> "Reader":
         """Settle from these rows whether whole numbers are token ids or digits, or refuse."""
         id_roles = []
@@ -202,7 +202,7 @@ class Reader:
 
 
 def _may_be_either(
-    vocabulary: Vocabulary, layout: Layout, records: Sequence[Record], role: str
+    vocabulary: Vocabulary, layout: FileLayout, records: Sequence[Record], role: str
 ) -> bool:
     """Tell whether a column's whole numbers make sense both as digits and as token ids."""
     filled = [row for row in records if not is_blank(row.values.get(role))]

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ..errors import AltiError
 from . import lines
-from .layout import HEADER_WITHIN, ROW_LIMIT, Layout, Record, under_header
+from .layout import HEADER_WITHIN, ROW_LIMIT, FileLayout, Record, under_header
 
 # No text holds this, so with it a file has one column.
 _NONE = "\x1f"
 
 
-def read(path: Path, layout: Layout) -> Iterator[Record]:
+def read(path: Path, layout: FileLayout) -> Iterator[Record]:
     text = list(lines.raw(path, layout.encoding))
     named_tsv = layout.format == "tsv" or ".tsv" in map(str.lower, path.suffixes[-2:])
     delimiter, spaced = _separator(text, layout) or ("\t" if named_tsv else ",", False)
@@ -61,7 +61,7 @@ def _likelier(quoted: list[Record], bare: list[Record]) -> list[Record]:
     return bare
 
 
-def _separator(text: list[str], layout: Layout) -> tuple[str, bool] | None:
+def _separator(text: list[str], layout: FileLayout) -> tuple[str, bool] | None:
     """Give the separator, and whether a space follows it."""
     if layout.headless:
         return "\t", False

@@ -55,7 +55,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """`columns` maps the file's names to ours. A header is a row that has the first of ours."""
 
     columns: Mapping[str, str]
@@ -221,7 +221,7 @@ def _holds(pattern: re.Pattern[str], column: str, records: Sequence[Record]) -> 
 
 
 def under_header(
-    rows: Iterator[tuple[str, Sequence[Any]]], layout: Layout, name: str
+    rows: Iterator[tuple[str, Sequence[Any]]], layout: FileLayout, name: str
 ) -> Iterator[Record]:
     """Skip titles above the header, blank rows, and the header where it is repeated."""
     filled = (
@@ -250,7 +250,7 @@ def under_header(
 
 
 def _header(
-    rows: Iterator[tuple[str, Sequence[Any]]], layout: Layout, name: str
+    rows: Iterator[tuple[str, Sequence[Any]]], layout: FileLayout, name: str
 ) -> tuple[str, Sequence[Any]]:
     above: list[Sequence[Any]] = []
     for where, cells in islice(rows, max(layout.header_row or 0, HEADER_WITHIN + 1)):

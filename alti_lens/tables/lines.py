@@ -17,7 +17,7 @@ from typing import Any
 from bs4 import UnicodeDammit
 
 from ..errors import AltiError, warn
-from .layout import ROW_LIMIT, Layout, Record
+from .layout import ROW_LIMIT, FileLayout, Record
 
 _LARGEST = 2**31
 
@@ -87,7 +87,7 @@ def standard_input() -> Iterator[Path]:
         ) from error
 
 
-def plain(path: Path, layout: Layout) -> Iterator[Record]:
+def plain(path: Path, layout: FileLayout) -> Iterator[Record]:
     first = True
     for number, line in enumerate(raw(path, layout.encoding), 1):
         if not line.strip():
@@ -102,7 +102,7 @@ def plain(path: Path, layout: Layout) -> Iterator[Record]:
         yield Record(f"{path.name}, line {number}", {layout.main: line.removesuffix("\n")})
 
 
-def parallel(source: Path, target: Path, layout: Layout) -> Iterator[Record]:
+def parallel(source: Path, target: Path, layout: FileLayout) -> Iterator[Record]:
     for path in (source, target):
         if not path.is_file():
             raise AltiError(f"{path} is not a file. Give two text files with a sentence a line.")
@@ -121,6 +121,6 @@ def parallel(source: Path, target: Path, layout: Layout) -> Iterator[Record]:
         yield Record(f"line {number}", dict(zip((layout.main, "target"), texts, strict=True)))
 
 
-def _looks_like_header(line: str, layout: Layout) -> bool:
+def _looks_like_header(line: str, layout: FileLayout) -> bool:
     cells = [line.replace('"', "").split(delimiter) for delimiter in "\t,;"]
     return any(layout.is_header(row) and all(len(c.split()) <= 2 for c in row) for row in cells)

@@ -8,10 +8,10 @@ from typing import Any
 
 from ..errors import AltiError
 from . import lines
-from .layout import Layout, Record, is_fence
+from .layout import FileLayout, Record, is_fence
 
 
-def read(path: Path, layout: Layout) -> Iterator[Record]:
+def read(path: Path, layout: FileLayout) -> Iterator[Record]:
     # An array may stand on one line, so here only the cells have a limit.
     numbered = enumerate(lines.raw(path, layout.encoding, limit=2**31), 1)
     filled = ((k, line) for k, line in numbered if line.strip() and not is_fence(line))
@@ -45,7 +45,7 @@ def _opens_document(first: str, second: str) -> bool:
     return first.startswith("[") or (is_open and continues) or second.startswith((",", "]", "}"))
 
 
-def _key_of_rows(document: object, layout: Layout, name: str) -> str | None:
+def _key_of_rows(document: object, layout: FileLayout, name: str) -> str | None:
     """Return the key that holds the rows, or None if the document is itself the rows or a row."""
     members = document if isinstance(document, dict) else {}
     arrays = {key: value for key, value in members.items() if isinstance(value, list) and value}
@@ -79,7 +79,7 @@ def _parsed(text: str, where: str) -> tuple[Any, Any]:
         ) from None
 
 
-def _record(item: Any, spelled: Any, where: str, layout: Layout) -> Record:
+def _record(item: Any, spelled: Any, where: str, layout: FileLayout) -> Record:
     if isinstance(item, str):
         layout.found.taken.setdefault(layout.main, "each string")
         return Record(where, {layout.main: item})

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
 from ..errors import AltiError
-from .layout import Layout, Role
+from .layout import FileLayout, Role
 
 
-class Reading(TypedDict, total=False):
+class ReadOptions(TypedDict, total=False):
     """The options for reading a task file, as `al.run` describes them."""
 
     columns: Mapping[str, str | None] | None
@@ -90,7 +90,7 @@ HALLUCINATIONS = (
 ALIGNMENT = (*_TRANSLATIONS, Role("links", ("links",), required=True))
 
 
-def layout(roles: Sequence[Role], **reading: Unpack[Reading]) -> Layout:
+def layout(roles: Sequence[Role], **reading: Unpack[ReadOptions]) -> FileLayout:
     """Return the layout of one file with these roles, of which the first is the main one.
 
     `columns` names the user's column for a role. None or "" says that no column plays it.
@@ -118,7 +118,7 @@ def layout(roles: Sequence[Role], **reading: Unpack[Reading]) -> Layout:
         is_needed = role.required or role is roles[0]
         if is_needed and role.name not in columns.values():
             raise AltiError(f"The {role.name} needs a column. Name it with --{role.name}-column.")
-    return Layout(
+    return FileLayout(
         columns,
         required=[role.name for role in roles if role.required or chosen.get(role.name)],
         roles=roles,

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import AltiError
-from .layout import HEADER_WITHIN, Layout, Record, under_header
+from .layout import HEADER_WITHIN, FileLayout, Record, under_header
 
 
-def xlsx(path: Path, layout: Layout) -> Iterator[Record]:
+def xlsx(path: Path, layout: FileLayout) -> Iterator[Record]:
     try:
         import openpyxl
     except ImportError as error:
@@ -30,7 +30,7 @@ def xlsx(path: Path, layout: Layout) -> Iterator[Record]:
             ) from error
 
 
-def _sheet(book: Any, path: Path, layout: Layout) -> Any:
+def _sheet(book: Any, path: Path, layout: FileLayout) -> Any:
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # Some programs state a wrong size.
     if layout.sheet is not None:
@@ -58,7 +58,7 @@ def _value(cell: Any) -> Any:
     return "" if value is None else value
 
 
-def parquet(path: Path, layout: Layout) -> Iterator[Record]:
+def parquet(path: Path, layout: FileLayout) -> Iterator[Record]:
     import pyarrow
     import pyarrow.parquet
 

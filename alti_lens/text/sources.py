@@ -31,7 +31,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Parts:
+class PromptParts:
     texts: list[str]
     groups: Groups  # Each one's token positions. Two copies of one text have the same.
 
@@ -126,7 +126,7 @@ def statements(
     return reasoning + said, len(reasoning)
 
 
-def parts(sources: Sequence[Source], characters: Sequence[Stretch]) -> Parts:
+def parts(sources: Sequence[Source], characters: Sequence[Stretch]) -> PromptParts:
     """Give each source the tokens that overlap it. A token goes to one text at most."""
     places = sorted({(stretch, source.copies) for source in sources for stretch in source.copies})
     starts = [start for (start, _), _ in places]
@@ -135,7 +135,7 @@ def parts(sources: Sequence[Source], characters: Sequence[Stretch]) -> Parts:
         k = bisect_right(starts, stop - 1) - 1
         if k >= 0 and start < places[k][0][1] and stop > start:
             groups[places[k][1]].append(position)
-    return Parts([source.text for source in sources], [groups[one.copies] for one in sources])
+    return PromptParts([source.text for source in sources], [groups[one.copies] for one in sources])
 
 
 def each_alone(text: str, stretches: Sequence[Stretch]) -> list[Source]:

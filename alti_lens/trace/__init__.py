@@ -4,7 +4,7 @@
     attention = branch_norm(sum(pattern * value @ W_O) + bias)
 
 A block is an attention step (two in a translation decoder) and then a local step, its MLP. Every
-explanation asks what is explained (`Objective`), in which run (`Step` and `Edit`), and reads the
+explanation asks what is explained (`LinearObjective`), in which run (`Step` and `Edit`), and reads the
 attention from whatever the model offers (`Pattern`).
 
 Axes, here and everywhere:
@@ -19,7 +19,7 @@ from ..kernels.indexing import ALL, Columns, pick
 from ..kernels.stored_pattern import Pattern, StoredPattern
 from .edits import BranchEdits, Edit, Edits, Jacobian
 from .norms import FrozenNorm
-from .readout import Dense, Objective, Readout
+from .readout import Dense, LinearObjective, Readout
 from .steps import Attention, AttentionStep, EditStep, LocalStep, Step, SumStep
 
 __all__ = [
@@ -35,9 +35,9 @@ __all__ = [
     "FrozenNorm",
     "Jacobian",
     "Kind",
+    "LinearObjective",
     "LocalStep",
     "Metric",
-    "Objective",
     "Pattern",
     "Readout",
     "Reads",

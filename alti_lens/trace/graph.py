@@ -121,7 +121,7 @@ def mib_name(name: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class AttentionInput:
     """What one layer's attention reads in a run: the stream, through a norm and three maps."""
 
     stream: Float[Tensor, "batch dest d_model"]

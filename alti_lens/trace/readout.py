@@ -62,7 +62,7 @@ class Readout:
 
 
 @dataclass(frozen=True)
-class Objective:
+class LinearObjective:
     """What is explained: `value = direction . stream + remainder`, after the run's last step."""
 
     direction: Float[Tensor, "batch query d_model"]

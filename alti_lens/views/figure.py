@@ -13,7 +13,7 @@ import numpy
 from ..errors import AltiError
 from . import svg, text
 from .colours import LEVELS, Scale, ink, of_kind
-from .panels import Bars, Diagram, Heatmap, Multiples, Panel, Picture, Strip
+from .panels import Bars, Diagram, FigureSpec, Heatmap, Multiples, Panel, Strip
 
 try:
     from matplotlib import cm, colormaps, colors, font_manager, patches
@@ -39,7 +39,9 @@ class NotebookFigure(Figure):
         return buffer.getvalue()
 
 
-def draw(picture: Picture, ax: Any = None, vmax: float | None = None, cmap: Any = None) -> Figure:
+def draw(
+    picture: FigureSpec, ax: Any = None, vmax: float | None = None, cmap: Any = None
+) -> Figure:
     panels = [_restyled(panel, vmax, cmap) for panel in picture.panels if svg.can_draw(panel)]
     heights = [_height(panel) for panel in panels]
     if ax is None:

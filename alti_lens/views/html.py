@@ -5,7 +5,7 @@ from typing import Any
 
 from . import svg, text
 from .colours import INK, PAPER, ink
-from .panels import Picture, Strip
+from .panels import FigureSpec, Strip
 
 
 class Html(str):
@@ -18,7 +18,7 @@ class Html(str):
         printer.text("<view>")  # Or a saved notebook would hold all of it twice.
 
 
-def draw(picture: Picture) -> Html:
+def draw(picture: FigureSpec) -> Html:
     parts = []
     if heading := picture.heading:
         question, answer = (

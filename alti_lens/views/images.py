@@ -10,14 +10,16 @@ from torch import Tensor
 from ..text import boxes
 from ..text.tokens import Tokens
 from .colours import Scale
-from .panels import Heatmap, Link, Panel, Strip, numbered
+from .panels import Heatmap, Panel, SelectionLink, Strip, numbered
 
 _MOST_CELLS = 48  # Along one side.
 # A new panel, and how much of each old cell goes into each of its cells.
 Part = tuple[Panel, Float[Tensor, "old new"]]
 
 
-def on_pictures(panels: list[Panel], links: list[Link]) -> tuple[list[Panel], list[Link]]:
+def on_pictures(
+    panels: list[Panel], links: list[SelectionLink]
+) -> tuple[list[Panel], list[SelectionLink]]:
     """Replace each text that holds pictures by its words and a map of each, and link them alike."""
     parts = {
         id(one): _parts(one) for one in panels if isinstance(one, Strip) and any(one.tokens.boxes)
@@ -39,7 +41,8 @@ def on_pictures(panels: list[Panel], links: list[Link]) -> tuple[list[Panel], li
             replace(link, source=source, target=words, matrix=matrix @ into, layers=None)
         )
         relinked += [
-            Link(source, one, matrix @ into, link.says, link.averages) for one, into in maps
+            SelectionLink(source, one, matrix @ into, link.says, link.averages)
+            for one, into in maps
         ]
     shown = [[new for new, _ in parts[id(one)]] if id(one) in parts else [one] for one in panels]
     return [panel for some in shown for panel in some], relinked

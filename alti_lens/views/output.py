@@ -8,7 +8,7 @@ from ..results.batch import Batch
 from ..results.cite import Citations
 from . import html, interactive, layouts, scenes, svg, text
 from .layouts import Drawable
-from .panels import Bars, Picture
+from .panels import Bars, FigureSpec
 
 
 def to_html(result: Drawable, view: str | None, is_interactive: bool) -> html.Html:
@@ -42,7 +42,7 @@ def plot_intervals(batch: Batch[Any], name: str, k: int, ax: Any) -> Any:
     means = torch.tensor(table.score.to_numpy(), device="cpu")
     errors = torch.tensor((table.high - table.score).to_numpy(), device="cpu")
     bars = Bars.largest(f"The mean of {name}, with 95% intervals", labels, means, k, errors)
-    return figure.draw(Picture([bars], layouts.captions(batch)), ax)
+    return figure.draw(FigureSpec([bars], layouts.captions(batch)), ax)
 
 
 def list_citations(cited: Citations) -> str:

@@ -166,7 +166,7 @@ Panel = Strip | Heatmap | Multiples | Diagram | Bars | Scatter
 
 
 @dataclass(frozen=True)
-class Link:
+class SelectionLink:
     """When cells of `source` are selected, `target` shows the sum of their rows of `matrix`."""
 
     source: Panel
@@ -191,11 +191,11 @@ class Heading:
 
 
 @dataclass(frozen=True)
-class Picture:
+class FigureSpec:
     panels: list[Panel]
     caption: str
     heading: Heading | None = None
-    links: list[Link] = field(default_factory=list)
+    links: list[SelectionLink] = field(default_factory=list)
 
 
 def numbered(count: int) -> list[str]:

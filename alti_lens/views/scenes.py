@@ -10,7 +10,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from . import colours, svg, text
-from .panels import Bars, Diagram, Heatmap, Link, Multiples, Panel, Picture, Scatter, Strip
+from .panels import (
+    Bars,
+    Diagram,
+    FigureSpec,
+    Heatmap,
+    Multiples,
+    Panel,
+    Scatter,
+    SelectionLink,
+    Strip,
+)
 
 Scene = dict[str, Any]
 ROOM = 2_150_000  # Bytes for the matrices of one page. As text they take a third more.
@@ -23,10 +33,10 @@ def can_draw(panel: Panel) -> bool:
     return not (is_large or isinstance(panel, Multiples))
 
 
-def of_picture(picture: Picture, room: int = ROOM) -> Scene:
+def of_picture(picture: FigureSpec, room: int = ROOM) -> Scene:
     """Describe a picture, with as many of its links as fit in `room` bytes."""
     index = {id(panel): k for k, panel in enumerate(picture.panels)}
-    matrices, links, is_cut = _Matrices(room), [], False
+    matrices, links, is_cut = _PackedMatrices(room), [], False
     for link in picture.links:
         if id(link.source) in index and id(link.target) in index:
             described = _link(link, index, matrices)
@@ -44,7 +54,7 @@ def of_picture(picture: Picture, room: int = ROOM) -> Scene:
     }
 
 
-def _link(link: Link, index: dict[int, int], matrices: "_Matrices") -> Scene | None:
+def _link(link: SelectionLink, index: dict[int, int], matrices: "_PackedMatrices") -> Scene | None:
     if (whole := matrices.add([link.matrix])) is None:
         return None
     return {
@@ -59,7 +69,7 @@ def _link(link: Link, index: dict[int, int], matrices: "_Matrices") -> Scene | N
     }
 
 
-class _Matrices:
+class _PackedMatrices:
     """Packs matrices for as long as they fit. One that is the transpose of another is free."""
 
     def __init__(self, room: int) -> None:

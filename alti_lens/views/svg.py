@@ -19,7 +19,7 @@ from torch.nn.functional import max_pool2d
 from ..text.boxes import Image
 from . import text
 from .colours import INK, PAPER, RULE, Scale, ink, of_kind
-from .panels import Bars, Diagram, Heatmap, Line, Multiples, Panel, Picture, Scatter, Strip
+from .panels import Bars, Diagram, FigureSpec, Heatmap, Line, Multiples, Panel, Scatter, Strip
 
 FONT = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 _CHAR, _LINE, _WIDTH, _GAP = 7.3, 18, 760, 14
@@ -45,7 +45,7 @@ class Drawing:
         )
 
 
-def draw(picture: Picture) -> str:
+def draw(picture: FigureSpec) -> str:
     heading, panels = picture.heading, filter(can_draw, picture.panels)
     opening = [_line(text.visible(f"{heading.question} {heading.answer}"))] if heading else []
     parts = [part for p in panels for part in (_line(p.title, bold=True), panel(p))]

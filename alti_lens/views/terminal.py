@@ -9,12 +9,12 @@ from . import text
 from .colours import ink
 from .layouts.cite import footnotes
 from .layouts.common import caption
-from .panels import Bars, Heatmap, Picture, Strip
+from .panels import Bars, FigureSpec, Heatmap, Strip
 
 _ROWS, _BAR = 24, 20
 
 
-def show(picture: Picture, console: Console) -> None:
+def show(picture: FigureSpec, console: Console) -> None:
     if heading := picture.heading:
         opening = (text.visible(heading.question), "bold"), " ", text.visible(heading.answer)
         console.print(Text.assemble(*opening), end="\n\n")

@@ -127,7 +127,11 @@ def test_estimates_reach_through_the_reasoning(saved, kind, elements, monkeypatc
     eager, ids = plain(saved, attn_implementation="eager"), tiny.ids(40).tolist()
     cited, said = [[1, 2, 3], [*range(6, 18)]], [[1, 2, 3, 4], [6, 7, 8], [*range(9, 20)]]
     case = Answered(
-        Row(ids[:20]), ids[20:], sources.Parts("ab", cited), sources.Parts("cde", said), 1
+        Row(ids[:20]),
+        ids[20:],
+        sources.PromptParts("ab", cited),
+        sources.PromptParts("cde", said),
+        1,
     )
     model = plain(saved, attn_implementation=kind)
     by_token, *_ = cite.scored(Request(adapt(model)), case, "removal-direct")
@@ -295,8 +299,8 @@ def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch)
         [],
         source_ablation.with_full_passes,
     )
-    parts = sources.Parts(["a", "b", "c"], [[0, 1, 2], [*range(5, 20)], [32, 33, 34]])
-    case = Answered(Row(ids[:36]), ids[36:], parts, sources.Parts(["d"], [[0, 1, 2, 3]]), 0)
+    parts = sources.PromptParts(["a", "b", "c"], [[0, 1, 2], [*range(5, 20)], [32, 33, 34]])
+    case = Answered(Row(ids[:36]), ids[36:], parts, sources.PromptParts(["d"], [[0, 1, 2, 3]]), 0)
     monkeypatch.setattr(source_ablation, "_PACKED", packed)
     monkeypatch.setattr(
         source_ablation, "with_full_passes", lambda *given: passes.append(1) or whole(*given)
@@ -320,8 +324,8 @@ def test_a_trial_runs_again_only_what_can_matter(cuts, data):
     model, ids, end = tiny.hugging_face("llama"), tiny.ids(34).tolist(), max(cuts)
     groups = [[*range(*pair)] for pair in pairwise([0, *sorted(cuts)])]
     prompt, widths, inner = data.draw(st.integers(end, 30)), [], source_ablation._pass
-    said = sources.Parts("a", [[*range(34 - prompt)]])
-    case = Answered(Row(ids[:prompt]), ids[prompt:], sources.Parts("abcd", groups), said, 0)
+    said = sources.PromptParts("a", [[*range(34 - prompt)]])
+    case = Answered(Row(ids[:prompt]), ids[prompt:], sources.PromptParts("abcd", groups), said, 0)
 
     def counted(host, cache, ids, runs, *rest):
         widths.extend(map(len, runs[:-1]))
@@ -343,8 +347,8 @@ def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
         name = "rope_parameters" if transformers.__version__ >= "5" else "rope_scaling"
         setattr(config, name, {"rope_type": rope, "factor": 8.0, "rope_theta": 1e4})
     model, ids = plain(saved, config=config), tiny.ids(70).tolist()
-    groups, said = [[1, 2, 3], [*range(5, 11)]], sources.Parts("c", [[*range(70 - prompt)]])
-    case = Answered(Row(ids[:prompt]), ids[prompt:], sources.Parts("ab", groups), said, 0)
+    groups, said = [[1, 2, 3], [*range(5, 11)]], sources.PromptParts("c", [[*range(70 - prompt)]])
+    case = Answered(Row(ids[:prompt]), ids[prompt:], sources.PromptParts("ab", groups), said, 0)
     monkeypatch.setattr(source_ablation, "_PACKED", 28)
     monkeypatch.delattr(source_ablation, "with_full_passes")
     by_token, *_ = cite.scored(Request(adapt(model)), case, "removal")

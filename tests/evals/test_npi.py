@@ -173,7 +173,7 @@ def test_fine_tuning_learns_resumes_exactly_and_restores_the_encoder(folder, tmp
             for k in ("train", "dev")
         )
     )
-    texts, recipe = [text for text, _ in task.dev], tuning.Recipe(8, 5e-3)
+    texts, recipe = [text for text, _ in task.dev], tuning.TrainingRecipe(8, 5e-3)
 
     def tune(work):
         encoder = Encoder("tiny", *pretrained.load(folder("bert"), head=False)[:2], work, False)

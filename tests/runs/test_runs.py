@@ -109,7 +109,7 @@ def test_a_folder_of_format_1_opens_and_is_recognised():
     path = Path(__file__).parents[1] / "formats/run-1"
     assert (
         folders.Folder(path).manifest()["input"]["fingerprint"]
-        == source.Source(["a", "b c"], roles.layout(roles.RUN), 512).fingerprint
+        == source.ShardedRows(["a", "b c"], roles.layout(roles.RUN), 512).fingerprint
     )
     assert pandas.read_parquet(path).text.tolist() == ["a", "b c"]
 

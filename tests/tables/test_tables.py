@@ -34,7 +34,7 @@ ROWS = [{"text": text, "answer": "are", "id": f"0{k}"} for k, text in enumerate(
 
 def read(data, columns=None, **options):
     layout = roles.layout(roles.RUN, columns=columns, **options)
-    found = source.Source(data, layout, 3)
+    found = source.ShardedRows(data, layout, 3)
     try:
         return [
             row

@@ -17,7 +17,7 @@ from ..statistics import Array, Estimate
 from . import grammar, tuning
 from .encoders import Encoder, Features
 from .grammar import CONTRASTS, ENVIRONMENTS, Sentence
-from .tuning import Examples, Recipe
+from .tuning import Examples, TrainingRecipe
 
 METHODS = ("acceptability", "absolute-pair", "gradient-pair", "probing")
 TRAINING_SETS = ("cola", "own", "others", "all-but-one", "all")
@@ -52,7 +52,7 @@ def evaluate(
     methods: Sequence[str],
     training_sets: Sequence[str],
     environments: Sequence[str],
-    recipes: Sequence[Recipe],
+    recipes: Sequence[TrainingRecipe],
     progress: bool,
 ) -> list[Scores]:
     """Train and score the classifiers. With no `recipes`, the encoder stays frozen."""
@@ -67,7 +67,7 @@ def evaluate(
         return encoder([s.text for s in splits(name, split)])
 
     cells: dict[tuple[Sources, str], list[dict[tuple[str, Any], _Cell]]] = {}
-    runs_of_each: list[Recipe | None] = [*recipes] or [None]
+    runs_of_each: list[TrainingRecipe | None] = [*recipes] or [None]
     with samples.bar(len(tested) * len(runs_of_each), "training sets", progress) as bar:
         for learned, names in tested.items():
             for recipe in runs_of_each:
@@ -109,7 +109,7 @@ def evaluate(
 
 @contextmanager
 def _prepared(
-    encoder: Features, splits: Splits, learned: Sources, recipe: Recipe | None
+    encoder: Features, splits: Splits, learned: Sources, recipe: TrainingRecipe | None
 ) -> Iterator[Classifier | None]:
     if recipe is None:
         yield None

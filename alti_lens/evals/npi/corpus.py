@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ... import tables
 from ...errors import AltiError
-from ...tables import Layout, Record
+from ...tables import FileLayout, Record
 from .. import datasets
 from ..datasets import download
 from . import generator, grammar
@@ -103,7 +103,7 @@ class Corpus:
 def _rows(
     path: Path, columns: tuple[str, ...] = ("about", "label", "mark", "sentence")
 ) -> Iterator[Record]:
-    layout = Layout({c: c for c in columns}, format="tsv", quotes=False, headless=columns)
+    layout = FileLayout({c: c for c in columns}, format="tsv", quotes=False, headless=columns)
     empty = True
     # With its folder, since every environment's files have the same names.
     folder = f"{path.parent.name}/"

@@ -6,7 +6,7 @@ from typing import Any
 
 from ... import tables
 from ...errors import AltiError
-from ...tables import Layout, Record
+from ...tables import FileLayout, Record
 from .. import datasets
 from .tuning import Examples
 
@@ -25,7 +25,7 @@ def read(path: Path) -> tuple[Examples, str]:
     examples: list[tuple[Any, ...]] = []
     skipped = 0
     # MNLI's TSV takes quotes as they are.
-    layout = Layout(_COLUMNS, quotes=False if path.suffix == ".tsv" else None)
+    layout = FileLayout(_COLUMNS, quotes=False if path.suffix == ".tsv" else None)
     for record in tables.read(path, layout):
         if "tags" in record.values:
             words, tags = (_items(record, name) for name in ("first", "tags"))

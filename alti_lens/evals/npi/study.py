@@ -21,7 +21,7 @@ from .corpus import Corpus
 from .encoders import Encoder, Features, GloveBag, StaticBag
 from .grammar import ENVIRONMENTS, SPLITS, Sentence
 from .report import StudyTable
-from .tuning import Recipe
+from .tuning import TrainingRecipe
 
 METHODS = ("acceptability", "absolute-pair", "gradient-pair", "cloze", "probing", "attribution")
 _MEASURES = ("matthews", "accuracy", "reciprocal_rank", "share")
@@ -112,7 +112,7 @@ def study(
     if trained:
         sets, splits = _training_sets(corpus, train, cola, environments, notes)
         task = None if intermediate is None else pretasks.read(Path(intermediate).expanduser())
-        recipe = Recipe(epochs, learning_rate)
+        recipe = TrainingRecipe(epochs, learning_rate)
         with ExitStack() as stack:
             encoder: Features
             if glove is not None:
@@ -128,7 +128,9 @@ def study(
             if task and isinstance(encoder, Encoder):
                 _, score = stack.enter_context(tuning.tuned(encoder, task[0], recipe))
                 notes.append(f"First trained on {task[1]}; dev score {score:.3f}.")
-            recipes = [Recipe(epochs, learning_rate, seed) for seed in range(seeds * finetune)]
+            recipes = [
+                TrainingRecipe(epochs, learning_rate, seed) for seed in range(seeds * finetune)
+            ]
             rows += classifiers.evaluate(
                 encoder, lambda *key: splits[key], trained, sets, environments, recipes, progress
             )

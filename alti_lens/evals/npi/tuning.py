@@ -34,14 +34,16 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingRecipe:
     epochs: int
     learning_rate: float
     seed: int = 0
 
 
 @contextmanager
-def tuned(encoder: Encoder, task: Examples, recipe: Recipe) -> Iterator[tuple[nn.Linear, float]]:
+def tuned(
+    encoder: Encoder, task: Examples, recipe: TrainingRecipe
+) -> Iterator[tuple[nn.Linear, float]]:
     """Fine-tune the encoder, and give its head and dev score.
 
     In the block it has its best weights.
@@ -72,7 +74,9 @@ def tuned(encoder: Encoder, task: Examples, recipe: Recipe) -> Iterator[tuple[nn
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _train(encoder: Encoder, whole: Any, task: Examples, recipe: Recipe, folder: Path) -> None:
+def _train(
+    encoder: Encoder, whole: Any, task: Examples, recipe: TrainingRecipe, folder: Path
+) -> None:
     optimiser = torch.optim.AdamW(whole.parameters(), recipe.learning_rate, fused=True)
     state, at = folder / "state.safetensors", {"step": 0, "best": -2.0, "waited": 0}
     if state.exists():

@@ -82,7 +82,7 @@ def _check_pipeline(pipeline: Any) -> None:
 
 
 def _inside_embedder(model: Any) -> Host:
-    recipe = embedder.Recipe(model)
+    recipe = embedder.EmbeddingRecipe(model)
     host = HuggingFace(model[0].auto_model, recipe=recipe)
     host.tokenizer = model.tokenizer
     return host

@@ -32,7 +32,7 @@ from .base import Host
 
 class HuggingFace(Host):
     def __init__(
-        self, model: Any, inner: Any = None, recipe: embedder.Recipe | None = None
+        self, model: Any, inner: Any = None, recipe: embedder.EmbeddingRecipe | None = None
     ) -> None:
         inner, self.recipe = inner or model, recipe
         super().__init__(model, inner, inner.config, inner.config.model_type)

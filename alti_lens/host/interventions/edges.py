@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...errors import AltiError
 from ...trace import Stream
-from ...trace.graph import Graph, Outputs, Reading
+from ...trace.graph import AttentionInput, Graph, Outputs
 from ..adapters import Host
 from ..intercept.hooks import Change
 from ..intercept.operators import leaves, map_leaves
@@ -239,7 +239,7 @@ class SplitModel:
         return outputs, streams
 
     @torch.no_grad()
-    def readings(self, run: Recorded) -> list[Reading]:
+    def readings(self, run: Recorded) -> list[AttentionInput]:
         return [
             layer.reading(run.streams[k].detach().float(), run.projected[k][0])
             for k, layer in enumerate(self.layers)

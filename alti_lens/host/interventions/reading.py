@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...errors import AltiError
 from ...trace import FrozenNorm, Stream
-from ...trace.graph import ROLES, Reading
+from ...trace.graph import ROLES, AttentionInput
 from ..adapters import Host
 from ..capture.norms import freeze
 from ..rounding import tolerance_of
@@ -103,7 +103,7 @@ class Layer:
         """Give the norm before the projections, as it treats this stream."""
         return FrozenNorm() if self._norm is None else freeze(self.host, self._norm, stream, None)
 
-    def reading(self, stream: Stream, shown: Sequence[Tensor]) -> Reading:
+    def reading(self, stream: Stream, shown: Sequence[Tensor]) -> AttentionInput:
         """Say what the attention read, checked at first use against its `shown` outputs."""
         stream = stream.to(self.device)
         if not self._is_norm_known:
@@ -112,7 +112,7 @@ class Layer:
                 raise refusal(self.host, "its queries are no linear map of the normalised stream")
             self._norm, self._is_norm_known = fitting[0], True
         maps = tuple(projection.weight for projection in self.projections)
-        return Reading(stream=stream, norm=self.norm(stream), weights=maps)
+        return AttentionInput(stream=stream, norm=self.norm(stream), weights=maps)
 
     def _gives(self, module: Any, stream: Stream, shown: Sequence[Tensor]) -> bool:
         gain = weights.parameter(getattr(module, "original_component", module), "w", "weight")

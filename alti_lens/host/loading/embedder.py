@@ -26,7 +26,7 @@ _POOLINGS: dict[str, Any] = {"cls": "first", "mean": "mean", "lasttoken": "last"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-class Recipe:
+class EmbeddingRecipe:
     """What a `SentenceTransformer` does before and after its transformer."""
 
     def __init__(self, embedder: Any) -> None:
@@ -85,7 +85,7 @@ def is_embedder(name: str, revision: str | None = None) -> bool:
         return False
 
 
-def recipe_of(model: Any, revision: str | None = None) -> Recipe | None:
+def recipe_of(model: Any, revision: str | None = None) -> EmbeddingRecipe | None:
     """Find a bare model's recipe by its name, and remember it. None if it is no embedder."""
     name, known = model.config.name_or_path, remembered.about(model).recipes
     if name not in known:
@@ -94,10 +94,10 @@ def recipe_of(model: Any, revision: str | None = None) -> Recipe | None:
     return known[name]
 
 
-def _without_weights(name: str, revision: str | None) -> Recipe:
+def _without_weights(name: str, revision: str | None) -> EmbeddingRecipe:
     embedder = load(name, torch.device("cpu"), revision)
     embedder[0].auto_model.to("meta")  # The user's model is the one that runs.
-    return Recipe(embedder)
+    return EmbeddingRecipe(embedder)
 
 
 def load(name: str, device: torch.device, revision: str | None = None) -> Any:

@@ -96,7 +96,7 @@ def family(name: str) -> Family:
 
 
 @dataclass(frozen=True)
-class Pictures:
+class VisionFamily:
     """How a family takes pictures. Its tower's output enters only at the embedding."""
 
     layout: str  # How its processor cuts a picture up, as in vision/layouts.py.
@@ -106,8 +106,8 @@ class Pictures:
 
 
 PICTURES = {
-    **dict.fromkeys(("idefics3", "smolvlm"), Pictures("tiles", "model.text_model")),
-    "llava": Pictures("crop"),
-    "gemma3": Pictures("whole", marks="token_type_ids"),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Pictures("grid", marks="mm_token_type_ids")),
+    **dict.fromkeys(("idefics3", "smolvlm"), VisionFamily("tiles", "model.text_model")),
+    "llava": VisionFamily("crop"),
+    "gemma3": VisionFamily("whole", marks="token_type_ids"),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), VisionFamily("grid", marks="mm_token_type_ids")),
 }

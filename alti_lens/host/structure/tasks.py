@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
+class TaskHead:
     """What a model's head predicts."""
 
     # Its outputs are a logit for each token of the vocabulary.
@@ -25,11 +25,11 @@ class Task:
         return not (self.has_vocabulary or self.reads_whole_text)
 
 
-LANGUAGE_MODELLING = Task(has_vocabulary=True)
-TEXT_CLASSIFICATION = Task(has_classes=True, reads_whole_text=True)
-TOKEN_CLASSIFICATION = Task(has_classes=True)
-EXTRACTION = Task(extracts=True)
-EMBEDDING = Task(reads_whole_text=True, embeds=True)
+LANGUAGE_MODELLING = TaskHead(has_vocabulary=True)
+TEXT_CLASSIFICATION = TaskHead(has_classes=True, reads_whole_text=True)
+TOKEN_CLASSIFICATION = TaskHead(has_classes=True)
+EXTRACTION = TaskHead(extracts=True)
+EMBEDDING = TaskHead(reads_whole_text=True, embeds=True)
 
 _BY_CLASS_NAME = {
     "SequenceClassification": TEXT_CLASSIFICATION,
@@ -38,7 +38,7 @@ _BY_CLASS_NAME = {
 }
 
 
-def task_of(model: Any) -> Task:
+def task_of(model: Any) -> TaskHead:
     """Give the task that a Hugging Face model's class is named for."""
     names = (cls.__name__.partition("For")[2] for cls in type(model).__mro__)
     return next(filter(None, map(_BY_CLASS_NAME.get, names)), LANGUAGE_MODELLING)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ...trace import Kind, Stack
-from .tasks import LANGUAGE_MODELLING, Task
+from .tasks import LANGUAGE_MODELLING, TaskHead
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class HeadWiring:
     dense: str | None = None
     activation: str | None = None  # None: the one that the config names.
     norm: str | None = None
-    task: Task = LANGUAGE_MODELLING
+    task: TaskHead = LANGUAGE_MODELLING
     pooling: Literal["first", "last", "mean"] = "first"  # where it predicts for a whole text
     # As they were observed. Otherwise the family's settings give them.
     feature_scale: float | None = None

@@ -26,7 +26,7 @@ from ...text.positions import Padded, Row, Sight
 from ..intercept.hooks import intercept, is_hooked
 from ..intercept.stopping import EarlyStop
 from ..structure import remembered
-from ..structure.families import Pictures
+from ..structure.families import VisionFamily
 from . import files, layouts
 
 _READ = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "pixel_values"}
@@ -36,7 +36,7 @@ _READ |= {"pixel_attention_mask", "image_grid_thw"}
 class Tower:
     """The `Vision` of one call's host."""
 
-    def __init__(self, host: Any, family: Pictures) -> None:
+    def __init__(self, host: Any, family: VisionFamily) -> None:
         self.host, self.family = host, family
         self.token_id = int(host.setting("image_token_id", host.setting("image_token_index")))
         # The last chat's pictures and what was seen in them. A chat with a reply is read twice.

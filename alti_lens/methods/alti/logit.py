@@ -23,7 +23,7 @@ from ...request.request import Example, Request, cpu_copy, cut, in_order
 from ...results import Batch, LogitResult, sums
 from ...results.edits import ByHook
 from ...text.positions import Feed
-from ...trace import Objective, Readout, Step, pick
+from ...trace import LinearObjective, Readout, Step, pick
 from ...trace.steps import AttentionStep, EditStep
 
 
@@ -266,7 +266,7 @@ def _answered(request: Request, head: Readout, asked: list[Question]) -> list[Se
     return [[*map(partial(questions.answered, request), q.goals, line)] for q, line in tops]
 
 
-def _objective(request: Request, head: Readout, goals: list[Sequence[Goal]]) -> Objective:
+def _objective(request: Request, head: Readout, goals: list[Sequence[Goal]]) -> LinearObjective:
     if any(line[0].metric for line in goals):
         values, slopes = linearised(head.logits, [list(line) for line in goals])
         slopes = centre(slopes) if request.centres_gradients else slopes

@@ -23,7 +23,7 @@ Values = Float[Tensor, " batch"]
 
 
 @dataclass(frozen=True)
-class Pairs(PairBatch):
+class GraphBatch(PairBatch):
     """A batch of clean and corrupted rows, with the model that runs them as a graph."""
 
     model: SplitModel
@@ -50,7 +50,7 @@ class Effects:
         return replace(self, **{name: vars(self)[name] + vars(other)[name] for name in parts})
 
 
-def secants(pairs: Pairs) -> Effects:
+def secants(pairs: GraphBatch) -> Effects:
     """Score by one backward pass through the secants, whose sums are checked."""
     model, rules = pairs.model, Secants()
     corrupted = model.linearise(pairs.reader(pairs.corrupted), rules).detached()
@@ -62,12 +62,12 @@ def secants(pairs: Pairs) -> Effects:
     return effects
 
 
-def attribution_patching(pairs: Pairs) -> Effects:
+def attribution_patching(pairs: GraphBatch) -> Effects:
     """Score by the gradient at the clean run (Syed et al. 2023)."""
     return eap_ig(pairs, steps=1)
 
 
-def eap_ig(pairs: Pairs, steps: int) -> Effects:
+def eap_ig(pairs: GraphBatch, steps: int) -> Effects:
     """Score by the mean gradient at points between the two inputs (Hanna et al. 2024)."""
     model, read = pairs.model, pairs.reader(pairs.clean)
     corrupted = model.record(pairs.reader(pairs.corrupted))
@@ -141,7 +141,7 @@ def _by_layer(parts: list[Tensor], layers: int) -> Tensor | None:
 
 
 @torch.no_grad()
-def routes(pairs: Pairs) -> Effects:
+def routes(pairs: GraphBatch) -> Effects:
     """Score each edge by its sender's share in the receiver's input, as ALTI measures it."""
     model, graph, padded = pairs.model, pairs.model.graph, pairs.clean["decoder"]
     run = model.record(pairs.reader(pairs.clean))
@@ -164,7 +164,7 @@ def routes(pairs: Pairs) -> Effects:
 
 
 @torch.no_grad()
-def activation_patching(pairs: Pairs, edges: Sequence[tuple[int, int]]) -> Effects:
+def activation_patching(pairs: GraphBatch, edges: Sequence[tuple[int, int]]) -> Effects:
     """Give what the objective really loses when each of some edges alone is corrupted."""
     graph, test = pairs.model.graph, Ablation.by_counterfactual(pairs)
     scores = torch.zeros(
@@ -181,7 +181,7 @@ class Ablation:
     """Runs in which every edge outside a circuit carries these outputs of its sender."""
 
     @torch.no_grad()
-    def __init__(self, pairs: Pairs, outputs: Outputs, streams: Sequence[Stream]) -> None:
+    def __init__(self, pairs: GraphBatch, outputs: Outputs, streams: Sequence[Stream]) -> None:
         self.pairs, self.outputs, self.streams = pairs, outputs, streams
         clean = pairs.model.record(pairs.reader(pairs.clean))
         pairs.model.readings(clean)  # This finds each layer's norm, which `value` needs.
@@ -189,7 +189,7 @@ class Ablation:
 
     @classmethod
     @torch.no_grad()
-    def by_counterfactual(cls, pairs: Pairs) -> "Ablation":
+    def by_counterfactual(cls, pairs: GraphBatch) -> "Ablation":
         return cls(pairs, *pairs.model.outputs(pairs.model.record(pairs.reader(pairs.corrupted))))
 
     @torch.no_grad()

@@ -23,12 +23,14 @@ from ...results.intervals import RunningMean
 from ...text import inputs
 from ...trace.graph import Graph, head_name
 from .edges import Ablation
-from .task import Task
+from .task import CircuitTask
 
 Kept = Bool[Tensor, "sender receiver"]
 
 
-def tested(task: Task, circuit: Any, fractions: Sequence[float] | None, ablate: str) -> CircuitTest:
+def tested(
+    task: CircuitTask, circuit: Any, fractions: Sequence[float] | None, ablate: str
+) -> CircuitTest:
     """Return the faithfulness of a circuit, or of its top edges at each size."""
     graph, scores = task.model.graph, read_scores(task.model.graph, circuit)
     if scores is None:
@@ -70,7 +72,9 @@ def tested(task: Task, circuit: Any, fractions: Sequence[float] | None, ablate: 
     )
 
 
-def values_with(task: Task, circuits: list[Kept], ablate: str) -> Float[Tensor, "circuit row"]:
+def values_with(
+    task: CircuitTask, circuits: list[Kept], ablate: str
+) -> Float[Tensor, "circuit row"]:
     """Give each row's objective in the whole model, with no edges, and in each circuit."""
     graph, host = task.model.graph, task.request.host
     mean = None if ablate == "counterfactual" else _mean_run(task)
@@ -105,7 +109,7 @@ def values_with(task: Task, circuits: list[Kept], ablate: str) -> Float[Tensor, 
 
 
 @torch.no_grad()
-def _mean_run(task: Task) -> tuple[Tensor, list[Tensor]]:
+def _mean_run(task: CircuitTask) -> tuple[Tensor, list[Tensor]]:
     """Return each sender's output, and each stream, as a mean over the clean prompts' tokens."""
     prompts = [replace(p, question=replace(p.question, long_answer=None)) for p in task.pairs]
     task, totals = replace(task, pairs=prompts), list[Tensor]()

@@ -17,7 +17,7 @@ from ...request.request import Request
 from ...results.circuit import Circuit, heads_of
 from ...results.intervals import RunningMean
 from ..registry import Method
-from .edges import Pairs
+from .edges import GraphBatch
 
 _OUTPUTS = 2**28  # The bytes that the senders' outputs of one batch may take.
 # What a method holds in memory, where that is not one backward pass.
@@ -34,7 +34,7 @@ class TaskBatch:
 
     indices: list[int]  # Of the pairs.
     owners: list[int]  # Each run's pair, counted within the batch.
-    runs: Pairs
+    runs: GraphBatch
 
     def by_pair(self, by_run: Float[Tensor, " run *any"]) -> Float[Tensor, " pair *any"]:
         if len(by_run) == len(self.indices):
@@ -44,7 +44,7 @@ class TaskBatch:
 
 
 @dataclass(frozen=True)
-class Task:
+class CircuitTask:
     """A data set of pairs, and the model as a graph."""
 
     request: Request
@@ -52,7 +52,7 @@ class Task:
     pairs: Sequence[Pair]
 
     @classmethod
-    def of(cls, request: Request, given: Sequence[Pair], needs_twins: bool) -> "Task":
+    def of(cls, request: Request, given: Sequence[Pair], needs_twins: bool) -> "CircuitTask":
         """Split the model. If the rows need twins, other rows stand in for those."""
         model = SplitModel(request.host, request.place, request.attended)
         return cls(request, model, pairs.with_other_rows(given) if needs_twins else given)
@@ -71,7 +71,7 @@ class Task:
         )
         for group in request.track(groups, doing):
             owners = [b for b, k in enumerate(group) for _ in runs[k]]
-            batch = Pairs(self.request, [run for k in group for run in runs[k]], self.model)
+            batch = GraphBatch(self.request, [run for k in group for run in runs[k]], self.model)
             yield TaskBatch(group, owners, batch)
 
     def about(self) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class Task:
         }
 
 
-def scored(task: Task, method: Method, **arguments: Any) -> Circuit:
+def scored(task: CircuitTask, method: Method, **arguments: Any) -> Circuit:
     """Return the mean scores of the edges. `arguments` go to the method's function."""
     host, graph, score = task.request.host, task.model.graph, method.function("edges")
     needs = _NEEDS.get(method.name, memory.for_gradients)(host)

@@ -13,7 +13,7 @@ from ...text import boxes, chats, inputs, sources, targets
 from ...text.boxes import Box
 from ...text.chats import Rendered, Stretch
 from ...text.positions import Feed, Padded, Row
-from ...text.sources import Parts, Source
+from ...text.sources import PromptParts, Source
 from ...text.tokens import Tokens
 from ...text.vocabulary import Vocabulary
 
@@ -24,8 +24,8 @@ class Answered:
 
     prompt: Row
     answer: list[int]
-    sources: Parts
-    sentences: Parts  # By positions of the answer.
+    sources: PromptParts
+    sentences: PromptParts  # By positions of the answer.
     reasoning: int = 0  # How many of the first sentences are no statements.
     names: tuple[str, ...] = ()  # Of each source's passage or file, where those have names.
     asked: str = ""  # The final question, to show.
@@ -124,7 +124,7 @@ def prepare(
     turns = [stretch for stretch, role in prompt.written if role == "user"]
     asking = sources.final_question(prompt.text, turns[-1], prompt.is_chat) if turns else []
     cited = sources.parts(found, prompt.characters)
-    cited = Parts([*seen, *cited.texts], [*seen.values(), *cited.groups])
+    cited = PromptParts([*seen, *cited.texts], [*seen.values(), *cited.groups])
     names = [*seen, *(str(source.name) for source in found)] if isinstance(chosen, Mapping) else []
     if not any(cited.groups):
         raise AltiError(

@@ -84,14 +84,14 @@ def contrasted(cited: Citations, rival: Citations) -> Citations:
     )
 
 
-class Scored(NamedTuple):
+class SourceScores(NamedTuple):
     by_token: Float[Tensor, "target source"]
     is_measured: Bool[Tensor, " source"]
     logprob: Float[Tensor, " target"]
     without_all: Float[Tensor, " target"] | None  # What is lost with every supporting source.
 
 
-def scored(request: Request, case: Answered, method: Method | str) -> Scored:
+def scored(request: Request, case: Answered, method: Method | str) -> SourceScores:
     """Score each source for each token of the answer."""
     method = registry.find(method, "sources") if isinstance(method, str) else method
     choice.require_usable(request.host, method, "sources")
@@ -107,4 +107,6 @@ def scored(request: Request, case: Answered, method: Method | str) -> Scored:
     is_measured = torch.zeros(len(columns), dtype=torch.bool, device="cpu")
     if found.is_measured is not None:
         is_measured = found.is_measured[columns]
-    return Scored(by_token[:, columns], is_measured, cpu_copy(found.logprob), found.without_all)
+    return SourceScores(
+        by_token[:, columns], is_measured, cpu_copy(found.logprob), found.without_all
+    )

@@ -8,7 +8,7 @@ from ...results.base import Result
 from ...results.batch import Batch
 from .. import scenes, text
 from ..images import on_pictures
-from ..panels import Picture
+from ..panels import FigureSpec
 from . import alti, attribute, circuit, circuit_test, cite, compare, logit, plus, qk, routes
 from .common import Layout, caption, excerpt
 
@@ -34,7 +34,7 @@ _WHY_EMPTY = {
 }
 
 
-def picture(result: Drawable, view: str | None, brief: bool = False) -> Picture:
+def picture(result: Drawable, view: str | None, brief: bool = False) -> FigureSpec:
     """Describe the still picture. `brief` keeps to the first view that shows anything."""
     if isinstance(result, Batch):
         return _batch_picture(result, view, brief)
@@ -44,10 +44,10 @@ def picture(result: Drawable, view: str | None, brief: bool = False) -> Picture:
     panels = next(filled, []) if brief else [panel for some in filled for panel in some]
     if view is not None and not panels:
         raise AltiError(f"This result has no view {view!r}. {_WHY_EMPTY[view]}")
-    return Picture(on_pictures(panels, [])[0], caption(result), layout.heading(result))
+    return FigureSpec(on_pictures(panels, [])[0], caption(result), layout.heading(result))
 
 
-def _batch_picture(batch: Batch[Any], view: str | None, brief: bool) -> Picture:
+def _batch_picture(batch: Batch[Any], view: str | None, brief: bool) -> FigureSpec:
     batch._require_results()
     if len(batch) == 1:
         return picture(batch[0], view, brief)
@@ -56,7 +56,7 @@ def _batch_picture(batch: Batch[Any], view: str | None, brief: bool) -> Picture:
         replace(p, title=f"[{k}] {p.title}") for k, one in enumerate(each) for p in one.panels
     ]
     shown = f"the first {_SHOWN} of " if len(batch) > _SHOWN else ""
-    return Picture(panels, f"{each[0].caption} · {shown}{len(batch)} results")
+    return FigureSpec(panels, f"{each[0].caption} · {shown}{len(batch)} results")
 
 
 def scene(result: Drawable, view: str | None, room: int) -> scenes.Scene:
@@ -72,7 +72,9 @@ def scene(result: Drawable, view: str | None, room: int) -> scenes.Scene:
         still = picture(result, view).panels
         titles = {panel.title for panel in still}
         panels = [panel for panel in panels if panel.title in titles] or still
-    return scenes.of_picture(Picture(panels, caption(result), layout.heading(result), links), room)
+    return scenes.of_picture(
+        FigureSpec(panels, caption(result), layout.heading(result), links), room
+    )
 
 
 def _batch_scene(batch: Batch[Any], view: str | None, room: int) -> scenes.Scene:

@@ -7,7 +7,7 @@ import torch
 from ...results.alti import AltiResult
 from .. import text
 from ..colours import Scale
-from ..panels import Bars, Heading, Heatmap, Link, Multiples, Panel, Strip
+from ..panels import Bars, Heading, Heatmap, Multiples, Panel, SelectionLink, Strip
 from .common import SINK_NOTE, Layout, excerpt, leader, quoted, scale_for
 
 
@@ -35,9 +35,9 @@ def _tokens(result: AltiResult) -> list[Panel]:
     return panels
 
 
-def _page(result: AltiResult) -> tuple[list[Panel], list[Link]]:
+def _page(result: AltiResult) -> tuple[list[Panel], list[SelectionLink]]:
     tokens, *others = panels = _tokens(result)
-    link = Link(tokens, tokens, result.rollout(), "What {} is made of", averages=True)
+    link = SelectionLink(tokens, tokens, result.rollout(), "What {} is made of", averages=True)
     # A merged or subtracted row no longer says what the sink and the edits hold.
     if others and not result.info.derived:
         link = replace(link, rest=others[0])

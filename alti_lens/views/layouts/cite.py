@@ -4,7 +4,7 @@ from ...results.cite import Citations, Cited
 from ...text.tokens import Tokens
 from .. import images, text
 from ..colours import Scale
-from ..panels import Bars, Heading, Heatmap, Link, Panel, Strip
+from ..panels import Bars, Heading, Heatmap, Panel, SelectionLink, Strip
 from .common import Layout, excerpt, quoted
 
 _FOOTNOTES, _MINOR = 3, 0.1  # The most for a statement, and the least part of its best score.
@@ -70,19 +70,19 @@ def _statements(result: Citations) -> list[Panel]:
     return [Heatmap("By statement", result.scores, rows, columns, scale, axes)]
 
 
-def _page(result: Citations) -> tuple[list[Panel], list[Link]]:
+def _page(result: Citations) -> tuple[list[Panel], list[SelectionLink]]:
     statements, sources, *pictures = _sources(result)
     along, note = result._by_token.sum(1), "What each token loses, summed over the sources."
     words = Strip("Words of the answer", result._target, along, Scale.of(along, True), note=note)
     return [statements, *pictures, sources, words], [
         *(
-            Link(text, picture, scores @ into, "What {} loses without each place")
+            SelectionLink(text, picture, scores @ into, "What {} loses without each place")
             for picture, (_, into) in zip(pictures, _maps(result), strict=True)
             for text, scores in ((statements, result.scores), (words, result._by_token))
         ),
-        Link(statements, sources, result.scores, "What {} loses without each source"),
-        Link(words, sources, result._by_token, "What {} loses without each source"),
-        Link(sources, words, result._by_token.T, "What each token loses without {}"),
+        SelectionLink(statements, sources, result.scores, "What {} loses without each source"),
+        SelectionLink(words, sources, result._by_token, "What {} loses without each source"),
+        SelectionLink(sources, words, result._by_token.T, "What each token loses without {}"),
     ]
 
 

@@ -13,7 +13,7 @@ from ...text.tokens import Tokens
 from .. import text
 from ..colours import Scale
 from ..images import on_pictures
-from ..panels import Heading, Link, Panel, Strip
+from ..panels import Heading, Panel, SelectionLink, Strip
 
 SINK_NOTE = "The sink is the first position, where idle heads rest whatever token stands there."
 
@@ -25,7 +25,7 @@ class Layout(Generic[R]):
     heading: Callable[[R], Heading]  # The question that it answers, and the answer in a sentence.
     views: Mapping[str, Callable[[R], list[Panel]]]  # The main one is first.
     # The interactive page's panels, and what a selection in each does. By default, all the views.
-    page: Callable[[R], tuple[list[Panel], list[Link]]] | None = None
+    page: Callable[[R], tuple[list[Panel], list[SelectionLink]]] | None = None
 
 
 def quoted(words: str) -> str:

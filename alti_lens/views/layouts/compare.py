@@ -8,7 +8,7 @@ from ...results.compare import Comparison, Unit
 from ...results.grouping import head_labels
 from .. import text
 from ..colours import Scale
-from ..panels import Heading, Heatmap, Link, Panel, Scatter, head_map
+from ..panels import Heading, Heatmap, Panel, Scatter, SelectionLink, head_map
 from .common import Layout, excerpt
 
 
@@ -51,7 +51,7 @@ def _heading(result: Comparison) -> Heading:
     return Heading(question, answer, excerpt(result), "each method's own")
 
 
-def _page(result: Comparison) -> tuple[list[Panel], list[Link]]:
+def _page(result: Comparison) -> tuple[list[Panel], list[SelectionLink]]:
     panels: list[Panel] = []
     for unit, labels, scores in (
         ("heads", head_labels(*result.head_scores.shape[1:]), result.head_scores.flatten(1)),

@@ -4,7 +4,7 @@ import torch
 
 from ...results.logit import LogitResult
 from .. import text
-from ..panels import Bars, Heading, Heatmap, Link, Panel, head_map, numbered
+from ..panels import Bars, Heading, Heatmap, Panel, SelectionLink, head_map, numbered
 from .common import SINK_NOTE, Layout, excerpt, leader, quoted, scale_for, token_strip
 
 
@@ -75,19 +75,25 @@ def _heads(result: LogitResult) -> list[Panel]:
     ]
 
 
-def _page(result: LogitResult) -> tuple[list[Panel], list[Link]]:
+def _page(result: LogitResult) -> tuple[list[Panel], list[SelectionLink]]:
     (tokens,), maps = _tokens(result), _heads(result)
     by_layer = torch.cat([(result.scores - result.by_layer.sum(0))[None], result.by_layer])
     names = ["embedding", *(f"layer {k}" for k in range(len(result.by_layer)))]
     note = "The tokens' scores, by the layer that read them."
     layers = Bars("By layer", names, by_layer.sum(1), note=note)
-    links = [Link(tokens, layers, by_layer.T, "The score of {}, by the layer that read it")]
+    links = [
+        SelectionLink(tokens, layers, by_layer.T, "The score of {}, by the layer that read it")
+    ]
     is_source = torch.arange(len(result._tokens), device="cpu") < result.n_source
     sides = [is_source, ~is_source] if result.n_source else [~is_source]
     for heads, side in zip(maps, sides, strict=False):
         direct = (result.direct * side).flatten(0, 1)
-        links.append(Link(heads, tokens, direct, "What {} reads from each position, not routed"))
-        links.append(Link(tokens, heads, direct.T, "What each head reads from {}, not routed"))
+        links.append(
+            SelectionLink(heads, tokens, direct, "What {} reads from each position, not routed")
+        )
+        links.append(
+            SelectionLink(tokens, heads, direct.T, "What each head reads from {}, not routed")
+        )
     return [tokens, *maps, *terms(result), layers], links
 
 

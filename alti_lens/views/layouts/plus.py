@@ -5,7 +5,7 @@ import torch
 from ...results.plus import PlusResult
 from .. import text
 from ..colours import Scale
-from ..panels import Heading, Heatmap, Link, Panel, Strip
+from ..panels import Heading, Heatmap, Panel, SelectionLink, Strip
 from .common import SINK_NOTE, Layout, edits_strip, excerpt, leader, quoted, scale_for, token_strip
 
 
@@ -30,12 +30,12 @@ def _tokens(result: PlusResult) -> list[Panel]:
     ]
 
 
-def _page(result: PlusResult) -> tuple[list[Panel], list[Link]]:
+def _page(result: PlusResult) -> tuple[list[Panel], list[SelectionLink]]:
     answer, source, *_ = shown = _tokens(result)
     shares = result._without_sink
     return shown, [
-        Link(answer, source, shares, "Each token's share in {}", averages=True),
-        Link(source, answer, shares.T, "Each token's share from {}"),
+        SelectionLink(answer, source, shares, "Each token's share in {}", averages=True),
+        SelectionLink(source, answer, shares.T, "Each token's share from {}"),
     ]
 
 

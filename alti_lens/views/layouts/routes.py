@@ -4,17 +4,17 @@ from itertools import islice
 
 import torch
 
-from ...equations.routes import Edge
+from ...equations.routes import RouteEdge
 from ...results.routes import RouteResult
 from .. import text
-from ..panels import Diagram, Heading, Line, Link, Panel, head_map, numbered
+from ..panels import Diagram, Heading, Line, Panel, SelectionLink, head_map, numbered
 from .common import Layout, excerpt, quoted
 
 _COLUMNS, _DRAWN = 40, 500  # The most tokens, and the most edges, in a picture.
 _AT_FIRST = 40  # The edges that it shows until a reader asks for more.
 
 
-def _heads_of(result: RouteResult, edge: Edge) -> str:
+def _heads_of(result: RouteResult, edge: RouteEdge) -> str:
     """Name the heads that carry most of an attention edge, with their parts."""
     parts = result.attention[edge.end[1], :, edge.end[2], edge.start[2]].tolist()
     order = sorted(range(len(parts)), key=lambda head: -parts[head])[:3]
@@ -22,7 +22,7 @@ def _heads_of(result: RouteResult, edge: Edge) -> str:
     return ", ".join(f"L{edge.end[1]}H{h} {parts[h] / edge.weight:.0%}" for h in leading)
 
 
-def _leading_edges(result: RouteResult) -> list[Edge]:
+def _leading_edges(result: RouteResult) -> list[RouteEdge]:
     """Rank the attention edges by how much of the prediction passes through each."""
     reach, flows = torch.zeros_like(result.residual[0]), list[list[float]]()
     reach[result.pos] = 1
@@ -33,7 +33,7 @@ def _leading_edges(result: RouteResult) -> list[Edge]:
     moving = [e for e in result.edges() if e.kind == "attention" and e.start[2] != e.end[2]]
     is_sink = not result.info.paper and result.info.kind == "decoder"
 
-    def rank(edge: Edge) -> tuple:
+    def rank(edge: RouteEdge) -> tuple:
         flow = flows[edge.end[1]][edge.end[2]] * edge.weight
         return is_sink and edge.start[2] == 0, edge.end[1] == 0, edge.end[2] != result.pos, -flow
 
@@ -83,7 +83,7 @@ def _heads(result: RouteResult) -> list[Panel]:
     return [head_map("Heads", result.heads, False, note)]
 
 
-def _page(result: RouteResult) -> tuple[list[Panel], list[Link]]:
+def _page(result: RouteResult) -> tuple[list[Panel], list[SelectionLink]]:
     if result._is_difference:
         return _heads(result), []
     # `heads` sums over all tokens, and so is led by layer 0, which mixes each with itself.

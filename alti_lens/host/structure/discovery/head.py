@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..tasks import Task
+from ..tasks import TaskHead
 from ..wiring import HeadWiring
 from .tracer import Block, Sum, Term
 
@@ -16,7 +16,9 @@ def final_norm(block: Block) -> Term | None:
     return next((t for t in block.after if t.kind == "norm" and t.source == {block.end: 1}), None)
 
 
-def head_wiring(block: Block, logits: Sum, task: Task, names: dict[Any, str]) -> HeadWiring | None:
+def head_wiring(
+    block: Block, logits: Sum, task: TaskHead, names: dict[Any, str]
+) -> HeadWiring | None:
     final = final_norm(block)
     terms: list[Any] = [term for term in block.after if term is not final]
     if not task.reads_whole_text:  # A pooler may run, though nothing reads it.
