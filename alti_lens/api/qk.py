@@ -14,11 +14,11 @@ from ..errors import AltiError
 from ..host.interventions.scores import score_and_directions
 from ..methods.alti import logit
 from ..request import memory
-from ..request.questions import Goal, Question
+from ..request.questions import Objective, Question
 from ..request.request import Request, collect, in_order
 from ..results.qk import QKResult
 from ..text import inputs
-from ..text.positions import Feed, Padded
+from ..text.positions import ModelInputs, Padded
 from ..text.tokens import Tokens
 from ..trace.graph import Graph
 
@@ -79,11 +79,13 @@ def qk(
         weights[against] = weights.get(against, 0) - 1
     request.require_memory([row], replace(memory.for_forward(request.host), patterns=3))
     with request.without_autocast():
-        feed: Feed = {request.last: Padded.of([row])}
-        score, query, key = score_and_directions(request.host, feed, layer, index, dest, weights)
+        model_inputs: ModelInputs = {request.last: Padded.of([row])}
+        score, query, key = score_and_directions(
+            request.host, model_inputs, layer, index, dest, weights
+        )
     request = replace(request, place=request.host.place(f"blocks.{layer}.hook_resid_pre"))
     reads = [(dest, query[dest]), *((position, key[position]) for position in weights)]
-    asked = [Question(row, [Goal(pos, metric=partial(_along, w))]) for pos, w in reads]
+    asked = [Question(row, [Objective(pos, metric=partial(_along, w))]) for pos, w in reads]
     with request.without_autocast():
         explained = in_order(dict(logit.each(request, asked, with_layers=True)))
         each = [_parts(one, graph, layer) for one in explained]

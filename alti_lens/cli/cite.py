@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
     files = zip(names, options.context, strict=True)
     passages = {name: _passage(path, options.encoding) for name, path in files}
 
-    pictures = shared.pictures(options)
+    images = shared.images(options)
 
     request = Request(adapt(shared.load(options, for_one_call=True)))
     cases.require_decoder(request)
@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> None:
     how = {"system": options.system, "unit": options.sources, "limit": options.max_new_tokens}
 
     def cited_for(answer: str | None) -> Any:
-        case = cases.retrieval(request, question, passages, answer=answer, pictures=pictures, **how)
+        case = cases.retrieval(request, question, passages, answer=answer, images=images, **how)
         return cite.explain(request, case, method)
 
     cited = cited_for(options.answer)

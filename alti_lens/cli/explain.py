@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> None:
 
     if options.image and options.chat is False:
         raise AltiError("A picture goes into a chat. Leave --no-chat out.")
-    options.image = shared.pictures(options)
+    options.image = shared.images(options)
 
     method, result = _explain(shared.load(options, for_one_call=True), text, options)
     verdict = result.hallucination(options.threshold) if method == "alti-plus" else None

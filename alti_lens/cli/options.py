@@ -61,7 +61,7 @@ def add_images(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help=about)
 
 
-def pictures(options: argparse.Namespace) -> list[Any]:
+def images(options: argparse.Namespace) -> list[Any]:
     """Read the files of --image, so that a bad one is found before the model loads."""
     if not options.image:
         return []

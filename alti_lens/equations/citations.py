@@ -15,7 +15,7 @@ from torch.nn.functional import logsigmoid
 
 from ..kernels.owners import sums_by_group
 from ..trace import Attention, Reads
-from .objectives import along
+from .linear_objectives import along
 
 # Each token's group: the sources, then the reasoning's sentences, then one for all other tokens.
 GroupOfToken = Int[Tensor, " src"]

@@ -35,7 +35,7 @@ from ..trace import (
 )
 from ..trace.norms import NO_NORM
 from ..trace.steps import EditStep, LocalStep
-from .objectives import along
+from .linear_objectives import along
 
 ByHead = Float[Tensor, "batch query layer head"]
 Visit = Callable[[Attention, Reads], None]

@@ -216,8 +216,8 @@ def _with_only(
             for k in group
         }
         trials.append({"decoder": Row([id for k, id in enumerate(case.row.ids) if k not in gone])})
-    for group, feed in request.trials(trials, "deleting"):
-        totals[group] = outputs.logprobs(request.host, feed, case.answer).sum(1).cpu()
+    for group, model_inputs in request.trials(trials, "deleting"):
+        totals[group] = outputs.logprobs(request.host, model_inputs, case.answer).sum(1).cpu()
     return totals
 
 
@@ -271,7 +271,7 @@ def _attention(request: Request, case: Answered) -> Tensor:
         if isinstance(step, AttentionStep):
             total.add_(step.attention.pattern.at(columns).sum((0, 1, 2)).cpu())
 
-    request.capture(case.feed, consume)
+    request.capture(case.model_inputs, consume)
     return torch.stack([total[group].sum() for group in case.sources.groups])
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import AltiError
 from ..host.interventions import outputs
 from ..methods import choice, registry
-from ..request.questions import Goal, Question
+from ..request.questions import Objective, Question
 from ..request.request import Request
 from ..tables import roles
 from ..text.positions import Row
@@ -154,16 +154,16 @@ def curves(
     new = [trial for trial in dict.fromkeys(trials) if trial not in known]
     rows = [Row(list(ids)) for ids, *_ in new]
     has_classes = not request.host.task.has_vocabulary
-    for group, feed in request.trials([{request.last: row} for row in rows], "deleting"):
+    for group, model_inputs in request.trials([{request.last: row} for row in rows], "deleting"):
         positions = [0 if has_classes else request.prediction(rows[k].ids) for k in group]
         with torch.no_grad():
-            batch = outputs.activation(request.host, feed, [[p] for p in positions])[:, 0]
+            batch = outputs.activation(request.host, model_inputs, [[p] for p in positions])[:, 0]
         for k, logits in zip(group, batch, strict=True):
             _, answer, incorrect = new[k]
             if incorrect is None or has_classes:
-                known[new[k]] = float(logits.softmax(0)[list(Goal(0, answer).terms)].sum())
+                known[new[k]] = float(logits.softmax(0)[list(Objective(0, answer).terms)].sum())
             else:
-                known[new[k]] = float(Goal(0, answer, incorrect)(logits).sigmoid())
+                known[new[k]] = float(Objective(0, answer, incorrect)(logits).sigmoid())
     return numpy.array([known[trial] for trial in trials]).reshape(len(asked), 2, len(PERCENTS))
 
 

@@ -19,7 +19,7 @@ from ..methods.citations import scoring as cite
 from ..methods.citations.cases import Answered
 from ..methods.tokens import attention
 from ..methods.tokens import attribution as attribute
-from ..request.questions import Goal, Question
+from ..request.questions import Objective, Question
 from ..request.request import Request
 from ..text import boxes, chats, inputs
 from ..text.boxes import Box
@@ -85,7 +85,7 @@ def pointing(
             skipped["the model's answer is another"] += 1
             continue
         question, tokens = (
-            Question(row, [Goal(len(row.ids) - 1, said[0])]),
+            Question(row, [Objective(len(row.ids) - 1, said[0])]),
             request.vocabulary.tokens_of(row),
         )
         for name, method in methods.items():

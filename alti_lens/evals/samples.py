@@ -14,7 +14,7 @@ from .. import tables
 from ..errors import AltiError
 from ..host.adapters import adapt, loaded
 from ..request import readings
-from ..request.questions import Goal, Question
+from ..request.questions import Objective, Question
 from ..request.request import Request
 from ..tables import FileLayout, Record, Role, cells, roles
 from ..text import inputs
@@ -136,7 +136,7 @@ def _question(request: Request, reader: cells.Reader, record: Record, bos: bool 
     if host.n_ctx is not None and len(ids) > host.n_ctx:
         raise Skip("the text is longer than the context")
     inputs.check(vocabulary, ids, record.where)
-    question = Question(Row(ids), [Goal(request.prediction(ids))])
+    question = Question(Row(ids), [Objective(request.prediction(ids))])
     if not host.task.has_vocabulary:
         return question
     if host.kind == "encoder" and ids.count(vocabulary.special_id("mask") or -1) != 1:
@@ -147,7 +147,7 @@ def _question(request: Request, reader: cells.Reader, record: Record, bos: bool 
         return question
     if answer == incorrect:
         raise Skip("both words start with the same token")
-    return replace(question, goals=[Goal(question.goal.pos, answer, incorrect)])
+    return replace(question, objectives=[Objective(question.goal.pos, answer, incorrect)])
 
 
 def _first_token(request: Request, context: list[int], answer: cells.Answer, where: str) -> Any:

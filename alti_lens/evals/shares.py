@@ -25,7 +25,7 @@ from ..host.adapters import adapt, loaded
 from ..methods import registry
 from ..methods.tokens import attribution as attribute
 from ..request import readings
-from ..request.questions import Goal, Question
+from ..request.questions import Objective, Question
 from ..request.request import Request, in_order
 from ..tables import roles
 from ..text.positions import Row
@@ -121,7 +121,7 @@ def _table_rows(
     quarters = [slice(*pair) for pair in pairwise(ends)]
     found = {_TRUTH: _distances_moved(request, windows, others, quarters)}
     asked = readings.with_answers(
-        request, [Question(Row(ids), [Goal(length - 1)]) for ids in windows]
+        request, [Question(Row(ids), [Objective(length - 1)]) for ids in windows]
     )
     for name, method in methods.items():
         if method == _PAPERS_ALTI:
@@ -165,9 +165,9 @@ def _distances_moved(
     variants = []
     for ids, other in zip(windows, others, strict=True):
         variants += [ids, *(ids[: q.start] + other[q] + ids[q.stop :] for q in quarters)]
-    asked = [Question(Row(ids), [Goal(len(ids) - 1)]) for ids in variants]
+    asked = [Question(Row(ids), [Objective(len(ids) - 1)]) for ids in variants]
     states: dict[int, Tensor] = {}
-    for group, feed, batch in readings.batches(request, asked, "replacing"):
-        states |= zip(group, readings.read(request, feed, batch)[:, 0].cpu(), strict=True)
+    for group, model_inputs, batch in readings.batches(request, asked, "replacing"):
+        states |= zip(group, readings.read(request, model_inputs, batch)[:, 0].cpu(), strict=True)
     by_window = torch.stack(in_order(states)).unflatten(0, (len(windows), -1))
     return (by_window[:, 1:] - by_window[:, :1]).norm(dim=-1)

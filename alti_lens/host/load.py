@@ -12,7 +12,7 @@ from .adapters import adapt
 from .loading import checkpoints
 from .loading.common import choose_device, loading
 from .structure import remembered, wiring
-from .structure.families import PICTURES, family
+from .structure.families import VISION_FAMILIES, family
 from .vision.tower import load_processor
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
@@ -88,7 +88,9 @@ def by_name(
             remembered.about(model).prepends_bos = prepends_bos
         else:
             wrapped.cfg.default_prepend_bos = prepends_bos
-        processor = load_processor(name, **hub) if model.config.model_type in PICTURES else None
+        processor = (
+            load_processor(name, **hub) if model.config.model_type in VISION_FAMILIES else None
+        )
     model = model if wrapped is None else wrapped
     if processor is not None:
         model.processor = processor

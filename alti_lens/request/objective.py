@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import AltiError
 from ..text.positions import Row
 from . import metrics, questions
-from .questions import Goal, Question
+from .questions import Objective, Question
 from .request import Request
 
 
@@ -50,4 +50,4 @@ class ObjectiveArguments:
 def _position_alone(request: Request, row: Row, pos: Any) -> Question:
     if request.host.pools(request.place) and pos != -1:
         raise AltiError("This model predicts for the whole text. Leave pos out.")
-    return Question(row, [Goal(questions.place(request, row, pos))])
+    return Question(row, [Objective(questions.place(request, row, pos))])

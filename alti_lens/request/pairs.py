@@ -15,7 +15,7 @@ from ..results.combining import common_tokens
 from ..results.grouping import Grouping
 from ..results.objectives import objective_name
 from ..text import inputs
-from ..text.positions import Feed, Padded, Row
+from ..text.positions import ModelInputs, Padded, Row
 from ..text.tokens import Tokens
 from . import questions, readings
 from .objective import ObjectiveArguments
@@ -43,8 +43,8 @@ class Pair:
         for run in self.question.runs:
             corrupted = self.corrupted.followed_by(run.row.ids[len(self.corrupted.ids) :])
             if patching == "denoising":
-                goals = [replace(goal, sign=-goal.sign) for goal in run.goals]
-                run, corrupted = replace(run, row=corrupted, goals=goals), run.row
+                objectives = [replace(goal, sign=-goal.sign) for goal in run.objectives]
+                run, corrupted = replace(run, row=corrupted, objectives=objectives), run.row
             pairs.append(Pair(run, corrupted, self.groups))
         return pairs
 
@@ -65,11 +65,11 @@ class PairBatch:
         return [pair.question for pair in self.pairs]
 
     @functools.cached_property
-    def clean(self) -> Feed:
+    def clean(self) -> ModelInputs:
         return {self.request.last: Padded.of([question.row for question in self.asked])}
 
     @functools.cached_property
-    def corrupted(self) -> Feed:
+    def corrupted(self) -> ModelInputs:
         return {self.request.last: Padded.of([pair.corrupted for pair in self.pairs])}
 
     def secant(
@@ -98,7 +98,7 @@ def parse(
         _refuse_pictures(twins)
         _check_twins(rows, twins)
     request, asked = objective.parse(request, rows, single=False)
-    if any(question.many or question.wholes or question.second for question in asked):
+    if any(question.many or question.predictions or question.second for question in asked):
         raise AltiError("Each prompt must be one text, with one position to explain. Give pos=.")
     if len({question.goal.incorrect is None for question in asked}) > 1:
         raise AltiError("Give an incorrect answer for every prompt, or for none.")

@@ -24,7 +24,7 @@ Answer = int | frozenset[int] | None
 
 
 @dataclass(frozen=True)
-class Goal:
+class Objective:
     """One logit, or the difference of two, or a metric. With neither, the top prediction."""
 
     pos: int
@@ -69,11 +69,11 @@ class Question:
     """One input, and what to explain for it. Its goals add up, unless `many` keeps them apart."""
 
     row: Row  # the last stack's input
-    goals: Sequence[Goal]
+    objectives: Sequence[Objective]
     source: Row | None = None  # an encoder-decoder's other input
     many: bool = False  # whether the user gets a batch over the goals, even of one
     # Where runs of the goals add up to what the model predicts.
-    wholes: tuple[task_heads.Prediction, ...] = ()
+    predictions: tuple[task_heads.Prediction, ...] = ()
     second: "Question | None" = None  # the other half of a similarity
     # With this, the one goal has only the answers' first tokens, and `runs` has the objective.
     long_answer: LongAnswer | None = None
@@ -82,8 +82,8 @@ class Question:
     is_one_side_of_contrast: bool = False
 
     @property
-    def goal(self) -> Goal:
-        return self.goals[0]
+    def goal(self) -> Objective:
+        return self.objectives[0]
 
     @property
     def length(self) -> int:
@@ -107,7 +107,7 @@ class Question:
             self._forcing(self.long_answer.incorrect, replace(goal, sign=-1)),
         )
 
-    def _forcing(self, ids: tuple[int, ...], like: Goal) -> "Question":
+    def _forcing(self, ids: tuple[int, ...], like: Objective) -> "Question":
         return Question(
             self.row.followed_by(ids[:-1]),
             [replace(like, pos=pos, answer=id) for pos, id in enumerate(ids, like.pos)],
@@ -118,7 +118,7 @@ class Question:
 
     def value(self, activation: Float[Tensor, "query width"]) -> Float[Tensor, ""]:
         """Return the sum of its goals, each on its own row of the activation."""
-        return torch.stack([*map(Goal.__call__, self.goals, activation)]).sum()
+        return torch.stack([*map(Objective.__call__, self.objectives, activation)]).sum()
 
     def example(self, request: Request) -> Example:
         return (
@@ -233,11 +233,11 @@ def ask(
     if any(isinstance(one, tuple) for one in (*answers, *contrasts)):
         long = _long_answer(request, last, positions, answers[0], contrasts[0])
         first_incorrect = long.incorrect[0] if long.incorrect else None
-        goal = Goal(positions[0], long.answer[0], first_incorrect, metric, request.competes)
+        goal = Objective(positions[0], long.answer[0], first_incorrect, metric, request.competes)
         return Question(last, [goal], source, long_answer=long)
     lines = zip(positions, answers, contrasts, strict=True)
-    goals = [answered(request, Goal(*line, metric, request.competes)) for line in lines]
-    return Question(last, goals, source, many)
+    objectives = [answered(request, Objective(*line, metric, request.competes)) for line in lines]
+    return Question(last, objectives, source, many)
 
 
 def _long_answer(
@@ -299,7 +299,7 @@ def _of_task(
             )
         rows = row.halves or (row,)
         first, *second = (
-            Question(half, [Goal(request.prediction(half.shown), metric=own)])
+            Question(half, [Objective(request.prediction(half.shown), metric=own)])
             for half, own in zip(rows, task_heads.of_vectors(request, rows), strict=True)
         )
         return replace(first, second=next(iter(second), None))
@@ -313,12 +313,12 @@ def _of_task(
         )
     if metric and task.extracts:
         raise AltiError("A span's probability is over positions, not classes. Leave metric= out.")
-    wholes = _predictions(request, row, answer)
-    goals = [Goal(*pick, None, metric) for whole in wholes for pick in whole.picks]
-    return Question(row, goals, many=not task.extracts, wholes=tuple(wholes))
+    predictions = _predictions(request, row, answer)
+    objectives = [Objective(*pick, None, metric) for whole in predictions for pick in whole.picks]
+    return Question(row, objectives, many=not task.extracts, predictions=tuple(predictions))
 
 
-def answered(request: Request, goal: Goal, top: int | None = None) -> Goal:
+def answered(request: Request, goal: Objective, top: int | None = None) -> Objective:
     """Give a goal the top prediction as its answer, where it has none."""
     answer = top if goal.is_open else goal.answer
     if answer is not None and answer == goal.incorrect:
@@ -340,7 +340,7 @@ def label(request: Request, id: Answer | tuple[int, ...]) -> Any:
     return _classes(request)[id] if _classes(request) else request.vocabulary.string(id)
 
 
-def describe(request: Request, question: Question, goal: Goal | None = None) -> dict[str, Any]:
+def describe(request: Request, question: Question, goal: Objective | None = None) -> dict[str, Any]:
     """Return the fields of a result that say what was explained: by default the first goal."""
     goal = goal or question.goal
     named = question.long_answer or goal

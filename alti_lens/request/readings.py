@@ -15,7 +15,7 @@ from ..host.edits.metrics import linearised
 from ..host.interventions import outputs
 from ..host.linear import run
 from ..host.linear.rules import Rules
-from ..text.positions import Feed
+from ..text.positions import ModelInputs
 from .memory import Kept
 from .questions import Question, answered
 from .request import Request, in_order
@@ -33,23 +33,29 @@ class Reading(NamedTuple):
 
 def batches(
     request: Request, asked: Sequence[Question], doing: str, needs: Kept | None = None
-) -> Iterator[tuple[list[int], Feed, list[Question]]]:
+) -> Iterator[tuple[list[int], ModelInputs, list[Question]]]:
     """Yield each batch's indices, model inputs and questions."""
-    for group, feed in request.trials([q.example(request) for q in asked], doing, needs):
-        yield group, feed, [asked[k] for k in group]
+    for group, model_inputs in request.trials([q.example(request) for q in asked], doing, needs):
+        yield group, model_inputs, [asked[k] for k in group]
 
 
-def read(request: Request, feed: Feed, asked: Sequence[Question], **change: Any) -> Activation:
+def read(
+    request: Request, model_inputs: ModelInputs, asked: Sequence[Question], **change: Any
+) -> Activation:
     """Run the model, and return the activation that the questions read."""
-    positions = [[goal.pos for goal in question.goals] for question in asked]
-    return outputs.activation(request.host, feed, positions, request.place, **change)
+    positions = [[goal.pos for goal in question.objectives] for question in asked]
+    return outputs.activation(request.host, model_inputs, positions, request.place, **change)
 
 
 def linearise(
-    request: Request, feed: Feed, asked: Sequence[Question], rules: Rules, **sites: Any
+    request: Request,
+    model_inputs: ModelInputs,
+    asked: Sequence[Question],
+    rules: Rules,
+    **sites: Any,
 ) -> run.LinearisedRun:
     """Run the model under some rules of gradients, up to the activation that the questions read."""
-    return run.linearise(request.host, partial(read, request, feed, asked), rules, **sites)
+    return run.linearise(request.host, partial(read, request, model_inputs, asked), rules, **sites)
 
 
 def objective(
@@ -62,7 +68,7 @@ def objective(
     """
     activation = _comparable(request, activation, asked) if across_runs else activation
     if callable(asked[0].goal.metric):
-        by_goal, direction = linearised(activation.detach(), [q.goals for q in asked])
+        by_goal, direction = linearised(activation.detach(), [q.objectives for q in asked])
         values = by_goal.sum(1)
     else:
         with run.with_gradients():
@@ -73,10 +79,10 @@ def objective(
 
 
 def values(
-    request: Request, feed: Feed, asked: Sequence[Question], **change: Any
+    request: Request, model_inputs: ModelInputs, asked: Sequence[Question], **change: Any
 ) -> Float[Tensor, " batch"]:
     """Run the model, and return each question's value in a form that another run's can meet."""
-    return values_of(request, read(request, feed, asked, **change), asked)
+    return values_of(request, read(request, model_inputs, asked, **change), asked)
 
 
 def values_of(
@@ -104,14 +110,14 @@ def with_answers(
     """Give each open question the model's likeliest answer, perhaps against its next likeliest."""
     filled = dict(enumerate(asked))
     blank = [k for k, question in filled.items() if question.goal.is_open]
-    for group, feed, batch in batches(request, [asked[k] for k in blank], "predicting"):
-        logits = read(request, feed, batch)[:, 0]
+    for group, model_inputs, batch in batches(request, [asked[k] for k in blank], "predicting"):
+        logits = read(request, model_inputs, batch)[:, 0]
         best = logits.topk(min(2, logits.shape[1])).indices.tolist()
         for k, question, (top, *rest) in zip(group, batch, best, strict=True):
             goal = question.goal
             if runner_up and rest:
                 goal = replace(goal, incorrect=rest[0])
-            filled[blank[k]] = replace(question, goals=[answered(request, goal, top)])
+            filled[blank[k]] = replace(question, objectives=[answered(request, goal, top)])
     return in_order(filled)
 
 

@@ -24,7 +24,7 @@ from ..kernels.reduction import Measure
 from ..results import Batch
 from ..results.info import Info
 from ..text import inputs
-from ..text.positions import Feed, Padded, Row
+from ..text.positions import ModelInputs, Padded, Row
 from ..text.vocabulary import Vocabulary
 from ..trace import Readout, Stack, Step
 from ..trace.steps import AttentionStep
@@ -220,15 +220,21 @@ class Request:
         has_rivals = host.task.has_classes and has_one_label and len(host.config.id2label) > 1
         return host.task.has_vocabulary or has_rivals
 
-    def capture(self, feed: Feed, consume: Callable[[Step], None], **wanted: Any) -> Readout | None:
-        return Run(self.host, feed, consume, self.cache, bool(self.invariant), **wanted)()
+    def capture(
+        self, model_inputs: ModelInputs, consume: Callable[[Step], None], **wanted: Any
+    ) -> Readout | None:
+        return Run(self.host, model_inputs, consume, self.cache, bool(self.invariant), **wanted)()
 
-    def matrix(self, step: AttentionStep, feed: Feed) -> Float[Tensor, "batch dest src"]:
-        return contributions(self.rollout.measured_step(step), feed[step.stack].ends, self.measure)
+    def matrix(
+        self, step: AttentionStep, model_inputs: ModelInputs
+    ) -> Float[Tensor, "batch dest src"]:
+        return contributions(
+            self.rollout.measured_step(step), model_inputs[step.stack].ends, self.measure
+        )
 
     def batches(
         self, examples: Sequence[Example], kept: memory.Kept
-    ) -> Iterator[tuple[list[int], Feed]]:
+    ) -> Iterator[tuple[list[int], ModelInputs]]:
         """Give the examples' indices and padded feed, longest first so that a failure
         comes early.
         """
@@ -243,7 +249,7 @@ class Request:
 
     def trials(
         self, examples: Sequence[Example], doing: str, kept: memory.Kept | None = None
-    ) -> Iterator[tuple[list[int], Feed]]:
+    ) -> Iterator[tuple[list[int], ModelInputs]]:
         """Batch rows of our own making. Hooks may index rows, so under them each runs alone."""
         lengths = [sum(len(row.ids) for row in example.values()) for example in examples]
         groups = [[k] for k in range(len(examples))] if self.as_given else self.group(lengths)

@@ -18,7 +18,7 @@ def settle_inputs(host: Host, rows: ShardedRows) -> None:
     that sees images. For any other model they are carried along.
     """
     first = rows.records(0)
-    shows_images = any(chats.pictures_of(cells.chat(record)) for record in first)
+    shows_images = any(chats.images_of(cells.chat(record)) for record in first)
     is_read = {
         "image": host.setting("vision_config") and not shows_images,
         "pair": not host.task.has_vocabulary,

@@ -129,9 +129,9 @@ class Explainer:
             return None
         question = self.jobs.trial().question
         assert question is not None
-        ((_, feed, asked),) = readings.batches(self.request, [question], "")
+        ((_, model_inputs, asked),) = readings.batches(self.request, [question], "")
         with torch.no_grad():
-            like = readings.read(self.request, feed, asked)[0, 0]
+            like = readings.read(self.request, model_inputs, asked)[0, 0]
         signatures = {metric: signature(metric, like) for metric in dict.fromkeys(each)}
         return hashlib.sha256("".join(map(signatures.__getitem__, each)).encode()).hexdigest()[:32]
 
@@ -246,7 +246,7 @@ def _as_one(question: Question, result: Any) -> Any:
     """Add the results for a text's entities, or for a reply's tokens, into the row's one result."""
     if not isinstance(result, Batch):
         return result
-    if not question.wholes:
+    if not question.predictions:
         return result.sum()
     if isinstance(result[0], LogitResult):
         return sums.of_entities(result)

@@ -145,8 +145,8 @@ class Jobs:
             )
         if not isinstance(text, str) and (values.get("context") or values.get("system")):
             raise AltiError("The row has messages, and a context or system prompt too. Give one.")
-        pictures = [values["image"]] if "image" in values else []
-        if not pictures and (not text or "context" not in values or not isinstance(text, str)):
+        images = [values["image"]] if "image" in values else []
+        if not images and (not text or "context" not in values or not isinstance(text, str)):
             is_text = isinstance(text, str)
             answer = self.reader.spaced(answer, text if is_text else "\n")
             text = self.reader.prompt(text) if is_text else text
@@ -154,7 +154,7 @@ class Jobs:
             return cases.prepare(self.request, text, answer, unit, limit=limit, prepend_bos=bos)
         given = values.get("context") or ""
         passages = json.loads(given) if forms.get("context") == "passages" else [given]
-        if not (passages := [passage for passage in passages if passage.strip()]) and not pictures:
+        if not (passages := [passage for passage in passages if passage.strip()]) and not images:
             raise AltiError("The context is blank, so there is nothing to cite. Fill it in.")
         return cases.retrieval(
             self.request,
@@ -162,7 +162,7 @@ class Jobs:
             passages,
             system=values.get("system"),
             unit=unit,
-            pictures=pictures,
+            images=images,
             answer=answer,
             limit=limit,
             prepend_bos=bos,

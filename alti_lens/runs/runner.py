@@ -283,7 +283,7 @@ def _images(rows: source.ShardedRows, beside: Path | None) -> str:
     digest = hashlib.sha256()
     for index in range(len(rows)):
         for record in rows.tasks(index):
-            paths = chats.pictures_of(cells.chat(record))
+            paths = chats.images_of(cells.chat(record))
             with suppress(AltiError):  # An image that cannot be read is its row's error.
                 paths.append(cells.image(record.values.get("image"), beside))
             for path in paths:

@@ -30,7 +30,7 @@ class Rendered:
     text: str
     # What the user wrote, in order: its characters, and its author such as "0: system".
     written: list[tuple[Stretch, str]]
-    pictures: Sequence[Any] = ()  # Each a PIL image or a path, in the order of the chat.
+    images: Sequence[Any] = ()  # Each a PIL image or a path, in the order of the chat.
 
 
 class Template:
@@ -71,7 +71,7 @@ class Template:
         for author, marked, options in self._marked_copies(messages):
             around = self.text(marked, **ending | options).split(_MARK)
             written += [(stretch, author) for stretch in _gaps(text, around)]
-        return Rendered(text, sorted(written), pictures_of(messages))
+        return Rendered(text, sorted(written), images_of(messages))
 
     def prompt_and_reply(self, messages: Chat) -> tuple[Rendered, str]:
         """Split a chat that ends with the assistant's message, as it was when that was generated.
@@ -217,17 +217,17 @@ def parts_of(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [part for part in content if isinstance(part, Mapping)] if is_list else []  # type: ignore[union-attr]
 
 
-def pictures_of(messages: Chat) -> list[Any]:
+def images_of(messages: Chat) -> list[Any]:
     """Give the picture of each part that is one, under any of the keys that transformers reads."""
     parts = (part for one in messages for part in parts_of(one) if part.get("type") == "image")
     keys = ("image", "path", "url")
     return [next((part[k] for k in keys if part.get(k) is not None), None) for part in parts]
 
 
-def asking(question: str, pictures: Sequence[Any] = ()) -> dict[str, Any]:
+def asking(question: str, images: Sequence[Any] = ()) -> dict[str, Any]:
     """Make the user's message that shows some pictures and then asks a question."""
-    parts = [{"type": "image", "image": picture} for picture in pictures]
-    content = [*parts, {"type": "text", "text": question}] if pictures else question
+    parts = [{"type": "image", "image": picture} for picture in images]
+    content = [*parts, {"type": "text", "text": question}] if images else question
     return {"role": "user", "content": content}
 
 

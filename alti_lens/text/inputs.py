@@ -21,7 +21,7 @@ Input = One | Sequence[One]
 
 _READ = ("input_ids", "attention_mask", "token_type_ids")
 _UNREAD = ("offset_mapping", "special_tokens_mask", "length", "assistant_masks", "labels")
-_PICTURES_MARKS = "mm_token_type_ids"  # They are all zero where a processor was given no picture.
+_IMAGE_MARKS = "mm_token_type_ids"  # They are all zero where a processor was given no picture.
 _MEDIA = re.compile(
     "(image|img|picture|photo|video|audio|attachment|file)s?"
     "(_?(url|path|file|name|data|bytes|base64|b64|list)s?)?",
@@ -76,7 +76,7 @@ def _is_tokenised(value: Any) -> bool:
 
 def _rows_of(encoding: Mapping[str, Any]) -> tuple[list[Any], bool]:
     """Split a tokenizer's output into one for each row, and tell whether it was for one text."""
-    if unknown := set(encoding) - {*_READ, *_UNREAD, _PICTURES_MARKS}:
+    if unknown := set(encoding) - {*_READ, *_UNREAD, _IMAGE_MARKS}:
         raise AltiError(
             f"The input holds {sorted(unknown)}, which this model's explanation would not see. "
             f"Give only {', '.join(_READ)}."
@@ -118,7 +118,7 @@ def encode(
     masks = _per_token("attention_mask", attention_mask, len(items))
     types = _per_token("token_type_ids", token_type_ids, len(items))
     for k, item in enumerate(items):
-        if has_pixels(item) or (is_chat(item) and chats.pictures_of(item)):
+        if has_pixels(item) or (is_chat(item) and chats.images_of(item)):
             if masks[k] or types[k]:
                 raise AltiError("With pictures, leave attention_mask and token_type_ids out.")
         elif is_encoding(item):
@@ -213,7 +213,7 @@ def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: s
 
 def check_chat(vocabulary: Vocabulary, messages: Chat, name: str) -> None:
     """Refuse a chat of which the template would lose a part without a word."""
-    if chats.pictures_of(messages):
+    if chats.images_of(messages):
         vocabulary.require_vision().require_processor()
     _refuse_stray_media(vocabulary.chat_options, "chat_options")
     for k, message in enumerate(messages):
@@ -254,7 +254,7 @@ def _chat(vocabulary: Vocabulary, messages: Chat, name: str) -> Row:
     check_chat(vocabulary, messages, name)
     template = vocabulary.template
     has_reply = messages[-1]["role"] == "assistant"
-    if has_reply and chats.pictures_of(messages[-1:]):
+    if has_reply and chats.images_of(messages[-1:]):
         raise AltiError(f"{name} has a picture in its reply. Move it to the user's message.")
     # A reward model or an embedder reads the closed chat.
     if not vocabulary.conventions.generates or (template.ending and not has_reply):

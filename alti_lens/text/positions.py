@@ -159,7 +159,7 @@ class Padded:
 
 
 # A model's input, for each of its stacks.
-Feed = dict[Stack, Padded]
+ModelInputs = dict[Stack, Padded]
 
 
 def ragged(lines: Sequence[list[int]]) -> Int[Tensor, "batch query"]:

@@ -39,7 +39,7 @@ class Vision(Protocol):
     def require_processor(self) -> Any:
         """Return the processor, or say why there is none."""
 
-    def row_of(self, text: str, pictures: Sequence[Any], options: Mapping[str, Any]) -> Row:
+    def row_of(self, text: str, images: Sequence[Any], options: Mapping[str, Any]) -> Row:
         """Process a rendered chat, whose pictures are PIL images or paths."""
 
     def row_from(self, encoding: Mapping[str, Any]) -> Row:
@@ -213,8 +213,8 @@ class Vocabulary:
 
     def row_of(self, rendered: chats.Rendered) -> Row:
         """Tokenise a rendered chat, which holds all its special tokens already."""
-        if rendered.pictures:
-            row = self.require_vision().row_of(rendered.text, rendered.pictures, self.chat_options)
+        if rendered.images:
+            row = self.require_vision().row_of(rendered.text, rendered.images, self.chat_options)
         else:
             row = Row(self.bare(rendered.text))
         if not self.tokenizer.is_fast:

@@ -4,7 +4,8 @@
     attention = branch_norm(sum(pattern * value @ W_O) + bias)
 
 A block is an attention step (two in a translation decoder) and then a local step, its MLP. Every
-explanation asks what is explained (`LinearObjective`), in which run (`Step` and `Edit`), and reads the
+explanation asks what is explained (`LinearObjective`), in which run (`Step` and `Edit`), and
+reads the
 attention from whatever the model offers (`Pattern`).
 
 Axes, here and everywhere:

@@ -17,7 +17,7 @@ _MOST_CELLS = 48  # Along one side.
 Part = tuple[Panel, Float[Tensor, "old new"]]
 
 
-def on_pictures(
+def on_images(
     panels: list[Panel], links: list[SelectionLink]
 ) -> tuple[list[Panel], list[SelectionLink]]:
     """Replace each text that holds pictures by its words and a map of each, and link them alike."""

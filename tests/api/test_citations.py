@@ -16,7 +16,7 @@ from tiny import close
 
 import alti_lens as al
 from alti_lens import cli
-from alti_lens.equations import citations, objectives, trials
+from alti_lens.equations import citations, linear_objectives, trials
 from alti_lens.host.adapters import adapt
 from alti_lens.host.capture import attention
 from alti_lens.host.interventions import source_ablation
@@ -164,8 +164,8 @@ def test_log_odds_and_their_likeliest_rivals(seed, band, rivals, cap, kind):
     b_U[:10] -= torch.inf if kind == "barred" else 0
     edits = (Edit("hook", factor, torch.ones(2, 3, 30)),) * (kind == "edited")
     readout = Readout(None, FrozenNorm(), features, 1e-4, W_U, b_U, 0.5, cap, edits)
-    with mock.patch.multiple(objectives, _BAND=band, _RIVALS=rivals):
-        objective = objectives.of_log_odds(readout, ids)
+    with mock.patch.multiple(linear_objectives, _BAND=band, _RIVALS=rivals):
+        objective = linear_objectives.of_log_odds(readout, ids)
 
     logits = features.requires_grad_().double() @ W_U.double() + b_U
     logits = 0.5 * (factor * logits + 1 if edits else logits)

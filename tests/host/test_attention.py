@@ -187,17 +187,17 @@ def test_no_tensor_is_as_large_as_a_pattern(kind, monkeypatch):
     model = tiny.hugging_face("llama", attn_implementation=kind, **size)
     with Operations() as seen:
         al.alti_logit(model, tiny.ids(1024))
-        feed = {"decoder": Padded.of([Row(tiny.ids(1024).tolist())])}
-        Request(adapt(model)).capture(feed, lambda _: None, skipped=1)
+        model_inputs = {"decoder": Padded.of([Row(tiny.ids(1024).tolist())])}
+        Request(adapt(model)).capture(model_inputs, lambda _: None, skipped=1)
     assert seen.largest <= 4 * 8 * 1024**2 / 3
 
 
 @tiny.every(tiny.DECODERS)
 def test_skipped_blocks_leave_the_later_steps_as_they_are(make, family):
     call, whole, later = Request(adapt(make(family))), [], []
-    feed = {"decoder": Padded.of([Row(ROWS[0].tolist())])}
-    call.capture(feed, whole.append)
-    call.capture(feed, later.append, skipped=1)
+    model_inputs = {"decoder": Padded.of([Row(ROWS[0].tolist())])}
+    call.capture(model_inputs, whole.append)
+    call.capture(model_inputs, later.append, skipped=1)
     for step, expected in zip(later, [step for step in whole if step.layer], strict=True):
         close(step.output, expected.output, 1e-4)
 

@@ -9,7 +9,7 @@ import numpy
 
 from ...errors import AltiError
 from ...methods.tokens import attribution as attribute
-from ...request.questions import Goal, Question
+from ...request.questions import Objective, Question
 from ...request.request import Request
 from ...text.positions import Row
 from .. import samples, statistics
@@ -83,7 +83,7 @@ def _question(
     ranked = ~numpy.array(vocabulary.tokens(ids).special)
     if not (marked & ranked).any():
         raise samples.Skip("no word is the licensor or its stand-in")
-    return Question(Row(ids), [Goal(pos, answer, incorrect)]), ranked, marked
+    return Question(Row(ids), [Objective(pos, answer, incorrect)]), ranked, marked
 
 
 def _encode(request: Request, sentence: Sentence) -> tuple[list[int], Any]:

@@ -31,8 +31,11 @@ class LanguageModel:
         if isinstance(model, str):
             inner, tokenizer, masked = pretrained.load(model, head=True, **loading)
 
-            def logits(feed: Padded) -> Tensor:
-                ids, mask = feed.ids.to(inner.device), feed.mask.long().to(inner.device)
+            def logits(model_inputs: Padded) -> Tensor:
+                ids, mask = (
+                    model_inputs.ids.to(inner.device),
+                    model_inputs.mask.long().to(inner.device),
+                )
                 return inner(ids, attention_mask=mask).logits
 
             return cls(model, tokenizer, masked, logits)
@@ -41,7 +44,10 @@ class LanguageModel:
             raise AltiError("Cloze needs a masked or a causal language model.")
         tokenizer, stack = host.vocabulary.tokenizer, host.wiring.stacks[0].name
         return cls(
-            host.name, tokenizer, host.kind == "encoder", lambda feed: host.forward({stack: feed})
+            host.name,
+            tokenizer,
+            host.kind == "encoder",
+            lambda model_inputs: host.forward({stack: model_inputs}),
         )
 
     def ids(self, text: str) -> tuple[int, ...]:

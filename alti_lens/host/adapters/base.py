@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ... import compat
 from ...errors import AltiError
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ...text.vocabulary import Conventions, Vocabulary
 from ..intercept.hooks import Change, intercept, survey
 from ..structure import families, remembered, weights
@@ -294,15 +294,19 @@ class Host(ABC):
     def _wiring(self) -> Wiring: ...
 
     @abstractmethod
-    def forward(self, feed: Feed, **options: Any) -> Tensor | None:
+    def forward(self, model_inputs: ModelInputs, **options: Any) -> Tensor | None:
         """Run the model as its user would, and give its logits."""
 
     @abstractmethod
-    def forward_hiding(self, feed: Feed, hidden: Bool[Tensor, "batch src"]) -> Tensor | None:
+    def forward_hiding(
+        self, model_inputs: ModelInputs, hidden: Bool[Tensor, "batch src"]
+    ) -> Tensor | None:
         """Run the model with tokens that keep their positions but that attention cannot see."""
 
     @abstractmethod
-    def generate(self, feed: Feed, limit: int, ends: list[int]) -> Int[Tensor, "batch dest"] | None:
+    def generate(
+        self, model_inputs: ModelInputs, limit: int, ends: list[int]
+    ) -> Int[Tensor, "batch dest"] | None:
         """Give the last stack's ids and their greedy continuation, if the host has a quick way."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...compat import version
 from ...errors import AltiError
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ..structure import weights, wiring
 from ..structure.places import Linear, Place
 from ..structure.wiring import AttentionWiring, StackWiring, Wiring
@@ -75,9 +75,11 @@ class Bridge(HuggingFace):
     def _spare_tokenizer(self) -> None:
         return None
 
-    def generate(self, feed: Feed, limit: int, ends: list[int], **options: Any) -> Tensor:
+    def generate(
+        self, model_inputs: ModelInputs, limit: int, ends: list[int], **options: Any
+    ) -> Tensor:
         # With Hugging Face's cache, the old bridge gives other tokens.
-        return super().generate(feed, limit, ends, use_cache=not self._is_old)
+        return super().generate(model_inputs, limit, ends, use_cache=not self._is_old)
 
     def gain(self, norm: Any, weight: Tensor) -> Tensor:
         offset = not weights.centres(norm) and getattr(self.model.cfg, "rmsnorm_uses_offset", False)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...compat import version
 from ...errors import AltiError
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ...text.vocabulary import Conventions
 from ..intercept.hooks import intercept
 from ..structure import wiring
@@ -79,18 +79,18 @@ class Hooked(Host):
     def causal(self) -> bool:
         return self.config.attention_dir == "causal" if self.kind == "decoder" else super().causal
 
-    def forward(self, feed: Feed, **options: Any) -> Tensor:
-        first = feed[self.wiring.stacks[0].name]
+    def forward(self, model_inputs: ModelInputs, **options: Any) -> Tensor:
+        first = model_inputs[self.wiring.stacks[0].name]
         # Always a mask: without one, a tokenizer that pads on the left hides the BOS.
         mask = "attention_mask" if self.kind == "decoder" else "one_zero_attention_mask"
         options[mask] = first.mask.to(self.device).long()
         if first.types is not None:
             options["token_type_ids"] = first.types.to(self.device)
         if self.kind == "encoder-decoder":
-            options["decoder_input"] = feed["decoder"].ids.to(self.device)
+            options["decoder_input"] = model_inputs["decoder"].ids.to(self.device)
         return self.model(first.ids.to(self.device), **options)
 
-    def forward_hiding(self, feed: Feed, hidden: Tensor) -> Tensor:
+    def forward_hiding(self, model_inputs: ModelInputs, hidden: Tensor) -> Tensor:
         def hide(scores: Tensor) -> Tensor:
             return scores.masked_fill(hidden[:, None, None].to(scores.device), -torch.inf)
 
@@ -98,10 +98,10 @@ class Hooked(Host):
         with ExitStack() as hooks:
             for block in self.model.blocks:
                 hooks.enter_context(intercept(block.attn.hook_attn_scores, "", hide))
-            return self.forward(feed)
+            return self.forward(model_inputs)
 
-    def generate(self, feed: Feed, limit: int, ends: list[int]) -> Tensor | None:
-        prompt = feed["decoder"]
+    def generate(self, model_inputs: ModelInputs, limit: int, ends: list[int]) -> Tensor | None:
+        prompt = model_inputs["decoder"]
         if self.kind != "decoder" or not (self.vocabulary.optional and prompt.mask.all()):
             return None
         stop = {"eos_token_id": ends} if ends else {"stop_at_eos": False}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ... import compat
 from ...errors import AltiError, log
-from ...text.positions import Feed, Padded
+from ...text.positions import ModelInputs, Padded
 from ...text.vocabulary import Conventions, is_usable
 from ..intercept.hooks import intercept
 from ..intercept.stopping import EarlyStop
@@ -23,7 +23,7 @@ from ..loading import embedder
 from ..loading.common import not_text
 from ..structure import remembered, weights, wiring
 from ..structure.discovery import probe
-from ..structure.families import FAMILIES, PICTURES
+from ..structure.families import FAMILIES, VISION_FAMILIES
 from ..structure.places import Place
 from ..structure.wiring import AttentionWiring, HeadWiring, Wiring
 from ..vision.tower import Tower
@@ -40,8 +40,8 @@ class HuggingFace(Host):
         self.n_heads = self.wiring.heads or int(self.setting("num_attention_heads", 0))
         self.n_ctx = None if self.family.unbounded else self._context()
         self.embedding = self.find("embed") or inner.get_input_embeddings()
-        if self.model_type in PICTURES and self.kind == "decoder":
-            self.tower = Tower(self, PICTURES[self.model_type])
+        if self.model_type in VISION_FAMILIES and self.kind == "decoder":
+            self.tower = Tower(self, VISION_FAMILIES[self.model_type])
 
     def _context(self) -> int | None:
         size = self.setting("max_position_embeddings", self.setting("n_positions"))
@@ -199,12 +199,12 @@ class HuggingFace(Host):
         d_head = width // (self.n_heads + 2 * shared)
         return columns.split([n * d_head for n in (self.n_heads, shared, shared)])[which].tolist()
 
-    def forward(self, feed: Feed, **options: Any) -> Tensor | None:
+    def forward(self, model_inputs: ModelInputs, **options: Any) -> Tensor | None:
         # Without a cache, transformers 4 makes a causal mask even for modules that want none.
         if self.kind == "encoder-decoder" or not self.looks_ahead:
             options = self._uncached() | options
-        ids, given = self._arguments(feed)
-        first = feed[self.wiring.stacks[0].name]
+        ids, given = self._arguments(model_inputs)
+        first = model_inputs[self.wiring.stacks[0].name]
         # Without a mask, attention takes its fastest path. Causal rows never see what follows.
         looks_back = self.kind == "decoder" and self.causal and not self.hooks
         looks_back = looks_back and not self.task.embeds  # Its pooling reads the mask.
@@ -217,16 +217,16 @@ class HuggingFace(Host):
     def _showing(self, padded: Padded) -> AbstractContextManager[dict[str, Tensor]]:
         return self.tower.showing(padded) if self.tower else nullcontext({})
 
-    def _arguments(self, feed: Feed) -> tuple[Tensor, dict[str, Tensor]]:
-        first = feed[self.wiring.stacks[0].name]
+    def _arguments(self, model_inputs: ModelInputs) -> tuple[Tensor, dict[str, Tensor]]:
+        first = model_inputs[self.wiring.stacks[0].name]
         given = {"attention_mask": first.mask.long(), "token_type_ids": first.types}
         if self.kind == "encoder-decoder":  # Padding on the right needs no mask in a causal stack.
-            given["decoder_input_ids"] = feed["decoder"].ids
+            given["decoder_input_ids"] = model_inputs["decoder"].ids
         on_device = {name: u.to(self.device) for name, u in given.items() if u is not None}
         return first.ids.to(self.device), on_device
 
-    def forward_hiding(self, feed: Feed, hidden: Tensor) -> Tensor | None:
-        ((stack, padded),), options = feed.items(), {}
+    def forward_hiding(self, model_inputs: ModelInputs, hidden: Tensor) -> Tensor | None:
+        ((stack, padded),), options = model_inputs.items(), {}
         if any(sight.grids is not None for sight in padded.sights):
             raise AltiError(
                 f"{self.name} counts a picture's positions by the mask, so no token can be masked. "
@@ -237,10 +237,12 @@ class HuggingFace(Host):
             options["position_ids"] = (padded.mask.cumsum(1) - 1).to(self.device)
         return self.forward({stack: replace(padded, mask=padded.mask & ~hidden)}, **options)
 
-    def generate(self, feed: Feed, limit: int, ends: list[int], **options: Any) -> Tensor:
+    def generate(
+        self, model_inputs: ModelInputs, limit: int, ends: list[int], **options: Any
+    ) -> Tensor:
         from transformers import GenerationConfig
 
-        ids, given = self._arguments(feed)
+        ids, given = self._arguments(model_inputs)
         # A checkpoint's own settings may ask for beams, samples and penalties, or ban tokens, and
         # transformers fills in from them whatever is not given. So a twin runs without them.
         twin = copy.copy(self.inner)
@@ -249,10 +251,10 @@ class HuggingFace(Host):
             eos_token_id=ends or None,
             pad_token_id=ends[0] if ends else 0,
             suppress_tokens=self.vocabulary.conventions.never_chosen or None,
-            decoder_start_token_id=int(feed["decoder"].ids[0, 0]),
+            decoder_start_token_id=int(model_inputs["decoder"].ids[0, 0]),
             **options,
         )
-        with self._showing(feed["decoder"]) as shown:
+        with self._showing(model_inputs["decoder"]) as shown:
             return twin.generate(ids, **given | shown)
 
     def logit_scale_and_cap(self) -> tuple[float, float | None]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import AltiError
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ...trace import Stream
 from ..adapters import Host
 from ..structure.wiring import AttentionWiring, StackWiring
@@ -22,7 +22,7 @@ class BlockActivations:
 
     host: Host
     seen: Activations
-    feed: Feed
+    model_inputs: ModelInputs
     stack: StackWiring
     layer: int
     invariant: bool
@@ -31,11 +31,11 @@ class BlockActivations:
     last: tuple[Tensor, Stream] | None = None
 
     def __post_init__(self) -> None:
-        host, feed, stack, layer = self.host, self.feed, self.stack, self.layer
+        host, model_inputs, stack, layer = self.host, self.model_inputs, self.stack, self.layer
         self.block = stack.block
-        self.where = f"{stack.name + ' ' if len(feed) > 1 else ''}layer {layer}"
+        self.where = f"{stack.name + ' ' if len(model_inputs) > 1 else ''}layer {layer}"
         self.blame = Blame(self.block, self.where, self.seen.live, host.hooks)
-        padded = feed[stack.name]
+        padded = model_inputs[stack.name]
         self.shape, self.mask = padded.mask.shape, None if padded.is_full else padded.mask
         self.device, self.tolerance = host.device, 0.0
 

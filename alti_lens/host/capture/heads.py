@@ -85,7 +85,7 @@ def read_factors(reader: BlockActivations, wiring: AttentionWiring) -> Factors:
         return _of_mixer(reader, wiring)
     z, (batch, dests) = reader.need(wiring.z), reader.shape
     reader.device = z.device if reader.seen.live else reader.module(wiring.weights).W_O.device
-    sources = reader.feed["encoder" if wiring.cross else reader.stack.name]
+    sources = reader.model_inputs["encoder" if wiring.cross else reader.stack.name]
     if mixed := reader.seen.mixed.get(f"{reader.block}.{wiring.module}"):
         pattern, value = mixed.pattern, mixed.value
         if isinstance(pattern, ComputedPattern) and pattern.shape.numel() < attention.SMALL:
@@ -232,7 +232,7 @@ def _checked_columns(reader: BlockActivations, pattern: Pattern) -> Columns | No
     """
     if isinstance(pattern, StoredPattern):
         return None
-    ends = reader.feed[reader.stack.name].ends
+    ends = reader.model_inputs[reader.stack.name].ends
 
     def spread() -> Columns:
         steps = torch.arange(_CHECKED_ROWS, device="cpu")

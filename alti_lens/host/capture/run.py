@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ... import compat
 from ...errors import AltiError
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ...trace import Columns, Readout, Step, Stream
 from ..adapters import Host
 from ..intercept.stopping import EarlyStop
@@ -34,7 +34,7 @@ class Run:
     """Gives every step to `consume`. With `columns`, it reads the head or a `place` at those."""
 
     host: Host
-    feed: Feed
+    model_inputs: ModelInputs
     consume: Callable[[Step], None]
     cache: Any = None
     invariant: bool = False
@@ -46,11 +46,13 @@ class Run:
 
     def __post_init__(self) -> None:
         host = self.host
-        self.seen = Taps(host, self.feed) if self.cache is None else Cached(host, self.cache)
+        self.seen = (
+            Taps(host, self.model_inputs) if self.cache is None else Cached(host, self.cache)
+        )
         self.order = [(one, k) for s in host.wiring.stacks for k, one in enumerate(host.layers(s))]
         self.ran, self.done = 0, self.skipped  # blocks run, and blocks that need no more reading
         self.ledger, self.stop = checks.Ledger(), EarlyStop()
-        tokens = sum(padded.ids.numel() for padded in self.feed.values())
+        tokens = sum(padded.ids.numel() for padded in self.model_inputs.values())
         self.is_short = tokens <= _SHORT and host.family.has_plain_ending and not host.hooks
         self.is_eager = compat.attention_implementation(host.config) == "eager"
         self.reader: BlockReader | None = None
@@ -117,7 +119,7 @@ class Run:
 
         logits = None
         with self.stop:
-            logits = host.forward(self.feed, **self.options or {})
+            logits = host.forward(self.model_inputs, **self.options or {})
         if self.place and self.place.site and self.readout is None:
             raise AltiError(
                 f"{self.place.name} never ran. Switch that hook on, or choose another place."
@@ -130,7 +132,7 @@ class Run:
     def spare_last_mlp(self, taps: Taps, columns: Columns) -> None:
         """Run the last MLP only at the explained columns, since a stock head reads no others."""
         host, (stack, _) = self.host, self.order[-1]
-        shape = self.feed[stack.name].ids.shape
+        shape = self.model_inputs[stack.name].ids.shape
         is_local = host.has_stock_head and host.task.has_vocabulary
         if is_local and stack.mlp and not host.wiring.uses_hook_points:
             mlp = host.find(f"{stack.block}.{stack.mlp}")
@@ -138,8 +140,8 @@ class Run:
                 taps.thin(mlp, columns, shape)
 
     def watch(self, taps: Taps, block: str, stack: StackWiring, wiring: AttentionWiring) -> None:
-        batch, dests = self.feed[stack.name].ids.shape
-        sources = self.feed["encoder"].ids.shape[1] if wiring.cross else dests
+        batch, dests = self.model_inputs[stack.name].ids.shape
+        sources = self.model_inputs["encoder"].ids.shape[1] if wiring.cross else dests
         stays = attention.stays_eager(batch * self.host.n_heads * dests * sources, self.host.weight)
         if not (wiring.pattern and self.is_eager and (stays or attention.needs_pattern(self.host))):
             taps.watch(f"{block}.{wiring.module}", f"{block}.{wiring.z}", (batch, dests, sources))
@@ -219,7 +221,7 @@ class Run:
         reader = BlockReader(
             host=self.host,
             seen=self.seen,
-            feed=self.feed,
+            model_inputs=self.model_inputs,
             stack=stack,
             layer=layer,
             invariant=self.invariant,
@@ -274,7 +276,7 @@ class Run:
 
     def check_tokens(self, cache: Cached) -> None:
         """Refuse a cache of another text, which at the same length would pass every other check."""
-        given = self.feed[self.order[0][0].name]
+        given = self.model_inputs[self.order[0][0].name]
         sites = ("embed.hook_in", "hook_embed", "embed.hook_embed")
         cached = next((u for u in map(cache.get, sites) if u is not None), None)
         if cached is None or cached.shape[:2] != given.ids.shape:

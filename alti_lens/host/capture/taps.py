@@ -15,7 +15,7 @@ from torch import Tensor
 from ... import compat
 from ...errors import AltiError
 from ...kernels.buffers import moved
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ...trace import Columns, pick
 from ..adapters import Host
 from ..edits.changes import Change, Changes, watching
@@ -29,8 +29,8 @@ class Taps:
     live = True  # Whether the model is running, and is not read from a cache.
     narrowed = False  # Whether the unembedding was given only the explained columns.
 
-    def __init__(self, host: Host, feed: Feed) -> None:
-        self._host, self._feed, self._hooks = host, feed, ExitStack()
+    def __init__(self, host: Host, model_inputs: ModelInputs) -> None:
+        self._host, self._feed, self._hooks = host, model_inputs, ExitStack()
         self.changes = Changes()
         # Each site's tensor and its values, which a hook may later change in place.
         self._seen: dict[str, tuple[Tensor, Tensor]] = {}

@@ -6,7 +6,7 @@ import torch
 
 from ...errors import AltiError
 from ...text import targets
-from ...text.positions import Feed, Padded, Row
+from ...text.positions import ModelInputs, Padded, Row
 from ...text.targets import Target
 from ..adapters import Host
 
@@ -25,7 +25,7 @@ def generate(host: Host, rows: Sequence[Row], limit: int, language: str | None) 
 
 @torch.no_grad()
 def _greedy(host: Host, sources: Sequence[Row], prompts: list[Row], limit: int) -> list[list[int]]:
-    feed: Feed = {"encoder": Padded.of(sources), "decoder": Padded.of(prompts)}
+    model_inputs: ModelInputs = {"encoder": Padded.of(sources), "decoder": Padded.of(prompts)}
     known = len(prompts[0].ids)
     if host.n_ctx is not None:
         if known >= host.n_ctx:
@@ -41,17 +41,17 @@ def _greedy(host: Host, sources: Sequence[Row], prompts: list[Row], limit: int) 
     ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
 
     with host.running():
-        so_far = None if host.hooks else host.generate(feed, limit, ends)
+        so_far = None if host.hooks else host.generate(model_inputs, limit, ends)
     if so_far is None:
         # Whole passes, so that the user's hooks meet the shapes of the run that is explained.
-        so_far = feed["decoder"].ids
+        so_far = model_inputs["decoder"].ids
         for _ in range(limit):
             rows = [
                 Row(ids, hidden=prompts[0].hidden, sight=prompts[0].sight)
                 for ids in so_far.tolist()
             ]
             with host.running():
-                logits = host.forward(feed | {"decoder": Padded.of(rows)})
+                logits = host.forward(model_inputs | {"decoder": Padded.of(rows)})
             assert logits is not None
             last = logits[:, -1:].cpu().clone()
             last[..., host.vocabulary.conventions.never_chosen] = -torch.inf

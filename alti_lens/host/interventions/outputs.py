@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
-from ...text.positions import Feed, ragged
+from ...text.positions import ModelInputs, ragged
 from ...trace import pick
 from ...trace.readout import token_logprobs
 from ..adapters import Host
@@ -20,7 +20,7 @@ from ..structure.places import Place
 
 def activation(
     host: Host,
-    feed: Feed,
+    model_inputs: ModelInputs,
     positions: Sequence[Sequence[int]],
     place: Place | None = None,
     *,
@@ -31,7 +31,7 @@ def activation(
 
     `changes` are by site. `unseen` is a position in each row that attention cannot see.
     """
-    padded = feed[host.wiring.stacks[-1].name]
+    padded = model_inputs[host.wiring.stacks[-1].name]
     columns, stop = padded.columns(positions), EarlyStop()
     values: Tensor | None = None
 
@@ -53,9 +53,9 @@ def activation(
         for site, change in sites:
             hooks.enter_context(host.intercept(site, change))
         if any(position is not None for position in unseen):
-            values = host.forward_hiding(feed, padded.marks(unseen))
+            values = host.forward_hiding(model_inputs, padded.marks(unseen))
         else:
-            values = host.forward(feed)
+            values = host.forward(model_inputs)
         if place:
             raise AltiError(
                 f"{place.name} never ran. Switch that hook on, or choose another place."
@@ -82,7 +82,9 @@ def _lens(
     return readout.rebuilt(host, None, stream, columns, 0).activation()
 
 
-def logprobs(host: Host, feed: Feed, answer: list[int]) -> Float[Tensor, "batch target"]:
+def logprobs(
+    host: Host, model_inputs: ModelInputs, answer: list[int]
+) -> Float[Tensor, "batch target"]:
     """Return the log-probabilities of an answer whose tokens, but for the last, end each row."""
-    positions = [range(-len(answer), 0)] * len(feed["decoder"].ids)
-    return token_logprobs(activation(host, feed, positions), answer)
+    positions = [range(-len(answer), 0)] * len(model_inputs["decoder"].ids)
+    return token_logprobs(activation(host, model_inputs, positions), answer)

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ..adapters.base import Host
 from ..intercept import operators
 from ..intercept.stopping import EarlyStop
@@ -46,7 +46,12 @@ class _Scores(HeldLinear):
 
 
 def score_and_directions(
-    host: Host, feed: Feed, layer: int, head: int, dest: int, weights: Mapping[int, float]
+    host: Host,
+    model_inputs: ModelInputs,
+    layer: int,
+    head: int,
+    dest: int,
+    weights: Mapping[int, float],
 ) -> tuple[Float[Tensor, ""], Float[Tensor, "dest d_model"], Float[Tensor, "src d_model"]]:
     """Give a weighted sum of one head's scores from `dest`, by the weights of some sources.
 
@@ -57,7 +62,7 @@ def score_and_directions(
 
     def forward() -> Float[Tensor, " source"]:
         with stop:
-            host.forward(feed)
+            host.forward(model_inputs)
             raise refusal(host, "its attention uses no softmax of torch's")
         by_head = rules.scores.reshape(host.n_heads, *rules.scores.shape[-2:])
         return by_head[head, dest, list(weights)]

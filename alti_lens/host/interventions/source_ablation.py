@@ -18,7 +18,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from ...errors import AltiError, is_out_of_memory, log
-from ...text.positions import Feed, Row
+from ...text.positions import ModelInputs, Row
 from ...trace import Readout, centre, pick
 from ...trace.readout import token_logprobs
 from ..adapters import Host
@@ -223,11 +223,13 @@ def _as_the_model_takes(
     return {"full_attention": added(seen), "sliding_attention": near}
 
 
-def with_full_passes(host: Host, feed: Feed, unseen: Unseen, answer: list[int]) -> Logprobs:
+def with_full_passes(
+    host: Host, model_inputs: ModelInputs, unseen: Unseen, answer: list[int]
+) -> Logprobs:
     """Run each trial as a whole pass. `feed` has a row for each."""
     _, last, length = unseen.shape
     with _Hiding(pad(unseen, (0, 0, length - last, 0))) as mode:
-        logprobs = outputs.logprobs(host, feed, answer)
+        logprobs = outputs.logprobs(host, model_inputs, answer)
     if mode.count < sum(len(layer.attention) for layer in host.layers()):
         raise AltiError(
             f"{host.name} has attention without torch's softmax, so no source can be hidden from "

@@ -11,7 +11,7 @@ from ... import compat
 from ...compat import version
 from ...errors import AltiError
 from ...text.vocabulary import is_usable
-from ..structure.families import PICTURES
+from ..structure.families import VISION_FAMILIES
 from . import embedder
 from .common import not_text, pretrained
 
@@ -77,7 +77,7 @@ def _model(name: str, options: dict[str, Any], hub: dict[str, Any]) -> Any:
             f"does not know. {remedy}."
         )
     config = transformers.AutoConfig.from_pretrained(name, **hub)
-    if "vision_config" in vars(config) and config.model_type in PICTURES:
+    if "vision_config" in vars(config) and config.model_type in VISION_FAMILIES:
         # The tower's patterns are never read, and eager attention would hold them all.
         each = {"": "eager", "text_config": "eager", "vision_config": "sdpa"}
         options = options | {"attn_implementation": each}

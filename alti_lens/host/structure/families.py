@@ -105,7 +105,7 @@ class VisionFamily:
     marks: str = ""
 
 
-PICTURES = {
+VISION_FAMILIES = {
     **dict.fromkeys(("idefics3", "smolvlm"), VisionFamily("tiles", "model.text_model")),
     "llava": VisionFamily("crop"),
     "gemma3": VisionFamily("whole", marks="token_type_ids"),

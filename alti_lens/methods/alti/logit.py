@@ -12,17 +12,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...axes import centre
-from ...equations import logit, objectives
+from ...equations import linear_objectives, logit
 from ...equations.chain import Chain
 from ...host.edits.metrics import linearised
 from ...kernels.buffers import return_freed_memory
 from ...request import questions
 from ...request.memory import Kept
-from ...request.questions import Goal, Question
+from ...request.questions import Objective, Question
 from ...request.request import Example, Request, cpu_copy, cut, in_order
 from ...results import Batch, LogitResult, sums
 from ...results.edits import ByHook
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ...trace import LinearObjective, Readout, Step, pick
 from ...trace.steps import AttentionStep, EditStep
 
@@ -88,8 +88,8 @@ def each(
         chosen = [asked[k] for k in indices]
         vectors = [len(_positions(request, q)) * host.n_layers * (host.n_heads + 1) for q in chosen]
         kept = Kept(held * with_layers, 0, vectors=vectors, routed=held * (not with_layers))
-        for group, feed in request.batches([_needed(request, q) for q in chosen], kept):
-            found = _explain(request, feed, [chosen[k] for k in group], with_layers)
+        for group, model_inputs in request.batches([_needed(request, q) for q in chosen], kept):
+            found = _explain(request, model_inputs, [chosen[k] for k in group], with_layers)
             yield from zip((indices[k] for k in group), found, strict=True)
 
 
@@ -103,15 +103,15 @@ def _needed(request: Request, question: Question) -> Example:
         request.as_given or row.hidden or request.host.pools(request.place)
     ):
         # Two tokens at least, so that the pattern shows whether the model really is causal.
-        row = replace(row, ids=row.ids[: max(1, *(goal.pos for goal in question.goals)) + 1])
+        row = replace(row, ids=row.ids[: max(1, *(goal.pos for goal in question.objectives)) + 1])
     return replace(question, row=row).example(request)
 
 
 def _explain(
-    request: Request, feed: Feed, asked: list[Question], with_layers: bool
+    request: Request, model_inputs: ModelInputs, asked: list[Question], with_layers: bool
 ) -> Iterator[Explained]:
     host, place = request.host, request.place
-    columns = feed[request.last].columns([_positions(request, q) for q in asked])
+    columns = model_inputs[request.last].columns([_positions(request, q) for q in asked])
     layers, pools = len(host.layers()), host.pools(place)
     top = request.attended - 1
     trail = logit.Trail(columns)
@@ -127,24 +127,27 @@ def _explain(
             routes = request.routes and (
                 step.stack != request.last or step.layer < top or with_layers
             )
-            chain.add_attention(step, feed[step.stack].ends if routes else None)
+            chain.add_attention(step, model_inputs[step.stack].ends if routes else None)
             return_freed_memory(step.layer, step.output)
 
-    head = request.capture(feed, consume, columns=columns, place=place)
+    head = request.capture(model_inputs, consume, columns=columns, place=place)
     assert head is not None
-    widths = [padded.ids.shape[1] for padded in feed.values()]
+    widths = [padded.ids.shape[1] for padded in model_inputs.values()]
     with torch.no_grad(), torch.autocast(host.device.type, enabled=False):
-        goals = _answered(request, head, asked)
-        chances, objective = _chances(request, head, asked, goals), _objective(request, head, goals)
+        objectives = _answered(request, head, asked)
+        chances, objective = (
+            _chances(request, head, asked, objectives),
+            _objective(request, head, objectives),
+        )
         if request.invariant and not request.paper and trail.has_free_mean:
-            objective = objectives.without_stream_mean(objective, pick(trail.last, columns))
+            objective = linear_objectives.without_stream_mean(objective, pick(trail.last, columns))
         if pools:
-            counts = feed[request.last].mask.sum(1, keepdim=True)
+            counts = model_inputs[request.last].mask.sum(1, keepdim=True)
             weights = (torch.arange(columns.shape[1], device="cpu") < counts) / counts
-            objective = objectives.spread(objective, pick(trail.last, columns), weights)
-            goals = [
+            objective = linear_objectives.spread(objective, pick(trail.last, columns), weights)
+            objectives = [
                 [replace(line[0], pos=pos) for pos in _positions(request, question)]
-                for line, question in zip(goals, asked, strict=True)
+                for line, question in zip(objectives, asked, strict=True)
             ]
         parts = logit.decompose(trail, objective, layers, host.n_heads, widths)
         routed = parts.direct.sum(-2).transpose(1, 2)
@@ -155,16 +158,16 @@ def _explain(
                 parts.edits[name] += part
                 parts.bias.add_(part)
 
-    cap = None if goals[0][0].metric else head.cap
+    cap = None if objectives[0][0].metric else head.cap
     for b, question in enumerate(asked):
         source = question.source.shown if question.source else []
         about: Any = request.about(question.source, question.row) | {
             "n_source": len(source),
             "soft_cap": cap,
         }
-        real = torch.cat([padded.mask[b] for padded in feed.values()])
+        real = torch.cat([padded.mask[b] for padded in model_inputs.values()])
         whys = []
-        for q, goal in enumerate(goals[b]):
+        for q, goal in enumerate(objectives[b]):
             by_layer, direct = (
                 _widened(u[..., real], len(about["_tokens"]))
                 for u in (routed[b, :, q], parts.direct[b, q])
@@ -185,11 +188,11 @@ def _explain(
         summed = 1 if question.many else len(whys)
         if pools:
             whys = [sums.added(whys, pos=None)]
-        elif question.wholes:
+        elif question.predictions:
             whys = _wholes(question, whys)
         elif summed > 1:
             whys = [sums.added(whys)]
-        shown = feed[request.last].real(b)
+        shown = model_inputs[request.last].real(b)
         matrices = (
             [cut(u[b], shown, shown) for u in chain.layers(request.last)] if with_layers else []
         )
@@ -217,7 +220,7 @@ def _with_sink_apart(why: LogitResult, kind: str) -> LogitResult:
 def _positions(request: Request, question: Question) -> Sequence[int]:
     if request.host.pools(request.place):
         return range(len(question.row.shown))
-    return [goal.pos for goal in question.goals]
+    return [goal.pos for goal in question.objectives]
 
 
 def _wholes(question: Question, whys: list[LogitResult]) -> list[LogitResult]:
@@ -229,12 +232,12 @@ def _wholes(question: Question, whys: list[LogitResult]) -> list[LogitResult]:
             answer_id=None,
             probability=torch.tensor(whole.probability, device="cpu"),
         )
-        for whole in question.wholes
+        for whole in question.predictions
     ]
 
 
 def _chances(
-    request: Request, head: Readout, asked: list[Question], goals: list[Sequence[Goal]]
+    request: Request, head: Readout, asked: list[Question], objectives: list[Sequence[Objective]]
 ) -> Any:
     """Give each answer's probability, where the logits are few or are made in any case."""
     if request.place or request.host.task.extracts or request.host.task.embeds:
@@ -255,23 +258,25 @@ def _chances(
             else None
             for q, goal in enumerate(line)
         ]
-        for b, (question, line) in enumerate(zip(asked, goals, strict=True))
+        for b, (question, line) in enumerate(zip(asked, objectives, strict=True))
     ]
 
 
-def _answered(request: Request, head: Readout, asked: list[Question]) -> list[Sequence[Goal]]:
+def _answered(request: Request, head: Readout, asked: list[Question]) -> list[Sequence[Objective]]:
     if not any(question.goal.is_open for question in asked):
-        return [question.goals for question in asked]
+        return [question.objectives for question in asked]
     tops = zip(asked, head.logits.argmax(-1).tolist(), strict=True)
-    return [[*map(partial(questions.answered, request), q.goals, line)] for q, line in tops]
+    return [[*map(partial(questions.answered, request), q.objectives, line)] for q, line in tops]
 
 
-def _objective(request: Request, head: Readout, goals: list[Sequence[Goal]]) -> LinearObjective:
-    if any(line[0].metric for line in goals):
-        values, slopes = linearised(head.logits, [list(line) for line in goals])
+def _objective(
+    request: Request, head: Readout, objectives: list[Sequence[Objective]]
+) -> LinearObjective:
+    if any(line[0].metric for line in objectives):
+        values, slopes = linearised(head.logits, [list(line) for line in objectives])
         slopes = centre(slopes) if request.centres_gradients else slopes
-        return objectives.of_metrics(head, values, slopes)
-    terms = [[goal.terms for goal in line] for line in goals]
+        return linear_objectives.of_metrics(head, values, slopes)
+    terms = [[goal.terms for goal in line] for line in objectives]
     shape = len(terms), max(map(len, terms)), max(len(one) for line in terms for one in line)
     ids, weights = (
         torch.zeros(shape, dtype=torch.long, device="cpu"),
@@ -282,11 +287,15 @@ def _objective(request: Request, head: Readout, goals: list[Sequence[Goal]]) -> 
             ids[b, q, : len(one)] = ids.new_tensor(list(one))
             weights[b, q, : len(one)] = weights.new_tensor(list(one.values()))
     if request.paper:
-        return objectives.of_tokens(head, ids, weights, request.centres_logits and head.cap is None)
-    objective = objectives.of_tokens(head, ids, weights, centred=False)
+        return linear_objectives.of_tokens(
+            head, ids, weights, request.centres_logits and head.cap is None
+        )
+    objective = linear_objectives.of_tokens(head, ids, weights, centred=False)
     if not (request.centres_logits and weights.sum(-1).abs().max() > 1e-6):
         return objective
-    return objectives.with_value(objectives.of_tokens(head, ids, weights, True), objective.value)
+    return linear_objectives.with_value(
+        linear_objectives.of_tokens(head, ids, weights, True), objective.value
+    )
 
 
 def _widened(u: Tensor, width: int) -> Tensor:

@@ -19,7 +19,7 @@ from ...results import PlusResult
 from ...results.edits import ByHook
 from ...results.plus import NO_LAYERS
 from ...text import inputs
-from ...text.positions import Feed, Padded, Row
+from ...text.positions import ModelInputs, Padded, Row
 from ...text.targets import Target
 from ...trace import Readout, Step
 from ...trace.readout import token_logprobs
@@ -33,9 +33,9 @@ def explain(request: Request, rows: list[Row], wanted: list[Target]) -> list[Plu
     results: dict[int, PlusResult] = {}
     layers = request.host.n_layers
     kept = Kept(layers, layers // 2) if request.host.kind == "encoder-decoder" else Kept(3, 0)
-    for group, feed in request.batches(examples, kept):
+    for group, model_inputs in request.batches(examples, kept):
         pairs = [(rows[k], wanted[k]) for k in group]
-        results |= dict(zip(group, _explain(request, feed, pairs), strict=True))
+        results |= dict(zip(group, _explain(request, model_inputs, pairs), strict=True))
     return in_order(results)
 
 
@@ -74,14 +74,19 @@ def _example(request: Request, row: Row, target: Target) -> Example:
     return {"decoder": replace(row, ids=ids)}
 
 
-def _explain(request: Request, feed: Feed, pairs: Sequence[tuple[Row, Target]]) -> list[PlusResult]:
+def _explain(
+    request: Request, model_inputs: ModelInputs, pairs: Sequence[tuple[Row, Target]]
+) -> list[PlusResult]:
     translates = request.host.kind == "encoder-decoder"
     spans = [(0 if translates else len(row.shown) - 1, len(target.ids)) for row, target in pairs]
-    columns = feed["decoder"].columns([range(first, first + size) for first, size in spans])
+    columns = model_inputs["decoder"].columns([range(first, first + size) for first, size in spans])
     must_check = request.as_given or not request.host.causal
     chain = Chain(request.measure, request.rollout, is_output=True)
     if not translates:
-        held = memory.routed_bytes(request.host, *feed["decoder"].ids.shape) * request.host.n_layers
+        held = (
+            memory.routed_bytes(request.host, *model_inputs["decoder"].ids.shape)
+            * request.host.n_layers
+        )
         is_roomy = memory.is_ample(request.host.device, held)
         chain.keeps = "product" if not is_roomy else "matrix" if must_check else "smaller"
 
@@ -89,15 +94,15 @@ def _explain(request: Request, feed: Feed, pairs: Sequence[tuple[Row, Target]]) 
         if isinstance(step, EditStep):
             chain.add_edit(step)
         elif isinstance(step, AttentionStep):
-            matrix = chain.add_attention(step, feed[step.stack].ends)
+            matrix = chain.add_attention(step, model_inputs[step.stack].ends)
             return_freed_memory(step.layer, step.output)
             is_own = step.stack == "decoder" and not step.attention.cross
             if is_own and must_check and matrix is not None:
-                _check_causal(matrix, feed["decoder"], step.layer)
+                _check_causal(matrix, model_inputs["decoder"], step.layer)
 
-    head = request.capture(feed, consume, columns=columns)
+    head = request.capture(model_inputs, consume, columns=columns)
     assert head is not None
-    *before, width = (padded.ids.shape[1] for padded in feed.values())
+    *before, width = (padded.ids.shape[1] for padded in model_inputs.values())
     with torch.no_grad(), torch.autocast(request.host.device.type, enabled=False):
         logprobs = _logprobs(head, [target.ids for _, target in pairs])
         chosen = one_hot(columns + sum(before), sum(before) + width).to(head.features)
@@ -106,7 +111,9 @@ def _explain(request: Request, feed: Feed, pairs: Sequence[tuple[Row, Target]]) 
     results = []
     for b, (row, target) in enumerate(pairs):
         size, n_source = len(target.ids), len(row.shown)
-        rows = shares[b, 0, :size].cpu()[:, torch.cat([padded.mask[b] for padded in feed.values()])]
+        rows = shares[b, 0, :size].cpu()[
+            :, torch.cat([padded.mask[b] for padded in model_inputs.values()])
+        ]
         rows = pad(rows, (0, n_source + size - rows.shape[1]))
         history = target.decoder_input if translates else target.ids
         results.append(
@@ -115,7 +122,7 @@ def _explain(request: Request, feed: Feed, pairs: Sequence[tuple[Row, Target]]) 
                 prefix=cpu_copy(rows[:, n_source:]),
                 logprob=logprobs[b],
                 _sink=rows[:, 0].clone() if request.has_sink else None,
-                **(_layers(chain, feed, b) if translates else NO_LAYERS),
+                **(_layers(chain, model_inputs, b) if translates else NO_LAYERS),
                 n_forced=target.forced,
                 edits=ByHook({name: cpu_copy(u[b, :size]) for name, u in edits.items()}),
                 _target=request.vocabulary.tokens(target.ids),
@@ -126,9 +133,9 @@ def _explain(request: Request, feed: Feed, pairs: Sequence[tuple[Row, Target]]) 
     return results
 
 
-def _layers(chain: Chain, feed: Feed, b: int) -> dict[str, Any]:
-    sources, targets = feed["encoder"].real(b), feed["decoder"].real(b)
-    with_residual = pad(feed["encoder"].mask[b], (0, 1), value=True)
+def _layers(chain: Chain, model_inputs: ModelInputs, b: int) -> dict[str, Any]:
+    sources, targets = model_inputs["encoder"].real(b), model_inputs["decoder"].real(b)
+    with_residual = pad(model_inputs["encoder"].mask[b], (0, 1), value=True)
     return {
         "encoder_self": _stack(chain.layers("encoder"), b, sources, sources),
         "decoder_self": _stack(chain.layers("decoder"), b, targets, targets),

@@ -12,7 +12,7 @@ from ...equations.routes import attention_shares, mlp_share
 from ...request.memory import Kept
 from ...request.request import Request, cpu_copy, cut, in_order
 from ...results import RouteResult
-from ...text.positions import Feed, Row
+from ...text.positions import ModelInputs, Row
 from ...trace import Step
 from ...trace.steps import AttentionStep, EditStep, LocalStep
 
@@ -23,12 +23,12 @@ def explain(
     request = request.for_shares()
     results = {}
     parts = request.host.n_layers * request.host.n_heads
-    for group, feed in request.batches(
+    for group, model_inputs in request.batches(
         [{request.last: row} for row in rows], Kept(2 * parts, parts)
     ):
-        attention, residual, mlp = _shares(request, feed)
+        attention, residual, mlp = _shares(request, model_inputs)
         for b, k in enumerate(group):
-            shown = feed[request.last].real(b)
+            shown = model_inputs[request.last].real(b)
             results[k] = RouteResult(
                 attention=cut(attention[b], shown, shown),
                 residual=cpu_copy(residual[b, :, shown]),
@@ -40,7 +40,7 @@ def explain(
     return in_order(results)
 
 
-def _shares(request: Request, feed: Feed) -> list[Tensor]:
+def _shares(request: Request, model_inputs: ModelInputs) -> list[Tensor]:
     """Give the shares of each step.
 
     What an edit of the stream keeps as its own is missing from the edges that leave it.
@@ -54,7 +54,7 @@ def _shares(request: Request, feed: Feed) -> list[Tensor]:
             share = kept_share(step, "l1")
             passed = share if passed is None else passed * share
         elif isinstance(step, AttentionStep):
-            attention, residual = attention_shares(step, feed[request.last].ends)
+            attention, residual = attention_shares(step, model_inputs[request.last].ends)
             attention = pad(attention, (0, 0, 0, 0, 0, request.host.n_heads - attention.shape[1]))
             if passed is not None:
                 attention, residual = attention * passed[:, None, None], residual * passed
@@ -63,7 +63,7 @@ def _shares(request: Request, feed: Feed) -> list[Tensor]:
         elif isinstance(step, LocalStep) and step.local is not None:
             layers[-1][2] = mlp_share(step)
 
-    request.capture(feed, consume, last_mlp=True)
+    request.capture(model_inputs, consume, last_mlp=True)
     if passed is not None:
         layers[-1][0] *= passed[:, None, :, None]
         layers[-1][1] *= passed

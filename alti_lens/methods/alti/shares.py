@@ -18,7 +18,7 @@ from ...request.request import Request, cpu_copy, cut, in_order
 from ...results import AltiResult
 from ...results.edits import ByHook
 from ...results.grouping import zero_first
-from ...text.positions import Feed, Row
+from ...text.positions import ModelInputs, Row
 from ...trace import Step
 from ...trace.steps import AttentionStep, EditStep
 
@@ -34,12 +34,12 @@ def explain(request: Request, rows: Sequence[Row], every_layer: bool) -> list[Al
     if every_layer:
         kept = Kept(1 + layers * (len(rows) > 1), layers, ('keep="rollout"', kept))
     results = {}
-    for group, feed in request.batches([{request.last: row} for row in rows], kept):
-        found = _Matrices(request, feed, every_layer)
-        request.capture(feed, found.add)
+    for group, model_inputs in request.batches([{request.last: row} for row in rows], kept):
+        found = _Matrices(request, model_inputs, every_layer)
+        request.capture(model_inputs, found.add)
         found.finish()
         for b, k in enumerate(group):
-            results[k] = _result(request, rows[k], found, b, feed[request.last].real(b))
+            results[k] = _result(request, rows[k], found, b, model_inputs[request.last].real(b))
     return in_order(results)
 
 
@@ -58,9 +58,9 @@ def rolled_out(request: Request, rows: Sequence[Row]) -> list[Float[Tensor, "des
 class _Matrices:
     """Collects every layer's matrix from a run's steps, or else only their rollout."""
 
-    def __init__(self, request: Request, feed: Feed, every_layer: bool) -> None:
-        self.request, self.feed, self.every_layer = request, feed, every_layer
-        batch, size = feed[request.last].ids.shape
+    def __init__(self, request: Request, model_inputs: ModelInputs, every_layer: bool) -> None:
+        self.request, self.model_inputs, self.every_layer = request, model_inputs, every_layer
+        batch, size = model_inputs[request.last].ids.shape
         shape = batch, request.host.n_layers if every_layer else 1, size, size
         # Each copy to the host would stop the device.
         has_room = memory.is_ample(request.host.device, 4 * math.prod(shape))
@@ -84,7 +84,7 @@ class _Matrices:
         self.passed = share if self.passed is None else self.passed * share
 
     def _add_attention(self, step: AttentionStep) -> None:
-        matrix, rollout = self.request.matrix(step, self.feed), self.request.rollout
+        matrix, rollout = self.request.matrix(step, self.model_inputs), self.request.rollout
         self.own_shares.append(matrix.diagonal(dim1=-2, dim2=-1).clone())
         for name, share in self.edit_shares.items():
             mixed = rollout.for_shares(matrix) @ share[..., None].to(matrix)

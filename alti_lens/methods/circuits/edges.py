@@ -15,7 +15,7 @@ from ...host.linear.secants import Secants
 from ...host.rounding import tolerance_of
 from ...request import readings
 from ...request.pairs import PairBatch
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ...trace import Stream
 from ...trace.graph import Outputs
 
@@ -28,8 +28,8 @@ class GraphBatch(PairBatch):
 
     model: SplitModel
 
-    def reader(self, feed: Feed) -> Read:
-        return partial(readings.read, self.request, feed, self.asked)
+    def reader(self, model_inputs: ModelInputs) -> Read:
+        return partial(readings.read, self.request, model_inputs, self.asked)
 
     def values(self, activation: Tensor) -> Values:
         return readings.values_of(self.request, activation, self.asked)

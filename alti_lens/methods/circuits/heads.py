@@ -20,7 +20,7 @@ from ...request import memory, readings
 from ...request.memory import Kept
 from ...request.pairs import Pair, PairBatch
 from ...request.request import Request, in_order
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 
 _PATH_POINTS = 8
 
@@ -168,7 +168,7 @@ def _sites(request: Request) -> list[str]:
 
 
 @torch.no_grad()
-def _activations(batch: PairBatch, feed: Feed) -> dict[str, Tensor]:
+def _activations(batch: PairBatch, model_inputs: ModelInputs) -> dict[str, Tensor]:
     """Return the activations of one run at `_sites`, as far as the place that is read."""
     kept: dict[str, Tensor] = {}
 
@@ -176,5 +176,5 @@ def _activations(batch: PairBatch, feed: Feed) -> dict[str, Tensor]:
         kept[site] = activation.clone()
 
     changes = {site: partial(keep, site) for site in _sites(batch.request)}
-    readings.read(batch.request, feed, batch.asked, changes=changes)
+    readings.read(batch.request, model_inputs, batch.asked, changes=changes)
     return kept

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...host.linear.attnlrp import AttnLRP
 from ...request import memory, readings
-from ...request.questions import Goal, Question
+from ...request.questions import Objective, Question
 from ...request.request import Request
 from ..alti import logit
 from ..registry import Method
@@ -39,7 +39,7 @@ def attnlrp(request: Request, case: Answered, groups: Groups) -> GroupScores:
     """Explain each sentence's log-probability, with one forward pass for all of them."""
     asked = [Question(case.row, _goals(case, "logprob"))]
     request.require_memory([case.row], memory.for_gradients(request.host))
-    run = readings.linearise(request, case.feed, asked, AttnLRP())
+    run = readings.linearise(request, case.model_inputs, asked, AttnLRP())
     direction = readings.objective(request, run.output, asked).direction
     scores = torch.zeros(len(case.answer), len(case.row.ids), dtype=torch.float32, device="cpu")
     for tokens in filter(None, case.sentences.groups):
@@ -49,9 +49,9 @@ def attnlrp(request: Request, case: Answered, groups: Groups) -> GroupScores:
     return _summed(request, case, groups, scores)
 
 
-def _goals(case: Answered, metric: Literal["logprob"] | None = None) -> list[Goal]:
+def _goals(case: Answered, metric: Literal["logprob"] | None = None) -> list[Objective]:
     tokens = enumerate(case.answer, len(case.prompt.ids) - 1)
-    return [Goal(pos, id, metric=metric) for pos, id in tokens]
+    return [Objective(pos, id, metric=metric) for pos, id in tokens]
 
 
 def _summed(

@@ -12,7 +12,7 @@ from ...request.request import Request
 from ...text import boxes, chats, inputs, sources, targets
 from ...text.boxes import Box
 from ...text.chats import Rendered, Stretch
-from ...text.positions import Feed, Padded, Row
+from ...text.positions import ModelInputs, Padded, Row
 from ...text.sources import PromptParts, Source
 from ...text.tokens import Tokens
 from ...text.vocabulary import Vocabulary
@@ -38,7 +38,7 @@ class Answered:
         return replace(self.prompt, ids=self.prompt.ids + self.answer[:-1])
 
     @property
-    def feed(self) -> Feed:
+    def model_inputs(self) -> ModelInputs:
         return {"decoder": Padded.of([self.row])}
 
     @property
@@ -78,19 +78,17 @@ def retrieval(
     system: str | None = None,
     unit: str | None = None,
     answer: str | None = None,
-    pictures: Sequence[Any] = (),
+    images: Sequence[Any] = (),
     **options: Any,
 ) -> Answered:
     """Make the usual retrieval prompt: the passages, which alone are cited, and the question."""
     texts = passages.values() if isinstance(passages, Mapping) else passages
     text = "\n\n".join([*(passage.strip() for passage in texts), question.strip()])
-    options["unit"] = (
-        None if unit == "passages" else unit or ("regions" if pictures else "sentences")
-    )
+    options["unit"] = None if unit == "passages" else unit or ("regions" if images else "sentences")
     answer = answer and answer.strip()
-    if pictures or request.vocabulary.has_template:
+    if images or request.vocabulary.has_template:
         opening = [{"role": "system", "content": system}] if system else []
-        chat = [*opening, chats.asking(text, pictures)]
+        chat = [*opening, chats.asking(text, images)]
         options["prepend_bos"] = None
         return prepare(request, chat, answer, passages, **options)
     prompt = f"{system}\n\n{text}\nAnswer:" if system else f"{text}\nAnswer:"

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ...equations import citations, logit, objectives
+from ...equations import citations, linear_objectives, logit
 from ...equations.trials import rerun_length, search, unseen_by_last
 from ...errors import AltiError
 from ...host.interventions import outputs, source_ablation
@@ -77,10 +77,12 @@ def estimated(
 
     # The lower heads work through the upper ones. What they tell the logits directly is noise.
     lower = host.n_layers // 2
-    head = request.capture(case.feed, trail.add, columns=columns, options=cache, skipped=lower)
+    head = request.capture(
+        case.model_inputs, trail.add, columns=columns, options=cache, skipped=lower
+    )
     assert head is not None
     with torch.autocast(host.device.type, enabled=False):
-        objective = objectives.of_log_odds(head, torch.tensor([case.answer], device="cpu"))
+        objective = linear_objectives.of_log_odds(head, torch.tensor([case.answer], device="cpu"))
         logit.decompose(trail, objective, host.n_layers, host.n_heads, [length], visit)
     odds = objective.value[0].cpu()
     return citations.lost(scores.T.cpu(), odds), logsigmoid(odds), head
@@ -113,8 +115,8 @@ class Hiding:
             self.cache = None
         passes = request.trials([{"decoder": case.row}] * len(unseen), "hiding")
         each = [
-            source_ablation.with_full_passes(request.host, feed, unseen[group], case.answer)
-            for group, feed in passes
+            source_ablation.with_full_passes(request.host, model_inputs, unseen[group], case.answer)
+            for group, model_inputs in passes
         ]
         return self.logprob - torch.cat(each).cpu()
 
@@ -145,7 +147,7 @@ class Deleting:
 
 @torch.no_grad()
 def logprobs(request: Request, case: Answered) -> Float[Tensor, " target"]:
-    return outputs.logprobs(request.host, case.feed, case.answer)[0].cpu()
+    return outputs.logprobs(request.host, case.model_inputs, case.answer)[0].cpu()
 
 
 def require_steady_hooks(

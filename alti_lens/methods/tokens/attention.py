@@ -26,12 +26,15 @@ def patterns(
         if isinstance(step, AttentionStep) and step.attention.cross == cross:
             layers.append(edited_pattern(step.attention).block().float().mean(1).cpu())
 
-    for group, feed in request.batches(
+    for group, model_inputs in request.batches(
         examples, Kept(request.host.n_layers, request.host.n_layers)
     ):
         layers.clear()
-        request.capture(feed, consume)
-        dests, sources = feed[request.last], feed["encoder" if cross else request.last]
+        request.capture(model_inputs, consume)
+        dests, sources = (
+            model_inputs[request.last],
+            model_inputs["encoder" if cross else request.last],
+        )
         for b, k in enumerate(group):
             by_example[k] = cut(torch.stack([u[b] for u in layers]), dests.real(b), sources.real(b))
     return in_order(by_example)

@@ -95,7 +95,7 @@ def _with_one_goal(question: Question) -> list[Question]:
     return [
         Question(half.row, [goal], half.source, long_answer=half.long_answer)
         for half in halves
-        for goal in half.goals
+        for goal in half.objectives
     ]
 
 
@@ -107,9 +107,9 @@ def _assembled(
         return sums.added(list(islice(parts, 2)), side_by_side=True)
     results = [
         sums.added(list(islice(parts, len(whole.picks))), answer=whole.label)
-        for whole in question.wholes
+        for whole in question.predictions
     ]
-    results = results or list(islice(parts, len(question.goals)))
+    results = results or list(islice(parts, len(question.objectives)))
     return Batch(results) if question.many else results[0]
 
 
@@ -137,7 +137,7 @@ def _summands(question: Question, method: Method) -> list[list[Question]]:
     if question.long_answer.incorrect is not None:
         return [list(question.runs)]
     (run,) = question.runs  # A lone answer is the sum over its tokens, as with `target=`.
-    return [[replace(run, goals=[goal])] for goal in run.goals]
+    return [[replace(run, objectives=[goal])] for goal in run.objectives]
 
 
 def _joined(question: Question, summands: list[list[Terms]]) -> TokenScores:

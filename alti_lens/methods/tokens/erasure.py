@@ -10,12 +10,12 @@ from ...host.adapters.base import TOKEN_EMBEDDING
 from ...request import readings
 from ...request.questions import Question
 from ...request.request import Request
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ...trace import Stream
 from .terms import Terms
 
 # Is given a batch, and in each row the position to erase or None. It returns each row's value.
-Trial = Callable[[Feed, list[Question], list[int | None]], Float[Tensor, " batch"]]
+Trial = Callable[[ModelInputs, list[Question], list[int | None]], Float[Tensor, " batch"]]
 
 
 def hidden(request: Request, asked: Sequence[Question]) -> list[Terms]:
@@ -24,11 +24,11 @@ def hidden(request: Request, asked: Sequence[Question]) -> list[Terms]:
     With a metric, or with outputs that share no softmax, it is that value which is lost.
     """
 
-    def trial(feed: Feed, batch: list[Question], erased: list[int | None]) -> Tensor:
+    def trial(model_inputs: ModelInputs, batch: list[Question], erased: list[int | None]) -> Tensor:
         # Attention has to see something, so a token that is all there is to see stays.
         others = [q.goal.pos if request.host.causal else len(q.row.shown) - 1 for q in batch]
         unseen = [pos if count else None for pos, count in zip(erased, others, strict=True)]
-        rows = zip(batch, readings.read(request, feed, batch, unseen=unseen), strict=True)
+        rows = zip(batch, readings.read(request, model_inputs, batch, unseen=unseen), strict=True)
         return torch.stack([_probability(request, *row) for row in rows])
 
     return _lost(request, asked, trial)
@@ -37,12 +37,12 @@ def hidden(request: Request, asked: Sequence[Question]) -> list[Terms]:
 def zeroed(request: Request, asked: Sequence[Question]) -> list[Terms]:
     """Return what the objective loses when a token's embedding is zero."""
 
-    def trial(feed: Feed, batch: list[Question], erased: list[int | None]) -> Tensor:
+    def trial(model_inputs: ModelInputs, batch: list[Question], erased: list[int | None]) -> Tensor:
         def zero(embedded: Stream) -> Stream:
-            marks = feed[request.last].marks(erased).to(embedded.device)
+            marks = model_inputs[request.last].marks(erased).to(embedded.device)
             return embedded.masked_fill(marks[..., None], 0)
 
-        return readings.values(request, feed, batch, changes={TOKEN_EMBEDDING: zero})
+        return readings.values(request, model_inputs, batch, changes={TOKEN_EMBEDDING: zero})
 
     return _lost(request, asked, trial)
 
@@ -61,7 +61,7 @@ def _probability(
 def _lost(request: Request, asked: Sequence[Question], trial: Trial) -> list[Terms]:
     trials = [(q, pos) for q in asked for pos in (None, *range(len(q.row.shown)))]
     values = torch.empty(len(trials), dtype=torch.float32, device="cpu")
-    for group, feed, batch in readings.batches(request, [q for q, _ in trials], "erasing"):
-        values[group] = trial(feed, batch, [trials[k][1] for k in group]).cpu()
+    for group, model_inputs, batch in readings.batches(request, [q for q, _ in trials], "erasing"):
+        values[group] = trial(model_inputs, batch, [trials[k][1] for k in group]).cpu()
     by_question = values.split([len(question.row.shown) + 1 for question in asked])
     return [Terms(part[0] - part[1:]) for part in by_question]

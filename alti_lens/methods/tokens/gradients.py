@@ -62,8 +62,10 @@ def _along_path(
         repeated = [chunk[k] for k, *_ in trials]
         totals: dict[int, Tensor] = {}
         lines: dict[int, Tensor] = {}
-        for group, feed, batch in readings.batches(request, repeated, "differentiating", needs):
-            padded = feed[request.last]
+        for group, model_inputs, batch in readings.batches(
+            request, repeated, "differentiating", needs
+        ):
+            padded = model_inputs[request.last]
             owners, fractions, weights = zip(*(trials[k] for k in group), strict=True)
             gradient, line = _gradients(request, padded, batch, fractions, from_masks)
             for b, k in enumerate(owners):
@@ -94,7 +96,9 @@ def _gradients(
         left_out = 1 - embedded.new_tensor(fractions, dtype=torch.float32)
         return embedded.float() - left_out[:, None, None] * line
 
-    feed = {request.last: padded}
-    run = readings.linearise(request, feed, asked, Rules(), inputs=[TOKEN_EMBEDDING], start=move)
+    model_inputs = {request.last: padded}
+    run = readings.linearise(
+        request, model_inputs, asked, Rules(), inputs=[TOKEN_EMBEDDING], start=move
+    )
     (gradient,) = run.pull(readings.objective(request, run.output, asked).direction).inputs
     return gradient.float().cpu(), lines[0].float().cpu()

@@ -16,7 +16,7 @@ from ...host.linear.held_linear import HeldLinear
 from ...request import memory, readings
 from ...request.questions import Question
 from ...request.request import Request, in_order
-from ...text.positions import Feed
+from ...text.positions import ModelInputs
 from ...trace.steps import AttentionStep, Step
 from .terms import Terms
 
@@ -35,11 +35,11 @@ def _gradient_x_input(
     request: Request, asked: Sequence[Question], rules: type[HeldLinear]
 ) -> list[Terms]:
     found, needs = {}, memory.for_gradients(request.host)
-    for group, feed, batch in readings.batches(request, asked, "differentiating", needs):
-        run = readings.linearise(request, feed, batch, rules())
+    for group, model_inputs, batch in readings.batches(request, asked, "differentiating", needs):
+        run = readings.linearise(request, model_inputs, batch, rules())
         values, direction = readings.objective(request, run.output, batch)
         back = run.pull(direction)
-        is_real = torch.cat([padded.mask for padded in feed.values()], 1)
+        is_real = torch.cat([padded.mask for padded in model_inputs.values()], 1)
         for b, k in enumerate(group):
             edits = {name: parts[b].clone() for name, parts in back.edits.items()}
             scores = back.by_position[b, is_real[b]]
@@ -50,21 +50,23 @@ def _gradient_x_input(
 def value_support(request: Request, asked: Sequence[Question]) -> list[Terms]:
     """Return the terms of `equations/value_support.py`, from two forward passes and one back."""
     found, needs = {}, memory.for_gradients(request.host)
-    for group, feed, batch in readings.batches(request, asked, "differentiating", needs):
-        terms = _value_support(request, feed, batch)
+    for group, model_inputs, batch in readings.batches(request, asked, "differentiating", needs):
+        terms = _value_support(request, model_inputs, batch)
         for b, k in enumerate(group):
-            found[k] = Terms(terms[b, feed[request.last].real(b)], equations.scores)
+            found[k] = Terms(terms[b, model_inputs[request.last].real(b)], equations.scores)
     return in_order(found)
 
 
 def _value_support(
-    request: Request, feed: Feed, asked: Sequence[Question]
+    request: Request, model_inputs: ModelInputs, asked: Sequence[Question]
 ) -> Float[Tensor, "batch src term"]:
     sites = (f"{layer.block}.{layer.attention[0].z}" for layer in request.host.layers())
-    run = readings.linearise(request, feed, asked, HeldLinear(), keep=[*dict.fromkeys(sites)])
+    run = readings.linearise(
+        request, model_inputs, asked, HeldLinear(), keep=[*dict.fromkeys(sites)]
+    )
     back = run.pull(readings.objective(request, run.output, asked).direction)
     del run
-    is_explained = feed[request.last].marks([question.goal.pos for question in asked])
+    is_explained = model_inputs[request.last].marks([question.goal.pos for question in asked])
     terms = [equations.own_term(back.by_position, is_explained)]
 
     def consume(step: Step) -> None:
@@ -73,5 +75,5 @@ def _value_support(
             at_heads = back.kept[step.layer].float().reshape(step.attention.z.shape)
             terms.append(equations.sent(step.attention, at_heads).cpu())
 
-    request.capture(feed, consume)
+    request.capture(model_inputs, consume)
     return torch.cat(terms, -1)

@@ -7,7 +7,7 @@ from ...errors import AltiError, check_choice
 from ...results.base import Result
 from ...results.batch import Batch
 from .. import scenes, text
-from ..images import on_pictures
+from ..images import on_images
 from ..panels import FigureSpec
 from . import alti, attribute, circuit, circuit_test, cite, compare, logit, plus, qk, routes
 from .common import Layout, caption, excerpt
@@ -44,7 +44,7 @@ def picture(result: Drawable, view: str | None, brief: bool = False) -> FigureSp
     panels = next(filled, []) if brief else [panel for some in filled for panel in some]
     if view is not None and not panels:
         raise AltiError(f"This result has no view {view!r}. {_WHY_EMPTY[view]}")
-    return FigureSpec(on_pictures(panels, [])[0], caption(result), layout.heading(result))
+    return FigureSpec(on_images(panels, [])[0], caption(result), layout.heading(result))
 
 
 def _batch_picture(batch: Batch[Any], view: str | None, brief: bool) -> FigureSpec:
@@ -65,9 +65,9 @@ def scene(result: Drawable, view: str | None, room: int) -> scenes.Scene:
         return _batch_scene(result, view, room)
     layout = _LAYOUTS[result._KIND]
     if layout.page:
-        panels, links = on_pictures(*layout.page(result))
+        panels, links = on_images(*layout.page(result))
     else:
-        panels, links = on_pictures([*filter(scenes.can_draw, picture(result, None).panels)], [])
+        panels, links = on_images([*filter(scenes.can_draw, picture(result, None).panels)], [])
     if view is not None:
         still = picture(result, view).panels
         titles = {panel.title for panel in still}

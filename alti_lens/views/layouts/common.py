@@ -12,7 +12,7 @@ from ...results.base import R, Result, Scored
 from ...text.tokens import Tokens
 from .. import text
 from ..colours import Scale
-from ..images import on_pictures
+from ..images import on_images
 from ..panels import Heading, Panel, SelectionLink, Strip
 
 SINK_NOTE = "The sink is the first position, where idle heads rest whatever token stands there."
@@ -42,7 +42,7 @@ def excerpt(result: Result) -> str:
 
 def leader(result: Result, scores: Float[Tensor, " src"]) -> tuple[str, float]:
     """Return the written character, token or whole picture that scores most, with its score."""
-    (words, *_), _ = on_pictures([Strip("", result._tokens, scores, Scale(0, 1))], [])
+    (words, *_), _ = on_images([Strip("", result._tokens, scores, Scale(0, 1))], [])
     assert isinstance(words, Strip)
     words = words.by_character()
     written = [k for k, author in enumerate(words.tokens.authors) if author] or [0]
