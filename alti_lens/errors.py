@@ -3,12 +3,16 @@
 import inspect
 import logging
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 
 log = logging.getLogger("alti_lens")  # Says which kernel, wiring and path ran.
 
 _INSIDE = ("alti_lens", "torch.", "contextlib")  # modules whose frames are never the caller's
+_FLAG_OF_ARGUMENT = {"prepend_bos": "bos"}  # Every other flag has its argument's name.
+_is_command_line = ContextVar("is_command_line", default=False)
 
 
 class AltiError(Exception):
@@ -36,18 +40,45 @@ def warn(message: str) -> None:
     warnings.warn(message, AltiWarning, stacklevel=level)
 
 
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    """Make the messages within this block name flags, such as `--pos`, and not arguments."""
+    token = _is_command_line.set(True)
+    try:
+        yield
+    finally:
+        _is_command_line.reset(token)
+
+
+def option(name: str, value: object = ...) -> str:
+    """Return an option as the caller would type it, for use in a message.
+
+    `option("dtype", "float32")` is `dtype='float32'` in Python and `--dtype float32` in a command.
+    """
+    if not _is_command_line.get():
+        return f"{name}=" if value is ... else f"{name}={value!r}"
+    flag = "--" + _FLAG_OF_ARGUMENT.get(name, name).replace("_", "-")
+    return flag if value is ... or value is True else f"{flag} {value}"
+
+
+def advice(python: str, command: str) -> str:
+    """Return whichever of two wordings suits the caller, where they differ in more than a name."""
+    return command if _is_command_line.get() else python
+
+
 def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
-    """Give the choice that `value` spells, or refuse. A hyphen and an underscore are the same."""
+    """Return the choice that `value` spells, or refuse. A hyphen and an underscore are the same."""
     by_spelling = {choice.replace("_", "-"): choice for choice in choices}
     if not isinstance(value, str) or value.replace("_", "-") not in by_spelling:
         known = " or ".join(map(repr, by_spelling.values()))
-        raise AltiError(f"{name}={value!r} is unknown. Use {known}.")
+        raise AltiError(f"{option(name, value)} is unknown. Use {known}.")
     return by_spelling[value.replace("_", "-")]
 
 
 def check_count(name: str, value: object) -> None:
+    """Refuse an option's value unless it is a whole number of at least 1."""
     if not isinstance(value, Integral) or int(value) < 1:
-        raise AltiError(f"{name}={value!r} must be a whole number of at least 1.")
+        raise AltiError(f"{option(name, value)} must be a whole number of at least 1.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

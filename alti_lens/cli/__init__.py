@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .._version import __version__
-from ..errors import AltiError, AltiWarning
+from ..errors import AltiError, AltiWarning, on_command_line
 from . import circuit, cite, evaluate, explain, run
 from .flags import with_flags
 
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="replace")  # A terminal that is not UTF-8 shows "?", not a traceback.
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), on_command_line():
             warnings.simplefilter("ignore")
             warnings.simplefilter("default", AltiWarning)
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
