@@ -1,1 +1,1 @@
-"""Tensor maths on steps. Nothing here knows a model."""
+"""The methods' equations, as tensor operations on traced steps. Nothing here knows a model."""

@@ -1,6 +1,11 @@
-"""ALTI: how much of a step's output each source makes up.
+"""ALTI's contribution matrix: how much of an attention step's output each source token makes up.
 
-c_ij = max(0, |y_i|_1 - |y_i - T_ij|_1),  each row scaled to sum to 1
+From Ferrando et al. (2022), "Measuring the Mixing of Contextual Information in the Transformer".
+
+1. Split the output `y_i` at each destination into one part `T_ij` for each source (`parts.py`).
+   The residual belongs to the token's own part, `T_ii`.
+2. Score each part by its proximity to the output:  c_ij = max(0, |y_i|_1 - |y_i - T_ij|_1)
+3. Scale each row to sum to 1.
 """
 
 import torch
@@ -19,36 +24,49 @@ def contributions(
     measure: Measure,
     own: Float[Tensor, "batch dest"] | None = None,
 ) -> Float[Tensor, "batch dest src"]:
-    """Give the step's matrix. Cross-attention has one more column, the last, for the residual.
+    """Return the step's contribution matrix, whose rows sum to 1.
 
-    Rows from `lengths` on are padding, and hold no meaning. With `own_score(step)` as `own`, the
-    step's residual is not read.
+    Cross-attention has one more column, the last, for the residual. Rows from `lengths` on are
+    padding, and hold no meaning. If you pass `own_score(step)` as `own`, the step's residual is
+    not read.
     """
-    whole, cross = whole_of(step), step.attention.cross
-    raw, part = proximities(step, whole, lengths, measure, want_own=own is None and not cross)
-    if own is None:
-        part = residual_part(step).clone() if part is None else part.add_(residual_part(step))
-        own = score_in_place(part, whole, measure)
-    if cross:
-        raw = torch.cat([raw, own[..., None]], -1)
-    kept = raw[..., -1] if cross else raw.diagonal(dim1=-2, dim2=-1).copy_(own)
+    output = whole_of(step)
+    is_cross = step.attention.cross
+    want_own = own is None and not is_cross
+    scores, own_part = proximities(step, output, lengths, measure, want_own=want_own)
 
-    total = raw.clamp_min_(0).sum(-1)
+    if own is None:
+        if own_part is None:
+            own_part = residual_part(step).clone()
+        else:
+            own_part.add_(residual_part(step))
+        own = score_in_place(own_part, output, measure)
+
+    # In both cases, `own_entries` is a view of `scores`.
+    if is_cross:
+        scores = torch.cat([scores, own[..., None]], -1)
+        own_entries = scores[..., -1]
+    else:
+        own_entries = scores.diagonal(dim1=-2, dim2=-1).copy_(own)
+
+    totals = scores.clamp_min_(0).sum(-1)
     # A row to which nothing contributes keeps its own token.
-    empty = total == 0
-    kept += empty
-    return raw.div_((total + empty)[..., None])
+    is_empty = totals == 0
+    own_entries += is_empty
+    return scores.div_((totals + is_empty)[..., None])
 
 
 def own_score(step: AttentionStep, measure: Measure) -> Float[Tensor, "batch dest"]:
-    """Score a self-attention step's diagonal: the residual, and what a token sends to itself."""
+    """Return a self-attention's diagonal scores: the residual plus what a token sends itself."""
     return score_in_place(own_parts(step).add_(residual_part(step)), whole_of(step), measure)
 
 
 def kept_share(step: EditStep, measure: Measure) -> Float[Tensor, "batch dest"]:
-    """Give the share of `J x`, from the position itself, in an edit of the stream."""
-    edit = step.edit
-    terms = step.output - edit.offset, edit.offset, step.output
-    *parts, whole = map(centre, terms) if step.centred else terms
-    own, offset = (score(part, whole, measure).clamp_min(0) for part in parts)
-    return (own / (own + offset)).nan_to_num(0)
+    """Return the share of `J x` in the output of an edit `J x + offset` of the residual stream."""
+    output, offset = step.output, step.edit.offset
+    kept = output - offset
+    if step.centred:
+        kept, offset, output = centre(kept), centre(offset), centre(output)
+    kept_score = score(kept, output, measure).clamp_min(0)
+    offset_score = score(offset, output, measure).clamp_min(0)
+    return (kept_score / (kept_score + offset_score)).nan_to_num(0)

@@ -1,14 +1,22 @@
-"""ALTI-Logit: split an objective among heads and sources, MLPs, edits and biases.
+"""ALTI-Logit: split an objective among heads and source tokens, MLPs, edits and biases.
 
-    direct[l, h, j] = read(A_hpj * v_hj @ W_O[h])
+From Ferrando et al. (2023), "Explaining How Transformers Use Context to Build Predictions".
 
-`read` is the objective's direction, pulled back through every frozen norm and edit above.
+1. While the model runs, keep each step at the explained positions `p` only (`Trail`).
+2. Walk the steps backwards, and pull the objective's direction through every frozen norm and edit.
+   `read(x)` is the dot product of `x` with that direction.
+3. At each step, read what it wrote to the residual stream:
+
+       direct[l, h, j] = read(A_hpj * v_hj @ W_O[h])        mlp[l] = read(the MLP's output)
+
+4. Check that the parts sum to the objective.
+
+`chain.py` then routes `direct` from each layer's input down to the input tokens.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from einops import einsum, repeat
@@ -43,23 +51,26 @@ Visit = Callable[[Attention, Reads], None]
 
 @dataclass(frozen=True)
 class LogitParts:
-    """In an encoder-decoder, `src` is the source and then the decoder's input."""
+    """The parts of an objective:  `logit = direct.sum() + mlp.sum() + embed + bias`.
+
+    In an encoder-decoder, `src` is the source and then the decoder's input.
+    """
 
     direct: Float[Tensor, "batch query layer head src"]
-    patched: ByHead
+    patched: ByHead  # What the offsets of edits add at each head. It is inside `bias`.
     constants: ByHead  # What each head passes on of its values' bias. It is inside `bias`.
     mlp: Float[Tensor, "batch query layer"]
     embed: Scalars
     bias: Scalars
     logit: Scalars
-    edits: dict[str, Scalars]  # inside `bias`
+    edits: dict[str, Scalars]  # What each named edit's offset adds. It is inside `bias`.
     # Direct logit attribution: from each head's real output, without its pattern or values.
     by_output: ByHead
 
 
 @dataclass(frozen=True, kw_only=True)
-class Narrow:
-    """A step with only the explained columns as destinations: all that has to be kept."""
+class NarrowedStep:
+    """A step with only the explained positions as destinations, which is all that is needed."""
 
     layer: int
     device: torch.device
@@ -70,14 +81,17 @@ class Narrow:
 
 
 class Trail:
-    """A stack's steps as they come, narrowed. `lazily` leaves the patterns' rows for later."""
+    """Collects a stack's steps as the model runs, narrowed to the explained positions, `columns`.
 
-    first: Stream  # the stack's input, at the columns
-    last: Stream  # the latest output, at all positions
+    With `lazily`, a pattern that is computed from queries and keys is not evaluated yet.
+    """
+
+    first: Stream  # The stack's input, at the explained positions.
+    last: Stream  # The latest step's output, at all positions.
 
     def __init__(self, columns: Columns, lazily: bool = False) -> None:
         self.columns, self.lazily = columns, lazily
-        self.steps: list[Narrow] = []
+        self.steps: list[NarrowedStep] = []
         # Whether the latest output still has a mean that all the model's norms ignore.
         self.has_free_mean = True
 
@@ -89,35 +103,38 @@ class Trail:
         self.has_free_mean &= step.centred and self.steps[-1].norm.sigma is None
 
 
-def narrow(step: Step, columns: Columns, lazily: bool) -> Narrow:
-    """Keep only what the explained columns need of a step."""
+def narrow(step: Step, columns: Columns, lazily: bool) -> NarrowedStep:
+    """Return only what the explained positions need of a step."""
 
-    def at(edits: Edits) -> Edits:
+    def at_columns(edits: Edits) -> Edits:
         return tuple(edit.at(columns) for edit in edits)
 
-    kept = Narrow(layer=step.layer, device=step.output.device)
+    narrowed = NarrowedStep(layer=step.layer, device=step.output.device)
     if isinstance(step, EditStep):
-        return replace(kept, edits=at((step.edit,)))
-    kept = replace(kept, norm=step.norm.at(columns))
+        return replace(narrowed, edits=at_columns((step.edit,)))
+    narrowed = replace(narrowed, norm=step.norm.at(columns))
     if isinstance(step, LocalStep):
         local = None if step.local is None else pick(step.local, columns)
-        return replace(kept, local=local, edits=at(step.edits))
-    attention, value = step.attention, step.attention.value
+        return replace(narrowed, local=local, edits=at_columns(step.edits))
+
+    attention = step.attention
     if lazily and isinstance(attention.pattern, ComputedPattern):
-        rows: Pattern = attention.pattern.rows(columns)
+        pattern: Pattern = attention.pattern.rows(columns)
     else:
-        rows = StoredPattern(attention.pattern.at(columns).transpose(1, 2))
-    if value.untyped_storage().nbytes() > value.nbytes:  # It would keep queries and keys alive.
+        pattern = StoredPattern(attention.pattern.at(columns).transpose(1, 2))
+    value = attention.value
+    # A view of a fused projection would keep the queries and keys alive too.
+    if value.untyped_storage().nbytes() > value.nbytes:
         value = value.clone()
     attention = replace(
         attention,
-        pattern=rows,
+        pattern=pattern,
         value=value,
         norm=attention.norm.at(columns),
-        edits=BranchEdits(*map(at, attention.edits)),
+        edits=BranchEdits(*map(at_columns, attention.edits)),
         z=None if attention.z is None else pick(attention.z, columns),
     )
-    return replace(kept, attention=attention)
+    return replace(narrowed, attention=attention)
 
 
 def decompose(
@@ -128,13 +145,16 @@ def decompose(
     widths: list[int],
     visit: Visit | None = None,
 ) -> LogitParts:
-    """Walk the trail backwards. `widths` are those of the stacks' inputs.
+    """Return the objective's parts, by walking the trail backwards.
 
-    With `visit`, splitting the heads among sources is left to it, and `direct` has one column.
+    `widths` has the padded length of each stack's input. If you pass `visit`, the heads are not
+    split among sources, and `direct` has one column. `visit` is then called with each attention
+    and the direction at its heads' outputs.
     """
-    w, zeros, shape = objective.direction, objective.value.new_zeros, objective.value.shape
+    zeros, shape = objective.value.new_zeros, objective.value.shape
+    sources = 1 if visit else sum(widths)
     parts = LogitParts(
-        direct=zeros(*shape, layers, heads, 1 if visit else sum(widths)),
+        direct=zeros(*shape, layers, heads, sources),
         patched=zeros(*shape, layers, heads),
         constants=zeros(*shape, layers, heads),
         mlp=zeros(*shape, layers),
@@ -146,106 +166,132 @@ def decompose(
     )
     for name, part in objective.edits:
         parts.edits[name] += part
+
+    direction = objective.direction
     for step in reversed(trail.steps):
-        w = w.to(step.device)
-        _add_bias(parts, w, step.norm.bias)
-        w = step.norm.pull(w)
+        direction = direction.to(step.device)
+        _add_bias(parts, direction, step.norm.bias)
+        direction = step.norm.pull(direction)
         if step.attention:
-            _attention(parts, step.layer, step.attention, w, visit)
+            _add_attention(parts, step.layer, step.attention, direction, visit)
         elif step.local is not None:
-            _add(mlp := parts.mlp[..., step.layer], along(w, step.local))
-            if step.edits:
-                _add(mlp, -_through(parts, step.edits, w)[1])
+            mlp = parts.mlp[..., step.layer]
+            _add(mlp, along(direction, step.local))
+            if step.edits:  # Their offsets are a part of `local`, but belong to the bias.
+                _, offsets = _through_edits(parts, step.edits, direction)
+                _add(mlp, -offsets)
         else:
-            w, _ = _through(parts, step.edits, w)
-    _add(parts.embed, along(w, trail.first))
+            direction, _ = _through_edits(parts, step.edits, direction)
+    _add(parts.embed, along(direction, trail.first))
     _check_sum(parts, objective.rounding)
     return parts
 
 
-def _attention(
-    parts: LogitParts, layer: int, attention: Attention, w: Stream, visit: Visit | None
+def _add_attention(
+    parts: LogitParts, layer: int, attention: Attention, direction: Stream, visit: Visit | None
 ) -> None:
-    edits, (_, heads, _, sources) = attention.edits, attention.pattern.shape
-    w, _ = _through(parts, edits.added, w)
-    _add_bias(parts, w, attention.norm.bias)
-    w, _ = _through(parts, edits.output, attention.norm.pull(w))
-    _add_bias(parts, w, attention.bias)
+    """Add one attention's terms to `parts`. `direction` reads what it adds to the stream."""
+    direction, _ = _through_edits(parts, attention.edits.added, direction)
+    _add_bias(parts, direction, attention.norm.bias)
+    direction = attention.norm.pull(direction)
+    direction, _ = _through_edits(parts, attention.edits.output, direction)
+    _add_bias(parts, direction, attention.bias)
+    reads = _pull_to_heads(parts, layer, attention, direction)
 
-    shown = slice(1 if attention.merge_heads else heads)
-
-    def by_head(u: Tensor) -> Tensor:
-        return u.sum(2, keepdim=True) if attention.merge_heads else u
-
-    if edits.results:
-        w, edited = _through(
-            parts, edits.results, repeat(w, "batch query d -> batch query head d", head=heads)
-        )
-        _add(parts.patched[:, :, layer, shown], by_head(edited))
-        reads = einsum(
-            attention.W_O.float(),
-            w,
-            "head d_head d_model, batch query head d_model -> batch query head d_head",
-        )
-    else:
-        reads = _read(w, attention.W_O.flatten(0, 1)).view(*w.shape[:2], heads, -1)
-    reads, edited = _through(parts, edits.heads, reads)
-    if edits.heads:
-        _add(parts.patched[:, :, layer, shown], by_head(edited))
-    outputs = by_head(along(reads, attention.z))
-    _add(parts.by_output[:, :, layer, shown], outputs)
+    head_outputs = along(reads, attention.z)
+    _add_by_head(parts.by_output[:, :, layer], attention, head_outputs)
     if visit:
-        _add(parts.direct[:, :, layer, shown, 0], outputs)
-        return visit(attention, reads)
+        _add_by_head(parts.direct[:, :, layer, :, 0], attention, head_outputs)
+        visit(attention, reads)
+        return
 
+    # direct[h, j] = A_hpj * read(v_hj @ W_O[h])
     pattern = attention.pattern.block()
-    edges = attention.sent(reads).mul_(pattern)
+    direct = attention.sent(reads).mul_(pattern)
     for route in attention.routes()[1:]:
-        edges += route.pattern.block() * route.sent(reads)
+        direct += route.pattern.block() * route.sent(reads)
+    _, heads, _, sources = pattern.shape
+    # An encoder's columns come first, and the stack's own columns last.
     columns = slice(sources) if attention.cross else slice(-sources, None)
-    _add(parts.direct[:, :, layer, shown, columns], by_head(edges.transpose(1, 2)))
-    if attention.value_bias is not None:
-        if attention.value_bias.ndim == 2:
-            moved = pattern.sum(-1).transpose(1, 2) * along(reads, attention.value_bias)
-        else:
-            moved = (
-                (replace(attention, value=attention.value_bias).sent(reads) * pattern).sum(-1).mT
-            )
-        _add(parts.bias, moved.sum(-1))
-        _add(parts.constants[:, :, layer, :heads], moved)
+    _add_by_head(parts.direct[:, :, layer, :, columns], attention, direct.transpose(1, 2))
+
+    value_bias = attention.value_bias
+    if value_bias is None:
+        return
+    if value_bias.ndim == 2:  # Every source has the same bias.
+        constants = pattern.sum(-1).transpose(1, 2) * along(reads, value_bias)
+    else:
+        constants = (replace(attention, value=value_bias).sent(reads) * pattern).sum(-1).mT
+    _add(parts.bias, constants.sum(-1))
+    _add(parts.constants[:, :, layer, :heads], constants)
 
 
-def _read(w: Stream, W_O: Float[Tensor, "heads d_model"]) -> Float[Tensor, "batch query heads"]:
+def _pull_to_heads(parts: LogitParts, layer: int, attention: Attention, direction: Stream) -> Reads:
+    """Return the direction at each head's output, and record what edits of the heads add."""
+    edits, heads = attention.edits, attention.pattern.shape[1]
+    if edits.results:
+        by_head = repeat(direction, "batch query d -> batch query head d", head=heads)
+        by_head, offsets = _through_edits(parts, edits.results, by_head)
+        _add_by_head(parts.patched[:, :, layer], attention, offsets)
+        axes = "head d_head d_model, batch query head d_model -> batch query head d_head"
+        reads = einsum(attention.W_O.float(), by_head, axes)
+    else:
+        reads = _pull_through_W_O(direction, attention.W_O.flatten(0, 1))
+        reads = reads.view(*direction.shape[:2], heads, -1)
+    if edits.heads:
+        reads, offsets = _through_edits(parts, edits.heads, reads)
+        _add_by_head(parts.patched[:, :, layer], attention, offsets)
+    return reads
+
+
+def _add_by_head(total: Tensor, attention: Attention, terms: Tensor) -> None:
+    """Add terms to `total`, with the heads on axis 2 of both. Merged heads count as the first."""
+    if attention.merge_heads:
+        _add(total[:, :, :1], terms.sum(2, keepdim=True))
+    else:
+        _add(total[:, :, : attention.pattern.shape[1]], terms)
+
+
+def _pull_through_W_O(
+    direction: Stream, W_O: Float[Tensor, "heads d_model"]
+) -> Float[Tensor, "batch query heads"]:
     """Pull a direction through `W_O` in the weights' dtype. For float16 it is scaled first."""
     if W_O.dtype != torch.float16:
-        return times(w, W_O.T).float()
-    size = w.norm(dim=-1, keepdim=True).clamp_min(1e-30)
-    return times(w / size, W_O.T).float() * size
+        return times(direction, W_O.T).float()
+    length = direction.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+    return times(direction / length, W_O.T).float() * length
 
 
-def _through(parts: LogitParts, edits: Edits, w: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the direction before these edits, and what their offsets add."""
-    total: Any = 0
+def _through_edits(parts: LogitParts, edits: Edits, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """Pull a direction back through edits, and add what their offsets contribute to `parts`.
+
+    Return the direction before the edits, and the sum of those contributions.
+    """
+    offsets = direction.new_zeros(())
     for edit in reversed(edits):
-        total = total + (part := along(w, edit.offset))
-        whole = part.sum(-1) if part.ndim > 2 else part
+        contribution = along(direction, edit.offset)
+        offsets = offsets + contribution
+        if contribution.ndim > 2:  # It has an axis for the heads.
+            contribution = contribution.sum(-1)
         if edit.name:
-            _add(parts.edits[edit.name], whole)
-        _add(parts.bias, whole)
-        w = edit.pull(w)
-    return w, total
+            _add(parts.edits[edit.name], contribution)
+        _add(parts.bias, contribution)
+        direction = edit.pull(direction)
+    return direction, offsets
 
 
-def _add_bias(parts: LogitParts, w: Stream, bias: Tensor | None) -> None:
+def _add_bias(parts: LogitParts, direction: Stream, bias: Tensor | None) -> None:
     if bias is not None:
-        _add(parts.bias, w @ bias)
+        _add(parts.bias, direction @ bias)
 
 
 def _add(total: Tensor, part: Tensor) -> None:
+    """Add `part` to `total` in place, even from another device."""
     total += part.to(total.device)
 
 
 def _check_sum(parts: LogitParts, allowed: Scalars) -> None:
+    """Raise an error unless the parts sum to the objective, up to rounding."""
     total = parts.direct.sum((-3, -2, -1)) + parts.mlp.sum(-1) + parts.embed + parts.bias
     error = (total - parts.logit).abs()
     # An edit can make large parts that cancel.

@@ -1,7 +1,13 @@
-"""The parts `T_ij` of an attention step, scored against their whole.
+"""The parts `T_ij` of an attention step, and their scores against the step's output `y_i`.
 
-Where all that lies between a head and the stream is a scale or a gate for each destination, the
-kernels do it. Under any other edit each part is made in full: a product with `W_O` for every pair.
+These are ALTI's transformed vectors (Ferrando et al. 2022). `y_i` is called the whole.
+
+1. Source `j` sends `sum_h A_hij * v_hj @ W_O[h]` to destination `i`.
+2. That vector passes through any edits and frozen norms on its way to the step's output.
+3. The result, `T_ij`, is scored against `y_i`.
+
+Usually step 2 only scales or gates the vector at each destination, and a kernel does all three
+steps. Under any other edit, each part is computed in full: a product with `W_O` for every pair.
 """
 
 from dataclasses import dataclass
@@ -19,19 +25,31 @@ from ..kernels.reduction import Measure, proximity, score
 from ..trace import ALL, Attention, BranchEdits, Columns, Edits, Pattern, Stream, centre, pick
 from ..trace.steps import AttentionStep, SumStep
 
+# The score of each part, and the parts `T_ii` if they were asked for.
 Scores = tuple[Float[Tensor, "batch dest src"], Stream | None]
-_ELEMENTS = 2**24
+_ELEMENTS = 2**24  # The most elements of parts that are computed in full at once.
 
 
 def residual_part(step: SumStep) -> Stream:
-    """Give the residual after the step's frozen norm, like every part."""
-    residual = (step.unedited_norm or step.norm).linear(step.residual)
-    return centre(residual) if step.centred else residual
+    """Return the residual as a part of the step's output, that is, after its frozen norm."""
+    return as_part(step, step.residual)
+
+
+def as_part(
+    step: SumStep, term: Float[Tensor, "*any dest d_model"]
+) -> Float[Tensor, "*any dest d_model"]:
+    """Return what a term of the step's sum becomes in the output that parts are scored against."""
+    norm = step.unedited_norm or step.norm
+    part = norm.linear(term)
+    return centre(part) if step.centred else part
 
 
 def whole_of(step: SumStep) -> Stream:
-    whole = step.unedited_norm(step.output) if step.unedited_norm else step.output
-    return centre(whole) if step.centred else whole
+    """Return `y`, the output that the step's parts are scored against."""
+    output = step.output
+    if step.unedited_norm:
+        output = step.unedited_norm(output)
+    return centre(output) if step.centred else output
 
 
 def proximities(
@@ -42,25 +60,35 @@ def proximities(
     want_own: bool,
     heads: slice = ALL,
 ) -> Scores:
-    """Give the score of what these heads bring from each source; and if wanted, `T_ii` itself."""
-    attention, norm = step.attention, step.unedited_norm or step.norm
-    edits = attention.edits
-    if not _fits_a_kernel(edits):
-        return _in_full(step, whole, measure, want_own, heads)
-    # The frozen norms split into a map of columns, which folds into W_O, and a scale per row.
+    """Return the score of what `heads` bring from each source, and with `want_own` also `T_ii`.
+
+    The scores are not clamped yet, and no part includes the residual.
+    """
+    attention = step.attention
+    if not _fits_a_kernel(attention.edits):
+        return _score_in_full(step, whole, measure, want_own, heads)
+
+    # A frozen norm is a map of the coordinates, which folds into W_O, and a scale for each row.
+    norm = step.unedited_norm or step.norm
     W_O = norm.columns(attention.norm.columns(attention.W_O[heads]))
+    if step.centred:
+        W_O = centre(W_O)
     scale = None
     for sigma in (attention.norm.sigma, norm.sigma):
         if sigma is not None:
             scale = 1 / sigma if scale is None else scale / sigma
-    pattern, W_O = edited_pattern(attention, heads), centre(W_O) if step.centred else W_O
-    gates = [edit.factor for edit in edits.heads if not edit.is_scale]
+
+    pattern = edited_pattern(attention, heads)
+    gates = [edit.factor for edit in attention.edits.heads if not edit.is_scale]
     if gates or attention.conv_tap_values:
         values = [value[:, :, heads] for value in (attention.values(), *attention.conv_tap_values)]
         ones = whole.new_ones(()).expand(*whole.shape[:2], *attention.W_O.shape[:2])
         gate = reduce(torch.mul, gates, ones)[:, :, heads]
         return gated.proximity(pattern, values, gate, W_O, whole, scale, measure, want_own)
-    value = attention.value if heads == ALL else attention.values()[:, :, heads]
+
+    value = attention.value
+    if heads != ALL:
+        value = attention.values()[:, :, heads]
     return proximity(
         pattern, value, W_O, whole, scale, lengths, measure, want_own, attention.causal
     )
@@ -73,22 +101,23 @@ def _fits_a_kernel(edits: BranchEdits) -> bool:
 
 
 def edited_pattern(attention: Attention, heads: slice = ALL) -> Pattern:
-    """Give the pattern with the edits' factors in it."""
-    factors = [
-        edit.factor.reshape(*edit.factor.shape[:2], -1)
-        for edits in attention.edits
-        for edit in edits
-        if edit.is_scale
-    ]
+    """Return the pattern of `heads`, times the factor of every edit that only scales."""
+    factors = []
+    for edits in attention.edits:
+        for edit in edits:
+            if edit.is_scale:
+                factors.append(edit.factor.reshape(*edit.factor.shape[:2], -1))
     if not factors and heads == ALL:
         return attention.pattern
     factor = reduce(torch.mul, factors, attention.value.new_ones((), dtype=torch.float32))
-    batch, count, dests, _ = attention.pattern.shape
-    return _Scaled(attention.pattern, factor.expand(batch, dests, count), heads)
+    batch, n_heads, dests, _ = attention.pattern.shape
+    return _ScaledPattern(attention.pattern, factor.expand(batch, dests, n_heads), heads)
 
 
 @dataclass(frozen=True)
-class _Scaled:
+class _ScaledPattern:
+    """Some heads of a pattern, times a factor for each destination and head."""
+
     pattern: Pattern
     factor: Float[Tensor, "batch dest head"]
     heads: slice
@@ -108,30 +137,43 @@ class _Scaled:
         return (self.pattern.at(columns) * pick(self.factor, columns)[..., None])[:, :, self.heads]
 
 
-def _in_full(
+def _score_in_full(
     step: AttentionStep, whole: Stream, measure: Measure, want_own: bool, heads: slice
 ) -> Scores:
+    """Return what `proximities` does, by computing every part, a few sources at a time."""
     attention = step.attention
-    batch, count, dests, sources = attention.pattern.shape
-    raw, own = whole.new_empty(batch, dests, sources), torch.zeros_like(whole) if want_own else None
-    chosen, edits = whole.new_zeros(count, 1), attention.edits
-    chosen[heads] = 1
-    widest = max(attention.W_O.shape[:2].numel(), whole.shape[-1] * (count if edits.results else 1))
-    width = max(1, _ELEMENTS // (batch * dests * widest))
-    axes = "batch head dest src, batch src head d_head -> src batch dest head d_head"
+    batch, n_heads, dests, n_sources = attention.pattern.shape
+    scores = whole.new_empty(batch, dests, n_sources)
+    own = torch.zeros_like(whole) if want_own else None
+    head_mask = whole.new_zeros(n_heads, 1)
+    head_mask[heads] = 1
+
+    output_size = whole.shape[-1]
+    if attention.edits.results:  # Each head's result is then computed apart.
+        output_size *= n_heads
+    pair_size = max(attention.W_O.shape[:2].numel(), output_size)
+    sources_at_once = max(1, _ELEMENTS // (batch * dests * pair_size))
+
+    def weighted_values(route: Attention, sources: slice) -> Tensor:
+        weights = route.pattern.block(sources=sources).float()
+        axes = "batch head dest src, batch src head d_head -> src batch dest head d_head"
+        return einsum(weights, route.values(sources) * head_mask, axes)
+
     routes = attention.routes()
-    for start in range(0, sources, width):
-        some = slice(start, start + width)
-        terms = ((r.pattern.block(sources=some).float(), r.values(some) * chosen) for r in routes)
-        parts = _in_stream(step, reduce(Tensor.add_, (einsum(*both, axes) for both in terms)))
-        raw[..., some] = rearrange(score(parts, whole, measure), "src batch dest -> batch dest src")
+    for start in range(0, n_sources, sources_at_once):
+        sources = slice(start, start + sources_at_once)
+        by_route = (weighted_values(route, sources) for route in routes)
+        parts = _in_stream(step, reduce(Tensor.add_, by_route))
+        scores[..., sources] = rearrange(
+            score(parts, whole, measure), "src batch dest -> batch dest src"
+        )
         if own is not None:
-            own[:, some] = parts.diagonal(start, 0, 2).mT
-    return raw, own
+            own[:, sources] = parts.diagonal(start, 0, 2).mT
+    return scores, own
 
 
 def own_parts(step: AttentionStep) -> Stream:
-    """Give `T_ii` alone."""
+    """Return `T_ii` without the residual: what each token sends to itself."""
     attention = step.attention
     assert isinstance(attention.pattern, ComputedPattern)
     return _in_stream(step, attention.pattern.diagonal().mT[..., None] * attention.values())
@@ -140,8 +182,8 @@ def own_parts(step: AttentionStep) -> Stream:
 def _in_stream(
     step: AttentionStep, z: Float[Tensor, "*any dest head d_head"]
 ) -> Float[Tensor, "*any dest d_model"]:
-    """Give what a part of the heads' outputs is in the step's output."""
-    attention, norm = step.attention, step.unedited_norm or step.norm
+    """Return what a part `z` of the heads' outputs becomes in the step's output."""
+    attention = step.attention
     edits, W_O = attention.edits, attention.W_O
     z = _pushed(edits.heads, z).to(W_O)
     if edits.results:
@@ -149,9 +191,12 @@ def _in_stream(
         output = _pushed(edits.results, results.float()).sum(-2)
     else:
         output = times(z.flatten(-2), W_O.flatten(0, 1)).float()
-    added = _pushed(edits.added, attention.norm.linear(_pushed(edits.output, output)))
-    return centre(norm.linear(added)) if step.centred else norm.linear(added)
+    output = attention.norm.linear(_pushed(edits.output, output))
+    return as_part(step, _pushed(edits.added, output))
 
 
-def _pushed(edits: Edits, u: Tensor) -> Tensor:
-    return reduce(lambda u, edit: edit.push(u), edits, u)
+def _pushed(edits: Edits, part: Tensor) -> Tensor:
+    """Return a part after the linear maps of these edits. Their offsets belong to no part."""
+    for edit in edits:
+        part = edit.push(part)
+    return part

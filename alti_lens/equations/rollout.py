@@ -1,13 +1,15 @@
-"""Chain the layers' matrices into a rollout:  R_l = C_l @ ... @ C_1  (Ferrando et al. 2022).
+"""ALTI's rollout: chain the layers' contribution matrices (Ferrando et al. 2022).
 
-A layer's parts are nearly orthogonal, so their L1 shares overstate how far the small ones move the
-vector. Over many causal layers, that error flows to the first tokens. So a decoder's matrices are
-calibrated before they are multiplied (docs/methods.md has the measurements):
+1. In a decoder, calibrate each layer's matrix `C_l`, and scale its rows to sum to 1 again:
 
-    for shares     other tokens' entries are multiplied by `damping`
-    for routing    every entry is raised to `power`
+       for shares of the output     multiply other tokens' entries by `damping`
+       for routing scores           raise every entry to `power`
 
-Each row is then scaled to sum to 1 again.
+2. Multiply the matrices:  R_l = C_l @ ... @ C_1
+
+Step 1 is not in the paper. A layer's parts are nearly orthogonal, so their L1 shares overstate how
+far the small parts move the output. Over many causal layers, that error flows to the first tokens.
+docs/methods.md has the measurements.
 """
 
 from collections.abc import Iterable, Sequence
@@ -40,11 +42,14 @@ class Rollout:
 
         A parallel MLP already enlarges each token's own part. Damping as well would overshoot.
         """
-        return cls(1.0 if has_parallel_mlp else _DAMPING, _POWER, has_parallel_mlp)
+        damping = 1.0 if has_parallel_mlp else _DAMPING
+        return cls(damping, _POWER, counts_parallel_mlp=has_parallel_mlp)
 
     def measured_step(self, step: AttentionStep) -> AttentionStep:
         """Return the step whose parts make up the layer's matrix."""
-        return step.with_parallel_mlp() if self.counts_parallel_mlp else step
+        if self.counts_parallel_mlp:
+            return step.with_parallel_mlp()
+        return step
 
     def for_shares(self, matrix: Matrix, own: Float[Tensor, "*batch dest"] | None = None) -> Matrix:
         """Return a layer's matrix with the other tokens' shares damped.
@@ -54,7 +59,8 @@ class Rollout:
         if self.damping == 1:
             return matrix
         diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-        own = diagonal if own is None else own
+        if own is None:
+            own = diagonal
         totals = own + self.damping * (1 - own)
         damped = matrix * (self.damping / totals)[..., None]
         damped.diagonal(dim1=-2, dim2=-1).copy_(diagonal / totals)

@@ -1,4 +1,7 @@
-"""Scores that find faulty translations. Their constants were chosen on a corpus's even rows."""
+"""Scores that find hallucinations and omissions in translations.
+
+Their constants were chosen on the even rows of a corpus.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,15 +12,18 @@ from torch import Tensor
 
 
 def repetition(ids: Sequence[int]) -> float:
-    """Give the part of the token bigrams that were there before."""
+    """Return the fraction of token bigrams that repeat an earlier bigram."""
     bigrams = list(pairwise(ids))
-    return 1 - len(set(bigrams)) / len(bigrams) if bigrams else 0.0
+    if not bigrams:
+        return 0.0
+    return 1 - len(set(bigrams)) / len(bigrams)
 
 
 def suspicion(coverage: float, repetition: float, similarity: float | None = None) -> float:
-    """Join the signs of a hallucination.
+    """Return one score for a hallucination. A higher score is more suspicious.
 
-    Coverage and embeddings both miss a translation that repeats itself.
+    `similarity` compares the embeddings of the source and the translation. Repetition is a factor
+    because coverage and similarity both miss a translation that repeats itself.
     """
     if similarity is None:
         return 1 - coverage * (1 - repetition) ** 4
@@ -27,12 +33,14 @@ def suspicion(coverage: float, repetition: float, similarity: float | None = Non
 def omissions(
     cross: Float[Tensor, "layer target src"], words: Sequence[Sequence[int]]
 ) -> Float[Tensor, " word"]:
-    """Score how little each source word is used.
+    """Return a score from 0 to 1 for how little the translation uses each source word.
 
-    In the upper layers, each target token shares one unit among the source's words.
-
-    A word's score is what its tokens lack of one unit each.
+    1. In each of the upper layers, every target token shares one unit among the source's words.
+    2. A word should receive one unit for each of its tokens. Its score is the fraction it lacks.
     """
-    drawn = torch.stack([cross[len(cross) // 2 :, :, word].sum(-1) for word in words], -1)
-    received = (drawn / drawn.sum(-1, keepdim=True).clamp_min(1e-12)).mean(0).sum(0)
-    return (1 - received / torch.tensor([len(word) for word in words], device="cpu")).clamp_min(0)
+    upper_layers = cross[len(cross) // 2 :]
+    by_word = torch.stack([upper_layers[:, :, word].sum(-1) for word in words], -1)
+    shares = by_word / by_word.sum(-1, keepdim=True).clamp_min(1e-12)
+    received = shares.mean(0).sum(0)
+    expected = torch.tensor([len(word) for word in words], device="cpu")
+    return (1 - received / expected).clamp_min(0)

@@ -1,11 +1,19 @@
-"""The default of `al.attribute`: how strongly each token's values support the objective.
+"""Value support: how strongly each token's values support the objective.
 
-    sent[l, h, j] = sum_i A_hij * v_hj . g_hi         g: the gradient at the head's output
-    score[j]      = sqrt(sum_lh max(0, sent[l, h, j])^2 + (OWN_WEIGHT * max(0, own[j]))^2)
+This is the default of `al.attribute` for a decoder (docs/methods.md).
 
-The gradient is that of the model held linear, so it passes through every later MLP and head. The
-squares let one head that reads a token clearly outweigh many that read all tokens a little. `own`
-is frozen-linear's score at the explained position, which needs no head to reach the objective.
+1. Take the gradient `g` at each head's output, in the model held linear. It passes through every
+   later MLP and head.
+2. Find what each token's value adds to the objective through each head:
+
+       sent[l, h, j] = sum_i A_hij * v_hj . g_hi
+
+3. Let `own` be frozen-linear's score at the explained position, which needs no head to reach the
+   objective. Combine the positive terms:
+
+       score[j] = sqrt(sum_lh max(0, sent[l, h, j])^2 + (OWN_WEIGHT * max(0, own[j]))^2)
+
+The squares let one head that reads a token clearly outweigh many that read all tokens a little.
 The choices were made on the even rows of BLiMP (docs/evaluation.md).
 """
 
@@ -16,7 +24,7 @@ from torch import Tensor
 from ..trace import Attention
 
 OWN_WEIGHT = 0.25
-_BAND = 256  # Destinations whose weights are made at once.
+_BAND = 256  # The number of destinations whose attention weights are computed at once.
 
 
 def sent(
@@ -44,4 +52,5 @@ def own_term(
 
 
 def scores(terms: Float[Tensor, "src term"]) -> Float[Tensor, " src"]:
+    """Return the L2 norm of each token's positive terms."""
     return terms.relu().square().sum(-1).sqrt()
