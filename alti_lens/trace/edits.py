@@ -10,11 +10,16 @@ from ..kernels.indexing import Columns, pick
 
 
 class Jacobian(Protocol):
-    def push(self, u: Tensor) -> Tensor: ...
+    """A linear map `J` that acts on each position by itself."""
 
-    def pull(self, w: Tensor) -> Tensor: ...
+    def push(self, vector: Tensor, /) -> Tensor:
+        """Return `J @ vector`, the Jacobian-vector product."""
 
-    def at(self, columns: Columns) -> "Jacobian": ...
+    def pull(self, direction: Tensor, /) -> Tensor:
+        """Return `direction @ J`, the vector-Jacobian product."""
+
+    def at(self, columns: Columns) -> "Jacobian":
+        """Return the map at these positions only."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,9 @@ class Edit:
     `J` is `factor` times the identity, plus `rest`. It never mixes positions.
     """
 
-    name: str  # Empty for what the model does itself: a gate, or a quantised layer's rounding.
+    name: str  # Empty if the model itself makes the edit: a gate, or a quantised layer's rounding.
     factor: Float[Tensor, "batch dest *head #width"]
-    offset: Float[Tensor, "batch dest *head width"]  # It comes from no token.
+    offset: Float[Tensor, "batch dest *head width"]  # It is credited to no token.
     rest: Jacobian | None = None
 
     @property
@@ -34,14 +39,21 @@ class Edit:
         """Whether `J` treats all coordinates alike."""
         return self.rest is None and self.factor.shape[-1] == 1
 
-    def push(self, u: Tensor) -> Tensor:
-        return self.factor * u if self.rest is None else self.factor * u + self.rest.push(u)
+    def push(self, vector: Tensor) -> Tensor:
+        """Return `J @ vector`, without the offset."""
+        if self.rest is None:
+            return self.factor * vector
+        return self.factor * vector + self.rest.push(vector)
 
-    def pull(self, w: Tensor) -> Tensor:
-        return self.factor * w if self.rest is None else self.factor * w + self.rest.pull(w)
+    def pull(self, direction: Tensor) -> Tensor:
+        """Return `direction @ J`, which takes a gradient from after the edit to before it."""
+        if self.rest is None:
+            return self.factor * direction
+        return self.factor * direction + self.rest.pull(direction)
 
     def at(self, columns: Columns) -> "Edit":
-        rest = self.rest and self.rest.at(columns)
+        """Return the edit at these positions only."""
+        rest = None if self.rest is None else self.rest.at(columns)
         return Edit(self.name, pick(self.factor, columns), pick(self.offset, columns), rest)
 
 
@@ -49,9 +61,9 @@ Edits = tuple[Edit, ...]
 
 
 class BranchEdits(NamedTuple):
-    """Along an attention's way to the stream, in order."""
+    """The edits between an attention's heads and the residual stream, in the order they apply."""
 
-    heads: Edits = ()  # of `pattern * value`
-    results: Edits = ()  # of each head's part after W_O
-    output: Edits = ()  # of their sum, with the bias
-    added: Edits = ()  # of that after the branch's norm
+    heads: Edits = ()  # Of the heads' outputs, `pattern * value`.
+    results: Edits = ()  # Of each head's result, after W_O.
+    output: Edits = ()  # Of the sum of the results and the bias.
+    added: Edits = ()  # Of that sum after the branch's norm.

@@ -1,14 +1,15 @@
-"""A decoder as a graph: what each head and MLP writes, and what each of them reads.
+"""A decoder as a graph, with an edge from each component's output to each later input.
 
-Senders are in the order in which they write: the embedding, then each layer's heads and its MLP.
-Receivers are in the order in which they read: each head's query, key and value, the layer's MLP,
-and last the objective. So a receiver sees the first so many senders.
+Senders write to the residual stream, in this order: the embedding, then each layer's heads and its
+MLP. Receivers read from it, in this order: each head's query, key and value, the layer's MLP, and
+last the objective. So the senders that a receiver sees are always a prefix of all senders.
 """
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
 from jaxtyping import Bool, Float
@@ -17,21 +18,25 @@ from torch import Tensor
 from ..errors import AltiError
 from .norms import FrozenNorm
 
-ROLES = "qkv"
-Outputs = Float[Tensor, "batch sender dest d_model"]
+Name = TypeVar("Name")
+ROLES = "qkv"  # A head's three inputs.
+Outputs = Float[Tensor, "batch sender dest d_model"]  # What each sender writes.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Graph:
+    """The names and indices of a model's senders and receivers, and the edges between them."""
+
     layers: int
     heads: int
     is_parallel: bool = False  # Whether an MLP reads the stream before its own layer's heads.
     has_mlps: bool = True
-    # How many senders the objective sees, where it is read inside the model.
+    # The number of senders that the objective sees, if it is read inside the model.
     depth: int | None = None
 
     @functools.cached_property
     def senders(self) -> list[str]:
+        """The senders' names: "embed", "L0H0", "L0H1", ..., "MLP0", ..."""
         names = ["embed"]
         for layer in range(self.layers):
             names += [*(f"L{layer}H{head}" for head in range(self.heads)), f"MLP{layer}"]
@@ -39,60 +44,70 @@ class Graph:
 
     @functools.cached_property
     def receivers(self) -> list[str]:
-        heads = (
-            [name] if "MLP" in name else [f"{name}.{r}" for r in ROLES] for name in self.senders[1:]
-        )
-        return [*(name for names in heads for name in names), "logits"]
+        """The receivers' names: "L0H0.q", "L0H0.k", "L0H0.v", ..., "MLP0", ..., "logits"."""
+        names = []
+        for sender in self.senders[1:]:
+            if "MLP" in sender:
+                names.append(sender)
+            else:
+                names += [f"{sender}.{role}" for role in ROLES]
+        return [*names, "logits"]
 
     def heads_of(self, layer: int) -> slice:
-        """Index a layer's heads among the senders. Its MLP comes next."""
+        """Return the slice of the senders that holds a layer's heads. Its MLP comes next."""
         start = 1 + layer * (self.heads + 1)
         return slice(start, start + self.heads)
 
     def inputs_of(self, layer: int) -> slice:
-        """Index a layer's queries, keys and values among the receivers. Its MLP comes next."""
+        """Return the slice of the receivers that holds a layer's head inputs. Its MLP is next."""
         start = layer * (3 * self.heads + 1)
         return slice(start, start + 3 * self.heads)
 
     @functools.cached_property
     def edges(self) -> Bool[Tensor, "sender receiver"]:
+        """Whether each sender writes before each receiver reads."""
         edges = torch.zeros(len(self.senders), len(self.receivers), dtype=torch.bool, device="cpu")
         depth = self.depth or len(self.senders)
         edges[:depth, -1] = True
         for layer in range(self.layers):
             heads, inputs = self.heads_of(layer), self.inputs_of(layer)
             edges[: heads.start, inputs] = heads.stop <= depth
-            seen = heads.start if self.is_parallel else heads.stop
-            edges[:seen, inputs.stop] = self.has_mlps and heads.stop < depth
+            before_mlp = heads.start if self.is_parallel else heads.stop
+            edges[:before_mlp, inputs.stop] = self.has_mlps and heads.stop < depth
         if not self.has_mlps:
             edges[self.heads + 1 :: self.heads + 1] = False
         return edges
 
     @functools.cached_property
-    def _indices(self) -> list[dict[str, int]]:
-        return [
-            {name: k for k, name in enumerate(names)} for names in (self.senders, self.receivers)
-        ]
+    def _sender_indices(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.senders)}
 
-    def sender(self, name: Any) -> int:
-        """Give a sender's index. A head may also be given as `(layer, head)`."""
-        if (index := self._indices[0].get(_our_name(name))) is None:
+    @functools.cached_property
+    def _receiver_indices(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.receivers)}
+
+    def sender(self, name: object) -> int:
+        """Return a sender's index. A head may also be named as `(layer, head)`."""
+        index = self._sender_indices.get(_our_name(name))
+        if index is None:
             raise AltiError(
                 f"{name!r} is no sender. Use 'embed', a head from 'L0H0' to {self.senders[-2]!r}, "
                 "or an MLP such as 'MLP0'."
             )
         return index
 
-    def receiver(self, name: Any) -> int:
-        if (index := self._indices[1].get(_our_name(name))) is None:
+    def receiver(self, name: object) -> int:
+        """Return a receiver's index."""
+        index = self._receiver_indices.get(_our_name(name))
+        if index is None:
             raise AltiError(
                 f"{name!r} is no receiver. Use a head's input from 'L0H0.q' to "
                 f"{self.receivers[-3]!r}, an MLP such as 'MLP0', or 'logits'."
             )
         return index
 
-    def edge(self, name: Any) -> tuple[int, int]:
-        """Give the indices of an edge such as "L7H3->L9H9.q", or of a sender and a receiver."""
+    def edge(self, name: str | Sequence[object]) -> tuple[int, int]:
+        """Return the indices of an edge, named as "L7H3->L9H9.q" or as `(sender, receiver)`."""
         ends = name.split("->") if isinstance(name, str) else name
         if len(ends) < 2:
             raise AltiError(f"{name!r} is no edge. Write it as 'L7H3->L9H9.q'.")
@@ -102,29 +117,37 @@ class Graph:
         return sender, receiver
 
 
-def head_name(head: Any) -> Any:
-    """Spell `(layer, head)` as "L9H9". Anything else stays as it is."""
-    is_pair = isinstance(head, tuple | list) and len(head) == 2 and not isinstance(head[0], str)
-    return f"L{int(head[0])}H{int(head[1])}" if is_pair else head
+def head_name(head: Name) -> Name | str:
+    """Return a pair such as `(9, 9)` as the name "L9H9", and anything else unchanged."""
+    if isinstance(head, tuple | list) and len(head) == 2 and not isinstance(head[0], str):
+        return f"L{int(head[0])}H{int(head[1])}"
+    return head
 
 
-def _our_name(name: Any) -> str:
-    """Give our name for a node, which may be spelt as in the MIB benchmark."""
-    name = re.sub(r"^a(\d+)\.h(\d+)", r"L\1H\2", str(head_name(name)).strip())
-    name = re.sub(r"<(.)>$", r".\1", re.sub(r"^m(\d+)$", r"MLP\1", name))
-    return "embed" if name == "input" else name
+def _our_name(name: object) -> str:
+    """Return our name for a node, which may be spelt as in the MIB benchmark."""
+    text = str(head_name(name)).strip()
+    if text == "input":
+        return "embed"
+    text = re.sub(r"^a(\d+)\.h(\d+)", r"L\1H\2", text)
+    text = re.sub(r"^m(\d+)$", r"MLP\1", text)
+    return re.sub(r"<(.)>$", r".\1", text)
 
 
 def mib_name(name: str) -> str:
-    name = re.sub(r"^L(\d+)H(\d+)", r"a\1.h\2", re.sub(r"\.([qkv])$", r"<\1>", name))
-    return "input" if name == "embed" else name.replace("MLP", "m")
+    """Return a node's name in the MIB benchmark, such as "a9.h9<q>" for "L9H9.q"."""
+    if name == "embed":
+        return "input"
+    name = re.sub(r"\.([qkv])$", r"<\1>", name)
+    name = re.sub(r"^L(\d+)H(\d+)", r"a\1.h\2", name)
+    return name.replace("MLP", "m")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionInput:
-    """What one layer's attention reads in a run: the stream, through a norm and three maps."""
+    """What a layer's attention reads: the residual stream, through a norm and three projections."""
 
     stream: Float[Tensor, "batch dest d_model"]
     norm: FrozenNorm
-    # The query's, the key's and the value's. The heads of a group share the last two.
+    # W_Q, W_K and W_V. The heads of a group share W_K and W_V.
     weights: tuple[Float[Tensor, "d_model group d_head"], ...]

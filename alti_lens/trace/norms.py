@@ -1,4 +1,4 @@
-"""A norm, held at the scale of the real run."""
+"""A LayerNorm or RMSNorm, frozen at the scale of the real run."""
 
 from dataclasses import dataclass, replace
 
@@ -9,68 +9,93 @@ from ..axes import Stream, centre
 from ..kernels.indexing import Columns, pick
 
 
-def _like(gain: Tensor | float, u: Tensor) -> Tensor | float:
-    return gain.to(u.dtype) if isinstance(gain, Tensor) else gain
-
-
 @dataclass(frozen=True)
 class FrozenNorm:
-    """A norm held at the scale of the real run, which makes it affine."""
+    """A norm whose scale is held constant, which makes it an affine map:
+
+        norm(x) = gain * centre(x) / sigma + bias
+
+    Each piece is optional. With none of them, this is the identity.
+    """
 
     centres: bool = False
     gain: Float[Tensor, " d_model"] | float | None = None
     bias: Float[Tensor, " d_model"] | None = None
     sigma: Float[Tensor, "batch dest 1"] | None = None
 
-    def columns(self, u: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
-        """Give the part of the map that is the same at every position."""
-        u = centre(u) if self.centres else u
-        return u if self.gain is None else u * _like(self.gain, u)
+    def columns(self, x: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
+        """Apply the part of the map that is the same at every position: centring and gain."""
+        if self.centres:
+            x = centre(x)
+        if isinstance(self.gain, Tensor):
+            return x * self.gain.to(x.dtype)
+        if self.gain is not None:
+            return x * self.gain
+        return x
 
-    def linear(self, u: Stream) -> Stream:
-        u = self.columns(u)
-        return u if self.sigma is None else u / self.sigma
+    def linear(self, x: Stream) -> Stream:
+        """Apply the norm without its bias."""
+        x = self.columns(x)
+        if self.sigma is not None:
+            x = x / self.sigma
+        return x
 
-    def __call__(self, u: Stream) -> Stream:
-        u = self.linear(u)
-        return u if self.bias is None else u + self.bias
+    def __call__(self, x: Stream) -> Stream:
+        x = self.linear(x)
+        if self.bias is not None:
+            x = x + self.bias
+        return x
 
-    def live(self, u: Stream) -> Stream:
+    def live(self, x: Stream) -> Stream:
         """Normalise the input that this norm was frozen at, with a gradient through its scale."""
-        if self.sigma is None or not u.requires_grad:
-            return self(u)
-        variance = (centre(u) if self.centres else u).square().mean(-1, keepdim=True)
+        if self.sigma is None or not x.requires_grad:
+            return self(x)
+        centred = centre(x) if self.centres else x
+        variance = centred.square().mean(-1, keepdim=True)
         epsilon = (self.sigma.square() - variance).detach()
-        return replace(self, sigma=(variance + epsilon).sqrt())(u)
+        return replace(self, sigma=(variance + epsilon).sqrt())(x)
 
     def pull(self, direction: Stream) -> Stream:
-        """Give the direction before the norm that reads what `direction` reads after it."""
-        w = direction if self.gain is None else direction * self.gain
-        w = centre(w) if self.centres else w
-        return w if self.sigma is None else w / self.sigma
+        """Pull a direction back through the norm: `pull(d) . x` equals `d . linear(x)`."""
+        if self.gain is not None:
+            direction = direction * self.gain
+        if self.centres:
+            direction = centre(direction)
+        if self.sigma is not None:
+            direction = direction / self.sigma
+        return direction
 
     def pull_between(
-        self, direction: Tensor, u: Tensor, other: Tensor, other_sigma: Tensor
+        self, direction: Tensor, x: Tensor, other: Tensor, other_sigma: Tensor
     ) -> Tensor:
-        """Pull a direction through the norm's secant from another run's input to this one's, `u`.
+        """Pull a direction back through the norm's secant between two runs.
 
-        With `c` an input (centred if the norm centres), `s` its scale and `m()` the mean of the
-        runs:
+        `x` is this run's input. `other` and `other_sigma` are the other run's input and scale.
+        Let `c` be an input (centred if the norm centres), `s` and `s'` the two scales, `d` the
+        difference between the runs, and `m()` their mean. Then
 
             d(c/s) = m(1/s) dc - m(c) * 2 mean(m(c) dc) / (s s' (s + s'))
 
         Between a run and itself, that is the gradient.
         """
         assert self.sigma is not None
-        w = direction if self.gain is None else direction * self.gain
-        mean, (s, t) = (u + other) / 2, (self.sigma, other_sigma)
-        mean = centre(mean) if self.centres else mean
-        along = 2 * (w * mean).mean(-1, keepdim=True) / (s * t * (s + t))
-        pulled = w * ((1 / s + 1 / t) / 2) - mean * along
+        sigma = self.sigma
+        if self.gain is not None:
+            direction = direction * self.gain
+        mean_input = (x + other) / 2
+        if self.centres:
+            mean_input = centre(mean_input)
+        mean_inverse_sigma = (1 / sigma + 1 / other_sigma) / 2
+        denominator = sigma * other_sigma * (sigma + other_sigma)
+        through_sigma = 2 * (direction * mean_input).mean(-1, keepdim=True) / denominator
+        pulled = direction * mean_inverse_sigma - mean_input * through_sigma
         return centre(pulled) if self.centres else pulled
 
     def at(self, columns: Columns) -> "FrozenNorm":
-        return self if self.sigma is None else replace(self, sigma=pick(self.sigma, columns))
+        """Return the norm at these positions only."""
+        if self.sigma is None:
+            return self
+        return replace(self, sigma=pick(self.sigma, columns))
 
 
 NO_NORM = FrozenNorm()

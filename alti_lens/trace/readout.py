@@ -1,4 +1,4 @@
-"""The way from the last step to what is explained."""
+"""The map from the last step's output to the explained activation, and the objective on it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,41 +24,51 @@ class Dense:
 
 @dataclass(frozen=True)
 class Readout:
-    """From the last step's output at the explained positions to the explained activation.
+    """The map from the last step's output to the activation, at the explained positions.
 
-    That is `W_U` and `b_U` on `features`, or `features` itself where there is no `W_U`.
+    The residual stream passes through `dense` and `norm`, which yields `features`. The activation
+    is `features @ W_U + b_U`, or `features` itself if there is no `W_U`. Then `edits`, `scale` and
+    the soft cap apply.
     """
 
     dense: Dense | None
     norm: FrozenNorm
     features: Float[Tensor, "batch query d_model"]
-    tolerance: float
+    tolerance: float  # The relative error that rounding may cause.
     W_U: Float[Tensor, "d_model d_vocab"] | None = None
     b_U: Float[Tensor, " d_vocab"] | None = None
     scale: float = 1
     cap: float | None = None
-    edits: Edits = ()  # of the activation, before `scale`
-    # An embedder's last modules, in the place of `W_U`. Their gradient is that of a frozen map.
+    edits: Edits = ()  # Edits of the activation, before `scale`.
+    # An embedder's last modules, used instead of `W_U`. Their gradient is that of a frozen map.
     tail: Callable[[Tensor], Tensor] | None = None
 
     def uncapped(self) -> Float[Tensor, "batch query d_vocab"]:
-        values = self.features if self.tail is None else self.tail(self.features)
+        """Compute the activation before the soft cap."""
+        values = self.features
+        if self.tail is not None:
+            values = self.tail(values)
         if self.W_U is not None:
             values = times(values, self.W_U).float()
         if self.b_U is not None:
             values = values + self.b_U
         for edit in self.edits:
             values = edit.push(values) + edit.offset
-        return values if self.scale == 1 else values * self.scale
+        if self.scale != 1:
+            values = values * self.scale
+        return values
 
     @functools.cached_property
     def logits(self) -> Float[Tensor, "batch query d_vocab"]:
-        """The activation, for those who do not change it."""
+        """The activation, cached. Do not modify it in place."""
         return self.activation()
 
     def activation(self) -> Float[Tensor, "batch query d_vocab"]:
+        """Compute the activation, with the soft cap if the model has one."""
         values = self.uncapped()
-        return values if self.cap is None else self.cap * torch.tanh(values / self.cap)
+        if self.cap is None:
+            return values
+        return self.cap * torch.tanh(values / self.cap)
 
 
 @dataclass(frozen=True)
@@ -68,8 +78,9 @@ class LinearObjective:
     direction: Float[Tensor, "batch query d_model"]
     remainder: Float[Tensor, "batch query"]
     value: Float[Tensor, "batch query"]
-    rounding: Float[Tensor, "batch query"]  # how far the parts may miss `value`
-    edits: tuple[tuple[str, Float[Tensor, "batch query"]], ...] = ()  # inside `remainder`
+    rounding: Float[Tensor, "batch query"]  # How far the sum of the parts may miss `value`.
+    # What each edit of the activation adds, with the edit's name. It is inside `remainder`.
+    edits: tuple[tuple[str, Float[Tensor, "batch query"]], ...] = ()
 
 
 def token_logprobs(

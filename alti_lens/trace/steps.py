@@ -1,4 +1,4 @@
-"""The steps that a block is made of."""
+"""The steps of a transformer block: attention, an MLP, and a hook's edit of the residual stream."""
 
 from dataclasses import dataclass, field, replace
 
@@ -15,28 +15,30 @@ from .norms import NO_NORM, FrozenNorm
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    """The factors of what an attention, or another mixer of tokens, adds to the stream."""
+    """The factors of what an attention, or another token mixer, adds to the residual stream."""
 
     pattern: Pattern
-    # Both in the model's dtype. The heads of a group share their values.
+    # `value` and `W_O` are in the model's dtype. The heads of a group share their values.
     value: Float[Tensor, "batch src group d_head"]
     W_O: Float[Tensor, "head d_head d_model"]
     bias: Float[Tensor, " d_model"] | None = None
-    norm: FrozenNorm = NO_NORM
-    cross: bool = False
+    norm: FrozenNorm = NO_NORM  # The norm on the branch, before it joins the stream.
+    cross: bool = False  # Whether the sources are an encoder's outputs.
     edits: BranchEdits = field(default_factory=BranchEdits)
-    # What the invariant form took out of `value`: for each source, if a hook has zeroed some.
+    # The bias that `invariant=` took out of `value`. If a hook has zeroed some values, each source
+    # has its own.
     value_bias: Float[Tensor, "*batch_and_src head d_head"] | None = None
     # Whether the pattern is known to be zero above its diagonal.
     causal: bool = False
     # The heads' outputs as the model computed them, before any edit.
     z: Float[Tensor, "batch dest head d_head"] | None = None
-    # After a short convolution: what each source sends by way of the next token, and the next.
+    # With a short convolution, the values that each source sends through the next token, through
+    # the token after that, and so on.
     conv_tap_values: tuple[Float[Tensor, "batch src head d_head"], ...] = ()
-    merge_heads: bool = False  # whether results count its heads as one
+    merge_heads: bool = False  # Whether results count its heads as one.
 
     def routes(self) -> list["Attention"]:
-        """Give the attentions without a convolution whose sum this is."""
+        """Return one plain attention for each tap of the convolution. They sum to this one."""
         if not self.conv_tap_values:
             return [self]
         weights = torch.nn.functional.pad(self.pattern.block(), (0, len(self.conv_tap_values)))
@@ -47,17 +49,22 @@ class Attention:
         ]
 
     def values(self, sources: slice = ALL) -> Float[Tensor, "batch src head d_head"]:
+        """Return the values in float32, repeated so that each head has its own."""
         value = self.value[:, sources].float()
         groups, heads = value.shape[2], len(self.W_O)
-        return value if groups == heads else value.repeat_interleave(heads // groups, 2)
+        if groups == heads:
+            return value
+        return value.repeat_interleave(heads // groups, 2)
 
     def sent(self, reads: Reads, sources: slice = ALL) -> Float[Tensor, "batch head query src"]:
-        """Give each source's value along `reads`, laid out as a pattern is."""
+        """Return the dot product of each source's value with `reads`, in a pattern's layout."""
         return (self.values(sources).transpose(1, 2) @ reads.permute(0, 2, 3, 1)).mT
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Step:
+    """What every kind of step has."""
+
     stack: Stack
     layer: int
     residual: Stream  # The stream before the step.
@@ -68,10 +75,11 @@ class _Step:
 
 @dataclass(frozen=True, kw_only=True)
 class SumStep(_Step):
-    """A branch is added to the stream, and the sum may go through a norm."""
+    """A step that adds a branch to the residual stream. The sum may go through a norm."""
 
     norm: FrozenNorm = NO_NORM
-    # Where an edit comes between the sum and its norm: that norm without it, to measure parts in.
+    # If an edit comes between the sum and its norm, parts are measured in this norm, which is
+    # frozen as it would be without the edit.
     unedited_norm: FrozenNorm | None = None
     total: Stream | None = None  # The sum before `norm`, where there is a norm.
 
@@ -98,15 +106,15 @@ class AttentionStep(SumStep):
 
 @dataclass(frozen=True, kw_only=True)
 class LocalStep(SumStep):
-    """Each position works by itself: an MLP, or with no `local` a norm or a scale alone."""
+    """A step that mixes no positions: an MLP, or, with no `local`, only a norm or a scale."""
 
     local: Stream | None = None  # What the MLP adds.
-    edits: Edits = ()  # The edits that made `local` what it is.
+    edits: Edits = ()  # The edits that `local` already includes.
 
 
 @dataclass(frozen=True, kw_only=True)
 class EditStep(_Step):
-    """A user's hook changes the stream."""
+    """A step in which a user's hook changes the residual stream."""
 
     edit: Edit
 
