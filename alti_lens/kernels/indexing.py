@@ -6,17 +6,20 @@ from torch import Tensor
 
 from .buffers import derived, moved
 
-Columns = Int[Tensor, "batch query"]
+Columns = Int[Tensor, "batch query"]  # The chosen positions of each row.
 ALL = slice(None)
 
 
 def pick(
-    u: Float[Tensor, "batch dest *any"], columns: Columns
+    tensor: Float[Tensor, "batch dest *any"], columns: Columns
 ) -> Float[Tensor, "batch query *any"]:
-    columns = moved(columns, u.device)
-    if len(u) == 1:  # `index_select` is the quickest, but first copies what is not contiguous.
-        return u.index_select(1, columns[0]) if u.is_contiguous() else u[:, columns[0]]
-    rows = derived(
-        columns, ("rows", len(u)), lambda: torch.arange(len(u), device=u.device)[:, None]
-    )
-    return u[rows, columns]
+    """Return `tensor[b, columns[b]]` for each row `b` of the batch."""
+    batch, device = len(tensor), tensor.device
+    columns = moved(columns, device)
+    if batch == 1:
+        # `index_select` is the quickest, but it first copies a tensor that is not contiguous.
+        if tensor.is_contiguous():
+            return tensor.index_select(1, columns[0])
+        return tensor[:, columns[0]]
+    rows = derived(columns, ("rows", batch), lambda: torch.arange(batch, device=device)[:, None])
+    return tensor[rows, columns]

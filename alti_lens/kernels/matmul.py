@@ -1,7 +1,6 @@
-"""Many rows times one of the model's matrices."""
+"""Multiply activations with one of the model's weight matrices, by the quickest route."""
 
 import platform
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -10,10 +9,11 @@ from torch.nn.functional import pad
 
 from .. import compat
 
-_FEWEST = 8  # rows, for which oneDNN's fixed cost pays
-_FEW = 64  # rows
-# oneDNN keeps about half a megabyte for each shape that it has met, so it meets only a few.
-_STEP, _MOST = 16, 512  # rows
+_FEWEST = 8  # The fewest rows for which oneDNN's fixed cost pays.
+_FEW = 64  # With fewer rows, the transposed product is quicker.
+# oneDNN keeps about half a megabyte for each shape that it has met, so limit the shapes.
+_STEP = 16  # The rows are padded to a multiple of this.
+_MOST = 512  # The most rows in one call.
 # On AMD processors, the BLAS behind torch's own product runs at under half of oneDNN's speed.
 _ONEDNN = platform.machine() in ("x86_64", "AMD64") and compat.onednn_linear() is not None
 
@@ -21,7 +21,7 @@ _ONEDNN = platform.machine() in ("x86_64", "AMD64") and compat.onednn_linear() i
 def times(
     rows: Float[Tensor, "*any d_in"], matrix: Float[Tensor, "d_in d_out"]
 ) -> Float[Tensor, "*any d_out"]:
-    """Multiply rows by a matrix in the matrix's dtype, so that it is not copied."""
+    """Return `rows @ matrix` in the matrix's dtype, so that the matrix is not copied."""
     rows = rows.to(matrix)
     if (
         _ONEDNN
@@ -30,10 +30,11 @@ def times(
         and rows.shape[:-1].numel() >= _FEWEST
         and (matrix.is_contiguous() or matrix.T.is_contiguous())
         and torch.backends.mkldnn.enabled
-        and not torch.is_grad_enabled()  # It has no derivative.
+        and not torch.is_grad_enabled()  # oneDNN's product has no derivative.
     ):
-        parts = [_by_onednn(some, matrix) for some in rows.flatten(0, -2).split(_MOST)]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*rows.shape[:-1], -1)
+        parts = [_by_onednn(chunk, matrix) for chunk in rows.flatten(0, -2).split(_MOST)]
+        product = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return product.view(*rows.shape[:-1], -1)
     if rows.shape[:-1].numel() < _FEW and matrix.T.is_contiguous():
         # This way round, BLAS does not have to repack the large matrix.
         return (matrix.T @ rows.flatten(0, -2).T).T.contiguous().view(*rows.shape[:-1], -1)
@@ -43,6 +44,10 @@ def times(
 def _by_onednn(
     rows: Float[Tensor, "row d_in"], matrix: Float[Tensor, "d_in d_out"]
 ) -> Float[Tensor, "row d_out"]:
-    padded = pad(rows, (0, 0, 0, extra)) if (extra := -len(rows) % _STEP) else rows
-    product: Any = compat.onednn_linear()
-    return product(padded, matrix.T, None, "none", [], "")[: len(rows)]
+    n_rows = len(rows)
+    padding = -n_rows % _STEP
+    if padding:
+        rows = pad(rows, (0, 0, 0, padding))
+    linear = compat.onednn_linear()
+    assert linear is not None
+    return linear(rows, matrix.T, None, "none", [], "")[:n_rows]

@@ -1,4 +1,4 @@
-"""A pattern, and what flows along it, summed over the sources that belong to one group."""
+"""Sum attention weights, and the values that they carry, over each group of source tokens."""
 
 from collections.abc import Callable, Iterator
 
@@ -23,10 +23,11 @@ def sums_by_group(
     group_of_token: Int[Tensor, " src"],
     groups: int,
 ) -> Iterator[tuple[slice, Sums]]:
-    """Give the sums for one band of queries at a time, so that no whole pattern is held.
+    """Yield each band of queries with its sums, so that the whole pattern is never held.
 
-    The pattern is one causal row, whose last positions are the queries. `sent` gives some sources'
-    values along `reads`. `group_of_token` may end before the sources do.
+    The pattern is causal and has a batch of one, whose last positions are the queries. `sent`
+    returns the dot products of some sources' values with `reads`. `group_of_token` may end before
+    the sources do.
     """
     _, queries, heads, _ = reads.shape
     group_of_token, budget = moved(group_of_token, reads.device), chunk_elements(reads)
@@ -39,9 +40,11 @@ def sums_by_group(
         visible = min(len(group_of_token), first_query + bottom)
         for left in range(0, visible, width):
             sources = slice(left, min(left + width, visible))
-            seeing = slice(max(top, left - first_query), bottom)
-            pattern = transient_block(whole_pattern, ALL, seeing, sources).float()
-            edges = sent(reads[:, seeing], sources).mul_(pattern)
-            for total, terms in zip(sums[..., seeing.start - top :], (pattern, edges), strict=True):
+            later_queries = slice(max(top, left - first_query), bottom)
+            pattern = transient_block(whole_pattern, ALL, later_queries, sources).float()
+            edges = sent(reads[:, later_queries], sources).mul_(pattern)
+            for total, terms in zip(
+                sums[..., later_queries.start - top :], (pattern, edges), strict=True
+            ):
                 total.index_add_(1, group_of_token[sources], terms[0].mT)
         yield slice(top, bottom), sums

@@ -1,4 +1,7 @@
-"""An attention pattern that is never whole: each block is made from the queries and keys."""
+"""An attention pattern that is never stored whole: each block is computed from queries and keys.
+
+Scores here are "in bits", that is, multiplied by `log2(e)`, so that the softmax can use `exp2`.
+"""
 
 import functools
 import math
@@ -14,11 +17,11 @@ from .buffers import derived, moved, scratch
 from .indexing import ALL, Columns, pick
 from .stored_pattern import Pattern
 
-# Made only if asked for. Of large queries and keys, it keeps only the lengths.
+# Estimates each row's rounding error when it is called.
 Rounding = Callable[[], Float[Tensor, "batch dest"]]
-_KEPT = 2**19  # bytes
-_CORNER = 128  # positions
-_ELEMENTS = {"cpu": 2**21, "other": 2**28}
+_KEPT = 2**19  # Of queries or keys with more bytes, a `Rounding` keeps only the norms.
+_CORNER = 128  # The side of the squares in which a diagonal is computed.
+_ELEMENTS = {"cpu": 2**21, "other": 2**28}  # The most weights in a band.
 BITS = math.log2(math.e)  # On a CPU, `exp` is twenty times slower than `exp2` where it gives zero.
 _LOWEST = torch.finfo(torch.float32).min
 # Half-precision factors with a float32 product, which CUDA has from torch 2.8 on.
@@ -33,11 +36,12 @@ class ComputedPattern:
     key: Float[Tensor, "batch group src d_key"]
     scale: float = 1.0
     cap: float | None = None
-    biases: tuple[tuple[Float[Tensor, "#batch #head #dest #src"], float], ...] = ()  # with factors
+    # Each bias comes with a factor to multiply it by.
+    biases: tuple[tuple[Float[Tensor, "#batch #head #dest #src"], float], ...] = ()
     allowed: tuple[Bool[Tensor, "#batch #head #dest #src"], ...] = ()
     causal: bool = False
-    sinks: Float[Tensor, "#batch head #dest 1"] | None = None  # a score that leads to no source
-    known_totals: Float[Tensor, "batch head dest"] | None = None  # each row's logsumexp
+    sinks: Float[Tensor, "#batch head #dest 1"] | None = None  # An extra score, of no source.
+    known_totals: Float[Tensor, "batch head dest"] | None = None  # Each row's logsumexp.
 
     @property
     def shape(self) -> torch.Size:
@@ -45,7 +49,7 @@ class ComputedPattern:
 
     @property
     def is_plain(self) -> bool:
-        """Whether its scores are no more than the products, perhaps under a causal mask."""
+        """Whether the scores are only the scaled products, perhaps under a causal mask."""
         return self.cap is None and not (self.biases or self.allowed)
 
     def block(
@@ -55,79 +59,103 @@ class ComputedPattern:
         sources: slice = ALL,
         reuse_buffer: bool = False,
     ) -> Tensor:
-        if rows == dests == sources == ALL and self.known_totals is None:  # In one sweep.
+        """Return a block of the weights. With `reuse_buffer`, the next call may overwrite it."""
+        if rows == dests == sources == ALL and self.known_totals is None:  # One pass is enough.
             scores = self._scores(ALL, ALL, ALL, reuse_buffer)
-            return scores.div_(_raised(scores, self.sinks)[1]).mT
+            _, total = _exponentiate_(scores, self.sinks)
+            return scores.div_(total).mT
         totals = self.totals[rows, :, None, dests]  # First, since it uses the same buffer.
-        return _power(self._scores(rows, dests, sources, reuse_buffer).sub_(totals)).mT
+        return _exp2_(self._scores(rows, dests, sources, reuse_buffer).sub_(totals)).mT
 
     def at(self, columns: Columns) -> Tensor:
+        """Return the weights of the destinations at these positions."""
         if not self.is_plain or self.sinks is not None:
             return self.rows(columns).block().transpose(1, 2)
-        # The same in a few steps, which are most of what a few rows cost.
-        (batch, heads, _, depth), (_, groups, sources, _) = self.query.shape, self.key.shape
+
+        # The same in fewer operations, whose overhead is most of the cost of a few rows.
+        batch, heads, _, d_key = self.query.shape
+        _, groups, sources, _ = self.key.shape
         columns = moved(columns, self.query.device)
-        index = columns.view(batch, 1, -1, 1).expand(-1, heads, -1, depth)
-        query = self.query.gather(2, index).view(batch * groups, -1, depth)
+        index = columns.view(batch, 1, -1, 1).expand(-1, heads, -1, d_key)
+        query = self.query.gather(2, index).view(batch * groups, -1, d_key)
         products = _products(query, self.key.flatten(0, 1).mT).view(batch, heads, -1, sources)
-        scale = self.scale * (1 if self.known_totals is None else BITS)
+        scale = self.scale
+        if self.known_totals is not None:
+            scale = scale * BITS
         if self.causal:
-            later = derived(columns, ("later", sources), lambda: _later(columns, sources))
-            scores = torch.add(later, products, alpha=scale, out=products)
+            bias = derived(
+                columns, ("causal bias", sources), lambda: _causal_bias(columns, sources)
+            )
+            scores = torch.add(bias, products, alpha=scale, out=products)
         else:
             scores = products.mul_(scale)
         if self.known_totals is None:
             return scores.softmax(-1).transpose(1, 2)
-        return _power(scores.sub_(self.totals[..., None].gather(2, index[..., :1]))).transpose(1, 2)
+        totals = self.totals[..., None].gather(2, index[..., :1])
+        return _exp2_(scores.sub_(totals)).transpose(1, 2)
 
     def rows(self, columns: Columns) -> "ComputedPattern":
+        """Return the pattern with only these positions as destinations, still unevaluated."""
+        batch, _, dests, sources = self.shape
         columns = moved(columns, self.query.device)
 
-        def chosen(u: Tensor) -> Tensor:
-            return pick(
-                u.expand(self.shape[0], -1, self.shape[2], -1).transpose(1, 2), columns
-            ).transpose(1, 2)
+        def at_columns(tensor: Tensor) -> Tensor:
+            by_dest = tensor.expand(batch, -1, dests, -1).transpose(1, 2)
+            return pick(by_dest, columns).transpose(1, 2)
 
-        causal = [_seen(columns, self.shape[3])] if self.causal else []
-        known = self.known_totals
+        allowed = [at_columns(mask) for mask in self.allowed]
+        if self.causal:
+            allowed.append(_causal_mask(columns, sources))
+        # Without known totals, the few rows find their own. That spares a pass over all rows.
+        known_totals = None
+        if self.known_totals is not None:
+            known_totals = at_columns(self.known_totals[..., None])[..., 0]
         return ComputedPattern(
-            chosen(self.query),
+            at_columns(self.query),
             self.key,
             self.scale,
             self.cap,
-            tuple((chosen(bias), factor) for bias, factor in self.biases),
-            (*map(chosen, self.allowed), *causal),
-            sinks=None if self.sinks is None else chosen(self.sinks),
-            # A few rows find their own totals, which spares a sweep over all the others.
-            known_totals=None if known is None else chosen(known[..., None])[..., 0],
+            biases=tuple((at_columns(bias), factor) for bias, factor in self.biases),
+            allowed=tuple(allowed),
+            sinks=None if self.sinks is None else at_columns(self.sinks),
+            known_totals=known_totals,
         )
 
     def diagonal(self) -> Float[Tensor, "batch head dest"]:
-        """Give what each position gives itself."""
+        """Return the weight with which each position attends to itself."""
         if not self.is_plain:
             corners = (slice(k, k + _CORNER) for k in range(0, self.shape[2], _CORNER))
             return torch.cat([self.block(ALL, k, k).diagonal(0, -2, -1) for k in corners], -1)
         query = self.query.float().unflatten(1, (self.key.shape[1], -1))
         products = torch.linalg.vecdot(query, self.key[:, :, None].float()).flatten(1, 2)
-        return _power(products.mul_(self.scale * BITS).sub_(self.totals))
+        return _exp2_(products.mul_(self.scale * BITS).sub_(self.totals))
 
     def rounding(self) -> Rounding:
-        """Give how far float32 may move a row's weights. Pythia's scores reach 100,000."""
-        kept = [
-            u if u.untyped_storage().nbytes() <= _KEPT else vector_norm(u, dim=-1, keepdim=True)
-            for u in (self.query, self.key)
-        ]
-        step = abs(self.scale) * torch.finfo(torch.float32).eps
+        """Return a function that estimates how far float32 rounding may move each row's weights.
+
+        That grows with the size of the scores, which reach 100,000 in Pythia.
+        """
+        kept = []
+        for vectors in (self.query, self.key):
+            if vectors.untyped_storage().nbytes() <= _KEPT:
+                kept.append(vectors)
+            else:
+                kept.append(vector_norm(vectors, dim=-1, keepdim=True))
+        relative_error = abs(self.scale) * torch.finfo(torch.float32).eps
 
         def of_rows() -> Tensor:
-            query, key = (vector_norm(u.float(), dim=-1) for u in kept)
-            sizes = query.unflatten(1, (key.shape[1], -1)) * key.amax(-1)[..., None, None]
-            return sizes.amax((1, 2)) * step
+            query_norms, key_norms = (vector_norm(vectors.float(), dim=-1) for vectors in kept)
+            by_group = query_norms.unflatten(1, (key_norms.shape[1], -1))
+            largest_products = by_group * key_norms.amax(-1)[..., None, None]
+            return largest_products.amax((1, 2)) * relative_error
 
         return of_rows
 
     def centred(self) -> "ComputedPattern":
-        """Give the same pattern from smaller scores: a softmax ignores what all keys share."""
+        """Return the same pattern with centred keys, whose scores are smaller.
+
+        A softmax ignores what all keys share.
+        """
         if self.cap is not None or self.sinks is not None or self.key.element_size() < 4:
             return self
         return replace(self, key=self.key - self.key.mean(2, keepdim=True))
@@ -135,65 +163,72 @@ class ComputedPattern:
     def times(
         self, value: Float[Tensor, "batch group src d_head"]
     ) -> Float[Tensor, "batch head dest d_head"]:
+        """Return `pattern @ value`, computed a band of destinations at a time."""
         value = value.repeat_interleave(self.shape[1] // value.shape[1], 1)
-        parts = [
-            self.block(ALL, *both, True).to(value) @ value[:, :, both[1]] for both in self._bands()
+        outputs = [
+            self.block(ALL, dests, sources, reuse_buffer=True).to(value) @ value[:, :, sources]
+            for dests, sources in self._bands()
         ]
-        return torch.cat(parts, 2)
+        return torch.cat(outputs, 2)
 
     @functools.cached_property
     def totals(self) -> Float[Tensor, "batch head dest"]:
-        """The logarithm of each row's softmax denominator, in bits."""
+        """The base-2 logarithm of each row's softmax denominator."""
         if self.known_totals is not None:
             return (self.known_totals.float() * BITS).clamp_min(_LOWEST).contiguous()
-        sinks = None if self.sinks is None else self.sinks.expand(-1, -1, self.shape[2], -1)
-        parts = [
-            _raised(
-                self._scores(ALL, band, seen, True), None if sinks is None else sinks[:, :, band]
+        totals = []
+        for dests, sources in self._bands():
+            sinks = None
+            if self.sinks is not None:
+                sinks = self.sinks.expand(-1, -1, self.shape[2], -1)[:, :, dests]
+            largest, total = _exponentiate_(
+                self._scores(ALL, dests, sources, reuse_buffer=True), sinks
             )
-            for band, seen in self._bands()
-        ]
-        return torch.cat([(top + total.log2())[:, :, 0] for top, total in parts], 2)
+            totals.append((largest + total.log2())[:, :, 0])
+        return torch.cat(totals, 2)
 
     def _bands(self) -> list[tuple[slice, slice]]:
+        """Return bands of destinations that fit in memory, each with the sources that it sees."""
         batch, heads, dests, sources = self.shape
-        height = max(
-            1, _ELEMENTS["cpu" if self.query.is_cpu else "other"] // (batch * heads * sources)
-        )
-        bands = (slice(top, top + height) for top in range(0, dests, height))
-        return [(band, slice(band.stop) if self.causal else ALL) for band in bands]
+        elements = _ELEMENTS["cpu" if self.query.is_cpu else "other"]
+        height = max(1, elements // (batch * heads * sources))
+        bands = [slice(top, top + height) for top in range(0, dests, height)]
+        if self.causal:
+            return [(band, slice(band.stop)) for band in bands]
+        return [(band, ALL) for band in bands]
 
     def _scores(
         self, rows: slice, dests: slice, sources: slice, reuse_buffer: bool
     ) -> Float[Tensor, "batch head src dest"]:
-        """Give the scores in bits, transposed as the kernels read them."""
+        """Return the scores in bits, transposed as the kernels read them."""
         query, key = self.query[rows, :, dests], self.key[rows, :, sources]
         shape = (*query.shape[:2], key.shape[2], query.shape[2])
         if key.shape[1] != query.shape[1]:
             key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
-        scale = self.scale * (BITS if self.cap is None else 1)
+        scale = self.scale
+        if self.cap is None:  # With a cap, the scores are converted to bits after the tanh.
+            scale = scale * BITS
         query, key = query.flatten(0, 1).mT, key.flatten(0, 1)
         if not query.is_cpu:
             scores = _products(key, query).mul_(scale).view(shape)
         else:
-            scores = (
-                scratch("scores", shape, query, torch.float32)
-                if reuse_buffer
-                else query.new_empty(shape, dtype=torch.float32)
-            )
+            if reuse_buffer:
+                scores = scratch("scores", shape, query, torch.float32)
+            else:
+                scores = query.new_empty(shape, dtype=torch.float32)
             flat = scores.flatten(0, 1)
             torch.baddbmm(flat, key.float(), query.float(), beta=0, alpha=scale, out=flat)
         if self.cap is not None:
             scores.tanh_().mul_(self.cap * BITS)
 
-        def part(u: Tensor) -> Tensor:
-            return u.expand(self.shape[0], -1, *self.shape[2:])[rows, :, dests, sources].mT
+        def block_of(mask: Tensor) -> Tensor:
+            return mask.expand(self.shape[0], -1, *self.shape[2:])[rows, :, dests, sources].mT
 
         for bias, factor in self.biases:
-            scores.add_(part(bias), alpha=factor * BITS)
+            scores.add_(block_of(bias), alpha=factor * BITS)
         for allowed in self.allowed:
             # Heads share a mask, so adding it is quicker than filling by it.
-            scores += torch.where(part(allowed), 0.0, -torch.inf).contiguous()
+            scores += torch.where(block_of(allowed), 0.0, -torch.inf).contiguous()
         if self.causal:
             # Only the first destinations of a block can come before one of its sources.
             shift = (sources.start or 0) - (dests.start or 0)
@@ -204,14 +239,14 @@ class ComputedPattern:
 
 
 def transient_block(pattern: Pattern, rows: slice, dests: slice, sources: slice) -> Tensor:
-    """Give a block of any pattern, in memory that the next such block may overwrite."""
+    """Return a block of any pattern, in memory that the next such block may overwrite."""
     if isinstance(pattern, ComputedPattern):
         return pattern.block(rows, dests, sources, reuse_buffer=True)
     return pattern.block(rows, dests, sources)
 
 
 def is_recent_card(device: torch.device) -> bool:
-    """Tell whether a CUDA card has tensor cores for bfloat16, which a T4 has not."""
+    """Tell whether a CUDA card has tensor cores for bfloat16, which a T4 does not."""
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
@@ -223,30 +258,35 @@ def _products(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left.float(), right.float())
 
 
-def _seen(columns: Columns, sources: int) -> Bool[Tensor, "batch 1 query src"]:
-    """Give the causal mask, which all layers share."""
+def _causal_mask(columns: Columns, sources: int) -> Bool[Tensor, "batch 1 query src"]:
+    """Return whether each query may see each source. It is cached, since all layers share it."""
 
     def make() -> Tensor:
         return torch.arange(sources, device=columns.device) <= columns[:, None, :, None]
 
-    return derived(columns, ("seen", sources), make)
+    return derived(columns, ("causal mask", sources), make)
 
 
-def _later(columns: Columns, sources: int) -> Float[Tensor, "batch 1 query src"]:
-    """Give the causal mask, as a bias."""
-    is_later = ~_seen(columns, sources)
+def _causal_bias(columns: Columns, sources: int) -> Float[Tensor, "batch 1 query src"]:
+    """Return the causal mask as a bias to add to the scores: 0 or minus infinity."""
+    is_later = ~_causal_mask(columns, sources)
     return torch.zeros_like(is_later, dtype=torch.float32).masked_fill_(is_later, -torch.inf)
 
 
-def _power(bits: Tensor) -> Tensor:
-    """Raise 2 to each number in place. What would be subnormal, and so slow, is zero."""
+def _exp2_(bits: Tensor) -> Tensor:
+    """Apply `exp2` in place. Tiny results become zero, since subnormal numbers are slow."""
     return torch.threshold_(bits, -100, -torch.inf).exp2_()
 
 
-def _raised(
+def _exponentiate_(
     scores: Float[Tensor, "batch head src dest"], sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Turn scores into weights whose largest is 1, and give that largest score and their sum."""
-    top = scores.amax(2, keepdim=True).clamp_min_(_LOWEST)  # A row may see nothing.
-    total = _power(scores.sub_(top)).sum(2, keepdim=True).clamp_min_(1)
-    return top, total if sinks is None else total + (sinks.mT.float() * BITS - top).exp2()
+    """Turn scores into unnormalised weights in place, so that each row's largest is 1.
+
+    Return each row's largest score, and the sum of its weights with the sink's.
+    """
+    largest = scores.amax(2, keepdim=True).clamp_min_(_LOWEST)  # A row may see nothing.
+    total = _exp2_(scores.sub_(largest)).sum(2, keepdim=True).clamp_min_(1)
+    if sinks is not None:
+        total = total + (sinks.mT.float() * BITS - largest).exp2()
+    return largest, total

@@ -11,7 +11,7 @@ from .indexing import ALL, Columns, pick
 
 
 class Pattern(Protocol):
-    """Attention weights, given a block at a time."""
+    """Attention weights, either stored or computed on demand."""
 
     @property
     def shape(self) -> torch.Size: ...
@@ -19,13 +19,16 @@ class Pattern(Protocol):
     def block(
         self, rows: slice = ALL, dests: slice = ALL, sources: slice = ALL
     ) -> Float[Tensor, "batch head dest src"]:
-        """Give the weights of these rows of the batch, destinations and sources."""
+        """Return the weights of these rows of the batch, destinations and sources."""
 
-    def at(self, columns: Columns) -> Float[Tensor, "batch query head src"]: ...
+    def at(self, columns: Columns) -> Float[Tensor, "batch query head src"]:
+        """Return the weights of the destinations at these positions."""
 
 
 @dataclass(frozen=True)
 class StoredPattern:
+    """Attention weights that are held in one tensor."""
+
     weights: Float[Tensor, "batch head dest src"]
 
     @property

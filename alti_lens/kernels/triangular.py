@@ -1,4 +1,4 @@
-"""The product of two matrices, for a third of the work where both are causal."""
+"""Multiply two matrices, with a third of the work if both are lower triangular (causal)."""
 
 import torch
 from jaxtyping import Float
@@ -10,6 +10,7 @@ _BLOCK = 128
 
 @torch.autocast("cpu", enabled=False)
 def product(later: Matrix, earlier: Matrix) -> Matrix:
+    """Return `later @ earlier`. Large causal matrices on a CPU skip their blocks of zeros."""
     size, earlier = later.shape[-1], earlier.to(later.device)
     if size <= 2 * _BLOCK or not later.is_cpu or not (_is_causal(later) and _is_causal(earlier)):
         return later @ earlier
@@ -21,5 +22,6 @@ def product(later: Matrix, earlier: Matrix) -> Matrix:
 
 
 def _is_causal(matrix: Matrix) -> bool:
+    """Tell whether every block above the diagonal blocks is zero."""
     starts = range(0, matrix.shape[-1], _BLOCK)
     return not any(matrix[..., k : k + _BLOCK, k + _BLOCK :].any() for k in starts)

@@ -10,6 +10,7 @@ from .compiler import or_slower_path
 
 @functools.cache
 def kernel(heads: int, squares: bool, bfloat16: bool) -> Callable[[Work], None] | None:
+    """Return the compiled kernel, or warn and return None if llvmlite cannot compile it."""
     keep_freed_memory()
     with or_slower_path():
         from .dense import Kernel

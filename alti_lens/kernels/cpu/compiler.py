@@ -7,19 +7,24 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from operator import mul
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from ... import compat
 from ...errors import warn
 
+if TYPE_CHECKING:  # It imports llvmlite.
+    from .writer import Writer
+
 
 class Compiled:
-    def __init__(self, write: Callable[[int], Any], cpu: str | None) -> None:
-        """Compile a kernel.
+    """A kernel in machine code, which can be called with tensors."""
 
-        `cpu` is for tests: an older processor that this one can stand in for.
+    def __init__(self, write: Callable[[int], "Writer"], cpu: str | None) -> None:
+        """Compile the code of `write(lanes)`, where `lanes` is the number of floats in a vector.
+
+        `cpu` is for tests: it names an older processor whose code this one can run.
         """
         import llvmlite.binding as llvm
 
@@ -29,36 +34,42 @@ class Compiled:
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=cpu or llvm.get_host_cpu_name(), features=features, jit=True
         )
-        writer = write(16 if "+avx512f" in features.split(",") else 8)
+        has_avx512 = "+avx512f" in features.split(",")
+        writer = write(16 if has_avx512 else 8)
         module = llvm.parse_assembly(str(writer.module))
         module.verify()
         # The engine owns the code, so it must live as long as the address.
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
-        self._address, self.tile = self._engine.get_function_address("run"), writer.tile
+        self._address = self._engine.get_function_address("run")
+        self.tile = writer.tile
         self._places, self._size = writer.places, writer.size
 
     def __call__(self, threads: int, **arguments: int | Tensor | tuple[Any, ...]) -> None:
-        """Run the kernel.
+        """Run the kernel on `threads` threads.
 
-        A tuple is a tensor and the indices at which it starts. That is quicker than slicing.
+        Pass `(tensor, *indices)` for a tensor that starts at those indices. That is quicker than
+        slicing it.
         """
-        given = [0] * self._size
+        slots = [0] * self._size
         for name, value in arguments.items():
             place, axes = self._places[name]
             if isinstance(value, int):
-                given[place] = value
+                slots[place] = value
                 continue
-            u, *indices = value if isinstance(value, tuple) else (value,)
-            strides = u.stride()
-            start = u.data_ptr() + sum(map(mul, indices, strides)) * u.element_size()
-            given[place : place + axes + 1] = start, *strides[:axes]
-        numbers = array("q", given)
+            if not isinstance(value, tuple):
+                value = (value,)
+            tensor, *indices = value
+            strides = tensor.stride()
+            start = tensor.data_ptr() + sum(map(mul, indices, strides)) * tensor.element_size()
+            slots[place : place + axes + 1] = start, *strides[:axes]
+        numbers = array("q", slots)
         _run(self._address, numbers.buffer_info()[0], threads)
 
 
 @contextmanager
 def or_slower_path() -> Iterator[None]:
+    """Turn a failure to import llvmlite or to compile into a warning."""
     try:
         yield
     except (ImportError, OSError, RuntimeError) as error:
@@ -70,7 +81,8 @@ def or_slower_path() -> Iterator[None]:
 
 def _run(address: int, arguments: int, threads: int) -> None:
     """Call the kernel once on each thread. The calls share the work through a counter."""
-    if parallel := _openmp():
+    parallel = _openmp()
+    if parallel is not None:
         parallel(address, arguments, threads, 0)
         return
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
@@ -79,8 +91,11 @@ def _run(address: int, arguments: int, threads: int) -> None:
 
 
 @functools.cache
-def _openmp() -> Callable[..., Any] | None:
-    """Find torch's OpenMP entry point. Its idle workers spin, and would slow threads of our own."""
+def _openmp() -> Callable[[int, int, int, int], None] | None:
+    """Return the entry point of torch's OpenMP, if it has one.
+
+    Its idle workers spin, and would slow down threads of our own.
+    """
     try:
         parallel = ctypes.CDLL(compat.torch_library_path()).GOMP_parallel
     except (OSError, AttributeError):

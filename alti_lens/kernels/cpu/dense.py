@@ -13,6 +13,7 @@ The inner loop is that of a matrix product, with the heads as its depth. A part 
 memory, and since each lane is a destination, no sum runs across lanes.
 """
 
+import math
 from typing import ClassVar
 
 import torch
@@ -30,15 +31,17 @@ from .project import Project
 from .sparse import SparseKernel
 from .writer import BLOCK, INT, LEAST, LINE, VECTORS, Span, Value
 
-_UNROLLED = 16  # heads, at most
+_UNROLLED = 16  # The most heads that the inner loop is unrolled over.
 
 
 class Reduce(Project):
+    """Writes the loops in the module's docstring."""
+
     numbers = (
         *Project.numbers,
         *("batch", "dests", "sources", "width", "causal"),
-        *("band", "run", "parts"),  # a job's rows and sources, and how many share the coordinates
-        "skipped",  # destinations before these, which `lengths` counts too
+        *("band", "run", "parts"),  # A job's rows and sources, and the jobs that split d_model.
+        "skipped",  # The destinations before this chunk's, which `lengths` counts too.
         "shift",  # Source j is destination j + shift.
     )
     # `pattern` is [batch, tile, src, head, dest], and `out` [part, batch, src, dest].
@@ -53,14 +56,13 @@ class Reduce(Project):
 
     def __init__(self, lanes: int, heads: int, squares: bool, bfloat16: bool) -> None:
         super().__init__(lanes, heads, bfloat16)
-        b, args, self.squares = self.b, self.args, squares
+        b, args = self.b, self.args
+        self.squares = squares
         self.depth = lanes // 2  # Coordinates at once. Their sums fill half of the registers.
         self.laid_out = b.alloca(self.vector, BLOCK * 2 * VECTORS)
 
-        runs, bands = (
-            self.count(args["sources"], args["run"]),
-            self.count(args["batch"], args["band"]),
-        )
+        runs = self.ceil_div(args["sources"], args["run"])
+        bands = self.ceil_div(args["batch"], args["band"])
         with self.jobs(b.mul(b.mul(runs, bands), args["parts"])) as job:
             run, part = b.udiv(job, args["parts"]), b.urem(job, args["parts"])
             rows = self.span(b.mul(b.udiv(run, runs), args["band"]), args["band"], args["batch"])
@@ -76,18 +78,18 @@ class Reduce(Project):
                     self.row(part, b.add(rows.start, k), sources, block, b.mul(k, sources.size))
 
     def row(self, part: Value, row: Value, sources: Span, block: Span, token: Value) -> None:
-        """Write the code for one row. `token` is its first source's place in `sent`."""
+        """Score one row of the batch. `token` is the index of its first source in `sent`."""
         b, args, tile = self.b, self.args, INT(self.tile)
         with b.if_then(b.icmp_unsigned("!=", args["own"], INT(0))), self.loop(sources.size) as (k,):
             self.own(row, b.add(sources.start, k), self.sent_by(b.add(token, k)), block)
         length = b.load(b.gep(self.address("lengths", of=INT), [row]))
         length = self.minimum(b.sub(length, args["skipped"]), args["dests"])
         is_causal = b.icmp_unsigned("!=", args["causal"], INT(0))
-        highest = b.select(is_causal, b.and_(sources.start, INT(-self.tile)), INT(0))
-        with self.loop(length, self.tile, highest) as (top,):
+        first_dest = b.select(is_causal, b.and_(sources.start, INT(-self.tile)), INT(0))
+        with self.loop(length, self.tile, first_dest) as (top,):
             self.lay_out(row, top, block)
-            seen = self.span(sources.start, sources.size, b.add(top, tile)).size
-            with self.loop(b.select(is_causal, seen, sources.size)) as (k,):
+            n_visible = self.span(sources.start, sources.size, b.add(top, tile)).size
+            with self.loop(b.select(is_causal, n_visible, sources.size)) as (k,):
                 following = self.address("whole", row, b.add(top, b.add(tile, b.urem(k, tile))))
                 for d in range(0, BLOCK, LINE):
                     self.fetch(b.gep(following, [b.add(block.start, INT(d))]), level=2)
@@ -97,6 +99,7 @@ class Reduce(Project):
                 self.source(weights, self.sent_by(b.add(token, k)), block.size, out)
 
     def own(self, row: Value, src: Value, sent: Value, block: Span) -> None:
+        """Store a block of `T_ii` for the source `src`."""
         b, tile, (start, size) = self.b, INT(self.tile), block
         dest = b.add(src, self.args["shift"])
         weights = b.gep(self.address("pattern", row, b.udiv(dest, tile), src), [b.urem(dest, tile)])
@@ -105,10 +108,15 @@ class Reduce(Project):
                 weight = self.splat(b.load(self.at(weights, (head, self.tile))))
                 value = self.load(self.at(sent, (head, BLOCK), (d, 1)))
                 self.carry([b.call(self.fma, [weight, value, total])])
-            self.store(self.left[0], b.gep(self.address("own", row, src), [b.add(start, d)]))
+            self.store(
+                self.loop_results[0], b.gep(self.address("own", row, src), [b.add(start, d)])
+            )
 
     def lay_out(self, row: Value, top: Value, block: Span) -> None:
-        """Lay a tile's wholes out as [coordinate, vector, (signs, bounds)]."""
+        """Transpose a tile's wholes into [coordinate, vector, (signs, bounds)].
+
+        The signs are `sign(y) * scale`, and the bounds are `2 * |y|`.
+        """
         b, (start, size) = self.b, block
         with self.loop(INT(VECTORS)) as (v,):
             dests = self.dests(top, v)
@@ -118,7 +126,8 @@ class Reduce(Project):
                 for k, y in enumerate(self.transposed([self.load(b.gep(p, [d])) for p in starts])):
                     sign = b.and_(self.bits(y), self.integers([-(2**31)] * self.lanes))
                     signs, length = (
-                        b.bitcast(b.xor(self.bits(u), sign), self.vector) for u in (scale, y)
+                        b.bitcast(b.xor(self.bits(vector), sign), self.vector)
+                        for vector in (scale, y)
                     )
                     slot = self.at(self.laid_out, (b.add(d, INT(k)), 2 * VECTORS), (v, 2))
                     b.store(signs, slot)
@@ -128,10 +137,10 @@ class Reduce(Project):
         """Score one source, for those of the tile's two vectors that give it any weight."""
         b, used = self.b, []
         for v in range(VECTORS):
-            seen = self.integers(None)
+            weight_bits = self.integers(None)
             for place in range(v * self.lanes, self.heads * self.tile, self.tile):
-                seen = b.or_(seen, self.bits(self.load(b.gep(weights, [INT(place)]))))
-            used.append(self.has_any(seen))
+                weight_bits = b.or_(weight_bits, self.bits(self.load(b.gep(weights, [INT(place)]))))
+            used.append(self.has_any(weight_bits))
         with b.if_else(b.and_(*used)) as (both, fewer):
             with both:
                 self.add_up(weights, sent, size, out, [INT(0), INT(1)])
@@ -141,6 +150,7 @@ class Reduce(Project):
     def add_up(
         self, weights: Value, sent: Value, size: Value, out: Value, vectors: list[Value]
     ) -> None:
+        """Add a source's terms over `size` coordinates to `out`, for these vectors of the tile."""
         b, zeros = self.b, [self.vector(None)] * len(vectors)
         with self.loop(size, self.depth, carried=zeros) as (d, *totals):
             # The next source's values, and the weights of one further on.
@@ -155,12 +165,12 @@ class Reduce(Project):
                 half = len(terms) // 2
                 terms = [*map(b.fadd, terms[:half], terms[half:])]
             self.carry([*map(b.fadd, totals, terms)])
-        for v, total in zip(vectors, self.left, strict=True):
+        for v, total in zip(vectors, self.loop_results, strict=True):
             place = self.at(out, (v, self.lanes))
             self.store(b.fadd(self.load(place), total), place)
 
     def parts(self, weights: Value, sent: Value, vectors: list[Value]) -> list[list[Value]]:
-        """Make `T_ij` at a few coordinates, by coordinate and vector."""
+        """Return `T_ij` at a few coordinates, by coordinate and vector."""
         b, count = self.b, len(vectors)
         unrolled = max(k for k in range(1, _UNROLLED + 1) if self.heads % k == 0)
         zeros = [self.vector(None)] * (self.depth * count)
@@ -172,15 +182,19 @@ class Reduce(Project):
                 values = (self.at(sent, (head, BLOCK), (INT(k), 1)) for k in range(self.depth))
                 sums = self.add_products(sums, values, rows)
             self.carry(sums)
-        return [self.left[k : k + count] for k in range(0, len(zeros), count)]
+        return [self.loop_results[k : k + count] for k in range(0, len(zeros), count)]
 
     def fetch_share(self, start: Value, d: Value, size: int, ahead: int) -> None:
-        """Prefetch the share of a later item of `size` numbers that falls to these coordinates."""
+        """Prefetch a piece of the item that lies `ahead` items on. An item has `size` floats.
+
+        The piece depends on the coordinate `d`, so a loop over a block fetches the whole item.
+        """
         share = self.b.udiv(self.b.mul(d, INT(size)), INT(BLOCK))
         for line in range(0, size * self.depth // BLOCK, LINE):
             self.fetch(self.at(start, (share, 1), (INT(ahead * size + line), 1)))
 
     def term(self, part: Value, slot: Value) -> Value:
+        """Return one coordinate's term of the score: `min(t, 2|y| - t)`, or `t**2`."""
         b = self.b
         t = b.fmul(part, b.load(slot))
         if self.squares:
@@ -189,13 +203,16 @@ class Reduce(Project):
         return b.select(b.fcmp_ordered("<", t, other), t, other)
 
 
-_SENT = 2**17  # elements of `value @ W_O` in a job: half of a second-level cache
-_FEWEST = 32  # sources, for which it pays to read W_O and the wholes
+_SENT = 2**17  # The elements of `value @ W_O` in a job: half of a second-level cache.
+_FEWEST = 32  # The fewest sources for which it pays to read W_O and the wholes.
 Packed = Float[Tensor, "batch tile src head dest"]
 
 
 class Kernel:
-    """For one head count, one measure, and weights in bfloat16 or float32."""
+    """The fused CPU kernel for one head count, one measure and one dtype of the weights.
+
+    It hands long inputs to the sparse kernel where that suits them.
+    """
 
     def __init__(self, heads: int, squares: bool, bfloat16: bool, cpu: str | None = None) -> None:
         self._reduce = Compiled(lambda lanes: Reduce(lanes, heads, squares, bfloat16), cpu)
@@ -205,18 +222,19 @@ class Kernel:
 
     def __call__(self, work: Work) -> None:
         arranged = self._arranged(work)
-        plain = Softmax.of(work.pattern)
-        if plain and self._sparse and self._sparse.suits(arranged, plain):
-            self._sparse(arranged, plain)
+        softmax = Softmax.of(work.pattern)
+        if softmax and self._sparse and self._sparse.suits(arranged, softmax):
+            self._sparse(arranged, softmax)
         else:
             self._run(arranged)
         if work.own is not None and arranged.own is not None and arranged.own is not work.own:
             work.own.copy_(arranged.own[..., : work.own.shape[-1]])
 
     def _arranged(self, work: Work) -> Work:
-        """Make true everything that the machine code assumes, since it checks nothing."""
+        """Return the work in the layout that the machine code assumes. That code checks nothing."""
         batch, heads, dests, sources = work.pattern.shape
-        (groups, depth), d_model = work.value.shape[2:], work.whole.shape[-1]
+        groups, depth = work.value.shape[2:]
+        d_model = work.whole.shape[-1]
         if not (
             heads == self._heads
             and heads % groups == 0
@@ -230,7 +248,8 @@ class Kernel:
             raise ValueError("The fused kernel got tensors that do not fit together.")
 
         W_O, whole, own = work.W_O.to("cpu", self._dtype), in_rows(work.whole), work.own
-        if extra := -d_model % LINE:
+        extra = -d_model % LINE
+        if extra:
             W_O, whole = pad(W_O, (0, extra)), pad(whole, (0, extra))
         if own is not None and (extra or in_rows(own) is not own):
             own = whole.new_empty(whole.shape)
@@ -241,19 +260,22 @@ class Kernel:
         return Work(work.pattern, value, W_O, whole, scale, work.out, own, lengths, work.causal)
 
     def _run(self, work: Work) -> None:
-        (heads, depth, width), dests = work.W_O.shape, work.whole.shape[1]
-        threads, longest = torch.get_num_threads(), max(1, _SENT // (heads * BLOCK))
-        parts = min(threads, -(-width // BLOCK))
-        room = scratch("room", (threads, (depth + longest * heads) * BLOCK), LIKE)
+        """Run the dense kernel on each chunk of the arranged work."""
+        heads, depth, width = work.W_O.shape
+        dests = work.whole.shape[1]
+        threads = torch.get_num_threads()
+        most_tokens = max(1, _SENT // (heads * BLOCK))
+        parts = min(threads, math.ceil(width / BLOCK))
+        room = scratch("room", (threads, (depth + most_tokens * heads) * BLOCK), LIKE)
         limit = max(_FEWEST, CHUNK["cpu"] // (heads * max(dests, self._reduce.tile)))
         for rows, first, columns in work.chunks(limit):
             packed = self._packed(work.pattern, rows, first, columns)
-            count, tiles, taken, _, tile = packed.shape
-            # Jobs of equal size: enough of them for the threads, and none longer than the room.
-            jobs = -(-threads // parts)
-            band = max(1, min(longest // taken, count // jobs))
-            runs = max(-(-taken // longest), -(-jobs // count))
-            out = scratch("out", (parts, count, taken, tiles * tile), LIKE).zero_()
+            n_rows, tiles, n_sources, _, tile = packed.shape
+            # Jobs of equal size: enough of them for the threads, and each small enough for `room`.
+            jobs = math.ceil(threads / parts)
+            band = max(1, min(most_tokens // n_sources, n_rows // jobs))
+            runs = max(math.ceil(n_sources / most_tokens), math.ceil(jobs / n_rows))
+            out = scratch("out", (parts, n_rows, n_sources, tiles * tile), LIKE).zero_()
             self._reduce(
                 threads,
                 pattern=packed,
@@ -265,15 +287,15 @@ class Kernel:
                 own=0 if work.own is None else (work.own, rows.start, columns.start),
                 out=out,
                 room=room,
-                batch=count,
+                batch=n_rows,
                 skipped=first,
                 dests=dests - first,
-                sources=taken,
+                sources=n_sources,
                 width=width,
                 depth=depth,
                 share=heads // work.value.shape[2],
                 band=band,
-                run=-(-taken // runs),
+                run=math.ceil(n_sources / runs),
                 parts=parts,
                 causal=work.causal,
                 shift=columns.start - first,
@@ -281,17 +303,17 @@ class Kernel:
             work.out[rows, first:, columns] = out.sum(0)[..., : dests - first].mT
 
     def _packed(self, pattern: Pattern, rows: slice, first: int, columns: slice) -> Packed:
-        """Pack a block of the pattern in the order in which the kernel reads it.
-
-        Overhangs are zero.
-        """
-        (batch, heads, dests, sources), tile = pattern.shape, self._reduce.tile
+        """Return a block of the pattern in the kernel's reading order, padded with zeros."""
+        tile = self._reduce.tile
+        batch, heads, dests, sources = pattern.shape
         batch, dests, sources = len(range(batch)[rows]), dests - first, len(range(sources)[columns])
-        shape = batch, -(-dests // tile), sources, heads, tile
+        shape = batch, math.ceil(dests / tile), sources, heads, tile
         packed = scratch("packed", shape, LIKE)
-        block, full = transient_block(pattern, rows, slice(first, None), columns), dests // tile
+        block = transient_block(pattern, rows, slice(first, None), columns)
+        full, rest = divmod(dests, tile)
         by_tile = packed.permute(0, 3, 1, 4, 2)
         by_tile[:, :, :full] = block[:, :, : full * tile].unflatten(2, (full, tile))
-        if left := dests % tile:
-            by_tile[:, :, full, :left], by_tile[:, :, full, left:] = block[:, :, -left:], 0
+        if rest:
+            by_tile[:, :, full, :rest] = block[:, :, -rest:]
+            by_tile[:, :, full, rest:] = 0
         return torch.hardshrink(packed, 2.0**LEAST, out=packed)

@@ -10,11 +10,11 @@ from ..patterns import BITS, ComputedPattern
 from ..stored_pattern import Pattern
 from .writer import DEEPEST, LINE
 
-LIKE = torch.empty(0, dtype=torch.float32, device="cpu")  # what every buffer is like
+LIKE = torch.empty(0, dtype=torch.float32, device="cpu")  # Every buffer's dtype and device.
 
 
 class Softmax(NamedTuple):
-    """A pattern that machine code can make. Its scale and totals are in bits."""
+    """A pattern that the machine code can compute itself. Its scale and totals are in bits."""
 
     shape: torch.Size
     query: Float[Tensor, "batch head dest d_key"]
@@ -25,22 +25,26 @@ class Softmax(NamedTuple):
 
     @classmethod
     def of(cls, pattern: Pattern) -> "Softmax | None":
+        """Return the pattern in this form, or None if the machine code cannot compute it."""
         if not (isinstance(pattern, ComputedPattern) and pattern.is_plain):
             return None
-        (batch, heads, _, depth), key = pattern.query.shape, pattern.key.shape
-        fits = key[0] == batch and key[3] == depth and heads % key[1] == 0
+        batch, heads, _, depth = pattern.query.shape
+        key_batch, groups, _, key_depth = pattern.key.shape
+        fits = key_batch == batch and key_depth == depth and heads % groups == 0
         if not (fits and fits_the_stack(depth)):
             return None
         assert pattern.totals.shape == pattern.shape[:3]
-        q, k, totals = map(in_rows, (pattern.query, pattern.key, pattern.totals))
-        return cls(pattern.shape, q, k, totals, pattern.scale * BITS, pattern.causal)
+        query, key, totals = map(in_rows, (pattern.query, pattern.key, pattern.totals))
+        return cls(pattern.shape, query, key, totals, pattern.scale * BITS, pattern.causal)
 
 
 def fits_the_stack(depth: int) -> bool:
+    """Tell whether a head of this width fills whole cache lines, and fits the stack buffers."""
     return depth % LINE == 0 and depth <= DEEPEST
 
 
-def in_rows(u: Tensor) -> Tensor:
-    """Give a tensor in float32 on the CPU, with its last axis unbroken."""
-    fits = u.stride(-1) == 1 and u.dtype == torch.float32 and u.is_cpu
-    return u if fits else LIKE.new_empty(u.shape).copy_(u)
+def in_rows(tensor: Tensor) -> Tensor:
+    """Return a tensor in float32 on the CPU with a contiguous last axis. Copy it only if needed."""
+    if tensor.stride(-1) == 1 and tensor.dtype == torch.float32 and tensor.is_cpu:
+        return tensor
+    return LIKE.new_empty(tensor.shape).copy_(tensor)

@@ -1,63 +1,71 @@
-"""Products and softmax weights in registers, with a tile's positions in the lanes."""
+"""Write dot products and softmax weights in registers, with a tile's positions in the lanes."""
 
 import math
 from collections.abc import Callable
 
 from .writer import INT, LEAST, VECTORS, Value, Writer
 
-# Adding it leaves the nearest whole number's exponent in the low bits.
+# Adding this to a float32 leaves the nearest whole number's exponent in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
 _SERIES = [math.log(2) ** k / math.factorial(k) for k in range(7, -1, -1)]
 
 
 class Lanes(Writer):
+    """Writes the pieces of an attention's scores and weights."""
+
     @property
-    def at_once(self) -> int:
-        """Positions that meet a tile. Their sums fill half of the registers."""
+    def run_length(self) -> int:
+        """The number of positions to multiply with a tile. Their sums fill half the registers."""
         return self.lanes // 2
 
-    def room(self, numbers: int) -> Value:
-        """Reserve numbers for each lane of a tile, in the first block so that jobs share
-        the stack.
+    def stack_buffer(self, numbers: int) -> Value:
+        """Reserve `numbers` floats on the stack for each position of a tile.
+
+        The reservation goes in the function's first block, so that all jobs share it.
         """
         with self.b.goto_entry_block():
             return self.b.alloca(self.vector, numbers * VECTORS)
 
-    def lay_out(self, room: Value, rows: Callable[[Value], list[Value]], depth: Value) -> None:
-        """Transpose a tile into the room.
+    def lay_out(self, buffer: Value, rows: Callable[[Value], list[Value]], depth: Value) -> None:
+        """Transpose a tile into `buffer`, so that each position is a lane.
 
-        `rows(v)` are where the numbers of each lane of the tile's vector `v` start.
+        `rows(v)` returns a pointer to the numbers of each position in the tile's vector `v`.
         """
         b = self.b
         with self.loop(INT(VECTORS)) as (v,):
             starts = rows(v)
             with self.loop(depth, self.lanes) as (e,):
-                for k, u in enumerate(self.transposed([self.load(b.gep(p, [e])) for p in starts])):
-                    b.store(u, self.at(room, (b.add(e, INT(k)), VECTORS), (v, 1)))
+                for k, vector in enumerate(
+                    self.transposed([self.load(b.gep(p, [e])) for p in starts])
+                ):
+                    b.store(vector, self.at(buffer, (b.add(e, INT(k)), VECTORS), (v, 1)))
 
     def run_of(self, first: Value, stop: Value) -> list[Value]:
-        """Give a run of positions. One that overhangs repeats the last."""
+        """Return `run_length` positions from `first`. Past `stop`, the last one repeats."""
         last = self.b.sub(stop, INT(1))
-        return [self.minimum(self.b.add(first, INT(k)), last) for k in range(self.at_once)]
+        return [self.minimum(self.b.add(first, INT(k)), last) for k in range(self.run_length)]
 
-    def products(self, room: Value, starts: list[Value], depth: Value) -> list[Value]:
-        """Multiply each position's numbers with each of the tile's vectors, in that order."""
+    def products(self, buffer: Value, starts: list[Value], depth: Value) -> list[Value]:
+        """Return the dot products of the row at each of `starts` with each vector of the tile."""
         b, zeros = self.b, [self.vector(None)] * (len(starts) * VECTORS)
         with self.loop(depth, carried=zeros) as (e, *sums):
-            rows = [b.load(self.at(room, (e, VECTORS), (INT(v), 1))) for v in range(VECTORS)]
+            rows = [b.load(self.at(buffer, (e, VECTORS), (INT(v), 1))) for v in range(VECTORS)]
             self.carry(self.add_products(sums, (b.gep(start, [e]) for start in starts), rows))
-        return self.left
+        return self.loop_results
 
-    def power(self, bits: Value) -> Value:
+    def exp2(self, bits: Value) -> Value:
+        """Return `2**bits`: a power of two for the nearest integer, times a Taylor series."""
         b = self.b
 
-        def each(number: float) -> Value:
+        def constant(number: float) -> Value:
             return self.vector([number] * self.lanes)
 
-        rounded = b.fadd(bits, each(_ROUNDER))
-        rest, series = b.fsub(bits, b.fsub(rounded, each(_ROUNDER))), each(_SERIES[0])
+        rounded = b.fadd(bits, constant(_ROUNDER))
+        fraction, series = b.fsub(bits, b.fsub(rounded, constant(_ROUNDER))), constant(_SERIES[0])
         for factor in _SERIES[1:]:
-            series = b.call(self.fma, [series, rest, each(factor)])
-        is_tiny = b.fcmp_ordered("<", bits, each(LEAST))
-        whole = b.bitcast(b.shl(self.bits(rounded), self.integers([23] * self.lanes)), self.vector)
-        return b.fmul(series, b.select(is_tiny, self.vector(None), whole))
+            series = b.call(self.fma, [series, fraction, constant(factor)])
+        is_tiny = b.fcmp_ordered("<", bits, constant(LEAST))
+        power_of_two = b.bitcast(
+            b.shl(self.bits(rounded), self.integers([23] * self.lanes)), self.vector
+        )
+        return b.fmul(series, b.select(is_tiny, self.vector(None), power_of_two))

@@ -2,7 +2,7 @@
 
     min(t, 2|y| - t) = t - 2 * max(0, t - |y|)
 
-The sum of the first is linear, and costs one attention. The second is zero wherever `|y_id|` is
+The sum of `t` is linear, and costs one attention. The correction is zero wherever `|y_id|` is
 above `sum_h pattern_hij * max_d |sent_jhd|`, which in a long input holds nearly everywhere.
 
     for each job (a tile of sources, one in each lane, and a band of destinations):
@@ -15,6 +15,7 @@ above `sum_h pattern_hij * max_d |sent_jhd|`, which in a long input holds nearly
 """
 
 import functools
+import math
 import struct
 from dataclasses import dataclass
 from functools import reduce
@@ -36,18 +37,20 @@ from .lanes import Lanes
 from .project import Project
 from .writer import BLOCK, DEEPEST, FLOAT, I32, INT, LINE, VECTORS, Span, Value
 
-_MARGIN = 1.001  # of a bound, over its own rounding
+_MARGIN = 1.001  # Widens a bound to cover its own rounding error.
 _BIT = ir.IntType(1)
 
 
 class SparseReduce(Project, Lanes):
+    """Writes the loops in the module's docstring."""
+
     numbers = (
         *Project.numbers,
         *("batch", "dests", "sources", "width", "d_key", "causal"),
         "sharpness",  # the scores' scale, as the bits of a float32
         *("band", "block"),  # the most destinations in a job, and coordinates in the cache
     )
-    # `reads` is `sign(whole) @ W_O[h].T`, and lies as `query` does. `diagonal` is the pattern's.
+    # `reads` is `sign(whole) @ W_O[h].T`, in the layout of `query`. `diagonal` is the pattern's.
     tensors: ClassVar = Project.tensors | {
         **dict.fromkeys(("query", "key", "reads", "totals"), 3),
         **dict.fromkeys(("whole", "scale", "out", "own", "diagonal"), 2),
@@ -64,10 +67,13 @@ class SparseReduce(Project, Lanes):
         self.count_ones = self.declare("ctpop.i64", INT, INT)
         self.lowest_one = self.declare("cttz.i64", INT, INT, _BIT)
         self.largest = self.declare(f"vector.reduce.umax.v{lanes}i32", I32, self.integers)
-        self.keys, self.values, self.sizes = map(self.room, (DEEPEST, DEEPEST, heads))
+        self.keys, self.values, self.sizes = map(self.stack_buffer, (DEEPEST, DEEPEST, heads))
         self.is_causal = b.icmp_unsigned("!=", args["causal"], INT(0))
 
-        tiles, bands = self.count(args["sources"], tile), self.count(args["dests"], args["band"])
+        tiles, bands = (
+            self.ceil_div(args["sources"], tile),
+            self.ceil_div(args["dests"], args["band"]),
+        )
         with self.jobs(b.mul(b.mul(tiles, bands), args["batch"])) as job:
             band, rest = b.urem(job, bands), b.udiv(job, bands)
             # The last tile overlaps the one before it, and writes the same numbers there.
@@ -75,6 +81,7 @@ class SparseReduce(Project, Lanes):
             self.job(b.udiv(rest, tiles), left, band)
 
     def job(self, row: Value, left: Value, band: Value) -> None:
+        """Score the tile of sources from `left`, for one band of one row's destinations."""
         b, args = self.b, self.args
         length = b.load(b.gep(self.address("lengths", of=INT), [row]))
         top = b.add(b.select(self.is_causal, left, INT(0)), b.mul(band, args["band"]))
@@ -98,9 +105,12 @@ class SparseReduce(Project, Lanes):
                 scale = self.splat(b.load(self.address("scale", row, i)))
                 for v in range(VECTORS):
                     place = b.gep(self.address("out", row, i), [b.add(left, INT(v * self.lanes))])
-                    self.store(b.fmul(scale, self.load(self.mine("sums", INT(v), k))), place)
+                    self.store(
+                        b.fmul(scale, self.load(self.thread_buffer("sums", INT(v), k))), place
+                    )
 
     def linear(self, row: Value, head: Value, left: Value, dests: Span) -> None:
+        """Compute and keep one head's weights, and add its linear terms to the sums."""
         b, args = self.b, self.args
         group, stop = b.udiv(head, args["share"]), b.add(*dests)
 
@@ -120,43 +130,51 @@ class SparseReduce(Project, Lanes):
         )
         sharpness = self.splat(b.bitcast(b.trunc(args["sharpness"], I32), FLOAT))
         is_first = b.icmp_unsigned("==", head, INT(0))
-        with self.loop(dests.size, self.at_once) as (first,):
-            # The room has spare rows for a run that overhangs.
-            some = self.run_of(b.add(dests.start, first), stop)
+        with self.loop(dests.size, self.run_length) as (first,):
+            # The thread's buffers have spare rows for a run that passes the last destination.
+            run = self.run_of(b.add(dests.start, first), stop)
             places = [
                 (INT(v), b.add(first, INT(k)))
-                for k, v in product(range(self.at_once), range(VECTORS))
+                for k, v in product(range(self.run_length), range(VECTORS))
             ]
-            scores = iter(self.meet(self.keys, "query", row, head, some, args["d_key"]))
-            for (i, v), place in zip(product(some, range(VECTORS)), places, strict=True):
+            scores = iter(self.dest_products(self.keys, "query", row, head, run, args["d_key"]))
+            for (i, v), place in zip(product(run, range(VECTORS)), places, strict=True):
                 total = self.splat(b.fneg(b.load(self.address("totals", row, head, i))))
-                weight = self.power(b.call(self.fma, [next(scores), sharpness, total]))
+                weight = self.exp2(b.call(self.fma, [next(scores), sharpness, total]))
                 weight = b.select(self.sees(i, left, v), weight, self.vector(None))
-                self.store(weight, self.mine("pattern", *place, head=head))
-            edges = self.meet(self.values, "reads", row, head, some, args["depth"])
+                self.store(weight, self.thread_buffer("pattern", *place, head=head))
+            edges = self.dest_products(self.values, "reads", row, head, run, args["depth"])
             for edge, place in zip(edges, places, strict=True):
-                weight = self.load(self.mine("pattern", *place, head=head))
-                old = b.select(is_first, self.vector(None), self.load(self.mine("sums", *place)))
-                self.store(b.call(self.fma, [weight, edge, old]), self.mine("sums", *place))
+                weight = self.load(self.thread_buffer("pattern", *place, head=head))
+                old = b.select(
+                    is_first, self.vector(None), self.load(self.thread_buffer("sums", *place))
+                )
+                self.store(
+                    b.call(self.fma, [weight, edge, old]), self.thread_buffer("sums", *place)
+                )
 
-    def meet(
-        self, room: Value, tensor: str, row: Value, head: Value, dests: list[Value], depth: Value
+    def dest_products(
+        self, buffer: Value, tensor: str, row: Value, head: Value, dests: list[Value], depth: Value
     ) -> list[Value]:
-        """Take `products` with these destinations' rows, and meanwhile prefetch the next ones."""
+        """Return `products` with these destinations' rows of `tensor`. Prefetch the next rows."""
         b, starts = self.b, [self.address(tensor, row, head, i) for i in dests]
-        ahead = b.mul(self.args[f"{tensor}_2"], INT(self.at_once))
+        ahead = b.mul(self.args[f"{tensor}_2"], INT(self.run_length))
         with self.loop(depth, LINE) as (e,):
             for start in starts:
                 self.fetch(b.gep(start, [b.add(ahead, e)]))
-        return self.products(room, starts, depth)
+        return self.products(buffer, starts, depth)
 
     def sees(self, i: Value, left: Value, v: int) -> Value:
+        """Return whether destination `i` may attend to each source in the tile's vector `v`."""
         b, lanes = self.b, self.integers(list(range(v * self.lanes, (v + 1) * self.lanes)))
         last = b.select(self.is_causal, b.sub(i, left), INT(self.tile))
         return b.icmp_signed("<=", lanes, self.splat(b.trunc(last, I32)))
 
     def send(self, row: Value, left: Value, block: Span) -> None:
-        """Fill `by_source`, and `sizes` with its largest for each head and source."""
+        """Fill `by_source` with `value @ W_O`, and `sizes` with its largest absolute values.
+
+        `sizes` has one for each head and source.
+        """
         b = self.b
         with self.loop(INT(self.heads * VECTORS)) as (k,):
             b.store(self.vector(None), b.gep(self.sizes, [k]))
@@ -172,32 +190,35 @@ class SparseReduce(Project, Lanes):
                 rows = (self.at(first, (INT(k), self.heads * BLOCK)) for k in range(self.lanes))
                 size = self.at(self.sizes, (v, self.heads), (head, 1))
                 most = b.load(size)
-                for k, u in enumerate(self.transposed([*map(self.load, rows)])):
+                for k, vector in enumerate(self.transposed([*map(self.load, rows)])):
                     coordinate = b.add(b.add(start, d), INT(k))
-                    self.store(u, self.mine("by_source", v, coordinate, head=head))
-                    most = self.larger(self.absolute(u), most)
+                    self.store(vector, self.thread_buffer("by_source", v, coordinate, head=head))
+                    most = self.larger(self.absolute(vector), most)
                 b.store(most, size)
 
     def own(self, row: Value, first: Value, v: Value, block: Span) -> None:
+        """Store a block of `T_ii` for the sources in the tile's vector `v`."""
         b, heads = self.b, map(INT, range(self.heads))
         weights = [self.load(b.gep(self.address("diagonal", row, h), [first])) for h in heads]
-        parts = self.room(self.lanes)
+        parts = self.stack_buffer(self.lanes)
         with self.loop(block.size, self.lanes) as (d,):
             with self.loop(INT(self.lanes)) as (k,):
-                sent = self.mine("by_source", v, b.add(d, k))
-                b.store(self.mixed(weights, sent, self.vector(None)), b.gep(parts, [k]))
+                sent = self.thread_buffer("by_source", v, b.add(d, k))
+                b.store(self.add_heads(weights, sent, self.vector(None)), b.gep(parts, [k]))
             rows = [b.load(b.gep(parts, [INT(k)])) for k in range(self.lanes)]
-            for k, u in enumerate(self.transposed(rows)):
+            for k, vector in enumerate(self.transposed(rows)):
                 place = self.address("own", row, b.add(first, INT(k)))
-                self.store(u, b.gep(place, [b.add(block.start, d)]))
+                self.store(vector, b.gep(place, [b.add(block.start, d)]))
 
     def correct(self, row: Value, i: Value, k: Value, v: Value, block: Span) -> None:
-        """Take the second terms from the sums of destination `i`, which is the job's `k`th."""
+        """Subtract the nonlinear terms from the sums of destination `i`, the job's `k`th."""
         b, zero = self.b, self.vector(None)
-        weights = [self.load(self.mine("pattern", v, k, head=INT(h))) for h in range(self.heads)]
+        weights = [
+            self.load(self.thread_buffer("pattern", v, k, head=INT(h))) for h in range(self.heads)
+        ]
         sizes = b.bitcast(self.at(self.sizes, (v, self.heads)), FLOAT.as_pointer())
         # Numbers that are not negative have the order of their bits.
-        bound = b.call(self.largest, [self.bits(self.mixed(weights, sizes, zero))])
+        bound = b.call(self.largest, [self.bits(self.add_heads(weights, sizes, zero))])
         scale = b.load(self.address("scale", row, i))
         bound = self.splat(b.fmul(b.bitcast(bound, FLOAT), b.fmul(scale, FLOAT(_MARGIN))))
         whole = b.gep(self.address("whole", row, i), [block.start])
@@ -211,49 +232,56 @@ class SparseReduce(Project, Lanes):
             with self.loop(count, carried=[under, before]) as (_, waiting, total):
                 d = b.add(start, b.call(self.lowest_one, [waiting, _BIT(1)]))
                 minus_y = self.splat(b.fmul(b.load(b.gep(whole, [d])), unscale))
-                beyond = self.mixed(weights, self.mine("by_source", v, d), minus_y)
+                beyond = self.add_heads(weights, self.thread_buffer("by_source", v, d), minus_y)
                 sign = b.and_(b.not_(self.bits(minus_y)), self.integers([-(2**31)] * self.lanes))
                 beyond = b.bitcast(b.xor(self.bits(beyond), sign), self.vector)
                 rest = b.and_(waiting, b.sub(waiting, INT(1)))
                 self.carry([rest, b.fadd(total, self.larger(beyond, zero))])
-            self.carry([self.left[1]])
-        place, minus_two = self.mine("sums", v, k), self.vector([-2.0] * self.lanes)
-        self.store(b.call(self.fma, [self.left[0], minus_two, self.load(place)]), place)
+            self.carry([self.loop_results[1]])
+        place, minus_two = self.thread_buffer("sums", v, k), self.vector([-2.0] * self.lanes)
+        self.store(b.call(self.fma, [self.loop_results[0], minus_two, self.load(place)]), place)
 
     def under(self, whole: Value, bound: Value) -> Value:
-        """Give a bit for each of the next BLOCK coordinates: whether it is under the bound."""
+        """Return a bit for each of the next BLOCK coordinates: whether `|y|` is under the bound."""
         b, bits = self.b, []
         for d in map(INT, range(0, BLOCK, self.lanes)):
             flags = b.fcmp_ordered("<", self.absolute(self.load(b.gep(whole, [d]))), bound)
             bits.append(b.shl(b.zext(b.bitcast(flags, ir.IntType(self.lanes)), INT), d))
         return reduce(b.or_, bits)
 
-    def mixed(self, weights: list[Value], by_head: Value, total: Value) -> Value:
+    def add_heads(self, weights: list[Value], by_head: Value, total: Value) -> Value:
+        """Return `total` plus the sum over heads of each head's weights times its vector."""
         for head, weight in enumerate(weights):
-            u = self.load(self.b.gep(by_head, [INT(head * self.lanes)]))
-            total = self.b.call(self.fma, [weight, u, total])
+            vector = self.load(self.b.gep(by_head, [INT(head * self.lanes)]))
+            total = self.b.call(self.fma, [weight, vector, total])
         return total
 
-    def mine(self, tensor: str, v: Value, index: Value, head: Value = None) -> Value:
-        """Give a vector in this thread's room."""
+    def thread_buffer(
+        self, tensor: str, v: Value, index: Value, head: Value | None = None
+    ) -> Value:
+        """Return a pointer to a vector in this thread's part of a tensor."""
         start = self.address(tensor, self.worker, v, index)
-        return start if head is None else self.at(start, (head, self.lanes))
+        if head is None:
+            return start
+        return self.at(start, (head, self.lanes))
 
-    def absolute(self, u: Value) -> Value:
+    def absolute(self, vector: Value) -> Value:
         mask = self.integers([2**31 - 1] * self.lanes)
-        return self.b.bitcast(self.b.and_(self.bits(u), mask), self.vector)
+        return self.b.bitcast(self.b.and_(self.bits(vector), mask), self.vector)
 
     def larger(self, x: Value, y: Value) -> Value:
         return self.b.select(self.b.fcmp_ordered(">", x, y), x, y)
 
 
-_SEEN = 224  # sources of the average destination, from which on it is the quicker kernel
-_SENT = 2**17  # elements of `value @ W_O` for a vector of sources: half of a second-level cache
-_BAND = 2048  # destinations, whose pattern a thread holds
+_SEEN = 224  # This kernel is the quicker one if the average destination sees this many sources.
+_SENT = 2**17  # The elements of `value @ W_O` for a vector of sources: half a second-level cache.
+_BAND = 2048  # The most destinations whose weights a thread holds.
 
 
 @dataclass
 class SparseKernel:
+    """The kernel for long inputs and the L1 measure. It is compiled when it is first needed."""
+
     heads: int
     bfloat16: bool
     cpu: str | None = None
@@ -265,9 +293,13 @@ class SparseKernel:
         return None
 
     def suits(self, work: Work, pattern: Softmax) -> bool:
-        (batch, dests, sources), (_, depth, width) = work.out.shape, work.W_O.shape
+        """Tell whether this kernel can do the work, and is quicker than the dense kernel."""
+        batch, dests, sources = work.out.shape
+        _, depth, width = work.W_O.shape
+        # Under a causal mask, the average destination sees half of the sources.
+        shortest = 2 * _SEEN if pattern.causal else _SEEN
         return (
-            min(dests, sources) >= _SEEN * (1 + pattern.causal)
+            min(dests, sources) >= shortest
             and width % BLOCK == 0
             and fits_the_stack(depth)
             and pattern.key.shape[1] == work.value.shape[2]
@@ -278,18 +310,24 @@ class SparseKernel:
         )
 
     def __call__(self, work: Work, pattern: Softmax) -> None:
-        """Score the work, which the dense kernel has arranged."""
+        """Score work that the dense kernel has already arranged."""
         assert self._reduce is not None
         assert isinstance(work.pattern, ComputedPattern)
-        (batch, dests, sources), (heads, depth, width) = work.out.shape, work.W_O.shape
+        batch, dests, sources = work.out.shape
+        heads, depth, width = work.W_O.shape
         threads, tile = torch.get_num_threads(), self._reduce.tile
         lanes, band = tile // VECTORS, min(_BAND, dests)
-        blocks = -(-width * heads * lanes // _SENT)
-        block = -(-width // (blocks * BLOCK)) * BLOCK
+        blocks = math.ceil(width * heads * lanes / _SENT)
+        block = math.ceil(width / (blocks * BLOCK)) * BLOCK
 
         def room(use: str, rows: int, vectors: int) -> Tensor:
             return scratch(use, (threads, VECTORS, rows, vectors * lanes), LIKE)
 
+        own: Tensor | int = 0  # A null pointer tells the kernel to skip `T_ii`.
+        diagonal: Tensor | int = 0
+        if work.own is not None:
+            own = work.own
+            diagonal = in_rows(work.pattern.diagonal())
         self._reduce(
             threads,
             query=pattern.query,
@@ -304,8 +342,8 @@ class SparseKernel:
             scale=work.scale,
             lengths=work.lengths,
             out=work.out,
-            own=0 if work.own is None else work.own,
-            diagonal=0 if work.own is None else in_rows(work.pattern.diagonal()),
+            own=own,
+            diagonal=diagonal,
             room=scratch("room", (threads, (depth + tile * heads) * BLOCK), LIKE),
             pattern=room("packed", band + lanes, heads),
             sums=room("out", band + lanes, 1),
@@ -323,9 +361,7 @@ class SparseKernel:
 
 
 def _reads(work: Work) -> Float[Tensor, "batch dest head d_head"]:
-    """Read the wholes' signs through `W_O` in float32, widening narrower weights a head
-    at a time.
-    """
+    """Return `sign(whole) @ W_O[h].T` in float32. Narrower weights are widened a head at a time."""
     signs, W_O = sign(work.whole), work.W_O
     if W_O.dtype == torch.float32:
         return times(signs, W_O.flatten(0, 1).T).unflatten(-1, W_O.shape[:2])

@@ -1,32 +1,44 @@
-"""What the CPU kernels share: a function of one array of integers, whose threads take jobs."""
+"""Helpers that write the LLVM code of the CPU kernels.
 
-from collections.abc import Iterable, Iterator
+The methods of a `Writer` compute nothing themselves: they emit instructions, and a `Value` stands
+for an instruction's result. The emitted function takes one array of integers, which holds all
+sizes, addresses and strides. Every thread calls it, and takes jobs until none is left.
+
+A vector is a SIMD register, and a lane is one float in it. A tile is `VECTORS` vectors of
+positions. `b` is llvmlite's instruction builder, and `b.gep` adds an offset to a pointer.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from llvmlite import ir
 
 INT, I32, I16, FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(16), ir.FloatType()
-VECTORS = 2  # of destinations, in a tile
-LINE = 16  # numbers in a line of the cache
-BLOCK = 64  # coordinates
-DEEPEST = 256  # d_key: a tile's queries lie on the stack
-# In bits. Smaller weights are far below float32's resolution of a row, and would make subnormal
-# products, which processors compute slowly. They count as zero.
+VECTORS = 2  # The number of vectors in a tile.
+LINE = 16  # The number of floats in a cache line.
+BLOCK = 64  # The number of coordinates of d_model that are handled at once.
+DEEPEST = 256  # The widest head for which a tile's keys and values are kept on the stack.
+# Weights under `2**LEAST` count as zero. They are far below float32's resolution of a row, and
+# would make subnormal products, which processors compute slowly.
 LEAST = -80
 _BYTES = ir.IntType(8).as_pointer()
-Value = Any
+Value: TypeAlias = ir.Value
 
 
 class Span(NamedTuple):
+    """A run of indices."""
+
     start: Value
     size: Value
 
 
 class Writer:
-    # What the array holds, after two counters: numbers, and tensors with so many strides each.
+    """Writes one LLVM function, `run`. A subclass names its arguments and writes its body."""
+
+    # The array holds two counters, then these numbers, then each tensor's address and strides.
     numbers: tuple[str, ...]
-    tensors: ClassVar[dict[str, int]]
+    tensors: ClassVar[dict[str, int]]  # The number of strides that are passed for each.
 
     def __init__(self, lanes: int) -> None:
         self.lanes, self.tile = lanes, VECTORS * lanes
@@ -46,7 +58,7 @@ class Writer:
                 self.size += 1
 
     def thread(self) -> Value:
-        """Give a number that no other thread has."""
+        """Return a number, counted from 0, that no other thread has."""
         return self.b.atomic_rmw("add", self.b.gep(self.counter, [INT(1)]), INT(1), "monotonic")
 
     @contextmanager
@@ -63,55 +75,67 @@ class Writer:
 
     @contextmanager
     def loop(
-        self, stop: Value, step: int | Value = 1, start: Value = None, carried: Any = ()
+        self,
+        stop: Value,
+        step: int | Value = 1,
+        start: Value | None = None,
+        carried: Sequence[Value] = (),
     ) -> Iterator[list[Value]]:
-        """Write `for index in range(start, stop, step)`, with values that `carry` hands to the next
-        turn.
+        """Write `for index in range(start, stop, step)`, and yield `[index, *carried]`.
 
-        Afterwards, `left` has what the last turn carried.
+        `carried` has the first values of the variables that change in the loop. The body passes
+        their next values to `carry`. After the loop, `loop_results` has their last values.
         """
         b = self.b
         before, head = b.block, b.append_basic_block()
         b.branch(head)
         b.position_at_end(head)
-        initial = [INT(0) if start is None else start, *carried]
+        if start is None:
+            start = INT(0)
+        if isinstance(step, int):
+            step = INT(step)
+        initial = [start, *carried]
         variables = [b.phi(value.type) for value in initial]
         with b.if_then(b.icmp_signed("<", variables[0], stop)):
             yield list(variables)
-            step = INT(step) if isinstance(step, int) else step
-            following = [b.add(variables[0], step), *(self.carried if carried else ())]
+            following = [b.add(variables[0], step)]
+            if carried:
+                following += self.carried
             for variable, first, then in zip(variables, initial, following, strict=True):
                 variable.add_incoming(first, before)
                 variable.add_incoming(then, b.block)
             b.branch(head)
-        self.left = variables[1:]
+        self.loop_results = variables[1:]
 
     def carry(self, values: list[Value]) -> None:
+        """Set the values that the current loop's next iteration starts with."""
         self.carried = values
 
-    def declare(self, name: str, result: Any, *arguments: Any) -> Value:
+    def declare(self, name: str, result: ir.Type, *arguments: ir.Type) -> Value:
+        """Declare an LLVM intrinsic, and return it."""
         return ir.Function(self.module, ir.FunctionType(result, arguments), f"llvm.{name}")
 
-    def address(self, tensor: str, *indices: Value, of: Any = FLOAT) -> Value:
+    def address(self, tensor: str, *indices: Value, of: ir.Type = FLOAT) -> Value:
+        """Return a pointer into a tensor argument. `of` is the type of its elements."""
         pointer = self.b.inttoptr(self.args[tensor], of.as_pointer())
         for axis, index in enumerate(indices):
             pointer = self.b.gep(pointer, [self.b.mul(index, self.args[f"{tensor}_{axis}"])])
         return pointer
 
     def at(self, pointer: Value, *steps: tuple[Value, int]) -> Value:
-        """Give an address some steps on. Each step is an index and its stride."""
+        """Return a pointer moved by some steps. Each step is an index and its stride."""
         for index, stride in steps:
             pointer = self.b.gep(pointer, [self.b.mul(index, INT(stride))])
         return pointer
 
     def dests(self, top: Value, v: Value) -> list[Value]:
-        """Give the destinations in a tile's vector. A tile that overhangs repeats the last."""
+        """Return the destinations in a tile's vector `v`. Past the end, the last one repeats."""
         b = self.b
         first, last = b.add(top, b.mul(v, INT(self.lanes))), b.sub(self.args["dests"], INT(1))
         return [self.minimum(b.add(first, INT(k)), last) for k in range(self.lanes)]
 
     def gathered(self, pointers: Iterable[Value]) -> Value:
-        """Give a vector with each one's number in its lane."""
+        """Return a vector with the number at each pointer in one lane."""
         vector = self.vector(ir.Undefined)
         for k, pointer in enumerate(pointers):
             vector = self.b.insert_element(vector, self.b.load(pointer), I32(k))
@@ -120,15 +144,16 @@ class Writer:
     def add_products(
         self, sums: list[Value], pointers: Iterable[Value], vectors: list[Value]
     ) -> list[Value]:
-        """Write one step of a matrix product: each pointer's number times each vector, in that
-        order.
+        """Return `sums` plus each pointer's number times each vector, ordered by pointer.
+
+        This is one step of a matrix product.
         """
         numbers = (self.splat(self.b.load(pointer)) for pointer in pointers)
         pairs = ((vector, number) for number in numbers for vector in vectors)
         return [self.b.call(self.fma, [*pair, old]) for pair, old in zip(pairs, sums, strict=True)]
 
     def widened(self, pointer: Value) -> Value:
-        """Give a vector of float32, from that or from bfloat16, which is its upper half."""
+        """Load a vector as float32, from float32 or from bfloat16, which is its upper half."""
         if pointer.type.pointee == FLOAT:
             return self.load(pointer)
         b, halves = self.b, ir.VectorType(I16, self.lanes).as_pointer()
@@ -142,7 +167,7 @@ class Writer:
         self.b.store(vector, self.b.bitcast(pointer, self.vector.as_pointer()), align=4)
 
     def fetch(self, pointer: Value, level: int = 1) -> None:
-        """Prefetch into a level of the cache. Any address will do."""
+        """Prefetch into a level of the cache. The address need not be valid."""
         self.b.call(
             self.prefetch, [self.b.bitcast(pointer, _BYTES), I32(0), I32(4 - level), I32(1)]
         )
@@ -154,9 +179,11 @@ class Writer:
         return b.icmp_unsigned("!=", b.bitcast(flags, mask), mask(0))
 
     def bits(self, vector: Value) -> Value:
+        """Reinterpret a vector of floats as integers."""
         return self.b.bitcast(vector, self.integers)
 
     def splat(self, scalar: Value) -> Value:
+        """Return a vector with this number in every lane."""
         empty = ir.VectorType(scalar.type, self.lanes)(ir.Undefined)
         return self.shuffle(self.b.insert_element(empty, scalar, I32(0)), empty, [0] * self.lanes)
 
@@ -176,10 +203,11 @@ class Writer:
     def shuffle(self, x: Value, y: Value, lanes: list[int]) -> Value:
         return self.b.shuffle_vector(x, y, self.integers(lanes))
 
-    def count(self, total: Value, size: Value) -> Value:
+    def ceil_div(self, total: Value, size: Value) -> Value:
         return self.b.udiv(self.b.add(total, self.b.sub(size, INT(1))), size)
 
     def span(self, start: Value, size: Value, stop: Value) -> Span:
+        """Return the run of `size` indices from `start`, cut off at `stop`."""
         return Span(start, self.minimum(size, self.b.sub(stop, start)))
 
     def minimum(self, x: Value, y: Value) -> Value:

@@ -1,9 +1,11 @@
 """Run the fused GPU kernels, once they have agreed with the torch path on this device."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -14,28 +16,33 @@ from ..stored_pattern import StoredPattern
 from ..work import Chunk, Work, by_tiles
 from .packing import Keys, keys, packer
 
-_SOURCES = 16
-_SAMPLE = 131  # tokens: more than a tile's side
+_SOURCES = 16  # The number of sources that one Triton program scores.
+_SAMPLE = 131  # The number of tokens in the check, which is more than a tile's side.
 
 
 def reduce(work: Work, squares: bool, chunks: Iterable[Chunk] | None = None) -> None:
-    """Score the work in few operations, since at a thousand tokens the device waits for
-    launches.
+    """Score the work with the Triton kernel.
+
+    It uses few operations, because at a thousand tokens the GPU mostly waits for launches.
     """
     from . import triton_reduce
 
-    W_O = work.W_O if work.W_O.element_size() <= 4 else work.W_O.float()
-    (heads, _, width), (_, dests, sources) = W_O.shape, work.out.shape
+    W_O = work.W_O
+    if W_O.dtype == torch.float64:
+        W_O = W_O.float()
+    heads, _, width = W_O.shape
+    _, dests, sources = work.out.shape
     whole, scale = work.whole.contiguous(), work.scale.contiguous()
     # The largest square whose `y` and parts stay in registers.
     side = 128 if W_O.element_size() == 2 else 64
-    pack = packer(work.pattern, W_O, side * work.causal)
-    with torch.cuda.device(W_O.device) if W_O.is_cuda else nullcontext():
+    pack = packer(work.pattern, W_O, reach=side if work.causal else 0)
+    with _on_device(W_O.device):
         for chunk in chunks or work.tiles():
             packed, value = pack(chunk), work.values(chunk).to(W_O)
             rows, run, _, height = packed.shape
             sent = torch.bmm(value.flatten(0, 1).transpose(0, 1), W_O)
-            triton_reduce.reduce[-(-height // side), -(-run // _SOURCES), rows](
+            grid = math.ceil(height / side), math.ceil(run / _SOURCES), rows
+            triton_reduce.reduce[grid](
                 *(packed, sent, whole, scale, work.out, dests, sources, height, run, *chunk.start),
                 *(heads, width, work.causal, squares),
                 HEADS=max(16, 1 << (heads - 1).bit_length()),
@@ -52,10 +59,17 @@ def reduce(work: Work, squares: bool, chunks: Iterable[Chunk] | None = None) -> 
                 work.own[chunk.rows, chunk.columns] = z.flatten(2) @ W_O.flatten(0, 1)
 
 
-class Variant(NamedTuple):
-    """All that the kernels are compiled for, so that the code which is checked is what runs."""
+def _on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Make a CUDA device the current one. Triton's interpreter runs on the CPU, and needs none."""
+    if device.type == "cuda":
+        return torch.cuda.device(device)
+    return nullcontext()
 
-    weights: tuple[int, ...]  # the shape of W_O
+
+class Variant(NamedTuple):
+    """Everything that the kernels are compiled for, so that the checked code is what runs."""
+
+    weights: tuple[int, ...]  # The shape of W_O.
     dtype: torch.dtype
     device: torch.device
     causal: bool
@@ -68,19 +82,25 @@ class Variant(NamedTuple):
         return cls(W_O.shape, W_O.dtype, W_O.device, work.causal, squares, keys(work.pattern, W_O))
 
     def sample(self) -> Work:
-        """Give a small problem that ends inside a tile."""
-        (heads, d_head, width), generator = self.weights, torch.Generator().manual_seed(0)
+        """Return a small random problem whose length ends inside a tile."""
+        heads, d_head, width = self.weights
+        generator = torch.Generator().manual_seed(0)
 
         def random(*shape: int, dtype: torch.dtype = self.dtype) -> torch.Tensor:
-            u = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            return (u > 0 if dtype == torch.bool else u).to(self.device, dtype)
+            values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+            if dtype == torch.bool:
+                values = values > 0
+            return values.to(self.device, dtype)
 
-        groups, depth, causal, mask = self.keys or Keys(1, 1, self.causal, None)
+        groups, depth, causal, mask_dtype = self.keys or Keys(1, 1, self.causal, None)
         query, key = random(1, heads, _SAMPLE, depth), random(1, groups, _SAMPLE, depth)
-        masks = [] if mask is None else [random(1, 1, _SAMPLE, _SAMPLE, dtype=mask)]
-        biases = tuple((u, 0.5) for u in masks if u.is_floating_point())
-        allowed = tuple(u for u in masks if not u.is_floating_point())
-        pattern = ComputedPattern(query, key, depth**-0.5, None, biases, allowed, causal)
+        pattern = ComputedPattern(query, key, depth**-0.5, causal=causal)
+        if mask_dtype is not None:
+            mask = random(1, 1, _SAMPLE, _SAMPLE, dtype=mask_dtype)
+            if mask.is_floating_point():
+                pattern = replace(pattern, biases=((mask, 0.5),))
+            else:
+                pattern = replace(pattern, allowed=(mask,))
         whole = random(1, _SAMPLE, width, dtype=torch.float32)
         return Work(
             pattern if self.keys else StoredPattern(pattern.block()),
@@ -95,17 +115,26 @@ class Variant(NamedTuple):
         )
 
 
+def _relative_error(actual: Work, expected: Work) -> float:
+    """Return the relative error of the scores, plus that of the parts `T_ii`."""
+    assert actual.own is not None
+    assert expected.own is not None
+    scores, expected_scores = actual.out, expected.out
+    if actual.causal:  # A causal model may get its zeros from a mask, but the sample's is random.
+        scores, expected_scores = scores.tril(), expected_scores.tril()
+    score_error = (scores - expected_scores).norm() / expected_scores.norm()
+    own_error = (actual.own - expected.own).norm() / expected.own.norm()
+    return float(score_error + own_error)
+
+
 @functools.cache
 def kernel(variant: Variant) -> Callable[[Work], None] | None:
-    """Give the Triton kernel for a variant, or None where the torch path has to serve."""
+    """Return the Triton kernel for a variant, or warn and return None if it fails its check."""
     work, expected = variant.sample(), variant.sample()
     by_tiles(functools.partial(reference.reduce, squares=variant.squares), expected)
     try:
         reduce(work, variant.squares, work.chunks(_SAMPLE - 1))
-        # A causal model may get its zeros from a mask, which in the sample is random.
-        outs = [u.tril() if variant.causal else u for u in (work.out, expected.out)]
-        pairs: Any = outs, (work.own, expected.own)
-        error = float(sum((made - real).norm() / real.norm() for made, real in pairs))
+        error = _relative_error(work, expected)
         # The torch path itself may use TF32, and rounds each part to a half-precision dtype.
         if error < max(4e-3, 2 * torch.finfo(variant.dtype).eps):
             return functools.partial(reduce, squares=variant.squares)

@@ -1,5 +1,6 @@
-"""A pattern's chunks, laid out as the fused GPU kernel reads them."""
+"""Lay the chunks of an attention pattern out as the fused GPU kernel reads them."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -12,12 +13,12 @@ from ..patterns import BITS, ComputedPattern, transient_block
 from ..stored_pattern import Pattern
 from ..work import Chunk
 
-# `height` is the destinations and then zeros, which align each head's run for wide loads.
+# The `height` axis is the destinations, padded with zeros to align each head for wide loads.
 Packed = Float[Tensor, "rows src head height"]
 
 
 class Keys(NamedTuple):
-    """What the kernel that makes a pattern is compiled for."""
+    """What the kernel that computes a pattern from its queries and keys is compiled for."""
 
     groups: int
     depth: int
@@ -26,13 +27,13 @@ class Keys(NamedTuple):
 
 
 def keys(pattern: Pattern, like: Tensor) -> Keys | None:
-    """Describe a pattern for the Triton kernel, or give None where torch has to make it."""
+    """Describe a pattern for the Triton kernel, or return None if torch has to compute it."""
     if not isinstance(pattern, ComputedPattern):
         return None
     masks = [mask.dtype for mask, _ in _masks(pattern)]
     fits = all(
-        (u.dtype, u.device, u.stride(-1)) == (like.dtype, like.device, 1)
-        for u in (pattern.query, pattern.key)
+        (tensor.dtype, tensor.device, tensor.stride(-1)) == (like.dtype, like.device, 1)
+        for tensor in (pattern.query, pattern.key)
     )
     if not fits or len(masks) > 1 or pattern.cap is not None or pattern.sinks is not None:
         return None
@@ -41,13 +42,15 @@ def keys(pattern: Pattern, like: Tensor) -> Keys | None:
 
 
 def _masks(pattern: ComputedPattern) -> list[tuple[Tensor, float]]:
+    """Return the pattern's biases and masks, each with its factor. A mask's factor is unused."""
     return [*pattern.biases, *((allowed, 0.0) for allowed in pattern.allowed)]
 
 
 def packer(pattern: Pattern, like: Tensor, reach: int) -> Callable[[Chunk], Packed]:
-    """Make a packer of a row's chunks.
+    """Return a function that packs a chunk of the pattern, in the dtype and device of `like`.
 
-    Squares of side `reach` above the diagonal may stay unmade.
+    Call it on a row's chunks in order. Squares of side `reach` above the diagonal may stay
+    uninitialised. Pass 0 to have all weights computed.
     """
     _, heads, dests, _ = pattern.shape
     if isinstance(pattern, ComputedPattern) and keys(pattern, like):
@@ -58,7 +61,7 @@ def packer(pattern: Pattern, like: Tensor, reach: int) -> Callable[[Chunk], Pack
 
     def pack(chunk: Chunk) -> Packed:
         rows, first, columns = chunk
-        height = -(-(dests - first) // 16) * 16
+        height = math.ceil((dests - first) / 16) * 16
         packed = like.new_empty(rows.stop - rows.start, columns.stop - columns.start, heads, height)
         fill(packed, chunk)
         return packed
@@ -67,6 +70,7 @@ def packer(pattern: Pattern, like: Tensor, reach: int) -> Callable[[Chunk], Pack
 
 
 def _copy(pattern: Pattern, packed: Packed, chunk: Chunk) -> None:
+    """Fill `packed` with weights that torch computes or has stored."""
     block = transient_block(pattern, chunk.rows, slice(chunk.first, None), chunk.columns)
     packed[..., : block.shape[2]] = block.permute(0, 3, 1, 2)
     packed[..., block.shape[2] :] = 0
@@ -79,22 +83,30 @@ def _weigh(
     packed: Packed,
     chunk: Chunk,
 ) -> None:
+    """Fill `packed` by the Triton kernel. A row's first chunk also fills `totals`."""
     from . import triton_weigh
 
-    query, key, (rows, run, heads, height) = pattern.query, pattern.key, packed.shape
-    (*_, dests, depth), (_, groups, sources, _) = query.shape, key.shape
+    query, key = pattern.query, pattern.key
+    rows, run, heads, height = packed.shape
+    _, _, dests, depth = query.shape
+    _, groups, sources, _ = key.shape
     mask, factor = next(iter(_masks(pattern)), (None, 0.0))
+    mask_strides: tuple[int, ...] = (0, 0, 0, 0)
     if mask is not None:
         mask = mask.to(query.device).expand(pattern.shape)
-    tall, wide, deep, warps = (128, 64, 64, 8) if query.element_size() == 2 else (32, 32, 32, 4)
-    triton_weigh.weigh[heads, -(-height // tall), rows](
+        mask_strides = mask.stride()
+    if query.element_size() == 2:
+        tile_dests, tile_sources, tile_depth, warps = 128, 64, 64, 8
+    else:
+        tile_dests, tile_sources, tile_depth, warps = 32, 32, 32, 4
+    triton_weigh.weigh[heads, math.ceil(height / tile_dests), rows](
         *(query, key, totals, mask, packed, *query.stride()[:3], *key.stride()[:3]),
-        *((0, 0, 0, 0) if mask is None else mask.stride()),
+        *mask_strides,
         *(float(pattern.scale) * BITS, float(factor) * BITS, dests, sources, height, run),
         *(*chunk.start, heads // groups, depth, pattern.causal, reach),
-        DESTS=tall,
-        SOURCES=wide,
-        DEPTH=deep,
+        DESTS=tile_dests,
+        SOURCES=tile_sources,
+        DEPTH=tile_depth,
         num_warps=warps,
         num_stages=2,
         enable_fp_fusion=True,

@@ -1,11 +1,16 @@
-"""The fused GPU kernel. For each source it is a product of `[dest, head]` with `[head, d_model]`,
-on tensor cores, which is reduced in registers while a tile of `y` stays resident."""
+"""The fused GPU kernel that scores ALTI's parts, as `Work` defines the scores.
+
+1. Load a tile of the wholes `y`, which stays in registers.
+2. For each source, multiply its weights `[dest, head]` with its `value @ W_O`, `[head, d_model]`,
+   on tensor cores. The product is a tile of parts.
+3. Reduce the parts to scores in registers, so that no part reaches memory.
+"""
 
 import triton
 import triton.language as tl
 
 
-# Or a new length would compile it again.
+# If Triton specialised on these arguments, a new length could compile the kernel again.
 @triton.jit(do_not_specialize=["dests", "sources", "run", "first_row", "first_dest", "first_src"])
 def reduce(
     pattern: tl.tensor,  # [rows, run, head, height], with zeros after the last destination
@@ -29,6 +34,7 @@ def reduce(
     SOURCES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Score `DESTS` destinations by `SOURCES` sources of one row of a chunk."""
     top, first, row = tl.program_id(0) * DESTS, tl.program_id(1) * SOURCES, tl.program_id(2)
     if causal and first >= top + DESTS:
         return
@@ -61,7 +67,8 @@ def reduce(
                 t *= tl.where(y < 0, -scales, scales)
                 terms = tl.minimum(t, 2 * tl.abs(y) - t)
             else:
-                # Shorter, and what it cancels is far below the factors' own rounding.
+                # This takes fewer operations. Its cancellation error is far below the rounding
+                # error of the half-precision factors.
                 t = tl.dot(weights, values) * scales
                 terms = tl.abs(y) - tl.abs(t - y)
             if squares:

@@ -1,6 +1,9 @@
-"""The GPU kernel that makes a pattern from its queries and keys, with the scores in registers.
+"""The GPU kernel that computes attention weights, with the scores held in registers.
 
-A row's first chunk also sweeps all its sources for the softmax's denominator.
+It makes two passes over the sources:
+
+1. In a row's first chunk only, sweep all sources to find the softmax's denominator.
+2. Write the weights of the chunk's own sources.
 """
 
 import triton
@@ -41,7 +44,8 @@ def weigh(
     SOURCES: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    # The longest rows first.
+    """Write one head's weights for `DESTS` destinations of one row of a chunk."""
+    # The last destinations see the most sources, so they start first.
     top, heads = (tl.num_programs(1) - 1 - tl.program_id(1)) * DESTS, tl.num_programs(0)
     head, row = tl.program_id(0).to(tl.int64), (first_row + tl.program_id(2)).to(tl.int64)
     places = top + tl.arange(0, DESTS)[:, None]
@@ -70,22 +74,24 @@ def weigh(
         for first in range(0, stop, SOURCES):
             k = first + tl.arange(0, SOURCES)[None, :]
             j = (first_src + k).to(tl.int64)
-            seen, scores = j < sources, tl.zeros([DESTS, SOURCES], tl.float32)
+            is_visible, scores = j < sources, tl.zeros([DESTS, SOURCES], tl.float32)
             for start in range(0, depth, DEPTH):  # Unrolled, a deep head would fill shared memory.
                 d = start + tl.arange(0, DEPTH)
                 queries = tl.load(query + d[None, :], has_i & (d[None, :] < depth), 0.0)
-                keys = tl.load(key + j * key_src + d[:, None], seen & (d[:, None] < depth), 0.0)
+                keys = tl.load(
+                    key + j * key_src + d[:, None], is_visible & (d[:, None] < depth), 0.0
+                )
                 scores = tl.dot(queries, keys, scores, input_precision="ieee")
             scores *= scale
             if mask is not None:
-                given = tl.load(mask + j * mask_src, has_i & seen, 0)
+                mask_values = tl.load(mask + j * mask_src, has_i & is_visible, 0)
                 if mask.dtype.element_ty.is_floating():
-                    scores += given.to(tl.float32) * factor
+                    scores += mask_values.to(tl.float32) * factor
                 else:
-                    seen &= given != 0
+                    is_visible &= mask_values != 0
             if causal:
-                seen &= j <= i
-            scores = tl.where(seen, scores, -float("inf"))
+                is_visible &= j <= i
+            scores = tl.where(is_visible, scores, -float("inf"))
             if writes:
                 weights = tl.exp2(scores - total)
                 tl.store(out + k * heads * height, weights, (k < run) & (places < height))
