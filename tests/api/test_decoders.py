@@ -1,5 +1,7 @@
 """Every decoder family on every host, against the naive equations and the model's own logits."""
 
+import functools
+
 import naive
 import pytest
 import tiny
@@ -11,11 +13,18 @@ from tiny import close, same_numbers, total
 import alti_lens as al
 
 TOKENS = tiny.ids(9)
+WITH_CACHE = [case for case in tiny.cases(tiny.DECODERS) if case[0] is not tiny.hugging_face]
+
+
+@functools.cache
+def shared_model(make, family):
+    """Build a model once, for the tests that do not change it."""
+    return make(family)
 
 
 @tiny.every(tiny.DECODERS)
 def test_matrices_agree_with_the_naive_equations(make, family):
-    model = make(family)
+    model = shared_model(make, family)
     steps, _ = naive.decoder_steps(tiny.with_hook_points(model, family), family, TOKENS)
     for measure in ("l1", "l2_norm"):
         expected = [naive.matrix(step, measure) for step in steps]
@@ -27,12 +36,23 @@ def test_matrices_agree_with_the_naive_equations(make, family):
 
 
 @tiny.every(tiny.DECODERS)
-def test_logit_parts_agree_with_the_naive_equations_and_sum_to_the_logit(make, family):
-    model, pos = make(family), 6
-    logits = tiny.logits(model, TOKENS)[pos]
-    close(total(al.alti_logit(model, TOKENS, 5, pos=pos, paper=True)), logits[5], 1e-4)
-    assert al.alti_logit(model, TOKENS, pos=pos, paper=True).answer_id == logits.argmax()
+def test_the_parts_sum_to_the_logit(make, family):
+    model = shared_model(make, family)
+    why = al.alti_logit(model, TOKENS, 5, pos=6, paper=True)
+    close(total(why), tiny.logits(model, TOKENS)[6, 5], 1e-4)
 
+
+@tiny.every(tiny.DECODERS)
+def test_the_default_answer_is_the_likeliest_token(make, family):
+    model = shared_model(make, family)
+    why = al.alti_logit(model, TOKENS, pos=6, paper=True)
+    assert why.answer_id == tiny.logits(model, TOKENS)[6].argmax()
+
+
+@tiny.every(tiny.DECODERS)
+def test_logit_parts_agree_with_the_naive_equations(make, family):
+    model, pos = shared_model(make, family), 6
+    logits = tiny.logits(model, TOKENS)[pos]
     why = al.alti_logit(model, TOKENS, 5, 7, pos=pos, paper=True)
     before_cap = logits if why.soft_cap is None else why.soft_cap * (logits / why.soft_cap).atanh()
     close(why.logit, before_cap[5] - before_cap[7], 1e-3 if why.soft_cap else 1e-4)
@@ -57,15 +77,20 @@ def test_logit_parts_agree_with_the_naive_equations_and_sum_to_the_logit(make, f
 
 
 @tiny.every(tiny.DECODERS)
-def test_a_padded_batch_and_a_cache_equal_single_runs(make, family):
-    model = make(family)
+def test_a_padded_batch_equals_single_runs(make, family):
+    model = shared_model(make, family)
     rows = [TOKENS[:4], TOKENS, TOKENS[8:]]
     for explain in (al.alti, al.alti_logit):
         for row, result in zip(rows, explain(model, rows), strict=True):
             same_numbers(result, explain(model, row), 5e-5)
-        if make is not tiny.hugging_face:
-            cache = model.run_with_cache(TOKENS[None])[1]
-            same_numbers(explain(model, TOKENS, cache=cache), explain(model, TOKENS))
+
+
+@pytest.mark.parametrize(("make", "family"), WITH_CACHE)
+def test_a_cache_gives_the_numbers_of_a_fresh_run(make, family):
+    model = shared_model(make, family)
+    _, cache = model.run_with_cache(TOKENS[None])
+    for explain in (al.alti, al.alti_logit):
+        same_numbers(explain(model, TOKENS, cache=cache), explain(model, TOKENS))
 
 
 @tiny.on_each_host
@@ -139,10 +164,17 @@ def test_other_precisions_give_float32_near_the_float32_result(make, dtype, atol
 
 
 @tiny.on_each_host
-def test_autocast_and_inference_mode_are_harmless(make):
+def test_inference_mode_changes_no_number(make):
     model = make("gpt2")
     with torch.inference_mode():
-        expected = al.alti_logit(model, TOKENS, 5)
+        why = al.alti_logit(model, TOKENS, 5)
+    same_numbers(why, al.alti_logit(model, TOKENS, 5))
+
+
+@tiny.on_each_host
+def test_autocast_gives_float32_near_the_plain_result(make):
+    model = shared_model(make, "gpt2")
+    expected = al.alti_logit(model, TOKENS, 5)
     with torch.autocast("cpu", torch.bfloat16):
         why = al.alti_logit(model, TOKENS, 5)
         assert al.alti(model, TOKENS).scores.dtype == torch.float32
@@ -150,12 +182,21 @@ def test_autocast_and_inference_mode_are_harmless(make):
     assert not why.scores.requires_grad
 
 
-@tiny.needs_bridge
-def test_an_untested_family_is_checked_to_its_logits(monkeypatch):
+@pytest.fixture
+def untested_model(monkeypatch):
     monkeypatch.setitem(tiny.FAMILIES, "stablelm", ("StableLmForCausalLM", tiny._GQA))
-    model = tiny.bridge("stablelm")
-    close(total(al.alti_logit(model, TOKENS, 5)), tiny.logits(model, TOKENS)[-1, 5], 1e-4)
+    return tiny.bridge("stablelm")
 
+
+@tiny.needs_bridge
+def test_an_untested_family_sums_to_its_logits(untested_model):
+    why = al.alti_logit(untested_model, TOKENS, 5)
+    close(total(why), tiny.logits(untested_model, TOKENS)[-1, 5], 1e-4)
+
+
+@tiny.needs_bridge
+def test_an_untested_family_with_other_logits_is_refused(untested_model):
+    model = untested_model
     forward = model.original_model.forward
     model.original_model.forward = lambda *args, **options: 0.9 * forward(*args, **options).logits
     with pytest.raises(al.AltiError, match="logits are not the unembedding's output"):

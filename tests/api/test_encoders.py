@@ -27,13 +27,18 @@ def test_matrices_agree_with_the_naive_equations(make, family):
 
 
 @tiny.every(tiny.ENCODERS | tiny.CLASSIFIERS)
-def test_parts_sum_to_the_logit_and_batches_equal_single_runs(make, family):
+def test_the_parts_sum_to_the_logit(make, family):
     model = make(family)
     logits = tiny.logits(reference(make, family), TOKENS)
     pos, logits = (0, logits) if family in tiny.CLASSIFIERS else (3, logits[3])
     close(total(al.alti_logit(model, TOKENS, 2, 1, pos=pos)), logits[2] - logits[1], 1e-4)
     assert al.alti_logit(model, TOKENS, pos=pos).answer_id == logits.argmax()
 
+
+@tiny.every(tiny.ENCODERS | tiny.CLASSIFIERS)
+def test_a_padded_batch_equals_single_runs(make, family):
+    model = make(family)
+    pos = 0 if family in tiny.CLASSIFIERS else 3
     rows = [TOKENS[:5], TOKENS]
     for row, mix, why in zip(
         rows, al.alti(model, rows), al.alti_logit(model, rows, pos=pos), strict=True
@@ -74,8 +79,12 @@ def test_a_token_masked_inside_a_row_keeps_the_others_in_place():
     close(al.alti(model, TOKENS, attention_mask=mask).layers, expected)
 
 
-def test_a_model_without_a_head_has_matrices_and_no_logit():
+def test_a_model_without_a_head_has_the_same_matrices():
     model = tiny.hugging_face("bert")
     same_numbers(al.alti(model.bert, TOKENS), al.alti(model, TOKENS))
+
+
+def test_a_model_without_a_head_has_no_logit_to_explain():
+    model = tiny.hugging_face("bert")
     with pytest.raises(al.AltiError, match=r"no logit.*al\.alti"):
         al.alti_logit(model.bert, TOKENS)

@@ -1,5 +1,7 @@
 """ALTI+ and ALTI-Logit for translation and generation, on tiny models."""
 
+import functools
+
 import naive
 import pytest
 import tiny
@@ -9,6 +11,12 @@ from tiny import close, same_numbers, total
 import alti_lens as al
 
 SOURCE, TARGET = tiny.ids(7), torch.cat([tiny.ids(4, seed=1), torch.tensor([2])])
+
+
+@functools.cache
+def shared_model(make, family):
+    """Build a model once, for the tests that do not change it."""
+    return make(family)
 
 
 def decoder_input(family):
@@ -32,11 +40,16 @@ def test_shares_agree_with_the_naive_equations(make, family):
 
 
 @tiny.every(tiny.TRANSLATORS)
-def test_batches_equal_single_runs_and_the_own_output_is_greedy(make, family):
-    model = make(family)
+def test_a_padded_batch_equals_single_runs(make, family):
+    model = shared_model(make, family)
     sources, targets = [SOURCE[:3], SOURCE], [TARGET, TARGET[3:]]
     for out, *pair in zip(al.alti_plus(model, sources, targets), sources, targets, strict=True):
         same_numbers(out, al.alti_plus(model, *pair))
+
+
+@tiny.every(tiny.TRANSLATORS)
+def test_a_translator_generates_greedily(make, family):
+    model, sources = shared_model(make, family), [SOURCE[:3], SOURCE]
     for out, source in zip(al.alti_plus(model, sources, max_new_tokens=4), sources, strict=True):
         fed = [int(decoder_input(family)[0]), *out.target_ids[:-1]]
         assert tiny.logits(model, source, fed).argmax(-1).tolist() == out.target_ids
@@ -44,7 +57,7 @@ def test_batches_equal_single_runs_and_the_own_output_is_greedy(make, family):
 
 @tiny.every(tiny.TRANSLATORS)
 def test_each_target_logit_is_the_sum_of_its_parts(make, family):
-    model = make(family)
+    model = shared_model(make, family)
     logits = tiny.logits(model, SOURCE, decoder_input(family))
     each = al.alti_logit(model, SOURCE, target=TARGET)
     close(torch.stack([total(why) for why in each]), logits[range(5), TARGET], 1e-4)
@@ -76,24 +89,36 @@ def test_a_logit_is_routed_onto_source_and_prefix():
 
 @tiny.on_each_host
 def test_a_decoder_gives_the_rollout_rows_that_predict_the_target(make):
-    model, whole = make("llama"), torch.cat([SOURCE, TARGET])
+    model, whole = shared_model(make, "llama"), torch.cat([SOURCE, TARGET])
     rows = al.alti(model, whole).rollout()[6:-1]
     out = al.alti_plus(model, SOURCE, TARGET)
     close(out.source, rows[:, :7])
     close(out.prefix, rows[:, 7:])
     close(out.share(slice(2, 4)), rows[:, 2:4].sum(1))
     close(out.logprob, tiny.logits(model, whole).log_softmax(-1)[range(6, 11), TARGET], 1e-4)
-    same_numbers(al.alti_plus(model, [SOURCE[:2], SOURCE], [TARGET[:3], TARGET])[1], out)
-    cache = model.run_with_cache(whole[None])[1]
-    same_numbers(al.alti_plus(model, SOURCE, TARGET, cache=cache), out)
+
+
+@tiny.on_each_host
+def test_a_decoders_padded_batch_equals_a_single_run(make):
+    model = shared_model(make, "llama")
+    batch = al.alti_plus(model, [SOURCE[:2], SOURCE], [TARGET[:3], TARGET])
+    same_numbers(batch[1], al.alti_plus(model, SOURCE, TARGET))
+
+
+@tiny.on_each_host
+def test_a_decoders_cache_gives_the_numbers_of_a_fresh_run(make):
+    model = shared_model(make, "llama")
+    _, cache = model.run_with_cache(torch.cat([SOURCE, TARGET])[None])
+    expected = al.alti_plus(model, SOURCE, TARGET)
+    same_numbers(al.alti_plus(model, SOURCE, TARGET, cache=cache), expected)
 
 
 @tiny.every(tiny.DECODERS)
 def test_a_decoder_generates_greedily(make, family):
     model, prompt = make(family), tiny.ids(9)
-    said = al.alti_plus(model, prompt, max_new_tokens=6).target_ids
-    predicted = tiny.logits(model, prompt.tolist() + said).argmax(-1)
-    assert predicted[len(prompt) - 1 : -1].tolist() == said
+    generated = al.alti_plus(model, prompt, max_new_tokens=6).target_ids
+    predicted = tiny.logits(model, prompt.tolist() + generated).argmax(-1)
+    assert predicted[len(prompt) - 1 : -1].tolist() == generated
 
 
 @tiny.on_each_host
@@ -169,5 +194,8 @@ def test_a_threshold_is_calibrated_on_labels():
     assert (best.threshold, best.recall, best.precision) == (0.6, 0.75, 1.0)
     every = al.calibrate(scores, labels, recall=1)
     assert (every.threshold, every.false_alarm_rate) == (0.2, pytest.approx(2 / 3))
+
+
+def test_calibration_needs_labels_of_both_kinds():
     with pytest.raises(al.AltiError, match="some of each"):
-        al.calibrate(scores, [0] * 7)
+        al.calibrate([0.1, 0.2, 0.3], [0, 0, 0])

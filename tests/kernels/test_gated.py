@@ -30,7 +30,7 @@ def test_it_gives_the_score_of_every_part(seed, length, taps, decay, measure):
     parts, y = torch.einsum("bhitj,tbjhe,bihe,hed->bijd", *terms), whole[:, :, None].double()
     expected = (y.abs() - (y - parts).abs()).sum(-1) if measure == "l1" else parts.norm(dim=-1)
 
-    given = StoredPattern(pattern), list(values), gate, W_O, whole, scale
-    raw, own = gated.proximity(*given, measure, want_own=True)
+    arguments = StoredPattern(pattern), list(values), gate, W_O, whole, scale
+    raw, own = gated.proximity(*arguments, measure, want_own=True)
     torch.testing.assert_close(raw.double(), expected, atol=2e-4, rtol=1e-4)
     torch.testing.assert_close(own.double(), parts.diagonal(0, 1, 2).mT, atol=2e-4, rtol=1e-4)

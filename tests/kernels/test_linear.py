@@ -18,7 +18,8 @@ from alti_lens.kernels.matmul import times
     mode=st.sampled_from([torch.no_grad, torch.inference_mode, torch.enable_grad]),
 )
 def test_any_layout_and_mode(rows, sizes, layout, dtype, mode):
-    (d_in, d_out), _ = sizes, torch.manual_seed(sum(sizes))
+    d_in, d_out = sizes
+    torch.manual_seed(sum(sizes))
     wide = torch.randn(d_in + 3, d_out + 2, dtype=dtype)
     matrix = {
         "rows": wide[3:, 2:].contiguous(),
@@ -27,11 +28,11 @@ def test_any_layout_and_mode(rows, sizes, layout, dtype, mode):
         "some rows": wide[:, 2:].contiguous()[3:],
         "one row": wide[:1, 2:].expand(d_in, -1),
     }[layout].requires_grad_()
-    given = torch.randn(2 * d_in, *rows).movedim(0, -1)[..., ::2]
+    inputs = torch.randn(2 * d_in, *rows).movedim(0, -1)[..., ::2]
     with mode():
-        made = times(given, matrix)
-    assert (made.dtype, made.requires_grad) == (dtype, mode is torch.enable_grad)
-    close(made.detach().float(), (given[..., None].double() * matrix.detach()).sum(-2), 1e-4)
+        product = times(inputs, matrix)
+    assert (product.dtype, product.requires_grad) == (dtype, mode is torch.enable_grad)
+    close(product.detach().float(), (inputs[..., None].double() * matrix.detach()).sum(-2), 1e-4)
 
 
 @pytest.mark.skipif(not matmul._ONEDNN, reason="needs oneDNN on x86")
