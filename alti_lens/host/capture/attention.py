@@ -1,7 +1,7 @@
-"""Watch an attention module for the pattern and the values that it really mixes.
+"""Capture the pattern and the values that an attention module really multiplies.
 
-Under sdpa, those are the arguments of that function. Eager attention is made lazy, so that it too
-never holds a whole pattern, and gives the same numbers.
+Under sdpa, both follow from the arguments of that function. Eager attention gets lazy scores, so
+that it never holds a whole pattern either, and gives the same numbers as sdpa.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TypedDict
 
 import torch
 from jaxtyping import Float
@@ -24,21 +24,30 @@ from ...trace import Pattern, StoredPattern
 from ..adapters import Host
 from ..intercept import operators
 from ..intercept.hooks import intercept
-from ..intercept.lazy import Lazy, State, by_head, computed, stage
+from ..intercept.lazy import Lazy, State, as_4d, by_head, computed, stage
+from ..intercept.operators import Args, Kwargs, TorchFunction
 
 # A pattern of fewer elements is quicker to make once and keep.
 SMALL = 2**20
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
 _BIASED = {torch.baddbmm, Tensor.baddbmm}
 SOFTMAX = {torch.softmax, Tensor.softmax, nn.functional.softmax}
-_CPU_GROUPS = torch.__version__ >= "2.9"  # whether its fused attention lets heads share keys
+_CPU_GROUPS = torch.__version__ >= "2.9"  # Whether fused CPU attention lets heads share keys.
 
 
 @dataclass(frozen=True)
 class Mixed:
+    """The pattern and the values of one attention call."""
+
     pattern: Pattern
     value: Float[Tensor, "batch src group d_head"]
-    output: Tensor  # their product, as the model goes on with it
+    output: Tensor  # Their product, which the model continues with.
+
+
+class _SdpaOptions(TypedDict):
+    is_causal: bool
+    attn_mask: Tensor | None
+    scale: float
 
 
 def needs_pattern(host: Host) -> bool:
@@ -47,19 +56,25 @@ def needs_pattern(host: Host) -> bool:
 
 
 def stays_eager(elements: int, like: Tensor) -> bool:
-    """Tell whether eager attention stays as it is. In float32 it never does: ours rounds less."""
+    """Tell whether eager attention with a pattern of this many elements is left as it is.
+
+    In float32 it never is, because our computation rounds less.
+    """
     return elements < SMALL and like.dtype != torch.float32
 
 
 class Watch(TorchFunctionMode):
-    """One for a whole run. `shape` is `[batch, dest, src]` of the attention that is running."""
+    """A function mode that captures attention. One instance serves a whole run."""
 
     def __init__(self, host: Host) -> None:
         super().__init__()
-        self.may_defer, self.paused = not needs_pattern(host), False
-        self.shape, self.has_softmax, self.is_hooked = (0, 0, 0), False, bool(host.hooks)
+        self.may_defer = not needs_pattern(host)  # Whether scores may be lazy.
+        self.is_hooked = bool(host.hooks)
+        self.paused = False
+        self.shape = (0, 0, 0)  # The `[batch, dest, src]` of the attention that is running.
+        self.has_softmax = False  # Whether that attention has reached its softmax.
         self.report: Callable[[Mixed], None] | None = None
-        self._mask: tuple[Tensor, bool] | None = None  # the last one, and whether it is causal
+        self._mask: tuple[Tensor, bool] | None = None  # The last mask, and whether it is causal.
 
     @contextmanager
     def on(
@@ -69,8 +84,10 @@ class Watch(TorchFunctionMode):
         shape: tuple[int, int, int],
         report: Callable[[Mixed], None],
     ) -> Iterator[None]:
-        """Watch attention from the module's input to that of `end`, which takes the
-        heads' outputs.
+        """Call `report` with each attention of this `[batch, dest, src]` shape in `module`.
+
+        The mode is active from the input of `module` to the input of `end`, which takes the heads'
+        outputs.
         """
 
         def start(_: Tensor) -> None:
@@ -89,48 +106,60 @@ class Watch(TorchFunctionMode):
             finally:
                 stop()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, result = kwargs or {}, None
+    def __torch_function__(
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = kwargs or {}
         if self.paused:
-            pass
-        elif func is scaled_dot_product_attention:
-            given: Any = operators.sdpa_arguments(args, kwargs)
-            result = self._sdpa(lambda key: func(**given | {"key": key}), **given)
+            return func(*args, **kwargs)
+        result = None
+        if func is scaled_dot_product_attention:
+            arguments = operators.sdpa_arguments(args, kwargs)
+            result = self._sdpa(lambda key: func(**arguments | {"key": key}), **arguments)
         elif func in SOFTMAX:
             self.has_softmax = True
         elif func in _PRODUCTS and len(args) == 2 and self.has_softmax:
-            result = self._mix(*args)
+            result = self._times_values(*args)
         elif func in _PRODUCTS or func in _BIASED:
-            result = self._score(func, args, kwargs)
-        return func(*args, **kwargs) if result is None else result
+            result = self._lazy_scores(func, args, kwargs)
+        if result is None:
+            return func(*args, **kwargs)
+        return result
 
-    def _fits(self, u: Tensor, *last: int) -> bool:
-        rows = len(u) % self.shape[0] == 0 if u.ndim == 3 else u.shape[:-3] == self.shape[:1]
-        return (
-            u.ndim > 2
-            and rows
-            and all(n in (-1, m) for n, m in zip(last, u.shape[-2:], strict=True))
-        )
+    def _fits(self, tensor: Tensor, rows: int, columns: int) -> bool:
+        """Tell whether a tensor has this batch and these last two sizes, where -1 is any size."""
+        if tensor.ndim < 3:
+            return False
+        if tensor.ndim == 3:  # The heads are folded into the batch.
+            has_batch = len(tensor) % self.shape[0] == 0
+        else:
+            has_batch = tensor.shape[:-3] == self.shape[:1]
+        return has_batch and rows in (-1, tensor.shape[-2]) and columns in (-1, tensor.shape[-1])
 
-    def _score(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def _lazy_scores(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor | None:
+        """Return lazy scores if this is the product of queries and keys, and else None."""
         batch, dests, sources = self.shape
-        *bias, query, key = (u for u in (*args, *kwargs.values()) if isinstance(u, Tensor))
+        *bias, query, key = (
+            operand for operand in (*args, *kwargs.values()) if isinstance(operand, Tensor)
+        )
         if not (self.may_defer and self._fits(query, dests, -1) and self._fits(key, -1, sources)):
             return None
         shape = (*query.shape[:-1], sources)
         if key.ndim != query.ndim or stays_eager(math.prod(shape), query) or stage(query):
             return None
         query, key = map(_as_autocast_would, (query, key))
-        biases = [(by_head(u, batch), kwargs.get("beta", 1)) for u in bias]
+        beta = kwargs.get("beta", 1)
+        biases = tuple((by_head(operand, batch), beta) for operand in bias if beta)
         form = ComputedPattern(
             by_head(query, batch),
             by_head(key, batch).mT,
             kwargs.get("alpha", 1),
-            biases=tuple(both for both in biases if both[1]),
+            biases=biases,
         )
         return Lazy.of(State(form, "scores", partial(func, *args, **kwargs)), shape, query)
 
-    def _mix(self, weights: Tensor, value: Tensor) -> Tensor | None:
+    def _times_values(self, weights: Tensor, value: Tensor) -> Tensor | None:
+        """Return and report `weights @ value`, or return None if the shapes are not attention's."""
         batch, dests, sources = self.shape
         if not (self._fits(weights, dests, sources) and self._fits(value, sources, -1)):
             return None
@@ -142,9 +171,12 @@ class Watch(TorchFunctionMode):
         return self._reported(StoredPattern(by_head(weights, batch)), values, weights @ value)
 
     def _reported(self, pattern: Pattern, value: Tensor, z: Tensor) -> Tensor:
+        """Report an attention, and return the heads' outputs for the model to continue with."""
         assert self.report is not None
         self.report(Mixed(pattern, value.transpose(1, 2), z))
-        return z.clone() if self.is_hooked else z  # A hook may edit it in place.
+        if self.is_hooked:  # A hook may edit the output in place.
+            return z.clone()
+        return z
 
     def _sdpa(
         self,
@@ -155,58 +187,46 @@ class Watch(TorchFunctionMode):
         attn_mask: Tensor | None = None,
         is_causal: bool = False,
         scale: float | None = None,
-        **_: Any,
+        **_: object,
     ) -> Tensor | None:
+        """Return and report an sdpa call's output, or return None if its shapes do not fit.
+
+        `with_key` makes the original call with other keys.
+        """
         _batch, dests, sources = self.shape
         if query.ndim != 4 or not (self._fits(query, dests, -1) and self._fits(key, sources, -1)):
             return None
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        if scale is None:
+            scale = query.shape[-1] ** -0.5
         query, key, value = map(_as_autocast_would, (query, key, value))
         form = ComputedPattern(query, key, scale, causal=bool(is_causal))
         if attn_mask is not None:
-            mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
-            is_bias = mask.is_floating_point()
-            form = replace(form, biases=((mask, 1),)) if is_bias else replace(form, allowed=(mask,))
+            mask = as_4d(attn_mask)
+            if mask.is_floating_point():
+                form = replace(form, biases=((mask, 1),))
+            else:
+                form = replace(form, allowed=(mask,))
         if query.is_cpu:
             return self._attend(self._simplified(form), value)
         form = form.centred()
         return self._reported(form, value, with_key(form.key))
 
     def _attend(self, form: ComputedPattern, value: Tensor) -> Tensor:
-        """Compute attention, fused where torch can, which on a CPU also gives the rows' totals."""
-        z, form = None, form.centred()
-        masks = [*(u if factor == 1 else factor * u for u, factor in form.biases), *form.allowed]
+        """Compute attention, fused where torch can, report it, and return the heads' outputs."""
+        form = form.centred()
+        z = None
         if _is_fusable(form):
-            query, mask = form.query.to(value), next(iter(masks), None)
-            key, shared = form.key.to(value), value
-            if not (_CPU_GROUPS and query.is_cpu and key.shape[1::2] == value.shape[1::2]):
-                key, shared = (_per_head(u, form.shape[1]) for u in (key, value))
-            if mask is not None and (mask.is_floating_point() or query.is_cpu):
-                mask = _unbroken(
-                    (mask if mask.is_floating_point() else mask.float().log()).to(value)
-                )
-            options: Any = {"is_causal": form.causal, "attn_mask": mask, "scale": form.scale}
-            with_totals = compat.cpu_attention_with_totals()
-            if with_totals and query.is_cpu and key.shape[-1] == value.shape[-1]:
-                terms: Any = map(_unbroken, (query, key, shared))
-                z, totals = with_totals(*terms, **options)
-                if form.sinks is not None:
-                    with_sinks = torch.logaddexp(totals, form.sinks[..., 0].to(totals))
-                    z, totals = z * (totals - with_sinks).exp()[..., None].to(z), with_sinks
-                form = replace(form, known_totals=totals)
-            elif form.sinks is None:
-                key, shared = (_per_head(u, form.shape[1]) for u in (key, shared))
-                z = scaled_dot_product_attention(query, key, shared, **options)
-        return self._reported(form, value, form.times(value) if z is None else z)
+            form, z = _fused_attention(form, value)
+        if z is None:
+            z = form.times(value)
+        return self._reported(form, value, z)
 
     def _simplified(self, form: ComputedPattern) -> ComputedPattern:
-        """Drop masks that are merely causal. Only on a CPU are their values looked at."""
-        if (
-            not (form.query.is_cpu and (form.biases or form.allowed))
-            or form.shape[2] != form.shape[3]
-        ):
+        """Replace masks that are merely causal by a flag. Their values are read only on a CPU."""
+        is_square = form.shape[2] == form.shape[3]
+        if not (form.query.is_cpu and is_square and (form.biases or form.allowed)):
             return form
-        biases = tuple(both for both in form.biases if not self._is_causal(both[0]))
+        biases = tuple((bias, factor) for bias, factor in form.biases if not self._is_causal(bias))
         allowed = tuple(mask for mask in form.allowed if not self._is_causal(mask))
         causal = form.causal or len(biases + allowed) < len(form.biases + form.allowed)
         return replace(form, biases=biases, allowed=allowed, causal=causal)
@@ -216,30 +236,77 @@ class Watch(TorchFunctionMode):
             return False
         if self._mask is None or not self._mask[0].is_set_to(mask):
             past = torch.ones(mask.shape[2:], dtype=torch.bool, device="cpu").tril_()
-            fits = (
-                torch.where(past, mask == 0, mask < -1e9)
-                if mask.is_floating_point()
-                else mask == past
-            )
+            if mask.is_floating_point():
+                fits = torch.where(past, mask == 0, mask < -1e9)
+            else:
+                fits = mask == past
             self._mask = mask, bool(fits.all())
         return self._mask[1]
 
 
-def _as_autocast_would(u: Tensor) -> Tensor:
+def _fused_attention(form: ComputedPattern, value: Tensor) -> tuple[ComputedPattern, Tensor | None]:
+    """Return the pattern and the heads' outputs, which are None if no fused kernel fits.
+
+    The CPU kernel also computes each row's logsumexp, which the returned pattern then holds.
+    """
+    heads = form.shape[1]
+    query, key = form.query.to(value), form.key.to(value)
+    if not (_CPU_GROUPS and query.is_cpu and key.shape[1::2] == value.shape[1::2]):
+        key, value = _per_head(key, heads), _per_head(value, heads)
+    options = _SdpaOptions(
+        is_causal=form.causal, attn_mask=_fused_mask(form, query), scale=form.scale
+    )
+    with_totals = compat.cpu_attention_with_totals()
+    if with_totals and query.is_cpu and key.shape[-1] == value.shape[-1]:
+        z, totals = with_totals(*map(_contiguous_rows, (query, key, value)), **options)
+        if form.sinks is not None:
+            with_sinks = torch.logaddexp(totals, form.sinks[..., 0].to(totals))
+            z = z * (totals - with_sinks).exp()[..., None].to(z)
+            totals = with_sinks
+        return replace(form, known_totals=totals), z
+    if form.sinks is not None:
+        return form, None
+    key, value = _per_head(key, heads), _per_head(value, heads)
+    return form, scaled_dot_product_attention(query, key, value, **options)
+
+
+def _fused_mask(form: ComputedPattern, like: Tensor) -> Tensor | None:
+    """Return the pattern's only bias or mask, as a fused kernel on the device of `like` needs."""
+    if form.biases:
+        mask, factor = form.biases[0]
+        if factor != 1:
+            mask = factor * mask
+    elif form.allowed:
+        mask = form.allowed[0]
+    else:
+        return None
+    if not mask.is_floating_point():
+        if not like.is_cpu:
+            return mask
+        mask = mask.float().log()
+    return _contiguous_rows(mask.to(like))
+
+
+def _as_autocast_would(tensor: Tensor) -> Tensor:
     """Round a factor as autocast does inside the product, so that we see the real pattern."""
-    kind = u.device.type
-    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return u.to(torch.get_autocast_dtype(kind)) if is_cast else u
+    device_type = tensor.device.type
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return tensor.to(torch.get_autocast_dtype(device_type))
+    return tensor
 
 
-def _unbroken(u: Tensor) -> Tensor:
-    """Make the last axis contiguous, as fused attention assumes, in torch 2.6 also of a mask."""
-    return u if u.stride(-1) == 1 else u.contiguous()
+def _contiguous_rows(tensor: Tensor) -> Tensor:
+    """Make the last axis contiguous. Fused attention assumes that, in torch 2.6 also of a mask."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _per_head(u: Tensor, heads: int) -> Tensor:
-    return u if u.shape[1] == heads else u.repeat_interleave(heads // u.shape[1], 1)
+def _per_head(tensor: Tensor, heads: int) -> Tensor:
+    """Repeat grouped keys or values, so that each head has its own."""
+    if tensor.shape[1] == heads:
+        return tensor
+    return tensor.repeat_interleave(heads // tensor.shape[1], 1)
 
 
 def _is_fusable(form: ComputedPattern) -> bool:
+    """Tell whether a fused kernel can apply: it takes no cap, and at most one bias or mask."""
     return form.cap is None and len(form.biases + form.allowed) + form.causal < 2

@@ -7,14 +7,18 @@ from ...errors import AltiError
 
 @dataclass(frozen=True)
 class Blame:
-    """It holds no tensor, so it can wait for the end of the pass."""
+    """Builds the errors for one block. It holds no tensor, so it can outlive the activations."""
 
-    block: str
-    where: str
-    live: bool
-    hooks: tuple[str, ...]
+    block: str  # The block's path.
+    where: str  # The block in words, such as "layer 3".
+    live: bool  # Whether the model is running, rather than read from a cache.
+    hooks: tuple[str, ...]  # The names of the user's hooks.
 
     def mismatch(self, finding: str, architecture: str) -> AltiError:
+        """Return the error for a failed check, with its likeliest cause.
+
+        `architecture` is the cause to name if neither a cache nor a hook can explain the `finding`.
+        """
         prefix = self.block.removeprefix("^")
         hooks = [name for name in self.hooks if f"{prefix}." in f".{name}."]
         if not self.live:
@@ -32,6 +36,7 @@ class Blame:
         return AltiError(f"In {self.where}, {finding}, so any attribution would be wrong. {cause}.")
 
     def missing(self, name: str) -> AltiError:
+        """Return the error for an activation that was not captured."""
         if self.live:
             return AltiError(
                 f"In {self.where}, {self.block}.{name} never ran, so the block cannot be split. "
@@ -49,22 +54,23 @@ class Blame:
         )
 
     def shape(self, name: str | None, shape: tuple[int, ...], tokens: tuple[int, ...]) -> AltiError:
-        remedy = (
-            "This architecture is not wired: see docs/models.md."
-            if self.live
-            else "Give the very tokens that the cache was made from, and mind prepend_bos."
-        )
+        """Return the error for an activation whose shape does not fit the input."""
+        if self.live:
+            remedy = "This architecture is not wired: see docs/models.md."
+        else:
+            remedy = "Give the very tokens that the cache was made from, and mind prepend_bos."
         return AltiError(
             f"{self.block}.{name} has shape {tuple(shape)}, which does not fit an input of "
             f"{tokens[0]} x {tokens[1]} tokens. {remedy}"
         )
 
     def padding(self) -> AltiError:
-        remedy = (
-            "The model, or a hook on its pattern, ignores the mask: explain one row at a time"
-            if self.live
-            else "Give run_with_cache the same attention_mask, or leave cache= out"
-        )
+        if self.live:
+            remedy = (
+                "The model, or a hook on its pattern, ignores the mask: explain one row at a time"
+            )
+        else:
+            remedy = "Give run_with_cache the same attention_mask, or leave cache= out"
         return AltiError(f"In {self.where}, real tokens attend to the padding. {remedy}.")
 
     def looks_ahead(self) -> AltiError:
@@ -80,12 +86,14 @@ class Blame:
         )
 
     def broken(self, name: str) -> AltiError:
-        remedy = (
-            "This architecture does something there that is not wired: see docs/models.md"
-            if self.live
-            else "A cache does not show what an edit did. Leave cache= out, and call inside "
-            "`with model.hooks(...)`"
-        )
+        """Return the error for a block whose input is not the previous block's output."""
+        if self.live:
+            remedy = "This architecture does something there that is not wired: see docs/models.md"
+        else:
+            remedy = (
+                "A cache does not show what an edit did. Leave cache= out, and call inside "
+                "`with model.hooks(...)`"
+            )
         return AltiError(
             f"The residual stream changes between two blocks, at {self.block}.{name}. {remedy}."
         )

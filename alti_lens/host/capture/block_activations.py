@@ -1,10 +1,9 @@
-"""What a block did in one run, before it is read as steps."""
+"""Look up one block's modules and activations, with a clear error for any that is missing."""
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...errors import AltiError
 from ...text.positions import ModelInputs
@@ -21,30 +20,39 @@ class BlockActivations:
     """One block of one run: its modules, its activations, and the ledger for its checks."""
 
     host: Host
-    seen: Activations
+    activations: Activations
     model_inputs: ModelInputs
     stack: StackWiring
     layer: int
-    invariant: bool
+    invariant: bool  # Whether the steps must not depend on TransformerLens's weight processing.
     ledger: checks.Ledger
-    # The last stream that was read, and its float32 copy. A block's output is the next one's input.
+    # The last activation that `stream` read, and its float32 copy. The next block reuses the copy.
     last: tuple[Tensor, Stream] | None = None
 
     def __post_init__(self) -> None:
-        host, model_inputs, stack, layer = self.host, self.model_inputs, self.stack, self.layer
-        self.block = stack.block
-        self.where = f"{stack.name + ' ' if len(model_inputs) > 1 else ''}layer {layer}"
-        self.blame = Blame(self.block, self.where, self.seen.live, host.hooks)
-        padded = model_inputs[stack.name]
-        self.shape, self.mask = padded.mask.shape, None if padded.is_full else padded.mask
-        self.device, self.tolerance = host.device, 0.0
+        self.block = self.stack.block
+        self.where = f"layer {self.layer}"
+        if len(self.model_inputs) > 1:
+            self.where = f"{self.stack.name} {self.where}"
+        self.blame = Blame(self.block, self.where, self.activations.live, self.host.hooks)
+        padded = self.model_inputs[self.stack.name]
+        self.shape = padded.mask.shape
+        self.mask = None if padded.is_full else padded.mask
+        self.device = self.host.device
+        self.tolerance = 0.0
 
     def is_taken_as_causal(self, wiring: AttentionWiring) -> bool:
         """Tell whether the later sources of this attention may be left out of every sum."""
-        is_own = self.stack.name == "decoder" and not wiring.cross
-        return is_own and self.host.causal and self.seen.live and not self.host.hooks
+        is_decoder_self_attention = self.stack.name == "decoder" and not wiring.cross
+        return (
+            is_decoder_self_attention
+            and self.host.causal
+            and self.activations.live
+            and not self.host.hooks
+        )
 
     def stream(self, name: str, *, edited: bool = False) -> Stream:
+        """Return an activation of this block as a float32 `[batch, dest, width]` tensor."""
         activation = self.need(name, edited)
         if activation.numel() != self.shape.numel() * activation.shape[-1]:
             raise self.blame.shape(name, activation.shape, self.shape)
@@ -52,8 +60,9 @@ class BlockActivations:
             self.last = activation, activation.float().reshape(*self.shape, -1)
         return self.last[1].to(self.device)
 
-    def module(self, name: str) -> Any:
-        if (module := self.host.find(f"{self.block}.{name}")) is None:
+    def module(self, name: str) -> nn.Module:
+        module = self.host.find(f"{self.block}.{name}")
+        if module is None:
             raise AltiError(
                 f"{self.where.capitalize()} has no `{name}`, so it is not an attention block that "
                 "ALTI can split. See docs/models.md."
@@ -61,10 +70,14 @@ class BlockActivations:
         return module
 
     def need(self, name: str, edited: bool = False) -> Tensor:
+        """Return an activation of this block: after the user's hooks if `edited`, else before."""
         site = f"{self.block}.{name}"
-        if (activation := (self.seen.get if edited else self.seen.unedited)(site)) is None:
+        look_up = self.activations.get if edited else self.activations.unedited
+        activation = look_up(site)
+        if activation is None:
             raise self.blame.missing(name)
         return activation
 
     def expect(self, excess: Tensor, finding: str, architecture: str) -> None:
+        """Queue a check that `excess` is at most zero. The texts go to `Blame.mismatch`."""
         self.ledger.expect(excess, self.where, partial(self.blame.mismatch, finding, architecture))

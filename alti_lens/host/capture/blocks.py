@@ -23,224 +23,284 @@ S = TypeVar("S", bound=Step)
 
 
 def sites(host: Host, stack: StackWiring) -> Iterator[str]:
-    """List every site that a BlockReader may ask for, but the block's output."""
-    block, scaled = stack.block, [stack.mlp_norm]
-    names = [stack.input, stack.mlp, stack.has_rest and stack.mlp_norm and f"{stack.mlp_norm}:in"]
+    """Yield every site that a `BlockReader` may ask for, except the block's output."""
+    names = [stack.input, stack.mlp]
+    norm_names = [stack.mlp_norm]
+    if stack.has_rest and stack.mlp_norm:
+        names.append(f"{stack.mlp_norm}:in")
     for wiring in stack.attention:
-        names += [wiring.pattern, wiring.pattern and wiring.value, wiring.z, wiring.out]
+        if wiring.pattern:
+            names += [wiring.pattern, wiring.value]
+        names += [wiring.z, wiring.out]
         names += [site for _, site in wiring.inside]
-        scaled += [wiring.branch_norm, wiring.norm]
-    yield from (f"{block}.{name}" for name in names if name)
-    yield from scale_sites(host, *(f"{block}.{norm}" for norm in scaled if norm))
+        norm_names += [wiring.branch_norm, wiring.norm]
+    yield from (f"{stack.block}.{name}" for name in names if name)
+    yield from scale_sites(host, *(f"{stack.block}.{name}" for name in norm_names if name))
 
 
-def _beside(step: Step, mlp_output: Stream | None) -> Step:
-    """Tell an attention step what the MLP beside it adds."""
-    return replace(step, parallel_mlp=mlp_output) if isinstance(step, AttentionStep) else step
+def _with_parallel_mlp(step: Step, mlp_output: Stream | None) -> Step:
+    """Return an attention step with the output of the MLP beside it. Other steps are unchanged."""
+    if isinstance(step, AttentionStep):
+        return replace(step, parallel_mlp=mlp_output)
+    return step
 
 
 class BlockReader(BlockActivations):
     """Reads one block as checked steps."""
 
-    def steps(self, *, whole: bool = True) -> list[Step]:
-        """Give the block's steps; if it has not run `whole`, those that have."""
-        self.device = self.need(self.stack.input).device if self.seen.live else self.device
-        self.tolerance = tolerance_of(self.need(self.stack.input), self.host.weight)
-        self.start = self.stream(self.stack.input)
-        steps, stream = self.edited(self.start, stream=True)
-        if not self.stack.attention:
+    def steps(self, *, finished: bool = True) -> list[Step]:
+        """Return the block's steps. If it has not `finished` running, return those so far."""
+        stack = self.stack
+        block_input = self.need(stack.input)
+        if self.activations.live:
+            self.device = block_input.device
+        self.tolerance = tolerance_of(block_input, self.host.weight)
+        self.start = self.stream(stack.input)
+        steps, stream = self.edit_steps(self.start, stream=True)
+
+        if not stack.attention:
             steps.append(self.step(AttentionStep, stream, stream, attention=heads.idle(stream)))
-        for wiring in self.stack.attention[: 1 if self.stack.has_parallel_mixers else None]:
-            if not whole and self.seen.get(f"{self.block}.{wiring.out or wiring.z}") is None:
+        # Mixers that run side by side make a single step.
+        wirings = stack.attention[:1] if stack.has_parallel_mixers else stack.attention
+        for wiring in wirings:
+            if not finished and not self.has_run(wiring.out or wiring.z):
                 return steps
-            attention, added = (
-                self.parallel() if self.stack.has_parallel_mixers else self.attention(wiring)
-            )
-            stream = self.scaled(steps, stream.to(self.device), wiring.residual_scale)
-            more, stream = self.summed(
+            if stack.has_parallel_mixers:
+                attention, added = self.parallel_attention()
+            else:
+                attention, added = self.attention(wiring)
+            stream = self.append_scale(steps, stream.to(self.device), wiring.residual_scale)
+            attention_steps, stream = self.sum_steps(
                 AttentionStep, stream, added, wiring.norm, attention=attention
             )
-            steps += more
-        if not whole and not (
-            self.stack.mlp and self.seen.get(f"{self.block}.{self.stack.mlp}") is not None
-        ):
+            steps += attention_steps
+        if not finished and not (stack.mlp and self.has_run(stack.mlp)):
             self.ledger.expect_finite(stream, self.where)
             return steps
 
-        local: Stream | None = None
-        edits: Edits = ()
-        stream = self.scaled(steps, stream, self.stack.residual_scale)
-        if self.stack.has_rest:
-            norm = self.stack.mlp_norm
-            local = self.stream(f"{norm}:in" if norm else self.stack.output) - stream
-        elif self.stack.mlp:
-            factor = self.stack.mlp_scale or self.host.branch_scale
-            scale = FrozenNorm(gain=None if factor == 1 else factor)
-            edits, local = self.follow(scale(self.stream(self.stack.mlp)), norm=scale)
-        if self.stack.has_parallel_mlp:
-            steps = [_beside(step, local) for step in steps]
-        more, end = self.summed(
-            LocalStep, stream, local, self.stack.mlp_norm, local=local, edits=edits
+        stream = self.append_scale(steps, stream, stack.residual_scale)
+        edits, local = self.mlp_output(stream)
+        if stack.has_parallel_mlp:
+            steps = [_with_parallel_mlp(step, local) for step in steps]
+        mlp_steps, rebuilt = self.sum_steps(
+            LocalStep, stream, local, stack.mlp_norm, local=local, edits=edits
         )
-        if not whole:
-            return steps + more
-        real = self.stream(self.stack.output, edited=True)
-        # Terms that cancel leave their rounding errors behind, so they set the scale too.
-        terms = checks.size(real) + (0 if self.stack.mlp_norm else checks.size(stream))
+        if not finished:
+            return steps + mlp_steps
+
+        real = self.stream(stack.output, edited=True)
+        size = checks.size(real)
+        if not stack.mlp_norm:
+            # Terms that cancel leave their rounding errors behind, so they set the scale too.
+            size = size + checks.size(stream)
         self.expect(
-            checks.excess(end, real, self.tolerance, terms, self.mask),
+            checks.excess(rebuilt, real, self.tolerance, size, self.mask),
             "the residual, attention and MLP do not add up to the block's output",
             "The block has a scale, norm, gate or further branch that is not wired",
         )
-        return [*steps, *more[:-1], replace(more[-1], output=real)]
+        return [*steps, *mlp_steps[:-1], replace(mlp_steps[-1], output=real)]
 
-    def follow(self, u: Tensor, **how: Any) -> tuple[Edits, Tensor]:
-        return self.seen.changes.follow(u, self.tolerance, **how)
+    def has_run(self, name: str) -> bool:
+        """Tell whether an activation of this block has been captured."""
+        return self.activations.get(f"{self.block}.{name}") is not None
 
-    def scaled(self, steps: list[Step], stream: Stream, factor: float) -> Stream:
-        if factor != 1:
-            steps.append(self.normed(stream, FrozenNorm(gain=factor)))
-        return stream if factor == 1 else steps[-1].output
+    def mlp_output(self, stream: Stream) -> tuple[Edits, Stream | None]:
+        """Return the edits of the MLP's output, and what the MLP adds to `stream`, if any."""
+        stack = self.stack
+        if stack.has_rest:  # All that the block adds after its attention counts as the MLP.
+            end = f"{stack.mlp_norm}:in" if stack.mlp_norm else stack.output
+            return (), self.stream(end) - stream
+        if not stack.mlp:
+            return (), None
+        factor = stack.mlp_scale or self.host.branch_scale
+        scaling = FrozenNorm(gain=None if factor == 1 else factor)
+        return self.follow(scaling(self.stream(stack.mlp)), norm=scaling)
 
-    def edited(self, u: Stream, **how: Any) -> tuple[list[Step], Stream]:
-        """Give a step for each edit of the stream, and the stream after them."""
-        edits, end = self.follow(u, **how)
+    def follow(
+        self, activation: Tensor, *, stream: bool = False, norm: FrozenNorm | None = None
+    ) -> tuple[Edits, Tensor]:
+        """Return the hook edits of an activation and their result, as `Changes.follow` does."""
+        return self.activations.changes.follow(activation, self.tolerance, stream=stream, norm=norm)
+
+    def append_scale(self, steps: list[Step], stream: Stream, factor: float) -> Stream:
+        """Return the residual stream times `factor`, and append a step for it unless it is 1."""
+        if factor == 1:
+            return stream
+        steps.append(self.norm_step(stream, FrozenNorm(gain=factor)))
+        return steps[-1].output
+
+    def edit_steps(
+        self, residual: Stream, *, stream: bool = False, norm: FrozenNorm | None = None
+    ) -> tuple[list[Step], Stream]:
+        """Return a step for each hook edit of `residual`, and the residual stream after them."""
+        edits, end = self.follow(residual, stream=stream, norm=norm)
         steps: list[Step] = []
         for edit in edits:
-            steps.append(self.step(EditStep, u, u := edit.push(u) + edit.offset, edit=edit))
+            output = edit.push(residual) + edit.offset
+            steps.append(self.step(EditStep, residual, output, edit=edit))
+            residual = output
         return steps, end
 
-    def summed(
+    def sum_steps(
         self,
         kind: type[Step],
         residual: Stream,
         added: Stream | None,
         norm_name: str | None,
-        **parts: Any,
+        **fields: object,
     ) -> tuple[list[Step], Stream]:
-        """Give the step that adds a branch, with the edits round its norm; and the stream then."""
-        total = residual if added is None else residual + added
-        between, edited = self.edited(total) if norm_name else ([], total)
-        norm = self.norm(norm_name, edited)
-        if between:
-            first = self.step(
-                kind, residual, total, unedited_norm=self.norm(norm_name, total), **parts
-            )
-            steps = [first, *between, self.normed(edited, norm)]
-        else:
-            before_norm = total if norm_name else None
-            steps = [self.step(kind, residual, norm(edited), norm=norm, total=before_norm, **parts)]
-        after, stream = self.edited(steps[-1].output, stream=True, norm=norm)
-        return steps + after, stream
+        """Return the steps that add a branch to the residual stream, and the stream after them.
 
-    def step(self, kind: type[S], residual: Stream, output: Stream, **parts: Any) -> S:
-        """Make a step of this block."""
+        They include the norm that follows the sum, if any, and hook edits on either side of it.
+        """
+        total = residual if added is None else residual + added
+        edits_before_norm: list[Step] = []
+        norm_input = total
+        if norm_name:
+            edits_before_norm, norm_input = self.edit_steps(total)
+        norm = self.norm(norm_name, norm_input)
+        if edits_before_norm:
+            unedited_norm = self.norm(norm_name, total)
+            first = self.step(kind, residual, total, unedited_norm=unedited_norm, **fields)
+            steps = [first, *edits_before_norm, self.norm_step(norm_input, norm)]
+        else:
+            if norm_name:
+                fields["total"] = total
+            steps = [self.step(kind, residual, norm(norm_input), norm=norm, **fields)]
+        edits_after_norm, stream = self.edit_steps(steps[-1].output, stream=True, norm=norm)
+        return steps + edits_after_norm, stream
+
+    def step(self, kind: type[S], residual: Stream, output: Stream, **fields: Any) -> S:
+        """Return a step of this block."""
         return kind(
             stack=self.stack.name,
             layer=self.layer,
             residual=residual,
             output=output,
             centred=self.invariant and self.norms_centre(),
-            **parts,
+            **fields,
         )
 
-    def normed(self, stream: Stream, norm: FrozenNorm) -> LocalStep:
-        """Make a step that is only a norm or a scale."""
+    def norm_step(self, stream: Stream, norm: FrozenNorm) -> LocalStep:
+        """Return a step that is only a norm or a scale."""
         return self.step(LocalStep, stream, norm(stream), norm=norm)
 
     def attention(self, wiring: AttentionWiring) -> tuple[Attention, Stream]:
-        """Give the attention's factors, and what it adds to the stream."""
-        self.module(wiring.weights)
-        mixed = heads.read_factors(self, wiring)
-        pattern, value, z = mixed.pattern, mixed.value, mixed.z
-        W_O, bias = weights.projection(self.module(wiring.weights), pattern.shape[1])
+        """Return the attention's factors, and what it adds to the residual stream."""
+        output_layer = self.module(wiring.weights)
+        factors = heads.read_factors(self, wiring)
+        value, z = factors.value, factors.z
+        W_O, bias = weights.projection(output_layer, factors.pattern.shape[1])
 
-        of_heads, edited = self.follow(
-            mixed.gate[0].push(z) + mixed.gate[0].offset if mixed.gate else z
-        )
-        of_results, rounding, out = self.output(wiring, edited, W_O, bias)
-        of_output, out = self.follow(out)
+        gated = z
+        if factors.gate:
+            gated = factors.gate[0].push(z) + factors.gate[0].offset
+        head_edits, edited_z = self.follow(gated)
+        result_edits, rounding, out = self.attention_output(wiring, edited_z, W_O, bias)
+        output_edits, out = self.follow(out)
         norm = self.norm(wiring.branch_norm, out)
-        if (factor := wiring.scale or self.host.branch_scale) != 1:
-            norm = replace(norm, gain=factor * (1 if norm.gain is None else norm.gain))
-        of_added, added = self.follow(norm(out), norm=norm)
+        factor = wiring.scale or self.host.branch_scale
+        if factor != 1:
+            gain = 1 if norm.gain is None else norm.gain
+            norm = replace(norm, gain=factor * gain)
+        added_edits, added = self.follow(norm(out), norm=norm)
 
-        shift = self.host.value_bias(self.block, wiring) if self.invariant else None
-        if shift is not None:
-            shift = shift.view(-1, value.shape[-1])
-            count, share = z.shape[2], z.shape[2] // value.shape[2]
-            shift = shift.repeat_interleave(count // len(shift), 0).to(value.device)
-            if self.host.hooks or not self.seen.live:  # A zeroed value has lost its bias too.
-                shift = shift * value.any(-1, keepdim=True).repeat_interleave(share, 2)
-            value = (value - shift[..., ::share, :]).to(value.dtype)
-        edits = BranchEdits(mixed.gate + of_heads, of_results, rounding + of_output, of_added)
+        value_bias = None
+        if self.invariant:
+            value, value_bias = self.split_value_bias(wiring, value, z.shape[2])
+        edits = BranchEdits(
+            factors.gate + head_edits, result_edits, rounding + output_edits, added_edits
+        )
         attention = Attention(
-            pattern=pattern,
+            pattern=factors.pattern,
             value=value,
             W_O=W_O,
             bias=bias,
             norm=norm,
             cross=wiring.cross,
             edits=edits,
-            value_bias=shift,
+            value_bias=value_bias,
             causal=self.is_taken_as_causal(wiring),
             z=z,
-            conv_tap_values=mixed.conv_tap_values,
+            conv_tap_values=factors.conv_tap_values,
             merge_heads=wiring.mixer == "mamba",
         )
         return attention, added
 
-    def parallel(self) -> tuple[Attention, Stream]:
-        (first, one), (second, other) = map(self.attention, self.stack.attention)
+    def split_value_bias(
+        self, wiring: AttentionWiring, value: heads.Value, n_heads: int
+    ) -> tuple[heads.Value, Tensor | None]:
+        """Return the values without their bias, and that bias for each head, if there is one."""
+        bias = self.host.value_bias(self.block, wiring)
+        if bias is None:
+            return value, None
+        group_size = n_heads // value.shape[2]
+        bias = bias.view(-1, value.shape[-1])
+        bias = bias.repeat_interleave(n_heads // len(bias), 0).to(value.device)
+        if self.host.hooks or not self.activations.live:  # A zeroed value has lost its bias too.
+            bias = bias * value.any(-1, keepdim=True).repeat_interleave(group_size, 2)
+        return (value - bias[..., ::group_size, :]).to(value.dtype), bias
+
+    def parallel_attention(self) -> tuple[Attention, Stream]:
+        """Return two mixers that run side by side as one attention, and what they add."""
+        (first, first_added), (second, second_added) = map(self.attention, self.stack.attention)
         gates = sum(bool(wiring.gated or wiring.mixer) for wiring in self.stack.attention)
         if sum(map(len, (*first.edits, *second.edits))) > gates:
             raise AltiError(
                 f"In {self.where}, attention and a mixer run side by side, and there neither edits "
                 "nor quantised layers can be followed. Edit the stream, and load full weights."
             )
-        return heads.side_by_side(first, second), one + other
+        return heads.side_by_side(first, second), first_added + second_added
 
-    def output(
+    def attention_output(
         self, wiring: AttentionWiring, z: Tensor, W_O: Tensor, bias: Tensor | None
     ) -> tuple[Edits, Edits, Stream]:
-        """Give the edits of the heads' results, a quantised layer's rounding, and the output."""
-        size = z.shape[:3].numel() * W_O.shape[-1]
-        if any(change.before.numel() == size for change in self.seen.changes.waiting):
+        """Return the edits of the heads' results, a quantised layer's rounding, and the output."""
+        b_O = 0 if bias is None else bias
+        results_size = z.shape[:3].numel() * W_O.shape[-1]
+        if any(
+            change.before.numel() == results_size for change in self.activations.changes.waiting
+        ):
             results = torch.einsum("bihe,hed->bihd", z, W_O.float())
             edits, results = self.follow(results, norm=FrozenNorm(gain=1 / self.host.branch_scale))
             if edits:
-                return edits, (), results.sum(2) + (0 if bias is None else bias)
+                return edits, (), results.sum(2) + b_O
+
         z, weight = z.flatten(2), W_O.flatten(0, 1)
-        if wiring.out is None or self.seen.get(f"{self.block}.{wiring.out}") is None:
-            return (), (), times(z, weight).float() + (0 if bias is None else bias)
-        out, layer = self.stream(wiring.out), self.host.find(f"{self.block}.{wiring.weights}")
+        if wiring.out is None or not self.has_run(wiring.out):
+            return (), (), times(z, weight).float() + b_O
+        out = self.stream(wiring.out)
+        layer = self.host.find(f"{self.block}.{wiring.weights}")
         if wiring.out == wiring.weights and weights.is_readable(layer) and not self.host.hooks:
-            return (), (), out  # `z` is this very layer's input.
+            return (), (), out  # `z` is this very layer's input, so there is nothing to check.
+
         rebuilt = (checks.probed(weight).T @ z.flatten(0, 1).T).T.reshape(*z.shape[:2], -1)
         real = checks.probed(out if bias is None else out - bias)
-        is_rounded = weights.is_quantised(layer)
-        tolerance = checks.QUANTISED if is_rounded else self.tolerance
+        is_quantised = weights.is_quantised(layer)
+        tolerance = checks.QUANTISED if is_quantised else self.tolerance
         self.expect(
             checks.excess(rebuilt, real, tolerance, checks.size(out), self.mask),
             "the attention's output is not its heads' outputs times W_O",
             "The output projection has a further term, or is not linear",
         )
-        if not is_rounded:
+        if not is_quantised:
             return (), (), out
         # An 8-bit layer also rounds its input. What that adds comes from no token.
-        offset = out - z @ weight.float() - (0 if bias is None else bias)
+        offset = out - z @ weight.float() - b_O
         return (), (Edit("", torch.ones_like(out[..., :1]), offset),), out
 
-    def norm(self, name: str | None, u: Stream) -> FrozenNorm:
+    def norm(self, name: str | None, stream: Stream) -> FrozenNorm:
+        """Return a norm of this block, frozen at `stream`. For None, return the identity."""
         if name is None:
             return FrozenNorm()
-        sigma = scale(self.host, self.seen, f"{self.block}.{name}")
-        return freeze(self.host, self.module(name), u, sigma)
+        sigma = scale(self.host, self.activations, f"{self.block}.{name}")
+        return freeze(self.host, self.module(name), stream, sigma)
 
     def norms_centre(self) -> bool:
+        """Tell whether this block's norms subtract the mean, as LayerNorm does."""
         if not self.host.wiring.uses_hook_points:
-            inside = filter(norms.is_norm, self.host.find(self.block).modules())
-            return any(map(norms.centres, inside))
+            block_norms = filter(norms.is_norm, self.host.find(self.block).modules())
+            return any(map(norms.centres, block_norms))
         wiring = self.stack.attention[0]
         name = wiring.input_norm or wiring.norm
         return bool(name) and weights.centres(self.host.find(f"{self.block}.{name}"))

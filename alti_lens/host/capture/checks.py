@@ -1,4 +1,4 @@
-"""Hold what was rebuilt against what the model really produced."""
+"""Check rebuilt activations against those that the model really produced."""
 
 import functools
 import math
@@ -10,23 +10,23 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ...errors import AltiError
+from ...errors import AltiError, option
 from ...kernels.buffers import moved
 
 Sizes = Float[Tensor, "batch dest"]
 _PROBES = 4
-QUANTISED = 0.1  # how far a layer that rounds its input to 8 bits may be from linear
+QUANTISED = 0.1  # How far a layer that rounds its input to 8 bits may be from linear.
 
 
-def probed(u: Float[Tensor, "*any width"]) -> Float[Tensor, "*any probe"]:
-    """Project `u` on fixed random directions, which keep its norm on average.
+def probed(tensor: Float[Tensor, "*any width"]) -> Float[Tensor, "*any probe"]:
+    """Project a tensor on fixed random directions, which keep its norm on average.
 
-    Products that agree along them agree (Freivalds' check), so a matrix product is checked for
-    the price of reading its factors.
+    Products that agree along these directions almost surely agree (Freivalds' check), so a matrix
+    product is checked for the price of reading its factors.
     """
     # With the few probes as rows, BLAS is twice as fast.
-    along = _probes(u.shape[-1], u.device, u.dtype) @ u.flatten(0, -2).T
-    return along.T.float().reshape(*u.shape[:-1], _PROBES)
+    projected = _probes(tensor.shape[-1], tensor.device, tensor.dtype) @ tensor.flatten(0, -2).T
+    return projected.T.float().reshape(*tensor.shape[:-1], _PROBES)
 
 
 @functools.lru_cache(maxsize=32)
@@ -37,8 +37,9 @@ def _probes(width: int, device: torch.device, dtype: torch.dtype) -> Float[Tenso
         return (probes / _PROBES**0.5).bfloat16().to(device, dtype)  # The same in every dtype.
 
 
-def size(u: Float[Tensor, "batch dest *any"]) -> Sizes:
-    return vector_norm(u, dim=tuple(range(2, u.ndim)))
+def size(tensor: Float[Tensor, "batch dest *any"]) -> Sizes:
+    """Return the L2 norm at each position."""
+    return vector_norm(tensor, dim=tuple(range(2, tensor.ndim)))
 
 
 def excess(
@@ -48,17 +49,25 @@ def excess(
     scale: Sizes,
     mask: Bool[Tensor, "batch dest"] | None = None,
 ) -> Sizes:
-    """Give how far each real position is beyond `tolerance * scale`.
+    """Return by how much the error at each real position exceeds `tolerance * scale`.
 
-    NaN in the padding shows too.
+    A NaN shows in the result even if it is in the padding.
     """
     beyond = torch.sub(size(rebuilt - real), scale, alpha=tolerance)
-    return beyond if mask is None else beyond * moved(mask, beyond.device)
+    return without_padding(beyond, mask)
+
+
+def without_padding(values: Sizes, mask: Bool[Tensor, "batch dest"] | None) -> Sizes:
+    """Multiply the values at padded positions by zero, which keeps any NaN there."""
+    if mask is None:
+        return values
+    return values * moved(mask, values.device)
 
 
 def check_now(excess: Sizes, where: str) -> bool:
     """Tell whether the error is within tolerance. This waits for the device, and refuses NaN."""
-    if not math.isfinite(value := excess.max().item()):
+    value = excess.max().item()
+    if not math.isfinite(value):
         raise _not_finite(where)
     return value <= 0
 
@@ -66,12 +75,12 @@ def check_now(excess: Sizes, where: str) -> bool:
 def _not_finite(where: str) -> AltiError:
     return AltiError(
         f"In {where}, the activations hold NaN or infinity. Some models overflow in float16 "
-        "(Pythia, T5): load the model with dtype='float32'. Otherwise check its weights and "
-        "your hooks."
+        f"(Pythia, T5): load the model with {option('dtype', 'float32')}. Otherwise check its "
+        "weights and your hooks."
     )
 
 
-class _Entry(NamedTuple):
+class _PendingCheck(NamedTuple):
     excess: Sizes
     where: str
     error: Callable[[], AltiError] | None
@@ -79,10 +88,10 @@ class _Entry(NamedTuple):
 
 
 class Ledger:
-    """Checks that stay on the device until the pass has ended, so that it never waits for one."""
+    """Checks that stay on the device until the pass has ended, so that no block waits for one."""
 
     def __init__(self) -> None:
-        self._entries: list[_Entry] = []
+        self._entries: list[_PendingCheck] = []
 
     def expect(
         self,
@@ -91,15 +100,18 @@ class Ledger:
         error: Callable[[], AltiError],
         excused: Callable[[], Sizes] | None = None,
     ) -> None:
-        """Note that `excess` must be at most zero, or at most `excused`, which is made only if
-        needed.
+        """Queue a check that `excess` is at most zero, or at most `excused()`.
+
+        `excused` is called only if some excess is positive.
         """
-        self._entries.append(_Entry(excess, where, error, excused))
+        self._entries.append(_PendingCheck(excess, where, error, excused))
 
     def expect_finite(self, stream: Tensor, where: str) -> None:
-        self._entries.append(_Entry(0 * stream.sum(-1), where, None, None))
+        """Queue a check that the residual stream holds no NaN or infinity."""
+        self._entries.append(_PendingCheck(0 * stream.sum(-1), where, None, None))
 
     def settle(self) -> None:
+        """Run the queued checks, and raise the error of the first that fails."""
         entries, self._entries = self._entries, []
         if not entries:
             return
@@ -107,5 +119,7 @@ class Ledger:
         if torch.cat([entry.excess.to(device).flatten() for entry in entries]).max() <= 0:
             return
         for excess, where, error, excused in entries:
-            if not check_now(excess if excused is None else excess - excused(), where) and error:
+            if excused is not None:
+                excess = excess - excused()
+            if not check_now(excess, where) and error:
                 raise error()

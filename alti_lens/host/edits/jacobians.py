@@ -1,4 +1,4 @@
-"""A hook's function as an `Edit`: its Jacobian at each position, and what that leaves."""
+"""Linearise a hook as an `Edit`: its Jacobian at each position, plus a constant offset."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,14 +10,14 @@ from torch import Tensor
 from ...errors import AltiError
 from ...trace import Columns, Edit, pick
 
-# What is put in an activation's place counts as that activation up to the first of these
-# distances from it, and as no part of it from the second on. So a small change is never a jump.
+# A replacement counts as the original activation up to a relative distance of _NEAR, and as a new
+# term from _FAR on. In between it is blended, so a small edit never makes the result jump.
 _NEAR, _FAR = 0.01, 0.03
 Activation = Float[Tensor, "batch dest *head width"]
 
 
-class _Graph:
-    """A hook's Jacobian `J`, by autograd. `push` gives `J u`, and `pull` gives `w J`."""
+class _AutogradJacobian:
+    """A hook's Jacobian `J`, by autograd. `push` returns `J u`, and `pull` returns `w J`."""
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -37,41 +37,42 @@ class _Graph:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def push(self, u: Activation) -> Activation:
-        # The gradient is linear in what is pulled, so its own gradient pushes.
+        # `w J` is linear in `w`, so its gradient with respect to `w`, along `u`, is `J u`.
         if self._transposed is None:
             w = torch.zeros_like(self.output, requires_grad=True)
-            self._transposed = (
-                w,
-                torch.autograd.grad(self.output, self.input, w, create_graph=True)[0],
-            )
+            (pulled,) = torch.autograd.grad(self.output, self.input, w, create_graph=True)
+            self._transposed = w, pulled
         w, pulled = self._transposed
         return torch.autograd.grad(pulled, w, u.clone(), retain_graph=True)[0]
 
 
 @dataclass(frozen=True)
-class _Weighted:
-    graph: _Graph
+class _WeightedJacobian:
+    """A Jacobian times a weight for each position, perhaps restricted to some `columns`."""
+
+    jacobian: _AutogradJacobian
     weight: Float[Tensor, "batch dest *head 1"]
     columns: Columns | None = None
 
     def push(self, u: Tensor) -> Tensor:
-        return self._each(u, lambda whole: self.weight * self.graph.push(whole))
+        return self._apply_to_each(u, lambda full: self.weight * self.jacobian.push(full))
 
     def pull(self, w: Tensor) -> Tensor:
-        return self._each(w, lambda whole: self.graph.pull(self.weight * whole))
+        return self._apply_to_each(w, lambda full: self.jacobian.pull(self.weight * full))
 
-    def at(self, columns: Columns) -> "_Weighted":
+    def at(self, columns: Columns) -> "_WeightedJacobian":
         return replace(self, columns=columns.to(self.weight.device))
 
-    def _each(self, u: Tensor, apply: Callable[[Tensor], Tensor]) -> Tensor:
-        shape = self.graph.input.shape
+    def _apply_to_each(self, u: Tensor, apply: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply a map of whole activations to each activation in `u`, or to each column."""
+        shape = self.jacobian.input.shape
         if self.columns is None:
             return torch.stack([*map(apply, u.reshape(-1, *shape))]).view(u.shape)
         results = []
-        for column, one in zip(self.columns.T, u.unbind(1), strict=True):
-            whole = u.new_zeros(shape)
-            whole[range(len(u)), column] = one
-            results.append(pick(apply(whole), column[:, None]))
+        for column, vector in zip(self.columns.T, u.unbind(1), strict=True):
+            full = u.new_zeros(shape)
+            full[range(len(u)), column] = vector
+            results.append(pick(apply(full), column[:, None]))
         return torch.cat(results, 1)
 
 
@@ -83,58 +84,66 @@ def linearise(
     dtype: torch.dtype,
     escape: str | None,
 ) -> Edit | None:
-    """Describe a hook's change as an affine map, or give None if it is no more than rounding."""
-    rounding, moved = max(torch.finfo(dtype).eps, 1e-5), _size(after - before)
-    if (moved <= rounding * _size(before)).all():
+    """Return a hook's change as an affine map, or None if the change is only rounding.
+
+    `function` replays the hook, and `dtype` is the precision in which the model ran it. `escape`
+    names the route by which a value left torch, if one did.
+    """
+    rounding = max(torch.finfo(dtype).eps, 1e-5)
+    moved = _norm(after - before)
+    if (moved <= rounding * _norm(before)).all():
         return None
     if escape:
         raise AltiError(
             f"Your hook on {name} takes a value from the activation into {escape}, where its edit "
             "cannot be followed. Compute it with torch alone, and log from a hook of its own."
         )
-    graph = _Graph(function, before)
-    if (graph.output.detach() - after).norm() > 10 * rounding * after.norm():
+    jacobian = _AutogradJacobian(function, before)
+    if (jacobian.output.detach() - after).norm() > 10 * rounding * after.norm():
         raise AltiError(
             f"What your hook on {name} did cannot be repeated, so it cannot be followed. Compute "
             "its result with torch, from the activation, and draw random numbers outside it."
         )
+
+    # Random probes tell three cases apart: the hook mixes positions, it scales each position by a
+    # factor, or it applies a general matrix to each position.
     generator = torch.Generator().manual_seed(0)
-    probe = torch.randn(before.shape, generator=generator, dtype=torch.float32, device="cpu").to(
-        before
-    )
-    by_place = 1 + torch.rand(
-        before.shape[:2], generator=generator, dtype=torch.float32, device="cpu"
-    ).to(before)
-    by_place = by_place.view(*before.shape[:2], *[1] * (before.ndim - 2))
-    pulled, allowed = graph.pull(probe), 2 * rounding * _size(probe)
-    factor = (pulled * probe).sum(-1, keepdim=True) / _size(probe) ** 2
+    probe = torch.randn(before.shape, generator=generator, dtype=torch.float32, device="cpu")
+    probe = probe.to(before)
+    noise = torch.rand(before.shape[:2], generator=generator, dtype=torch.float32, device="cpu")
+    position_weights = (1 + noise.to(before)).view(*before.shape[:2], *[1] * (before.ndim - 2))
+    pulled = jacobian.pull(probe)
+    allowed = 2 * rounding * _norm(probe)
+    factor = (pulled * probe).sum(-1, keepdim=True) / _norm(probe) ** 2
     is_general = False
-    if (_size(graph.pull(by_place * probe) - by_place * pulled) > 10 * allowed).any():
-        factor = _own_factors(graph, before, moved > 0)
+    mixing = _norm(jacobian.pull(position_weights * probe) - position_weights * pulled)
+    if (mixing > 10 * allowed).any():
+        factor = _own_factors(jacobian, before, moved > 0)
     else:
-        is_general = bool((_size(pulled - factor * probe) > allowed).any())
-    # Exactly 1 and 0, where rounding has moved them.
+        is_general = bool((_norm(pulled - factor * probe) > allowed).any())
+    # Snap to whole numbers, such as 0 and 1, where rounding has moved the factor off them.
     factor = factor.round().where((factor - factor.round()).abs() < rounding, factor)
 
-    kept = graph.push(before) if is_general else factor * before
-    distance = (moved / _size(before - kept)).nan_to_num(0, _FAR)
+    linear_part = jacobian.push(before) if is_general else factor * before
+    distance = (moved / _norm(before - linear_part)).nan_to_num(0, _FAR)
     edited = ((distance - _NEAR) / (_FAR - _NEAR)).clamp(0, 1)
-    offset = after - torch.lerp(before, kept, edited)
+    offset = after - torch.lerp(before, linear_part, edited)
     if is_general:
-        return Edit(name, 1 - edited, offset, _Weighted(graph, edited))
+        return Edit(name, 1 - edited, offset, _WeightedJacobian(jacobian, edited))
     return Edit(name, 1 - edited + edited * factor, offset)
 
 
-def _own_factors(graph: _Graph, before: Activation, changed: Tensor) -> Tensor:
+def _own_factors(jacobian: _AutogradJacobian, before: Activation, changed: Tensor) -> Tensor:
     """Measure how much of its own input each position keeps, under a hook that mixes positions."""
     factor = torch.ones_like(before[..., :1])
     for row, column in changed.flatten(2).any(-1).nonzero().tolist():
-        alone = torch.zeros_like(before)
-        own = alone[row, column] = before[row, column]
-        along = (graph.pull(alone)[row, column] * own).sum(-1, keepdim=True)
-        factor[row, column] = (along / _size(own) ** 2).nan_to_num(0)
+        one_position = torch.zeros_like(before)
+        own = before[row, column]
+        one_position[row, column] = own
+        along = (jacobian.pull(one_position)[row, column] * own).sum(-1, keepdim=True)
+        factor[row, column] = (along / _norm(own) ** 2).nan_to_num(0)
     return factor
 
 
-def _size(u: Tensor) -> Tensor:
+def _norm(u: Tensor) -> Tensor:
     return u.norm(dim=-1, keepdim=True)

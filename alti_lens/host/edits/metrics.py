@@ -1,4 +1,4 @@
-"""A user's metric as its value and its slope at the real run."""
+"""Linearise a user's metric: its value and its gradient at the real run."""
 
 from collections.abc import Sequence
 
@@ -15,50 +15,60 @@ from .tape import Tape
 def linearised(
     activation: Float[Tensor, "batch query width"], metrics: Sequence[Sequence[Metric]]
 ) -> tuple[Scalars, Float[Tensor, "batch query width"]]:
-    """Give each metric's value and gradient.
+    """Return each metric's value and its gradient with respect to the activation.
 
     A row with fewer metrics than there are queries has zeros for the rest.
     """
-    values, slopes = activation.new_zeros(activation.shape[:2]), torch.zeros_like(activation)
-    for b, line in enumerate(metrics):
-        for q, metric in enumerate(line):
-            values[b, q], slopes[b, q] = _value_and_slope(metric, activation[b, q])
-    return values, slopes
+    values = activation.new_zeros(activation.shape[:2])
+    gradients = torch.zeros_like(activation)
+    for row, row_metrics in enumerate(metrics):
+        for query, metric in enumerate(row_metrics):
+            values[row, query], gradients[row, query] = _value_and_gradient(
+                metric, activation[row, query]
+            )
+    return values, gradients
 
 
 @torch.inference_mode(False)
-def _value_and_slope(metric: Metric, activation: Tensor) -> tuple[Tensor, Tensor]:
+def _value_and_gradient(metric: Metric, activation: Tensor) -> tuple[Tensor, Tensor]:
     activation = activation.detach().clone()
+    argument = activation.clone()
     try:
-        with torch.no_grad(), Tape(given := activation.clone()) as tape:
-            value = metric(given)
+        with torch.no_grad(), Tape(argument) as tape:
+            value = metric(argument)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
         raise AltiError(
             f"The metric failed on a float32 activation of shape {list(activation.shape)} on "
             f"{activation.device} ({error}). Check it against at=."
         ) from error
-    if isinstance(value, Tensor) and (place := tape.lost_on_the_way_to(value)):
+    escape = tape.escape_route(value) if isinstance(value, Tensor) else None
+    if escape:
         raise AltiError(
-            f"The metric takes a value from its argument into {place}, where it cannot be "
+            f"The metric takes a value from its argument into {escape}, where it cannot be "
             "followed. Compute it with torch alone, without .item(), .numpy() or "
             "torch.tensor([...])."
         )
     if not isinstance(value, Tensor) or value.numel() != 1 or not tape.derives(value):
-        kind = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        kind = type(value).__name__
+        if isinstance(value, Tensor):
+            kind = f"shape {list(value.shape)}"
         raise AltiError(
             f"The metric must give one number, as a tensor that torch computes from its argument, "
             f"but gave {kind}. Leave out .item(), and sum or index a vector."
         )
     with torch.enable_grad():
-        again = tape.replay(activation.requires_grad_(), value)
-        (slope,) = torch.autograd.grad(again.sum(), activation, materialize_grads=True)
-    if not (value.isfinite().all() and slope.isfinite().all()):
+        replayed = tape.replay(activation.requires_grad_(), value)
+        (gradient,) = torch.autograd.grad(replayed.sum(), activation, materialize_grads=True)
+    if not (value.isfinite().all() and gradient.isfinite().all()):
         raise AltiError("The metric or its gradient is NaN or infinite at the real run. Check it.")
-    return value.reshape(()), slope
+    return value.reshape(()), gradient
 
 
 def signature(metric: Metric, like: Tensor) -> str:
-    """Hash what a metric does to an activation of this shape, whatever it gives for real ones."""
+    """Return a hash of the operations that a metric applies to a tensor shaped as `like`.
+
+    The metric runs on a fixed probe, so the hash does not depend on any real activation.
+    """
     probe = torch.linspace(-1, 1, like.numel(), device=like.device, dtype=like.dtype)
     with torch.no_grad(), Tape(probe) as tape:
         metric(probe)

@@ -1,12 +1,13 @@
-"""Stand-ins for the scores and the pattern of eager attention, which are never computed.
+"""Lazy tensors that stand in for the scores and the pattern of eager attention.
 
-Each follows the usual steps (scale, cap, bias, mask, sink, softmax) as a `ComputedPattern`.
-Whatever else is asked of one computes it after all, so it behaves as the tensor would.
+A lazy tensor records the usual steps (scale, cap, bias, mask, sink, softmax) in a
+`ComputedPattern`, so the whole pattern is never held in memory. Any other operation computes the
+real tensor first, so a lazy tensor always behaves as the real one would.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,169 +15,228 @@ from torch import Tensor
 from ... import compat
 from ...kernels.patterns import ComputedPattern
 from . import operators
-from .operators import map_leaves
+from .operators import Args, Kwargs, TorchFunction, map_leaves
 
-# The last three are what code for numerical safety makes: a row's maximum, a flag for rows that
-# see nothing, and the zeros that go there. None changes a row that sees something.
+T = TypeVar("T")
+# What a lazy tensor stands for. Code for numerical safety makes the last three: a row's maximum, a
+# flag for fully masked rows, and the zeros that fill those rows. They change no other row.
 Stage = Literal["scores", "weights", "maximum", "flag", "zeros"]
 _METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "is_cpu", "requires_grad", "layout"}
 _METADATA |= {"size", "dim", "numel", "is_floating_point", "element_size", "len"}
 _CASTS = {"to", "float", "type", "type_as", "half", "bfloat16"}
-_MASKED = -1e9
+_MASKED = -1e9  # A score of at most this counts as masked.
 
 
 @dataclass(frozen=True)
 class State:
-    """How far the model's own code has come with a pattern."""
+    """The steps that the model's own code has applied to the scores so far."""
 
     form: ComputedPattern  # The queries and keys, with the steps that were taken so far.
     stage: Stage
-    compute: Callable[[], Tensor]  # It makes the real tensor, if that is needed after all.
+    compute: Callable[[], Tensor]  # Computes the real tensor, in case it is needed.
 
 
 class Lazy(Tensor):
-    """A tensor with a shape and no numbers, which notes the operations on it."""
+    """A tensor with a shape and no values, which records the operations applied to it."""
 
     state: State
     computed: Tensor | None
 
     @classmethod
     def of(cls, state: State, shape: tuple[int, ...], like: Tensor) -> "Lazy":
-        # NaN, so that code which went round torch's functions could not pass for right.
+        """Return a lazy tensor with the dtype and the device of `like`."""
+        # NaN, so that code which bypasses torch's functions gives no plausible result.
         filler = like.new_full((), torch.nan if like.is_floating_point() else 0)
         lazy = filler.expand(shape).as_subclass(cls)
         lazy.state, lazy.computed = state, None
         return lazy
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, operators.parse(func).name
+    def __torch_function__(
+        cls, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        name = operators.parse(func).name
         with compat.without_subclass_dispatch():
             if name in _METADATA or (name == "expand_as" and not isinstance(args[0], Lazy)):
                 return func(*args, **kwargs)
-            if (result := _follow(func, name, args, kwargs)) is not None:
+            result = _record_step(func, name, args, kwargs)
+            if result is not None:
                 return result
-        args, kwargs = map_leaves(computed, (args, kwargs))
-        return func(*args, **kwargs)
+        real_args, real_kwargs = map_leaves(computed, (args, kwargs))
+        return func(*real_args, **real_kwargs)
 
 
-def stage(u: Any) -> Stage | None:
-    return u.state.stage if isinstance(u, Lazy) and u.computed is None else None
+def stage(value: object) -> Stage | None:
+    """Return what a lazy tensor stands for, or None if `value` is not lazy or is computed."""
+    if isinstance(value, Lazy) and value.computed is None:
+        return value.state.stage
+    return None
 
 
-def computed(u: Any) -> Any:
-    if isinstance(u, Lazy) and u.computed is None:
-        u.computed = u.state.compute()
-    return u.computed if isinstance(u, Lazy) else u
+def computed(value: T) -> T | Tensor:
+    """Return the real tensor behind a lazy one. Any other value is returned as it is."""
+    if not isinstance(value, Lazy):
+        return value
+    if value.computed is None:
+        value.computed = value.state.compute()
+    return value.computed
 
 
-def by_head(u: Tensor, batch: int) -> Tensor:
-    """Give a tensor an axis for the heads, which some models fold into the batch."""
-    return u.unflatten(0, (batch, -1)) if u.ndim == 3 and len(u) > 1 else u[(None,) * (4 - u.ndim)]
+def by_head(tensor: Tensor, batch: int) -> Tensor:
+    """Return a 4-D view with an axis for the heads, which some models fold into the batch."""
+    if tensor.ndim == 3 and len(tensor) > 1:
+        return tensor.unflatten(0, (batch, -1))
+    return as_4d(tensor)
 
 
-def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Give the stand-in for this call's result, or None if it is not one of the usual steps."""
-    given = [*args, *kwargs.values()]
-    given = [*given[0], *given[1:]] if name == "cat" else given
-    lazies = [u for u in given if isinstance(u, Lazy)]
+def as_4d(tensor: Tensor) -> Tensor:
+    """Add leading axes of size 1 until the tensor has four."""
+    return tensor[(None,) * (4 - tensor.ndim)]
+
+
+def _record_step(
+    func: TorchFunction, name: str, args: Args, kwargs: Kwargs
+) -> Lazy | tuple[Tensor, ...] | None:
+    """Return this call's lazy result, or None if the call is not one of the usual steps."""
+    operands = [*args, *kwargs.values()]
+    if name == "cat":
+        operands = [*operands[0], *operands[1:]]
+    lazies = [operand for operand in operands if isinstance(operand, Lazy)]
     if not lazies or not all(map(stage, lazies)):
         return None
     lazy = lazies[-1] if name == "where" else lazies[0]
-    form, now, shape, like = lazy.state.form, lazy.state.stage, (*lazy.shape,), lazy.new_empty(())
-    rest = [u for u in given if u is not lazy]
-    if name in _CASTS and given[0] is lazy:
+    is_first = operands[0] is lazy
+    rest = [operand for operand in operands if operand is not lazy]
+
+    # These describe the result. Each kind of step changes some of them.
+    form, kind, shape = lazy.state.form, lazy.state.stage, tuple(lazy.shape)
+    like = lazy.new_empty(())  # Carries the dtype and the device.
+    if name in _CASTS and is_first:
         like = func(like, *args[1:], **kwargs)
-    elif name in ("view", "reshape") and given[0] is lazy:
+    elif name in ("view", "reshape") and is_first:
         shape = func(*args, **kwargs).shape
-    elif name in ("max", "amax", "all") and rest == [-1, True]:
-        now, shape = "flag" if name == "all" else "maximum", (*shape[:-1], 1)
-    elif name in ("isnan", "isneginf", "zeros_like") and not rest:
-        now, like = ("zeros", like) if name == "zeros_like" else ("flag", like.bool())
-    elif name == "softmax" and now == "scores" and rest[0] in (-1, len(shape) - 1):
-        now, like = "weights", like.to(next((u for u in rest if type(u) is torch.dtype), like))
-    elif name == "getitem" and now == "weights" and rest[0] == (..., slice(-1)):
+    elif name in ("max", "amax") and rest == [-1, True]:
+        kind, shape = "maximum", (*shape[:-1], 1)
+    elif name == "all" and rest == [-1, True]:
+        kind, shape = "flag", (*shape[:-1], 1)
+    elif name == "zeros_like" and not rest:
+        kind = "zeros"
+    elif name in ("isnan", "isneginf") and not rest:
+        kind, like = "flag", like.bool()
+    elif name == "softmax" and kind == "scores" and rest[0] in (-1, len(shape) - 1):
+        dtypes = (operand for operand in rest if type(operand) is torch.dtype)
+        kind, like = "weights", like.to(next(dtypes, like))
+    elif name == "getitem" and kind == "weights" and rest[0] == (..., slice(-1)):  # Drops a sink.
         shape = (*shape[:-1], shape[-1] - 1)
-    elif name == "cat" and now == "scores" and given[0] is lazy and rest[1:] == [-1]:
+    elif name == "cat" and kind == "scores" and is_first and rest[1:] == [-1]:  # Adds a sink.
         if form.sinks is not None or rest[0].shape[-1] != 1:
             return None
         form, shape = replace(form, sinks=rest[0]), (*shape[:-1], shape[-1] + 1)
-    elif not _changes_nothing(name, now, rest):
-        if now != "scores" or len(lazies) > 1 or form.sinks is not None:
+    elif not _changes_nothing(name, kind, rest):
+        if kind != "scores" or len(lazies) > 1 or form.sinks is not None or kwargs:
             return None
-        if (rescored := _rescored(form, name, lazy, given, kwargs)) is None:
+        rescored = _rescored(form, name, lazy, operands)
+        if rescored is None:
             return None
         form = rescored
 
-    batch, heads, dests, sources = form.shape
-    widths = (sources, 1 if now in ("maximum", "flag") else sources + (form.sinks is not None))
-    fits = shape[-1] in widths and like.device == lazy.device
-    if not fits or tuple(shape[:-1]) not in ((batch, heads, dests), (batch * heads, dests)):
+    if like.device != lazy.device or not _has_pattern_shape(shape, form, kind):
         return None
     in_place = operators.parse(func).in_place
-    # As they are now, since a later step may be in place.
-    states = map_leaves(lambda u: u.state if isinstance(u, Lazy) else u, (args, kwargs))
+    # Take the operands' states now, since a later step may change them in place.
+    states = map_leaves(_state_of, (args, kwargs))
 
     def compute() -> Tensor:
-        args, kwargs = map_leaves(lambda u: u.compute() if isinstance(u, State) else u, states)
-        return func(*args, **kwargs)
+        real_args, real_kwargs = map_leaves(_compute_state, states)
+        return func(*real_args, **real_kwargs)
 
     if in_place and args[0] is lazy:
-        lazy.state = State(form, now, compute)
+        lazy.state = State(form, kind, compute)
         return lazy
     if name == "max":
-        values = Lazy.of(State(form, now, lambda: compute()[0]), shape, like)
-        indices = Lazy.of(State(form, now, lambda: compute()[1]), shape, like.long())
+        values = Lazy.of(State(form, kind, lambda: compute()[0]), shape, like)
+        indices = Lazy.of(State(form, kind, lambda: compute()[1]), shape, like.long())
         return torch.return_types.max((values, indices))
-    return None if in_place else Lazy.of(State(form, now, compute), shape, like)
+    if in_place:
+        return None
+    return Lazy.of(State(form, kind, compute), shape, like)
 
 
-def _changes_nothing(name: str, now: Stage, rest: list[Any]) -> bool:
-    others = [*map(stage, rest)]
+def _state_of(value: object) -> object:
+    return value.state if isinstance(value, Lazy) else value
+
+
+def _compute_state(value: object) -> object:
+    return value.compute() if isinstance(value, State) else value
+
+
+def _has_pattern_shape(shape: tuple[int, ...], form: ComputedPattern, kind: Stage) -> bool:
+    """Tell whether a shape still has the pattern's rows, and a width that suits `kind`."""
+    batch, heads, dests, sources = form.shape
+    widths = [sources]
+    if kind in ("maximum", "flag"):
+        widths.append(1)
+    elif form.sinks is not None:
+        widths.append(sources + 1)
+    rows = (batch, heads, dests), (batch * heads, dests)
+    return shape[-1] in widths and tuple(shape[:-1]) in rows
+
+
+def _changes_nothing(name: str, kind: Stage, rest: Args) -> bool:
+    """Tell whether an operation leaves the pattern as it is. `rest` are its other operands."""
+    other_stages = [stage(operand) for operand in rest]
     return (
         (name in ("contiguous", "clone", "detach") and not rest)
         or (name == "dropout" and (rest[0] == 0 or rest[1] is False))
-        or (name == "sub" and now == "scores" and others == ["maximum"])
-        or (name == "masked_fill" and others[0] == "flag")
-        or (name == "where" and now == "weights" and others == ["flag", "zeros"])
+        or (name == "sub" and kind == "scores" and other_stages == ["maximum"])
+        or (name == "masked_fill" and other_stages[0] == "flag")
+        or (name == "where" and kind == "weights" and other_stages == ["flag", "zeros"])
     )
 
 
 def _rescored(
-    form: ComputedPattern, name: str, lazy: Lazy, given: list[Any], kwargs: dict[str, Any]
+    form: ComputedPattern, name: str, lazy: Lazy, operands: Args
 ) -> ComputedPattern | None:
-    rest, is_bare = [u for u in given if u is not lazy], not (form.biases or form.allowed)
+    """Return `form` with one more cap, bias, mask or scale, or None for any other operation."""
+    rest = [operand for operand in operands if operand is not lazy]
+    is_first = operands[0] is lazy
 
-    def spread(u: Any) -> bool:
-        if not isinstance(u, Tensor) or u.ndim > lazy.ndim:
+    def broadcasts(value: object) -> bool:
+        if not isinstance(value, Tensor) or value.ndim > lazy.ndim:
             return False
-        return all(n in (1, m) for n, m in zip(u.shape[::-1], lazy.shape[::-1], strict=False))
+        sizes = zip(value.shape[::-1], lazy.shape[::-1], strict=False)
+        return all(size in (1, full_size) for size, full_size in sizes)
 
-    def aligned(u: Tensor) -> Tensor:
-        return by_head(u, form.shape[0]) if lazy.ndim == 3 else u[(None,) * (4 - u.ndim)]
+    def aligned(tensor: Tensor) -> Tensor:
+        if lazy.ndim == 3:
+            return by_head(tensor, form.shape[0])
+        return as_4d(tensor)
 
-    if kwargs:
-        return None
-    if name == "tanh" and is_bare and form.cap is None:
+    if name == "tanh" and not (form.biases or form.allowed) and form.cap is None:
         return replace(form, cap=1.0)
-    if name in ("add", "radd") and spread(rest[0]) and rest[0].is_floating_point():
+    if name in ("add", "radd") and broadcasts(rest[0]) and rest[0].is_floating_point():
         return replace(form, biases=(*form.biases, (aligned(rest[0]), 1.0)))
-    if name == "masked_fill" and spread(rest[0]) and (_number(rest[1]) or 0) <= _MASKED:
-        return replace(form, allowed=(*form.allowed, ~aligned(rest[0])))
-    if name == "where" and spread(rest[0]) and (_number(rest[1]) or 0) <= _MASKED:
-        mask = rest[0] if given[1] is lazy else ~rest[0]
-        is_method = given[0] is lazy
-        return replace(form, allowed=(*form.allowed, aligned(rest[0] if is_method else mask)))
-    scales = name in ("mul", "rmul") or (name == "div" and given[0] is lazy)
-    if scales and (factor := _number(rest[0]) or 0) > 0:
-        factor = 1 / factor if name == "div" else factor
-        form = replace(form, biases=tuple((u, f * factor) for u, f in form.biases))
-        if form.cap is None:
-            return replace(form, scale=form.scale * factor)
-        return replace(form, cap=form.cap * factor)
-    return None
+    if name in ("masked_fill", "where") and broadcasts(rest[0]) and _scalar(rest[1]) <= _MASKED:
+        # `scores.where(mask, ...)` and `where(mask, scores, ...)` keep scores where `mask` is true.
+        keeps_true = name == "where" and (is_first or operands[1] is lazy)
+        allowed = rest[0] if keeps_true else ~rest[0]
+        return replace(form, allowed=(*form.allowed, aligned(allowed)))
+    if not (name in ("mul", "rmul") or (name == "div" and is_first)):
+        return None
+    factor = _scalar(rest[0])
+    if not factor > 0:
+        return None
+    if name == "div":
+        factor = 1 / factor
+    form = replace(form, biases=tuple((bias, weight * factor) for bias, weight in form.biases))
+    if form.cap is None:
+        return replace(form, scale=form.scale * factor)
+    return replace(form, cap=form.cap * factor)
 
 
-def _number(u: Any) -> float | None:
-    is_one = u.numel() == 1 if isinstance(u, Tensor) else isinstance(u, int | float)
-    return float(u) if is_one else None
+def _scalar(value: object) -> float:
+    """Return the value of a number or of a tensor with one element, and else zero."""
+    if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1):
+        return float(value)
+    return 0

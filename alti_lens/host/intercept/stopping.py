@@ -4,14 +4,14 @@ from typing import NoReturn
 
 
 class _Stopped(Exception):
-    """Its argument is the `EarlyStop` that raised it."""
+    """The exception that ends a pass. Its argument is the `EarlyStop` that raised it."""
 
 
 class EarlyStop:
-    """A context that `now()` leaves at once. Nested ones each catch only their own stop."""
+    """A context manager that `now()` exits at once. Nested ones catch only their own stop."""
 
     def now(self, *_activation: object) -> NoReturn:
-        """Leave the context. It can serve as a hook."""
+        """Exit the context. The arguments are ignored, so this method can serve as a hook."""
         raise _Stopped(self)
 
     def __enter__(self) -> "EarlyStop":

@@ -1,8 +1,10 @@
-"""Runs of a decoder in which each head's query, key and value, and each MLP, has its own input.
+"""Run a decoder so that each head's query, key and value, and each MLP, has its own input.
 
-The model needs no setting for that. Its block is run as far as the heads' outputs with what its
-projections would have made of those inputs, and then once more for the MLP. Where heads share
-their keys and values, the first step is repeated for each member of a group.
+The model needs no setting for that. Each block runs in two steps:
+
+1. It runs as far as the heads' outputs, with each projection's output replaced by the projection
+   of its own input. Where heads share keys and values, this repeats for each member of a group.
+2. It runs once more, with those heads' outputs, for the MLP.
 """
 
 import threading
@@ -10,33 +12,34 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ...errors import AltiError
 from ...trace import Stream
 from ...trace.graph import AttentionInput, Graph, Outputs
 from ..adapters import Host
 from ..intercept.hooks import Change
-from ..intercept.operators import leaves, map_leaves
+from ..intercept.operators import Args, Kwargs, leaves, map_leaves
 from ..intercept.stopping import EarlyStop
 from ..linear.rules import Rules
 from ..linear.run import LinearisedRun, linearise
 from ..structure.places import Place
 from .reading import Layer
 
-Read = Callable[[], Tensor]  # Runs the model, and gives the activation that the objective reads.
-# Is given some receivers, the outputs of the senders so far, and which stream they read: 2 * layer
-# before that layer's heads, and one more after them. It gives each receiver's input.
+Read = Callable[[], Tensor]  # Runs the model, and returns the activation that the objective reads.
+RunBlock = Callable[[Tensor], object]  # Runs a block on a residual stream.
+# Returns each receiver's input. It takes the receivers, the senders' outputs so far, and the index
+# of the residual stream that they read: 2 * layer before that layer's heads, and one more after.
 Feeder = Callable[[slice, Outputs, int], Float[Tensor, "batch receiver dest d_model"]]
 
 
 @dataclass
 class Recorded:
-    """The tensors of one run. A run under some rules also has their graph."""
+    """The activations of one run. A linearised run also keeps their autograd graph."""
 
     activation: Tensor = field(init=False)
     streams: list[Tensor] = field(default_factory=list)  # Before each layer, and after the last.
@@ -51,12 +54,16 @@ class Recorded:
         parts = map_leaves(Tensor.detach, (self.streams, self.heads, self.projected, self.neurons))
         run = Recorded(*parts)
         run.activation = self.activation.detach()
-        run.linearised = self.linearised and replace(self.linearised, kept=()).detached()
+        if self.linearised is not None:
+            run.linearised = replace(self.linearised, kept=()).detached()
         return run
 
 
 class SplitModel:
-    """A decoder up to a place, as a graph."""
+    """A decoder as a graph of heads and MLPs, up to the place that the objective reads.
+
+    `attended` is the number of attention layers that run before that place.
+    """
 
     def __init__(self, host: Host, place: Place | None, attended: int) -> None:
         if host.hooks:
@@ -64,62 +71,89 @@ class SplitModel:
                 "A circuit runs parts of each block again, which your hooks would also edit. "
                 "Remove them."
             )
-        self.host, self.layers = host, [Layer(host, k) for k in range(attended)]
+        self.host, self.layers = host, [Layer(host, index) for index in range(attended)]
         self._is_rerun = False
-        count, last = len(host.layers()), host.layers()[max(0, attended - 1)]
-        is_inside = place is not None and place.layer is not None and not place.precedes_attention
-        if is_inside and "attn" in place.name:  # type: ignore[union-attr]
-            raise AltiError("A circuit's objective reads the stream or an MLP. Choose another at=.")
-        # Whether the objective is read in the place of the last layer's MLP.
-        self.ends_in_mlp = is_inside and place.site != f"{last.block}.{last.output}"  # type: ignore[union-attr]
+        n_layers = len(host.layers())
+        last = host.layers()[max(0, attended - 1)]
+        # Whether the objective is read inside the last layer's MLP, and takes that MLP's place.
+        self.ends_in_mlp = False
+        if place is not None and place.layer is not None and not place.precedes_attention:
+            if "attn" in place.name:
+                raise AltiError(
+                    "A circuit's objective reads the stream or an MLP. Choose another at=."
+                )
+            self.ends_in_mlp = place.site != f"{last.block}.{last.output}"
         is_parallel = Layer(host, 0).wiring.has_parallel_mlp
         self.graph = Graph(
-            layers=count,
+            layers=n_layers,
             heads=host.n_heads,
             is_parallel=is_parallel,
             has_mlps=bool(last.mlp or last.has_rest),
         )
-        if attended < count or self.ends_in_mlp:
-            depth = self.graph.heads_of(attended).start - self.ends_in_mlp
-            if self.ends_in_mlp and is_parallel:
-                depth, self.layers, self.ends_in_mlp = depth - host.n_heads, self.layers[:-1], False
+        if attended < n_layers or self.ends_in_mlp:
+            depth = self.graph.heads_of(attended).start
+            if self.ends_in_mlp:
+                depth -= 1
+            if self.ends_in_mlp and is_parallel:  # A parallel MLP does not read its layer's heads.
+                depth -= host.n_heads
+                self.layers = self.layers[:-1]
+                self.ends_in_mlp = False
             self.graph = replace(self.graph, depth=depth)
 
-    def _tap(self, site: str, change: Change, always: bool = False) -> AbstractContextManager[Any]:
-        """Put a hook at a site. Unless `always`, it sleeps while a block is run again."""
-        return self.host.intercept(
-            site, lambda u: None if self._is_rerun and not always else change(u)
-        )
+    def _tap(
+        self, site: str, change: Change, always: bool = False
+    ) -> AbstractContextManager[object]:
+        """Put a hook at a site. Unless `always`, the hook is off while a block is run again."""
 
-    def _before(self, block: Any, act: Callable[[Tensor, Callable[[Tensor], Any]], Any]) -> Any:
-        """Let `act(stream, run)` run a block on any input, and choose the input of its real run."""
+        def hook(activation: Tensor) -> Tensor | None:
+            if self._is_rerun and not always:
+                return None
+            return change(activation)
+
+        return self.host.intercept(site, hook)
+
+    def _before(
+        self, block: nn.Module, act: Callable[[Tensor, RunBlock], Tensor]
+    ) -> RemovableHandle:
+        """Call `act(stream, run)` before a block runs, and make its result the block's input.
+
+        `act` can call `run` to run the block on any other input first.
+        """
         owner = threading.get_ident()
 
-        def hook(_module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def hook(
+            _module: nn.Module, args: Args, kwargs: Kwargs
+        ) -> tuple[tuple[object, ...], Kwargs] | None:
             if threading.get_ident() != owner:
                 return None
-            name = None if args else next(iter(kwargs))
 
-            def arguments(stream: Tensor) -> tuple[Any, dict[str, Any]]:
-                return (args, kwargs | {name: stream}) if name else ((stream, *args[1:]), kwargs)
+            # The residual stream is the block's first argument, by position or by name.
+            def arguments(stream: Tensor) -> tuple[tuple[object, ...], Kwargs]:
+                if args:
+                    return (stream, *args[1:]), kwargs
+                return (), kwargs | {next(iter(kwargs)): stream}
 
-            def run(stream: Tensor) -> Any:
+            def run(stream: Tensor) -> object:
                 positional, named = arguments(stream)
                 return block.forward(*positional, **named)
 
-            return arguments(act(kwargs[name] if name else args[0], run))
+            stream = (*args, *kwargs.values())[0]
+            return arguments(act(stream, run))
 
         return block.register_forward_pre_hook(hook, with_kwargs=True)
 
     def _heads(
-        self, layer: Layer, run: Callable[[], Any], change: Callable[[int, int, Tensor], Any]
+        self, layer: Layer, run: Callable[[], object], change: Callable[[int, int, Tensor], Tensor]
     ) -> Tensor:
-        """Give the heads' outputs. `change(member, role, output)` may replace each projection's."""
-        each: list[Tensor] = []
+        """Run a block as far as its heads' outputs, once for each member of a group.
+
+        Return those outputs. `change(member, role, output)` replaces each projection's output.
+        """
+        member_outputs: list[Tensor] = []
         stop = EarlyStop()
 
-        def reach(z: Tensor) -> None:
-            each.append(z)
+        def keep_and_stop(z: Tensor) -> None:
+            member_outputs.append(z)
             stop.now()
 
         for member in range(layer.group_size):
@@ -130,13 +164,14 @@ class SplitModel:
                     hooks.enter_context(
                         self._tap(projection.site, partial(change, member, role), True)
                     )
-                hooks.enter_context(self._tap(layer.site(layer.attention.z), reach, True))
+                hooks.enter_context(self._tap(layer.site(layer.attention.z), keep_and_stop, True))
                 run()
         by_member = [
-            z.reshape(*z.shape[:2], -1, layer.group_size, layer.W_O.shape[1]) for z in each
+            z.reshape(*z.shape[:2], -1, layer.group_size, layer.W_O.shape[1])
+            for z in member_outputs
         ]
         own = [z[..., member, :] for member, z in enumerate(by_member)]
-        return torch.stack(own, -2).reshape(each[0].shape)
+        return torch.stack(own, -2).reshape(member_outputs[0].shape)
 
     @torch.no_grad()
     def record(self, read: Read) -> Recorded:
@@ -148,7 +183,7 @@ class SplitModel:
     def linearise(
         self, read: Read, rules: Rules, start: Stream | None = None, since: Recorded | None = None
     ) -> Recorded:
-        """Run the model under some rules of gradients, from `start` if that is given."""
+        """Run the model with gradient `rules`. `start` replaces the first block's input."""
         run, kept = Recorded(), list[Tensor]()
 
         def forward() -> Tensor:
@@ -175,12 +210,14 @@ class SplitModel:
             run.streams.append(stream)
             return stream.clone()  # Some blocks add to their input in place.
 
-        def show(layer: Layer, member: int, role: int, output: Tensor) -> Tensor:
+        def keep_projection(layer: Layer, member: int, role: int, output: Tensor) -> Tensor:
             run.projected[layer.index][member].append(output)
-            return output.clone()  # Some models clip it in place.
+            return output.clone()  # Some models clip the output in place.
 
-        def split(layer: Layer, stream: Tensor, again: Callable[[Tensor], Any]) -> Tensor:
-            run.heads.append(self._heads(layer, partial(again, stream), partial(show, layer)))
+        def split(layer: Layer, stream: Tensor, run_block: RunBlock) -> Tensor:
+            run.heads.append(
+                self._heads(layer, partial(run_block, stream), partial(keep_projection, layer))
+            )
             return stream
 
         with ExitStack() as hooks:
@@ -195,7 +232,7 @@ class SplitModel:
                 else:
                     for role, projection in enumerate(layer.projections):
                         hooks.enter_context(
-                            self._tap(projection.site, partial(show, layer, 0, role))
+                            self._tap(projection.site, partial(keep_projection, layer, 0, role))
                         )
                     hooks.enter_context(self._tap(z, run.heads.append))
                 hooks.enter_context(self._tap(layer.site(layer.wiring.output), keep_stream))
@@ -204,85 +241,98 @@ class SplitModel:
             return read()
 
     def slopes(
-        self, run: Recorded, slope: Tensor
+        self, run: Recorded, gradient: Tensor
     ) -> tuple[list[Tensor], list[list[Tensor]], list[Tensor]]:
-        """Pull a slope at the activation back to the streams, the heads and the neurons."""
+        """Return the gradients at the residual streams, the projections and the neurons.
+
+        `gradient` is the objective's gradient at the run's activation.
+        """
         wanted = run.streams, run.projected, run.neurons
         assert run.linearised is not None
-        found = run.linearised.pull(slope).kept
-        by_id = dict(zip(map(id, run.linearised.kept), found, strict=True))
-        streams, projected, neurons = map_leaves(lambda u: by_id[id(u)], wanted)
-        shape, at_heads = run.streams[0].shape[:2], []
+        gradients = run.linearised.pull(gradient).kept
+        by_id = dict(zip(map(id, run.linearised.kept), gradients, strict=True))
+        streams, projected, neurons = map_leaves(lambda tensor: by_id[id(tensor)], wanted)
+        shape = run.streams[0].shape[:2]
+        at_heads = []
         for layer, members in zip(self.layers, projected, strict=True):
             query, key, value = (
                 [projection.of(outputs[role], shape) for outputs in members]
                 for role, projection in enumerate(layer.projections)
             )
-            # In each member's run, only its own queries have a slope.
-            shared = (torch.stack(each, 3).flatten(2, 3) for each in (key, value))
+            # In each member's run, only that member's queries have a gradient.
+            shared = (torch.stack(part, 3).flatten(2, 3) for part in (key, value))
             at_heads.append([torch.stack(query).sum(0), *shared])
         return streams, at_heads, neurons
 
     @torch.no_grad()
     def outputs(self, run: Recorded) -> tuple[Outputs, list[Stream]]:
-        """Give what each sender wrote, and the stream before and after each layer's heads."""
+        """Return each sender's output, and the residual stream before and after each attention."""
         first = run.streams[0].float()
         outputs = first.new_zeros(len(first), len(self.graph.senders), *first.shape[1:])
         outputs[:, 0], streams = first, [first]
-        for k, layer in enumerate(self.layers):
-            heads, added = layer.written(run.heads[k])
-            outputs[:, self.graph.heads_of(k)] = heads
+        for index, layer in enumerate(self.layers):
+            heads, added = layer.written(run.heads[index])
+            outputs[:, self.graph.heads_of(index)] = heads
             streams.append(streams[-1] + added.to(first.device))
-            if k + 1 < len(run.streams):
-                streams.append(run.streams[k + 1].to(first))
-                outputs[:, self.graph.heads_of(k).stop] = streams[-1] - streams[-2]
+            if index + 1 < len(run.streams):
+                streams.append(run.streams[index + 1].to(first))
+                outputs[:, self.graph.heads_of(index).stop] = streams[-1] - streams[-2]
         return outputs, streams
 
     @torch.no_grad()
     def readings(self, run: Recorded) -> list[AttentionInput]:
+        """Return how each layer's attention reads the residual stream in this run."""
         return [
-            layer.reading(run.streams[k].detach().float(), run.projected[k][0])
-            for k, layer in enumerate(self.layers)
+            layer.reading(run.streams[index].detach().float(), run.projected[index][0])
+            for index, layer in enumerate(self.layers)
         ]
 
     @torch.no_grad()
-    def with_inputs(self, read: Read, feed: Feeder) -> Tensor:
-        """Run the model with an input of its own for each receiver, and give the activation."""
+    def with_inputs(self, read: Read, inputs_for: Feeder) -> Tensor:
+        """Run the model with a separate input for each receiver, and return the activation."""
         graph, layers = self.graph, self.host.layers()
-        state: dict[str, Any] = {}
+        state: dict[str, Tensor] = {}  # What the hooks below pass to one another.
 
-        def begin(stream: Tensor, *_: Any) -> Tensor:
+        def begin(stream: Tensor, *_: object) -> Tensor:
             shape = len(stream), len(graph.senders), *stream.shape[1:]
             state["outputs"] = stream.new_zeros(shape, dtype=torch.float32)
             state["outputs"][:, 0] = stream
             return stream
 
-        def fed(index: int, stream: int, like: Tensor) -> Tensor:
-            return feed(slice(index, index + 1), state["outputs"], stream)[:, 0].to(like.device)
+        def input_of(receiver: int, stream_index: int, like: Tensor) -> Tensor:
+            inputs = inputs_for(slice(receiver, receiver + 1), state["outputs"], stream_index)
+            return inputs[:, 0].to(like.device)
 
-        def enter(layer: Layer, stream: Tensor, again: Callable[[Tensor], Any]) -> Tensor:
-            k, receivers = layer.index, graph.inputs_of(layer.index)
-            given = feed(receivers, state["outputs"], 2 * k).to(layer.device)
-            normed = layer.norm(flat := given.flatten(0, 1))(flat).view_as(given)
+        def enter(layer: Layer, stream: Tensor, run_block: RunBlock) -> Tensor:
+            index, receivers = layer.index, graph.inputs_of(layer.index)
+            inputs = inputs_for(receivers, state["outputs"], 2 * index).to(layer.device)
+            flat = inputs.flatten(0, 1)
+            normed = layer.norm(flat)(flat).view_as(inputs)
             # The block's own input is blank, so a projection that we failed to replace would show.
-            run = partial(again, torch.zeros_like(stream))
+            run = partial(run_block, torch.zeros_like(stream))
             state["z"] = self._heads(layer, run, partial(_projected, layer, normed))
-            state["outputs"][:, graph.heads_of(k)], added = layer.written(state["z"])
-            is_objective = self.ends_in_mlp and layer is self.layers[-1]
-            index = len(graph.receivers) - 1 if is_objective else receivers.stop
-            wanted = fed(index, 2 * k + (not graph.is_parallel), added)
-            # The block adds the heads' outputs itself, before or beside its MLP.
-            entering = wanted if graph.is_parallel else wanted - added
-            state["without_mlp"] = entering + added
-            return entering.to(stream.dtype)
+            state["outputs"][:, graph.heads_of(index)], added = layer.written(state["z"])
+
+            mlp_receiver = receivers.stop
+            if self.ends_in_mlp and layer is self.layers[-1]:
+                mlp_receiver = len(graph.receivers) - 1  # The objective.
+            # The block adds the heads' outputs itself, beside or before its MLP.
+            if graph.is_parallel:
+                block_input = input_of(mlp_receiver, 2 * index, added)
+            else:
+                block_input = input_of(mlp_receiver, 2 * index + 1, added) - added
+            state["without_mlp"] = block_input + added
+            return block_input.to(stream.dtype)
 
         def leave(layer: Layer, stream: Tensor) -> Tensor | None:
             mlp = graph.heads_of(layer.index).stop
             state["outputs"][:, mlp] = stream - state["without_mlp"]
-            return objective(stream) if layer is self.layers[-1] else None
+            if layer is self.layers[-1]:
+                return objective(stream)
+            return None
 
-        def objective(stream: Tensor, *_: Any) -> Tensor:
-            return fed(len(graph.receivers) - 1, 2 * len(self.layers), stream).to(stream.dtype)
+        def objective(stream: Tensor, *_: object) -> Tensor:
+            return input_of(len(graph.receivers) - 1, 2 * len(self.layers), stream).to(stream.dtype)
 
         with ExitStack() as hooks:
             hooks.enter_context(self._before(self.host.find(layers[0].block), begin))
@@ -298,9 +348,12 @@ class SplitModel:
 
 
 def _projected(layer: Layer, inputs: Tensor, member: int, role: int, output: Tensor) -> Tensor:
-    """Put into a projection's output what it would make of each head's own input."""
-    projection, own = layer.projections[role], inputs[:, role::3]
-    made = projection.made_from(own if role == 0 else own[:, member :: layer.group_size])
-    replaced = output.reshape(*made.shape[:2], -1).clone()
-    replaced[..., projection.columns] = made.flatten(2).to(replaced)
+    """Return a layer's output, with one projection computed from each head's own input."""
+    projection = layer.projections[role]
+    own = inputs[:, role::3]
+    if role != 0:  # A group shares its keys and values, so this run computes those of one member.
+        own = own[:, member :: layer.group_size]
+    replacement = projection.apply_by_group(own)
+    replaced = output.reshape(*replacement.shape[:2], -1).clone()
+    replaced[..., projection.columns] = replacement.flatten(2).to(replaced)
     return replaced.view(output.shape)

@@ -1,4 +1,4 @@
-"""What a model itself computes at some positions of each row, perhaps with activations changed."""
+"""Run a model, perhaps with some activations changed, and read its output at some positions."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -29,24 +29,25 @@ def activation(
 ) -> Float[Tensor, "batch query width"]:
     """Return the logits, or a place's activation, at each row's positions.
 
-    `changes` are by site. `unseen` is a position in each row that attention cannot see.
+    `changes` maps sites to hooks. `unseen` holds a position for each row, or None, that is hidden
+    from attention.
     """
     padded = model_inputs[host.wiring.stacks[-1].name]
     columns, stop = padded.columns(positions), EarlyStop()
     values: Tensor | None = None
 
-    def reach(shown: Tensor) -> None:
+    def read_and_stop(tapped: Tensor) -> None:
         nonlocal values
         assert place is not None
-        is_pooled = place.site is None and shown.ndim == 2
-        values = shown if is_pooled else place.of(shown, padded.ids.shape)
+        is_pooled = place.site is None and tapped.ndim == 2
+        values = tapped if is_pooled else place.of(tapped, padded.ids.shape)
         stop.now()
 
     sites = list(changes.items())
-    # The unembedding of the other positions is a third of the pass. Hooks expect all of them.
+    # Unembedding the other positions takes a third of the pass. But hooks expect every position.
     is_narrowed = not place and host.task.has_vocabulary and not host.hooks
     if place:
-        sites.append((place.site or readout.input_site(host), reach))
+        sites.append((place.site or readout.input_site(host), read_and_stop))
     elif is_narrowed:
         sites.append((f"{host.head.unembed}:in", lambda features: pick(features, columns)))
     with host.running(), ExitStack() as hooks, stop:
@@ -67,13 +68,15 @@ def activation(
         values = pick(values, columns)
     if not values.isfinite().all():
         raise AltiError("The model's logits hold NaN or infinity. Use float32; check its weights.")
-    return _lens(host, place, values.float()) if place and place.lens else values.float()
+    if place and place.lens:
+        return _lens(host, place, values.float())
+    return values.float()
 
 
 def _lens(
     host: Host, place: Place, stream: Float[Tensor, "batch query d_model"]
 ) -> Float[Tensor, "batch query d_vocab"]:
-    """Apply the model's head to a stream, as if that were the last layer's output."""
+    """Apply the model's head to a residual stream, as if it were the last layer's output."""
     place.require_stream()
     final_norm = host.wiring.stacks[-1].final_norm
     if final_norm and place.layer is not None:
@@ -85,6 +88,9 @@ def _lens(
 def logprobs(
     host: Host, model_inputs: ModelInputs, answer: list[int]
 ) -> Float[Tensor, "batch target"]:
-    """Return the log-probabilities of an answer whose tokens, but for the last, end each row."""
+    """Return the log-probability of each answer token.
+
+    Each row must end with the answer, less its last token.
+    """
     positions = [range(-len(answer), 0)] * len(model_inputs["decoder"].ids)
     return token_logprobs(activation(host, model_inputs, positions), answer)

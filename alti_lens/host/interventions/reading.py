@@ -1,18 +1,17 @@
-"""Find what a decoder's layers read and write, for circuits.
+"""Find the linear maps by which a decoder's heads read and write the residual stream.
 
-The model's own modules do all the work. We only need the linear maps at a head's two ends, and each
-is checked against what the model computes with it.
+Circuits need only these maps, since the model's own modules do the rest of the work. The maps that
+make queries, keys and values are checked against what the model computes with them.
 """
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from einops import einsum
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...errors import AltiError
 from ...trace import FrozenNorm, Stream
@@ -25,6 +24,7 @@ from ..structure.wiring import StackWiring
 
 
 def refusal(host: Host, reason: str) -> AltiError:
+    """Return the error for a model that circuits do not support."""
     return AltiError(
         f"{host.name} cannot be split into a graph of heads: {reason}. al.compare and "
         "al.alti_logit still score its heads."
@@ -33,10 +33,10 @@ def refusal(host: Host, reason: str) -> AltiError:
 
 @dataclass(frozen=True)
 class Projection:
-    """The layer that makes a query, a key or a value, perhaps among other things."""
+    """The linear map that makes queries, keys or values. It may be part of a fused layer."""
 
     site: str
-    columns: Any  # Of the layer's output.
+    columns: slice | list[int]  # The part of the layer's output that is this projection.
     weight: Float[Tensor, "d_model group d_head"]
     bias: Float[Tensor, "group d_head"] | None
 
@@ -44,11 +44,13 @@ class Projection:
         """Take this projection out of the layer's output, or out of its gradient."""
         return output.reshape(*shape, -1)[..., self.columns].unflatten(-1, self.weight.shape[1:])
 
-    def made_from(self, u: Float[Tensor, "batch group dest d_model"]) -> Tensor:
-        """Project an input of its own for each group."""
+    def apply_by_group(self, inputs: Float[Tensor, "batch group dest d_model"]) -> Tensor:
+        """Apply the projection to a separate input for each group of heads."""
         axes = "batch group dest d_model, d_model group d_head -> batch dest group d_head"
-        made = einsum(u, self.weight.float(), axes)
-        return made if self.bias is None else made + self.bias
+        projected = einsum(inputs, self.weight.float(), axes)
+        if self.bias is None:
+            return projected
+        return projected + self.bias
 
 
 class Layer:
@@ -71,7 +73,7 @@ class Layer:
         self.group_size = host.n_heads // self.projections[1].weight.shape[1]
         self.neurons = host.neurons_site(self.wiring)
         # The norm before the projections, if any. It is found by trial at first use.
-        self._norm: Any = None
+        self._norm: nn.Module | None = None
         self._is_norm_known = False
 
     def site(self, name: str) -> str:
@@ -92,7 +94,8 @@ class Layer:
         d_head = self.W_O.shape[1]
         if weight.shape[1] % d_head or (role == "q" and weight.shape[1] != d_head * len(self.W_O)):
             raise refusal(self.host, "its queries and values differ in width")
-        bias = None if bias is None else bias.detach()[columns].view(-1, d_head)
+        if bias is not None:
+            bias = bias.detach()[columns].view(-1, d_head)
         return Projection(place.site, columns, weight.unflatten(1, (-1, d_head)), bias)
 
     @functools.cached_property
@@ -100,44 +103,58 @@ class Layer:
         return self.attention.scale or self.host.branch_scale
 
     def norm(self, stream: Stream) -> FrozenNorm:
-        """Give the norm before the projections, as it treats this stream."""
-        return FrozenNorm() if self._norm is None else freeze(self.host, self._norm, stream, None)
+        """Return the norm before the projections, frozen at `stream`. Call `reading` first."""
+        if self._norm is None:
+            return FrozenNorm()
+        return freeze(self.host, self._norm, stream, None)
 
-    def reading(self, stream: Stream, shown: Sequence[Tensor]) -> AttentionInput:
-        """Say what the attention read, checked at first use against its `shown` outputs."""
+    def reading(self, stream: Stream, outputs: Sequence[Tensor]) -> AttentionInput:
+        """Return how the attention reads `stream`: its norm and its projections' weights.
+
+        The first call finds the norm, as the one that reproduces the projections' real `outputs`.
+        """
         stream = stream.to(self.device)
         if not self._is_norm_known:
             candidates = [*filter(norms.is_norm, self.block.modules()), None]
-            if not (fitting := [m for m in candidates if self._gives(m, stream, shown)]):
+            fitting = [norm for norm in candidates if self._norm_fits(norm, stream, outputs)]
+            if not fitting:
                 raise refusal(self.host, "its queries are no linear map of the normalised stream")
             self._norm, self._is_norm_known = fitting[0], True
         maps = tuple(projection.weight for projection in self.projections)
         return AttentionInput(stream=stream, norm=self.norm(stream), weights=maps)
 
-    def _gives(self, module: Any, stream: Stream, shown: Sequence[Tensor]) -> bool:
+    def _norm_fits(
+        self, module: nn.Module | None, stream: Stream, outputs: Sequence[Tensor]
+    ) -> bool:
+        """Tell whether this norm, or no norm, reproduces `outputs` at the last position."""
         gain = weights.parameter(getattr(module, "original_component", module), "w", "weight")
         if gain is not None and gain.shape != stream.shape[-1:]:
             return False
-        normed = stream if module is None else freeze(self.host, module, stream, None)(stream)
+        normed = stream
+        if module is not None:
+            normed = freeze(self.host, module, stream, None)(stream)
         last = normed[:, None, -1:]
-        for projection, output in zip(self.projections, shown, strict=False):
+        for projection, output in zip(self.projections, outputs, strict=False):
             real = projection.of(output.detach(), stream.shape[:2])[:, -1:].float()
-            made = projection.made_from(last.expand(-1, real.shape[2], -1, -1))
-            if (made - real).norm() > 10 * tolerance_of(self.host.weight) * real.norm():
+            projected = projection.apply_by_group(last.expand(-1, real.shape[2], -1, -1))
+            if (projected - real).norm() > 10 * tolerance_of(self.host.weight) * real.norm():
                 return False
         return True
 
     def written(self, z: Tensor) -> tuple[Float[Tensor, "batch head dest d_model"], Stream]:
-        """Give what each head adds to the stream, and what they add together with the bias."""
+        """Return what each head adds to the residual stream, and their sum with the bias."""
         by_head = z.detach().reshape(*z.shape[:2], *self.W_O.shape[:2]).float()
         axes = "batch dest head d_head, head d_head d_model -> batch head dest d_model"
         heads = einsum(by_head, self.W_O.detach().float(), axes)
-        whole = heads.sum(1) if self.bias is None else heads.sum(1) + self.bias.detach()
+        total = heads.sum(1)
+        if self.bias is not None:
+            total = total + self.bias.detach()
         if self.attention.branch_norm:
-            norm = freeze(
-                self.host, self.host.find(self.site(self.attention.branch_norm)), whole, None
-            )
-            if self.bias is not None:  # After the norm it is no constant, so the heads share it.
+            module = self.host.find(self.site(self.attention.branch_norm))
+            norm = freeze(self.host, module, total, None)
+            if self.bias is not None:  # The normed bias is no constant, so the heads share it.
                 heads = heads + self.bias.detach() / len(self.W_O)
-            heads, whole = norm.linear(heads.transpose(0, 1)).transpose(0, 1), norm(whole)
-        return (heads, whole) if self.scale == 1 else (heads * self.scale, whole * self.scale)
+            heads, total = norm.linear(heads.transpose(0, 1)).transpose(0, 1), norm(total)
+        if self.scale == 1:
+            return heads, total
+        return heads * self.scale, total * self.scale

@@ -1,4 +1,4 @@
-"""One attention score of a run, and its slopes at the query and the key."""
+"""Compute one head's attention score, and its gradients through the query and the keys."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,17 +11,18 @@ from ...errors import AltiError
 from ...text.positions import ModelInputs
 from ..adapters.base import Host
 from ..intercept import operators
+from ..intercept.operators import Args, Kwargs, TorchFunction
 from ..intercept.stopping import EarlyStop
 from ..linear.held_linear import HeldLinear
-from ..linear.rules import PRODUCTS, Function, Kwargs
+from ..linear.rules import PRODUCTS
 from ..linear.run import linearise
 from .reading import Layer, refusal
 
 _MASKED = -1e9
 
 
-class _Scores(HeldLinear):
-    """Stops at the first softmax. Before that, any norm or cap is held linear."""
+class _StopAtScores(HeldLinear):
+    """Rules that hold any norm or cap linear, and stop the pass at the first softmax."""
 
     adds_up = False  # A score is the product of its query and its key, and each gets all of it.
     scores: Tensor
@@ -30,19 +31,21 @@ class _Scores(HeldLinear):
         super().__init__()
         self.stop = stop
 
-    def _rule(self, func: Function, args: list[Any], kwargs: Kwargs, live: list[Tensor]) -> Any:
+    def _rule(
+        self, func: TorchFunction, args: Args, kwargs: Kwargs, variables: list[Tensor]
+    ) -> Any:
         name = operators.parse(func).name
         if name == "scaled_dot_product_attention":
-            given = operators.sdpa_arguments(args, kwargs)
-            query, key = given["query"], given["key"]
+            arguments = operators.sdpa_arguments(args, kwargs)
+            query, key = arguments["query"], arguments["key"]
             key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
-            args, name = [operators.sdpa_scores(query @ key.mT, query, given)], "softmax"
+            args, name = [operators.sdpa_scores(query @ key.mT, query, arguments)], "softmax"
         if name == "softmax":
             self.scores = args[0]
             self.stop.now()
-        if name in PRODUCTS:  # A query's slope is the whole key, and not half of it.
+        if name in PRODUCTS:  # A query's gradient is the whole key, and not half of it.
             return func(*args, **kwargs)
-        return super()._rule(func, args, kwargs, live)
+        return super()._rule(func, args, kwargs, variables)
 
 
 def score_and_directions(
@@ -53,12 +56,13 @@ def score_and_directions(
     dest: int,
     weights: Mapping[int, float],
 ) -> tuple[Float[Tensor, ""], Float[Tensor, "dest d_model"], Float[Tensor, "src d_model"]]:
-    """Give a weighted sum of one head's scores from `dest`, by the weights of some sources.
+    """Return a weighted sum of one head's scores from `dest`, and two gradients of that sum.
 
-    With it come the directions in which its query and its keys read the stream at each position.
+    `weights` maps source positions to their weights. The gradients are with respect to the residual
+    stream at each position: one through the query, and one through the keys.
     """
-    own, stop = Layer(host, layer), EarlyStop()
-    rules = _Scores(stop)
+    block, stop = Layer(host, layer), EarlyStop()
+    rules = _StopAtScores(stop)
 
     def forward() -> Float[Tensor, " source"]:
         with stop:
@@ -67,8 +71,8 @@ def score_and_directions(
         by_head = rules.scores.reshape(host.n_heads, *rules.scores.shape[-2:])
         return by_head[head, dest, list(weights)]
 
-    sites = [projection.site for projection in own.projections[:2]]
-    run = linearise(host, forward, rules, inputs=[own.site(own.wiring.input)], keep=sites)
+    sites = [projection.site for projection in block.projections[:2]]
+    run = linearise(host, forward, rules, inputs=[block.site(block.wiring.input)], keep=sites)
     scores, stream = run.output.detach().float(), run.inputs[0].detach().float()
     if (scores <= max(_MASKED, torch.finfo(run.output.dtype).min / 2)).any():
         raise AltiError(
@@ -78,8 +82,9 @@ def score_and_directions(
     direction = scores.new_tensor(list(weights.values()))
     gradients = run.pull(direction).kept
     with torch.no_grad():
-        norm, directions = own.reading(stream, run.kept).norm, []
-        for projection, gradient in zip(own.projections, gradients, strict=False):
+        norm = block.reading(stream, run.kept).norm
+        directions = []
+        for projection, gradient in zip(block.projections, gradients, strict=False):
             at_heads = projection.of(gradient, stream.shape[:2]).flatten(2).float()
             directions.append(norm.pull(at_heads @ projection.weight.flatten(1).T.float())[0])
     query, key = directions

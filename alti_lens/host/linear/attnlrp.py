@@ -1,7 +1,11 @@
-"""AttnLRP's rules (Achtibat et al. 2024): the model held linear, but for its attention patterns.
+"""The gradient rules of AttnLRP (Achtibat et al. 2024).
 
-A softmax passes its true gradient on, so gradient x input is not conserved there. What it loses is
-booked as a constant, and the run's sum then still checks every other step.
+1. Hold the model linear as `HeldLinear` does, except for the attention patterns.
+2. Give each factor of attention's two matrix products half of the gradient.
+3. Pass the true gradient through the softmax.
+
+Gradient x input is not conserved at a softmax. What it loses there is booked as a constant, so the
+run's sum still checks every other step.
 """
 
 from functools import partial
@@ -11,15 +15,20 @@ import torch
 from torch import Tensor
 
 from ..intercept import operators
+from ..intercept.operators import Args, Kwargs, TorchFunction
 from .held_linear import HeldLinear, with_share
-from .rules import Function, Kwargs, is_live
+from .rules import needs_gradient
 
 # Each of attention's two products gives half of its gradient to each factor.
 _SHARES = {"query": 0.25, "key": 0.25, "value": 0.5}
 
 
 class AttnLRP(HeldLinear):
-    def _rule(self, func: Function, args: list[Any], kwargs: Kwargs, live: list[Tensor]) -> Any:
+    """The rules of the model held linear, with a gradient through its attention patterns."""
+
+    def _rule(
+        self, func: TorchFunction, args: Args, kwargs: Kwargs, variables: list[Tensor]
+    ) -> Any:
         name = operators.parse(func).name
         if name == "scaled_dot_product_attention":
             return self._fused_attention(func, operators.sdpa_arguments(args, kwargs))
@@ -27,18 +36,21 @@ class AttnLRP(HeldLinear):
             pattern = func(*args, **kwargs)
             pattern.register_hook(partial(self._book_softmax, pattern.detach()))
             return pattern
-        output = super()._rule(func, args, kwargs, live)
-        if name == "baddbmm" and not is_live(args[0]):  # ALiBi's bias is added to the scores.
-            self._count(output, kwargs.get("beta", 1) * args[0])
+        output = super()._rule(func, args, kwargs, variables)
+        if name == "baddbmm" and not needs_gradient(
+            args[0]
+        ):  # ALiBi's bias is added to the scores.
+            self._book_constant(output, kwargs.get("beta", 1) * args[0])
         return output
 
-    def _fused_attention(self, func: Function, given: Kwargs) -> Tensor:
-        factors = {name: with_share(given[name], share) for name, share in _SHARES.items()}
-        output = func(**given | factors)
-        self._count(output, output.detach())
+    def _fused_attention(self, func: TorchFunction, arguments: Kwargs) -> Tensor:
+        """Apply the rules to an sdpa call, and book what gradient x input loses across it."""
+        factors = {name: with_share(arguments[name], share) for name, share in _SHARES.items()}
+        output = func(**arguments | factors)
+        self._book_constant(output, output.detach())
         for name, factor in factors.items():
-            if is_live(factor):
-                self._count(factor, -_SHARES[name] * factor.detach())
+            if needs_gradient(factor):
+                self._book_constant(factor, -_SHARES[name] * factor.detach())
         return output
 
     def _book_softmax(self, pattern: Tensor, gradient: Tensor) -> None:

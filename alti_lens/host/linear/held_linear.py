@@ -1,14 +1,16 @@
-"""Run code with its own values, but with the gradients of a model that is linear at this run.
+"""The gradient rules of a model that is held linear at one run. The values do not change.
 
-Patterns, routers and norms' scales are constants. An activation is its input times the constant
-`act(a) / a`, and a product of two branches is half each's. The output is then affine in the
-input, so gradient x input splits it exactly, up to what the constants add. That is summed on the
-way back, so the split can be checked.
+1. Attention patterns, routers and the scales of norms are constants.
+2. An activation function is its input times the constant `act(a) / a`.
+3. A product of two branches gives half of its gradient to each.
+
+The output is then affine in the input, so gradient x input splits it exactly, apart from what
+constants such as biases add. The backward pass sums those, so that the split can be checked.
 """
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,31 +18,32 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...trace import Edits
 from ..adapters import Host
-from ..edits.changes import Change, watching
+from ..edits.changes import HookChange, watching
 from ..intercept import operators
+from ..intercept.operators import Args, Kwargs, TorchFunction
 from .rules import (
     NORM_SCALES,
     PRODUCTS,
     Elementwise,
     Freeze,
-    Function,
-    Kwargs,
     OperatorRules,
-    is_live,
+    needs_gradient,
     with_gradient,
 )
 
-# By name, which a function, its method and its operator share.
+T = TypeVar("T")
+# Operators by the names that `operators.parse` returns.
 _CONSTANT = {*NORM_SCALES, "softmax", "sigmoid", "softplus", "exp", "var"}
 _ELEMENTWISE = {"gelu", "silu", "mish", "elu", "tanh", "pow", "square", "clamp", "clip", "hardtanh"}
 _BIAS_ARGUMENT = {"linear": 2, "addmm": 0, "conv1d": 2}
 
 
 def by_ratio(source: Tensor, value: Tensor) -> Tensor:
-    if not is_live(source):
+    """Return `value`, with the constant ratio `value / source` as its derivative."""
+    if not needs_gradient(source):
         return value
     ratio = value.detach() / source.detach().where(source != 0, 1)
-    return with_gradient(source, value, lambda g: g * ratio)
+    return with_gradient(source, value, lambda grad: grad * ratio)
 
 
 class HeldLinear(OperatorRules):
@@ -56,49 +59,56 @@ class HeldLinear(OperatorRules):
 
     def __init__(self) -> None:
         super().__init__()
-        self._gates = WeakIdKeyDictionary()  # the `1 + tanh(...)` of a GELU that is written out
+        self._gates = WeakIdKeyDictionary()  # The `1 + tanh(...)` of a written-out GELU.
 
     @contextmanager
     def on(self, host: Host) -> Iterator[None]:
         lent: list[Tensor] = []  # The activations that the user's hooks are working on.
 
-        def given(activation: Tensor) -> Tensor:
+        def lend(activation: Tensor) -> Tensor:
             self.paused = True
             lent.append(activation)
             return activation.detach().clone()
 
-        def report(change: Change | None, result: Tensor) -> Tensor:
+        def report(change: HookChange | None, result: Tensor) -> Tensor:
             source = lent.pop()
             try:
-                return source if change is None else self._edited(source, change)
+                if change is None:
+                    return source
+                return self._edited(source, change)
             finally:
                 self.paused = bool(lent)
 
         with super().on(host), ExitStack() as hooks:
             if host.hooks:
-                hooks.enter_context(watching(host, report, given))
+                hooks.enter_context(watching(host, report, lend))
             yield
 
-    def _edited(self, source: Tensor, change: Change) -> Tensor:
+    def _edited(self, source: Tensor, change: HookChange) -> Tensor:
+        """Return the result of a user's hook, with the gradient of its linearised edit."""
         output = change.after
-        if is_live(source) and "scores" not in change.name:
+        if needs_gradient(source) and "scores" not in change.name:
             like = source if source.ndim > 2 else source[None]
             with torch.no_grad():
                 edits, _ = change.as_edit(like.detach().float())
-            output = with_gradient(source, output, lambda g: self._pull_edits(edits, g, like))
-        # An edit in place reaches all that shares the tensor.
-        return source.copy_(output) if change.in_place else output
+            output = with_gradient(source, output, lambda grad: self._pull_edits(edits, grad, like))
+        if change.in_place:  # Such an edit reaches all that shares the tensor.
+            return source.copy_(output)
+        return output
 
     def _pull_edits(self, edits: Edits, gradient: Tensor, like: Tensor) -> Tensor:
-        w = gradient.float().reshape(like.shape)
+        """Return the gradient before the edits, and book what their offsets add."""
+        pulled = gradient.float().reshape(like.shape)
         for edit in edits:
-            by_row = (w * edit.offset).flatten(1).sum(1).cpu()
+            by_row = (pulled * edit.offset).flatten(1).sum(1).cpu()
             self.edits.append((edit.name, by_row))
             self.constants.append(by_row.sum())
-            w = edit.pull(w)
-        return w.to(gradient.dtype).reshape(gradient.shape)
+            pulled = edit.pull(pulled)
+        return pulled.to(gradient.dtype).reshape(gradient.shape)
 
-    def _rule(self, func: Function, args: list[Any], kwargs: Kwargs, live: list[Tensor]) -> Any:
+    def _rule(
+        self, func: TorchFunction, args: Args, kwargs: Kwargs, variables: list[Tensor]
+    ) -> Any:
         name, in_place = operators.parse(func)
         if name in _CONSTANT:
             return func(args[0].detach(), *args[1:], **kwargs)
@@ -107,40 +117,54 @@ class HeldLinear(OperatorRules):
         if name == "normalize":
             return by_ratio(args[0], func(args[0].detach(), *args[1:], **kwargs))
         if name == "scaled_dot_product_attention":
-            given = operators.sdpa_arguments(args, kwargs)
-            return func(**given | {name: given[name].detach() for name in ("query", "key")})
+            arguments = operators.sdpa_arguments(args, kwargs)
+            frozen = {role: arguments[role].detach() for role in ("query", "key")}
+            return func(**arguments | frozen)
         if name in ("mul", "rmul") or name in PRODUCTS:
-            return self._product(func, args, kwargs, live)
-        if name == "div" and is_live(args[1]):
-            args[1] = args[1].detach()
-        if name == "add" and in_place and len(live) == 1 and not is_live(args[0]):
+            return self._product(func, args, kwargs, variables)
+        if name == "div" and needs_gradient(args[1]):
+            args = [args[0], args[1].detach(), *args[2:]]
+        if name == "add" and in_place and len(variables) == 1 and not needs_gradient(args[0]):
             before = args[0].clone()
-            self._count(output := func(*args, **kwargs), before)
+            output = func(*args, **kwargs)
+            self._book_constant(output, before)
             return output
         output = func(*args, **kwargs)
-        if name in ("add", "radd", "sub", "rsub") and len(live) == 1:
-            self._added(name, args, output, live[0])
-        elif name == "cat" and len(live) < len(args[0]):  # As of scores and learned sinks.
-            constants = [torch.zeros_like(u) if is_live(u) else u for u in args[0]]
-            self._count(output, func(constants, *args[1:], **kwargs))
+        if name in ("add", "radd", "sub", "rsub") and len(variables) == 1:
+            self._book_summand(name, args, output, variables[0])
+        elif name == "cat" and len(variables) < len(args[0]):  # Such as scores and learned sinks.
+            constants = [
+                torch.zeros_like(operand) if needs_gradient(operand) else operand
+                for operand in args[0]
+            ]
+            self._book_constant(output, func(constants, *args[1:], **kwargs))
         elif name in _BIAS_ARGUMENT:
             bias = kwargs.get("bias", (*args, None, None)[_BIAS_ARGUMENT[name]])
-            self._count(output, bias if bias is None or name != "conv1d" else bias[:, None])
+            if bias is not None and name == "conv1d":
+                bias = bias[:, None]
+            self._book_constant(output, bias)
         return output
 
-    def _added(self, name: str, args: list[Any], output: Tensor, live: Tensor) -> None:
-        first = args[0] is live
-        sign = -1 if "sub" in name and first != (name == "rsub") else 1
-        self._count(output, sign * args[first])
-        if live in self._gates:
+    def _book_summand(self, name: str, args: Args, output: Tensor, variable: Tensor) -> None:
+        """Book the constant operand of an addition or a subtraction, with its sign."""
+        if args[0] is variable:
+            constant, is_subtracted = args[1], name == "sub"
+        else:
+            constant, is_subtracted = args[0], name == "rsub"
+        sign = -1 if is_subtracted else 1
+        self._book_constant(output, sign * constant)
+        if variable in self._gates:
             self._gates[output] = True
 
-    def _count(self, output: Tensor, constant: Any) -> None:
+    def _book_constant(self, output: Tensor, constant: Tensor | float | None) -> None:
+        """Make the backward pass record gradient x `constant`, which is a term of `output`."""
         if constant is not None:
             # A mask adds minus infinity where the gradient is zero.
-            output.register_hook(lambda g: self.constants.append((g.float() * constant).nansum()))
+            output.register_hook(
+                lambda grad: self.constants.append((grad.float() * constant).nansum())
+            )
 
-    def _elementwise(self, func: Function, args: list[Any], kwargs: Kwargs) -> Tensor:
+    def _elementwise(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
         output = by_ratio(args[0], func(args[0].detach().clone(), *args[1:], **kwargs))
         if operators.parse(func).name == "tanh":
             self._gates[output] = True
@@ -151,28 +175,30 @@ class HeldLinear(OperatorRules):
 
     def _through_norm(self, x: Tensor, value: Tensor, freeze: Freeze) -> Tensor:
         norm = freeze(x.detach().float())
-        output = with_gradient(x, value, lambda g: norm.pull(g.float()).to(x.dtype))
-        self._count(output, norm.bias)
+        output = with_gradient(x, value, lambda grad: norm.pull(grad.float()).to(x.dtype))
+        self._book_constant(output, norm.bias)
         return output
 
     def _product(
-        self, func: Function, args: list[Any], kwargs: Kwargs, live: list[Tensor]
+        self, func: TorchFunction, args: Args, kwargs: Kwargs, variables: list[Tensor]
     ) -> Tensor:
-        if len(live) == 2 and (gates := [u for u in live if u in self._gates]):
-            args = [u.detach() if u is gates[0] else u for u in args]
-        elif len(live) == 2:
-            args = [with_share(u, 0.5) if is_live(u) else u for u in args]
-            kwargs = {name: with_share(u, 0.5) if is_live(u) else u for name, u in kwargs.items()}
+        """Return a product whose two variables share its gradient. A GELU's gate is constant."""
+        if len(variables) == 2:
+            gates = [operand for operand in variables if operand in self._gates]
+            if gates:
+                args = [operand.detach() if operand is gates[0] else operand for operand in args]
+            else:
+                args = [with_share(operand, 0.5) for operand in args]
+                kwargs = {name: with_share(operand, 0.5) for name, operand in kwargs.items()}
         output = func(*args, **kwargs)
-        if (
-            len(live) == 1
-            and live[0] in self._gates
-            and not all(isinstance(u, Tensor) for u in args)
-        ):
+        scales_gate = len(variables) == 1 and variables[0] in self._gates
+        if scales_gate and not all(isinstance(operand, Tensor) for operand in args):
             self._gates[output] = True
         return output
 
 
-def with_share(u: Tensor, share: float) -> Tensor:
-    """Return `u`, which passes on only a share of its gradient."""
-    return with_gradient(u, u, lambda g: g * share) if is_live(u) else u
+def with_share(operand: T, share: float) -> T | Tensor:
+    """Return the same values, which pass on only `share` of their gradient, if they have one."""
+    if isinstance(operand, Tensor) and operand.requires_grad:
+        return with_gradient(operand, operand, lambda grad: grad * share)
+    return operand

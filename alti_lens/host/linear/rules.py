@@ -1,6 +1,6 @@
-"""Run code with its own values, but with gradients that follow rules of our choosing."""
+"""Base classes for rules that keep a forward pass's values and change its gradients."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, ClassVar
@@ -15,23 +15,23 @@ from ...trace import FrozenNorm, centre
 from ..adapters import Host
 from ..intercept import operators
 from ..intercept.hooks import intercept
+from ..intercept.operators import Args, Kwargs, TorchFunction
 from ..structure import norms
 
 PRODUCTS = {"matmul", "bmm", "einsum", "baddbmm"}
 NORM_SCALES = {"rsqrt", "sqrt", "std", "norm", "vector_norm", "linalg_vector_norm"}
 _SCALES = {*NORM_SCALES, "layer_norm", "rms_norm", "normalize"}
 
-Function = Callable[..., Any]  # One of torch's.
-Kwargs = dict[str, Any]
 Elementwise = Callable[[Tensor], Tensor]
-Freeze = Callable[[Tensor], FrozenNorm]  # Holds a norm at the scale that it has for an input.
+Freeze = Callable[[Tensor], FrozenNorm]  # Freezes a norm at its scale for an input.
+Pull = Callable[[Tensor], Tensor]  # Maps the gradient at an output to the gradient at the input.
 
 
-class _Gradient(torch.autograd.Function):
-    """`value`, whose gradient goes to `source` through `pull`."""
+class _CustomGradient(torch.autograd.Function):
+    """The autograd function behind `with_gradient`."""
 
     @staticmethod
-    def forward(context: Any, source: Tensor, value: Tensor, pull: Any) -> Tensor:
+    def forward(context: Any, source: Tensor, value: Tensor, pull: Pull) -> Tensor:
         context.pull = pull
         return value
 
@@ -40,29 +40,40 @@ class _Gradient(torch.autograd.Function):
         return context.pull(gradient), None, None
 
 
-def with_gradient(source: Tensor, value: Tensor, pull: Any) -> Tensor:
-    # A copy, since autograd forbids edits in place of what a function merely hands on.
-    return _Gradient.apply(source, value.detach(), pull).clone()
+def with_gradient(source: Tensor, value: Tensor, pull: Pull) -> Tensor:
+    """Return a copy of `value` whose gradient reaches `source` as `pull(gradient)`."""
+    # A copy, since autograd forbids in-place edits of an input that a function returns as it is.
+    return _CustomGradient.apply(source, value.detach(), pull).clone()
 
 
-def is_live(u: Any) -> bool:
-    return isinstance(u, Tensor) and u.requires_grad
+def needs_gradient(operand: object) -> bool:
+    return isinstance(operand, Tensor) and operand.requires_grad
 
 
-def _frozen_norm(func: Function, args: list[Any], kwargs: Kwargs, u: Tensor) -> FrozenNorm:
-    """Read a call of torch's `layer_norm` or `rms_norm`, and hold it at its scale for `u`."""
+def _detached_if_weight(operand: object) -> object:
+    return operand.detach() if isinstance(operand, nn.Parameter) else operand
+
+
+def _frozen_norm(func: TorchFunction, args: Args, kwargs: Kwargs, x: Tensor) -> FrozenNorm:
+    """Return the norm of a `layer_norm` or `rms_norm` call, frozen at its scale for `x`."""
     centres = operators.parse(func).name == "layer_norm"
-    names = ("normalized_shape", "weight", *(["bias"] if centres else []), "eps")
-    given = dict(zip(names, args[1:], strict=False)) | kwargs
-    eps = given.get("eps") or (1e-5 if centres else torch.finfo(args[0].dtype).eps)
-    sigma = ((centre(u) if centres else u).square().mean(-1, keepdim=True) + eps).sqrt()
-    return FrozenNorm(centres, given.get("weight"), given.get("bias"), sigma)
+    if centres:
+        names = ["normalized_shape", "weight", "bias", "eps"]
+        default_eps = 1e-5
+        x = centre(x)
+    else:
+        names = ["normalized_shape", "weight", "eps"]
+        default_eps = torch.finfo(args[0].dtype).eps
+    arguments = dict(zip(names, args[1:], strict=False)) | kwargs
+    eps = arguments.get("eps") or default_eps
+    sigma = (x.square().mean(-1, keepdim=True) + eps).sqrt()
+    return FrozenNorm(centres, arguments.get("weight"), arguments.get("bias"), sigma)
 
 
 class Rules:
-    """The rules of a linearised run. These are the plain gradient's, which others change."""
+    """The gradient rules of a linearised run. This base class keeps the plain gradient."""
 
-    # Whether gradient x input and the `constants` sum to the output, and what to say if not.
+    # Whether gradient x input and the `constants` must sum to the output, and the error if not.
     adds_up: ClassVar[bool] = False
     refusal: ClassVar[str] = ""
     # Whether a user's hook counts as an edit, and not as a part of the model.
@@ -76,12 +87,12 @@ class Rules:
 
     @contextmanager
     def on(self, host: Host) -> Iterator[None]:
-        """Apply the rules to the forward pass inside."""
+        """Return a context within which forward passes follow these rules."""
         yield
 
 
 class OperatorRules(Rules, TorchFunctionMode):
-    """Hands each operation on a tensor that depends on the input to `_rule`.
+    """Rules that apply `_rule` to each operation on a tensor that depends on the input.
 
     A fused kernel hides its operations, so activations and norms also have rules as whole modules.
     """
@@ -103,32 +114,42 @@ class OperatorRules(Rules, TorchFunctionMode):
                 yield
 
     def __torch_function__(
-        self, func: Function, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if self.paused or not torch.is_grad_enabled():
             return func(*args, **kwargs)
         name, in_place = operators.parse(func)
-        # Without the weights' own gradients, whatever requires one comes from the input.
-        args = [u.detach() if isinstance(u, nn.Parameter) and name != "set" else u for u in args]
-        kwargs = {k: u.detach() if isinstance(u, nn.Parameter) else u for k, u in kwargs.items()}
-        operands = args[0] if name == "cat" and args else (*args, *kwargs.values())
-        live = [u for u in operands if is_live(u)]
-        if not live:
+        # With the weights detached, a tensor requires a gradient only if it depends on the input.
+        if name != "set":
+            args = [_detached_if_weight(operand) for operand in args]
+        kwargs = {key: _detached_if_weight(operand) for key, operand in kwargs.items()}
+        operands = (*args, *kwargs.values())
+        if name == "cat" and args:
+            operands = args[0]
+        variables = [operand for operand in operands if needs_gradient(operand)]
+        if not variables:
             return func(*args, **kwargs)
-        self._scales_seen += name in _SCALES
+        if name in _SCALES:
+            self._scales_seen += 1
         if name in ("layer_norm", "rms_norm"):
             value = func(args[0].detach(), *args[1:], **kwargs)
             return self._through_norm(args[0], value, partial(_frozen_norm, func, args, kwargs))
         if (in_place or kwargs.get("inplace")) and name in self.rewritten:
-            # The rules work on copies, and the model goes on with the tensor that it gave.
-            target, args[0] = args[0], args[0].clone()
-            live = [args[0] if u is target else u for u in live]
-            return target.copy_(self._rule(func, args, kwargs, live))
-        return self._rule(func, args, kwargs, live)
+            # The rules work on copies, and the model continues with its own tensor.
+            target = args[0]
+            args = [target.clone(), *args[1:]]
+            variables = [args[0] if operand is target else operand for operand in variables]
+            return target.copy_(self._rule(func, args, kwargs, variables))
+        return self._rule(func, args, kwargs, variables)
 
-    def _rule(self, func: Function, args: list[Any], kwargs: Kwargs, live: list[Tensor]) -> Any:
-        """Return `func(*args, **kwargs)`, with these rules' gradient. `live` need gradients."""
+    def _rule(
+        self, func: TorchFunction, args: Args, kwargs: Kwargs, variables: list[Tensor]
+    ) -> Any:
+        """Return `func(*args, **kwargs)`, with the gradient of these rules.
+
+        `variables` are the operands that depend on the input.
+        """
         raise NotImplementedError
 
     def _through_activation(self, function: Elementwise, x: Tensor, value: Tensor) -> Tensor:
@@ -148,31 +169,36 @@ class OperatorRules(Rules, TorchFunctionMode):
             self.paused = was_paused
 
     def _hook_activation(self, module: nn.Module, hooks: ExitStack) -> None:
+        """Run an activation module outside the graph, then attach the gradient of these rules."""
         inputs: list[Tensor] = []
 
         def before(x: Tensor) -> Tensor:
             inputs.append(x)
-            return x.detach().clone() if getattr(module, "inplace", False) else x.detach()
+            if getattr(module, "inplace", False):
+                return x.detach().clone()
+            return x.detach()
 
         def after(value: Tensor) -> Tensor:
             x = inputs.pop()
             with self._pause():
-                return self._through_activation(module.forward, x, value) if is_live(x) else value
+                if not needs_gradient(x):
+                    return value
+                return self._through_activation(module.forward, x, value)
 
         hooks.enter_context(intercept(module, "in", before))
         hooks.enter_context(intercept(module, "", after, first=True))
 
     def _hook_norm(self, module: nn.Module, hooks: ExitStack) -> None:
-        """Give a norm its gradient from outside, if it runs without showing its scale."""
+        """Attach a gradient to a norm module whose scale came from no visible operation."""
         calls: list[tuple[Tensor, int]] = []
 
         def after(value: Tensor) -> Tensor | None:
             x, scales_before = calls.pop()
-            if self._scales_seen > scales_before or self.paused or not is_live(x):
+            if self._scales_seen > scales_before or self.paused or not needs_gradient(x):
                 return None
             with self._pause():
                 if norms.fitted(module, x.detach(), value.detach()) is None:
-                    return None  # It does more than a norm, so the run's sum has to judge it.
+                    return None  # The module is more than a norm. The run's sum will check it.
                 self._scales_seen += 1
                 return self._through_norm(x, value, partial(norms.measured, module, dtype=x.dtype))
 
@@ -181,6 +207,7 @@ class OperatorRules(Rules, TorchFunctionMode):
 
 
 def _is_activation(module: nn.Module) -> bool:
-    name, home = type(module).__name__.lower(), type(module).__module__
-    is_known = "gelu" in name or "silu" in name or home == "transformers.activations"
+    """Tell whether a module is an elementwise activation function, such as GELU."""
+    name, package = type(module).__name__.lower(), type(module).__module__
+    is_known = "gelu" in name or "silu" in name or package == "transformers.activations"
     return is_known and not compat.children(module)

@@ -4,9 +4,9 @@
     back = run.pull(direction)      # `direction` reads `run.output`
     back.inputs, back.kept          # the gradients at `run.inputs` and at `run.kept`
 
-The rules say what a gradient is: the plain one, that of the model held linear, AttnLRP's, or the
+The rules choose the gradient: the plain one, that of the model held linear, AttnLRP's, or the
 secant from another run. Under all but the first, gradient x input must add up to the output. Every
-pull checks that, so a fused kernel or an unknown activation cannot pass unseen.
+backward pass checks that sum, so a fused kernel or an unknown activation cannot go unnoticed.
 """
 
 from collections import defaultdict
@@ -32,14 +32,14 @@ class Pulled:
 
     inputs: Sequence[Stream]
     kept: Sequence[Tensor]
-    # Gradient x input, with the inputs' positions end to end. For secants, x their change.
+    # Gradient x input, with all inputs' positions concatenated. Secants use the input's change.
     by_position: Float[Tensor, "batch src"]
     edits: dict[str, Float[Tensor, " batch"]]  # What each of the user's hooks added.
 
 
 @dataclass(frozen=True)
 class LinearisedRun:
-    """One forward pass, whose output can be pulled back to its inputs and kept activations."""
+    """One forward pass, from whose output `pull` computes gradients."""
 
     host: Host
     rules: Rules
@@ -50,7 +50,8 @@ class LinearisedRun:
 
     def detached(self) -> "LinearisedRun":
         """Return the run's values alone, which lets its graph be freed."""
-        inputs, kept = ([u.detach() for u in each] for each in (self.inputs, self.kept))
+        inputs = [tensor.detach() for tensor in self.inputs]
+        kept = [tensor.detach() for tensor in self.kept]
         return replace(self, inputs=inputs, kept=kept, output=self.output.detach())
 
     def pull(self, direction: Tensor, again: bool = False) -> Pulled:
@@ -59,31 +60,41 @@ class LinearisedRun:
         self.rules.edits.clear()
         wanted = [*self.inputs, *self.kept]
         with with_gradients():
-            found = torch.autograd.grad(
+            gradients = torch.autograd.grad(
                 self.output, wanted, direction.clone(), retain_graph=again, materialize_grads=True
             )
-        at_inputs, at_kept = found[: len(self.inputs)], found[len(self.inputs) :]
-        *inputs, output = (u.detach().float() for u in (*self.inputs, self.output))
+        at_inputs, at_kept = gradients[: len(self.inputs)], gradients[len(self.inputs) :]
+        *inputs, output = (tensor.detach().float() for tensor in (*self.inputs, self.output))
         if self.since is not None:
-            inputs = [u - before for u, before in zip(inputs, self.since.inputs, strict=True)]
+            inputs = [
+                tensor - before for tensor, before in zip(inputs, self.since.inputs, strict=True)
+            ]
             output = output - self.since.output
-        products = [(g * u).sum(-1).cpu() for g, u in zip(at_inputs, inputs, strict=True)]
+        products = [
+            (grad * tensor).sum(-1).cpu() for grad, tensor in zip(at_inputs, inputs, strict=True)
+        ]
         by_position = torch.cat(products, 1)
         if self.rules.adds_up:
-            self._check(by_position, (direction * output).flatten(1).sum(1).cpu())
-        return Pulled(at_inputs, at_kept, by_position, self._edits(len(by_position)))
+            self._check_sum(by_position, (direction * output).flatten(1).sum(1).cpu())
+        return Pulled(at_inputs, at_kept, by_position, self._edit_totals(len(by_position)))
 
-    def _edits(self, batch: int) -> dict[str, Tensor]:
+    def _edit_totals(self, batch: int) -> dict[str, Tensor]:
+        """Return what each of the user's hooks added to each row, by the hook's name."""
         totals = defaultdict[str, Tensor](lambda: torch.zeros(batch, device="cpu").float())
         for name, parts in self.rules.edits:
-            totals[name] += parts if len(parts) == batch else parts.sum()
+            if len(parts) == batch:
+                totals[name] += parts
+            else:
+                totals[name] += parts.sum()
         return dict(totals)
 
-    def _check(self, by_position: Tensor, expected: Float[Tensor, " batch"]) -> None:
+    def _check_sum(self, by_position: Tensor, expected: Float[Tensor, " batch"]) -> None:
+        """Refuse the run unless gradient x input and the constants sum to `expected`."""
         constants = (constant.cpu().reshape(1) for constant in self.rules.constants)
         terms = torch.cat([by_position.flatten(), *constants, -expected])
-        # A difference of two runs carries the rounding of their whole values.
-        size = terms.abs().sum() + (self.since is not None) * len(expected)
+        size = terms.abs().sum()
+        if self.since is not None:
+            size += len(expected)  # A difference carries the rounding of both runs' full values.
         error = terms.sum().abs()
         if not error <= 5 * tolerance_of(self.host.weight) * size:
             raise AltiError(self.rules.refusal.format(error=error))
@@ -105,20 +116,21 @@ def linearise(
     Args:
         host: the model.
         forward: runs the model, and returns the activation to differentiate.
-        rules: what a gradient is.
+        rules: the gradient rules.
         inputs: the sites where the gradients end. By default each stack's input.
         keep: other sites whose activations and gradients are wanted.
-        start: is given the activation at an input, and returns the one to go on from.
+        start: takes the activation at an input, and returns the one to run from.
         since: for secants, the run that these rules have already recorded.
         kept: a list to which `forward` itself adds the activations whose gradients it wants.
     """
     if inputs is None:
         inputs = [f"{host.layers(stack)[0].block}.{stack.input}" for stack in host.wiring.stacks]
     leaves: list[Tensor] = []
-    kept = [] if kept is None else kept
+    if kept is None:
+        kept = []
 
     def begin(index: int, stream: Tensor) -> Tensor | None:
-        if len(leaves) > index:  # The same block, used as a later layer.
+        if len(leaves) > index:  # The same block is running again, as a later layer.
             return None
         leaf = stream.detach()
         if start is not None:
@@ -128,7 +140,7 @@ def linearise(
 
     def remember(activation: Tensor) -> Tensor:
         kept.append(activation)
-        return activation.clone()  # The model may change the tensor that it goes on with.
+        return activation.clone()  # The model may change its own tensor in place.
 
     with with_gradients(), host.running(), rules.on(host), ExitStack() as hooks:
         for index, site in enumerate(inputs):

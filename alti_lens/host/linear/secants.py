@@ -1,4 +1,9 @@
-"""Give each operation its secant between two runs, in the place of its gradient.
+"""Gradient rules that replace each operation's derivative by its secant between two runs.
+
+This is DeepLIFT's idea (Shrikumar et al. 2017), carried through attention.
+
+1. The first run records the operands of each nonlinear operation.
+2. The second run builds the graph, with secants in the place of the derivatives.
 
 A secant is a linear map that takes the two runs' difference of inputs exactly to their difference
 of outputs. With `m()` the mean of the two runs, and `d` their difference:
@@ -7,9 +12,6 @@ of outputs. With `m()` the mean of the two runs, and `d` their difference:
     activation   d act = (act(x) - act(x')) / (x - x') * dx
     norm         see `FrozenNorm.pull_between`
     softmax      dp = L * (ds - sum(L ds) / sum(L))        L = (p - p') / (log p - log p')
-
-This is DeepLIFT's idea (Shrikumar et al. 2017), carried through attention. The first run only
-records its operands, and the second builds the graph.
 """
 
 from collections import deque
@@ -20,17 +22,16 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
-from ...errors import AltiError
+from ...errors import AltiError, advice
 from ..adapters import Host
 from ..intercept import operators
+from ..intercept.operators import Args, Kwargs, TorchFunction
 from .rules import (
     PRODUCTS,
     Elementwise,
     Freeze,
-    Function,
-    Kwargs,
     OperatorRules,
-    is_live,
+    needs_gradient,
     with_gradient,
 )
 
@@ -41,7 +42,7 @@ _ELEMENTWISE = {
 
 
 class Secants(OperatorRules):
-    """Use it for two runs: for the other run, and then for the run to differentiate."""
+    """The secant rules. Use one instance for the other run, then for the run to differentiate."""
 
     rewritten: ClassVar = {*_ELEMENTWISE, "mul", "div", "softmax"}
     refusal = (
@@ -60,28 +61,33 @@ class Secants(OperatorRules):
             yield
         self._is_recording = False
 
-    def _other(self, *operands: Tensor) -> tuple[Tensor, ...] | None:
-        """Give these operands as the other run had them; or in that run, record them."""
+    def _other_run(self, *operands: Tensor) -> tuple[Tensor, ...] | None:
+        """Return these operands as the first run had them. In that run, record and return None."""
         if self._is_recording:
-            self._operands.append(tuple(u.detach().clone() for u in operands))
+            self._operands.append(tuple(operand.detach().clone() for operand in operands))
             return None
         other = self._operands.popleft() if self._operands else ()
-        if [u.shape for u in other] != [u.shape for u in operands]:
+        if [operand.shape for operand in other] != [operand.shape for operand in operands]:
+            method = advice('method="eap-ig"', "--method eap-ig")
             raise AltiError(
                 "The model takes another path for the corrupted input, as a mixture of experts "
-                'does, so no secant joins the two runs. Use method="eap-ig".'
+                f"does, so no secant joins the two runs. Use {method}."
             )
         return other
 
-    def _rule(self, func: Function, args: list[Any], kwargs: Kwargs, live: list[Tensor]) -> Any:
+    def _rule(
+        self, func: TorchFunction, args: Args, kwargs: Kwargs, variables: list[Tensor]
+    ) -> Any:
         name = operators.parse(func).name
         if name in _ELEMENTWISE:
-            return self._elementwise(lambda u: func(u.clone(), *args[1:], **kwargs), args[0])
+            return self._elementwise(
+                lambda operand: func(operand.clone(), *args[1:], **kwargs), args[0]
+            )
         if name == "softmax":
             return self._softmax(args[0], func(args[0].detach(), *args[1:], **kwargs))
         if name == "scaled_dot_product_attention":
             return self._attention(**operators.sdpa_arguments(args, kwargs))
-        if name == "div" and is_live(args[1]):
+        if name == "div" and needs_gradient(args[1]):
             inverse = self._elementwise(torch.reciprocal, args[1])
             return self._product(torch.mul, [args[0], inverse], {})
         if name in ("mul", "rmul") or name in PRODUCTS:
@@ -89,60 +95,78 @@ class Secants(OperatorRules):
         return func(*args, **kwargs)
 
     def _through_activation(self, function: Elementwise, x: Tensor, value: Tensor) -> Tensor:
-        return self._elementwise(lambda u: function(u.clone()), x, value)
+        return self._elementwise(lambda operand: function(operand.clone()), x, value)
 
     def _elementwise(
         self, function: Callable[[Tensor], Tensor], x: Tensor, y: Tensor | None = None
     ) -> Tensor:
+        """Return `y = function(x)`, with the secant's slope as its derivative."""
         y = function(x.detach()) if y is None else y.detach()
-        if (other := self._other(x, y)) is None:
+        other = self._other_run(x, y)
+        if other is None:
             return y.requires_grad_().clone()
-        middle = ((x.detach() + other[0]) / 2).requires_grad_()
-        change = x.detach() - other[0]
-        # Where the two are close, rounding would decide their ratio, and the derivative is as good.
+        other_x, other_y = other
+        middle = ((x.detach() + other_x) / 2).requires_grad_()
+        change = x.detach() - other_x
+        # For close inputs, rounding would decide the ratio, and the derivative is as good.
         is_close = change.abs() <= _closeness(x) * middle.detach().abs()
         (derivative,) = torch.autograd.grad(function(middle).sum(), middle)
-        slope = torch.where(is_close, derivative, (y - other[1]) / change)
-        return with_gradient(x, y, lambda g: g * slope)
+        slope = torch.where(is_close, derivative, (y - other_y) / change)
+        return with_gradient(x, y, lambda grad: grad * slope)
 
-    def _product(self, func: Function, args: list[Any], kwargs: Kwargs) -> Tensor:
-        live = [u for u in (*args, *kwargs.values()) if is_live(u)]
-        if len(live) < 2 or (other := self._other(*live)) is None:
+    def _product(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
+        variables = [operand for operand in (*args, *kwargs.values()) if needs_gradient(operand)]
+        if len(variables) < 2:
+            return func(*args, **kwargs)
+        other = self._other_run(*variables)
+        if other is None:
             return func(*args, **kwargs)
         # A product's gradient at the mean of the two runs is its secant.
-        means = {id(u): u + (then - u.detach()) / 2 for u, then in zip(live, other, strict=True)}
-        at_means = operators.map_leaves(lambda u: means.get(id(u), u), (args, kwargs))
+        means = {
+            id(operand): operand + (other_input - operand.detach()) / 2
+            for operand, other_input in zip(variables, other, strict=True)
+        }
+        mean_args, mean_kwargs = operators.map_leaves(
+            lambda operand: means.get(id(operand), operand), (args, kwargs)
+        )
         with torch.no_grad():
             value = func(*args, **kwargs)
-        return with_gradient(func(*at_means[0], **at_means[1]), value, lambda g: g)
+        return with_gradient(func(*mean_args, **mean_kwargs), value, lambda grad: grad)
 
     def _through_norm(self, x: Tensor, value: Tensor, freeze: Freeze) -> Tensor:
-        if (other := self._other(x)) is None:
+        other = self._other_run(x)
+        if other is None:
             return value.detach().requires_grad_().clone()
-        now, then = x.detach().float(), other[0].float()
-        norm, other_norm = freeze(now), freeze(then)
+        this_input, other_input = x.detach().float(), other[0].float()
+        norm, other_norm = freeze(this_input), freeze(other_input)
         sigma = cast(Tensor, other_norm.sigma)
         return with_gradient(
-            x, value, lambda g: norm.pull_between(g.float(), now, then, sigma).to(g)
+            x,
+            value,
+            lambda grad: norm.pull_between(grad.float(), this_input, other_input, sigma).to(grad),
         )
 
     def _softmax(self, scores: Tensor, pattern: Tensor) -> Tensor:
-        logs = scores.detach().float().log_softmax(-1)
-        if (other := self._other(logs)) is None:
+        log_pattern = scores.detach().float().log_softmax(-1)
+        other = self._other_run(log_pattern)
+        if other is None:
             return pattern.requires_grad_().clone()
         # The logarithmic mean, written so that it neither overflows nor divides zero by zero.
-        apart = (logs - other[0]).abs().nan_to_num(0).clamp_min(1e-10)
-        means = torch.maximum(logs, other[0]).exp() * -(-apart).expm1() / apart
+        log_gap = (log_pattern - other[0]).abs().nan_to_num(0).clamp_min(1e-10)
+        means = torch.maximum(log_pattern, other[0]).exp() * -(-log_gap).expm1() / log_gap
 
-        def pull(g: Tensor) -> Tensor:
-            level = (means * g).sum(-1, keepdim=True) / means.sum(-1, keepdim=True)
-            return (means * (g - level)).to(scores.dtype)
+        def pull(grad: Tensor) -> Tensor:
+            level = (means * grad).sum(-1, keepdim=True) / means.sum(-1, keepdim=True)
+            return (means * (grad - level)).to(scores.dtype)
 
         return with_gradient(scores, pattern, pull)
 
-    def _attention(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    def _attention(self, query: Tensor, key: Tensor, value: Tensor, **options: object) -> Tensor:
         """Take torch's fused attention apart, since each of its steps has a rule of its own."""
-        key, value = (u.repeat_interleave(query.shape[1] // u.shape[1], 1) for u in (key, value))
+        key, value = (
+            operand.repeat_interleave(query.shape[1] // operand.shape[1], 1)
+            for operand in (key, value)
+        )
         scores = operators.sdpa_scores(
             self._product(torch.matmul, [query, key.mT], {}), query, options
         )
@@ -150,5 +174,6 @@ class Secants(OperatorRules):
         return self._product(torch.matmul, [pattern, value], {})
 
 
-def _closeness(u: Tensor) -> float:
-    return 1e-3 if u.element_size() > 2 else 3e-2
+def _closeness(x: Tensor) -> float:
+    """Return the relative distance within which two inputs count as equal, for this dtype."""
+    return 1e-3 if x.element_size() > 2 else 3e-2
