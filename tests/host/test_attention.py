@@ -115,7 +115,14 @@ def test_flash_attention_is_stood_in_for_and_put_back(family):
     expected = from_stored(model, family)
     model.config._attn_implementation_internal = "flash_attention_2"
     all_same(explained(model, family), expected)
-    with model.model.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+    assert model.config._attn_implementation == "flash_attention_2"
+
+
+def test_flash_attention_is_put_back_after_an_error():
+    model = tiny.hugging_face("llama")
+    model.config._attn_implementation_internal = "flash_attention_2"
+    model.model.norm.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError, match="division by zero"):
         al.alti_logit(model, ROWS[0])
     assert model.config._attn_implementation == "flash_attention_2"
 
@@ -137,7 +144,8 @@ def test_an_unusual_step_computes_the_pattern_after_all(on_demand):
     model = with_attention(clipped)
     expected = from_stored(model, "llama", ROWS[:1])
     on_demand()
-    all_same(results := explained(model, "llama", ROWS[:1]), expected)
+    results = explained(model, "llama", ROWS[:1])
+    all_same(results, expected)
     logits = tiny.logits(model, ROWS[0])[4]
     close(tiny.total(results[1]), logits[5] - logits[7], 1e-4)
 

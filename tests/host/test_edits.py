@@ -126,7 +126,12 @@ def test_an_added_vector_gets_its_own_term_and_the_tokens_keep_theirs(make, edit
     close(why.edits[site], vector(torch.empty(1, 1, 32)) @ probe, 1e-4)
     close(why.bias, clean.bias + why.edits[site], 1e-4)
     close(why.scores, clean.scores)
-    assert "hook_resid_post" in why.to_html()
+
+
+def test_a_page_names_the_edit():
+    model, path = tiny.hugging_face("gpt2"), "transformer.h.1.mlp"
+    model.get_submodule(path).register_forward_hook(lambda _module, _args, x: x + vector(x))
+    assert path in al.alti_logit(model, TOKENS, 5).to_html()
 
 
 @tiny.on_each_host
@@ -146,6 +151,11 @@ def test_a_replaced_position_passes_on_nothing_of_its_own_token(make):
         assert (result.scores == 0).tolist() == [k == 3 for k in range(8)]
         assert result.edits[site].abs().min() > 0
     assert not graph.attention[0, :, :, 3].any()
+
+
+@tiny.on_each_host
+def test_a_replaced_position_gets_nothing_from_earlier_layers(make):
+    model = make("gpt2")
     with under(model, "blocks.2.hook_resid_pre", patched):
         why = al.alti_logit(model, TOKENS, 5, pos=3, paper=True)
     assert not why.direct[:2].any()
@@ -255,6 +265,11 @@ def test_a_hook_runs_once_and_meets_plain_tensors(make):
         for _ in range(2):
             al.alti_logit(model, TOKENS), al.attribute(model, TOKENS, 5, method="frozen-linear")
     assert len(seen) == 4
+
+
+@tiny.on_each_host
+def test_an_edit_through_numpy_is_refused(make):
+    model = make("gpt2")
     with (
         under(model, "blocks.1.hook_resid_pre", lambda x: torch.tensor(x.numpy() + 1)),
         pytest.raises(al.AltiError, match="into NumPy"),
@@ -262,23 +277,36 @@ def test_a_hook_runs_once_and_meets_plain_tensors(make):
         al.alti_logit(model, TOKENS)
 
 
+STEERED = "blocks.1.hook_resid_pre"
+
+
+def steered_results(model):
+    """Return the results of three methods while a vector is added at `STEERED`."""
+    with under(model, STEERED, EDITS["added"]):
+        why, mix = al.alti_logit(model, TOKENS, 5), al.alti(model, TOKENS)
+        return al.Batch([why, mix, al.alti_plus(model, TOKENS, [5, 6])])
+
+
 @tiny.on_each_host
-def test_edits_are_saved_combined_and_merged(make, tmp_path):
-    model, site = make("gpt2"), "blocks.1.hook_resid_pre"
-    with under(model, site, EDITS["added"]):
-        batch = al.Batch(
-            [
-                al.alti_logit(model, TOKENS, 5),
-                al.alti(model, TOKENS),
-                al.alti_plus(model, TOKENS, [5, 6]),
-            ]
-        )
+def test_edits_are_saved(make, tmp_path):
+    batch = steered_results(make("gpt2"))
     batch.save(tmp_path / "edited")
     assert al.read(tmp_path / "edited") == batch
-    close(
-        (batch[0] - al.alti_logit(model, TOKENS, 5)).edits["blocks.1.hook_in"], batch[0].edits[site]
-    )
-    assert all(site in result.merge().to_svg() for result in batch)
+
+
+@tiny.on_each_host
+def test_a_difference_from_an_unedited_run_keeps_the_edit(make):
+    model = make("gpt2")
+    with under(model, STEERED, EDITS["added"]):
+        steered = al.alti_logit(model, TOKENS, 5)
+    difference = steered - al.alti_logit(model, TOKENS, 5)
+    close(difference.edits["blocks.1.hook_in"], steered.edits[STEERED])
+
+
+@tiny.on_each_host
+def test_merged_results_still_show_the_edit(make):
+    for result in steered_results(make("gpt2")):
+        assert STEERED in result.merge().to_svg()
 
 
 @tiny.needs_bridge

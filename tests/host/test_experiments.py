@@ -34,7 +34,13 @@ def test_a_scaled_head_equals_a_model_with_scaled_weights(make, family, factor):
         mix, why = al.alti(model, TOKENS), al.alti_logit(model, TOKENS, 5)
     same_numbers(mix, al.alti(twin, TOKENS))
     same_numbers(why, al.alti_logit(twin, TOKENS, 5))
-    assert len(why.info.hooks) == 1
+
+
+@tiny.on_each_host
+def test_a_result_records_only_the_hooks_of_its_own_run(make):
+    model = make("gpt2")
+    with model.hooks([(Z, double)]):
+        assert len(al.alti_logit(model, TOKENS, 5).info.hooks) == 1
     assert not al.alti(model, TOKENS).info.hooks
 
 
@@ -107,10 +113,15 @@ def test_hooks_meet_the_batch_in_the_order_and_shape_given(make):
 
     with model.hooks([(Z, zero_first_row)]):
         short, long = al.alti(model, [TOKENS[:3], TOKENS], batch_tokens=1)
-        with pytest.raises(al.AltiError, match="Pad on the right"):
-            al.alti(model, TOKENS, attention_mask=torch.arange(8) > 1)
     close(short.layers[1], torch.eye(3))
     same_numbers(long, al.alti(model, TOKENS))
+
+
+@tiny.on_each_host
+def test_left_padding_is_refused_under_a_hook(make):
+    model = make("gpt2")
+    with model.hooks([(Z, double)]), pytest.raises(al.AltiError, match="Pad on the right"):
+        al.alti(model, TOKENS, attention_mask=torch.arange(8) > 1)
 
 
 @tiny.on_each_host
@@ -133,19 +144,30 @@ def test_a_cache_of_a_padded_batch(make, side):
         al.alti_logit(model, ids, attention_mask=mask, cache=cache), rows, strict=True
     ):
         same_numbers(why, al.alti_logit(model, row))
-    if side == "left":
-        with pytest.raises(al.AltiError, match="attend to the padding"):
-            al.alti(model, ids, attention_mask=mask, cache=model.run_with_cache(ids)[1])
 
 
 @tiny.on_each_host
-def test_a_cache_of_an_edited_run(make):
+def test_a_cache_made_without_the_mask_is_refused(make):
+    model, rows = make("llama"), [TOKENS[:3], TOKENS]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
+    cache = model.run_with_cache(ids)[1]
+    with pytest.raises(al.AltiError, match="attend to the padding"):
+        al.alti(model, ids, attention_mask=(ids != 0).long(), cache=cache)
+
+
+@tiny.on_each_host
+def test_a_cache_with_a_zeroed_head_equals_the_live_run(make):
     model = make("gpt2")
     with model.hooks([(Z, on_head(torch.zeros_like))]):
         expected, zeroed = al.alti(model, TOKENS), model.run_with_cache(TOKENS[None])[1]
+    same_numbers(al.alti(model, TOKENS, cache=zeroed), expected)
+
+
+@tiny.on_each_host
+def test_a_cache_with_a_replaced_head_is_refused(make):
+    model = make("gpt2")
     with model.hooks([(Z, on_head(torch.ones_like))]):
         replaced = model.run_with_cache(TOKENS[None])[1]
-    same_numbers(al.alti(model, TOKENS, cache=zeroed), expected)
     with pytest.raises(al.AltiError, match=r"layer 1.*with model\.hooks"):
         al.alti(model, TOKENS, cache=replaced)
 
@@ -178,14 +200,20 @@ def processed(make, family, **flags):
 
 @tiny.on_each_host
 @pytest.mark.parametrize("family", ["gpt2", "pythia"])
-def test_processed_weights_are_recorded_and_cannot_give_the_papers_numbers(make, family):
+def test_processed_weights_are_recorded_and_change_the_raw_numbers(make, family):
     model = processed(make, family)
     mix = al.alti(model, TOKENS, invariant=False)
     assert {"center_writing_weights", "fold_value_biases"} <= set(mix.info.weight_processing)
     assert (mix.layers - al.alti(make(family), TOKENS, paper=True).layers).abs().max() > 0.01
-    for verb in (al.alti, al.alti_logit, al.routes):
+
+
+@tiny.on_each_host
+@pytest.mark.parametrize("family", ["gpt2", "pythia"])
+def test_the_papers_numbers_are_refused_on_processed_weights(make, family):
+    model = processed(make, family)
+    for function in (al.alti, al.alti_logit, al.routes):
         with pytest.raises(al.AltiError, match="papers' numbers"):
-            verb(model, TOKENS, paper=True)
+            function(model, TOKENS, paper=True)
 
 
 @tiny.on_each_host
