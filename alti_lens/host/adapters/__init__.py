@@ -75,7 +75,7 @@ def _check_pipeline(pipeline: Any) -> None:
     owner = next(cls for cls in type(pipeline).__mro__ if "preprocess" in vars(cls))
     if owner.__name__.removesuffix("Pipeline") not in _PLAIN_PIPELINES:
         raise AltiError(f"{owner.__name__} builds its model's input in a way of its own. {remedy}")
-    settings = {"prefix": getattr(pipeline, "prefix", None), **pipeline._preprocess_params}
+    settings = {"prefix": getattr(pipeline, "prefix", None), **compat.pipeline_settings(pipeline)}
     for name in _CHANGE_THE_INPUT:
         if settings.get(name):
             raise AltiError(f"This pipeline adds {name}={settings[name]!r} to its input. {remedy}")

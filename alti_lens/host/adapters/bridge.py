@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...compat import version
+from ...compat import has_processed_weights, version
 from ...errors import AltiError
 from ...text.positions import ModelInputs
 from ..structure import weights, wiring
@@ -65,7 +65,9 @@ class Bridge(HuggingFace):
     def processing(self) -> tuple[str, ...]:
         if self.wiring.uses_hook_points:
             return hook_points.processing(self, self._is_folded)
-        return ("compatibility mode",) * bool(getattr(self.model, "_weights_processed", False))
+        if has_processed_weights(self.model, default=False):
+            return ("compatibility mode",)
+        return ()
 
     def value_bias(self, block: str, wiring: AttentionWiring) -> Tensor | None:
         if self.wiring.uses_hook_points:

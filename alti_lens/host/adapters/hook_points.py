@@ -7,6 +7,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
+from ... import compat
 from ...errors import AltiError
 from ..intercept.hooks import is_spliced
 from ..structure.places import Linear, Place
@@ -52,7 +53,7 @@ def processing(host: Host, is_folded: Callable[[Any], bool]) -> tuple[str, ...]:
     stack, head = host.wiring.stacks[0], host.wiring.head
     step = stack.attention[0]
     attention = host.find(f"{stack.blocks}.0.{step.weights}")
-    if attention is None or not getattr(host.model, "_weights_processed", True):
+    if attention is None or not compat.has_processed_weights(host.model, default=True):
         return ()
     norm = host.find(f"{stack.blocks}.0.{step.input_norm}") if step.input_norm else None
     b_Q, b_V = parameter(attention, "b_Q"), parameter(attention, "b_V")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat import version
+from ...compat import unrepeated, version
 from ...errors import AltiError
 from ...text.positions import ModelInputs
 from ...text.vocabulary import Conventions
@@ -59,11 +59,9 @@ class Hooked(Host):
     def _linear(self, owner: str, point: str) -> Callable[[], Linear] | None:
         module = self.find(owner)
         if point in ("hook_q", "hook_k", "hook_v"):
-            # With grouped queries, the weights that are not repeated.
-            W, b = (
-                parameter(module, f"_{kind}_{point[-1].upper()}", f"{kind}_{point[-1].upper()}")
-                for kind in "Wb"
-            )
+            letter = point[-1].upper()
+            W = parameter(module, unrepeated(f"W_{letter}"), f"W_{letter}")
+            b = parameter(module, unrepeated(f"b_{letter}"), f"b_{letter}")
             assert W is not None
             return lambda: (
                 W.transpose(0, 1).flatten(1),

@@ -92,7 +92,7 @@ class Taps:
         """Pass only these columns on from a site. An earlier tap there still sees all of them."""
         path, _, part = site.partition(":")
         module = self._host.find(path)
-        module = compat.children(module).get("_original_component", module)
+        module = compat.original_component(module)
         self._hooks.enter_context(intercept(module, part, lambda x: pick(x, columns)))
         self.narrowed = True
 
@@ -102,9 +102,8 @@ class Taps:
 
         def picked(activation: Tensor) -> Tensor | None:
             nonlocal is_thinned
-            is_thinned = (
-                activation.shape[:-1] == shape
-            )  # Not where the model splits it into chunks.
+            # A model that splits the activation into chunks is left alone.
+            is_thinned = activation.shape[:-1] == shape
             if not is_thinned:
                 return None
             return pick(activation, columns)

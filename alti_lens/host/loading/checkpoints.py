@@ -49,10 +49,9 @@ def load_checkpoint(name: str, dtype: Any, hub: dict[str, Any]) -> tuple[Any, An
 def _file(name: str, file: str, hub: dict[str, Any]) -> Any:
     from transformers.utils import cached_file
 
-    quiet = {"_raise_exceptions_for_missing_entries": False}
     if os.path.isdir(name):
         return (path := Path(name, file)).is_file() and path
-    return cached_file(name, file, revision=hub["revision"], **quiet)
+    return cached_file(name, file, revision=hub["revision"], **compat.missing_file_allowed())
 
 
 def _model(name: str, options: dict[str, Any], hub: dict[str, Any]) -> Any:
