@@ -1,17 +1,19 @@
-"""All that is known of each family of models, as data. A new family is one row."""
+"""What is known about each family of models, as data. A new family needs one entry."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 Version = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Family:
-    """A setting is named as in the model's config. One that the config lacks has no effect."""
+    """Facts about one `config.model_type`.
 
-    wiring: str = "pre-norm"  # Its row in the bridge's table in wiring.py.
+    Settings are named as in the model's config. A setting that the config lacks has no effect.
+    """
+
+    wiring: str = "pre-norm"  # Its key in the tables of wiring.py.
     # Whether the tests show that only a norm and the head follow its last block. Then a run may
     # stop early. Any other family runs to its logits, so that they are checked too.
     has_plain_ending: bool = True
@@ -26,20 +28,22 @@ class Family:
     # The first of these that is set says if the unembedding's input is divided by sqrt(d_model).
     scales_features_if: tuple[str, ...] = ()
 
-    # Pairs of a setting and what it usually equals: a value, or another setting. Where one does
-    # not, the wiring is discovered.
-    usual: tuple[tuple[str, Any], ...] = ()
+    # Pairs of a setting and what it usually equals: a value, or another setting. If a model's
+    # setting differs, its wiring is discovered.
+    usual: tuple[tuple[str, object], ...] = ()
 
-    unbounded: bool = False  # its positions are relative, so its context has no limit
-    starts_from_last_label: bool = False
+    unbounded: bool = False  # Whether positions are relative, so that the context has no limit.
+    starts_from_last_label: bool = False  # Whether the decoder starts with the target's last id.
     target_opens_with_bos: bool = False
     translation_prompt: str = "{}"
 
-    # The TransformerLens from which on `load` bridges a class that also works as it is.
+    # By the ending of a class's name: the first TransformerLens version in which `al.load` wraps
+    # that class in a bridge. Decoders need no entry.
     bridged_since: Mapping[str, Version] = field(default_factory=dict)
-    # Settings that the bridge needs to be the same in both stacks.
+    # Pairs of settings that the bridge needs to be equal in the encoder and the decoder.
     bridge_needs_equal: tuple[tuple[str, str], ...] = ()
-    old_bridge_fails: bool = False  # that of TransformerLens 3
+    # Whether the bridge of TransformerLens 3 cannot run the family, or gives it other logits.
+    old_bridge_fails: bool = False
     old_bridge_differs: bool = False
 
 
@@ -92,16 +96,17 @@ FAMILIES = {
 
 
 def family(name: str) -> Family:
+    """Return the entry for a `model_type`, or cautious defaults if it has none."""
     return FAMILIES.get(name, _UNLISTED)
 
 
 @dataclass(frozen=True)
 class VisionFamily:
-    """How a family takes pictures. Its tower's output enters only at the embedding."""
+    """How a family takes images. Its vision tower's output enters only at the embedding."""
 
-    layout: str  # How its processor cuts a picture up, as in vision/layouts.py.
+    layout: str  # How its processor cuts an image up, as in vision/layouts.py.
     language: str = "model.language_model"  # The path of its language model.
-    # The argument that marks the pictures' tokens, where its masks or positions depend on them.
+    # The argument that marks the image tokens, if the model's masks or positions depend on them.
     marks: str = ""
 
 

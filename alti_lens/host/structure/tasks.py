@@ -1,7 +1,6 @@
-"""The kinds of head that a model may end in, each as the facts that other code asks about."""
+"""The kinds of head that a model may end in: language modelling, classification and others."""
 
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +37,7 @@ _BY_CLASS_NAME = {
 }
 
 
-def task_of(model: Any) -> TaskHead:
-    """Give the task that a Hugging Face model's class is named for."""
+def task_of(model: object) -> TaskHead:
+    """Return the task that a Hugging Face model's class is named for."""
     names = (cls.__name__.partition("For")[2] for cls in type(model).__mro__)
     return next(filter(None, map(_BY_CLASS_NAME.get, names)), LANGUAGE_MODELLING)

@@ -1,4 +1,7 @@
-"""Read weights in one layout from every host."""
+"""Read weights in one layout, whether a module is Hugging Face's or TransformerLens's.
+
+`original_component` is the Hugging Face module inside one of a bridge's wrappers.
+"""
 
 import hashlib
 from typing import Any
@@ -14,22 +17,27 @@ from ...trace import centre
 Bias = Float[Tensor, " d_out"] | None
 
 
-def parameter(module: Any, *names: str) -> Tensor | None:
+def parameter(module: object, *names: str) -> Tensor | None:
+    """Return the first of these attributes that is a tensor. Refuse one that cannot be read."""
     for name in names:
-        if isinstance(value := getattr(module, name, None), Tensor):
-            if value.is_meta or not value.is_floating_point() or value.element_size() < 2:
-                raise AltiError(
-                    "The model's weights are quantised or offloaded, so they cannot be read. "
-                    "Load it in float32, bfloat16 or float16, wholly in memory."
-                )
-            return value
+        value = getattr(module, name, None)
+        if not isinstance(value, Tensor):
+            continue
+        if value.is_meta or not value.is_floating_point() or value.element_size() < 2:
+            raise AltiError(
+                "The model's weights are quantised or offloaded, so they cannot be read. "
+                "Load it in float32, bfloat16 or float16, wholly in memory."
+            )
+        return value
     return None
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Tell whether its forward pass is its library's own."""
-    home = type(module).forward.__module__.partition(".")[0]
-    return home in ("torch", "transformers", "transformer_lens") and "forward" not in vars(module)
+    """Tell whether a module runs its library's own `forward`, and not one that a user wrote."""
+    library = type(module).forward.__module__.partition(".")[0]
+    return library in ("torch", "transformers", "transformer_lens") and "forward" not in vars(
+        module
+    )
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -45,22 +53,20 @@ def is_linear(module: nn.Module) -> bool:
 
 def is_quantised(module: nn.Module) -> bool:
     weights = getattr(module, "original_component", module).parameters()
-    return any(not u.is_floating_point() or u.element_size() < 2 for u in weights)
+    return any(not weight.is_floating_point() or weight.element_size() < 2 for weight in weights)
 
 
-def is_readable(module: Any) -> bool:
-    """Tell whether a linear layer is no more than its weights, and those are at hand."""
+def is_readable(module: nn.Module) -> bool:
+    """Tell whether a linear layer only applies its weight, a plain tensor in memory."""
     inner = getattr(module, "original_component", module)
     weight = next((getattr(inner, n) for n in ("W_U", "W", "weight") if hasattr(inner, n)), None)
-    return (
-        is_stock(module)
-        and is_stock(inner)
-        and type(weight) in (Tensor, nn.Parameter)
-        and not weight.is_meta  # type: ignore[union-attr]
-    )
+    if weight is None or type(weight) not in (Tensor, nn.Parameter):
+        return False
+    return is_stock(module) and is_stock(inner) and not weight.is_meta
 
 
 def linear(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
+    """Return a linear layer's weight and bias, such that its output is `x @ weight + bias`."""
     inner = getattr(module, "original_component", module)
     if not is_readable(module):
         return _measured(inner)
@@ -71,23 +77,28 @@ def linear(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
 
 
 @torch.no_grad()
-def _measured(module: Any) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
-    """Measure a layer's weights from what it does, with any adapter, quantisation or offloading."""
+def _measured(module: nn.Module) -> tuple[Float[Tensor, "d_in d_out"], Bias]:
+    """Return a layer's weight and bias by running it on the unit vectors and on zero.
+
+    This includes the effect of any adapter, quantisation or offloading.
+    """
     width = _input_width(module)
-    known = [p for p in module.parameters() if not p.is_meta]
+    in_memory = [p for p in module.parameters() if not p.is_meta]
     dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
-    basis = torch.eye(width + 1, width, dtype=dtype, device=known[0].device if known else "cpu")
+    device = in_memory[0].device if in_memory else "cpu"
+    basis = torch.eye(width + 1, width, dtype=dtype, device=device)  # Its last row is zero.
     with torch.autocast(basis.device.type, enabled=False):
         outputs = module.forward(basis[None])[0].float()
     return outputs[:-1] - outputs[-1], outputs[-1].clone()
 
 
-def projection(module: Any, heads: int) -> tuple[Float[Tensor, "head d_head d_model"], Bias]:
-    """Give `W_O` and the bias of an attention module, or of its output projection."""
+def projection(module: nn.Module, heads: int) -> tuple[Float[Tensor, "head d_head d_model"], Bias]:
+    """Return `W_O` and the bias of an attention module, or of its output projection."""
     if is_linear(module) or not type(module).__module__.startswith("transformer_lens"):
         weight, bias = linear(module)
         return weight.unflatten(0, (heads, -1)), bias
-    if (out := compat.children(module).get("o")) is not None and not is_readable(out):
+    out = compat.children(module).get("o")
+    if out is not None and not is_readable(out):
         return projection(out.original_component, heads)
     W_O = parameter(module, "W_O")
     if W_O is None:
@@ -95,20 +106,30 @@ def projection(module: Any, heads: int) -> tuple[Float[Tensor, "head d_head d_mo
     return W_O, vector(module, "b_O")
 
 
-def output_for_no_token(layer: Any, norm: Any) -> Bias:
-    """Give what a linear layer makes of an empty stream: its bias, and that of its norm."""
-    layer, norm = (getattr(part, "original_component", part) for part in (layer, norm))
-    parts = (named for part in (layer, norm) if part for named in part.named_parameters())
-    if (bias := next((u for name, u in parts if name.endswith("bias")), None)) is None:
+def output_for_no_token(layer: nn.Module, norm: nn.Module | None) -> Bias:
+    """Return `layer(norm(0))`, the part of a layer's output that comes from biases alone.
+
+    Return None if neither module has a bias.
+    """
+    layer = getattr(layer, "original_component", layer)
+    norm = getattr(norm, "original_component", norm)
+    parameters = list(layer.named_parameters())
+    if norm is not None:
+        parameters += norm.named_parameters()
+    bias = next((value for name, value in parameters if name.endswith("bias")), None)
+    if bias is None:
         return None
     device = "cpu" if bias.is_meta else bias.device
-    nothing = torch.zeros(1, 1, _input_width(layer), dtype=bias.dtype, device=device)
-    return layer.forward(nothing if norm is None else norm.forward(nothing)).flatten().float()
+    x = torch.zeros(1, 1, _input_width(layer), dtype=bias.dtype, device=device)
+    if norm is not None:
+        x = norm.forward(x)
+    return layer.forward(x).flatten().float()
 
 
-def _input_width(layer: Any) -> int:
+def _input_width(layer: nn.Module) -> int:
     widths = (getattr(m, "in_features", getattr(m, "nx", None)) for m in layer.modules())
-    if (width := next(filter(None, widths), None)) is None:
+    width = next(filter(None, widths), None)
+    if width is None:
         raise AltiError(
             f"The model has a {type(layer).__name__} where a linear layer should be, so its "
             "output cannot be split. Put the linear layer back, or merge the two."
@@ -116,43 +137,63 @@ def _input_width(layer: Any) -> int:
     return width
 
 
-def centres(norm: Any) -> bool:
+def centres(norm: nn.Module) -> bool:
+    """Tell whether a norm subtracts the mean, judging by its class and its settings."""
     name = type(getattr(norm, "original_component", norm)).__name__
     if "T5" in name:  # T5LayerNorm is an RMSNorm, whatever the bridge says of it.
         return False
     rms = getattr(norm, "uses_rms_norm", None)
-    return not rms if isinstance(rms, bool) else "LayerNorm" in name
+    if isinstance(rms, bool):
+        return not rms
+    return "LayerNorm" in name
 
 
-def vector(module: Any, *names: str) -> Float[Tensor, " width"] | None:
+def vector(module: object, *names: str) -> Float[Tensor, " width"] | None:
+    """Return `parameter(module, *names)` in float32."""
     value = parameter(module, *names)
     return None if value is None else value.to(torch.float32)
 
 
-def digest(*models: Any, unused: str = "pooler") -> str:
-    """Hash every weight. The `unused` ones are left out, since they may be random at each load."""
-    named = {id(u): (name, u) for m in models if m is not None for name, u in m.named_parameters()}
+def digest(*models: nn.Module | None, unused: str = "pooler") -> str:
+    """Return a hash of the models' weights, whatever their names and order.
+
+    Weights with `unused` in their name are left out, since they may be random at each load.
+    """
+    named = {
+        id(value): (name, value)
+        for model in models
+        if model is not None
+        for name, value in model.named_parameters()
+    }
     digests = set()
     for name, weight in named.values():
         if not weight.is_meta and not (unused and unused in name):
             content = weight.detach().cpu().contiguous().flatten().view(torch.uint8)
-            digests.add(hashlib.sha256(content.numpy()).hexdigest())
+            digests.add(hashlib.sha256(content.numpy().data).hexdigest())
     return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:32]
 
 
 def mark(embedding: Tensor) -> str | None:
-    """Hash a few of a weight's numbers, which is cheap enough for every call."""
-    sample = None if embedding.is_meta else embedding.detach()[:: len(embedding) // 4 or 1, :4]
-    return None if sample is None else hashlib.sha256(str(sample.tolist()).encode()).hexdigest()[:8]
+    """Return a hash of a few entries of a weight, which is cheap enough for every call."""
+    if embedding.is_meta:
+        return None
+    stride = max(1, len(embedding) // 4)
+    sample = embedding.detach()[::stride, :4]
+    return hashlib.sha256(str(sample.tolist()).encode()).hexdigest()[:8]
 
 
-def normalised(norm: Any, u: Tensor) -> Tensor:
-    """Normalise an input, without the norm's gain and bias."""
-    return (centre(u) if centres(norm) else u) / norm_scale(norm, u)
+def normalised(norm: nn.Module, x: Tensor) -> Tensor:
+    """Return the norm's output for `x`, without its gain and bias."""
+    return _centred_if_needed(norm, x) / norm_scale(norm, x)
 
 
-def norm_scale(norm: Any, u: Tensor) -> Tensor:
+def norm_scale(norm: nn.Module, x: Tensor) -> Tensor:
+    """Return what the norm divides `x` by, which TransformerLens calls `hook_scale`."""
     inner = getattr(norm, "original_component", norm)
     eps = getattr(inner, "eps", None) or getattr(inner, "variance_epsilon", 1e-5)
-    length = torch.linalg.vector_norm(centre(u) if centres(norm) else u, dim=-1, keepdim=True)
-    return (length.square() / u.shape[-1] + eps).sqrt()
+    length = torch.linalg.vector_norm(_centred_if_needed(norm, x), dim=-1, keepdim=True)
+    return (length.square() / x.shape[-1] + eps).sqrt()
+
+
+def _centred_if_needed(norm: nn.Module, x: Tensor) -> Tensor:
+    return centre(x) if centres(norm) else x

@@ -1,92 +1,107 @@
-"""Where a block keeps the terms of a step, and tables of that for TransformerLens's models.
+"""A model's "wiring": where in its modules each term of the residual stream can be read.
 
-A Hugging Face model needs no table: `discovery` finds its wiring.
+This file has the data classes, and tables for TransformerLens's models. A Hugging Face model needs
+no table: `discovery` finds its wiring.
 
-A site is a module's path, and means that module's output; `path:in` means its input, and
-`path:last` the last item of its output. Paths inside a block start at the block.
+A "site" names a tensor by a module's path. `path` is that module's output, `path:in` is its input,
+and `path:last` is the last item of its output. Paths inside a block are relative to the block.
 """
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from torch import Tensor
+
 from ...trace import Kind, Stack
 from .tasks import LANGUAGE_MODELLING, TaskHead
+
+Pooling = Literal["first", "last", "mean"]
 
 
 @dataclass(frozen=True)
 class AttentionWiring:
+    """The sites of one attention layer, or of another layer that mixes tokens."""
+
     module: str
-    # Where a host shows no pattern and values, its attention module is watched for them.
+    # The attention pattern and the values. None: they are captured from inside `module`.
     pattern: str | None
     value: str | None
-    z: str
-    out: str | None  # Before any norm. Computed from `z` where it cannot be observed.
+    z: str  # The heads' outputs, before the output projection.
+    out: str | None  # The output, before any norm. None: it is computed from `z`.
     weights: str  # A module with `W_O`, or the output projection itself.
-    input_norm: str | None = None
-    branch_norm: str | None = None
-    norm: str | None = None
-    cross: bool = False
-    scale: float | None = None  # of the branch. None: the family's setting.
-    residual_scale: float = 1
-    gated: bool = False  # whether the heads' outputs are scaled by a gate before `z`
-    mixer: str | None = None  # its kind, if it is no attention
+    input_norm: str | None = None  # The norm that the layer reads.
+    branch_norm: str | None = None  # A norm on the output, before it joins the residual stream.
+    norm: str | None = None  # A norm on the residual stream, after the output is added.
+    cross: bool = False  # Whether it attends to the encoder's output.
+    scale: float | None = None  # The factor on the output. None: the family's setting.
+    residual_scale: float = 1  # The factor on the residual stream, before the output is added.
+    gated: bool = False  # Whether a gate scales the heads' outputs before `z`.
+    mixer: str | None = None  # The kind of mixer in mixers.py, if the layer is not attention.
     # The linear layer that makes the values, and which of its outputs they are, head by head.
     value_layer: str | None = None
     value_columns: tuple[int, ...] | None = None  # None: all of them, in order.
-    inside: tuple[tuple[str, str], ...] = ()  # a mixer's sites, by the names that it is read with
+    inside: tuple[tuple[str, str], ...] = ()  # A mixer's (name in `mixers.SITES`, site) pairs.
 
 
 @dataclass(frozen=True)
 class StackWiring:
+    """The sites of the blocks of an encoder or decoder, or of one block if `block` is set."""
+
     name: Stack
-    blocks: str
+    blocks: str  # The path of the list of blocks.
     attention: tuple[AttentionWiring, ...]
-    mlp: str | None
+    mlp: str | None  # The MLP's output.
     input: str = "hook_in"
     output: str = "hook_out"
-    mlp_norm: str | None = None
-    final_norm: str | None = None
-    mlp_scale: float | None = None  # None: the family's setting
-    residual_scale: float = 1  # before the MLP is added
-    has_rest: bool = False  # whether, with no one MLP, all that is not attention counts as that
-    has_parallel_mixers: bool = False  # Whether its two attentions read the same stream.
+    mlp_norm: str | None = None  # A norm on the residual stream, after the MLP is added.
+    final_norm: str | None = None  # The norm after the last block.
+    mlp_scale: float | None = None  # The factor on the MLP's output. None: the family's setting.
+    residual_scale: float = 1  # The factor on the residual stream, before the MLP is added.
+    # Whether no single module is the MLP, so that all that attention does not add counts as it.
+    has_rest: bool = False
+    has_parallel_mixers: bool = False  # Whether its two attention layers read the same input.
     has_parallel_mlp: bool = False  # Whether its MLP reads the stream before attention adds to it.
-    block: str = ""  # the path, where this is one layer's wiring
-    layers: tuple["StackWiring", ...] = ()  # where they were found one by one
+    block: str = ""  # The block's path, if this is the wiring of one layer.
+    layers: tuple["StackWiring", ...] = ()  # Each layer's wiring, if it was discovered.
 
 
 @dataclass(frozen=True)
 class HeadWiring:
+    """The model's head: an optional dense layer, activation and norm, then the unembedding."""
+
     unembed: str
     dense: str | None = None
     activation: str | None = None  # None: the one that the config names.
     norm: str | None = None
     task: TaskHead = LANGUAGE_MODELLING
-    pooling: Literal["first", "last", "mean"] = "first"  # where it predicts for a whole text
-    # As they were observed. Otherwise the family's settings give them.
-    feature_scale: float | None = None
+    pooling: Pooling = "first"  # The positions that a prediction for the whole text reads.
+    # These three are set by discovery. Otherwise they come from the family's settings.
+    feature_scale: float | None = None  # The factor on the unembedding's input.
     logit_scale: float | None = None
     logit_cap: float | None = None
-    bias: Any = None  # a tensor that is added to the unembedding's output
-    tail: Any = None  # An embedder's function from the pooled vector to the finished one.
-    is_last: bool = True  # Whether nothing but those was seen to follow the unembedding.
+    bias: Tensor | None = None  # Added to the unembedding's output.
+    tail: Any = None  # An embedder's function from the pooled vector to the embedding.
+    is_last: bool = True  # Whether only the scale, cap and bias were seen after the unembedding.
 
 
 @dataclass(frozen=True)
 class Wiring:
+    """The wiring of a whole model."""
+
     kind: Kind
     stacks: tuple[StackWiring, ...]
     head: HeadWiring | None
-    heads: int = 0  # the most in any layer, where they were counted
-    is_even: bool = True  # whether each layer has that many, in a block of its own
+    heads: int = 0  # The most attention heads in any layer, if discovery counted them.
+    is_even: bool = True  # Whether each layer has that many heads, in a block of its own.
     # Whether its sites are TransformerLens's hook points, which a cache holds. If not, they are
     # the model's own modules.
     uses_hook_points: bool = True
 
 
 def is_ordinary(wiring: Wiring) -> bool:
-    """Tell whether a discovered model is a decoder of pre-norm blocks, each attention and
-    one MLP.
+    """Tell whether a discovered model is a decoder whose blocks each have one plain attention.
+
+    Such a block has no gate, no norm on the residual stream itself, and no scaled branch.
     """
     steps = [(layer, step) for layer in wiring.stacks[0].layers for step in layer.attention]
     return (
@@ -155,17 +170,22 @@ def _bridged(name: str, **fields: object) -> AttentionWiring:
 
 
 def _bridged_translator(mlp: str, *, post_norm: bool) -> Wiring:
-    norm = "norm" if post_norm else "input_norm"
-    cross = _bridged("cross_attn", cross=True, norm="ln2" if post_norm else None)
-    encoder = StackWiring("encoder", "encoder_blocks", (_bridged("attn", **{norm: "ln1"}),), mlp)
-    steps = (_bridged("self_attn", **{norm: "ln1"}), cross)
-    decoder = StackWiring("decoder", "decoder_blocks", steps, mlp)
-    stacks: tuple[StackWiring, ...]
+    """Return the wiring of an encoder-decoder, whose norms follow or precede each sublayer."""
     if post_norm:
-        stacks = replace(encoder, mlp_norm="ln2"), replace(decoder, mlp_norm="ln3")
+        attention = _bridged("attn", norm="ln1")
+        steps = _bridged("self_attn", norm="ln1"), _bridged("cross_attn", cross=True, norm="ln2")
+        encoder = StackWiring("encoder", "encoder_blocks", (attention,), mlp, mlp_norm="ln2")
+        decoder = StackWiring("decoder", "decoder_blocks", steps, mlp, mlp_norm="ln3")
     else:
-        stacks = tuple(replace(s, final_norm=f"{s.name}_ln_final") for s in (encoder, decoder))
-    return Wiring("encoder-decoder", stacks, HeadWiring("unembed"))
+        attention = _bridged("attn", input_norm="ln1")
+        steps = _bridged("self_attn", input_norm="ln1"), _bridged("cross_attn", cross=True)
+        encoder = StackWiring(
+            "encoder", "encoder_blocks", (attention,), mlp, final_norm="encoder_ln_final"
+        )
+        decoder = StackWiring(
+            "decoder", "decoder_blocks", steps, mlp, final_norm="decoder_ln_final"
+        )
+    return Wiring("encoder-decoder", (encoder, decoder), HeadWiring("unembed"))
 
 
 _BRIDGED_SELF = _bridged("attn", input_norm="ln1")
@@ -187,6 +207,7 @@ BRIDGE = {
 
 
 def _projections(letter: str, word: str) -> tuple[str, ...]:
+    """Return the paths under which families keep the query, key or value projection."""
     owners = (
         "self_attn",
         "attn",
@@ -209,7 +230,7 @@ def _projections(letter: str, word: str) -> tuple[str, ...]:
 
 
 _T5_MLP = "layer.2.DenseReluDense"
-# The modules of a plain block whose outputs TransformerLens's names mean: the first that it has.
+# For each TransformerLens name, the modules of a Hugging Face block that may output it, best first.
 ROLES = {
     "ln1.hook_out": ("input_layernorm", "ln_1", "self_attn_layer_norm", "layer.0.layer_norm"),
     "ln2.hook_out": (
@@ -231,7 +252,7 @@ ROLES = {
     "mlp.hook_pre_linear": ("mlp.up_proj", "mlp.gate_up_proj", f"{_T5_MLP}.wi_1"),
     **{f"attn.hook_{word[0]}": _projections(word[0], word) for word in ("query", "key", "value")},
 }
-# The modules of a plain block whose input is its MLP's neurons, `mlp.hook_post`.
+# The modules of a Hugging Face block whose input is its MLP's neurons, `mlp.hook_post`.
 NEURON_READERS = (
     *("mlp.c_proj", "mlp.down_proj", "mlp.dense_4h_to_h", "mlp.fc2", "mlp.fc_out", "fc2"),
     *("output.dense", "ffn.lin2", f"{_T5_MLP}.wo"),
