@@ -162,11 +162,11 @@ def test_what_cannot_be_explained_is_refused(tmp_path):
     Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
     encoding = processed(model, messages)
     calls = {
-        "without their picture": lambda: al.alti(model, encoding["input_ids"][0]),
+        "without their image": lambda: al.alti(model, encoding["input_ids"][0]),
         "not one whose pictures": lambda: al.alti(tiny.hugging_face("llama"), messages),
-        "There is no picture": lambda: al.alti(model, chat("missing.png")),
+        "There is no image": lambda: al.alti(model, chat("missing.png")),
         "none is fetched": lambda: al.alti(model, chat("https://example.invalid/a.png")),
-        "cannot be read as a picture": lambda: al.alti(model, chat(tmp_path / "cut.png")),
+        "cannot be read as an image": lambda: al.alti(model, chat(tmp_path / "cut.png")),
         "Scale it down": lambda: al.alti(model, chat(tmp_path / "huge.png")),
         "do not tell pictures apart": lambda: al.compare(model, messages, chat(noise(1)), 70),
         "cannot be deleted": lambda: al.cite(model, messages, "A.", method="delete"),

@@ -1,11 +1,21 @@
-"""Where each picture's token lies in its picture, by each family's way of cutting it up."""
+"""Find the box that each image token covers in its image.
+
+A family's processor has one of four layouts:
+
+- "whole": the image is resized to one square grid of tokens.
+- "crop": the same, after a crop of the centre.
+- "tiles": the image is cut into tiles, each a square grid, and one more grid shows all of it.
+- "grid": one grid whose rows and columns follow the image's shape.
+"""
+
+from __future__ import annotations
 
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
@@ -14,14 +24,17 @@ from torch import Tensor
 from ...errors import AltiError
 from ...text.boxes import Box, Image
 
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, ProcessorMixin
+
 _TILE = re.compile(r"<row_(\d+)_col_(\d+)>")
-Area = tuple[float, float, float, float]  # Left, top, right and bottom, as parts of the picture.
+Area = tuple[float, float, float, float]  # Left, top, right and bottom, as fractions of the image.
 WHOLE = (0.0, 0.0, 1.0, 1.0)
 
 
 @dataclass(frozen=True)
 class View:
-    """One input of the vision tower. Its tokens stand row by row."""
+    """One input of the vision tower: an area of image number `image`, as a row-major token grid."""
 
     image: int
     rows: int
@@ -30,23 +43,27 @@ class View:
 
 
 def views(
-    layout: str, encoding: Mapping[str, Any], token_id: int, processor: Any, count: int
+    layout: str,
+    encoding: Mapping[str, Tensor],
+    token_id: int,
+    processor: ProcessorMixin,
+    count: int,
 ) -> list[View]:
-    """Give the views of a processor's output, whose row has `count` pictures' tokens."""
+    """Return the views in a processor's output, whose one row has `count` image tokens."""
     pixels = encoding["pixel_values"]
     if layout == "grid":
         side = processor.image_processor.merge_size
         grids = enumerate(encoding["image_grid_thw"].tolist())
         return [View(k, rows // side, columns // side) for k, (_, rows, columns) in grids]
-    number = math.prod(pixels.shape[:-3])
-    side = math.isqrt(count // number)
-    if side * side * number != count:
+    n_views = math.prod(pixels.shape[:-3])
+    side = math.isqrt(count // n_views)
+    if side * side * n_views != count:
         raise AltiError(
-            f"The {count} tokens of these pictures form no square grids, so their places are not "
+            f"The {count} tokens of these images form no square grids, so their places are not "
             "known. A vision tower that adds tokens of its own cannot be explained."
         )
     if layout != "tiles":
-        return [View(k, side, side) for k in range(number)]
+        return [View(k, side, side) for k in range(n_views)]
     ids = encoding["input_ids"][0].tolist()
     starts = [k for k in range(1, len(ids)) if ids[k] == token_id != ids[k - 1]]
     marks = [processor.tokenizer.decode(ids[max(0, k - 12) : k]) for k in starts]
@@ -54,10 +71,11 @@ def views(
 
 
 def _tiles(marks: Sequence[str], side: int) -> Iterator[View]:
-    """Read the mark before each view. A picture's tiles come first, and then all of it."""
+    """Yield a view for each marker text. An image's tiles come first, and then the whole image."""
     image, tiles = 0, list[tuple[int, int]]()
     for mark in marks:
-        if tile := _TILE.fullmatch(mark[mark.rfind("<") :]):
+        tile = _TILE.fullmatch(mark[mark.rfind("<") :])
+        if tile:
             tiles.append((int(tile[1]), int(tile[2])))
             continue
         rows, columns = max(tiles, default=(0, 0))
@@ -68,13 +86,16 @@ def _tiles(marks: Sequence[str], side: int) -> Iterator[View]:
         image, tiles = image + 1, []
 
 
-def cropped(image_processor: Any, settings: Mapping[str, Any], image: Image) -> Area:
+def cropped(
+    image_processor: BaseImageProcessor, settings: Mapping[str, object], image: Image
+) -> Area:
     """Return the area that LLaVA's processor keeps: it may pad to a square, resizes, and crops."""
     from transformers.image_processing_utils import get_size_dict
 
     def setting(name: str) -> Any:
-        given = settings.get(name)
-        return getattr(image_processor, name, None) if given is None else given
+        if settings.get(name) is not None:
+            return settings[name]
+        return getattr(image_processor, name, None)
 
     def lengths(name: str, is_square: bool) -> dict[str, int]:
         size = setting(name)
@@ -112,7 +133,7 @@ def _resized(width: int, height: int, size: Mapping[str, int]) -> tuple[int, int
 
 
 def boxes(view: View, image: Image) -> Iterator[Box]:
-    """Give the box of each of a view's tokens, in the picture's pixels."""
+    """Yield the box of each of a view's tokens, in the image's pixels."""
     left, top, right, bottom = view.area
     xs = [image.width * (left + (right - left) * k / view.columns) for k in range(view.columns + 1)]
     ys = [image.height * (top + (bottom - top) * k / view.rows) for k in range(view.rows + 1)]
@@ -122,21 +143,20 @@ def boxes(view: View, image: Image) -> Iterator[Box]:
 
 
 def rebuilt(
-    shown: Sequence[View], pixels: Tensor, image_processor: Any
+    all_views: Sequence[View], pixels: Tensor, image_processor: BaseImageProcessor
 ) -> Iterator[Float[Tensor, "3 height width"]]:
-    """Give each picture back from a processor's output, as its values are before normalising."""
+    """Yield each image, put together again from a processor's pixels. Values stay normalised."""
     if pixels.ndim == 2:  # A row for each patch, in the order in which patches are merged.
         merge, side = image_processor.merge_size, image_processor.patch_size
-        parts = pixels.split([view.rows * view.columns * merge**2 for view in shown])
-        for view, part in zip(shown, parts, strict=True):
-            frame = part.view(view.rows, view.columns, merge, merge, 3, -1, side, side)[
-                :, :, :, :, :, 0
-            ]
+        parts = pixels.split([view.rows * view.columns * merge**2 for view in all_views])
+        for view, part in zip(all_views, parts, strict=True):
+            frames = part.view(view.rows, view.columns, merge, merge, 3, -1, side, side)
+            frame = frames.select(5, 0)  # A still image is repeated along the time axis.
             yield frame.permute(4, 0, 2, 5, 1, 3, 6).flatten(4).flatten(1, 3)
         return
-    pairs = zip(shown, pixels.flatten(0, -4), strict=True)
-    for _, own in groupby(pairs, lambda pair: pair[0].image):
-        *tiles, (_, whole) = own
+    pairs = zip(all_views, pixels.flatten(0, -4), strict=True)
+    for _, of_image in groupby(pairs, lambda pair: pair[0].image):
+        *tiles, (_, whole) = of_image
         if not tiles:
             yield whole
             continue
