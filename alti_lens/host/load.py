@@ -1,13 +1,16 @@
-"""Load a model in the state in which its attribution is the papers'."""
+"""`al.load`: load a model with the settings under which the papers define their attributions."""
+
+from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from .. import compat
 from ..compat import version
-from ..errors import AltiError, log
+from ..errors import AltiError, log, option
 from .adapters import adapt
 from .loading import checkpoints
 from .loading.common import choose_device, loading
@@ -15,11 +18,16 @@ from .structure import remembered, wiring
 from .structure.families import VISION_FAMILIES, family
 from .vision.tower import load_processor
 
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformer
+    from transformer_lens.model_bridge import TransformerBridge
+    from transformers import Pipeline, PreTrainedModel, PreTrainedTokenizerBase
+
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
 
 def load(
-    name_or_path: Any,
+    name_or_path: str | os.PathLike[str] | nn.Module | Pipeline,
     *,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
@@ -42,7 +50,7 @@ def load(
     Returns:
         A `TransformerBridge` where TransformerLens has a sound one, a `HookedTransformer` for a
         decoder on TransformerLens 2, and otherwise the Hugging Face model with a `tokenizer`
-        attribute. A model that sees pictures also has a `processor`.
+        attribute. A model that takes images also has a `processor`.
 
     Raises:
         AltiError: if it cannot be fetched, has no safetensors weights, or cannot be explained.
@@ -57,48 +65,61 @@ def load(
 
 def by_name(
     name: str,
-    device: Any = None,
-    dtype: Any = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     *,
     for_one_call: bool = False,
 ) -> Any:
-    """Load a model. `for_one_call` leaves out what pays only later, and changes no number.
+    """Load a model by name or folder, as `load` does.
 
-    That is TransformerLens, whose import takes seconds, and a quicker copy of the weights.
+    `for_one_call` skips two steps that pay off only over many calls: wrapping the model in
+    TransformerLens, whose import takes seconds, and aligning the weights. No number changes.
     """
     device = choose_device(device)
-    dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype or torch.float32
-    if dtype not in _DTYPES.values():
-        raise AltiError(f"dtype={dtype!r} is not one of {', '.join(_DTYPES)}.")
-    hub = {"revision": revision, "trust_remote_code": trust_remote_code}
+    dtype = _choose_dtype(dtype)
+    hub: checkpoints.HubOptions = {"revision": revision, "trust_remote_code": trust_remote_code}
 
-    if "/" not in name and not os.path.exists(name) and not (for_one_call and _is_cached(name)):
-        name = _alias(name) or name
+    may_be_alias = "/" not in name and not os.path.exists(name)
+    if may_be_alias and not (for_one_call and _is_cached(name)):
+        name = _full_name(name) or name
+    wrapped = processor = None
     with loading(name):
         model, tokenizer = checkpoints.load_checkpoint(name, dtype, hub)
-        model, wrapped = model.to(device), None
-        prepends_bos = _has_own_bos(tokenizer)  # Before TransformerLens changes the tokenizer.
+        model = model.to(device)
+        prepends_bos = _has_own_bos(tokenizer)  # Ask before TransformerLens changes the tokenizer.
         if not for_one_call:
             _align(model)
-            wrapped = None if _stays_plain(model) else _wrap(name, model, tokenizer, device, dtype)
+            if not _stays_plain(model):
+                wrapped = _wrap(name, model, tokenizer, device, dtype)
         if wrapped is None:
             model.tokenizer = tokenizer
             remembered.about(model).prepends_bos = prepends_bos
         else:
             wrapped.cfg.default_prepend_bos = prepends_bos
-        processor = (
-            load_processor(name, **hub) if model.config.model_type in VISION_FAMILIES else None
-        )
-    model = model if wrapped is None else wrapped
+        if model.config.model_type in VISION_FAMILIES:
+            processor = load_processor(name, **hub)
+    if wrapped is not None:
+        model = wrapped
     if processor is not None:
         model.processor = processor
-    adapt(model.eval())  # An unwired model is refused now, not at its first use.
+    adapt(model.eval())  # Refuse a model that cannot be explained now, not at its first use.
     return model
 
 
-def _has_own_bos(tokenizer: Any) -> bool:
+def _choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
+    """Return the dtype that a name or a dtype stands for. None means float32."""
+    if dtype is None:
+        return torch.float32
+    if isinstance(dtype, str) and dtype in _DTYPES:
+        return _DTYPES[dtype]
+    if isinstance(dtype, torch.dtype) and dtype in _DTYPES.values():
+        return dtype
+    raise AltiError(f"{option('dtype', dtype)} is not one of {', '.join(_DTYPES)}.")
+
+
+def _has_own_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Tell whether the model's texts began with its BOS in training.
 
     They did if the tokenizer adds it, or if it also ends a text and so separates documents, as in
@@ -115,14 +136,15 @@ def _is_cached(name: str) -> bool:
     return isinstance(try_to_load_from_cache(name, "config.json"), str)
 
 
-def _align(model: Any) -> None:
+def _align(model: nn.Module) -> None:
     """Copy weights that lie misaligned in their file, which slows a short pass by a quarter."""
     for weight in model.parameters():
         if weight.data_ptr() % 16:
             weight.data = weight.data.clone()
 
 
-def _checked(model: Any, device: Any, dtype: Any) -> Any:
+def _checked(model: nn.Module, device: str | torch.device | None, dtype: Any) -> nn.Module:
+    """Return a model object unchanged, if it can be explained and has this device and dtype."""
     host = adapt(model)
     has_dtype = dtype is None or _DTYPES.get(dtype, dtype) == host.weight.dtype
     if not has_dtype or (device is not None and choose_device(device) != host.device):
@@ -130,8 +152,8 @@ def _checked(model: Any, device: Any, dtype: Any) -> Any:
     return model
 
 
-def _alias(name: str) -> str | None:
-    """Give the full name for one of TransformerLens's short names, such as gpt2-small."""
+def _full_name(name: str) -> str | None:
+    """Return the full name for one of TransformerLens's short names, such as gpt2-small."""
     if version("transformer-lens") >= (3, 0):
         from transformer_lens.supported_models import MODEL_ALIASES
     else:
@@ -139,31 +161,41 @@ def _alias(name: str) -> str | None:
     return next((full for full, short in MODEL_ALIASES.items() if name in short), None)
 
 
-def _stays_plain(model: Any) -> bool:
+def _stays_plain(model: PreTrainedModel) -> bool:
     """Tell whether the installed TransformerLens lacks this model, or gets it wrong."""
-    config, known, host = model.config, family(model.config.model_type), adapt(model)
+    config = model.config
+    entry = family(config.model_type)
+    host = adapt(model)
     has_logits = host.wiring.head is not None and host.task.has_vocabulary
     if not has_logits or host.model is not model or getattr(model, "is_quantized", False):
         return True
-    if known.old_bridge_differs and (3, 0) <= version("transformer-lens") < (4, 0):
+    if entry.old_bridge_differs and (3, 0) <= version("transformer-lens") < (4, 0):
         return True
     if not host.family.has_plain_ending and (
         "text_config" in vars(config) or not wiring.is_ordinary(host.wiring)
     ):
         return True
-    bridged = any(
+    has_bridge = any(
         type(model).__name__.endswith(ending) and version("transformer-lens") >= since
-        for ending, since in known.bridged_since.items()
+        for ending, since in entry.bridged_since.items()
     )
-    alike = all(getattr(config, a) == getattr(config, b) for a, b in known.bridge_needs_equal)
+    stacks_match = all(
+        getattr(config, a) == getattr(config, b) for a, b in entry.bridge_needs_equal
+    )
     if host.kind != "decoder":
-        return not (bridged and alike)
+        return not (has_bridge and stacks_match)
     # TransformerLens 2 knows a decoder only by its name on the Hub.
     return version("transformer-lens") < (3, 0) and os.path.isdir(config.name_or_path)
 
 
-def _wrap(name: str, model: Any, tokenizer: Any, device: torch.device, dtype: Any) -> Any:
-    """Wrap a model in TransformerLens, or give None for a family that it does not know."""
+def _wrap(
+    name: str,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> TransformerBridge | HookedTransformer | None:
+    """Wrap a model in TransformerLens, or return None for a family that it does not know."""
     try:
         if version("transformer-lens") >= (3, 9):
             from transformer_lens.model_bridge.sources import build_bridge_from_module

@@ -1,15 +1,16 @@
-"""`al.names_filter`: the least that a cache has to hold."""
+"""`al.names_filter`: which hook points an ActivationCache needs for use with `cache=`."""
 
 from collections.abc import Callable
-from typing import Any
+
+from torch import nn
 
 from .adapters import adapt
 from .capture import blocks, readout
 from .capture.norms import scale_sites
 
 
-def names_filter(model: Any, *, at: str | None = None) -> Callable[[str], bool]:
-    """Give the `names_filter` for the smallest cache that `cache=` accepts.
+def names_filter(model: nn.Module, *, at: str | None = None) -> Callable[[str], bool]:
+    """Return the `names_filter` for the smallest cache that `cache=` accepts.
 
     Args:
         model: a TransformerLens model.
@@ -28,17 +29,9 @@ def names_filter(model: Any, *, at: str | None = None) -> Callable[[str], bool]:
     """
     host = adapt(model)
     points = host.hook_points
-    # The input's ids or embeddings, by which a cache of another text is noticed.
-    sites = [
-        next(
-            (
-                site
-                for site in ("embed.hook_in", "hook_embed", "embed.hook_embed")
-                if host.find(site)
-            ),
-            "",
-        )
-    ]
+    # Keep the input's ids or embeddings, so that a cache of another text can be recognised.
+    input_sites = ("embed.hook_in", "hook_embed", "embed.hook_embed")
+    sites = [next((site for site in input_sites if host.find(site)), "")]
     for stack in host.wiring.stacks:
         sites += scale_sites(host, stack.final_norm)
         for layer in host.layers(stack):

@@ -5,8 +5,9 @@ from torch import Tensor
 
 
 def tolerance_of(*observed: Tensor) -> float:
-    """Give the relative error that rounding can explain, in the coarsest type that took part."""
-    dtypes, device = {u.dtype for u in observed}, observed[0].device.type
+    """Return the relative error that rounding can explain, in the coarsest type that took part."""
+    dtypes = {tensor.dtype for tensor in observed}
+    device = observed[0].device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         dtypes.add(torch.get_autocast_dtype(device))
     if torch.bfloat16 in dtypes:
@@ -19,6 +20,9 @@ def tolerance_of(*observed: Tensor) -> float:
 def _uses_tf32() -> bool:
     # Once the newer switch is set, torch refuses to show the older one.
     matmul = torch.backends.cuda.matmul
-    if (precision := getattr(matmul, "fp32_precision", None)) is None:
+    precision = getattr(matmul, "fp32_precision", None)
+    if precision is None:
         return bool(matmul.allow_tf32)
-    return (torch.backends.fp32_precision if precision == "none" else precision) == "tf32"  # type: ignore[attr-defined]
+    if precision == "none":  # Matrix products follow the global setting.
+        precision = torch.backends.fp32_precision  # type: ignore[attr-defined]
+    return precision == "tf32"

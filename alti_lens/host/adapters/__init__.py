@@ -1,6 +1,13 @@
-"""One interface to every way of holding a model. Only this folder knows which way it is."""
+"""One interface, `Host`, to every kind of model object that a user may pass.
 
-from typing import Any
+`adapt` unwraps pipelines, PEFT wrappers and embedders, and picks the adapter for the model inside.
+No code outside this folder needs to know which kind the model is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from ... import compat
 from ...errors import AltiError
@@ -10,8 +17,13 @@ from .bridge import Bridge
 from .hooked import Hooked
 from .hugging_face import HuggingFace
 
-# By name: TransformerLens 4 raises on the mere mention of HookedTransformer.
-_ADAPTERS: dict[str, Any] = {
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+    from transformers import Pipeline
+
+# Classes are matched by name, since TransformerLens 4 raises when HookedTransformer is imported.
+_ADAPTERS: dict[str, Callable[..., Host]] = {
     "TransformerBridge": Bridge,
     **dict.fromkeys(("HookedTransformer", "HookedEncoder", "HookedEncoderDecoder"), Hooked),
     "PreTrainedModel": HuggingFace,
@@ -25,8 +37,8 @@ _PLAIN_PIPELINES = {
 _CHANGE_THE_INPUT = ("prefix", "tools", "documents", "tokenizer_encode_kwargs")
 
 
-def adapt(model: Any, tokenizer: Any = None) -> Host:
-    """Make one call's view of a model, or of a pipeline or an embedder that holds one."""
+def adapt(model: object, tokenizer: object = None) -> Host:
+    """Return a `Host` for a model, or for the model inside a pipeline, wrapper or embedder."""
     host = _unwrapped(compat.uncompiled(model))
     if tokenizer is not None:
         host.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
@@ -41,21 +53,22 @@ def adapt(model: Any, tokenizer: Any = None) -> Host:
 
 
 def _unwrapped(model: Any) -> Host:
-    kinds = [cls.__name__ for cls in type(model).__mro__]
-    if "PeftModel" in kinds:
+    """Return the adapter that fits the object's class, or refuse the object."""
+    class_names = [cls.__name__ for cls in type(model).__mro__]
+    if "PeftModel" in class_names:
         return _inside_peft(model)
-    if "Pipeline" in kinds:
+    if "Pipeline" in class_names:
         _check_pipeline(model)
         host = _inside_holder(model)
-        host.needs_pairs = "ZeroShotClassificationPipeline" in kinds
+        host.needs_pairs = "ZeroShotClassificationPipeline" in class_names
         return host
-    if "CrossEncoder" in kinds:
+    if "CrossEncoder" in class_names:
         return _inside_holder(model)
-    if "SentenceTransformer" in kinds:
+    if "SentenceTransformer" in class_names:
         return _inside_embedder(model)
-    for kind in kinds:
-        if kind in _ADAPTERS:
-            return _ADAPTERS[kind](model)
+    for class_name in class_names:
+        if class_name in _ADAPTERS:
+            return _ADAPTERS[class_name](model)
     remedy = f"al.load({model!r})" if isinstance(model, str) else "al.load(name)"
     raise AltiError(
         f"The first argument must be a TransformerLens model or a Hugging Face one, not a "
@@ -63,13 +76,15 @@ def _unwrapped(model: Any) -> Host:
     )
 
 
-def _inside_holder(holder: Any) -> Host:
+def _inside_holder(holder: Pipeline | CrossEncoder) -> Host:
+    """Adapt the model of a pipeline or cross-encoder, with its processor or tokenizer."""
     processor = getattr(holder, "processor", None)
-    reader = processor if hasattr(processor, "image_processor") else holder.tokenizer
-    return adapt(holder.model, reader)
+    if hasattr(processor, "image_processor"):
+        return adapt(holder.model, processor)
+    return adapt(holder.model, holder.tokenizer)
 
 
-def _check_pipeline(pipeline: Any) -> None:
+def _check_pipeline(pipeline: Pipeline) -> None:
     """Refuse a pipeline that would run its model on another input than the one given."""
     remedy = "Pass its .model, with tokenizer=, and the whole input that the model is to read."
     owner = next(cls for cls in type(pipeline).__mro__ if "preprocess" in vars(cls))
@@ -81,14 +96,14 @@ def _check_pipeline(pipeline: Any) -> None:
             raise AltiError(f"This pipeline adds {name}={settings[name]!r} to its input. {remedy}")
 
 
-def _inside_embedder(model: Any) -> Host:
+def _inside_embedder(model: SentenceTransformer) -> Host:
     recipe = embedder.EmbeddingRecipe(model)
     host = HuggingFace(model[0].auto_model, recipe=recipe)
     host.tokenizer = model.tokenizer
     return host
 
 
-def _inside_peft(model: Any) -> Host:
+def _inside_peft(model: PeftModel) -> Host:
     """Adapt the model inside a PEFT wrapper.
 
     Adapters such as LoRA live in the model's own layers. Others need PEFT's forward pass.
@@ -107,6 +122,11 @@ def _inside_peft(model: Any) -> Host:
 
 
 def loaded(model: Any) -> Any:
-    """Give the model, or call the function that loads it once the data has been checked."""
+    """Return `model`, or call it if it is a function that loads the model.
+
+    Such a function lets a caller check its data before it pays for the loading.
+    """
     is_model = hasattr(model, "forward") or hasattr(model, "model")
-    return model() if callable(model) and not is_model else model
+    if callable(model) and not is_model:
+        return model()
+    return model

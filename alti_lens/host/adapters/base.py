@@ -1,19 +1,24 @@
-"""What the rest of the package may ask of a model. Asking never changes it."""
+"""`Host`: everything that the rest of the package may ask of a model.
+
+Subclasses implement it for each library. None of its methods leaves a change on the model.
+"""
+
+from __future__ import annotations
 
 import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import compat
-from ...errors import AltiError
+from ...errors import AltiError, advice
 from ...text.positions import ModelInputs
 from ...text.vocabulary import Conventions, Vocabulary
 from ..intercept.hooks import Change, intercept, survey
@@ -23,32 +28,56 @@ from ..structure.tasks import LANGUAGE_MODELLING
 from ..structure.wiring import NEURON_READERS, AttentionWiring, HeadWiring, StackWiring, Wiring
 from ..vision.tower import Tower
 
-TOKEN_EMBEDDING = "the token embedding"  # As a site: its output, before positions are added.
+if TYPE_CHECKING:
+    from transformer_lens import (
+        HookedEncoder,
+        HookedEncoderDecoder,
+        HookedTransformer,
+        HookedTransformerConfig,
+    )
+    from transformer_lens.hook_points import HookPoint
+    from transformer_lens.model_bridge import TransformerBridge
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+    HookedModel: TypeAlias = HookedTransformer | HookedEncoder | HookedEncoderDecoder
+
+# The site of the token embedding's output, before positions are added.
+TOKEN_EMBEDDING = "the token embedding"
 
 
 class Host(ABC):
-    """One call's view of a model. Nothing is kept between calls, so nothing goes stale."""
+    """A model, seen through one interface for the length of one call.
+
+    Each call makes a new `Host`, so what a host caches cannot go stale. A "site" names a tensor in
+    the forward pass by a module's path, as structure/wiring.py explains.
+    """
 
     name: str
     n_heads: int
     n_ctx: int | None
     embedding: Any  # The module that looks tokens up, before positions are added.
-    # After the unembedding's path, the site of its input.
+    # The suffix that turns the unembedding's path into the site of its input.
     unembed_input = ":in"
-    # Whether a norm always uses the scale that its `hook_scale` shows, and not only once edited.
+    # Whether a norm always uses the scale in its `hook_scale`, and not only after an edit.
     shows_scales = False
-    needs_pairs = False  # Whether it came in a pipeline that never runs it on a single text.
-    tower: Tower | None = None  # For a model whose pictures can be explained.
+    needs_pairs = False  # Whether the model came in a pipeline that only runs it on text pairs.
+    tower: Tower | None = None  # The vision tower, if the model's images can be explained.
 
-    def __init__(self, model: Any, inner: Any, config: Any, model_type: str) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel | TransformerBridge | HookedModel,
+        inner: Any,
+        config: PretrainedConfig | HookedTransformerConfig,
+        model_type: str,
+    ) -> None:
         self.model, self.config, self.model_type = model, config, model_type
         self.tokenizer = getattr(model, "tokenizer", None)
         self.processor = getattr(model, "processor", None)
         self.inner = inner  # The Hugging Face model, where there is one.
         self.family = families.family(model_type)
-        if any(self.setting(a) != self.setting(str(b), b) for a, b in self.family.usual):
+        if not self._has_usual_settings():
             self.family = replace(self.family, has_plain_ending=False, writes_in_place=True)
-        self._found: dict[str, Any] = {}
+        self._found: dict[str, nn.Module | None] = {}
         self.survey = survey(inner, model)
         self.hooks = tuple(sorted(self.survey.hooked))
         self.wiring = self._wiring()
@@ -56,22 +85,33 @@ class Host(ABC):
         self.task = self.wiring.head.task if self.wiring.head else LANGUAGE_MODELLING
         self._layers: dict[str, Sequence[StackWiring]] = {}
 
+    def _has_usual_settings(self) -> bool:
+        """Tell whether the config has the settings that its entry in `FAMILIES` assumes."""
+        # `usual` is the name of another setting, or else the value itself.
+        return all(
+            self.setting(name) == self.setting(str(usual), usual)
+            for name, usual in self.family.usual
+        )
+
     def find(self, path: str) -> Any:
-        """Give the module at a path, or None."""
+        """Return the module at a dotted path, or None.
+
+        In a path, `^` is the base model below the head, and `~` is the Hugging Face model.
+        """
         if path not in self._found:
             self._found[path] = self._walk(path)
         return self._found[path]
 
-    def _walk(self, path: str) -> Any:
+    def _walk(self, path: str) -> nn.Module | None:
         module = self.model
         for name in filter(None, path.split(".")):
-            inside = compat.children(module)
+            children = compat.children(module)
             if name == "^":
-                module = inside.get("model") or module.base_model
+                module = children.get("model") or module.base_model
             elif name == "~":
                 module = self.inner
             else:
-                module = inside.get(name)
+                module = children.get(name)
             if module is None:
                 return None
             module = compat.uncompiled(module)
@@ -80,7 +120,11 @@ class Host(ABC):
     def intercept(
         self, site: str, change: Change, first: bool = False
     ) -> AbstractContextManager[object]:
-        """Put a hook at a site: a module's path, with ":in" after it for the module's input."""
+        """Return a context in which `change` is hooked to a site, or to `TOKEN_EMBEDDING`.
+
+        A site is a module's path, with ":in" after it for the module's input. With `first`, the
+        hook runs before the module's other hooks.
+        """
         if site == TOKEN_EMBEDDING:
             return self._intercept_embedding(change)
         path, _, part = site.partition(":")
@@ -100,6 +144,12 @@ class Host(ABC):
                 "be edited. Use a method that needs no gradient or erasure."
             )
 
+    def input_norm(self, block: str, wiring: AttentionWiring) -> nn.Module | None:
+        """Return the norm whose output an attention layer reads, if there is one."""
+        if not wiring.input_norm:
+            return None
+        return self.find(f"{block}.{wiring.input_norm}")
+
     def neurons_site(self, layer: StackWiring) -> str | None:
         """Return the site of a layer's MLP neurons, if it has one dense MLP."""
         names = ("mlp.out:in", "mlp.hook_post", *(f"{name}:in" for name in NEURON_READERS))
@@ -107,13 +157,14 @@ class Host(ABC):
         return next((site for site in sites if self.find(site.partition(":")[0])), None)
 
     def layers(self, stack: StackWiring | None = None) -> Sequence[StackWiring]:
-        """Give each layer's own wiring; by default of the stack that makes the logits."""
+        """Return the wiring of each layer of a stack, by default of the last stack."""
         stack = stack or self.wiring.stacks[-1]
+        if stack.layers and stack.name not in self._layers:
+            self._layers[stack.name] = stack.layers
         if stack.name not in self._layers:
-            self._layers[stack.name] = stack.layers or [
-                replace(stack, block=f"{stack.blocks}.{k}")
-                for k in range(len(self.find(stack.blocks)))
-            ]
+            # A wiring from a table describes one block, and all blocks are alike.
+            paths = [f"{stack.blocks}.{k}" for k in range(len(self.find(stack.blocks)))]
+            self._layers[stack.name] = [replace(stack, block=path) for path in paths]
         return self._layers[stack.name]
 
     @property
@@ -122,15 +173,18 @@ class Host(ABC):
         layers = (layer for stack in self.wiring.stacks for layer in stack.layers)
         return any(step.mixer for layer in layers for step in layer.attention)
 
-    def setting(self, name: str, default: Any = None) -> Any:
+    def setting(self, name: str, default: object = None) -> Any:
+        """Return a value of the model's config, or `default` if it is missing or None."""
         value = getattr(self.config, name, None)
         if value is None and "text_config" in vars(self.config):  # a multimodal checkpoint
             value = getattr(self.config.text_config, name, None)
-        return default if value is None else value
+        if value is None:
+            return default
+        return value
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Wrap a pass: admit one thread at a time, and switch off compiled code.
+        """Wrap a forward pass: admit one thread at a time, and switch off compiled code.
 
         Compiled code would skip our hooks.
         """
@@ -138,10 +192,10 @@ class Host(ABC):
             raise AltiError(
                 "Gradient checkpointing hides the backward pass. Call model.eval() first."
             )
-        with (
-            remembered.about(self.inner or self.model).lock,
-            torch.compiler.set_stance("force_eager") if self.survey.compiled else nullcontext(),
-        ):
+        with ExitStack() as stack:
+            stack.enter_context(remembered.about(self.inner or self.model).lock)
+            if self.survey.compiled:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
 
     @functools.cached_property
@@ -164,11 +218,13 @@ class Host(ABC):
 
     @property
     def head(self) -> HeadWiring:
+        """The wiring of the model's head. Raises an `AltiError` if there is none."""
         if self.wiring.head is None:
+            alti = advice("al.alti(model, ...)", "--method alti")
             raise AltiError(
                 f"{type(self.inner).__name__} has no head that can be read, and is no "
                 "sentence-transformers model with a known pooling, so it has no logit to explain. "
-                "al.alti(model, ...) needs no head, and nor does direction= with at=."
+                f"{alti} needs no head, and nor does direction= with at=."
             )
         return self.wiring.head
 
@@ -179,21 +235,26 @@ class Host(ABC):
             self.wiring = replace(self.wiring, head=head)
 
     def pools(self, place: Place | None) -> bool:
-        """Tell whether what is read there is a mean over all positions."""
-        is_head = self.wiring.head is not None and (
-            place is None or place.site is None or place.lens
-        )
-        return is_head and self.head.pooling == "mean"
+        """Tell whether the value that is read at `place` is a mean over all positions."""
+        if self.wiring.head is None:
+            return False
+        uses_head = place is None or place.site is None or place.lens
+        return uses_head and self.head.pooling == "mean"
 
     @functools.cached_property
     def weight(self) -> Float[Tensor, "d_vocab d_model"]:
-        """The token embedding."""
-        return self.embedding.W_E if hasattr(self.embedding, "W_E") else self.embedding.weight
+        """The token embedding's matrix."""
+        if hasattr(self.embedding, "W_E"):
+            return self.embedding.W_E
+        return self.embedding.weight
 
     @property
     def device(self) -> torch.device:
+        """The device to put the model's inputs on."""
         # Offloaded weights are on the meta device, and their hooks fetch the input themselves.
-        return torch.device("cpu") if self.weight.is_meta else self.weight.device
+        if self.weight.is_meta:
+            return torch.device("cpu")
+        return self.weight.device
 
     @property
     def n_layers(self) -> int:
@@ -206,32 +267,33 @@ class Host(ABC):
             return True
         if self.kind == "decoder" and self.survey.looking_ahead:
             blocks = (self.find(layer.block) for layer in self.layers())
-            inside = {module for block in blocks for module in block.modules()}
-            if not inside.isdisjoint(self.survey.looking_ahead):
+            modules = {module for block in blocks for module in block.modules()}
+            if not modules.isdisjoint(self.survey.looking_ahead):
                 return True
         return self.setting("is_causal") is False
 
     @functools.cached_property
     def causal(self) -> bool:
-        """Tell whether later positions may be left out. Each run checks that in its patterns."""
+        """Whether a run may drop the later positions. Each run checks this on its patterns."""
         return self.family.has_plain_ending and not self.looks_ahead
 
     @functools.cached_property
     def branch_scale(self) -> float:
+        """The factor on a branch's output, before it is added to the residual stream."""
         return float(self.setting(self.family.branch_scale, 1))
 
-    def gain(self, norm: Any, weight: Tensor) -> Float[Tensor, " d_model"]:
-        """Give what a norm with this weight multiplies by."""
+    def gain(self, norm: nn.Module, weight: Tensor) -> Float[Tensor, " d_model"]:
+        """Return the gain of a norm with this weight. Some norms multiply by `1 + weight`."""
         return weight
 
     def usual_name(self, place: str) -> str:
-        """Give the name under which people know a place that holds a hook."""
+        """Return the name that users know for the hooked module at this path."""
         return place
 
     def place(self, at: str) -> Place:
-        """Find the place that `at` names.
+        """Return the `Place` that `at` names, or raise an `AltiError`.
 
-        `blocks.N` are those of the stack that makes the logits.
+        `blocks.N` counts the blocks of the last stack, which makes the logits.
         """
         if at == "unembed.hook_in":
             return Place(at)
@@ -241,22 +303,23 @@ class Host(ABC):
                 "position. To see why a head attends where it does, use al.qk."
             )
         layers = self.layers()
-        count, inside = (
-            len(layers),
-            re.fullmatch(r"(?:decoder|decoder_blocks|blocks)\.(\d+)\.(.+)", str(at)),
-        )
-        if inside and int(inside[1]) >= count:
-            raise AltiError(
-                f"at={at!r} names a block that this model lacks. It has 0 to {count - 1}."
-            )
-        layer, name = (int(inside[1]), inside[2]) if inside else (None, str(at))
-        block = "" if layer is None else f"{layers[layer].block}."
-        if inside and len({one.block for one in layers}) < count:
-            raise AltiError(f"This model's layers share one block, so {at!r} is no one place.")
-        # Each head's own input is a copy of the block's.
-        if inside and re.fullmatch(r"(attn\.)?hook_([qkv]_input|attn_in)", name):
-            return Place(at, block + layers[0].input, layer)
-        if (place := self._place(Place(at, layer=layer), block, name)) is None:
+        in_block = re.fullmatch(r"(?:decoder|decoder_blocks|blocks)\.(\d+)\.(.+)", str(at))
+        if in_block:
+            index, name, count = int(in_block[1]), in_block[2], len(layers)
+            if index >= count:
+                raise AltiError(
+                    f"at={at!r} names a block that this model lacks. It has 0 to {count - 1}."
+                )
+            if len({layer.block for layer in layers}) < count:
+                raise AltiError(f"This model's layers share one block, so {at!r} is no one place.")
+            block = f"{layers[index].block}."
+            # Each head's own input is a copy of the block's input.
+            if re.fullmatch(r"(attn\.)?hook_([qkv]_input|attn_in)", name):
+                return Place(at, block + layers[0].input, index)
+            place = self._place(Place(at, layer=index), block, name)
+        else:
+            place = self._place(Place(at), "", str(at))
+        if place is None:
             raise AltiError(
                 f"at={at!r} is no place in this model. Use TransformerLens's names, such as "
                 "'blocks.0.hook_resid_post' or 'blocks.0.mlp.hook_pre'."
@@ -264,12 +327,18 @@ class Host(ABC):
         return place
 
     @abstractmethod
-    def _place(self, place: Place, block: str, name: str) -> Place | None: ...
+    def _place(self, place: Place, block: str, name: str) -> Place | None:
+        """Return `place` with its site filled in, or None if the model has no such activation.
 
-    def _spare_tokenizer(self) -> Any:
+        `block` is the block's path with a final dot, or "". `name` is the rest of `at`.
+        """
+
+    def _spare_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """Return a tokenizer for a model that holds none, if one can be found."""
         return None
 
     def _conventions(self) -> Conventions:
+        """Return what the text code needs to know about this model's inputs."""
         generation = getattr(self.inner, "generation_config", None)
         start = getattr(generation, "decoder_start_token_id", None)
         return Conventions(
@@ -291,11 +360,12 @@ class Host(ABC):
         )
 
     @abstractmethod
-    def _wiring(self) -> Wiring: ...
+    def _wiring(self) -> Wiring:
+        """Return the model's wiring, from a table or by discovery."""
 
     @abstractmethod
-    def forward(self, model_inputs: ModelInputs, **options: Any) -> Tensor | None:
-        """Run the model as its user would, and give its logits."""
+    def forward(self, model_inputs: ModelInputs, **options: object) -> Tensor | None:
+        """Run the model as its user would, and return its logits."""
 
     @abstractmethod
     def forward_hiding(
@@ -307,25 +377,28 @@ class Host(ABC):
     def generate(
         self, model_inputs: ModelInputs, limit: int, ends: list[int]
     ) -> Int[Tensor, "batch dest"] | None:
-        """Give the last stack's ids and their greedy continuation, if the host has a quick way."""
+        """Return the last stack's ids with a greedy continuation of at most `limit` tokens.
+
+        Generation stops at an id in `ends`. Return None if the library has no quick way to do it.
+        """
 
     @abstractmethod
-    def logit_scale_and_cap(self) -> tuple[float, float | None]: ...
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        """Return the factor on the unembedding's output, and the logits' soft cap or None."""
 
     @abstractmethod
     def value_bias(self, block: str, wiring: AttentionWiring) -> Float[Tensor, " d_value"] | None:
-        """Give `b_V + ln1.b @ W_V`, the part of every value that weight processing moves into
-        `b_O`.
+        """Return `b_V + ln1.b @ W_V`, or None if the layer has neither bias.
+
+        This part is the same in every token's value, and weight processing moves it into `b_O`.
         """
 
     @abstractmethod
     def processing(self) -> tuple[str, ...]:
-        """Give the kinds of weight processing that show in the weights, by
-        TransformerLens's names.
-        """
+        """Return TransformerLens's names for the weight processing that the weights show."""
 
     @functools.cached_property
-    def hook_points(self) -> dict[str, Any]:
+    def hook_points(self) -> dict[str, HookPoint]:
         """The hook points, by every name under which an ActivationCache may hold them."""
         if self.model is self.inner:
             raise AltiError("A plain Hugging Face model has no ActivationCache. Leave cache= out.")

@@ -1,11 +1,13 @@
-"""A TransformerBridge: a Hugging Face model whose modules TransformerLens has wrapped."""
+"""The `Host` for a TransformerBridge: a Hugging Face model with TransformerLens's wrappers."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...compat import has_processed_weights, version
 from ...errors import AltiError
@@ -16,9 +18,14 @@ from ..structure.wiring import AttentionWiring, StackWiring, Wiring
 from . import hook_points
 from .hugging_face import HuggingFace
 
+if TYPE_CHECKING:
+    from transformer_lens.model_bridge import TransformerBridge
+
 
 class Bridge(HuggingFace):
-    def __init__(self, model: Any) -> None:
+    """A TransformerBridge, read at its hook points wherever a table describes its blocks."""
+
+    def __init__(self, model: TransformerBridge) -> None:
         super().__init__(model, vars(model)["original_model"])
         self.name = str(model.cfg.model_name or self.name)
         self.n_heads = self.wiring.heads or int(model.cfg.n_heads)
@@ -40,27 +47,33 @@ class Bridge(HuggingFace):
     def _wiring(self) -> Wiring:
         if not self.family.has_plain_ending:
             discovered = self._discovered()
-            # The table's sites are hook points, which a cache holds and weight processing needs.
+            # Prefer the table: its sites are hook points, which a cache holds and which weight
+            # processing needs.
             if not (wiring.is_ordinary(discovered) and self._is_as_in_table(discovered)):
                 return discovered
-        row = hook_points.wiring_from(self, wiring.BRIDGE)
+        from_table = hook_points.wiring_from(self, wiring.BRIDGE)
         fills_masks = type(self.inner).__name__.endswith(("MaskedLM", "PreTraining"))
-        return row if row.kind != "encoder" or fills_masks else replace(row, head=None)
+        if from_table.kind == "encoder" and not fills_masks:
+            return replace(from_table, head=None)
+        return from_table
 
     def _is_as_in_table(self, discovered: Wiring) -> bool:
+        """Tell whether discovery found the same modules in each layer as the table names."""
         if self.find("blocks") is None or discovered.head is None or discovered.head.dense:
             return False
-        (usual,) = hook_points.wiring_from(self, wiring.BRIDGE).stacks
+        (from_table,) = hook_points.wiring_from(self, wiring.BRIDGE).stacks
 
-        def parts(layer: StackWiring, block: str) -> list[Any]:
+        def structure(layer: StackWiring, block: str) -> list[object]:
             names = layer.mlp, layer.attention[0].out, layer.attention[0].branch_norm
             modules = [
                 name and self.find(f"{block}.{name.removesuffix('.hook_out')}") for name in names
             ]
             return [*modules, layer.has_parallel_mlp]
 
-        layers = enumerate(discovered.stacks[0].layers)
-        return all(parts(layer, layer.block) == parts(usual, f"blocks.{k}") for k, layer in layers)
+        return all(
+            structure(layer, layer.block) == structure(from_table, f"blocks.{k}")
+            for k, layer in enumerate(discovered.stacks[0].layers)
+        )
 
     def processing(self) -> tuple[str, ...]:
         if self.wiring.uses_hook_points:
@@ -78,14 +91,17 @@ class Bridge(HuggingFace):
         return None
 
     def generate(
-        self, model_inputs: ModelInputs, limit: int, ends: list[int], **options: Any
+        self, model_inputs: ModelInputs, limit: int, ends: list[int], **options: object
     ) -> Tensor:
-        # With Hugging Face's cache, the old bridge gives other tokens.
+        # With the key-value cache, the bridge of TransformerLens 3 generates other tokens.
         return super().generate(model_inputs, limit, ends, use_cache=not self._is_old)
 
-    def gain(self, norm: Any, weight: Tensor) -> Tensor:
-        offset = not weights.centres(norm) and getattr(self.model.cfg, "rmsnorm_uses_offset", False)
-        return 1 + weight if getattr(norm, "uses_weight_offset", offset) else weight
+    def gain(self, norm: nn.Module, weight: Tensor) -> Tensor:
+        is_rms = not weights.centres(norm)
+        has_offset = is_rms and getattr(self.model.cfg, "rmsnorm_uses_offset", False)
+        if getattr(norm, "uses_weight_offset", has_offset):
+            return 1 + weight
+        return weight
 
     def _place(self, place: Place, block: str, name: str) -> Place | None:
         placed = hook_points.place_at(self, place, block, name, self._linear)
@@ -94,23 +110,26 @@ class Bridge(HuggingFace):
         norm = str(placed.site).rpartition(".")[0]
         if any(hook.startswith(f"{norm}.") for hook in self.hooks):
             return placed
-        # Unless it has a hook, the bridge computes this on the side, with no gradient.
+        # Unless the norm has a hook, the bridge computes this on the side, with no gradient.
         return replace(
             placed, site=f"{norm}.hook_in", normalise=partial(weights.normalised, self.find(norm))
         )
 
     def _linear(self, owner: str, point: str) -> Callable[[], Linear] | None:
+        """Return a function that reads the linear layer behind a hook point, if there is one."""
         reads_stream = owner.rpartition(".")[2] in ("q", "k", "v", "in", "gate")
-        return (
-            partial(weights.linear, self.find(owner))
-            if reads_stream and point == "hook_out"
-            else None
-        )
+        if reads_stream and point == "hook_out":
+            return partial(weights.linear, self.find(owner))
+        return None
 
     def usual_name(self, place: str) -> str:
         point = self.survey.hooked[place]
-        return next((n for n, p in self.hook_points.items() if p is point and n != place), place)
+        for alias, other in self.hook_points.items():
+            if other is point and alias != place:
+                return alias
+        return place
 
-    def _is_folded(self, norm: Any) -> bool:
+    def _is_folded(self, norm: nn.Module | None) -> bool:
+        """Tell whether a norm's gain was folded into the next layer, which leaves it constant."""
         gain = weights.parameter(norm, "w", "weight")
         return gain is not None and bool((gain == gain[0]).all())

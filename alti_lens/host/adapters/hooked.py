@@ -1,9 +1,11 @@
-"""HookedTransformer, HookedEncoder and HookedEncoderDecoder, of TransformerLens 2 and 3."""
+"""The `Host` for HookedTransformer and its relatives, in TransformerLens 2 and 3."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,16 +22,31 @@ from ..structure.wiring import AttentionWiring, Wiring
 from . import hook_points
 from .base import Host
 
+if TYPE_CHECKING:
+    from .base import HookedModel
+
+
+def _similar_family(model: HookedModel) -> str:
+    """Return the family whose blocks have the same shape as this model's.
+
+    TransformerLens runs every family on one implementation, so nothing else about it counts.
+    """
+    if hasattr(model, "decoder"):
+        return "t5"
+    if hasattr(model, "mlm_head"):
+        return "bert"
+    if str(model.cfg.original_architecture).startswith(("Olmo2", "Olmo3")):
+        return "olmo2"  # Its norms follow the branches.
+    return "gpt2"
+
 
 class Hooked(Host):
+    """A HookedTransformer, HookedEncoder or HookedEncoderDecoder."""
+
     shows_scales = True
 
-    def __init__(self, model: Any) -> None:
-        # Every family runs on one implementation here, so only the shape of its blocks counts.
-        has_branch_norms = str(model.cfg.original_architecture).startswith(("Olmo2", "Olmo3"))
-        like = "olmo2" if has_branch_norms else "gpt2"
-        like = "t5" if hasattr(model, "decoder") else "bert" if hasattr(model, "mlm_head") else like
-        super().__init__(model, None, model.cfg, like)
+    def __init__(self, model: HookedModel) -> None:
+        super().__init__(model, None, model.cfg, _similar_family(model))
         self.name = str(model.cfg.model_name or type(model).__name__)
         self.n_heads = int(model.cfg.n_heads)
         self.n_ctx = None if self.kind == "encoder-decoder" else int(model.cfg.n_ctx)
@@ -53,46 +70,56 @@ class Hooked(Host):
         return hook_points.place_at(self, place, block, name, self._linear)
 
     def _conventions(self) -> Conventions:
-        segments, start = 1 + (self.kind == "encoder"), self.setting("decoder_start_token_id", 0)
+        segments = 2 if self.kind == "encoder" else 1
+        start = self.setting("decoder_start_token_id", 0)
         return replace(super()._conventions(), segments=segments, decoder_start=start)
 
     def _linear(self, owner: str, point: str) -> Callable[[], Linear] | None:
+        """Return a function that reads the linear layer behind a hook point, if there is one."""
         module = self.find(owner)
         if point in ("hook_q", "hook_k", "hook_v"):
             letter = point[-1].upper()
             W = parameter(module, unrepeated(f"W_{letter}"), f"W_{letter}")
             b = parameter(module, unrepeated(f"b_{letter}"), f"b_{letter}")
             assert W is not None
-            return lambda: (
-                W.transpose(0, 1).flatten(1),
-                None if b is None else b.float().flatten(),
-            )
+
+            def flat_over_heads() -> Linear:
+                weight = W.transpose(0, 1).flatten(1)
+                if b is None:
+                    return weight, None
+                return weight, b.float().flatten()
+
+            return flat_over_heads
         if point == "hook_pre" and hasattr(module, "W_gate"):
             return lambda: (module.W_gate, None)
-        if point in ("hook_pre", "hook_pre_linear") and hasattr(module, "W_in"):
-            return lambda: (module.W_in, vector(module, "b_in") if point == "hook_pre" else None)
+        if point == "hook_pre" and hasattr(module, "W_in"):
+            return lambda: (module.W_in, vector(module, "b_in"))
+        if point == "hook_pre_linear" and hasattr(module, "W_in"):
+            return lambda: (module.W_in, None)
         return None
 
     @property
     def causal(self) -> bool:
-        return self.config.attention_dir == "causal" if self.kind == "decoder" else super().causal
+        if self.kind == "decoder":
+            return self.config.attention_dir == "causal"
+        return super().causal
 
-    def forward(self, model_inputs: ModelInputs, **options: Any) -> Tensor:
-        first = model_inputs[self.wiring.stacks[0].name]
-        # Always a mask: without one, a tokenizer that pads on the left hides the BOS.
-        mask = "attention_mask" if self.kind == "decoder" else "one_zero_attention_mask"
-        options[mask] = first.mask.to(self.device).long()
-        if first.types is not None:
-            options["token_type_ids"] = first.types.to(self.device)
+    def forward(self, model_inputs: ModelInputs, **options: object) -> Tensor:
+        batch = model_inputs[self.wiring.stacks[0].name]
+        # Always pass a mask. Without one, a tokenizer that pads on the left hides the BOS.
+        mask_argument = "attention_mask" if self.kind == "decoder" else "one_zero_attention_mask"
+        options[mask_argument] = batch.mask.to(self.device).long()
+        if batch.types is not None:
+            options["token_type_ids"] = batch.types.to(self.device)
         if self.kind == "encoder-decoder":
             options["decoder_input"] = model_inputs["decoder"].ids.to(self.device)
-        return self.model(first.ids.to(self.device), **options)
+        return self.model(batch.ids.to(self.device), **options)
 
     def forward_hiding(self, model_inputs: ModelInputs, hidden: Tensor) -> Tensor:
         def hide(scores: Tensor) -> Tensor:
             return scores.masked_fill(hidden[:, None, None].to(scores.device), -torch.inf)
 
-        # Positions are counted by the mask, so a hole in it would move the later ones.
+        # TransformerLens counts positions by the mask, so a hole in it would shift later tokens.
         with ExitStack() as hooks:
             for block in self.model.blocks:
                 hooks.enter_context(intercept(block.attn.hook_attn_scores, "", hide))
@@ -108,4 +135,6 @@ class Hooked(Host):
 
     def logit_scale_and_cap(self) -> tuple[float, float | None]:
         cap = self.setting("output_logits_soft_cap", 0)
-        return 1.0, float(cap) if cap > 0 else None
+        if cap > 0:
+            return 1.0, float(cap)
+        return 1.0, None

@@ -1,23 +1,26 @@
 """What every way of loading a model needs: a device, safe weights, and errors that help."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...errors import AltiError, is_out_of_memory
+from ...errors import AltiError, is_out_of_memory, option
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
+    """Return the device to load on, after checking that it works. The default prefers CUDA."""
     if device is None:
-        # As in TransformerLens, MPS has to be asked for: its numbers can be silently wrong.
-        allows_mps = os.environ.get("TRANSFORMERLENS_ALLOW_MPS") == "1"
-        has_mps = allows_mps and torch.backends.mps.is_available()
-        device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+        device = _default_device()
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -26,15 +29,24 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         ) from error
 
 
-def pretrained(cls: Any, name: str, **options: Any) -> Any:
+def _default_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    # As in TransformerLens, MPS has to be asked for: its numbers can be silently wrong.
+    if os.environ.get("TRANSFORMERLENS_ALLOW_MPS") == "1" and torch.backends.mps.is_available():
+        return "mps"
+    return "cpu"
+
+
+def pretrained(cls: Any, name: str, **options: object) -> PreTrainedModel:
+    """Return `cls.from_pretrained(name)` in eval mode. Refuse a checkpoint that lacks weights."""
     # Safetensors only: the other format is a pickle.
     model, report = cls.from_pretrained(
         name, use_safetensors=True, output_loading_info=True, **options
     )
     uses_pooler = "Classif" in type(model).__name__
-    if missing := sorted(
-        key for key in report["missing_keys"] if "pooler" not in key or uses_pooler
-    ):
+    missing = sorted(key for key in report["missing_keys"] if "pooler" not in key or uses_pooler)
+    if missing:
         raise AltiError(
             f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Use a "
             f"checkpoint that was saved from a {type(model).__name__}."
@@ -44,11 +56,15 @@ def pretrained(cls: Any, name: str, **options: Any) -> Any:
 
 @contextlib.contextmanager
 def bars(wanted: bool) -> Iterator[None]:
-    """Hide transformers' progress bars where nobody watches, since they would fill a log."""
+    """Hide transformers' progress bars, unless they are wanted and someone is watching.
+
+    Outside a terminal or a notebook, they would fill a log.
+    """
     from transformers.utils import logging
 
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    if hides := logging.is_progress_bar_enabled() and not (wanted and watched):
+    hides = logging.is_progress_bar_enabled() and not (wanted and watched)
+    if hides:
         logging.disable_progress_bar()
     try:
         yield
@@ -84,7 +100,8 @@ def loading(name: str, progress: bool = True) -> Iterator[None]:
 
 def _remedy(name: str, error: Exception) -> str:
     if is_out_of_memory(error):
-        return "It does not fit in memory: use dtype='bfloat16', another device or a smaller model."
+        half = option("dtype", "bfloat16")
+        return f"It does not fit in memory: use {half}, another device or a smaller model."
     if os.path.isdir(name):
         return "Check that the folder has its config.json and whole safetensors weights."
     if isinstance(error, RuntimeError | TypeError | KeyError | AttributeError):
@@ -96,11 +113,15 @@ def _remedy(name: str, error: Exception) -> str:
 
 
 def first_line(error: Exception) -> str:
+    """Return the first line of an error's message, cut to 160 characters."""
     line = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-    return line if len(line) <= 160 else line[:157] + "..."
+    if len(line) > 160:
+        return line[:157] + "..."
+    return line
 
 
-def not_text(cls: Any) -> AltiError:
+def not_text(cls: type[PreTrainedModel]) -> AltiError:
+    """Return the error for a class of models whose input is not text."""
     return AltiError(
         f"{cls.__name__} reads {cls.main_input_name}, as models of images and sound do, and ALTI "
         "is defined on tokens of text. Choose a text model."

@@ -1,14 +1,16 @@
-"""An embedder, as sentence-transformers runs it.
+"""Load and run an embedding model as sentence-transformers does.
 
 That library tokenises the text and runs every module after the pooling. We only need to know which
-positions are pooled, to split the vector among them.
+positions are pooled, to split the embedding among them.
 """
+
+from __future__ import annotations
 
 import importlib.util
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float, Int
@@ -19,10 +21,14 @@ from ...text.positions import Row
 from ...text.tokens import USER
 from ..structure import remembered
 from ..structure.tasks import EMBEDDING
-from ..structure.wiring import HeadWiring
+from ..structure.wiring import HeadWiring, Pooling
 from .common import loading
 
-_POOLINGS: dict[str, Any] = {"cls": "first", "mean": "mean", "lasttoken": "last"}
+if TYPE_CHECKING:
+    from sentence_transformers import SentenceTransformer
+    from transformers import PreTrainedModel
+
+_POOLINGS: dict[str, Pooling] = {"cls": "first", "mean": "mean", "lasttoken": "last"}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -41,28 +47,32 @@ class EmbeddingRecipe:
         self.embedder = embedder
         self.head = HeadWiring("", task=EMBEDDING, pooling=_POOLINGS[mode], tail=self.finished)
 
-    def row(self, given: Any) -> Row:
-        """Tokenise a text as the embedder does, and refuse one that it would cut."""
+    def row(self, text: object) -> Row:
+        """Tokenise a text as the embedder does, and refuse one that it would truncate."""
         limit = self.embedder.max_seq_length
-        features = self._features(given)
+        features = self._features(text)
         ids = features["input_ids"][0].tolist()
         if limit and len(ids) >= limit:
-            uncut = {"processing_kwargs": {"text": {"truncation": False}}}
-            if (count := self._features(given, **uncut)["input_ids"].shape[1]) > len(ids):
+            uncut = self._features(text, processing_kwargs={"text": {"truncation": False}})
+            count = uncut["input_ids"].shape[1]
+            if count > len(ids):
                 raise AltiError(
                     f"The text has {count} tokens, and this embedder reads only the first "
                     f"{limit}. Shorten it."
                 )
-        prompted = features.get("prompt_length", 0)
-        return Row(ids, authors=("",) * prompted + (USER,) * (len(ids) - prompted))
+        prompt_length = features.get("prompt_length", 0)
+        return Row(ids, authors=("",) * prompt_length + (USER,) * (len(ids) - prompt_length))
 
-    def _features(self, given: Any, **options: Any) -> Any:
-        return self.embedder.preprocess([given], prompt=self.prompt or None, **options)
+    def _features(self, text: object, **options: object) -> Any:
+        return self.embedder.preprocess([text], prompt=self.prompt or None, **options)
 
     def finished(
         self, pooled: Float[Tensor, "*any d_model"], keeps_length: bool = False
     ) -> Float[Tensor, "*any width"]:
-        """Take pooled vectors through the remaining modules, to what `encode` returns."""
+        """Apply the modules after the pooling, and return what `encode` would return.
+
+        `keeps_length` leaves out a final scaling to length 1.
+        """
         vectors, modules = pooled.flatten(0, -2), list(self.embedder)[2:]
         if keeps_length and modules and type(modules[-1]).__name__ == "Normalize":
             modules.pop()
@@ -85,13 +95,16 @@ def is_embedder(name: str, revision: str | None = None) -> bool:
         return False
 
 
-def recipe_of(model: Any, revision: str | None = None) -> EmbeddingRecipe | None:
-    """Find a bare model's recipe by its name, and remember it. None if it is no embedder."""
-    name, known = model.config.name_or_path, remembered.about(model).recipes
-    if name not in known:
-        is_one = model is model.base_model and is_embedder(name, revision)
-        known[name] = _without_weights(name, revision) if is_one else None
-    return known[name]
+def recipe_of(model: PreTrainedModel, revision: str | None = None) -> EmbeddingRecipe | None:
+    """Return the recipe of a model without a head, found by its name. None if it is no embedder."""
+    name = model.config.name_or_path
+    recipes = remembered.about(model).recipes
+    if name not in recipes:
+        if model is model.base_model and is_embedder(name, revision):
+            recipes[name] = _without_weights(name, revision)
+        else:
+            recipes[name] = None
+    return recipes[name]
 
 
 def _without_weights(name: str, revision: str | None) -> EmbeddingRecipe:
@@ -100,7 +113,7 @@ def _without_weights(name: str, revision: str | None) -> EmbeddingRecipe:
     return EmbeddingRecipe(embedder)
 
 
-def load(name: str, device: torch.device, revision: str | None = None) -> Any:
+def load(name: str, device: torch.device, revision: str | None = None) -> SentenceTransformer:
     """Load a `SentenceTransformer`, from safetensors alone."""
     if importlib.util.find_spec("sentence_transformers") is None:
         raise AltiError(
@@ -119,6 +132,7 @@ def load(name: str, device: torch.device, revision: str | None = None) -> Any:
 
 
 def _refuse_pickles(name: str, revision: str | None) -> None:
+    """Refuse an embedder in which a module after the transformer has only pickled weights."""
     from transformers.utils import cached_file, has_file
 
     if not is_embedder(name, revision):
@@ -128,9 +142,9 @@ def _refuse_pickles(name: str, revision: str | None) -> None:
         if module["type"].endswith(("Pooling", "Normalize")):  # They have no weights.
             continue
         safe, pickled = (f"{module['path']}/{file}" for file in _WEIGHT_FILES)
-        if not has_file(name, safe, revision=revision) and has_file(
-            name, pickled, revision=revision
-        ):
+        if has_file(name, safe, revision=revision):
+            continue
+        if has_file(name, pickled, revision=revision):
             raise AltiError(
                 f"{name} keeps {module['path']} only as a pickle, which can run code, so it is "
                 "not read. If you trust it, load the SentenceTransformer yourself and pass that."
@@ -142,21 +156,24 @@ def pooled(
     states: Float[Tensor, "batch dest d_model"],
     mask: Int[Tensor, "batch dest"] | None,
 ) -> Float[Tensor, "batch width"]:
-    """Give the embeddings of a batch, from its last states."""
+    """Return the embeddings of a batch, from its last hidden states."""
     states = states.float()
     weights = torch.ones_like(states[..., 0]) if mask is None else mask.to(states)
-    if head.pooling != "mean":
-        counts = weights.cumsum(1)
-        weights = weights * (counts == (1 if head.pooling == "first" else counts[:, -1:]))
+    tokens_so_far = weights.cumsum(1)
+    if head.pooling == "first":
+        weights = weights * (tokens_so_far == 1)
+    elif head.pooling == "last":
+        weights = weights * (tokens_so_far == tokens_so_far[:, -1:])
     return head.tail((states * weights[..., None]).sum(1) / weights.sum(1, keepdim=True))
 
 
 class Embedder:
-    """Gives unit vectors for texts."""
+    """A function from texts to their embeddings, as unit vectors on the CPU."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.model = load(name, device)
 
     def __call__(self, texts: Sequence[str]) -> Float[Tensor, "batch width"]:
-        options = {"convert_to_tensor": True, "normalize_embeddings": True}
-        return self.model.encode(list(texts), show_progress_bar=False, **options).cpu()
+        return self.model.encode(
+            list(texts), show_progress_bar=False, convert_to_tensor=True, normalize_embeddings=True
+        ).cpu()
