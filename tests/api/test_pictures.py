@@ -284,7 +284,7 @@ def test_a_run_and_the_commands_read_pictures(tmp_path, capsys):
     rows = pandas.read_parquet(tmp_path / "out")
     close(torch.tensor(rows.scores[0]), why.scores)
     assert [k for k, box in enumerate(rows.boxes[0]) if box is not None] == list(why.boxes)
-    assert "There is no picture 'b.png'" in rows.error[1]
+    assert "There is no image 'b.png'" in rows.error[1]
     al.run(model, tmp_path / "rows.csv", tmp_path / "cited", method="cite", progress=False)
     assert pandas.read_parquet(tmp_path / "cited").sources[0][0] == "picture 0, row 0, column 0"
 
