@@ -1,1 +1,1 @@
-"""Text to tokens, and tokens to text. Nothing here knows a model."""
+"""Convert text to tokens and back. Nothing in this package runs a model."""

@@ -1,8 +1,8 @@
-"""A chat as its template writes it: the prompt, the reply, and where each message stands.
+"""Render a chat with its template, and locate the prompt, the reply and each message in the text.
 
-The template does all the writing. To learn where it puts something, we render the chat once more
-with a mark in that place and compare. No message is ever searched for by its text, which a marker
-or another message might also hold.
+To learn where the template puts a message, we render the chat again with a placeholder for that
+message's text, and compare the two renderings. We never search for the text itself, because the
+template's markers or another message might contain it too.
 """
 
 import datetime
@@ -13,43 +13,45 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..errors import AltiError
+from ..errors import AltiError, advice
 
 Chat = Sequence[Mapping[str, Any]]
 Stretch = tuple[int, int]  # The first character, and one past the last.
 
 # Digits, because a template may change the case of its text, or escape it as JSON.
-_MARK, _OTHER_MARK = "730519628470315", "846201937560428"
-_ENDINGS = ("add_generation_prompt", "continue_final_message")
+_PLACEHOLDER, _OTHER_PLACEHOLDER = "730519628470315", "846201937560428"
+_ENDING_OPTIONS = ("add_generation_prompt", "continue_final_message")
 # The dicts in which a processor takes its settings. The first may hold the others.
-_GROUPS = ("processor_kwargs", "common_kwargs", "text_kwargs", "images_kwargs")
+_OPTION_GROUPS = ("processor_kwargs", "common_kwargs", "text_kwargs", "images_kwargs")
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """A chat as one string, with the places of its messages."""
+
     text: str
-    # What the user wrote, in order: its characters, and its author such as "0: system".
+    # Each text that the user passed, in order: its characters, and its author, as in "0: system".
     written: list[tuple[Stretch, str]]
-    images: Sequence[Any] = ()  # Each a PIL image or a path, in the order of the chat.
+    images: Sequence[object] = ()  # Each is a PIL image or a path, in the order of the chat.
 
 
 class Template:
     """A tokenizer's or processor's chat template, with the user's options for it."""
 
-    def __init__(self, owner: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, owner: Any, options: Mapping[str, object]) -> None:
         if not getattr(owner, "chat_template", None) and "chat_template" not in options:
             raise AltiError("This model has no chat template. Give its prompt as a string.")
-        self.owner = owner
-        self.ending = {name: options[name] for name in _ENDINGS if name in options}
-        others = {*_ENDINGS, *_GROUPS, *_image_settings(owner)}
-        # A template prints a date as this text. Given the object, transformers 5 prints "<date>".
+        self.owner = owner  # The tokenizer or processor that holds the template.
+        self.ending = {name: options[name] for name in _ENDING_OPTIONS if name in options}
+        excluded = {*_ENDING_OPTIONS, *_OPTION_GROUPS, *_image_settings(owner)}
         self.options: dict[str, Any] = {
-            name: str(value) if isinstance(value, datetime.date) else value
-            for name, value in options.items()
-            if name not in others
+            name: value for name, value in options.items() if name not in excluded
         }
+        for name, value in self.options.items():
+            if isinstance(value, datetime.date):  # transformers 5 would print it as "<date>".
+                self.options[name] = str(value)
 
-    def text(self, messages: Chat, **options: Any) -> str:
+    def text(self, messages: Chat, **options: object) -> str:
         """Render a chat."""
         if hasattr(self.owner, "image_processor"):  # Its template may skip a plain string.
             messages = [
@@ -59,121 +61,159 @@ class Template:
         try:
             options = self.options | options | {"tokenize": False}
             return str(self.owner.apply_chat_template(list(messages), **options))
-        except Exception as error:  # A template is a program, and raises what it likes.
+        except Exception as error:  # A template is a program, and may raise any error.
             raise AltiError(
                 f"The model's chat template refuses this chat ({error}). Check the roles, their "
-                "order, and chat_options."
+                f"order, and {advice('chat_options', '--chat-options')}."
             ) from error
 
-    def render(self, messages: Chat, **ending: Any) -> Rendered:
-        """Render a chat, and find where its messages and documents stand."""
-        text, written = self.text(messages, **ending), []
-        for author, marked, options in self._marked_copies(messages):
-            around = self.text(marked, **ending | options).split(_MARK)
-            written += [(stretch, author) for stretch in _gaps(text, around)]
+    def render(self, messages: Chat, **ending: object) -> Rendered:
+        """Render a chat, and locate its messages and documents in the text."""
+        text = self.text(messages, **ending)
+        written = []
+        for author, copy, options in self._copies_with_placeholder(messages):
+            surroundings = self.text(copy, **ending | options).split(_PLACEHOLDER)
+            written += [(stretch, author) for stretch in _gaps(text, surroundings)]
         return Rendered(text, sorted(written), images_of(messages))
 
     def prompt_and_reply(self, messages: Chat) -> tuple[Rendered, str]:
-        """Split a chat that ends with the assistant's message, as it was when that was generated.
+        """Split a chat that ends with the assistant's message into its prompt and that reply.
 
-        The history is that of the generation prompt, since some templates write a system message
-        only there. The reply is what the template writes for it, without the end of the turn.
+        The prompt is rendered as for generation, since some templates write a system message only
+        then. The reply is the template's text for the last message, without the end-of-turn marker.
         """
         *history, last = messages
         if not history:
             raise AltiError("The assistant's message answers nothing. Put the user's before it.")
         prompt = self.render(history, add_generation_prompt=True)
-        blank = {"role": "assistant", "content": _like(last.get("content"), _MARK)}
-        before = {**history[-1], "content": _like(history[-1].get("content"), _OTHER_MARK)}
-        # What follows the last message of the history: in a prompt, and before a written reply.
-        opening = self.text([*history[:-1], before], add_generation_prompt=True)
-        opening = opening.rpartition(_OTHER_MARK)[2]
-        lead, _, closing = self.text([*history[:-1], before, blank]).partition(_MARK)
-        lead = lead.rpartition(_OTHER_MARK)[2]
-        earlier = self.text([*history, blank]).partition(_MARK)[0].removesuffix(lead)
-        whole = self.text(messages)
-        if not (whole.startswith(earlier) and prompt.text.endswith(opening)):
+
+        # Find the template's own text after the history. `opening` follows it in a generation
+        # prompt. In a finished chat, `lead` comes before the reply and `closing` after the reply.
+        stub_reply = {
+            "role": "assistant",
+            "content": _shaped_like(last.get("content"), _PLACEHOLDER),
+        }
+        stub_content = _shaped_like(history[-1].get("content"), _OTHER_PLACEHOLDER)
+        stub_history = [*history[:-1], {**history[-1], "content": stub_content}]
+        opening = self.text(stub_history, add_generation_prompt=True)
+        opening = opening.rpartition(_OTHER_PLACEHOLDER)[2]
+        lead, _, closing = self.text([*stub_history, stub_reply]).partition(_PLACEHOLDER)
+        lead = lead.rpartition(_OTHER_PLACEHOLDER)[2]
+
+        # Cut the assistant's turn out of the finished chat.
+        before_reply = self.text([*history, stub_reply]).partition(_PLACEHOLDER)[0]
+        history_text = before_reply.removesuffix(lead)
+        chat_text = self.text(messages)
+        if not (chat_text.startswith(history_text) and prompt.text.endswith(opening)):
             raise AltiError(
                 "The chat template rewrites the earlier messages for this reply, so it is not "
                 "clear where the reply starts. Leave it out, and give its text as the target."
             )
-        turn = self._without_closing(whole[len(earlier) :], closing)
-        if not turn.startswith(lead):  # Reasoning or a tool call starts in a way of its own.
-            lead = opening if turn.startswith(opening) else _common_start(lead, turn)
-        reply, said = turn[len(lead) :], _words(last.get("content"))
-        if said.strip() != reply.strip() and said.rstrip().endswith(reply.rstrip() or "\0"):
-            # The template drops the reasoning of a finished turn, which the model did generate.
-            opened = opening[len(_common_start(lead, opening)) :]
-            is_repeated = opened.strip() and said.lstrip().startswith(opened.strip())
-            lead = opening
-            reply = said.lstrip().removeprefix(opened.strip()).lstrip("\n") if is_repeated else said
-        elif reply.strip() and lead.startswith(opening) and lead[len(opening) :].isspace():
-            lead, reply = opening, turn[len(opening) :]
-        kept = lead.rstrip(" ") if reply.strip() else opening  # A space belongs to the next word.
-        reply = lead[len(kept) :] + reply if reply.strip() else ""
-        return replace(prompt, text=prompt.text.removesuffix(opening) + kept), reply
+        turn = self._without_closing(chat_text[len(history_text) :], closing)
 
-    def own_words(self) -> tuple[list[str], list[str]]:
-        """Give what the template itself writes: at a chat's start, and anywhere."""
+        lead, reply = _split_turn(turn, lead, opening, _text_of(last.get("content")))
+        return replace(prompt, text=prompt.text.removesuffix(opening) + lead), reply
+
+    def fixed_texts(self) -> tuple[list[str], list[str]]:
+        """Return the texts that the template itself writes: at a chat's start, and anywhere."""
         starts, others = set(), set()
         for roles in ("user", "system user", "user assistant", "user assistant user"):
-            chat = [{"role": role, "content": _MARK} for role in roles.split()]
-            for opens in (True, False):
+            chat = [{"role": role, "content": _PLACEHOLDER} for role in roles.split()]
+            for as_prompt in (True, False):
                 try:
-                    start, *rest = self.text(chat, add_generation_prompt=opens).split(_MARK)
+                    start, *rest = self.text(chat, add_generation_prompt=as_prompt).split(
+                        _PLACEHOLDER
+                    )
                 except AltiError:  # Many templates have no system role.
                     continue
                 starts.add(start)
-                if hasattr(self.owner, "image_processor"):  # No space may come before a picture.
+                if hasattr(self.owner, "image_processor"):  # No space may come before an image.
                     starts.add(start.rstrip())
                 others.update(rest)
         return _longest_first(starts), _longest_first(starts | others)
 
     def reasoning_markers(self) -> list[tuple[str, str]]:
-        """Give what this template writes before and after the reasoning of a reply, if anything."""
-        asked = [{"role": "user", "content": "?"}]
-        thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _OTHER_MARK)
+        """Return the pair of texts that this template puts around a reply's reasoning, if any."""
+        question = {"role": "user", "content": "?"}
+        fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _OTHER_PLACEHOLDER)
+        reply = {"role": "assistant", "content": _PLACEHOLDER, **fields}
         try:
-            prompt = self.text(asked, add_generation_prompt=True)
-            whole = self.text([*asked, {"role": "assistant", "content": _MARK, **thought}])
+            prompt = self.text([question], add_generation_prompt=True)
+            chat_text = self.text([question, reply])
         except AltiError:
             return []
-        before, is_written, rest = whole.partition(_OTHER_MARK)
+        before, reasoning, after = chat_text.partition(_OTHER_PLACEHOLDER)
         opening = before.removeprefix(prompt).strip() or before.strip().rpartition("\n")[2]
-        ending = rest.partition(_MARK)[0].strip()
-        return [(opening, ending)] if is_written and opening and ending else []
+        ending = after.partition(_PLACEHOLDER)[0].strip()
+        if reasoning and opening and ending:
+            return [(opening, ending)]
+        return []
 
     def _without_closing(self, turn: str, closing: str) -> str:
+        """Remove the end-of-turn marker from the assistant's turn."""
         if turn.endswith(closing):
             return turn.removesuffix(closing)
         # A tool call may end with another token than a message does.
-        ends = getattr(self.owner, "tokenizer", self.owner).added_tokens_decoder.values()
+        added = getattr(self.owner, "tokenizer", self.owner).added_tokens_decoder.values()
         turn = turn.rstrip()
-        end = (token.content for token in ends if token.special and turn.endswith(token.content))
-        return turn.removesuffix(next(end, ""))
+        endings = (
+            token.content for token in added if token.special and turn.endswith(token.content)
+        )
+        return turn.removesuffix(next(endings, ""))
 
-    def _marked_copies(self, messages: Chat) -> Iterator[tuple[str, Chat, dict[str, Any]]]:
-        """For each text that the user wrote, give its author, and the chat with a mark for it."""
+    def _copies_with_placeholder(
+        self, messages: Chat
+    ) -> Iterator[tuple[str, Chat, dict[str, object]]]:
+        """Yield the author, chat and options for each text, with a placeholder in its place."""
         for k, message in enumerate(messages):
-            for content in _with_each_text_marked(message.get("content")):
-                marked = [*messages[:k], {**message, "content": content}, *messages[k + 1 :]]
-                yield f"{k}: {message['role']}", marked, {}
+            for content in _with_each_text_replaced(message.get("content")):
+                copy = [*messages[:k], {**message, "content": content}, *messages[k + 1 :]]
+                yield f"{k}: {message['role']}", copy, {}
         documents = list(self.options.get("documents") or ())
         for k, document in enumerate(documents):
             for name, value in document.items():
                 if isinstance(value, str) and value.strip():
-                    others = [*documents[:k], {**document, name: _MARK}, *documents[k + 1 :]]
-                    yield f"document {k}", messages, {"documents": others}
+                    copies = [*documents[:k], {**document, name: _PLACEHOLDER}, *documents[k + 1 :]]
+                    yield f"document {k}", messages, {"documents": copies}
 
 
-def for_processor(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def _split_turn(turn: str, lead: str, opening: str, content: str) -> tuple[str, str]:
+    """Split the assistant's turn into the end of the prompt and the text that was generated.
+
+    Args:
+        turn: the turn as the template renders it, without the end-of-turn marker.
+        lead: what the template writes before an ordinary reply in a finished chat.
+        opening: what the template writes at the end of a generation prompt.
+        content: the message's text, as the user passed it.
+    """
+    if not turn.startswith(lead):  # Reasoning or a tool call starts in a way of its own.
+        lead = opening if turn.startswith(opening) else _common_start(lead, turn)
+    reply = turn[len(lead) :]
+
+    if content.strip() != reply.strip() and content.rstrip().endswith(reply.rstrip() or "\0"):
+        # The template drops the reasoning of a finished turn, but the model did generate it.
+        marker = opening[len(_common_start(lead, opening)) :].strip()
+        lead, reply = opening, content
+        if marker and content.lstrip().startswith(marker):  # The prompt has this marker already.
+            reply = content.lstrip().removeprefix(marker).lstrip("\n")
+    elif reply.strip() and lead.startswith(opening) and lead[len(opening) :].isspace():
+        lead, reply = opening, turn[len(opening) :]
+
+    if not reply.strip():
+        return opening, ""
+    prompt_end = lead.rstrip(" ")  # A space belongs to the next word.
+    return prompt_end, lead[len(prompt_end) :] + reply
+
+
+def for_processor(processor: object, options: Mapping[str, object]) -> dict[str, Any]:
     """Return those of a chat's options that the processor reads.
 
     However they were nested, all the settings for images come back under `images_kwargs`.
     """
     known = _image_settings(processor)
-    chosen = {name: value for name, value in options.items() if name in known or name in _GROUPS}
-    for group in _GROUPS:
+    accepted = {*known, *_OPTION_GROUPS}
+    chosen = {name: value for name, value in options.items() if name in accepted}
+    for group in _OPTION_GROUPS:
         inner = chosen.pop(group, None) or {}
         if not isinstance(inner, Mapping):
             raise AltiError(f'{group} must be a dict, such as {{"do_pad": True}}.')
@@ -184,7 +224,7 @@ def for_processor(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return chosen | {"images_kwargs": for_images}
 
 
-def _image_settings(processor: Any) -> set[str]:
+def _image_settings(processor: object) -> set[str]:
     """Return the names of the settings that a processor's image processor takes."""
     image_processor = getattr(processor, "image_processor", None)
     if image_processor is None:
@@ -197,70 +237,85 @@ def _image_settings(processor: Any) -> set[str]:
 
 
 def written_in(text: str, starts: list[str], between: list[str]) -> list[Stretch] | None:
-    """Find what the user wrote in a prompt that is already rendered. None if it is no such text.
+    """Locate the user's texts in a prompt that was already rendered by a chat template.
 
-    `starts` and `between` are the template's `own_words`.
+    `starts` and `between` come from `Template.fixed_texts`. Return None if `text` does not start
+    as a rendered chat does.
     """
     if not any(text.startswith(start) for start in starts):
         return None
-    hits = [hit.span() for hit in re.finditer("|".join(map(re.escape, between)), text)]
-    ends = [0, *(edge for hit in hits for edge in hit), len(text)]
-    return [(a, b) for a, b in zip(ends[::2], ends[1::2], strict=True) if a < b]
+    edges = [0]
+    for match in re.finditer("|".join(map(re.escape, between)), text):
+        edges += match.span()
+    edges.append(len(text))
+    gaps = zip(edges[::2], edges[1::2], strict=True)
+    return [(start, stop) for start, stop in gaps if start < stop]
 
 
-def parts_of(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Give a message's content as a list of parts, each with its `type`."""
+def parts_of(message: Mapping[str, object]) -> list[Mapping[str, Any]]:
+    """Return a message's content as a list of parts, such as {"type": "text", "text": ...}."""
     content = message.get("content")
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
-    is_list = isinstance(content, list | tuple)
-    return [part for part in content if isinstance(part, Mapping)] if is_list else []  # type: ignore[union-attr]
+    if isinstance(content, list | tuple):
+        return [part for part in content if isinstance(part, Mapping)]
+    return []
 
 
 def images_of(messages: Chat) -> list[Any]:
-    """Give the picture of each part that is one, under any of the keys that transformers reads."""
-    parts = (part for one in messages for part in parts_of(one) if part.get("type") == "image")
-    keys = ("image", "path", "url")
-    return [next((part[k] for k in keys if part.get(k) is not None), None) for part in parts]
+    """Return each image of a chat, from any key that transformers reads, or None if it is unset."""
+    images = []
+    for message in messages:
+        for part in parts_of(message):
+            if part.get("type") == "image":
+                values = (part.get(key) for key in ("image", "path", "url"))
+                images.append(next((value for value in values if value is not None), None))
+    return images
 
 
-def asking(question: str, images: Sequence[Any] = ()) -> dict[str, Any]:
-    """Make the user's message that shows some pictures and then asks a question."""
-    parts = [{"type": "image", "image": picture} for picture in images]
-    content = [*parts, {"type": "text", "text": question}] if images else question
-    return {"role": "user", "content": content}
+def asking(question: str, images: Sequence[object] = ()) -> dict[str, object]:
+    """Return a user's message that shows `images` and then asks `question`."""
+    if not images:
+        return {"role": "user", "content": question}
+    parts = [{"type": "image", "image": image} for image in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
 
 
-def _words(content: Any) -> str:
+def _text_of(content: object) -> str:
     return "".join(part.get("text") or "" for part in parts_of({"content": content}))
 
 
-def _like(content: Any, text: str) -> Any:
-    """Give text in the form of this content, since some templates read only one of the two."""
-    return [{"type": "text", "text": text}] if isinstance(content, list | tuple) else text
+def _shaped_like(content: object, text: str) -> str | list[dict[str, str]]:
+    """Return `text` as a list of parts if `content` is a list. Some templates read only one way."""
+    if isinstance(content, list | tuple):
+        return [{"type": "text", "text": text}]
+    return text
 
 
-def _with_each_text_marked(content: Any) -> Iterator[Any]:
+def _with_each_text_replaced(content: object) -> Iterator[object]:
+    """Yield a copy of a message's content for each text in it, with a placeholder for that text."""
     if isinstance(content, list | tuple):
         for k, part in enumerate(content):
             if isinstance(part, Mapping) and (part.get("text") or "").strip():
-                yield [*content[:k], {**part, "text": _MARK}, *content[k + 1 :]]
+                yield [*content[:k], {**part, "text": _PLACEHOLDER}, *content[k + 1 :]]
     elif content and str(content).strip():
-        yield _MARK
+        yield _PLACEHOLDER
 
 
-def _gaps(text: str, around: list[str]) -> list[Stretch]:
-    """Find what `text` has in the places between `around`, which was rendered with marks there."""
-    if len(around) == 1:  # The template does not write this text.
+def _gaps(text: str, surroundings: list[str]) -> list[Stretch]:
+    """Locate the parts of `text` between `surroundings`, a rendering split at its placeholders."""
+    if len(surroundings) == 1:  # The template does not write this text.
         return []
-    size = (len(text) - sum(map(len, around))) // (len(around) - 1)
-    start = len(around[0])
-    if size > 0 and text[start : start + size].join(around) == text:
-        starts = (len("".join(around[: k + 1])) + k * size for k in range(len(around) - 1))
+    size = (len(text) - sum(map(len, surroundings))) // (len(surroundings) - 1)
+    start = len(surroundings[0])
+    if size > 0 and text[start : start + size].join(surroundings) == text:
+        starts = (
+            len("".join(surroundings[: k + 1])) + k * size for k in range(len(surroundings) - 1)
+        )
         return [(start, start + size) for start in starts]
-    # The template's own words depend on this text, as where it holds reasoning.
-    start = len(_common_start(text, around[0]))
-    stop = len(text) - len(_common_start(text[::-1], around[-1][::-1]))
+    # The surroundings depend on the message's text, for example where it holds reasoning.
+    start = len(_common_start(text, surroundings[0]))
+    stop = len(text) - len(_common_start(text[::-1], surroundings[-1][::-1]))
     return [(start, stop)] if start < stop else []
 
 
@@ -268,5 +323,5 @@ def _longest_first(texts: set[str]) -> list[str]:
     return sorted((text for text in texts if text.strip()), key=lambda text: (-len(text), text))
 
 
-def _common_start(one: str, other: str) -> str:
-    return os.path.commonprefix([one, other])  # noqa: RUF071
+def _common_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071

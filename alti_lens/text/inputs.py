@@ -1,27 +1,28 @@
-"""Whatever a user gives as input, as checked rows of ids."""
+"""Turn any input (text, chats, ids or a tokenizer's output) into checked rows of token ids."""
 
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from operator import length_hint
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
-from ..errors import AltiError
+from ..errors import AltiError, advice
 from . import chats, padding
 from .chats import Chat
 from .positions import Row
 from .vocabulary import Vocabulary
 
+# One input: a text, a pair of texts, a chat, a tokenizer's or processor's output, or token ids.
 One = str | tuple[str, str] | Chat | Mapping[str, Any] | Sequence[int] | Tensor
 Input = One | Sequence[One]
 
 
-_READ = ("input_ids", "attention_mask", "token_type_ids")
-_UNREAD = ("offset_mapping", "special_tokens_mask", "length", "assistant_masks", "labels")
-_IMAGE_MARKS = "mm_token_type_ids"  # They are all zero where a processor was given no picture.
+_USED_KEYS = ("input_ids", "attention_mask", "token_type_ids")
+_IGNORED_KEYS = ("offset_mapping", "special_tokens_mask", "length", "assistant_masks", "labels")
+_IMAGE_MARKS = "mm_token_type_ids"  # They are all zero where a processor was given no image.
 _MEDIA = re.compile(
     "(image|img|picture|photo|video|audio|attachment|file)s?"
     "(_?(url|path|file|name|data|bytes|base64|b64|list)s?)?",
@@ -29,17 +30,19 @@ _MEDIA = re.compile(
 )
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Turn tensors, arrays and series into Python's own numbers and lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value
 
 
-def is_ids(value: Any) -> bool:
+def is_ids(value: object) -> TypeGuard[Sequence[int]]:
     return isinstance(value, list | tuple) and all(type(plain(k)) is int for k in value)
 
 
-def split(vocabulary: Vocabulary, input: Any, what: str = "input") -> tuple[list[Any], bool]:
-    """Give the items of a batch, and whether `input` was a single item instead."""
+def split(vocabulary: Vocabulary, input: object, what: str = "input") -> tuple[list[Any], bool]:
+    """Return the items of a batch, and whether `input` was a single item instead."""
     input = plain(input)
     if isinstance(input, str) or (input and (is_ids(input) or is_chat(input))):
         return [input], True
@@ -56,45 +59,55 @@ def split(vocabulary: Vocabulary, input: Any, what: str = "input") -> tuple[list
     if not input:
         raise AltiError(f"The {what} is empty. Give some text or token ids.")
     _refuse_str_tokens(vocabulary, input, what)
-    each = (_rows_of(item)[0] if _is_tokenised(item) else [plain(item)] for item in input)
-    return [item for items in each for item in items], False
+    items = []
+    for item in input:
+        if _is_tokenised(item):
+            items += _rows_of(item)[0]
+        else:
+            items.append(plain(item))
+    return items, False
 
 
-def is_encoding(value: Any) -> bool:
+def is_encoding(value: object) -> TypeGuard[Mapping[str, object]]:
     """Tell whether this is what a tokenizer, a chat template or a processor returns."""
     return isinstance(value, Mapping) and "input_ids" in value
 
 
-def has_pixels(value: Any) -> bool:
-    """Tell whether this is what a processor returns for a prompt with pictures."""
+def has_pixels(value: object) -> TypeGuard[Mapping[str, object]]:
+    """Tell whether this is what a processor returns for a prompt with images."""
     return is_encoding(value) and "pixel_values" in value
 
 
-def _is_tokenised(value: Any) -> bool:
+def _is_tokenised(value: object) -> TypeGuard[Mapping[str, object]]:
     return is_encoding(value) and not has_pixels(value)
 
 
-def _rows_of(encoding: Mapping[str, Any]) -> tuple[list[Any], bool]:
-    """Split a tokenizer's output into one for each row, and tell whether it was for one text."""
-    if unknown := set(encoding) - {*_READ, *_UNREAD, _IMAGE_MARKS}:
+def _rows_of(encoding: Mapping[str, object]) -> tuple[list[dict[str, object]], bool]:
+    """Split a tokenizer's output into a dict for each row, and tell whether it was unbatched."""
+    unknown = set(encoding) - {*_USED_KEYS, *_IGNORED_KEYS, _IMAGE_MARKS}
+    if unknown:
         raise AltiError(
             f"The input holds {sorted(unknown)}, which this model's explanation would not see. "
-            f"Give only {', '.join(_READ)}."
+            f"Give only {', '.join(_USED_KEYS)}."
         )
-    columns = {name: plain(encoding[name]) for name in _READ if name in encoding}
+    columns = {name: plain(encoding[name]) for name in _USED_KEYS if name in encoding}
     if is_ids(columns["input_ids"]):
         return [columns], True
-    lines = zip(*columns.values(), strict=True)
-    return [dict(zip(columns, map(plain, line), strict=True)) for line in lines], False
+    rows = zip(*columns.values(), strict=True)
+    return [dict(zip(columns, map(plain, row), strict=True)) for row in rows], False
 
 
-def _refuse_str_tokens(vocabulary: Vocabulary, items: Sequence[Any], what: str) -> None:
+def _refuse_str_tokens(vocabulary: Vocabulary, items: Sequence[str], what: str) -> None:
     """Refuse the tokens of one text, which would pass for a batch of very short prompts."""
     if len(items) < 2 or vocabulary.optional is None or not all(type(s) is str for s in items):
         return
-    starts_marked = items[0] in vocabulary.tokenizer.all_special_tokens
-    runs_on = not items[0].startswith(" ") and any(item.startswith(" ") for item in items)
-    if starts_marked or (runs_on and all(len(vocabulary.bare(item)) <= 2 for item in items)):
+    starts_with_special = items[0] in vocabulary.tokenizer.all_special_tokens
+    looks_like_running_text = not items[0].startswith(" ") and any(
+        item.startswith(" ") for item in items
+    )
+    if starts_with_special or (
+        looks_like_running_text and all(len(vocabulary.bare(item)) <= 2 for item in items)
+    ):
         raise AltiError(
             f"The {what} looks like the tokens of one text, as from to_str_tokens, and each would "
             "be explained as a prompt of its own. Give the text, or its token ids."
@@ -105,14 +118,19 @@ def encode(
     vocabulary: Vocabulary,
     input: Input,
     prepend_bos: bool | None = None,
-    attention_mask: Any = None,
-    token_type_ids: Any = None,
+    attention_mask: object = None,
+    token_type_ids: object = None,
     what: str = "input",
 ) -> tuple[list[Row], bool]:
-    items, single = split(vocabulary, input, what)
+    """Return the checked rows of an input, and whether it was a single item and not a batch.
+
+    Ids that come without an attention mask are searched for padding. `what` names the input in
+    errors.
+    """
+    items, is_single = split(vocabulary, input, what)
     if prepend_bos is not None and vocabulary.kind != "decoder":
         raise AltiError(
-            "prepend_bos is for decoder-only models. This one gets its tokenizer's special "
+            f"{_bos_option()} is for decoder-only models. This one gets its tokenizer's special "
             "tokens; give ids to choose others."
         )
     masks = _per_token("attention_mask", attention_mask, len(items))
@@ -120,37 +138,42 @@ def encode(
     for k, item in enumerate(items):
         if has_pixels(item) or (is_chat(item) and chats.images_of(item)):
             if masks[k] or types[k]:
-                raise AltiError("With pictures, leave attention_mask and token_type_ids out.")
+                raise AltiError("With images, leave attention_mask and token_type_ids out.")
         elif is_encoding(item):
             items[k], masks[k] = item["input_ids"], masks[k] or item.get("attention_mask")
             types[k] = types[k] or item.get("token_type_ids")
     unmasked = [k for k, item in enumerate(items) if item and is_ids(item) and masks[k] is None]
     if unmasked:
-        found = padding.masks(vocabulary, [[*map(plain, items[k])] for k in unmasked])
-        for k, mask in zip(unmasked, found, strict=True):
+        inferred = padding.masks(vocabulary, [[*map(plain, items[k])] for k in unmasked])
+        for k, mask in zip(unmasked, inferred, strict=True):
             masks[k] = mask
     rows = []
     for k, item in enumerate(items):
-        name = f"The {what}" if single else f"Row {k} of the {what}"
-        row = _encode(vocabulary, item, prepend_bos, name)
+        name = f"The {what}" if is_single else f"Row {k} of the {what}"
+        row = _encode_item(vocabulary, item, prepend_bos, name)
         if types[k] is not None:
-            row = replace(row, types=_fitted("token_type_ids", types[k], row, name))
+            row = replace(row, types=_checked_per_token("token_type_ids", types[k], row, name))
         if masks[k] is not None:
-            row = _masked(row, _fitted("attention_mask", _binary(masks[k]), row, name), name)
+            row = _masked(
+                row, _checked_per_token("attention_mask", _binary_mask(masks[k]), row, name), name
+            )
         check(vocabulary, row.ids, name)
         rows.append(_with_usable_types(vocabulary, row))
     if prepend_bos and any(row.ids[0] != vocabulary.first_id for row in rows) and is_ids(items[0]):
         raise AltiError(
-            "Ids are used as given, and these have no BOS. Put its id in, or leave prepend_bos out."
+            "Ids are used as given, and these have no BOS. Put its id in, or leave "
+            f"{_bos_option()} out."
         )
-    return rows, single
+    return rows, is_single
 
 
 def one(vocabulary: Vocabulary, item: One, prepend_bos: bool | None = None) -> Row:
+    """Return the checked row of a single input."""
     return encode(vocabulary, item, prepend_bos, what="text")[0][0]
 
 
 def check(vocabulary: Vocabulary, ids: Sequence[int], name: str) -> None:
+    """Refuse ids that are empty, too many for the model's context, or outside its vocabulary."""
     if not ids:
         raise AltiError(f"{name} is empty. Give some text or token ids.")
     n_ctx, d_vocab = vocabulary.conventions.n_ctx, vocabulary.conventions.d_vocab
@@ -159,14 +182,17 @@ def check(vocabulary: Vocabulary, ids: Sequence[int], name: str) -> None:
             f"{name} has {len(ids)} tokens, more than the model's context of {n_ctx}. "
             "Nothing is truncated for you: shorten it."
         )
-    if (low := min(ids)) < 0 or max(ids) >= d_vocab:
+    lowest, highest = min(ids), max(ids)
+    if lowest < 0 or highest >= d_vocab:
+        invalid = lowest if lowest < 0 else highest
         raise AltiError(
-            f"{name} holds the id {low if low < 0 else max(ids)}, outside the vocabulary (0 to "
+            f"{name} holds the id {invalid}, outside the vocabulary (0 to "
             f"{d_vocab - 1}). Use ids from this model's tokenizer, without -100 for padding."
         )
 
 
 def check_text(text: str, name: str) -> None:
+    """Refuse a text that is empty or not valid Unicode."""
     if not text:
         raise AltiError(f"{name} is empty. Give some text or token ids.")
     try:
@@ -177,45 +203,66 @@ def check_text(text: str, name: str) -> None:
         ) from None
 
 
-def _encode(vocabulary: Vocabulary, item: Any, prepend_bos: bool | None, name: str) -> Row:
-    kind = vocabulary.kind
+def _encode_item(vocabulary: Vocabulary, item: object, prepend_bos: bool | None, name: str) -> Row:
+    """Return the row of one item of any kind."""
     if is_ids(item):
         return Row([plain(id) for id in item])
     if has_pixels(item):
         return vocabulary.require_vision().row_from(item)
     if is_chat(item):
-        return _chat(vocabulary, item, name)
-    if not isinstance(item, str) and not (vocabulary.conventions.reads_pairs and _is_pair(item)):
-        raise _wrong_type(item, name)
-    if vocabulary.conventions.needs_pairs and isinstance(item, str):
+        return _encode_chat(vocabulary, item, name)
+    if isinstance(item, str):
+        return _encode_texts(vocabulary, [item], prepend_bos, name)
+    if vocabulary.conventions.reads_pairs and _is_pair(item):
+        return _encode_texts(vocabulary, item, prepend_bos, name)
+    raise _wrong_type(item, name)
+
+
+def _encode_texts(
+    vocabulary: Vocabulary, texts: Sequence[str], prepend_bos: bool | None, name: str
+) -> Row:
+    """Tokenise one text, or a pair of texts, as the model expects."""
+    conventions = vocabulary.conventions
+    is_decoder = vocabulary.kind == "decoder"
+    is_single = len(texts) == 1
+    if conventions.needs_pairs and is_single:
         raise AltiError(
             "A zero-shot pipeline runs its model on a text together with a hypothesis for each "
             'label. Pass one such pair, as in (text, "This example is sports.").'
         )
-    texts = [item] if isinstance(item, str) else item
     for text in texts:
-        check_text(text if kind == "decoder" else text.strip(), name)
-    if (tokenise := vocabulary.conventions.tokenise) and isinstance(item, str):
+        check_text(text if is_decoder else text.strip(), name)
+
+    if conventions.tokenise and is_single:
         if prepend_bos is not None:
-            raise AltiError("An embedder chooses its own special tokens. Leave prepend_bos out.")
-        return tokenise(item)
-    is_prompt = vocabulary.conventions.generates or prepend_bos is not None
-    if kind == "decoder" and isinstance(item, str) and is_prompt:
-        return Row(vocabulary.prompt(item, prepend_bos))
-    if vocabulary.conventions.embeds:  # The two texts of a pair never run as one.
+            raise AltiError(
+                f"An embedder chooses its own special tokens. Leave {_bos_option()} out."
+            )
+        return conventions.tokenise(texts[0])
+    is_prompt = conventions.generates or prepend_bos is not None
+    if is_decoder and is_single and is_prompt:
+        return Row(vocabulary.prompt(texts[0], prepend_bos))
+    if conventions.embeds:  # An embedder runs on each text of a pair separately.
         halves = tuple(one(vocabulary, text, prepend_bos) for text in texts)
         return replace(halves[0], halves=halves)
-    row = vocabulary.sentence(texts[0], texts[1] if len(texts) > 1 else None)
+
+    row = vocabulary.sentence(*texts)
     mask = getattr(vocabulary.tokenizer, "mask_token", None)
-    before_masks = tuple(part for text in texts if mask for part in text.split(mask)[:-1])
+    if not mask:
+        return row
+    before_masks = tuple(part for text in texts for part in text.split(mask)[:-1])
     return replace(row, before_masks=before_masks)
 
 
+def _bos_option() -> str:
+    return advice("prepend_bos", "--bos")
+
+
 def check_chat(vocabulary: Vocabulary, messages: Chat, name: str) -> None:
-    """Refuse a chat of which the template would lose a part without a word."""
+    """Refuse a malformed chat, or a chat of which the template would silently drop a part."""
     if chats.images_of(messages):
         vocabulary.require_vision().require_processor()
-    _refuse_stray_media(vocabulary.chat_options, "chat_options")
+    _refuse_stray_media(vocabulary.chat_options, advice("chat_options", "--chat-options"))
     for k, message in enumerate(messages):
         if "role" not in message or not {"content", "tool_calls"} & message.keys():
             raise AltiError("Each chat message needs a 'role', and a 'content' or 'tool_calls'.")
@@ -238,7 +285,7 @@ def check_chat(vocabulary: Vocabulary, messages: Chat, name: str) -> None:
             check_text(part.get("text") or " ", f"Message {k}")
 
 
-def _refuse_stray_media(fields: Mapping[str, Any], name: str) -> None:
+def _refuse_stray_media(fields: Mapping[str, object], name: str) -> None:
     """Refuse an image or other file that stands where no processor looks for one."""
     for key, value in fields.items():
         if _MEDIA.fullmatch(str(key)) and value is not None and length_hint(value, 1):
@@ -249,27 +296,29 @@ def _refuse_stray_media(fields: Mapping[str, Any], name: str) -> None:
             )
 
 
-def _chat(vocabulary: Vocabulary, messages: Chat, name: str) -> Row:
+def _encode_chat(vocabulary: Vocabulary, messages: Chat, name: str) -> Row:
     """Tokenise a chat as the model's usual call does."""
     check_chat(vocabulary, messages, name)
     template = vocabulary.template
     has_reply = messages[-1]["role"] == "assistant"
     if has_reply and chats.images_of(messages[-1:]):
-        raise AltiError(f"{name} has a picture in its reply. Move it to the user's message.")
-    # A reward model or an embedder reads the closed chat.
+        raise AltiError(f"{name} has an image in its reply. Move it to the user's message.")
+    # A reward model or an embedder gets the finished chat, without a generation prompt.
     if not vocabulary.conventions.generates or (template.ending and not has_reply):
         return vocabulary.row_of(template.render(messages, **template.ending))
     if not has_reply:
         return vocabulary.row_of(template.render(messages, add_generation_prompt=True))
-    if any(template.ending.values()):  # The user says that this message is no target.
+    if any(template.ending.values()):  # The user's options say that the last message is no target.
         return vocabulary.row_of(template.render(messages, **template.ending))
-    rendered, said = template.prompt_and_reply(messages)
+    rendered, reply_text = template.prompt_and_reply(messages)
     prompt = vocabulary.row_of(rendered)
-    if not said:
+    if not reply_text:
         return prompt
-    reply = vocabulary.after(prompt.ids, said)
+    reply = vocabulary.after(prompt.ids, reply_text)
     author = f"{len(messages) - 1}: assistant"
-    authors = prompt.authors and prompt.authors + (author,) * len(reply)
+    authors = prompt.authors
+    if authors:
+        authors += (author,) * len(reply)
     row = replace(prompt, ids=prompt.ids + reply, authors=authors)
     if not messages[-1].get("tool_calls"):
         with suppress(AltiError):  # transformers cannot continue a message that a template cuts.
@@ -277,16 +326,18 @@ def _chat(vocabulary: Vocabulary, messages: Chat, name: str) -> Row:
     return replace(row, reply=(prompt, reply))
 
 
-def _is_pair(item: Any) -> bool:
+def _is_pair(item: object) -> TypeGuard[tuple[str, str]]:
     return isinstance(item, tuple) and len(item) == 2 and all(isinstance(s, str) for s in item)
 
 
-def is_chat(item: Any) -> bool:
-    is_list = isinstance(item, list | tuple)
-    return is_list and all(isinstance(m, Mapping) and not is_encoding(m) for m in item)
+def is_chat(item: object) -> TypeGuard[Chat]:
+    """Tell whether this is a list of messages."""
+    if not isinstance(item, list | tuple):
+        return False
+    return all(isinstance(message, Mapping) and not is_encoding(message) for message in item)
 
 
-def _wrong_type(item: Any, name: str) -> AltiError:
+def _wrong_type(item: object, name: str) -> AltiError:
     kind = type(item).__name__
     if isinstance(item, list | tuple) and item:
         kind += f" of {type(item[0]).__name__}"
@@ -295,19 +346,22 @@ def _wrong_type(item: Any, name: str) -> AltiError:
     )
 
 
-def _per_token(name: str, value: Any, rows: int) -> list[Any]:
+def _per_token(name: str, value: object, rows: int) -> list[Any]:
+    """Split an argument such as `attention_mask` into a list for each row, or None for each."""
     if value is None:
         return [None] * rows
     table = plain(value)
     if isinstance(table, list | tuple) and table:
-        table = [plain(line) for line in table]
-        table = table if isinstance(table[0], list | tuple) else [table]
+        table = [plain(row) for row in table]
+        if not isinstance(table[0], list | tuple):
+            table = [table]
         if len(table) == rows:
             return table
     raise AltiError(f"{name} must have one row for each of the input's {rows}.")
 
 
-def _fitted(argument: str, values: Sequence[Any], row: Row, name: str) -> list[int]:
+def _checked_per_token(argument: str, values: Sequence[float], row: Row, name: str) -> list[int]:
+    """Return `values` as integers, or refuse unless there is one whole number for each token."""
     if len(values) != len(row.ids):
         raise AltiError(
             f"{name} has {len(row.ids)} tokens, but its {argument} has {len(values)}. Give ids "
@@ -318,15 +372,16 @@ def _fitted(argument: str, values: Sequence[Any], row: Row, name: str) -> list[i
     return [int(v) for v in values]
 
 
-def _binary(mask: Sequence[Any]) -> Sequence[Any]:
-    """Turn an additive mask, which is 0 for a token and very negative for padding, into ones and
-    zeros.
-    """
-    numbers = all(isinstance(v, int | float) and (v == 0 or v <= -1e4) for v in mask)
-    return [v == 0 for v in mask] if numbers and any(mask) else mask
+def _binary_mask(mask: Sequence[float]) -> Sequence[float]:
+    """Turn an additive mask (0 for a token, very negative for padding) into a boolean one."""
+    is_additive = all(isinstance(v, int | float) and (v == 0 or v <= -1e4) for v in mask)
+    if is_additive and any(mask):
+        return [v == 0 for v in mask]
+    return mask
 
 
 def _masked(row: Row, mask: list[int], name: str) -> Row:
+    """Apply an attention mask: strip the padding at both ends, and hide the masked inner tokens."""
     if not set(mask) <= {0, 1}:
         raise AltiError("attention_mask must hold 1 for a token and 0 for padding.")
     if 1 not in mask:
@@ -334,13 +389,17 @@ def _masked(row: Row, mask: list[int], name: str) -> Row:
     before, after = mask.index(1), mask[::-1].index(1)
     kept = slice(before, len(mask) - after)
     hidden = frozenset(k for k, shown in enumerate(mask[kept]) if not shown)
-    types = row.types and row.types[kept]
-    authors, origins = row.authors[kept], None if before or after or hidden else row.origins
-    row = replace(row, ids=row.ids[kept], types=types, authors=authors, origins=origins)
-    return replace(row, hidden=hidden, margins=(before, after))
+    if row.types:
+        row = replace(row, types=row.types[kept])
+    if before or after or hidden:  # The origins describe the row with all of its tokens.
+        row = replace(row, origins=None)
+    return replace(
+        row, ids=row.ids[kept], authors=row.authors[kept], hidden=hidden, margins=(before, after)
+    )
 
 
 def _with_usable_types(vocabulary: Vocabulary, row: Row) -> Row:
+    """Drop token types that are all zero, and refuse types that the model does not have."""
     if not row.types or not any(row.types):
         return replace(row, types=None)
     count = vocabulary.conventions.segments
@@ -352,12 +411,14 @@ def _with_usable_types(vocabulary: Vocabulary, row: Row) -> Row:
     return row
 
 
-def labels(str_tokens: Any, rows: int) -> list[list[str]]:
-    """Give each row its labels from `str_tokens=`."""
-    table = [plain(line) for line in plain(str_tokens)]
-    table = table if table and isinstance(table[0], list | tuple) else [table] * rows
+def labels(str_tokens: object, rows: int) -> list[list[str]]:
+    """Return each row's labels from `str_tokens=`. A flat list labels every row."""
+    table = [plain(row) for row in plain(str_tokens)]
+    is_nested = table and isinstance(table[0], list | tuple)
+    if not is_nested:
+        table = [table] * rows
     if len(table) != rows or isinstance(str_tokens, str):
         raise AltiError(
             f"str_tokens must be a label for each token, or such a list for each of {rows} rows."
         )
-    return [list(map(str, line)) for line in table]
+    return [list(map(str, row)) for row in table]

@@ -14,7 +14,7 @@ _LINE_END = re.compile(rf"\n\s*\n|(?<=[.!?:\u3002])[^\S\n]*\n|\n(?={_ITEM})")
 _SHORTEST_WRAPPED_LINE = 40  # characters
 _JSON_KEY = re.compile(r'"\w+"\s*:\s*["\[{\d]')
 _JSON_BREAK = re.compile(r'(?<=["\]}\d]),\s*(?=["\[{])|(?:\\n)+')
-# sentencex keeps whatever stands between these as one sentence, so it is not shown them.
+# sentencex never splits inside quotes or brackets, so we replace those with spaces.
 _ENCLOSING = re.compile(r"""["\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d{}\[\]]|(?<!\w)'|'(?!\w)""")
 _CLOSING = re.compile(r"""["'\u201d\u00bb\u300d}\]]*""")
 # Words that other languages lack. A capital "The" or "And" may stand in a name in any language.
@@ -24,38 +24,44 @@ _CLEAR_LEAD = 8  # In nats. A few names in English text give another language a 
 
 
 def sentences(text: str) -> list[Stretch]:
-    """Find the sentences, the items of lists and the fields of JSON."""
-    breaks = {hit.end() for hit in _LINE_END.finditer(text)}
+    """Return the character ranges of a text's sentences, list items and JSON fields."""
+    breaks = {match.end() for match in _LINE_END.finditer(text)}
     for line in re.finditer(r"(.*)\n", text):
         is_item = re.match(_ITEM, line[1]) and not re.match(r"\s*[a-z]", text[line.end() :][:9])
         if is_item or len(line[1]) < _SHORTEST_WRAPPED_LINE:
             breaks.add(line.end())
     if _JSON_KEY.search(text):
-        breaks |= {hit.end() for hit in _JSON_BREAK.finditer(text)}
-    bare = _ENCLOSING.sub(" ", text)
+        breaks |= {match.end() for match in _JSON_BREAK.finditer(text)}
+    unquoted = _ENCLOSING.sub(" ", text)
     for start, stop in paragraphs(text):
         language = _language(text[start:stop])
-        for first, last in pairwise(
-            sorted({start, stop, *(k for k in breaks if start < k < stop)})
-        ):
-            for bound in sentencex.get_sentence_boundaries(language, bare[first:last])[:-1]:
-                end = first + len(bare[first : first + bound["end_index"]].rstrip())
+        inner_breaks = [k for k in breaks if start < k < stop]
+        for first, last in pairwise(sorted({start, stop, *inner_breaks})):
+            for bound in sentencex.get_sentence_boundaries(language, unquoted[first:last])[:-1]:
+                end = first + len(unquoted[first : first + bound["end_index"]].rstrip())
                 breaks.add(_CLOSING.match(text, end).end())  # type: ignore[union-attr]
     return _cut(text, breaks)
 
 
 def paragraphs(text: str) -> list[Stretch]:
+    """Return the character ranges between blank lines."""
     return _cut(text, {hit.end() for hit in _PARAGRAPH.finditer(text)})
 
 
-def whole(text: str) -> list[Stretch]:
+def whole_text(text: str) -> list[Stretch]:
+    """Return the whole text as one range, without the white space around it."""
     return _cut(text, set())
 
 
 def _cut(text: str, breaks: set[int]) -> list[Stretch]:
-    """Cut at these characters, and leave out the white space round each piece."""
-    pieces = ((a, text[a:b]) for a, b in pairwise(sorted({0, len(text), *breaks})))
-    return [(k + len(s) - len(s.lstrip()), k + len(s.rstrip())) for k, s in pieces if s.strip()]
+    """Cut a text at `breaks`, and return the pieces' ranges without their outer white space."""
+    stretches = []
+    for start, stop in pairwise(sorted({0, len(text), *breaks})):
+        piece = text[start:stop]
+        if piece.strip():
+            indent = len(piece) - len(piece.lstrip())
+            stretches.append((start + indent, start + len(piece.rstrip())))
+    return stretches
 
 
 def _language(text: str) -> str:
@@ -68,4 +74,6 @@ def _language(text: str) -> str:
 
     log_likelihoods = dict(py3langid.rank(sample))
     best = max(log_likelihoods, key=log_likelihoods.__getitem__)
-    return str(best) if log_likelihoods[best] - log_likelihoods["en"] > _CLEAR_LEAD else "en"
+    if log_likelihoods[best] - log_likelihoods["en"] > _CLEAR_LEAD:
+        return str(best)
+    return "en"

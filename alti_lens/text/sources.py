@@ -6,12 +6,12 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..errors import AltiError
+from ..errors import AltiError, advice, option
 from .chats import Stretch
-from .sentences import paragraphs, sentences, whole
+from .sentences import paragraphs, sentences, whole_text
 from .tokens import Groups
 
-UNITS = {"sentences": sentences, "paragraphs": paragraphs, "messages": whole}
+UNITS = {"sentences": sentences, "paragraphs": paragraphs, "messages": whole_text}
 # How known templates open and end a model's reasoning. A template may add its own.
 REASONING = (
     ("<think>", "</think>"),
@@ -25,6 +25,8 @@ _ENDS_A_SENTENCE = re.compile(r"[.!?\u3002\uff01\uff1f]\W*$")
 
 @dataclass(frozen=True)
 class Source:
+    """A passage of the prompt that an answer may cite."""
+
     text: str
     copies: tuple[Stretch, ...]  # Every place in the prompt where it stands.
     name: str | None = None  # Of the passage or file that it comes from.
@@ -32,28 +34,30 @@ class Source:
 
 @dataclass(frozen=True)
 class PromptParts:
+    """The text and the tokens of each source."""
+
     texts: list[str]
     groups: Groups  # Each one's token positions. Two copies of one text have the same.
 
 
 def by_unit(prompt: str, inside: Sequence[Source], unit: str) -> list[Source]:
-    """Cut passages or messages into smaller sources. Each covers its copies."""
-    pieces = [
-        (prompt[start + a : start + b], (start + a, start + b), source.name, k)
-        for source in inside
-        for k, (start, stop) in enumerate(source.copies)
-        for a, b in UNITS[unit](prompt[start:stop])
-    ]
-    copies: dict[str, dict[Stretch, None]] = {}
-    for text, stretch, *_ in pieces:
-        copies.setdefault(text, {})[stretch] = None
-    return [Source(text, tuple(copies[text]), name) for text, _, name, k in pieces if k == 0]
+    """Cut the sources `inside` into units, such as sentences. Equal texts share their copies."""
+    pieces = []
+    copies: dict[str, dict[Stretch, None]] = {}  # The inner dicts are ordered sets.
+    for source in inside:
+        for copy, (offset, end) in enumerate(source.copies):
+            for start, stop in UNITS[unit](prompt[offset:end]):
+                text = prompt[offset + start : offset + stop]
+                copies.setdefault(text, {})[offset + start, offset + stop] = None
+                if copy == 0:
+                    pieces.append((text, source.name))
+    return [Source(text, tuple(copies[text]), name) for text, name in pieces]
 
 
 def located(
     prompt: str, inside: Sequence[Stretch], passages: Sequence[tuple[str | None, str]]
 ) -> list[Source]:
-    """Find the user's passages, each given with its name, in what the user wrote."""
+    """Locate the user's (name, text) passages within the prompt's ranges `inside`."""
     places: dict[str, list[Stretch]] = {}
     texts = [text.strip() for _, text in passages]
     for text in sorted(dict.fromkeys(texts), key=len, reverse=True):
@@ -62,13 +66,13 @@ def located(
             raise AltiError(f"{name} is empty. Leave it out.")
         anywhere = _occurrences(prompt, inside, text)
         taken = [stretch for stretches in places.values() for stretch in stretches]
-        found = [(a, b) for a, b in anywhere if not any(a < d and c < b for c, d in taken)]
+        found = [stretch for stretch in anywhere if not _overlaps(stretch, taken)]
         if not found:
             why = "overlaps another source" if anywhere else "is not in the prompt"
             raise AltiError(f"{name} {why}. Give each passage exactly as it stands there.")
-        if len(found) > 1 and not (
-            found := [stretch for stretch in found if _stands_alone(prompt, inside, stretch)]
-        ):
+        if len(found) > 1:
+            found = [stretch for stretch in found if _stands_alone(prompt, inside, stretch)]
+        if not found:
             raise AltiError(
                 f"{name} stands in several places, each inside a longer sentence, so it is "
                 "ambiguous. Give more of the text round the one that you mean."
@@ -77,7 +81,12 @@ def located(
     return [Source(text.strip(), tuple(places[text.strip()]), name) for name, text in passages]
 
 
+def _overlaps(stretch: Stretch, others: Sequence[Stretch]) -> bool:
+    return any(stretch[0] < stop and start < stretch[1] for start, stop in others)
+
+
 def _occurrences(prompt: str, inside: Sequence[Stretch], text: str) -> list[Stretch]:
+    """Return every place of `text` within the ranges `inside`."""
     # Some templates write a tool's result as JSON.
     spellings = {text, *(json.dumps(text, ensure_ascii=flag)[1:-1] for flag in (True, False))}
     pattern = re.compile("|".join(map(re.escape, spellings)))
@@ -93,49 +102,65 @@ def _stands_alone(prompt: str, inside: Sequence[Stretch], stretch: Stretch) -> b
 
 
 def final_question(prompt: str, turn: Stretch, is_message: bool) -> list[Stretch]:
-    """Find what the user's last turn asks: its last question, or else its last sentence.
+    """Return the sentences of the user's last turn that ask for the answer.
 
-    A prompt that is no chat may simply be continued, and then only its unfinished end asks.
+    These are the last question, and the last sentence if it is unfinished. In a chat message
+    without a question, the last sentence counts even if it is finished.
     """
-    start, stop = turn
-    each = [(start + a, start + b) for a, b in sentences(prompt[start:stop])]
-    questions = [one for one in each if _ENDS_A_QUESTION.search(prompt[slice(*one)])]
-    is_open = each and not _ENDS_A_SENTENCE.search(prompt[slice(*each[-1])])
-    ends_by_asking = is_open or (is_message and not questions)
-    return questions[-1:] + (each[-1:] if ends_by_asking else [])
+    offset, end = turn
+    stretches = [(offset + start, offset + stop) for start, stop in sentences(prompt[offset:end])]
+    if not stretches:
+        return []
+    questions = [s for s in stretches if _ENDS_A_QUESTION.search(prompt[slice(*s)])]
+    is_unfinished = not _ENDS_A_SENTENCE.search(prompt[slice(*stretches[-1])])
+    if is_unfinished or (is_message and not questions):
+        return [*questions[-1:], stretches[-1]]
+    return questions[-1:]
 
 
 def statements(
     answer: str, markers: Sequence[tuple[str, str]], is_opened: bool
 ) -> tuple[list[Stretch], int]:
-    """Give an answer's sentences, and how many of the first are its reasoning.
+    """Return an answer's sentences, and how many of the first are its reasoning.
 
     `is_opened` says that the prompt ends with the start of the reasoning.
     """
-    ends = re.finditer("|".join(re.escape(end) for _, end in markers), answer)
-    end = max((hit.span() for hit in ends), default=(0, 0))
-    if not end[1] and (is_opened or answer.lstrip().startswith(tuple(a for a, _ in markers))):
-        raise AltiError(
-            "The answer ends inside its reasoning. Raise max_new_tokens, or switch the reasoning "
-            'off, as with chat_options={"enable_thinking": False}.'
+    end_markers = re.finditer("|".join(re.escape(end) for _, end in markers), answer)
+    reasoning_stop, reply_start = max((match.span() for match in end_markers), default=(0, 0))
+    has_reasoning = is_opened or answer.lstrip().startswith(tuple(start for start, _ in markers))
+    if has_reasoning and not reply_start:
+        limit = advice("max_new_tokens", "--max-new-tokens")
+        switch = advice(
+            'chat_options={"enable_thinking": False}',
+            """--chat-options '{"enable_thinking": false}'""",
         )
-    reasoning = sentences(answer[: end[0]])
-    said = [(end[1] + a, end[1] + b) for a, b in sentences(answer[end[1] :])]
-    if not said:
-        raise AltiError("The answer is empty, so there is nothing to cite for. Give answer=.")
-    return reasoning + said, len(reasoning)
+        raise AltiError(
+            f"The answer ends inside its reasoning. Raise {limit}, or switch the reasoning "
+            f"off, as with {switch}."
+        )
+    reasoning = sentences(answer[:reasoning_stop])
+    reply = [(reply_start + a, reply_start + b) for a, b in sentences(answer[reply_start:])]
+    if not reply:
+        raise AltiError(
+            f"The answer is empty, so there is nothing to cite for. Give {option('answer')}."
+        )
+    return reasoning + reply, len(reasoning)
 
 
 def parts(sources: Sequence[Source], characters: Sequence[Stretch]) -> PromptParts:
-    """Give each source the tokens that overlap it. A token goes to one text at most."""
+    """Return each source with the tokens that overlap it. A token goes to one text at most."""
     places = sorted({(stretch, source.copies) for source in sources for stretch in source.copies})
     starts = [start for (start, _), _ in places]
     groups: dict[tuple[Stretch, ...], list[int]] = {source.copies: [] for source in sources}
     for position, (start, stop) in enumerate(characters):
-        k = bisect_right(starts, stop - 1) - 1
-        if k >= 0 and start < places[k][0][1] and stop > start:
-            groups[places[k][1]].append(position)
-    return PromptParts([source.text for source in sources], [groups[one.copies] for one in sources])
+        k = bisect_right(starts, stop - 1) - 1  # The last place that starts before the token ends.
+        if k < 0:
+            continue
+        (_, place_stop), copies = places[k]
+        if start < place_stop and stop > start:
+            groups[copies].append(position)
+    texts = [source.text for source in sources]
+    return PromptParts(texts, [groups[source.copies] for source in sources])
 
 
 def each_alone(text: str, stretches: Sequence[Stretch]) -> list[Source]:

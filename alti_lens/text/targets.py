@@ -1,7 +1,6 @@
-"""What a model is made to say, and the decoder input that goes with it."""
+"""Tokenise a target, which is the output to explain, and build the decoder input for it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import AltiError
 from . import inputs, padding
@@ -11,6 +10,8 @@ from .vocabulary import Conventions, Vocabulary
 
 @dataclass(frozen=True)
 class Target:
+    """The token ids of an output to explain."""
+
     ids: list[int]
     # An encoder-decoder's first decoder input.
     start: int | None = None
@@ -19,12 +20,14 @@ class Target:
 
     @property
     def decoder_input(self) -> list[int]:
+        """The ids that the model reads to predict the target under teacher forcing."""
         return self.ids[:-1] if self.start is None else [self.start, *self.ids[:-1]]
 
 
 def given(
-    vocabulary: Vocabulary, source: Row, item: Any, language: str | None, name: str
+    vocabulary: Vocabulary, source: Row, item: object, language: str | None, name: str
 ) -> Target:
+    """Return the target that the user passed as text or ids. `name` is its name in errors."""
     conventions = vocabulary.conventions
     if inputs.is_ids(item):
         ids = _as_labels(vocabulary, source, [inputs.plain(id) for id in item])
@@ -42,14 +45,15 @@ def given(
         return Target(ids)
     # mBART starts from its labels' last token: the end of sentence, or the language tag.
     ends_on_marker = ids[-1] in vocabulary.special_ids or conventions.decoder_start is None
-    start = (
-        ids[-1] if conventions.starts_from_last_label and ends_on_marker else _start(conventions)
-    )
+    if conventions.starts_from_last_label and ends_on_marker:
+        start = ids[-1]
+    else:
+        start = _start(conventions)
     return Target(ids, start, count_forced(vocabulary, ids))
 
 
 def _as_labels(vocabulary: Vocabulary, source: Row, ids: list[int]) -> list[int]:
-    """Take off what `generate` returns round its output: the prompt or start token, and padding."""
+    """Remove what `generate` returns around its output: the prompt or start token, and padding."""
     if vocabulary.kind == "decoder":
         start, stop = source.margins[0], source.margins[0] + len(source.ids)
         if len(ids) > stop + source.margins[1] and ids[start:stop] == source.ids:
@@ -62,16 +66,17 @@ def _as_labels(vocabulary: Vocabulary, source: Row, ids: list[int]) -> list[int]
     return padding.without_padding(vocabulary, ids)
 
 
-def _refuse_unknown(vocabulary: Vocabulary, ids: list[int], given: Any, name: str) -> None:
+def _refuse_unknown(vocabulary: Vocabulary, ids: list[int], item: object, name: str) -> None:
+    """Refuse a target of which more than half becomes the unknown token."""
     if vocabulary.unknown not in ids:
         return
     tokens = vocabulary.tokens(ids)
     words = [k for k in range(len(ids)) if not tokens.special[k] and tokens.pieces[k].strip()]
     known = [k for k in words if ids[k] != vocabulary.unknown]
-    if isinstance(given, str):  # One unknown token may stand for a whole sentence.
-        is_mostly_known = 2 * len("".join(tokens.text(known).split())) >= len(
-            "".join(given.split())
-        )
+    if isinstance(item, str):  # One unknown token may stand for a whole sentence.
+        known_characters = "".join(tokens.text(known).split())
+        all_characters = "".join(item.split())
+        is_mostly_known = 2 * len(known_characters) >= len(all_characters)
     else:
         is_mostly_known = 2 * len(known) >= len(words)
     if not is_mostly_known:
@@ -82,24 +87,29 @@ def _refuse_unknown(vocabulary: Vocabulary, ids: list[int], given: Any, name: st
 
 
 def opening(vocabulary: Vocabulary, language: str | None) -> list[int]:
-    """Give an encoder-decoder's decoder input before it has chosen anything."""
+    """Return an encoder-decoder's decoder input before the model has chosen any token."""
     forced = vocabulary.conventions.forced_first
     if language is not None or forced is None:
         forced = vocabulary.language_id(language)
         if forced is not None and vocabulary.translation("a", language)[-1] == forced:
             return [forced]  # The first mBART puts the tag last, and so starts from it.
     start = _start(vocabulary.conventions)
-    return [start] if forced is None else [start, forced]
+    if forced is None:
+        return [start]
+    return [start, forced]
 
 
-def with_prefix(vocabulary: Vocabulary, prefix: Any, language: str | None, name: str) -> list[int]:
-    """Give an encoder-decoder's decoder input once it has said `prefix`."""
+def with_prefix(
+    vocabulary: Vocabulary, prefix: object, language: str | None, name: str
+) -> list[int]:
+    """Return an encoder-decoder's decoder input after the model has generated `prefix`."""
     if prefix is None or prefix in ("", []):
         return opening(vocabulary, language)
     target = given(vocabulary, Row([]), prefix, language, name)
     ids, eos = target.ids, vocabulary.special_id("eos")
     if isinstance(prefix, str) and eos in ids:
-        ids = ids[: len(ids) - 1 - ids[::-1].index(eos)]
+        last_eos = len(ids) - 1 - ids[::-1].index(eos)
+        ids = ids[:last_eos]
     assert target.start is not None
     inputs.check(vocabulary, [target.start, *ids], name)
     return [target.start, *ids]
@@ -112,6 +122,7 @@ def _start(conventions: Conventions) -> int:
 
 
 def count_forced(vocabulary: Vocabulary, ids: list[int]) -> int:
+    """Return 1 if a target starts with a forced token, such as a language tag, and otherwise 0."""
     tokenizer = vocabulary.optional
     tags = {vocabulary.conventions.forced_first}
     if hasattr(tokenizer, "tgt_lang"):
