@@ -1,1 +1,1 @@
-"""Pictures. `layouts` turns a result into `panels`, and the other modules draw those."""
+"""Draw results. `layouts` turns a result into `panels`, and the other modules render those."""

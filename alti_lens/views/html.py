@@ -1,11 +1,17 @@
-"""Panels as an HTML fragment. The browser lays out running text, so every script reads right."""
+"""Draw panels as static HTML. The browser lays out running text, so any writing system works."""
 
 from html import escape
-from typing import Any
+from typing import Protocol
 
 from . import svg, text
 from .colours import INK, PAPER, ink
 from .panels import FigureSpec, Strip
+
+
+class _PrettyPrinter(Protocol):
+    """The part of IPython's printer that we use."""
+
+    def text(self, obj: str) -> None: ...
 
 
 class Html(str):
@@ -14,29 +20,32 @@ class Html(str):
     def _repr_html_(self) -> str:
         return str(self)
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text("<view>")  # Or a saved notebook would hold all of it twice.
+    def _repr_pretty_(self, printer: _PrettyPrinter, cycle: bool) -> None:
+        printer.text("<view>")  # Otherwise a saved notebook would hold the HTML twice.
 
 
-def draw(picture: FigureSpec) -> Html:
+def draw(spec: FigureSpec) -> Html:
+    """Return a figure as an HTML fragment without a script."""
     parts = []
-    if heading := picture.heading:
-        question, answer = (
-            escape(text.visible(words)) for words in (heading.question, heading.answer)
-        )
+    if spec.heading:
+        question = escape(text.visible(spec.heading.question))
+        answer = escape(text.visible(spec.heading.answer))
         parts.append(f'<p style="font-size:14px"><strong>{question}</strong> {answer}</p>')
-    for panel in filter(svg.can_draw, picture.panels):
+    for panel in filter(svg.can_draw, spec.panels):
         if isinstance(panel, Strip):
             body = strip(panel) + svg.colour_bar(panel.scale).document()
         else:
             body = svg.panel(panel).document()
         title = f'<div style="font-weight:bold;margin-bottom:6px">{escape(panel.title)}</div>'
-        title += f"<p>{escape(note)}</p>" if (note := getattr(panel, "note", "")) else ""
+        note = getattr(panel, "note", "")
+        if note:
+            title += f"<p>{escape(note)}</p>"
         parts.append(f'<div style="margin-bottom:14px;overflow-x:auto">{title}{body}</div>')
-    return card("".join(parts) + f"<div>{escape(picture.caption)}</div>")
+    return card("".join(parts) + f"<div>{escape(spec.caption)}</div>")
 
 
 def card(body: str) -> Html:
+    """Put HTML on a white card, so that it reads the same under every theme."""
     # The classes keep a notebook from typesetting tokens such as $x$.
     return Html(
         f'<div class="tex2jax_ignore mathjax_ignore" style="background:{PAPER};color:{INK};'
@@ -46,6 +55,7 @@ def card(body: str) -> Html:
 
 
 def page(body: str, title: str = "alti-lens") -> str:
+    """Return a whole HTML document around a fragment."""
     return (
         '<!doctype html>\n<meta charset="utf-8">\n<meta name="color-scheme" content="light dark">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -54,19 +64,20 @@ def page(body: str, title: str = "alti-lens") -> str:
 
 
 def strip(panel: Strip) -> str:
+    """Return running text in which each token has its score's colour."""
     panel, spans = panel.by_character(), []
     tokens, colours = panel.tokens, panel.scale.colours(panel.values)
     for k, (label, colour) in enumerate(zip(text.running(tokens), colours, strict=True)):
         isolate = ' dir="ltr"' if tokens.special[k] else ""
+        hover = f"{panel.positions[k]} {label.strip()}: {panel.values[k]:.4g}"
         spans.append(
-            f"<span{isolate} "
-            f'title="{escape(f"{panel.positions[k]} {label.strip()}: {panel.values[k]:.4g}")}" '
+            f'<span{isolate} title="{escape(hover)}" '
             f'style="background:{colour};color:{ink(colour)};padding:2px 0;'
             f'box-shadow:inset 1px 0 {PAPER}">{escape(label)}</span>'
         )
         if tokens.pieces[k].endswith("\n"):
             spans.append("<br>")
-    direction = "rtl" if text.is_right_to_left(panel.tokens) else "ltr"
+    direction = text.direction(tokens)
     return (
         f'<div dir="{direction}" style="font-size:14px;line-height:1.8;white-space:pre-wrap;'
         f'overflow-wrap:anywhere;width:fit-content;margin-bottom:4px">{"".join(spans)}</div>'

@@ -1,6 +1,6 @@
-"""The one description of a result's picture, which a layout gives and every renderer draws."""
+"""Describe a figure as plain data. A layout builds these panels, and every renderer draws them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..text.boxes import Image
 from ..text.tokens import Tokens
 from . import text
-from .colours import Scale
+from .colours import Scale, ink
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,15 @@ class Strip:
     scale: Scale
     is_rate: bool = False  # Whether a word has its tokens' mean, and not their sum.
     note: str = ""  # What its numbers mean, for a newcomer.
-    starts: tuple[int, ...] = ()  # Where tokens were joined: each one's first position before that.
+    starts: tuple[int, ...] = ()  # If tokens were merged, each merged token's first position.
 
     @property
     def positions(self) -> Sequence[int]:
-        """Give each token's position in the result."""
+        """Each token's position in the result."""
         return self.starts or range(len(self.tokens))
 
     def by_character(self) -> "Strip":
-        """Join the tokens that share a character, since only the whole can be drawn."""
+        """Merge the tokens that share a character, since half a character cannot be drawn."""
         groups: list[list[int]] = []
         for k, piece in enumerate(self.tokens.pieces):
             if piece or not groups:
@@ -47,17 +47,27 @@ class Strip:
 
 @dataclass(frozen=True)
 class Heatmap:
+    """A matrix of coloured cells."""
+
     title: str
     values: Float[Tensor, "row column"]
     rows: list[str]
     columns: list[str]
     scale: Scale
-    axes: tuple[str, str]  # What the rows are, and the columns.
+    axes: tuple[str, str]  # The titles of the rows and of the columns.
     divider: int = 0  # A line stands before this column.
     numbers: bool = False  # Whether each cell shows its number.
     note: str = ""
     cell_name: str = "{row}, {column}"
-    background: Image | None = None  # A picture that the cells lie on.
+    background: Image | None = None  # An input image to draw under the cells.
+
+    def cell_numbers(self) -> Iterator[tuple[int, int, str, str]]:
+        """Yield the row, column, text and text colour of each number to write in a cell."""
+        if not self.numbers:
+            return
+        for row, values in enumerate(self.values):
+            for column, background in enumerate(self.scale.colours(values)):
+                yield row, column, f"{values[column]:.2f}", ink(background)
 
 
 @dataclass(frozen=True)
@@ -73,15 +83,17 @@ class Multiples:
 
 
 Point = tuple[float, float]
-# Its ends, and its ticks with their labels.
+# An axis's two ends, and its ticks with their labels.
 Axis = tuple[float, float, Sequence[tuple[float, str]]]
 
 
 @dataclass(frozen=True)
 class Line:
+    """A line of a diagram, such as an edge or a curve."""
+
     points: tuple[Point, ...]
     kind: str  # It chooses the colour, and stands in the legend.
-    weight: float  # From -1 to 1. Its size is the thickness, and a negative line is dashed.
+    weight: float  # From -1 to 1. The magnitude sets the thickness, and a negative line is dashed.
     label: str = ""
     value: float | None = None
     ends: tuple[str, ...] = ()  # The names to write at its points.
@@ -96,7 +108,7 @@ class Diagram:
     lines: list[Line]
     across: Axis
     up: Axis
-    axes: tuple[str, str]  # What the height is, and the width.
+    axes: tuple[str, str]  # The titles of the vertical and the horizontal axis.
 
     shown: int | None = None  # How many of the lines to draw at first. A page can show more.
     note: str = ""
@@ -106,24 +118,29 @@ class Diagram:
         return sorted({line.kind for line in self.lines})
 
     def marks(self) -> list[tuple[int, Point, str]]:
-        """Place the lines' names so that none covers another. Each is given with its line."""
+        """Return the line index, point and text of each mark that covers no earlier mark."""
         width, height = (self.across[1] - self.across[0]) / 13, (self.up[1] - self.up[0]) / 30
         placed: list[tuple[int, Point, str]] = []
         for k, line in enumerate(self.lines):
-            x, y = (sum(both) / len(both) for both in zip(*line.points, strict=True))
+            x, y = (
+                sum(coordinates) / len(coordinates)
+                for coordinates in zip(*line.points, strict=True)
+            )
             is_free = all(abs(x - a) > width or abs(y - b) > height for _, (a, b), _ in placed)
             if line.mark and is_free:
                 placed.append((k, (x, y), line.mark))
         return placed
 
     def names(self) -> list[tuple[Point, str]]:
-        """Give the names that a still picture writes: on the shown lines, and at their ends."""
+        """Return the labels of a static figure: the shown lines' marks and their ends' names."""
         lines = self.lines[: self.shown]
         ends = {
-            name: at for line in lines for name, at in zip(line.ends, line.points, strict=False)
+            name: point
+            for line in lines
+            for name, point in zip(line.ends, line.points, strict=False)
         }
-        marks = [(at, name) for k, at, name in self.marks() if k < len(lines)]
-        return [*marks, *((at, name) for name, at in ends.items())]
+        marks = [(point, name) for k, point, name in self.marks() if k < len(lines)]
+        return [*marks, *((point, name) for name, point in ends.items())]
 
 
 @dataclass(frozen=True)
@@ -147,9 +164,12 @@ class Bars:
         count: int,
         errors: Tensor | None = None,
     ) -> "Bars":
+        """Return bars of the `count` values that are largest in magnitude, largest first."""
         order = values.abs().argsort(descending=True, stable=True)[:count]
         names = [text.visible(labels[k]) for k in order]
-        return cls(title, names, values[order], None if errors is None else errors[order])
+        if errors is not None:
+            errors = errors[order]
+        return cls(title, names, values[order], errors)
 
 
 @dataclass(frozen=True)
@@ -174,24 +194,26 @@ class SelectionLink:
     matrix: Float[Tensor, "source target"]
     says: str  # What the target then shows. The selection's name takes the place of {}.
     averages: bool = False
-    # Where the matrix is a rollout: its layers, for any window of them, if they mean that.
+    # If the matrix is a rollout, its layers, from which a page can roll out any range of layers.
     layers: Float[Tensor, "layer dest src"] | None = None
-    rest: Panel | None = None  # For a rollout: bars of the sink's share, and that of any edits.
+    rest: Panel | None = None  # For a rollout, the bars of the sink's and the edits' shares.
     has_sink: bool = False
 
 
 @dataclass(frozen=True)
 class Heading:
-    """What a picture opens with."""
+    """The question that a figure answers, with the answer and the prompt."""
 
     question: str
     answer: str = ""
     prompt: str = ""
-    unit: str = ""  # Of its numbers.
+    unit: str = ""  # The unit of the figure's numbers.
 
 
 @dataclass(frozen=True)
 class FigureSpec:
+    """Everything that a renderer needs to draw a figure."""
+
     panels: list[Panel]
     caption: str
     heading: Heading | None = None
@@ -203,6 +225,7 @@ def numbered(count: int) -> list[str]:
 
 
 def head_map(title: str, values: Tensor, signed: bool, note: str = "") -> Heatmap:
+    """Return a heatmap with a row for each layer and a column for each head."""
     layers, heads = map(numbered, values.shape)
     scale, axes = Scale.of(values, signed), ("layer", "head")
     return Heatmap(

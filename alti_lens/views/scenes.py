@@ -1,9 +1,11 @@
-"""A picture as the plain data that `script/` draws. It offers only what it holds exactly."""
+"""Turn a figure into a scene, which is the JSON data that the scripts in `script/` draw.
+
+A matrix that does not fit on the page is left out with its interaction, and never shrunk.
+"""
 
 import base64
 import math
 from dataclasses import asdict
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -22,47 +24,59 @@ from .panels import (
     Strip,
 )
 
-Scene = dict[str, Any]
+Scene = dict[str, object]  # JSON, whose fields are described in the scripts' type comments.
 ROOM = 2_150_000  # Bytes for the matrices of one page. As text they take a third more.
 _MOST_CELLS = 6000
 
 
 def can_draw(panel: Panel) -> bool:
-    """Tell whether the script draws a panel. A large matrix is left to the still picture."""
+    """Tell whether the script draws a panel. Large matrices and multiples are only static."""
     is_large = isinstance(panel, Heatmap) and panel.values.numel() > _MOST_CELLS
     return not (is_large or isinstance(panel, Multiples))
 
 
-def of_picture(picture: FigureSpec, room: int = ROOM) -> Scene:
-    """Describe a picture, with as many of its links as fit in `room` bytes."""
-    index = {id(panel): k for k, panel in enumerate(picture.panels)}
-    matrices, links, is_cut = _PackedMatrices(room), [], False
-    for link in picture.links:
-        if id(link.source) in index and id(link.target) in index:
-            described = _link(link, index, matrices)
-            links += [described] if described else []
-            is_cut |= not described or (link.layers is not None and not described["layers"])
-    heading = {} if picture.heading is None else asdict(picture.heading)
+def of_picture(spec: FigureSpec, room: int = ROOM) -> Scene:
+    """Return a figure's scene, with as many of its links as fit in `room` bytes."""
+    index = {id(panel): k for k, panel in enumerate(spec.panels)}
+    matrices = _PackedMatrices(room)
+    links = []
+    is_cut = False
+    for link in spec.links:
+        if id(link.source) not in index or id(link.target) not in index:
+            continue
+        described = _link(link, index, matrices)
+        if described is None:
+            is_cut = True
+            continue
+        links.append(described)
+        if link.layers is not None and not described["layers"]:
+            is_cut = True
+    heading = asdict(spec.heading) if spec.heading else {}
     return {
         "kind": "picture",
         "heading": {name: text.visible(words) for name, words in heading.items()},
-        "panels": [*map(_panel, picture.panels)],
+        "panels": [*map(_panel, spec.panels)],
         "matrices": matrices.packed,
         "links": links,
-        "caption": picture.caption,
+        "caption": spec.caption,
         "cut": is_cut,
     }
 
 
 def _link(link: SelectionLink, index: dict[int, int], matrices: "_PackedMatrices") -> Scene | None:
-    if (whole := matrices.add([link.matrix])) is None:
+    """Return a link's data, or None if its matrix does not fit."""
+    references = matrices.add([link.matrix])
+    if references is None:
         return None
+    layers = None
+    if link.layers is not None:
+        layers = matrices.add(list(link.layers))
     return {
         "source": index[id(link.source)],
         "target": index[id(link.target)],
         "rest": index.get(id(link.rest), -1),
-        "matrix": whole[0],
-        "layers": [] if link.layers is None else matrices.add(list(link.layers)) or [],
+        "matrix": references[0],
+        "layers": layers or [],
         "says": link.says,
         "averages": link.averages,
         "sink": link.has_sink,
@@ -70,40 +84,54 @@ def _link(link: SelectionLink, index: dict[int, int], matrices: "_PackedMatrices
 
 
 class _PackedMatrices:
-    """Packs matrices for as long as they fit. One that is the transpose of another is free."""
+    """Encodes matrices until `room` bytes are used. The transpose of an earlier matrix is free."""
 
     def __init__(self, room: int) -> None:
         self.room, self.packed = room, list[Scene]()
-        self._whole: list[Tensor] = []
+        self._originals: list[Tensor] = []
 
     def add(self, matrices: list[Float[Tensor, "row column"]]) -> list[tuple[int, bool]] | None:
-        """Give each one's place and whether to transpose it, or None unless all fit."""
-        for k, known in enumerate(self._whole):
+        """Return each matrix's index and whether to transpose it, or None unless all fit."""
+        for k, known in enumerate(self._originals):
             if len(matrices) == 1 and known.T.is_set_to(matrices[0]):
                 return [(k, True)]
         first = matrices[0]
-        is_lower = first.shape[0] == first.shape[1] and not any(u.triu(1).any() for u in matrices)
+        is_lower = first.shape[0] == first.shape[1] and not any(
+            matrix.triu(1).any() for matrix in matrices
+        )
         kept = torch.ones_like(first, dtype=torch.bool)
-        count = int((kept := kept.tril() if is_lower else kept).sum()) * len(matrices)
+        if is_lower:
+            kept = kept.tril()
+        count = int(kept.sum()) * len(matrices)
         # Half precision has more digits than a page shows, unless terms cancel or errors multiply.
         is_half = 4 * count > self.room and len(matrices) == 1 and not (first < 0).any()
-        if (size := count * (2 if is_half else 4)) > self.room:
+        value_bytes = 2 if is_half else 4
+        size = count * value_bytes
+        if size > self.room:
             return None
         self.room -= size
-        for u in matrices:
-            data = u[kept].numpy().astype("<f2" if is_half else "<f4").tobytes()
-            layout = {"rows": len(u), "columns": u.shape[1], "lower": is_lower, "half": is_half}
+        for matrix in matrices:
+            data = matrix[kept].numpy().astype(f"<f{value_bytes}").tobytes()
+            layout = {
+                "rows": len(matrix),
+                "columns": matrix.shape[1],
+                "lower": is_lower,
+                "half": is_half,
+            }
             self.packed.append(layout | {"data": base64.b64encode(data).decode()})
-        self._whole += matrices
+        self._originals += matrices
         return [(k, False) for k in range(len(self.packed) - len(matrices), len(self.packed))]
 
 
 def _numbers(values: Tensor) -> list[float | None]:
-    return [None if math.isnan(u) else float(f"{u:.7g}") for u in values.flatten().tolist()]
+    """Return values for JSON, with seven digits, and with None for NaN."""
+    return [
+        None if math.isnan(value) else float(f"{value:.7g}") for value in values.flatten().tolist()
+    ]
 
 
 def _panel(panel: Panel) -> Scene:
-    common = {"title": panel.title, "note": getattr(panel, "note", "")}
+    common: Scene = {"title": panel.title, "note": getattr(panel, "note", "")}
     if isinstance(panel, Diagram):
         return common | _diagram(panel)
     common["values"] = _numbers(panel.values)
@@ -116,6 +144,10 @@ def _panel(panel: Panel) -> Scene:
         return common | _strip(panel)
     assert isinstance(panel, Heatmap)
     names = (panel.cell_name.format(row=a, column=b) for a in panel.rows for b in panel.columns)
+    address, aspect = None, None
+    if panel.background:
+        address = svg.preview_url(panel.background)
+        aspect = panel.background.width / panel.background.height
     return common | {
         "kind": "map",
         "rows": panel.rows,
@@ -123,8 +155,8 @@ def _panel(panel: Panel) -> Scene:
         "labels": list(names),
         "axes": panel.axes,
         "numbers": panel.numbers,
-        "picture": (image := panel.background) and svg.photograph(image),
-        "aspect": image and image.width / image.height,
+        "picture": address,
+        "aspect": aspect,
     }
 
 
@@ -138,7 +170,7 @@ def _strip(strip: Strip) -> Scene:
         "special": [k for k, special in enumerate(tokens.special) if special],
         "sinks": tokens.sinks,
         "starts": strip.starts,
-        "direction": "rtl" if text.is_right_to_left(tokens) else "ltr",
+        "direction": text.direction(tokens),
         "mean": strip.is_rate,
     }
 

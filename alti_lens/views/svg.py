@@ -5,6 +5,7 @@ that it reads the same under every theme.
 """
 
 import base64
+import math
 import struct
 import textwrap
 import zlib
@@ -22,18 +23,22 @@ from .colours import INK, PAPER, RULE, Scale, ink, of_kind
 from .panels import Bars, Diagram, FigureSpec, Heatmap, Line, Multiples, Panel, Scatter, Strip
 
 FONT = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
+# In pixels: a character's width, a line's height, the text's width, and the gap between panels.
 _CHAR, _LINE, _WIDTH, _GAP = 7.3, 18, 760, 14
-# Past this many cells a panel is a picture, with a value on hover for each row.
-_CELLS = 6000
+# A larger matrix is drawn as a bitmap, with one tooltip for each band of rows.
+_MOST_VECTOR_CELLS = 6000
 
 
 @dataclass(frozen=True)
 class Drawing:
+    """SVG elements, with their size in pixels."""
+
     body: str
     width: float
     height: float
 
     def at(self, x: float, y: float) -> str:
+        """Return the elements, moved to (x, y)."""
         return f'<g transform="translate({x:.1f} {y:.1f})">{self.body}</g>'
 
     def document(self) -> str:
@@ -45,32 +50,43 @@ class Drawing:
         )
 
 
-def draw(picture: FigureSpec) -> str:
-    heading, panels = picture.heading, filter(can_draw, picture.panels)
-    opening = [_line(text.visible(f"{heading.question} {heading.answer}"))] if heading else []
-    parts = [part for p in panels for part in (_line(p.title, bold=True), panel(p))]
-    column = _column([*opening, *parts, _line(picture.caption)])
+def draw(spec: FigureSpec) -> str:
+    """Return a figure as an SVG document."""
+    parts = []
+    if spec.heading:
+        parts.append(_paragraph(text.visible(f"{spec.heading.question} {spec.heading.answer}")))
+    for shown in filter(can_draw, spec.panels):
+        parts += [_paragraph(shown.title, bold=True), panel(shown)]
+    parts.append(_paragraph(spec.caption))
+    column = _column(parts)
     return Drawing(column.at(10, 10), column.width + 20, column.height + 20).document()
 
 
 def can_draw(shown: Panel) -> bool:
-    """Tell whether a panel has a still form. One whose axes the reader chooses has not."""
+    """Tell whether a panel can be static. A scatter cannot, as the reader chooses its axes."""
     return not isinstance(shown, Scatter)
 
 
 def panel(shown: Panel) -> Drawing:
+    """Draw a panel without its title."""
     assert not isinstance(shown, Scatter)
-    if isinstance(shown, Diagram | Bars):
-        return _diagram(shown) if isinstance(shown, Diagram) else _bars(shown)
+    if isinstance(shown, Diagram):
+        return _diagram(shown)
+    if isinstance(shown, Bars):
+        return _bars(shown)
     if isinstance(shown, Strip):
         body = _strip(shown.by_character())
+    elif isinstance(shown, Heatmap):
+        body = _heatmap(shown)
     else:
-        body = _heatmap(shown) if isinstance(shown, Heatmap) else _multiples(shown)
+        body = _multiples(shown)
     return _column([body, colour_bar(shown.scale)], 6)
 
 
 def colour_bar(scale: Scale) -> Drawing:
-    low, high = f"{scale.low:.3g}", f"{scale.high:.3g}" + " or beyond" * scale.clipped
+    low, high = f"{scale.low:.3g}", f"{scale.high:.3g}"
+    if scale.clipped:
+        high += " or beyond"
     left = _width(low) + 6
     levels = torch.linspace(scale.low, scale.high, 25, dtype=torch.float32, device="cpu")
     steps = "".join(
@@ -99,7 +115,7 @@ def _box(x: float, y: float, width: float, height: float, fill: str, hover: str)
     )
 
 
-def _line(label: str, bold: bool = False) -> Drawing:
+def _paragraph(label: str, bold: bool = False) -> Drawing:
     lines = textwrap.wrap(label, 110) or [""]
     style = 'font-weight="bold"' if bold else ""
     body = "".join(_text(0, 13 + 16 * k, line, style) for k, line in enumerate(lines))
@@ -107,6 +123,7 @@ def _line(label: str, bold: bool = False) -> Drawing:
 
 
 def _column(drawings: list[Drawing], gap: float = _GAP) -> Drawing:
+    """Stack drawings from top to bottom."""
     body, y = [], 0.0
     for drawing in drawings:
         body.append(drawing.at(0, y))
@@ -115,7 +132,7 @@ def _column(drawings: list[Drawing], gap: float = _GAP) -> Drawing:
 
 
 def flow(strip: Strip, limit: float) -> list[tuple[float, int, float, str]]:
-    """Give each token's start, line and width in characters, and its text."""
+    """Wrap text at `limit` characters, and return each token's start, line, width and label."""
     placed, x, line = [], 0.0, 0
     shown = text.running(strip.tokens)
     for label, piece in zip(shown, strip.tokens.pieces, strict=True):
@@ -123,8 +140,10 @@ def flow(strip: Strip, limit: float) -> list[tuple[float, int, float, str]]:
         if x and x + width > limit:
             x, line = 0, line + 1
         placed.append((x, line, width, label))
-        x, line = (0, line + 1) if piece.endswith("\n") else (x + width, line)
-    if text.is_right_to_left(strip.tokens):
+        x += width
+        if piece.endswith("\n"):
+            x, line = 0, line + 1
+    if text.direction(strip.tokens) == "rtl":
         right = max(x + width for x, _, width, _ in placed)
         return [(right - x - width, line, width, label.strip()) for x, line, width, label in placed]
     return placed
@@ -151,17 +170,18 @@ def _cells(
     size: tuple[float, float],
     budget: int,
 ) -> str:
+    """Draw a matrix as rectangles, or as a bitmap if it has more than `budget` cells."""
     width, height = size[0] / len(columns), size[1] / len(rows)
     if values.numel() <= budget:
         body = []
-        for i, line in enumerate(values):
-            cells = zip(scale.colours(line), line.tolist(), strict=True)
+        for i, row_values in enumerate(values):
+            cells = zip(scale.colours(row_values), row_values.tolist(), strict=True)
             for j, (colour, value) in enumerate(cells):
                 hover = f"{rows[i]}, {columns[j]}: {value:.4g}"
                 body.append(_box(j * width, i * height, width, height, colour, hover))
     else:
-        body = [_picture(values, scale, size)]
-        step = -(-len(rows) // max(1, budget // 8))
+        body = [_bitmap(values, scale, size)]
+        step = math.ceil(len(rows) / max(1, budget // 8))
         for i in range(0, len(rows), step):
             band = values[i : i + step]
             row, j = divmod(int(band.abs().argmax()), len(columns))
@@ -172,31 +192,34 @@ def _cells(
 
 
 def shrunk(values: Tensor, rows: float, columns: float) -> Tensor:
-    """Shrink a matrix to so many cells, each the largest of those it covers, so that no peak is
-    lost.
+    """Shrink a matrix to at most `rows` by `columns` cells.
+
+    Each cell keeps the value of largest magnitude that it covers, so that no peak is lost.
     """
     kernel = tuple(
         int(-(-have // want)) for have, want in zip(values.shape, (rows, columns), strict=True)
     )
-    high, low = (max_pool2d(u[None], kernel, ceil_mode=True)[0] for u in (values, -values))
+    high = max_pool2d(values[None], kernel, ceil_mode=True)[0]
+    low = max_pool2d(-values[None], kernel, ceil_mode=True)[0]
     return high.where(high >= low, -low)
 
 
-def _picture(values: Tensor, scale: Scale, size: tuple[float, float]) -> str:
+def _bitmap(values: Tensor, scale: Scale, size: tuple[float, float]) -> str:
     levels = scale.levels(shrunk(values, size[1], size[0])).to(torch.uint8)
     palette = bytes.fromhex("".join(colour[1:] for colour in scale.palette))
     return _image(_png(levels, palette), size)
 
 
-def photograph(image: Image) -> str:
-    """Give an address that holds a picture's preview, or else a white one."""
+def preview_url(image: Image) -> str:
+    """Return a data URL of an image's preview, or of a white pixel if there is no preview."""
     if not image.preview:
         return _png(torch.zeros(1, 1, dtype=torch.uint8, device="cpu"), b"\xff" * 3)
-    # Written anew, so that a file from elsewhere can put nothing but base64 on a page.
+    # Decode and encode again, so that an untrusted file can put nothing but base64 on a page.
     return f"data:image/jpeg;base64,{base64.b64encode(base64.b64decode(image.preview)).decode()}"
 
 
 def _png(pixels: Tensor, palette: bytes) -> str:
+    """Return a data URL of a PNG whose pixels are indices into an RGB palette."""
     header = struct.pack(">IIBBBBB", pixels.shape[1], len(pixels), 8, 3, 0, 0, 0)
     lines = torch.nn.functional.pad(pixels.flatten(1), (1, 0))
     chunks = {
@@ -220,21 +243,26 @@ def _image(address: str, size: tuple[float, float]) -> str:
 
 
 def ticks(labels: list[str], room: float) -> list[tuple[int, str]]:
-    """Choose as many labels as fit. Once some are left out, tokens get their positions."""
+    """Choose at most `room` evenly spaced labels. If some are left out, add the positions."""
     step = max(1, int(-(-len(labels) // room)))
-    return [
-        (k, label if step == 1 or label == str(k) else f"{label} ({k})")
-        for k, label in enumerate(labels)
-        if k % step == 0
-    ]
+    chosen = []
+    for k in range(0, len(labels), step):
+        label = labels[k]
+        if step > 1 and label != str(k):
+            label += f" ({k})"
+        chosen.append((k, label))
+    return chosen
 
 
 def _framed(
     body: str, size: tuple[float, float], rows: list[str], columns: list[str], axes: tuple[str, str]
 ) -> Drawing:
+    """Add tick labels and axis titles around a drawn matrix."""
     width, height = size
     left_ticks, low_ticks = ticks(rows, height / 13), ticks(columns, width / 13)
-    left = max(_width(label) for _, label in left_ticks) + 6 + 18 * bool(axes[0])
+    left = max(_width(label) for _, label in left_ticks) + 6
+    if axes[0]:
+        left += 18
     parts = [body]
     for k, label in left_ticks:
         parts.append(_text(-5, (k + 0.5) * height / len(rows) + 4, label, 'text-anchor="end"'))
@@ -245,35 +273,39 @@ def _framed(
         if upright:
             parts.append(_text(x, height + 14, label, 'text-anchor="middle"'))
         else:
-            parts.append(_turned(x + 4, height + 5, label, "end"))
-    bottom = height + (18 if upright else longest + 8) + 16 * bool(axes[1])
-    parts += [_turned(11 - left, height / 2, axes[0], "middle")]
+            parts.append(_vertical_text(x + 4, height + 5, label, "end"))
+    bottom = height + (18 if upright else longest + 8)
+    if axes[1]:
+        bottom += 16
+    parts += [_vertical_text(11 - left, height / 2, axes[0], "middle")]
     parts += [_text(width / 2, bottom - 3, axes[1], 'text-anchor="middle"')]
     moved = Drawing("".join(parts), 0, 0).at(left, 0)
     return Drawing(moved, left + max(width, _width(axes[1])), bottom)
 
 
-def _turned(x: float, y: float, label: str, anchor: str) -> str:
+def _vertical_text(x: float, y: float, label: str, anchor: str) -> str:
     return _text(x, y, label, f'text-anchor="{anchor}" transform="rotate(-90 {x:.1f} {y:.1f})"')
 
 
 def _heatmap(heatmap: Heatmap) -> Drawing:
     rows, columns = heatmap.values.shape
-    if image := heatmap.background:
+    image = heatmap.background
+    if image:
         sides = image.width, image.height
         size = 380 * image.width / max(sides), 380 * image.height / max(sides)
         cells = _cells(heatmap.values, heatmap.rows, heatmap.columns, heatmap.scale, size, 0)
-        return Drawing(f'{_image(photograph(image), size)}<g opacity="0.6">{cells}</g>', *size)
+        return Drawing(f'{_image(preview_url(image), size)}<g opacity="0.6">{cells}</g>', *size)
     cell = (44, 24) if heatmap.numbers else (22, 18)
     size = min(640, columns * cell[0]), min(640, rows * cell[1])
-    body = _cells(heatmap.values, heatmap.rows, heatmap.columns, heatmap.scale, size, _CELLS)
+    body = _cells(
+        heatmap.values, heatmap.rows, heatmap.columns, heatmap.scale, size, _MOST_VECTOR_CELLS
+    )
     if heatmap.divider:
         body += f'<path d="M{heatmap.divider * size[0] / columns:.1f} 0v{size[1]}" stroke="{INK}"/>'
-    for i, line in enumerate(heatmap.values if heatmap.numbers else ()):
-        for j, colour in enumerate(heatmap.scale.colours(line)):
-            style = f'text-anchor="middle" fill="{ink(colour)}" pointer-events="none"'
-            x, y = (j + 0.5) * size[0] / columns, (i + 0.5) * size[1] / rows + 4
-            body += _text(x, y, f"{line[j]:.2f}", style)
+    for row, column, number, colour in heatmap.cell_numbers():
+        style = f'text-anchor="middle" fill="{colour}" pointer-events="none"'
+        x, y = (column + 0.5) * size[0] / columns, (row + 0.5) * size[1] / rows + 4
+        body += _text(x, y, number, style)
     return _framed(body, size, heatmap.rows, heatmap.columns, heatmap.axes)
 
 
@@ -281,13 +313,13 @@ def _multiples(multiples: Multiples) -> Drawing:
     side, across = 112, 6
     body = []
     for k, (name, values) in enumerate(zip(multiples.names, multiples.values, strict=True)):
-        budget = _CELLS // len(multiples.names)
+        budget = _MOST_VECTOR_CELLS // len(multiples.names)
         cells = _cells(
             values, multiples.rows, multiples.columns, multiples.scale, (side, side), budget
         )
         x, y = k % across * (side + 12), k // across * (side + 26)
         body += [_text(x, y + 12, name), Drawing(cells, 0, 0).at(x, y + 17)]
-    lines = -(-len(multiples.names) // across)
+    lines = math.ceil(len(multiples.names) / across)
     width = min(across, len(multiples.names)) * (side + 12)
     return Drawing("".join(body), width, lines * (side + 26))
 
@@ -296,38 +328,42 @@ def _diagram(diagram: Diagram) -> Drawing:
     (x0, x1, columns), (y0, y1, rows) = diagram.across, diagram.up
     width, height = 640, max(260, min(620, 30 * len(rows)))
 
-    def point(x: float, y: float) -> tuple[float, float]:
+    def to_pixels(x: float, y: float) -> tuple[float, float]:
         return (x - x0) / (x1 - x0) * width, (y1 - y) / (y1 - y0) * height
 
     lines, body = diagram.lines[: diagram.shown], []
     for line in reversed(lines):
-        path = "L".join("{:.1f} {:.1f}".format(*point(*at)) for at in line.points)
-        hover = line.label if line.value is None else f"{line.label}: {line.value:.3g}"
+        path = "L".join("{:.1f} {:.1f}".format(*to_pixels(*point)) for point in line.points)
+        hover = line.label
+        if line.value is not None:
+            hover += f": {line.value:.3g}"
         dashes = ' stroke-dasharray="5 5"' if line.weight < 0 else ""
         body.append(
             f'<path d="M{path}" fill="none" stroke="{of_kind(line.kind)}" stroke-linecap="round" '
             f'stroke-width="{thickness(line):.1f}"{dashes}><title>{escape(hover)}</title></path>'
         )
-    for at, name in diagram.names():
-        x, y = point(*at)
+    for point, name in diagram.names():
+        x, y = to_pixels(*point)
         body.append(_box(x - 2.9 * len(name), y - 6, 5.8 * len(name), 12, PAPER, name))
         body.append(_text(x, y + 3, name, 'font-size="9" text-anchor="middle"'))
     longest = max(_width(label) for _, label in columns)
     is_turned = longest * len(columns) > width
     for x, label in columns:
-        x = point(x, 0)[0]
-        upright = _text(x, height + 14, label, 'text-anchor="middle"')
-        body.append(_turned(x + 4, height + 5, label, "end") if is_turned else upright)
-    body += [_text(-5, point(0, y)[1] + 4, label, 'text-anchor="end"') for y, label in rows]
+        x = to_pixels(x, 0)[0]
+        if is_turned:
+            body.append(_vertical_text(x + 4, height + 5, label, "end"))
+        else:
+            body.append(_text(x, height + 14, label, 'text-anchor="middle"'))
+    body += [_text(-5, to_pixels(0, y)[1] + 4, label, 'text-anchor="end"') for y, label in rows]
     left = 26 + max(_width(label) for _, label in rows)
     bottom = height + 24 + (longest if is_turned else 10)
-    body.append(_turned(11 - left, height / 2, diagram.axes[0], "middle"))
+    body.append(_vertical_text(11 - left, height / 2, diagram.axes[0], "middle"))
     body.append(_text(width / 2, bottom - 3, diagram.axes[1], 'text-anchor="middle"'))
-    key = "".join(
+    legend = "".join(
         _text(130 * k, 12, kind, f'fill="{of_kind(kind)}"') for k, kind in enumerate(diagram.kinds)
     )
     plot = Drawing(Drawing("".join(body), 0, 0).at(left, 0), left + width + 20, bottom)
-    return _column([plot, Drawing(key, 130 * len(diagram.kinds), _LINE)], 6)
+    return _column([plot, Drawing(legend, 130 * len(diagram.kinds), _LINE)], 6)
 
 
 def thickness(line: Line) -> float:

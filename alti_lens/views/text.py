@@ -10,34 +10,41 @@ _JOINERS = "\u200c\u200d"
 
 def visible(text: str) -> str:
     """Spell out control characters, which could move a cursor, reorder a line or break XML."""
+    return "".join(map(_visible_character, text))
 
-    def one(c: str) -> str:
-        hidden = c == "\ufffd" or (
-            unicodedata.category(c) in ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp") and c not in _JOINERS
-        )
-        return _NAMED.get(c) or (ascii(c)[1:-1] if hidden else c)
 
-    return "".join(map(one, text))
+def _visible_character(character: str) -> str:
+    if character in _NAMED:
+        return _NAMED[character]
+    is_control = unicodedata.category(character) in ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
+    if character == "\ufffd" or (is_control and character not in _JOINERS):
+        return ascii(character)[1:-1]
+    return character
 
 
 def clipped(text: str, limit: int) -> str:
-    """Put text on one line, and cut it after a whole word where there is one."""
+    """Put text on one line, and cut it to `limit` characters, between words if possible."""
     line = visible(" ".join(text.split()))
-    return line if len(line) <= limit else (line[:limit].rpartition(" ")[0] or line[:limit]) + "…"
+    if len(line) <= limit:
+        return line
+    whole_words = line[:limit].rpartition(" ")[0]
+    return (whole_words or line[:limit]) + "…"
 
 
 def running(tokens: Tokens) -> list[str]:
-    """Give tokens as running text. The later bytes of a split character are empty."""
+    """Return each token's piece of the running text. A split character is in its first token."""
     return [visible(piece) for piece in tokens.pieces]
 
 
 def labels(tokens: Tokens, limit: int = 24) -> list[str]:
-    """Give tokens as an axis's labels, where a leading space cannot be seen."""
+    """Return a label of each token for an axis. Leading spaces are dropped, unless that is all."""
     shown = []
     for string, piece in zip(tokens.strings, tokens.pieces, strict=True):
         text = visible(piece if "\ufffd" in string else string) or "·"
         text = text.lstrip(" ") or "␣" * len(text)
-        shown.append(text if len(text) <= limit else text[: limit - 1] + "…")
+        if len(text) > limit:
+            text = text[: limit - 1] + "…"
+        shown.append(text)
     return shown
 
 
@@ -45,7 +52,9 @@ def numbered_labels(tokens: Tokens) -> list[str]:
     return [f"{label} ({k})" for k, label in enumerate(labels(tokens, 18))]
 
 
-def is_right_to_left(tokens: Tokens) -> bool:
-    words = (s for s, special in zip(running(tokens), tokens.special, strict=True) if not special)
-    kinds = [unicodedata.bidirectional(c) for c in "".join(words)]
-    return kinds.count("R") + kinds.count("AL") > kinds.count("L")
+def direction(tokens: Tokens) -> str:
+    """Return "rtl" if most letters of the text run from right to left, and otherwise "ltr"."""
+    pieces = zip(running(tokens), tokens.special, strict=True)
+    text = "".join(piece for piece, is_special in pieces if not is_special)
+    kinds = [unicodedata.bidirectional(character) for character in text]
+    return "rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "ltr"

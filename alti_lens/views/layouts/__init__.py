@@ -8,12 +8,12 @@ from ...results.base import Result
 from ...results.batch import Batch
 from .. import scenes, text
 from ..images import on_images
-from ..panels import FigureSpec
+from ..panels import FigureSpec, Panel
 from . import alti, attribute, circuit, circuit_test, cite, compare, logit, plus, qk, routes
 from .common import Layout, caption, excerpt
 
 Drawable = Result | Batch[Any]
-_SHOWN, _STEPPED = 8, 100  # The most results of a batch in a still picture, and on a page.
+_MOST_STATIC, _MOST_INTERACTIVE = 8, 100  # How many of a batch's results are drawn.
 _LAYOUTS: dict[str, Layout[Any]] = {
     "alti": alti.LAYOUT,
     "alti_logit": logit.LAYOUT,
@@ -35,32 +35,37 @@ _WHY_EMPTY = {
 
 
 def picture(result: Drawable, view: str | None, brief: bool = False) -> FigureSpec:
-    """Describe the still picture. `brief` keeps to the first view that shows anything."""
+    """Return a result's static figure. `brief` keeps only the first view that is not empty."""
     if isinstance(result, Batch):
-        return _batch_picture(result, view, brief)
+        return _batch_figure(result, view, brief)
     layout = _LAYOUTS[result._KIND]
     names = layout.views if view is None else [check_choice("view", view, layout.views)]
-    filled = filter(None, (layout.views[name](result) for name in names))
-    panels = next(filled, []) if brief else [panel for some in filled for panel in some]
+    panels: list[Panel] = []
+    for name in names:
+        panels += layout.views[name](result)
+        if brief and panels:
+            break
     if view is not None and not panels:
         raise AltiError(f"This result has no view {view!r}. {_WHY_EMPTY[view]}")
     return FigureSpec(on_images(panels, [])[0], caption(result), layout.heading(result))
 
 
-def _batch_picture(batch: Batch[Any], view: str | None, brief: bool) -> FigureSpec:
+def _batch_figure(batch: Batch[Any], view: str | None, brief: bool) -> FigureSpec:
     batch._require_results()
     if len(batch) == 1:
         return picture(batch[0], view, brief)
-    each = [picture(result, view, brief=True) for result in batch[:_SHOWN]]
-    panels = [
-        replace(p, title=f"[{k}] {p.title}") for k, one in enumerate(each) for p in one.panels
-    ]
-    shown = f"the first {_SHOWN} of " if len(batch) > _SHOWN else ""
-    return FigureSpec(panels, f"{each[0].caption} · {shown}{len(batch)} results")
+    specs = [picture(result, view, brief=True) for result in batch[:_MOST_STATIC]]
+    panels: list[Panel] = []
+    for k, spec in enumerate(specs):
+        panels += [replace(panel, title=f"[{k}] {panel.title}") for panel in spec.panels]
+    count = f"{len(batch)} results"
+    if len(batch) > _MOST_STATIC:
+        count = f"the first {_MOST_STATIC} of {count}"
+    return FigureSpec(panels, f"{specs[0].caption} · {count}")
 
 
 def scene(result: Drawable, view: str | None, room: int) -> scenes.Scene:
-    """Describe the interactive page. `room` is the bytes that its matrices may take."""
+    """Return the data of the interactive page. Its matrices may take `room` bytes."""
     if isinstance(result, Batch):
         return _batch_scene(result, view, room)
     layout = _LAYOUTS[result._KIND]
@@ -80,28 +85,33 @@ def scene(result: Drawable, view: str | None, room: int) -> scenes.Scene:
 def _batch_scene(batch: Batch[Any], view: str | None, room: int) -> scenes.Scene:
     if len(batch) == 1:
         return scene(batch[0], view, room)
-    results = batch[:_STEPPED]
-    each = [scene(result, view, room // len(results)) for result in results]
+    results = batch[:_MOST_INTERACTIVE]
+    row_scenes = [scene(result, view, room // len(results)) for result in results]
     names = [text.clipped(_row_name(result), 70) for result in results]
-    return {"kind": "batch", "scenes": each, "names": names, "count": len(batch)}
+    return {"kind": "batch", "scenes": row_scenes, "names": names, "count": len(batch)}
 
 
 def _row_name(result: Drawable) -> str:
-    """Tell a result from the others of its batch."""
+    """Return a name that tells a result from the others of its batch."""
     if isinstance(result, Batch):
         return _row_name(result[0])
     answer = getattr(result, "answer", None)
-    return f"{excerpt(result)[-48:]} \u2192 {answer}" if answer else excerpt(result)
+    if answer:
+        return f"{excerpt(result)[-48:]} \u2192 {answer}"
+    return excerpt(result)
 
 
 def title(result: Drawable) -> str:
+    """Return a page's title, which is the question that the result answers."""
     if not isinstance(result, Batch):
         return text.visible(_LAYOUTS[result._KIND].heading(result).question)
-    return title(result[0]) if len(result) == 1 else f"{len(result)} results: {title(result[0])}"
+    if len(result) == 1:
+        return title(result[0])
+    return f"{len(result)} results: {title(result[0])}"
 
 
 def captions(result: Drawable) -> str:
     """Return the different captions of a batch's results, on one line."""
     if not isinstance(result, Batch):
         return caption(result)
-    return " | ".join(dict.fromkeys(map(captions, result[:_STEPPED])))
+    return " | ".join(dict.fromkeys(map(captions, result[:_MOST_INTERACTIVE])))

@@ -12,7 +12,9 @@ from .common import SINK_NOTE, Layout, excerpt, leader, quoted, scale_for
 
 
 def _heading(result: AltiResult) -> Heading:
-    subject = "the text" if result.pos is None else quoted(text.labels(result._tokens)[result.pos])
+    subject = "the text"
+    if result.pos is not None:
+        subject = quoted(text.labels(result._tokens)[result.pos])
     name, share = leader(result, result.scores)
     answer = f"Mostly {name}, with a share of {share:.2f}."
     if result._is_difference:
@@ -21,11 +23,16 @@ def _heading(result: AltiResult) -> Heading:
 
 
 def _tokens(result: AltiResult) -> list[Panel]:
+    """Return the input with its shares, and bars for the shares of the sink and of any edits."""
     note = "Each token's share in the last layer's vector, by ALTI through all layers."
-    aside = result._tokens.sinks + ([] if result.pos is None else [result.pos])
+    aside = result._tokens.sinks
+    if result.pos is not None:
+        aside = [*aside, result.pos]
     scale = Scale.beside(result.scores, result._is_difference, aside)
     panels: list[Panel] = [Strip("Input", result._tokens, result.scores, scale, note=note)]
-    others = {} if result._sink is None else {"sink": result.sink}
+    others = {}
+    if result._sink is not None:
+        others["sink"] = result.sink
     if result.edits:
         name = text.visible(f"your edits at {', '.join(result.edits)}")
         others[name] = torch.stack([*result.edits.values()]).sum()
@@ -36,7 +43,9 @@ def _tokens(result: AltiResult) -> list[Panel]:
 
 
 def _page(result: AltiResult) -> tuple[list[Panel], list[SelectionLink]]:
-    tokens, *others = panels = _tokens(result)
+    """Return the panels of `_tokens`, where selecting a token shows its row of the rollout."""
+    panels = _tokens(result)
+    tokens, *others = panels
     link = SelectionLink(tokens, tokens, result.rollout(), "What {} is made of", averages=True)
     # A merged or subtracted row no longer says what the sink and the edits hold.
     if others and not result.info.derived:
@@ -56,9 +65,9 @@ def _rollout(result: AltiResult) -> list[Panel]:
 def _layers(result: AltiResult) -> list[Panel]:
     if result.layers is None:
         return []
-    # The first layer is often so large that all others would be white.
+    # The first layer is often so large that all others would be white, so use the median scale.
     scales = [scale_for(result, matrix, square=True) for matrix in result.layers]
-    scale = replace(sorted(scales, key=lambda one: one.high)[len(scales) // 2], clipped=True)
+    scale = replace(sorted(scales, key=lambda scale: scale.high)[len(scales) // 2], clipped=True)
     labels, names = [f"layer {k}" for k in range(len(scales))], text.labels(result._tokens)
     return [Multiples("Each layer, on the same axes", labels, result.layers, names, names, scale)]
 

@@ -11,7 +11,8 @@ def _heading(result: Attribution) -> Heading:
     if result.logit is not None and result.bias is not None:
         answer += f" Tokens give {result.scores.sum():.2f} of {result.logit:.2f}, biases the rest."
     subject = "the prediction" if result.answer is None else quoted(result.answer)
-    subject += "" if result.incorrect is None else f" over {quoted(result.incorrect)}"
+    if result.incorrect is not None:
+        subject += f" over {quoted(result.incorrect)}"
     question = f"Which tokens matter for {subject}, by {result.method}?"
     return Heading(question, answer, excerpt(result), f"{result.method} score")
 

@@ -7,7 +7,7 @@ from ..colours import Scale
 from ..panels import Diagram, Heading, Heatmap, Line, Panel, head_map, numbered
 from .common import Layout
 
-_DRAWN, _MOST_DRAWN = 40, 300  # Edges in a still picture, and at most on a page.
+_DRAWN, _MOST_DRAWN = 40, 300  # Edges in a static figure, and at most on a page.
 _KINDS = {"q": "query", "k": "key", "v": "value", "": "MLP or logits"}
 
 
@@ -23,10 +23,14 @@ def _graph(result: Circuit) -> list[Panel]:
     graph, edges = result._graph, _strongest(result, _MOST_DRAWN)
 
     def place(node: str) -> tuple[float, float]:
-        if node in ("embed", "logits"):
-            return graph.heads / 2, -1 if node == "embed" else graph.layers
+        if node == "embed":
+            return graph.heads / 2, -1
+        if node == "logits":
+            return graph.heads / 2, graph.layers
         layer, head = divmod(graph.sender(node) - 1, graph.heads + 1)
-        return head, layer + 0.4 * (head == graph.heads)
+        if head == graph.heads:  # The MLP has the last column, a little above its layer's heads.
+            return head, layer + 0.4
+        return head, float(layer)
 
     largest, lines = abs(edges[0].score) or 1, []
     for sender, receiver, score in edges:
@@ -51,8 +55,9 @@ def _heading(result: Circuit) -> Heading:
 
 
 def _heads(result: Circuit) -> list[Panel]:
-    is_whole = not result.heads.isnan().any()
-    return [head_map("Each head's whole effect", result.heads, True)] if is_whole else []
+    if result.heads.isnan().any():
+        return []
+    return [head_map("Each head's whole effect", result.heads, True)]
 
 
 def _positions(result: Circuit) -> list[Panel]:

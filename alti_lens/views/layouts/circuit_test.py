@@ -8,6 +8,7 @@ from .common import Layout
 
 
 def _heading(result: CircuitTest) -> Heading:
+    """Name the smallest circuit with a faithfulness of at least 0.9, or else the largest."""
     counts = result.n_edges or result.fractions
     sizes = sorted(zip(counts, result.faithfulness.tolist(), strict=True))
     size, kept = next((size for size in sizes if size[1] >= 0.9), sizes[-1])
@@ -16,30 +17,39 @@ def _heading(result: CircuitTest) -> Heading:
     answer = f"{edges} keep {kept:.0%} of it, {rows}."
     if result._is_difference:
         answer = f"The two differ by at most {result.faithfulness.abs().max():.0%} of it."
-    answer += "" if result.cmd is None else f" The CMD is {result.cmd:.3f}."
+    if result.cmd is not None:
+        answer += f" The CMD is {result.cmd:.3f}."
     question = f"How much of the {result.objective} does the circuit keep?"
     return Heading(question, answer, result._prompt, "faithfulness, 0 with no edges and 1 with all")
 
 
 def _curve(result: CircuitTest) -> list[Panel]:
+    """Plot faithfulness against the logarithm of the fraction of edges kept."""
     sizes = [math.log10(max(fraction, 1e-4)) for fraction in result.fractions]
     points = list(zip(sizes, result.faithfulness.tolist(), strict=True))
     errors = result._faithfulness_error
-    halves = [0.0] * len(points) if errors is None else errors.tolist()
+    half_widths = [0.0] * len(points) if errors is None else errors.tolist()
     left = min(sizes) - 0.2
-    level, name = (0, "no difference") if result._is_difference else (1, "whole model")
+
+    if result._is_difference:
+        level, name = 0, "no difference"
+    else:
+        level, name = 1, "whole model"
     lines = [Line(points=((left, level), (0, level)), kind=name, weight=-0.1)]
     lines.append(Line(points=tuple(sorted(points)), kind="circuit", weight=0.4))
-    for (x, y), half, fraction in zip(points, halves, result.fractions, strict=True):
-        ends, label = ((x, y - half), (x, y + half)), f"{100 * fraction:.3g}% of the edges"
-        lines.append(Line(ends, "95% interval", 0.8 * (not half) + 0.2, label, value=y))
+    for (x, y), half_width, fraction in zip(points, half_widths, result.fractions, strict=True):
+        ends = (x, y - half_width), (x, y + half_width)
+        weight = 0.2 if half_width else 1.0  # An interval of no width is drawn as a thick dot.
+        label = f"{100 * fraction:.3g}% of the edges"
+        lines.append(Line(ends, "95% interval", weight, label, value=y))
+
     heights = [y for line in lines for _, y in line.points]
     low, high = min(0, *heights) - 0.05, max(heights) + 0.05
     step = 0.25 * math.ceil((high - low) / 2)
-    marks = [step * k for k in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    ticks = [step * k for k in range(math.ceil(low / step), math.floor(high / step) + 1)]
     powers = range(math.ceil(min(sizes) - 1e-6), 1)
     across = left, 0.1, [(k, f"{100 * 10.0**k:g}%") for k in powers]
-    up = low, high, [(mark, f"{mark:g}") for mark in marks]
+    up = low, high, [(tick, f"{tick:g}") for tick in ticks]
     title = f"Faithfulness under {result.ablate} ablation"
     return [Diagram(title, lines, across, up, ("faithfulness", "edges kept"))]
 

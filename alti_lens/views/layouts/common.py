@@ -1,4 +1,4 @@
-"""The form of a layout, and the parts that several kinds of result share."""
+"""The `Layout` class, and the parts that several layouts share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -34,14 +34,16 @@ def quoted(words: str) -> str:
 
 def excerpt(result: Result) -> str:
     """Return the input as its user wrote it, shortened in the middle."""
-    tokens, seen = result._tokens, result.boxes
-    written = (k for k in range(len(tokens)) if tokens.authors[k] and k not in seen)
+    tokens, image_tokens = result._tokens, result.boxes
+    written = (k for k in range(len(tokens)) if tokens.authors[k] and k not in image_tokens)
     words = " ".join(tokens.text(written).split())
-    return words if len(words) <= 160 else f"{words[:70]} \u2026 {words[-85:]}"
+    if len(words) <= 160:
+        return words
+    return f"{words[:70]} \u2026 {words[-85:]}"
 
 
 def leader(result: Result, scores: Float[Tensor, " src"]) -> tuple[str, float]:
-    """Return the written character, token or whole picture that scores most, with its score."""
+    """Return the written character, token or whole image that scores most, with its score."""
     (words, *_), _ = on_images([Strip("", result._tokens, scores, Scale(0, 1))], [])
     assert isinstance(words, Strip)
     words = words.by_character()
@@ -51,16 +53,19 @@ def leader(result: Result, scores: Float[Tensor, " src"]) -> tuple[str, float]:
 
 
 def caption(result: Result) -> str:
+    """Return a line that names the model and the settings behind a result's numbers."""
     info = result.info
     notes = [info.model, info.dtype, *info.derived]
-    facts = {
-        "the papers' form" if info.paper else "default form": True,
-        "L2 norm": info.measure != "l1",
-        "invariant": info.invariant,
-        "processed weights": info.weight_processing,
-        f"{len(info.hooks)} hook(s)": info.hooks,
-    }
-    notes += [note for note, holds in facts.items() if holds]
+    if info.paper:
+        notes.append("computed as in the papers")
+    if info.measure != "l1":
+        notes.append("L2 norm")
+    if info.invariant:
+        notes.append("independent of weight processing")
+    if info.weight_processing:
+        notes.append("processed weights")
+    if info.hooks:
+        notes.append(f"{len(info.hooks)} hook(s)")
     return text.visible(" · ".join(notes))
 
 
@@ -70,10 +75,12 @@ def scale_for(result: Result, values: Tensor, signed: bool = False, square: bool
 
 
 def token_strip(result: Result, title: str, values: Tensor, signed: bool, note: str = "") -> Strip:
+    """Return the input's tokens, coloured by `values`."""
     return Strip(title, result._tokens, values, scale_for(result, values, signed), note=note)
 
 
 def edits_strip(result: Scored, title: str, scale: Scale) -> list[Panel]:
+    """Return a strip with the mean score of each of the user's edits, if there are any."""
     if not result.edits:
         return []
     parts = torch.stack([part.mean() for part in result.edits.values()])

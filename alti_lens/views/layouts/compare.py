@@ -1,6 +1,6 @@
 """What a result of `al.compare` shows."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,6 +10,9 @@ from .. import text
 from ..colours import Scale
 from ..panels import Heading, Heatmap, Panel, Scatter, SelectionLink, head_map
 from .common import Layout, excerpt
+
+if TYPE_CHECKING:
+    import pandas
 
 
 def _heads(result: Comparison) -> list[Panel]:
@@ -27,8 +30,9 @@ def _tokens(result: Comparison) -> list[Panel]:
 
 
 def _side_by_side(
-    result: Comparison, title: str, unit: Unit, table: Any, names: list[str], k: int
+    result: Comparison, title: str, unit: Unit, table: "pandas.DataFrame", names: list[str], k: int
 ) -> list[Panel]:
+    """Return heatmaps of the methods' scores, rank correlations and top-`k` overlaps."""
     methods = [*map(text.visible, table.columns)]
     values = torch.tensor(table.to_numpy().T, device="cpu")
     values /= values.nan_to_num(0).abs().amax(1, keepdim=True).clamp_min(1e-30)
@@ -45,8 +49,10 @@ def _side_by_side(
 
 def _heading(result: Comparison) -> Heading:
     leaders = result.table("heads").abs().idxmax()
-    answer = ", ".join(f"{head} by {method}" for method, head in leaders.items())
-    answer = f"The largest head is {answer}." if answer else "These methods score only tokens."
+    heads = ", ".join(f"{head} by {method}" for method, head in leaders.items())
+    answer = "These methods score only tokens."
+    if heads:
+        answer = f"The largest head is {heads}."
     question = "Do the methods agree on the heads and tokens that matter?"
     return Heading(question, answer, excerpt(result), "each method's own")
 
@@ -57,15 +63,19 @@ def _page(result: Comparison) -> tuple[list[Panel], list[SelectionLink]]:
         ("heads", head_labels(*result.head_scores.shape[1:]), result.head_scores.flatten(1)),
         ("tokens", text.numbered_labels(result._tokens), result.token_scores),
     ):
-        given = [k for k, row in enumerate(scores) if not row.isnan().all()]
-        methods = [text.visible(result.methods[k]) for k in given]
+        scored = [k for k, row in enumerate(scores) if not row.isnan().all()]
+        methods = [text.visible(result.methods[k]) for k in scored]
         title = f"Two methods' scores for the {unit}"
-        panels.append(Scatter(title, labels, methods, scores[given]))
-    maps = zip(map(text.visible, result.methods), result.head_scores, strict=True)
-    heads = [head_map(f"Heads by {name}", u, True) for name, u in maps if not u.isnan().all()]
-    if not heads:
-        return [panels[1]], []
-    return [panels[0], _heads(result)[1], *heads, panels[1]], []
+        panels.append(Scatter(title, labels, methods, scores[scored]))
+    head_scatter, token_scatter = panels
+    head_maps = []
+    for method, scores in zip(result.methods, result.head_scores, strict=True):
+        if not scores.isnan().all():
+            head_maps.append(head_map(f"Heads by {text.visible(method)}", scores, True))
+    if not head_maps:
+        return [token_scatter], []
+    _, correlations, _ = _heads(result)
+    return [head_scatter, correlations, *head_maps, token_scatter], []
 
 
 LAYOUT = Layout(_heading, {"heads": _heads, "tokens": _tokens}, _page)

@@ -10,18 +10,21 @@ from .common import SINK_NOTE, Layout, excerpt, leader, quoted, scale_for, token
 
 def _heading(result: LogitResult) -> Heading:
     subject = quoted(result.answer)
-    subject += f" over {quoted(result.incorrect)}" if result.incorrect else ""
+    if result.incorrect:
+        subject += f" over {quoted(result.incorrect)}"
     unit = result._explains.objective
     if result.metric == "function":
         subject, unit = result.answer, "value"
-    place = f" at {result.at}" if result.at else ""
+    if result.at:
+        subject += f" at {result.at}"
     name, score = leader(result, result.scores)
-    cap = " before the soft cap" if result.soft_cap else ""
-    whole = f"{unit} of {result.logit:.2f}{cap}"
-    answer = f"Of the tokens, {name} adds most: {score:.2f}, to a {whole}."
+    total = f"{unit} of {result.logit:.2f}"
+    if result.soft_cap:
+        total += " before the soft cap"
+    answer = f"Of the tokens, {name} adds most: {score:.2f}, to a {total}."
     if result.probability is not None and not result._is_difference:
         answer += f" The probability is {result.probability:.3g}."
-    return Heading(f"Why {subject}{place}?", answer, excerpt(result), unit)
+    return Heading(f"Why {subject}?", answer, excerpt(result), unit)
 
 
 def _tokens(result: LogitResult) -> list[Panel]:
@@ -33,15 +36,18 @@ def _tokens(result: LogitResult) -> list[Panel]:
 
 
 def terms(result: LogitResult) -> list[Panel]:
+    """Return bars of the terms that sum to the logit, and bars of each MLP's term."""
     parts = {"tokens": result.scores.sum(), "MLPs": result.mlp.sum()}
     parts |= {f"your edit at {text.visible(name)}": part for name, part in result.edits.items()}
-    parts |= {} if result._sink is None else {"sink": result.sink}
+    notes = []
+    if result._sink is not None:
+        parts["sink"] = result.sink
+        notes.append(SINK_NOTE)
     biases = result.bias - sum(result.edits.values()) - result.sink
     if result.from_answer is not None:
         parts["the answer's earlier tokens"] = result.from_answer
         biases = biases - result.from_answer
     parts |= {"biases": biases, "= all": result.logit}
-    notes = [] if result._sink is None else [SINK_NOTE]
     note = " ".join([*notes, "Biases are constants that belong to no token.", advice(result)])
     mlps = [f"MLP{layer}" for layer in range(len(result.mlp))]
     return [
@@ -51,6 +57,7 @@ def terms(result: LogitResult) -> list[Panel]:
 
 
 def advice(result: LogitResult) -> str:
+    """Return a hint at another method if the MLPs outweigh the tokens and half of the logit."""
     if result.mlp.sum().abs() <= max(result.scores.sum().abs(), result.logit.abs() / 2):
         return ""
     return 'MLPs hold most of it. al.attribute(..., method="frozen-linear") traces them too.'
@@ -68,14 +75,19 @@ def _heads(result: LogitResult) -> list[Panel]:
         return []
     if not result.n_source:
         return [head_map("Heads", result.heads, True, note)]
-    cross, own = (side.sum(-1) for side in result.direct.tensor_split([result.n_source], -1))
+    cross_attention, self_attention = (
+        side.sum(-1) for side in result.direct.tensor_split([result.n_source], -1)
+    )
     return [
-        head_map("Cross-attention heads", cross, True, f"{note} These read the source."),
-        head_map("Self-attention heads", own, True, f"{note} These read the output so far."),
+        head_map("Cross-attention heads", cross_attention, True, f"{note} These read the source."),
+        head_map(
+            "Self-attention heads", self_attention, True, f"{note} These read the output so far."
+        ),
     ]
 
 
 def _page(result: LogitResult) -> tuple[list[Panel], list[SelectionLink]]:
+    """Link the tokens to the layers and heads that read them."""
     (tokens,), maps = _tokens(result), _heads(result)
     by_layer = torch.cat([(result.scores - result.by_layer.sum(0))[None], result.by_layer])
     names = ["embedding", *(f"layer {k}" for k in range(len(result.by_layer)))]

@@ -22,7 +22,10 @@ def _tokens(result: PlusResult) -> list[Panel]:
     scores, share = result.scores, result.share()
     scale = Scale.of(share, True) if result._is_difference else Scale(0, 1)
     note = "Each token's share from the source. The rest is from the answer so far"
-    note += "." if result._sink is None else f", or the sink's. {SINK_NOTE}"
+    if result._sink is None:
+        note += "."
+    else:
+        note += f", or the sink's. {SINK_NOTE}"
     return [
         Strip("Answer", result._target, share, scale, is_rate=True, note=note),
         token_strip(result, "Source", scores, False, "Each token's mean share in the answer."),
@@ -31,9 +34,10 @@ def _tokens(result: PlusResult) -> list[Panel]:
 
 
 def _page(result: PlusResult) -> tuple[list[Panel], list[SelectionLink]]:
-    answer, source, *_ = shown = _tokens(result)
+    panels = _tokens(result)
+    answer, source, *_ = panels
     shares = result._without_sink
-    return shown, [
+    return panels, [
         SelectionLink(answer, source, shares, "Each token's share in {}", averages=True),
         SelectionLink(source, answer, shares.T, "Each token's share from {}"),
     ]

@@ -11,10 +11,12 @@ _SHOWN = 8
 def _heading(result: QKResult) -> Heading:
     names: dict[int | None, str] = dict(enumerate(map(quoted, text.labels(result._tokens))))
     names[None] = "different positions"
-    rival = "" if result.against is None else f", and not to {names[result.against]}"
-    path = f"from {names[result.dest]} to {names[result.src]}{rival}"
+    path = f"from {names[result.dest]} to {names[result.src]}"
+    if result.against is not None:
+        path += f", and not to {names[result.against]}"
     question = f"Why does {result.head} attend {path}?"
-    query, key = (result._senders[int(u.argmax())] for u in (result._query, result._key))
+    query = result._senders[int(result._query.argmax())]
+    key = result._senders[int(result._key.argmax())]
     answer = "The scores differ by" if result._is_difference else "The score is"
     answer += f" {result.score:.2f}. {query} adds most to the query, and {key} to the key."
     return Heading(question, answer, excerpt(result), "attention score, before the softmax")

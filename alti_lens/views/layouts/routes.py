@@ -10,20 +10,25 @@ from .. import text
 from ..panels import Diagram, Heading, Line, Panel, SelectionLink, head_map, numbered
 from .common import Layout, excerpt, quoted
 
-_COLUMNS, _DRAWN = 40, 500  # The most tokens, and the most edges, in a picture.
-_AT_FIRST = 40  # The edges that it shows until a reader asks for more.
+_COLUMNS, _DRAWN = 40, 500  # The most tokens, and the most edges, in a figure.
+_AT_FIRST = 40  # The edges that a figure shows until a reader asks for more.
 
 
 def _heads_of(result: RouteResult, edge: RouteEdge) -> str:
     """Name the heads that carry most of an attention edge, with their parts."""
-    parts = result.attention[edge.end[1], :, edge.end[2], edge.start[2]].tolist()
+    (*_, src), (_, layer, dest) = edge.start, edge.end
+    parts = result.attention[layer, :, dest, src].tolist()
     order = sorted(range(len(parts)), key=lambda head: -parts[head])[:3]
     leading = [h for h in order if h == order[0] or parts[h] > 0.15 * edge.weight]
-    return ", ".join(f"L{edge.end[1]}H{h} {parts[h] / edge.weight:.0%}" for h in leading)
+    return ", ".join(f"L{layer}H{h} {parts[h] / edge.weight:.0%}" for h in leading)
 
 
 def _leading_edges(result: RouteResult) -> list[RouteEdge]:
-    """Rank the attention edges by how much of the prediction passes through each."""
+    """Return the attention edges between different positions, most important first.
+
+    Edges from a decoder's sink come last, and before them edges of layer 0. Within those groups,
+    edges into the prediction lead. Ties go by how much of the prediction flows through the edge.
+    """
     reach, flows = torch.zeros_like(result.residual[0]), list[list[float]]()
     reach[result.pos] = 1
     from_top = zip(result.attention.sum(1).flip(0), result.residual.flip(0), strict=True)
@@ -31,11 +36,12 @@ def _leading_edges(result: RouteResult) -> list[RouteEdge]:
         flows.insert(0, reach.tolist())
         reach = reach @ attention + reach * residual
     moving = [e for e in result.edges() if e.kind == "attention" and e.start[2] != e.end[2]]
-    is_sink = not result.info.paper and result.info.kind == "decoder"
+    has_sink = not result.info.paper and result.info.kind == "decoder"
 
-    def rank(edge: RouteEdge) -> tuple:
-        flow = flows[edge.end[1]][edge.end[2]] * edge.weight
-        return is_sink and edge.start[2] == 0, edge.end[1] == 0, edge.end[2] != result.pos, -flow
+    def rank(edge: RouteEdge) -> tuple[bool, bool, bool, float]:
+        (*_, src), (_, layer, dest) = edge.start, edge.end
+        flow = flows[layer][dest] * edge.weight
+        return has_sink and src == 0, layer == 0, dest != result.pos, -flow
 
     return sorted(moving, key=rank)
 
@@ -43,9 +49,10 @@ def _leading_edges(result: RouteResult) -> list[RouteEdge]:
 def _heading(result: RouteResult) -> Heading:
     labels = text.labels(result._tokens)
     question = f"By which heads does information reach {quoted(labels[result.pos])}?"
+    edges = [] if result._is_difference else _leading_edges(result)
     if result._is_difference:
         answer = "The map shows how each head's share there differs between the two."
-    elif edges := _leading_edges(result):
+    elif edges:
         head, source = _heads_of(result, edges[0]).split()[0], quoted(labels[edges[0].start[2]])
         answer = f"Most passes from {source} through {head}: {edges[0].weight:.2f} of its step."
     else:
@@ -54,12 +61,13 @@ def _heading(result: RouteResult) -> Heading:
 
 
 def _graph(result: RouteResult) -> list[Panel]:
+    """Lay out the leading edges: tokens across, and layers up."""
     if result._is_difference:
         return []
-    every, labels = _leading_edges(result), text.numbered_labels(result._tokens)
-    ends = dict.fromkeys([result.pos, *(node[2] for edge in every for node in edge[:2])])
+    ranked, labels = _leading_edges(result), text.numbered_labels(result._tokens)
+    ends = dict.fromkeys([result.pos, *(node[2] for edge in ranked for node in edge[:2])])
     column = {position: k for k, position in enumerate(sorted(islice(ends, _COLUMNS)))}
-    shown = [e for e in every if e.start[2] in column and e.end[2] in column][:_DRAWN]
+    shown = [e for e in ranked if e.start[2] in column and e.end[2] in column][:_DRAWN]
     lines, heaviest = [], max((edge.weight for edge in shown), default=1.0)
     for edge in shown:
         (*_, src), (_, layer, dest), heads = edge.start, edge.end, _heads_of(result, edge)
@@ -67,7 +75,9 @@ def _graph(result: RouteResult) -> list[Panel]:
         label, mark = f"{labels[src]} \u2192 {labels[dest]}: {heads}", heads.split()[0]
         thickness = edge.weight / heaviest
         lines.append(Line(points, "attention", thickness, label, edge.weight, mark=mark))
-    count = len(every) if len(shown) == len(every) else f"{len(shown)} of the {len(every)}"
+    count = str(len(ranked))
+    if len(shown) < len(ranked):
+        count = f"{len(shown)} of the {count}"
     title = f"Routes: {count} edges between tokens with a share above {result.threshold:g}"
     across = -0.5, len(column) - 0.5, [(k, labels[at]) for at, k in column.items()]
     up = -0.7, len(result.mlp) - 0.3, [*enumerate(numbered(len(result.mlp)))]

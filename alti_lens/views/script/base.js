@@ -1,4 +1,4 @@
-// What every view is made of. The files of this folder are joined into one closure.
+// Helpers that every view uses. The files of this folder are joined into one closure.
 
 /**
  * @typedef {ArrayLike<number>} Vector
@@ -32,14 +32,14 @@ const total = (values) => Array.from(values).reduce((a, b) => a + b, 0);
 /** @param {Vector} values */
 const largest = (values) => Array.from(values).reduce((a, b) => Math.max(a, Math.abs(b)), 0);
 
-/** Round numbers alike: to the third digit of the largest. @param {Vector} values */
+/** Return a formatter that rounds to the third digit of the largest value. @param {Vector} values */
 function formatter(values) {
   const digits = Math.max(0, Math.min(7, 2 - Math.floor(Math.log10(largest(values) || 1))));
   return (/** @type {number | null} */ value) =>
     value === null ? "none" : value.toFixed(digits).replace(/^-(?=[0.]*$)/, "");
 }
 
-/** Translucent, so that it suits any theme. @param {number} share @param {boolean} signed */
+/** A translucent colour suits any theme. @param {number} share @param {boolean} signed */
 function shade(share, signed) {
   const colour = !signed ? "140 110 230" : share < 0 ? "50 135 220" : "235 95 60";
   return `rgb(${colour} / ${(0.78 * Math.min(1, Math.abs(share) || 0)).toFixed(3)})`;

@@ -121,7 +121,7 @@ function diagramPanel(diagram, { settings }) {
   return { node: box("beside", box("wide", box("controls", control, ...key), node), list) };
 }
 
-/** Round numbers that span some values. @param {number[]} values @returns {Axis} */
+/** Return an axis with round ticks that spans the values. @param {number[]} values @returns {Axis} */
 function axisOf(values) {
   const [low, high] = [Math.min(0, ...values), Math.max(0, ...values)];
   const span = high - low || 1;

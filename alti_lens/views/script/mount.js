@@ -1,4 +1,4 @@
-// Views of several results, and the way onto the page.
+// Draws batches and reports, and mounts each scene on the page.
 
 /** @typedef {{kind: string}} Scene */
 
@@ -81,13 +81,13 @@ function view(scene, settings) {
   return views[scene.kind](scene, settings);
 }
 
-// A shadow root hides the still picture, and keeps the page's styles and typesetter out.
+// A shadow root hides the static figure, and keeps the page's styles and typesetter out.
 for (const data of document.querySelectorAll("script.alti-lens-scene")) {
   const host = data.parentElement;
   if (host && !host.shadowRoot) {
     const { style, scene } = JSON.parse(data.textContent ?? "");
     const content = box("view", view(scene, {}));
-    host.dataset.lmSuppressShortcuts = "true"; // Or JupyterLab takes the arrow keys.
+    host.dataset.lmSuppressShortcuts = "true"; // Otherwise JupyterLab takes the arrow keys.
     host.attachShadow({ mode: "open" }).append(make("style", {}, style), content);
   }
 }

@@ -1,5 +1,5 @@
-// A picture's panels, and its one selection. A click keeps that until Esc or another click, and
-// only while there is none does the pointer preview one.
+// Draws a figure's panels, which share one selection. A click selects until Esc or another click.
+// While nothing is selected, hovering previews a selection.
 
 /**
  * @typedef {{source: number, target: number, rest: number, matrix: [number, boolean],
@@ -78,7 +78,7 @@ function pictureView(scene, settings) {
     return [...new Set(places.slice(a, b + 1).flatMap(group))];
   }
 
-  /** What a link's target shows for some cells, and the words for that. */
+  /** Return the values that a link's target shows for some cells, and their description. */
   function through(/** @type {Link} */ link, /** @type {number[]} */ chosen) {
     const isReversed = link === flow && direction.input.selectedIndex === 1;
     const weights = new Float64Array(panels[link.source].cells?.length ?? 0);
@@ -111,7 +111,7 @@ function pictureView(scene, settings) {
       (direction.input.selectedIndex ||
         span[0].input.selectedIndex > 0 ||
         span[1].input.selectedIndex < layers.length - 1);
-    // A window or a direction is about some token, so without a selection it takes the last.
+    // A range of layers or a direction needs a token. Without a selection, use the last token.
     const last = flow && isChanged ? (panels[flow.source].cells?.length ?? 0) - 1 : -1;
     const choice =
       selected ??

@@ -18,7 +18,7 @@ function textPanel(text, { unit, byWord }) {
   const breaks = new Set(text.breaks);
   for (const [k, cell] of cells.entries()) area.append(cell, breaks.has(k) ? make("br") : "");
 
-  // A character that is split over tokens is one unit, since only the whole can be drawn.
+  // A character that is split over tokens is one unit, since half of it cannot be drawn.
   const [characters, wholeWords] = [
     (/** @type {number} */ k) => !pieces[k],
     (/** @type {number} */ k) => words[k] === words[k - 1],
@@ -56,7 +56,7 @@ function textPanel(text, { unit, byWord }) {
         label: `${spell(members)} (${text.starts[members[0]] ?? members[0]})`,
         value: total(members.map((k) => values[k])) / (text.mean ? members.length : 1),
       }));
-      // A sink, or the selection itself, would leave all else blank.
+      // A sink, or the selection itself, would make all other tokens look blank.
       const aside = new Set([...text.sinks, ...own]);
       const rest = largest(
         units.filter((one) => !aside.has(one.members[0])).map((one) => one.value),
