@@ -98,23 +98,35 @@ def test_a_tool_call_is_a_reply(shape):
     assert al.alti_plus(chatting(shape), chat).target_text.strip().endswith('{"for": "a"}}]')
 
 
-def test_what_people_already_hold():
+def test_a_templates_own_output_is_explained_as_its_chat():
+    model, chat = chatting(), [say("user", "Well?")]
+    options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
+    encoding = model.tokenizer.apply_chat_template(chat, **options)
+    close(al.alti_logit(model, encoding, 5).scores, al.alti_logit(model, chat, 5).scores)
+
+
+def test_the_tokenizer_may_come_from_an_argument_or_a_pipeline():
     model, chat = chatting(), [say("user", "Well?")]
     expected, bare = al.alti_logit(model, chat, 5), tiny.randomise(type(model)(model.config))
-    options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
     pipe = transformers.pipeline("text-generation", bare, tokenizer=model.tokenizer, device="cpu")
-    for why in (
-        al.alti_logit(model, model.tokenizer.apply_chat_template(chat, **options), 5),
-        al.alti_logit(bare, chat, 5, tokenizer=model.tokenizer),
-        al.alti_logit(pipe, chat, 5),
-    ):
-        close(why.scores, expected.scores)
+    close(al.alti_logit(bare, chat, 5, tokenizer=model.tokenizer).scores, expected.scores)
+    close(al.alti_logit(pipe, chat, 5).scores, expected.scores)
+
+
+def test_a_tokenizers_padding_is_left_out():
+    model = chatting()
     padded = model.tokenizer(["The keys to", "A"], padding=True, return_tensors="pt")
     close(al.alti(model, padded)[1].layers, torch.ones(3, 1, 1))
+
+
+def test_the_tokens_of_one_text_are_not_taken_for_a_batch():
     with pytest.raises(al.AltiError, match="tokens of one text"):
-        al.alti(model, ["The", " keys"])
+        al.alti(chatting(), ["The", " keys"])
+
+
+def test_audio_in_a_chat_is_refused():
     with pytest.raises(al.AltiError, match="'audio'"):
-        al.alti(model, [say("user", [{"type": "audio", "audio": "a.wav"}])])
+        al.alti(chatting(), [say("user", [{"type": "audio", "audio": "a.wav"}])])
 
 
 def test_the_command_sends_a_question_as_a_chat(folder, small, capsys):

@@ -83,9 +83,12 @@ def test_padding_gives_the_rows_own_result_or_is_refused(small, family, count, l
         same_numbers(batch[0], al.alti_logit(model, ids))
 
 
-def test_zeros_are_refused_and_a_target_loses_what_generate_puts_round_it(small):
+def test_zeros_that_may_be_padding_are_refused(small):
     with pytest.raises(al.AltiError, match="attention_mask"):
         al.alti(small("gpt2"), [[464, 3290, 318], [464, 3290, 0]])
+
+
+def test_a_target_loses_what_generate_puts_around_it(small):
     assert al.alti_plus(small("t5"), SOURCE, [1, 644, 1, 0]).target_ids == [644, 1]
     assert len(al.alti_logit(small("t5"), SOURCE, target=[644, 1, 0])) == 2
     assert al.alti_plus(small("gpt2"), [464, 3290], [464, 3290, 318, 13]).target_ids == [318, 13]

@@ -299,7 +299,7 @@ def test_text_takes_the_themes_colour(gpt2, page):
         assert cells(page, "Input").first.evaluate("cell => getComputedStyle(cell).color") == colour
 
 
-def test_without_scripts_the_still_picture_shows(gpt2, browser):
+def test_without_scripts_the_static_figure_shows(gpt2, browser):
     if browser.browser_type.name != "chromium":
         pytest.skip("only Chromium's driver can switch scripts off")
     page = browser.new_page(java_script_enabled=False)
@@ -346,17 +346,17 @@ def test_in_jupyterlab(browser, tmp_path):
         server.wait()
 
 
-def test_words_of_an_answer_light_up_the_picture(page):
+def test_words_of_an_answer_light_up_the_image(page):
     seeing = pytest.importorskip("seeing")
     model, chat = seeing.model("gemma3"), seeing.chat(seeing.noise(0))
     show(page, out := al.alti_plus(model, chat, "A dot."))
-    same(shown(page, "Picture 0"), out.scores[list(out.boxes)])
+    same(shown(page, "Image 0"), out.scores[list(out.boxes)])
     cells(page, "Answer").nth(2).click()
     wander(page)
-    same(shown(page, "Picture 0"), out.source[2, list(out.boxes)])
+    same(shown(page, "Image 0"), out.source[2, list(out.boxes)])
     show(page, cited := al.cite(model, chat, "A dot. A line.", "regions"))
     cells(page, "Statements").nth(1).click()
-    same(shown(page, "Picture 0"), cited.scores[1, :16])
+    same(shown(page, "Image 0"), cited.scores[1, :16])
     show(page, mix := al.alti(model, chat))
     cells(page, "Input").nth(-3).click()
-    same(shown(page, "Picture 0"), mix.rollout()[-3, list(mix.boxes)])
+    same(shown(page, "Image 0"), mix.rollout()[-3, list(mix.boxes)])

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 import tiny
 import torch
+from matplotlib.figure import Figure
 from rich.console import Console
 
 import alti_lens as al
@@ -37,6 +38,8 @@ def test_in_a_browser_tokens_stay_text_and_nothing_is_cut_off(results, page):
         )
         assert outside == []
 
+
+def test_in_a_browser_tokens_are_spelled_out_with_their_scores(results, page):
     page.set_content(html.page(results["alti"].to_html("tokens")))
     shown = page.locator("div[dir]").inner_text()
     assert shown.endswith("</svg> $x$ \\frac{ [red] \\x1b[2J\\u202e↵\n→ 東京 🙂")
@@ -91,15 +94,21 @@ def test_a_signed_scale_is_centred_on_zero():
 def test_an_encoder_shows_its_whole_matrix():
     mix = al.alti(tiny.hugging_face("bert"), [3, 4, 5])
     assert f"&lt;3&gt;, &lt;5&gt;: {mix.rollout()[0, 2]:.4g}" in mix.to_svg("rollout")
+
+
+def test_an_unknown_view_is_refused_with_the_known_ones(results):
     with pytest.raises(al.AltiError, match="'tokens' or 'rollout' or 'layers'"):
-        mix.to_svg("heads")
+        results["alti"].to_svg("heads")
 
 
-def test_a_view_of_1024_tokens_is_small_and_keeps_its_peaks():
+def test_a_view_of_1024_tokens_is_small():
     model = tiny.hugging_face("bert", max_position_embeddings=1024, num_hidden_layers=12)
     tokens = tiny.ids(1024)
     for result in (al.alti(model, tokens), al.alti_logit(model, tokens, pos=0)):
         assert max(len(result.to_html().encode()), len(result.to_svg().encode())) < 2e6
+
+
+def test_a_shrunk_matrix_keeps_its_peaks():
     values = torch.zeros(1024, 1024)
     values[501, 3], values[7, 900] = 1, -2
     assert svg.shrunk(values, 100, 100).unique().tolist() == [-2, 0, 1]
@@ -116,20 +125,40 @@ def test_a_sink_and_the_diagonal_do_not_set_the_scale(gpt2):
 
 
 def test_figures_share_a_page_and_a_scale(results):
-    from matplotlib.figure import Figure
-
     figure = Figure()
-    left, right, *rest = figure.subplots(4, 4).flat
+    left, right = figure.subplots(1, 2)
     assert results["alti"].plot("rollout", ax=left, vmax=0.25, cmap="viridis") is figure
     results["logit"].plot("heads", ax=right, vmax=2)
     assert [axes.images[0].get_clim() for axes in (left, right)] == [(0, 0.25), (-2, 2)]
     assert left.images[0].cmap(1.0) == pytest.approx((0.993, 0.906, 0.144, 1), abs=0.01)
-    for axes, result in zip(rest, results.values(), strict=False):
+
+
+def test_every_result_draws_in_the_users_axes(results):
+    for axes, result in zip(Figure().subplots(len(results)), results.values(), strict=True):
         result.plot(ax=axes)
         assert axes.get_title("left") or axes.child_axes
-    for wrong in ({"vmax": 0}, {"cmap": "plaid"}, {"ax": [left]}):
-        with pytest.raises(al.AltiError, match=next(iter(wrong))):
-            results["alti"].plot(**wrong)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"vmax": 0}, "vmax=0 must be a number above 0"),
+        ({"cmap": "plaid"}, "cmap='plaid' is no colour map"),
+        ({"ax": []}, "ax= must be one matplotlib Axes"),
+    ],
+)
+def test_a_wrong_option_of_plot_is_refused(results, options, cause):
+    with pytest.raises(al.AltiError, match=cause):
+        results["alti"].plot(**options)
+
+
+@pytest.mark.parametrize(
+    ("paper", "note"),
+    [(True, "computed as in the papers"), (False, "independent of weight processing")],
+)
+def test_a_caption_says_how_the_numbers_were_computed(paper, note):
+    mix = al.alti(tiny.hugging_face("gpt2"), tiny.ids(4), paper=paper)
+    assert layouts.picture(mix, "tokens").caption.endswith(f"float32 · {note}")
 
 
 def test_a_long_still_graph_labels_the_columns_that_it_draws():

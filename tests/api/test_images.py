@@ -1,4 +1,4 @@
-"""Pictures as sources, held against each family's own processor and forward pass."""
+"""Images as sources, held against each family's own processor and forward pass."""
 
 import base64
 import io
@@ -30,7 +30,7 @@ def logits(model, encoding):
 
 
 @each_family
-def test_each_picture_has_an_explanation_that_sums_to_the_models_logit(family):
+def test_each_image_has_an_explanation_that_sums_to_the_models_logit(family):
     model = seeing.model(family)
     chats = [chat(noise(0)), chat(noise(1)), chat(noise(2, (50, 120)), noise(3), text="Same?")]
     whys = al.alti_logit(model, [*chats, chat()], 70)
@@ -76,7 +76,7 @@ def test_an_answer_is_the_models_own_with_its_probabilities(family):
 
 
 @each_family
-def test_gradients_and_shares_reach_the_picture(family):
+def test_gradients_and_shares_reach_the_image(family):
     model, messages = seeing.model(family), chat(noise(0))
     why = al.attribute(model, messages, 70, method="frozen-linear")
     close(why.scores.sum() + why.bias, logits(model, processed(model, messages))[-1, 70], 1e-3)
@@ -86,7 +86,7 @@ def test_gradients_and_shares_reach_the_picture(family):
 
 @each_family
 def test_a_box_holds_the_pixels_that_its_token_was_made_from(family):
-    """The pictures' colours are their coordinates, so the processor's output shows the places."""
+    """The images' colours are their coordinates, so the processor's output shows the places."""
     model, sizes = seeing.model(family), [(300, 200), (120, 250)]
     ramps = []
     for width, height in sizes:
@@ -114,15 +114,15 @@ def test_a_box_holds_the_pixels_that_its_token_was_made_from(family):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen2_vl"])
-def test_a_processors_output_gives_the_picture_back(family):
-    model, picture = seeing.model(family), noise(0)
-    (image,) = al.alti(model, processed(model, chat(picture)))._tokens.images
-    preview = Image.open(io.BytesIO(base64.b64decode(image.preview))).resize(picture.size)
-    assert numpy.abs(numpy.asarray(preview, float) - numpy.asarray(picture)).mean() < 8
+def test_a_processors_output_gives_the_image_back(family):
+    model, original = seeing.model(family), noise(0)
+    (image,) = al.alti(model, processed(model, chat(original)))._tokens.images
+    preview = Image.open(io.BytesIO(base64.b64decode(image.preview))).resize(original.size)
+    assert numpy.abs(numpy.asarray(preview, float) - numpy.asarray(original)).mean() < 8
 
 
 @each_family
-def test_hiding_a_picture_is_the_models_own_mask(family):
+def test_hiding_an_image_is_the_models_own_mask(family):
     model, messages = seeing.model(family), chat(noise(0))
     cited = al.cite(model, messages, [70], trials="all")
     assert cited.sources[0] == "picture 0"
@@ -137,46 +137,82 @@ def test_hiding_a_picture_is_the_models_own_mask(family):
     close(cited.scores[0, 0], lost[70], 1e-3)
 
 
-def test_heatmaps_regions_and_boxes_keep_the_sum_and_are_saved(tmp_path):
-    model = seeing.model("idefics3")
-    why = al.alti_logit(model, chat(noise(0)), 70)
-    total = why.scores[list(why.boxes)].sum()
+@pytest.fixture(scope="module")
+def why():
+    return al.alti_logit(seeing.model("idefics3"), chat(noise(0)), 70)
+
+
+@pytest.fixture(scope="module")
+def halves(why):
+    return why.merge({"left": al.Box(0, 0, 45, 60), "right": al.Box(45, 0, 90, 60)})
+
+
+@pytest.fixture(scope="module")
+def cited():
+    return al.cite(seeing.model("idefics3"), chat(noise(0)), "A dot.", "regions")
+
+
+def test_a_heatmap_has_the_size_of_its_image(why):
     assert why.heatmap().shape == (60, 90)
-    halves = why.merge({"left": al.Box(0, 0, 45, 60), "right": al.Box(45, 0, 90, 60)})
+
+
+def test_a_heatmap_keeps_the_sum_however_tokens_are_merged(why, halves):
     for result in (why, why.merge("regions"), why.merge(), halves):
-        close(result.heatmap().sum(), total)
+        close(result.heatmap().sum(), why.scores[list(why.boxes)].sum())
+
+
+def test_a_box_scores_the_sum_of_its_pixels(why, halves):
     close(why.heatmap()[:, :45].sum(), halves.scores[halves.str_tokens.index("left")])
-    difference = why - al.alti_logit(model, chat(noise(1)), 70)
-    cited = al.cite(model, chat(noise(0)), "A dot.", "regions")
+
+
+def test_each_region_is_a_source_to_cite(why, cited):
     assert cited.sources[:-1] == [*regions(why._tokens.boxes, why._tokens.images)]
     close(cited.heatmap().sum(), cited.scores[0, :-1].sum())
+
+
+def test_results_with_images_are_saved_and_drawn(why, halves, cited, tmp_path):
+    difference = why - al.alti_logit(seeing.model("idefics3"), chat(noise(1)), 70)
     for result in (why, halves, difference, cited):
         result.save(tmp_path / "saved")
         assert al.read(tmp_path / "saved") == result
         assert "data:image/" in result.to_svg()
 
 
-def test_what_cannot_be_explained_is_refused(tmp_path):
-    model, messages = seeing.model("llava"), chat(noise(0))
+REFUSALS = {
+    "tokens without their": lambda model, messages: al.alti(
+        model, processed(model, messages)["input_ids"][0]
+    ),
+    "not one whose images": lambda _, messages: al.alti(tiny.hugging_face("llama"), messages),
+    "Check its path": lambda model, _: al.alti(model, chat("missing.png")),
+    "none is fetched": lambda model, _: al.alti(model, chat("https://example.invalid/a.png")),
+    "paired by their token ids": lambda model, messages: al.compare(
+        model, messages, chat(noise(1)), 70
+    ),
+    "cannot be deleted": lambda model, messages: al.cite(model, messages, "A.", method="delete"),
+    "has cropped": lambda model, messages: al.alti(model, processed(model, messages)).heatmap(),
+    "a box or positions": lambda model, messages: al.alti(model, messages).merge(
+        {"a": (0, 1, 8, 9)}
+    ),
+    "It has 1, counted from": lambda model, messages: al.alti(model, messages).heatmap(1),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_what_cannot_be_explained_is_refused(cause):
+    with pytest.raises(al.AltiError, match=cause):
+        REFUSALS[cause](seeing.model("llava"), chat(noise(0)))
+
+
+def test_a_truncated_file_is_refused(tmp_path):
     (tmp_path / "cut.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    with pytest.raises(al.AltiError, match="cannot be read as"):
+        al.alti(seeing.model("llava"), chat(tmp_path / "cut.png"))
+
+
+def test_a_huge_image_is_refused(tmp_path):
     Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
-    encoding = processed(model, messages)
-    calls = {
-        "without their image": lambda: al.alti(model, encoding["input_ids"][0]),
-        "not one whose pictures": lambda: al.alti(tiny.hugging_face("llama"), messages),
-        "There is no image": lambda: al.alti(model, chat("missing.png")),
-        "none is fetched": lambda: al.alti(model, chat("https://example.invalid/a.png")),
-        "cannot be read as an image": lambda: al.alti(model, chat(tmp_path / "cut.png")),
-        "Scale it down": lambda: al.alti(model, chat(tmp_path / "huge.png")),
-        "do not tell pictures apart": lambda: al.compare(model, messages, chat(noise(1)), 70),
-        "cannot be deleted": lambda: al.cite(model, messages, "A.", method="delete"),
-        "has cropped": lambda: al.alti(model, encoding).heatmap(),
-        "a box or positions": lambda: al.alti(model, messages).merge({"a": (0, 1, 8, 9)}),
-        "no picture 1": lambda: al.alti(model, messages).heatmap(1),
-    }
-    for cause, call in calls.items():
-        with pytest.raises(al.AltiError, match=cause):
-            call()
+    with pytest.raises(al.AltiError, match="Scale it down"):
+        al.alti(seeing.model("llava"), chat(tmp_path / "huge.png"))
 
 
 PADDED = {"do_pad": True}
@@ -273,28 +309,60 @@ def test_a_photograph_is_turned_as_its_exif_says(tmp_path):
     close(why.logit, logits(model, processed(model, chat(str(path))))[-1, 70])
 
 
-def test_a_run_and_the_commands_read_pictures(tmp_path, capsys):
-    model = seeing.model("idefics3")
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """A folder with a model, an image, and a table whose second image is missing."""
+    folder, model = tmp_path_factory.mktemp("files"), seeing.model("idefics3")
     for part in (model, model.processor):
-        part.save_pretrained(tmp_path / "model")
-    noise(0).save(tmp_path / "a.png")
-    (tmp_path / "rows.csv").write_text("text,image,answer\nWhat is it?,a.png,g\nAnd?,b.png,g\n")
-    why = al.alti_logit(model, chat(noise(0)), "g")
-    al.run(model, tmp_path / "rows.csv", tmp_path / "out", progress=False)
-    rows = pandas.read_parquet(tmp_path / "out")
-    close(torch.tensor(rows.scores[0]), why.scores)
-    assert [k for k, box in enumerate(rows.boxes[0]) if box is not None] == list(why.boxes)
-    assert "There is no image 'b.png'" in rows.error[1]
-    al.run(model, tmp_path / "rows.csv", tmp_path / "cited", method="cite", progress=False)
-    assert pandas.read_parquet(tmp_path / "cited").sources[0][0] == "picture 0, row 0, column 0"
+        part.save_pretrained(folder / "model")
+    noise(0).save(folder / "a.png")
+    (folder / "rows.csv").write_text("text,image,answer\nWhat is it?,a.png,g\nAnd?,b.png,g\n")
+    return folder
 
-    given = ["What is it?", "--image", str(tmp_path / "a.png"), "--answer", "g"]
-    given += ["--model", str(tmp_path / "model")]
-    cli.main(["explain", *given, "--json"])
+
+@pytest.fixture(scope="module")
+def run_rows(files):
+    al.run(seeing.model("idefics3"), files / "rows.csv", files / "out", progress=False)
+    return pandas.read_parquet(files / "out")
+
+
+@pytest.fixture
+def arguments(files):
+    paths = ["--image", str(files / "a.png"), "--model", str(files / "model")]
+    return ["What is it?", "--answer", "g", *paths]
+
+
+def test_a_run_has_the_scores_and_boxes_of_a_single_call(run_rows):
+    why = al.alti_logit(seeing.model("idefics3"), chat(noise(0)), "g")
+    close(torch.tensor(run_rows.scores[0]), why.scores)
+    assert [k for k, box in enumerate(run_rows.boxes[0]) if box is not None] == list(why.boxes)
+
+
+def test_a_missing_image_fails_only_its_row(run_rows):
+    assert pandas.isna(run_rows.error[0])
+    assert "'b.png'. Check its path" in run_rows.error[1]
+
+
+def test_a_run_cites_regions(files, tmp_path):
+    out = tmp_path / "cited"
+    al.run(seeing.model("idefics3"), files / "rows.csv", out, method="cite", progress=False)
+    assert pandas.read_parquet(out).sources[0][0] == "picture 0, row 0, column 0"
+
+
+def test_the_command_has_the_scores_of_a_single_call(arguments, capsys):
+    why = al.alti_logit(seeing.model("idefics3"), chat(noise(0)), "g")
+    cli.main(["explain", *arguments, "--json"])
     close(torch.tensor(json.loads(capsys.readouterr().out)["scores"]), why.scores)
-    cli.main(["explain", *given])
-    cli.main(["cite", *given])
-    assert "Picture 0" in capsys.readouterr().out
+
+
+def test_the_command_draws_the_image(arguments, capsys):
+    cli.main(["explain", *arguments])
+    assert "Image 0" in capsys.readouterr().out
+
+
+def test_the_command_cites_an_image(arguments, capsys):
+    assert cli.main(["cite", *arguments]) == 0
+    assert "support" in capsys.readouterr().out
 
 
 @pytest.mark.pretrained
