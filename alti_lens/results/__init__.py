@@ -1,4 +1,7 @@
-"""What users get back: frozen float32 tensors on the CPU and plain data, and never a model."""
+"""The result classes, and `read`, which opens a saved result.
+
+A result is frozen. It holds float32 tensors on the CPU and plain data, and never a model.
+"""
 
 from typing import Any
 
@@ -35,7 +38,7 @@ def read(path: PathLike) -> Any:
     """Open a saved result. It needs no model, and runs no code from the file.
 
     Args:
-        path: the file.
+        path: a file that `result.save` wrote.
 
     Returns:
         The result or batch that `save` wrote.

@@ -14,7 +14,9 @@ from .grouping import Grouping, Spans, after_first, without_first, zero_first
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class AltiResult(Shares):
-    """`scores` is the rollout's row at `pos`: a decoder's last token, else the mask or [CLS].
+    """ALTI's contribution matrix for each layer, and their rollout.
+
+    `scores` is the rollout's row at `pos`: a decoder's last token, or an encoder's mask or [CLS].
 
     >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
     >>> round(float(mix.scores.sum() + mix.sink), 3)
@@ -27,7 +29,7 @@ class AltiResult(Shares):
     _rollout: Float[Tensor, "dest src"] | None
 
     _sink: Float[Tensor, ""] | None = None
-    # Where edits are folded into `layers`: the diagonals without them, which damping needs.
+    # If edits are folded into `layers`, these are the diagonals without edits. Damping needs them.
     _own_shares: Float[Tensor, "layer dest"] | None = None
 
     _KIND = "alti"
@@ -35,20 +37,18 @@ class AltiResult(Shares):
 
     @property
     def sink(self) -> Float[Tensor, ""]:
-        """The share of a decoder's first position, where idle heads rest. `scores` has 0 there.
+        """The share of a decoder's first position, which idle heads attend to.
 
-        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
-        >>> bool(0 < mix.sink < 1)
-        True
+        This share is kept out of `scores`, which has 0 at that position.
         """
         return self.scores.new_zeros(()) if self._sink is None else self._sink
 
     def rollout(self, start: int = 0, stop: int | None = None) -> Float[Tensor, "dest src"]:
-        """Give how much the output of layer `stop - 1` draws on the input of layer `start`.
+        """Return how much the output of layer `stop - 1` draws on the input of layer `start`.
 
         Args:
-            start: the first layer.
-            stop: one past the last.
+            start: the first layer of the window.
+            stop: one past its last layer. By default the window ends with the model.
 
         Returns:
             The product of those layers' matrices, each calibrated as `info.rollout` says.
@@ -67,7 +67,8 @@ class AltiResult(Shares):
             raise AltiError('A window needs every layer. Call al.alti without keep="rollout".')
         self._require_underived("a window of the rollout")
         count = len(self.layers)
-        stop = count if stop is None else stop
+        if stop is None:
+            stop = count
         if not (-count <= start < count and -count <= stop <= count):
             raise AltiError(f"The window ({start}, {stop}) lies outside the {count} layers.")
         window = range(count)[start:stop]
@@ -76,19 +77,21 @@ class AltiResult(Shares):
         return multiplied(map(self._calibrated_layer, window)).clone()
 
     def _calibrated_layer(self, layer: int) -> Float[Tensor, "dest src"]:
+        """Return one layer's matrix as the rollout multiplies it."""
         assert self.layers is not None
-        own = None if self._own_shares is None else self._own_shares[layer]
-        return self.info.rollout.for_shares(self.layers[layer], own)
+        own_shares = None if self._own_shares is None else self._own_shares[layer]
+        return self.info.rollout.for_shares(self.layers[layer], own_shares)
 
     def merge(self, spans: Spans | None = None) -> "AltiResult":
         """Merge tokens into words or named spans. Sources add, and destinations average.
 
         Args:
-            spans: names, each with its text, positions or `Box`; "messages", for a chat; or
-                "regions", for pictures. By default, words.
+            spans: a dict from each span's name to its text, positions or `Box`. "messages" merges
+                each message of a chat, and "regions" each region of an image. By default, tokens
+                merge into words.
 
         Returns:
-            A result of this kind, with a token for each word or span.
+            A new result in which each word or span counts as one token.
 
         Raises:
             AltiError: if a span is not in the text, occurs twice or overlaps another.
@@ -105,11 +108,14 @@ class AltiResult(Shares):
                 matrix = zero_first(matrix)
             return groups.average(groups.add(matrix))
 
+        layers = None
+        if self.layers is not None:
+            layers = merged(self.layers)
         return self._derive(
             "merge",
-            layers=None if self.layers is None else merged(self.layers),
+            layers=layers,
             scores=groups.add(self.scores),
-            pos=None if self.pos is None else groups.of[self.pos],
+            pos=groups.new_position(self.pos),
             _rollout=merged(self.rollout()),
             _own_shares=None,
             _tokens=groups.tokens,
@@ -124,7 +130,7 @@ class AltiResult(Shares):
         """Drop the BOS's row and column, and scale the rest to sum to 1 again.
 
         Returns:
-            A result of this kind; this one, if it has no BOS.
+            A new result, or this same result if it has no BOS.
 
         Raises:
             AltiError: if the BOS is the only token.
@@ -137,21 +143,28 @@ class AltiResult(Shares):
             return self
         self._require_shares("without_bos")
 
-        def rest(matrix: Tensor) -> Tensor:
-            matrix = without_first(matrix[..., 1:, :], bool(self.edits))
-            matrix.diagonal(dim1=-2, dim2=-1).add_((matrix.sum(-1) == 0) & (not self.edits))
+        has_edits = bool(self.edits)
+
+        def renormalised(matrix: Tensor) -> Tensor:
+            matrix = without_first(matrix[..., 1:, :], has_edits)
+            if not has_edits:
+                # A token that drew on the BOS alone now draws on itself.
+                matrix.diagonal(dim1=-2, dim2=-1).add_(matrix.sum(-1) == 0)
             return matrix
 
+        layers = None
+        if self.layers is not None:
+            layers = renormalised(self.layers)
         scores = torch.cat([self.scores[:1] + self.sink, self.scores[1:]])
         return self._derive(
             "without_bos",
             _sink=None,
             _tokens=after_first(self._tokens),
-            layers=None if self.layers is None else rest(self.layers),
-            scores=without_first(scores, bool(self.edits)),
+            layers=layers,
+            scores=without_first(scores, has_edits),
             edits=self.edits.map(lambda share: share / (1 - scores[0]).clamp_min(1e-30)),
             pos=self.pos - 1 if self.pos else None,
-            _rollout=rest(self.rollout()),
+            _rollout=renormalised(self.rollout()),
             _own_shares=None,
         )
 

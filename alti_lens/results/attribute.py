@@ -21,7 +21,7 @@ class Attribution(Scored):
 
     scores: Float[Tensor, " src"]
     method: str
-    answer: str | None = None  # What is explained, for a method that needs an answer.
+    answer: str | None = None  # The explained answer, if the method needs one.
     incorrect: str | None = None
     at: str | None = None  # Where the objective was read, if not at the logits.
     metric: str | None = None  # "logprob", or "function" for a direction or your own.
@@ -38,11 +38,12 @@ class Attribution(Scored):
         """Merge tokens into words or named spans, whose scores add.
 
         Args:
-            spans: names, each with its text, positions or `Box`; "messages", for a chat; or
-                "regions", for pictures. By default, words.
+            spans: a dict from each span's name to its text, positions or `Box`. "messages" merges
+                each message of a chat, and "regions" each region of an image. By default, tokens
+                merge into words.
 
         Returns:
-            A result of this kind, with a token for each word or span.
+            A new result in which each word or span counts as one token.
 
         Raises:
             AltiError: if a span is not in the text, occurs twice or overlaps another.
@@ -60,7 +61,7 @@ class Attribution(Scored):
         """Drop the BOS or [CLS]. The other scores stay as they are.
 
         Returns:
-            A result of this kind; this one, if it has no BOS.
+            A new result, or this same result if it has no BOS.
 
         Raises:
             AltiError: if the BOS is the only token.
@@ -71,9 +72,13 @@ class Attribution(Scored):
         """
         if not self.info.bos:
             return self
-        bias = None if self.bias is None else self.bias + self.scores[0]
-        rest = after_first(self._tokens)
-        return self._derive("without_bos", scores=self.scores[1:].clone(), bias=bias, _tokens=rest)
+        bias = self.bias
+        if bias is not None:
+            bias = bias + self.scores[0]  # The parts still sum to the logit.
+        tokens = after_first(self._tokens)
+        return self._derive(
+            "without_bos", scores=self.scores[1:].clone(), bias=bias, _tokens=tokens
+        )
 
     @property
     def _explains(self) -> Explains | None:

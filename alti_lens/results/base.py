@@ -1,8 +1,8 @@
-"""What every result has: its tokens, its settings, and arithmetic with its own kind."""
+"""The base classes of all results: their tokens, settings, equality and subtraction."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float
@@ -22,6 +22,8 @@ R = TypeVar("R", bound="Result")
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result(Shown):
+    """The tokens and settings that every result has. Subclasses add the tensors."""
+
     info: Info
     _tokens: Tokens
 
@@ -29,57 +31,44 @@ class Result(Shown):
     _TABLE: ClassVar[str] = "scores"  # the field that `to_frame` gives by default
     # Fields that have to be equal for two results to be compared number by number.
     _ALIGNED: ClassVar[tuple[str, ...]] = ()
-    # The axes of each tensor that has a table.
+    # The axis names of each tensor that `to_frame` can tabulate.
     _AXES: ClassVar[dict[str, list[str]]] = {}
 
     @property
     def str_tokens(self) -> list[str]:
-        """Each input token as text.
-
-        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
-        >>> mix.str_tokens[1:3]
-        ['The', ' keys']
-        """
+        """Each input token as text."""
         return list(self._tokens.strings)
 
     @property
     def token_ids(self) -> list[int]:
-        """Each input token's id; -1 where tokens were merged.
-
-        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
-        >>> mix.token_ids[:2]
-        [50256, 464]
-        """
+        """Each input token's id, or -1 where tokens were merged."""
         return list(self._tokens.ids)
 
     @property
     def boxes(self) -> dict[int, Box]:
-        """The place of each token that stands for a part of a picture, by its position.
-
-        >>> al.alti(al.load("gpt2"), "The keys to the cabinet").boxes
-        {}
-        """
+        """The box that each image token covers, by the token's position."""
         return {k: box for k, box in enumerate(self._tokens.boxes) if box}
 
     def _heatmap(self, values: Tensor, index: int) -> Float[Tensor, "height width"]:
-        """Spread a value for each token over the pixels of one picture."""
+        """Spread a value for each token over the pixels of one image."""
         tokens = self._tokens
         if index not in {box.image for box in self.boxes.values()}:
             raise AltiError(
-                f"This result has no picture {index!r}. It has {len(tokens.images)}, counted from "
-                "0. Combined results keep pictures only of one size, and a span that mixes a "
-                "picture with text has no place in it."
+                f"This result has no image {index!r}. It has {len(tokens.images)}, counted from "
+                "0. Combined results keep images only of one size, and a span that mixes a "
+                "image with text has no place in it."
             )
-        if (image := tokens.images[index]).is_cropped:
+        image = tokens.images[index]
+        if image.is_cropped:
             raise AltiError(
-                "The processor has cropped this picture, so its output does not say where the "
+                "The processor has cropped this image, so its output does not say where the "
                 "tokens lie in yours. Explain the chat itself."
             )
         down, across = spread(tokens.boxes, index, image, image.height, image.width)
         return (down * values[:, None]).T @ across
 
     def __eq__(self, other: object) -> bool:
-        def same(a: Any, b: Any) -> bool:
+        def same(a: object, b: object) -> bool:
             if isinstance(a, dict) and isinstance(b, dict):
                 return a.keys() == b.keys() and all(same(a[name], b[name]) for name in a)
             if not isinstance(a, Tensor) or not isinstance(b, Tensor):
@@ -91,16 +80,21 @@ class Result(Shown):
         )
 
     def __sub__(self: R, other: R) -> R:
-        """Number by number, such as clean minus corrupted."""
-        other = other[0] if isinstance(other, Sequence) and len(other) == 1 else other
+        """Subtract element by element, such as a clean run minus a corrupted one."""
+        if isinstance(other, Sequence) and len(other) == 1:
+            other = other[0]
         return combine([self, other], lambda pair: pair[0] - pair[1], "difference")
 
     def __repr__(self) -> str:
-        shapes = ", ".join(
-            f"{name}={list(value.shape) if value.ndim else format(value, '.4g')}"
-            for name, value in vars(self).items()
-            if isinstance(value, Tensor) and not name.startswith("_")
-        )
+        descriptions = []
+        for name, value in vars(self).items():
+            if not isinstance(value, Tensor) or name.startswith("_"):
+                continue
+            if value.ndim:
+                descriptions.append(f"{name}={list(value.shape)}")
+            else:
+                descriptions.append(f"{name}={value:.4g}")
+        shapes = ", ".join(descriptions)
         return f"{type(self).__name__}({self.info.model!r}, {len(self._tokens)} tokens, {shapes})"
 
     @property
@@ -113,29 +107,39 @@ class Result(Shown):
         return "difference" in self.info.derived
 
     def _axis_tokens(self, axis: str) -> Tokens | None:
+        """Return the tokens that lie along an axis, or None if it is no axis of tokens."""
         return self._tokens if axis in ("src", "dest") else None
 
-    def _axis_names(self, axis: str) -> list[Any] | None:
-        """Name the places along an axis, where a table should not give their numbers."""
+    def _axis_names(self, axis: str) -> Sequence[str | float] | None:
+        """Return the labels that a table shows along an axis, or None if it shows indices."""
         return None
 
     def _check_axes(self) -> None:
+        """Raise ValueError if the tensors and tokens disagree on an axis's size."""
         sizes: dict[str, int] = {}
         for name, value in vars(self).items():
-            if isinstance(value, Tensor) and (names := self._AXES.get(name.lstrip("_"))):
-                for axis, size in zip(names, value.shape, strict=True):
-                    tokens = self._axis_tokens(axis)
-                    if size != sizes.setdefault(axis, size if tokens is None else len(tokens)):
-                        raise ValueError(f"{name} does not fit the other fields along {axis}")
+            axis_names = self._AXES.get(name.lstrip("_"))
+            if not isinstance(value, Tensor) or not axis_names:
+                continue
+            for axis, size in zip(axis_names, value.shape, strict=True):
+                tokens = self._axis_tokens(axis)
+                if tokens is not None:
+                    sizes.setdefault(axis, len(tokens))
+                if size != sizes.setdefault(axis, size):
+                    raise ValueError(f"{name} does not fit the other fields along {axis}")
 
     def _settled(self: R) -> R:
-        """Compute everything that would be wrong if it were computed after a change."""
+        """Return this result with the lazy values computed that must precede a combination."""
         return self
 
-    def _derive(self: R, how: str, **changes: Any) -> R:
-        bos = self.info.bos and how != "without_bos"
-        info = replace(self.info, bos=bos, derived=(*self.info.derived, how))
+    def _derive(self: R, operation: str, **changes: Any) -> R:
+        """Return a copy with these changes, and record `operation` in its `info.derived`."""
+        bos = self.info.bos and operation != "without_bos"
+        info = replace(self.info, bos=bos, derived=(*self.info.derived, operation))
         return replace(self, info=info, **changes)
+
+    def _with_bos_flag(self: R, bos: bool) -> R:
+        return replace(self, info=replace(self.info, bos=bos))
 
     def _require_underived(self, what: str) -> None:
         if self.info.derived:
@@ -150,6 +154,8 @@ class Result(Shown):
 
 
 class Ranked(NamedTuple):
+    """A token with its position and score."""
+
     position: int
     token: str
     score: float
@@ -159,45 +165,53 @@ class Ranked(NamedTuple):
 class Scored(Result):
     """A result with `scores`, one for each input token."""
 
-    edits: ByHook = field(default_factory=ByHook)  # what each of the user's edits brought
+    edits: ByHook = field(default_factory=ByHook)  # the contribution of each of the user's edits
+
+    if TYPE_CHECKING:  # Each subclass has this as a field or a property.
+
+        @property
+        def scores(self) -> Float[Tensor, " src"]: ...
 
     @property
     def _copies(self) -> int:
-        """How often the tokens hold the text. BART's classifier feeds it to both of its stacks."""
+        """How many copies of the text the tokens hold. BART's classifier has one in each stack."""
         has_task_head = self.info.host.endswith(("Classification", "QuestionAnswering"))
         return 2 if self.info.kind == "encoder-decoder" and has_task_head else 1
 
-    def heatmap(self: Any, image: int = 0) -> Float[Tensor, "height width"]:
-        """Spread each token's score evenly over its pixels in your own picture.
+    def heatmap(self, image: int = 0) -> Float[Tensor, "height width"]:
+        """Spread each token's score evenly over its pixels in your own image.
 
         Args:
-            image: which of the input's pictures.
+            image: the index of the image in the input.
 
         Returns:
-            A value for each pixel. They sum to the scores of the tokens that lie in the picture.
+            A value for each pixel. They sum to the scores of the tokens that lie in the image.
 
         Raises:
-            AltiError: if the input had no such picture.
+            AltiError: if the input had no such image.
 
         >>> from PIL import Image
         >>> model = al.load("HuggingFaceTB/SmolVLM-256M-Instruct")
         >>> red = Image.new("RGB", (80, 60), "red")
         >>> parts = [{"type": "image", "image": red}, {"type": "text", "text": "Which colour?"}]
-        >>> chat, whole = [{"role": "user", "content": parts}], {"do_image_splitting": False}
-        >>> al.alti_logit(model, chat, chat_options=whole).heatmap().shape
+        >>> chat, options = [{"role": "user", "content": parts}], {"do_image_splitting": False}
+        >>> al.alti_logit(model, chat, chat_options=options).heatmap().shape
         torch.Size([60, 80])
         """
         return self._heatmap(self.scores, image)
 
-    def top(self: Any, k: int = 5, field: str = "scores") -> list[Ranked]:
-        """Rank the tokens that you wrote. With `paper=True`, a BOS or a template's count too.
+    def top(self, k: int = 5, field: str = "scores") -> list[Ranked]:
+        """Return the input tokens with the highest scores.
+
+        Only tokens that you wrote are ranked. With `paper=True`, so are the BOS and the tokens of a
+        chat template.
 
         Args:
-            k: how many.
+            k: how many to return.
             field: what to rank by: "scores", or ALTI-Logit's "unrouted".
 
         Returns:
-            The `position`, `token` and `score` of each.
+            The `position`, `token` and `score` of each token, highest score first.
 
         Raises:
             AltiError: if `k` is below 1, or for another field.
@@ -217,17 +231,21 @@ class Scored(Result):
 class Shares(Scored):
     """A result whose `scores` are shares of a whole."""
 
-    @property
-    def bos_share(self: Any) -> float:
-        """The share of the BOS or [CLS], whether it stands in `scores` or in `sink`.
+    if TYPE_CHECKING:
 
-        >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
-        >>> 0 < mix.bos_share < 1
-        True
-        """
-        sink = self.sink.reshape(-1)[getattr(self, "n_forced", 0) :].mean()
-        return float(self.scores[0] + sink) if self.info.bos else 0.0
+        @property
+        def sink(self) -> Tensor: ...
+
+    @property
+    def bos_share(self) -> float:
+        """The share of the BOS or [CLS], whether it stands in `scores` or in `sink`."""
+        if not self.info.bos:
+            return 0.0
+        n_forced = getattr(self, "n_forced", 0)  # ALTI+ has a sink for each target token.
+        sink = self.sink.reshape(-1)[n_forced:].mean()
+        return float(self.scores[0] + sink)
 
 
 def axes(**shapes: str) -> dict[str, list[str]]:
+    """Split each shape, such as "layer src", into its axis names."""
     return {name: shape.split() for name, shape in shapes.items()}

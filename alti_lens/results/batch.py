@@ -1,8 +1,8 @@
-"""Several results, each without its padding."""
+"""`Batch`: the results for several inputs, each without its padding."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -13,6 +13,11 @@ from .combining import aligned, check_alike, combine
 from .grouping import Spans
 from .intervals import RunningMean, with_bounds
 from .shown import Shown, views
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 T = TypeVar("T")
 
@@ -38,10 +43,12 @@ class Batch(Shown, Sequence[T]):
     @overload
     def __getitem__(self, index: slice) -> "Batch[T]": ...
     def __getitem__(self, index: int | slice) -> "T | Batch[T]":
-        return Batch(self._results[index]) if isinstance(index, slice) else self._results[index]
+        if isinstance(index, slice):
+            return Batch(self._results[index])
+        return self._results[index]
 
     def __getattr__(self, name: str) -> Any:
-        # `to_tokens` gives [1, n], and people then mean the one result.
+        # `to_tokens` returns shape [1, n], so a batch of one stands in for its only result.
         if name.startswith("_") or len(self) != 1:
             raise AttributeError(
                 f"A Batch has no {name!r}. Index it, or use its mean() or stack()."
@@ -54,7 +61,8 @@ class Batch(Shown, Sequence[T]):
     __hash__ = None  # type: ignore[assignment]
 
     def __sub__(self, other: "Batch[Any]") -> "Batch[T]":
-        other = Batch([other]) if isinstance(other, Result) else other
+        if isinstance(other, Result):
+            other = Batch([other])
         if not isinstance(other, Batch) or len(other) != len(self):
             raise AltiError(f"A batch of {len(self)} can only be subtracted from one like it.")
         pairs: Any = zip(self, other, strict=True)
@@ -68,8 +76,8 @@ class Batch(Shown, Sequence[T]):
         """Stack one field of every result.
 
         Args:
-            name: the field.
-            pad: what fills out shorter ones.
+            name: the field, such as "scores" or "heads".
+            pad: the value that pads shorter tensors at their end.
 
         Returns:
             The tensors, on a new first axis.
@@ -82,12 +90,14 @@ class Batch(Shown, Sequence[T]):
         torch.Size([2, 12])
         """
         self._require_results()
-        results: Sequence[Any] = self
-        if all(isinstance(result, Result) and result._tokens.names for result in self):
-            results = aligned(self, "stack") if _has_positions(self[0], name) else self
+        results: Sequence[object] = self
+        singles = self._single_results()
+        has_spans = len(singles) == len(self) and all(result._tokens.names for result in singles)
+        if has_spans and _has_positions(singles[0], name):
+            results = aligned(singles, "stack")
         tensors = [_field(result, name, pad) for result in results]
-        shape = [max(sizes) for sizes in zip(*(u.shape for u in tensors), strict=True)]
-        if all(list(u.shape) == shape for u in tensors):
+        shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+        if all(list(tensor.shape) == shape for tensor in tensors):
             return torch.stack(tensors)
         if pad is None:
             raise AltiError(
@@ -95,22 +105,22 @@ class Batch(Shown, Sequence[T]):
                 "or inputs of one length."
             )
         stacked = torch.full((len(tensors), *shape), pad, dtype=torch.float32, device="cpu")
-        for row, u in zip(stacked, tensors, strict=True):
-            row[tuple(map(slice, u.shape))] = u
+        for row, tensor in zip(stacked, tensors, strict=True):
+            row[tuple(map(slice, tensor.shape))] = tensor
         return stacked
 
     @overload
     def mean(self, name: None = None) -> T: ...
     @overload
     def mean(self, name: str) -> Tensor: ...
-    def mean(self, name: str | None = None) -> Any:
-        """Give the mean over the results.
+    def mean(self, name: str | None = None) -> object:
+        """Return the mean over the results.
 
         Args:
             name: a field, such as "mlp".
 
         Returns:
-            The mean result; or with a `name`, that field's mean.
+            A result that holds the means. If you pass a `name`, only that field's mean.
 
         Raises:
             AltiError: if the results differ in kind or length.
@@ -120,17 +130,17 @@ class Batch(Shown, Sequence[T]):
         ' keys|dogs'
         """
         self._require_results()
-        results = [result for result in self if isinstance(result, Result)]
+        results = self._single_results()
         if name is not None:
             if results:
                 check_alike(results, "mean")
             return self.stack(name).mean(0)
         if len(results) != len(self):
             raise AltiError("This batch holds batches. Take the mean of each, or name a field.")
-        return combine(results, lambda values: sum(values[1:], values[0]) / len(values), "mean")
+        return combine(results, lambda values: _total(values) / len(values), "mean")
 
-    def intervals(self, name: str = "scores") -> Any:
-        """Give 95% intervals of one field's mean over the results.
+    def intervals(self, name: str = "scores") -> "DataFrame":
+        """Return 95% confidence intervals of one field's mean over the results.
 
         Args:
             name: the field, such as "heads".
@@ -150,12 +160,17 @@ class Batch(Shown, Sequence[T]):
             import pandas
 
             return with_bounds(pandas.DataFrame({"score": [float(running.mean)]}), running.error)
-        first: Any = self.mean() if _has_positions(self[0], name) else self[0]
+        # Its table supplies the labels. The tokens of a mean list the alternatives.
+        first: Any = self[0]
+        if _has_positions(first, name):
+            first = self.mean()
         frame = first.to_frame(name).assign(score=running.mean.flatten().numpy())
         return with_bounds(frame, running.error)
 
-    def plot_intervals(self, name: str = "scores", k: int = 20, *, ax: Any = None) -> Any:
-        """Draw the largest means of one field, with their 95% intervals as error bars.
+    def plot_intervals(
+        self, name: str = "scores", k: int = 20, *, ax: "Axes | None" = None
+    ) -> "Figure":
+        """Draw the largest means of one field, with their 95% confidence intervals as error bars.
 
         Args:
             name: the field, such as "heads".
@@ -174,7 +189,7 @@ class Batch(Shown, Sequence[T]):
         return views().plot_intervals(self, name, k, ax)
 
     def sum(self) -> T:
-        """Give the sum of the results, such as those for the tokens of a `target`.
+        """Return the sum of the results, such as those for the tokens of a `target`.
 
         Returns:
             One result. ALTI-Logit's parts still add up to its `logit`.
@@ -188,9 +203,9 @@ class Batch(Shown, Sequence[T]):
         """
         self._require_results()
         results: Any = self
-        if not all(isinstance(one, Scored) and not isinstance(one, Shares) for one in self):
+        if any(not isinstance(result, Scored) or isinstance(result, Shares) for result in self):
             raise AltiError("Only results of alti_logit and attribute add up. Use mean().")
-        total = combine(results, lambda values: sum(values[1:], values[0]), "sum")
+        total = combine(results, _total, "sum")
         if getattr(total, "answer", None) and len({result._tokens for result in results}) == 1:
             total = replace(total, answer="".join(result.answer for result in results))
         return total
@@ -199,11 +214,12 @@ class Batch(Shown, Sequence[T]):
         """Merge each result's tokens into words or named spans.
 
         Args:
-            spans: names, each with its text, positions or `Box`; "messages", for a chat; or
-                "regions", for pictures. By default, words. A list has the spans of each result.
+            spans: a dict from each span's name to its text, positions or `Box`. "messages" merges
+                each message of a chat, and "regions" each region of an image. By default, tokens
+                merge into words. Pass a list to give each result its own spans.
 
         Returns:
-            A batch of the merged results; for a batch of one, that result.
+            A batch of the merged results. A batch of one returns that result itself.
 
         Raises:
             AltiError: if a span is not in a text, occurs twice or overlaps another.
@@ -213,29 +229,43 @@ class Batch(Shown, Sequence[T]):
         'who'
         """
         results: Any = self
-        each: Any = spans if isinstance(spans, list | tuple) else [spans] * len(self)
-        if len(each) != len(self):
+        spans_by_result: Sequence[object] = [spans] * len(self)
+        if isinstance(spans, list | tuple):
+            spans_by_result = spans
+        if len(spans_by_result) != len(self):
             raise AltiError(
-                f"There are spans for {len(each)} of {len(self)} results. Give each its own."
+                f"There are spans for {len(spans_by_result)} of {len(self)} results. "
+                "Give each its own."
             )
-        merged = [result.merge(own) for result, own in zip(results, each, strict=True)]
+        pairs = zip(results, spans_by_result, strict=True)
+        merged = [result.merge(its_spans) for result, its_spans in pairs]
         return merged[0] if len(merged) == 1 else Batch(merged)
+
+    def _single_results(self) -> list[Result]:
+        """Return the items that are results, and not batches themselves."""
+        return [result for result in self if isinstance(result, Result)]
 
     def _require_results(self) -> None:
         if not self:
             raise AltiError("The batch is empty.")
 
 
-def _field(result: Any, name: str, pad: float | None) -> Tensor:
+def _total(tensors: list[Tensor]) -> Tensor:
+    return sum(tensors[1:], tensors[0])
+
+
+def _field(result: object, name: str, pad: float | None) -> Tensor:
+    """Return a result's tensor of this name. For a nested batch, return their stack."""
     if isinstance(result, Batch):
         return result.stack(name, pad)
     value = getattr(result, name, None)
-    value = value() if name == "rollout" and value else value
+    if name == "rollout" and value:
+        value = value()
     if not isinstance(value, Tensor):
         names = [k for k, v in vars(result).items() if isinstance(v, Tensor) and k[0] != "_"]
         raise AltiError(f"{type(result).__name__} has no tensor {name!r}. Use one of {names}.")
     return value
 
 
-def _has_positions(result: Any, name: str) -> bool:
+def _has_positions(result: Result, name: str) -> bool:
     return "src" in result._AXES.get(name, ())

@@ -4,10 +4,10 @@ import functools
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from .. import files
@@ -17,8 +17,14 @@ from .base import Result, axes
 from .intervals import with_bounds
 from .objectives import Explains
 
+if TYPE_CHECKING:
+    from networkx import MultiDiGraph
+    from pandas import DataFrame
+
 
 class Edge(NamedTuple):
+    """An edge of the model's graph, with its score."""
+
     sender: str
     receiver: str
     score: float
@@ -40,8 +46,8 @@ class Circuit(Result):
 
     # 0 where there is no edge, and NaN for an edge that activation patching left out.
     scores: Float[Tensor, "sender receiver"]
-    gap: Float[Tensor, ""]  # The clean objective less the corrupted one.
-    # A causal trace: the effect of the stream before each layer, at each position or span.
+    gap: Float[Tensor, ""]  # The clean objective minus the corrupted one.
+    # A causal trace: the effect of each layer's incoming residual stream, by position or span.
     by_position: Float[Tensor, "layer src"] | None = None
     neurons: Float[Tensor, "layer neuron"] | None = None
     method: str
@@ -50,7 +56,8 @@ class Circuit(Result):
     n_rows: int | None  # None in a mean or difference of results that disagree on it.
     _shape: tuple[Any, ...]  # The fields of its `Graph`.
     _d_model: int
-    _prompt: str  # The first of the clean ones.
+    _prompt: str  # The first clean prompt.
+    # Half the width of each field's 95% confidence interval.
     _scores_error: Tensor | None = None
     _heads_error: Tensor | None = None
     _by_position_error: Tensor | None = None
@@ -89,18 +96,14 @@ class Circuit(Result):
 
     @property
     def heads(self) -> Float[Tensor, "layer head"]:
-        """Each head's whole effect: the sum of the edges that leave it.
-
-        >>> al.circuit(al.load("gpt2"), "The keys", "The key", " are", " is").heads.shape
-        torch.Size([12, 12])
-        """
+        """Each head's total effect: the sum of the edges that leave it."""
         return heads_of(self._graph, self.scores)
 
     def top(self, k: int = 20) -> list[Edge]:
         """Rank the edges by their absolute scores.
 
         Args:
-            k: how many.
+            k: how many to return.
 
         Returns:
             The `sender`, `receiver` and `score` of each.
@@ -113,12 +116,12 @@ class Circuit(Result):
         """
         return self._ranked(self._graph.edges, k)
 
-    def upstream(self, receiver: Any, k: int = 10) -> list[Edge]:
+    def upstream(self, receiver: str | tuple[int, int], k: int = 10) -> list[Edge]:
         """Rank the edges into a receiver by their absolute scores.
 
         Args:
             receiver: such as "L9H9.q" or "MLP3". A head, also as `(9, 9)`, means all its inputs.
-            k: how many.
+            k: how many to return.
 
         Returns:
             The `sender`, `receiver` and `score` of each.
@@ -130,22 +133,27 @@ class Circuit(Result):
         >>> graph.upstream("L0H0.q")[0].sender
         'embed'
         """
-        name, chosen = head_name(receiver), torch.zeros_like(self._graph.edges)
-        is_head = re.fullmatch(r"L\d+H\d+", str(name))
-        for one in [f"{name}.{role}" for role in ROLES] if is_head else [name]:
-            chosen[:, self._graph.receiver(one)] = True
-        return self._ranked(chosen & self._graph.edges, k)
+        name = str(head_name(receiver))
+        is_upstream = torch.zeros_like(self._graph.edges)
+        if re.fullmatch(r"L\d+H\d+", name):
+            columns = [self._graph.receiver(f"{name}.{role}") for role in ROLES]
+        else:
+            columns = [self._graph.receiver(head_name(receiver))]
+        is_upstream[:, columns] = True
+        return self._ranked(is_upstream & self._graph.edges, k)
 
-    def _ranked(self, among: Tensor, k: int) -> list[Edge]:
+    def _ranked(self, among: Bool[Tensor, "sender receiver"], k: int) -> list[Edge]:
+        """Return the `k` edges of a mask with the largest absolute scores."""
         check_count("k", k)
-        places = (among & ~self.scores.isnan()).nonzero()
-        scores, graph = self.scores[places[:, 0], places[:, 1]], self._graph
+        indices = (among & ~self.scores.isnan()).nonzero()
+        scores = self.scores[indices[:, 0], indices[:, 1]]
         order = scores.abs().argsort(descending=True, stable=True)[:k]
-        ranked = zip(places[order].tolist(), scores[order].tolist(), strict=True)
-        return [Edge(graph.senders[i], graph.receivers[j], score) for (i, j), score in ranked]
+        ranked = zip(indices[order].tolist(), scores[order].tolist(), strict=True)
+        senders, receivers = self._graph.senders, self._graph.receivers
+        return [Edge(senders[i], receivers[j], score) for (i, j), score in ranked]
 
-    def intervals(self, field: str = "scores") -> Any:
-        """Give 95% intervals of a field's mean over the prompts.
+    def intervals(self, field: str = "scores") -> "DataFrame":
+        """Return 95% confidence intervals of a field's mean over the prompts.
 
         Args:
             field: "scores", "heads" or "by_position".
@@ -162,11 +170,12 @@ class Circuit(Result):
         """
         field = check_choice("field", field, ("scores", "heads", "by_position"))
         error = getattr(self, f"_{field}_error")
-        is_by_edge = field == "scores" and error is not None
-        return with_bounds(self.to_frame(field), error[self._graph.edges] if is_by_edge else error)
+        if field == "scores" and error is not None:
+            error = error[self._graph.edges]  # The table has rows only for edges that exist.
+        return with_bounds(self.to_frame(field), error)
 
-    def table(self, *others: "Circuit", k: int = 20) -> Any:
-        """Set other methods' scores beside this one's, for this one's top edges.
+    def table(self, *others: "Circuit", k: int = 20) -> "DataFrame":
+        """Return this circuit's top edges, with their scores in this and in other circuits.
 
         Args:
             others: circuits of the same model.
@@ -186,19 +195,19 @@ class Circuit(Result):
 
         if any(other._shape != self._shape for other in others):
             raise AltiError("These circuits are of different graphs. Use one model, and one at=.")
-        top, each = self.top(k), (self, *others)
-        rows = [[float(one.scores[self._graph.edge(edge)]) for one in each] for edge in top]
+        top = self.top(k)
+        circuits = (self, *others)
+        rows = [
+            [float(circuit.scores[self._graph.edge(edge)]) for circuit in circuits] for edge in top
+        ]
         index = pandas.Index([f"{edge.sender}->{edge.receiver}" for edge in top], name="edge")
-        return pandas.DataFrame(rows, index, [one.method for one in each])
+        return pandas.DataFrame(rows, index, [circuit.method for circuit in circuits])
 
     def to_mib(self, path: files.PathLike) -> None:
         """Write the scores as the Mechanistic Interpretability Benchmark reads them.
 
         Args:
-            path: the file, usually importances.json.
-
-        Returns:
-            Nothing.
+            path: the file to write, usually importances.json.
 
         Raises:
             AltiError: if the file cannot be written.
@@ -218,11 +227,11 @@ class Circuit(Result):
         }
         files.write(path, json.dumps(content))
 
-    def to_networkx(self, k: int | None = None) -> Any:
-        """Give the graph, for your own analysis.
+    def to_networkx(self, k: int | None = None) -> "MultiDiGraph":
+        """Return the circuit as a NetworkX graph.
 
         Args:
-            k: keep only so many of the top edges.
+            k: how many of the top edges to keep. By default all.
 
         Returns:
             A MultiDiGraph of heads and MLPs. An edge has its `weight`, and its key is "q", "k" or
@@ -238,7 +247,9 @@ class Circuit(Result):
         import networkx
 
         graph = networkx.MultiDiGraph()
-        for sender, receiver, score in self.top(self.scores.numel() if k is None else k):
+        if k is None:
+            k = self.scores.numel()
+        for sender, receiver, score in self.top(k):
             node, _, role = receiver.partition(".")
             graph.add_edge(sender, node, role or "in", weight=score)
         return graph

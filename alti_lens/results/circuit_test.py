@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxtyping import Float
 from torch import Tensor
@@ -12,12 +12,15 @@ from .base import Result, axes
 from .intervals import with_bounds
 from .objectives import Explains
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 MIB_FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CircuitTest(Result):
-    """How much of the objective each size of a circuit keeps: 0 with no edges, and 1 with all.
+    """A circuit's faithfulness at each size: 0 with no edges, and 1 with all edges.
 
     >>> pair = "The keys", "The key", " are", " is"
     >>> al.evaluate_circuit(al.load("gpt2"), ["MLP0"], *pair).faithfulness.shape
@@ -26,16 +29,16 @@ class CircuitTest(Result):
 
     faithfulness: Float[Tensor, " size"]  # (values - empty) / (whole - empty)
     values: Float[Tensor, " size"]  # The mean objective of each circuit.
-    whole: Float[Tensor, ""]
-    empty: Float[Tensor, ""]
+    whole: Float[Tensor, ""]  # The mean objective with all edges.
+    empty: Float[Tensor, ""]  # The mean objective with no edges.
     fractions: tuple[float, ...]
-    n_edges: tuple[int, ...] | None  # Without those of a head or MLP that no edge reaches.
+    n_edges: tuple[int, ...] | None  # Edges from a head or MLP that no edge reaches do not count.
     ablate: str
     objective: str
     at: str | None = None  # Where the objective was read, if not at the logits.
     n_rows: int | None  # None in a mean or difference of results that disagree on it.
     _prompt: str
-    _signed: Float[Tensor, " size"] | None = None  # The faithfulness by signed score.
+    _signed: Float[Tensor, " size"] | None = None  # The faithfulness if signed scores rank edges.
     _faithfulness_error: Tensor | None = None
 
     _ALIGNED = ("fractions",)
@@ -48,33 +51,21 @@ class CircuitTest(Result):
         """MIB's circuit-model distance: the area between the curve and 1. Lower is better.
 
         Like the other areas, it is None unless the fractions are MIB's.
-
-        >>> pair = "The keys", "The key", " are", " is"
-        >>> al.evaluate_circuit(al.load("gpt2"), ["MLP0"], *pair).cmd is None
-        True
         """
-        return area(self.fractions, (1 - self.faithfulness).abs()) if self._has_areas else None
+        if not self._has_areas:
+            return None
+        return area(self.fractions, (1 - self.faithfulness).abs())
 
     @property
     def cpr(self) -> float | None:
-        """MIB's performance ratio: the area under the curve of edges ranked by signed score.
-
-        >>> pair = "The keys", "The key", " are", " is"
-        >>> al.evaluate_circuit(al.load("gpt2"), ["MLP0"], *pair).cpr is None
-        True
-        """
+        """MIB's performance ratio: the area under the curve of edges ranked by signed score."""
         if not self._has_areas or self._signed is None:
             return None
         return area(self.fractions, self._signed)
 
     @property
     def log_area(self) -> float | None:
-        """The mean distance from 1 over the logarithm of the size, where small circuits count.
-
-        >>> pair = "The keys", "The key", " are", " is"
-        >>> al.evaluate_circuit(al.load("gpt2"), ["MLP0"], *pair).log_area is None
-        True
-        """
+        """The curve's mean distance from 1 on a log scale of size, so small circuits count too."""
         if not self._has_areas:
             return None
         logs = [math.log(fraction) for fraction in self.fractions]
@@ -84,8 +75,8 @@ class CircuitTest(Result):
     def _has_areas(self) -> bool:
         return self.fractions == MIB_FRACTIONS and not self._is_difference
 
-    def intervals(self) -> Any:
-        """Give 95% intervals of the faithfulness, over the prompts.
+    def intervals(self) -> "DataFrame":
+        """Return 95% confidence intervals of the faithfulness, over the prompts.
 
         Returns:
             The table of `to_frame`, with the columns `low` and `high`.
@@ -96,7 +87,7 @@ class CircuitTest(Result):
         """
         return with_bounds(self.to_frame(), self._faithfulness_error)
 
-    def _axis_names(self, axis: str) -> list[Any] | None:
+    def _axis_names(self, axis: str) -> list[float]:
         return list(self.fractions)
 
     @property

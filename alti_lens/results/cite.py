@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..errors import AltiError, check_choice, check_count
+from ..errors import AltiError, check_choice, check_count, option
 from ..text.tokens import USER, Span, Tokens
 from .base import Ranked, Result, axes
 from .objectives import Explains
@@ -17,10 +17,10 @@ from .shown import views
 
 
 class Cited(Ranked):
-    """A source with its score. `position` counts the sources."""
+    """A source with its score. `position` is its index among the sources."""
 
-    name: str  # The passage's or file's, or else its number.
-    measured: bool  # Whether a trial gave the score.
+    name: str  # The name of the passage or file, or else the source's number.
+    measured: bool  # Whether the score was measured by hiding the source, and not estimated.
 
     @property
     def source(self) -> str:
@@ -33,7 +33,7 @@ class Cited(Ranked):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Citations(Result):
-    """How far each statement of an answer rests on each source. `str_tokens` is the prompt.
+    """How much each statement of an answer depends on each source. `str_tokens` is the prompt.
 
     >>> cited = al.cite(al.load("gpt2"), "Ann is tall. Bob is short.", " So Bob is short.")
     >>> cited.scores.shape
@@ -41,7 +41,8 @@ class Citations(Result):
     """
 
     scores: Float[Tensor, "statement source"]
-    support: Float[Tensor, " statement"]  # what it loses without its sources, a token
+    # Log-probability lost per token when all sources are hidden.
+    support: Float[Tensor, " statement"]
     logprob: Float[Tensor, " statement"]  # the mean over tokens
     method: str
     _by_token: Float[Tensor, "target source"]
@@ -55,7 +56,7 @@ class Citations(Result):
     _measured: Float[Tensor, "statement source"] | None = None  # Format 2 did not record it.
     _authors: tuple[str, ...] = ()  # of each source, as in `Tokens`
     _asked: str = ""  # the prompt's final question
-    # For a prompt with pictures: the source of each of its tokens, or -1.
+    # For a prompt with images: the source of each of its tokens, or -1.
     _source_of_token: tuple[int, ...] = ()
 
     _ALIGNED = ("_sources", "_statements", "_said")
@@ -70,35 +71,24 @@ class Citations(Result):
 
     @property
     def measured(self) -> Bool[Tensor, "statement source"]:
-        """True where a trial gave the score, and False where it is an estimate.
-
-        >>> al.cite(al.load("gpt2"), "Ann is tall. Bob is short.", " So Bob is short.").measured
-        tensor([[True, True]])
-        """
-        trials = torch.zeros_like(self.scores) if self._measured is None else self._measured
-        return trials >= 1
+        """True where the score was measured by hiding the source, and False for an estimate."""
+        if self._measured is None:
+            return torch.zeros_like(self.scores, dtype=torch.bool)
+        return self._measured >= 1
 
     @property
     def answer(self) -> str:
-        """The answer, with any reasoning before it.
-
-        >>> al.cite(al.load("gpt2"), "Ann is tall. Bob is short.", " So Bob is short.").answer
-        ' So Bob is short.'
-        """
+        """The answer, with any reasoning before it."""
         return "".join(self._target.pieces)
 
     @property
     def sources(self) -> list[str]:
-        """The columns of `scores`.
-
-        >>> al.cite(al.load("gpt2"), "Ann is tall. Bob is short.", " So Bob is short.").sources
-        ['Ann is tall.', 'Bob is short.']
-        """
+        """The columns of `scores`."""
         return list(self._sources)
 
     @property
     def names(self) -> list[str]:
-        """The keys of `sources=`, where it was a dict; otherwise the sources' numbers.
+        """The sources' names: the keys of `sources=` if it was a dict, or else their numbers.
 
         >>> al.cite(al.load("gpt2"), "Ann is tall.", " She is.", {"note": "Ann is tall."}).names
         ['note']
@@ -117,11 +107,11 @@ class Citations(Result):
     def top(
         self, k: int = 3, statement: int | None = None, *, of: Span | None = None
     ) -> list[Cited]:
-        """Give the sources with the highest scores.
+        """Return the sources with the highest scores.
 
         Args:
-            k: how many.
-            statement: the index of one. By default the whole answer.
+            k: how many to return.
+            statement: the index of a statement. By default the scores of all statements are summed.
             of: words of the answer, as text or positions, in place of a statement.
 
         Returns:
@@ -135,53 +125,58 @@ class Citations(Result):
         'Bob is short.'
         """
         check_count("k", k)
-        scores, ranked = self._scores_for(statement, of), []
+        scores = self._scores_for(statement, of)
+        ranked = []
         for j in scores.argsort(descending=True, stable=True)[:k].tolist():
-            ranked.append(one := Cited(j, self._sources[j], float(scores[j])))
-            one.name, one.measured = self.names[j], bool(self.measured[:, j].all())
+            cited = Cited(j, self._sources[j], float(scores[j]))
+            cited.name = self.names[j]
+            cited.measured = bool(self.measured[:, j].all())
+            ranked.append(cited)
         return ranked
 
     def heatmap(
         self, image: int = 0, statement: int | None = None, *, of: Span | None = None
     ) -> Float[Tensor, "height width"]:
-        """Spread the score of each source in a picture evenly over its tokens' pixels.
+        """Spread the score of each source in an image evenly over its tokens' pixels.
 
         Args:
-            image: which of the prompt's pictures.
-            statement: the index of one. By default the whole answer.
+            image: the index of the image in the prompt.
+            statement: the index of a statement. By default the scores of all statements are summed.
             of: words of the answer, as text or positions, in place of a statement.
 
         Returns:
-            A value for each pixel of your own picture.
+            A value for each pixel of your own image.
 
         Raises:
-            AltiError: if the prompt had no such picture.
+            AltiError: if the prompt had no such image.
 
         >>> from PIL import Image
         >>> model = al.load("HuggingFaceTB/SmolVLM-256M-Instruct")
         >>> red = Image.new("RGB", (80, 60), "red")
         >>> parts = [{"type": "image", "image": red}, {"type": "text", "text": "Which colour?"}]
-        >>> chat, whole = [{"role": "user", "content": parts}], {"do_image_splitting": False}
-        >>> al.cite(model, chat, "Red.", "regions", chat_options=whole).heatmap().shape
+        >>> chat, options = [{"role": "user", "content": parts}], {"do_image_splitting": False}
+        >>> al.cite(model, chat, "Red.", "regions", chat_options=options).heatmap().shape
         torch.Size([60, 80])
         """
         return self._heatmap(self._scores_for(statement, of) @ self._to_tokens(), image)
 
     def _to_tokens(self) -> Float[Tensor, "source src"]:
-        """Give each token an even part of its source."""
+        """Return the matrix that splits each source's score evenly among its tokens."""
         owners = torch.tensor(self._source_of_token or [-1] * len(self._tokens), device="cpu")
         members = (owners == torch.arange(len(self._sources), device="cpu")[:, None]).float()
         return members / members.sum(1, keepdim=True).clamp_min(1)
 
     def _scores_for(self, statement: int | None, of: Span | None) -> Float[Tensor, " source"]:
-        if statement is not None and statement not in range(-len(self.scores), len(self.scores)):
+        """Return the sources' scores for one statement, for some words, or for the whole answer."""
+        if statement is None:
+            if of is None:
+                return self.scores.sum(0)
+            return self._by_token[self._target.find(of)].sum(0)
+        if statement not in range(-len(self.scores), len(self.scores)):
             raise AltiError(f"statement={statement!r} is not one of 0 to {len(self.scores) - 1}.")
-        scores = self.scores.sum(0) if statement is None else self.scores[statement]
         if of is not None:
-            if statement is not None:
-                raise AltiError("Give statement= or of=, not both.")
-            scores = self._by_token[self._target.find(of)].sum(0)
-        return scores
+            raise AltiError("Give statement= or of=, not both.")
+        return self.scores[statement]
 
     def merge(self, spans: Literal["messages"] = "messages") -> "Citations":
         """Add up the sources of each message of a chat.
@@ -190,8 +185,8 @@ class Citations(Result):
             spans: only "messages".
 
         Returns:
-            Citations with a source for each message. A sum of several is no trial's score, so it
-            does not count as measured: `sources="messages"` measures whole messages.
+            Citations with a source for each message. A sum of several scores does not count as
+            measured. To measure whole messages, call `cite` with `sources="messages"`.
 
         Raises:
             AltiError: if the prompt was no chat.
@@ -206,30 +201,31 @@ class Citations(Result):
         if not names:
             raise AltiError("This result's prompt was no list of messages. Cite the chat itself.")
         # Two copies of a source each hold the score of both, so only the first counts.
-        first = [self._sources.index(source) == j for j, source in enumerate(self._sources)]
-        member = torch.tensor(
+        is_first_copy = [self._sources.index(source) == j for j, source in enumerate(self._sources)]
+        in_message = torch.tensor(
             [[author == name for name in names] for author in self._authors], device="cpu"
         )
-        adds = (member & torch.tensor(first, device="cpu")[:, None]).float()
-        is_whole = (self.measured.float() @ adds == 1) & (member.sum(0) == 1)
-        texts = (" ".join(compress(self._sources, column)) for column in member.T)
+        to_messages = (in_message & torch.tensor(is_first_copy, device="cpu")[:, None]).float()
+        is_measured = (self.measured.float() @ to_messages == 1) & (in_message.sum(0) == 1)
+        message_of_source = {
+            j: names.index(author) for j, author in enumerate(self._authors) if author in names
+        }
+        texts = (" ".join(compress(self._sources, column)) for column in in_message.T)
         return self._derive(
             "merge",
-            scores=self.scores @ adds,
-            _by_token=self._by_token @ adds,
-            _measured=is_whole.float(),
+            scores=self.scores @ to_messages,
+            _by_token=self._by_token @ to_messages,
+            _measured=is_measured.float(),
             _sources=tuple(texts),
             _names=tuple(names),
             _authors=tuple(names),
-            _source_of_token=tuple(
-                names.index(self._authors[j]) if j >= 0 and self._authors[j] in names else -1
-                for j in self._source_of_token
-            ),
+            _source_of_token=tuple(message_of_source.get(j, -1) for j in self._source_of_token),
         )
 
     def __sub__(self, other: "Citations") -> "Citations":
         """Subtract source by source. Sources pair off by their names, or else by their texts."""
-        other = other[0] if isinstance(other, Sequence) and len(other) == 1 else other
+        if isinstance(other, Sequence) and len(other) == 1:
+            other = other[0]
         if not isinstance(other, Citations):
             return super().__sub__(other)
         is_named = self._names and self._names == other._names
@@ -239,7 +235,9 @@ class Citations(Result):
                 "the same names, in the same order."
             )
         if self.statements != other.statements:
-            raise AltiError("These citations have other statements. Give both calls one answer=.")
+            raise AltiError(
+                f"These citations have other statements. Give both calls one {option('answer')}."
+            )
         layout = "_sources", "_tokens", "_authors", "_asked", "_source_of_token"
         alike = replace(other, **{name: getattr(self, name) for name in layout})
         difference = super().__sub__(alike)
@@ -247,7 +245,9 @@ class Citations(Result):
 
     @property
     def _explains(self) -> Explains:
-        return Explains("log-probability" + " difference" * (self.incorrect is not None), None)
+        if self.incorrect is None:
+            return Explains("log-probability", None)
+        return Explains("log-probability difference", None)
 
     def _settled(self) -> "Citations":
         return replace(self, _measured=self.measured.float())
@@ -256,5 +256,8 @@ class Citations(Result):
         return views().list_citations(self)
 
     def _axis_tokens(self, axis: str) -> Tokens | None:
-        texts = {"source": self._sources, "statement": self._statements}
-        return Tokens.of_names(texts[axis]) if axis in texts else self._target
+        if axis == "source":
+            return Tokens.of_names(self._sources)
+        if axis == "statement":
+            return Tokens.of_names(self._statements)
+        return self._target

@@ -1,17 +1,22 @@
 """The result of `al.compare`."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError, check_choice, check_count
+from ..text.inputs import plain
 from .base import Result, axes
 from .grouping import head_labels
 from .intervals import RunningMean
 from .objectives import Explains
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from pandas import DataFrame
 
 Unit = Literal["heads", "tokens"]
 
@@ -30,7 +35,7 @@ class Comparison(Result):
     token_scores: Float[Tensor, "method src"]
     objective: str | None = None  # None in a file from before format 4.
     at: str | None = None  # Where the objective was read, if not at the logits.
-    # What the scores are the means of.
+    # The scores of each prompt. `head_scores` and `token_scores` are their means.
     _head_rows: Float[Tensor, "method row layer head"] | None = None
     _token_rows: Float[Tensor, "method row src"] | None = None
 
@@ -39,8 +44,8 @@ class Comparison(Result):
     _TABLE = "head_scores"
     _AXES = axes(head_scores="method layer head", token_scores="method src")
 
-    def table(self, unit: Unit = "heads") -> Any:
-        """Give the scores side by side.
+    def table(self, unit: Unit = "heads") -> "DataFrame":
+        """Return the scores side by side.
 
         Args:
             unit: "heads" or "tokens".
@@ -68,8 +73,8 @@ class Comparison(Result):
             index = pandas.MultiIndex.from_tuples(places, names=["position", "token"])
         return pandas.DataFrame(scores.T.numpy(), index, self.methods).dropna(axis=1, how="all")
 
-    def intervals(self, unit: Unit = "heads") -> Any:
-        """Give 95% intervals of `table`, which holds means over the prompts.
+    def intervals(self, unit: Unit = "heads") -> "DataFrame":
+        """Return 95% confidence intervals of `table`, which holds means over the prompts.
 
         Args:
             unit: "heads" or "tokens".
@@ -97,12 +102,12 @@ class Comparison(Result):
         table = pandas.DataFrame(bounds.flatten(0, 1).T.numpy(), index, columns)
         return table.dropna(axis=1, how="all")
 
-    def correlations(self, unit: Unit = "heads", *, absolute: bool = False) -> Any:
-        """Give Spearman's rank correlation of each two methods.
+    def correlations(self, unit: Unit = "heads", *, absolute: bool = False) -> "DataFrame":
+        """Return Spearman's rank correlation between each pair of methods.
 
         Args:
             unit: "heads" or "tokens".
-            absolute: rank by size. ALTI has no sign, so try this.
+            absolute: rank by absolute score. Use this to compare with ALTI, which has no sign.
 
         Returns:
             A square DataFrame.
@@ -117,14 +122,15 @@ class Comparison(Result):
         table = self.table(unit)
         return (table.abs() if absolute else table).corr("spearman")
 
-    def overlap(self, unit: Unit = "heads", k: int = 10) -> Any:
-        """Give the part of the `k` largest absolute scores that each two methods share.
+    def overlap(self, unit: Unit = "heads", k: int = 10) -> "DataFrame":
+        """Return the fraction of their `k` largest absolute scores that each two methods share.
 
-        A score of exactly zero is never among the largest; then it is a part of the shorter list.
+        A score of exactly zero never counts among the largest. If that leaves a method fewer than
+        `k`, the fraction is taken of the shorter list.
 
         Args:
             unit: "heads" or "tokens".
-            k: how many.
+            k: how many heads or tokens to take from each method.
 
         Returns:
             A square DataFrame.
@@ -142,13 +148,15 @@ class Comparison(Result):
         counts = chosen.sum().to_numpy()
         return chosen.T @ chosen / counts[:, None].clip(max=counts[None])
 
-    def add(self, name: str, *, heads: Any = None, tokens: Any = None) -> "Comparison":
+    def add(
+        self, name: str, *, heads: "ArrayLike | None" = None, tokens: "ArrayLike | None" = None
+    ) -> "Comparison":
         """Add your own scores as one more method.
 
         Args:
-            name: the new column's.
-            heads: `[layer, head]`.
-            tokens: `[src]`.
+            name: the name of the new method.
+            heads: a score for each head, of shape `[layer, head]`.
+            tokens: a score for each input token, of shape `[src]`.
 
         Returns:
             A new comparison.
@@ -165,29 +173,40 @@ class Comparison(Result):
         if heads is None and tokens is None:
             raise AltiError("Give scores for heads=, tokens= or both.")
 
-        def extended(table: Tensor, scores: Any, unit: str) -> Tensor:
+        def extended(table: Tensor, scores: object, unit: str) -> Tensor:
             if scores is None:
-                return torch.cat([table, torch.full_like(table[:1], torch.nan)])
-            numbers = scores.tolist() if hasattr(scores, "tolist") else scores
-            column = torch.as_tensor(numbers, device="cpu")
+                return _with_nan_row(table)
+            column = torch.as_tensor(plain(scores), device="cpu")
             if column.shape not in (table[0].shape, table[0].flatten().shape):
                 raise AltiError(
                     f"{unit}= has shape {list(column.shape)}, and must have {list(table[0].shape)}."
                 )
             return torch.cat([table, column.to(table).view_as(table[:1])])
 
+        head_rows, token_rows = self._head_rows, self._token_rows
+        if head_rows is not None:
+            head_rows = _with_nan_row(head_rows)
+        if token_rows is not None:
+            token_rows = _with_nan_row(token_rows)
         return replace(
             self,
             methods=(*self.methods, str(name)),
             head_scores=extended(self.head_scores, heads, "heads"),
             token_scores=extended(self.token_scores, tokens, "tokens"),
-            _head_rows=None if self._head_rows is None else extended(self._head_rows, None, ""),
-            _token_rows=None if self._token_rows is None else extended(self._token_rows, None, ""),
+            _head_rows=head_rows,
+            _token_rows=token_rows,
         )
 
     @property
     def _explains(self) -> Explains | None:
-        return None if self.objective is None else Explains(self.objective, self.at)
+        if self.objective is None:
+            return None
+        return Explains(self.objective, self.at)
 
-    def _axis_names(self, axis: str) -> list[Any] | None:
+    def _axis_names(self, axis: str) -> list[str] | None:
         return list(self.methods) if axis == "method" else None
+
+
+def _with_nan_row(table: Tensor) -> Tensor:
+    """Append a method that has no scores."""
+    return torch.cat([table, torch.full_like(table[:1], torch.nan)])

@@ -1,11 +1,11 @@
-"""The parts that a user's edits brought, by the names of their hooks."""
+"""The contributions of a user's activation edits, by the names of their hooks."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-# The bridge has two names for these places.
-_USUAL = {
+# TransformerBridge's names for hook points, and their usual names in TransformerLens.
+_USUAL_NAMES = {
     "attn.o.hook_in": "attn.hook_z",
     "attn.hook_out": "hook_attn_out",
     "mlp.hook_out": "hook_mlp_out",
@@ -16,11 +16,12 @@ _USUAL = {
 
 
 class ByHook(dict[str, Tensor]):
-    """A dict that also knows a hook by the bridge's other name for it."""
+    """A dict by hook name, which also accepts TransformerBridge's other name for a hook."""
 
     def __missing__(self, name: str) -> Tensor:
         *block, inside = name.split(".", 2)
-        if (usual := ".".join([*block, _USUAL.get(inside, "")])) not in self:
+        usual = ".".join([*block, _USUAL_NAMES.get(inside, "")])
+        if usual not in self:
             raise KeyError(f"No edit at {name} brought a part. There are {list(self)}.")
         return self[usual]
 
@@ -29,10 +30,13 @@ class ByHook(dict[str, Tensor]):
 
 
 def combined(
-    each: Sequence[Mapping[str, Tensor]], operation: Callable[[list[Tensor]], Tensor]
+    by_result: Sequence[Mapping[str, Tensor]], operation: Callable[[list[Tensor]], Tensor]
 ) -> ByHook:
     """Combine the results' edits. A result without an edit has zero for it."""
-    zeros = {name: 0 * part for edits in each for name, part in edits.items()}
+    zeros = {name: 0 * part for edits in by_result for name, part in edits.items()}
     return ByHook(
-        {name: operation([edits.get(name, zero) for edits in each]) for name, zero in zeros.items()}
+        {
+            name: operation([edits.get(name, zero) for edits in by_result])
+            for name, zero in zeros.items()
+        }
     )

@@ -1,4 +1,4 @@
-"""Read tokens as words or named spans: sources add, destinations average."""
+"""Merge tokens into words or named spans. Scores add over sources and average over destinations."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,11 +19,14 @@ RESTS = (REST, "(rest of the prefix)")
 
 @dataclass(frozen=True)
 class Grouping:
+    """An assignment of positions to groups. `tokens` has one entry for each group."""
+
     tokens: Tokens
     of: list[int]  # each old position's group
 
     @classmethod
     def make(cls, tokens: Tokens, groups: Groups, names: Mapping[int, str] = {}) -> "Grouping":
+        """Build a grouping from each group's positions. `names` is keyed by a group's first one."""
         of = {k: index for index, group in enumerate(groups) for k in group}
         return cls(tokens.merged(groups, names), [of[k] for k in range(len(tokens))])
 
@@ -31,29 +34,20 @@ class Grouping:
     def by(
         cls, tokens: Tokens, spans: Spans | None, boundary: int = 0, copies: int = 1
     ) -> "Grouping":
-        """Group by word, or else by the spans with every other token alone.
+        """Group by word if `spans` is None. Otherwise group each span, and leave the rest alone.
 
-        None crosses `boundary`, but for a span of a text that the tokens hold `copies` of.
+        `boundary` is the position at which a decoder's input follows the source. A group may cross
+        it only if the tokens hold several `copies` of one text.
         """
         if spans is None:
-            sides = (range(boundary), range(boundary, len(tokens)))
-            groups = [
-                [side[k] for k in word] for side in sides for word in tokens.take(side).words()
-            ]
-            return cls.make(tokens, groups)
-        if spans == "messages" and not (spans := tokens.by_author()):
-            raise AltiError(
-                "This result's input was no list of messages. Explain the chat itself, or name "
-                'the spans: {"question": "Who is it?"}.'
-            )
-        if spans == "regions" and not (spans := boxes.regions(tokens.boxes, tokens.images)):
-            raise AltiError("Regions are parts of a picture, and this result has none.")
-        if not isinstance(spans, Mapping):
-            raise AltiError(
-                'Spans are "messages", "regions", or a dict of names to text or positions: '
-                '{"subject": "keys"}.'
-            )
-        named = {name: tokens.find(span, copies) for name, span in spans.items()}
+            words = []
+            for side in (range(boundary), range(boundary, len(tokens))):
+                words += [[side[k] for k in word] for word in tokens.take(side).words()]
+            return cls.make(tokens, words)
+
+        named = {
+            name: tokens.find(span, copies) for name, span in _named_spans(tokens, spans).items()
+        }
         owner: dict[int, str] = {}
         for name, group in named.items():
             if copies == 1 and group[0] < boundary <= group[-1]:
@@ -63,58 +57,92 @@ class Grouping:
                     raise AltiError(
                         f"The spans {owner[k]!r} and {name!r} share position {k}. Shorten one."
                     )
-        groups = [*named.values(), *([k] for k in range(len(tokens)) if k not in owner)]
-        return cls.make(tokens, sorted(groups), {g[0]: str(name) for name, g in named.items()})
+        singles = [[k] for k in range(len(tokens)) if k not in owner]
+        names = {group[0]: str(name) for name, group in named.items()}
+        return cls.make(tokens, sorted([*named.values(), *singles]), names)
 
     @classmethod
     def by_name(cls, tokens: Tokens, names: Sequence[str], boundary: int = 0) -> "Grouping":
-        """Group by these named spans, with all else as one: on each side, if there is a
-        boundary.
+        """Order existing named spans as in `names`, and put all other tokens into one rest.
+
+        With a `boundary`, the source and the decoder's input each get a rest of their own.
         """
-        own = tokens.names
-        before = [name for name in names if own[name] < boundary]
-        rests = RESTS if boundary else (REST, REST)
-        order = (
-            ([*before, REST] if boundary else [])
-            + [n for n in names if n not in before]
-            + [rests[1]]
-        )
-        labels = (
-            tokens.strings[k] if tokens.named[k] else rests[k >= boundary]
-            for k in range(len(tokens))
-        )
-        return cls(Tokens.of_names(order), [order.index(label) for label in labels])
+        if boundary:
+            positions = tokens.names
+            in_source = [name for name in names if positions[name] < boundary]
+            in_prefix = [name for name in names if name not in in_source]
+            order = [*in_source, REST, *in_prefix, RESTS[1]]
+        else:
+            order = [*names, REST]
+        groups = []
+        for k in range(len(tokens)):
+            if tokens.named[k]:
+                label = tokens.strings[k]
+            elif k < boundary:
+                label = REST
+            else:
+                label = order[-1]
+            groups.append(order.index(label))
+        return cls(Tokens.of_names(order), groups)
+
+    def new_position(self, position: int | None) -> int | None:
+        """Return the group that holds a position. None stays None."""
+        return None if position is None else self.of[position]
 
     @property
     def leaves_first_alone(self) -> bool:
+        """Whether the first token is an unnamed group of its own, and still comes first."""
         return self.of.count(0) == 1 and self.of[0] == 0 and not self.tokens.named[0]
 
-    def add(self, u: Tensor, axis: int = -1) -> Tensor:
-        shape = list(u.shape)
+    def add(self, values: Tensor, axis: int = -1) -> Tensor:
+        """Sum the values of each group along an axis."""
+        shape = list(values.shape)
         shape[axis] = len(self.tokens)
-        return u.new_zeros(shape).index_add_(axis, torch.tensor(self.of, device="cpu"), u)
+        return values.new_zeros(shape).index_add_(axis, torch.tensor(self.of, device="cpu"), values)
 
-    def average(self, u: Float[Tensor, "*any dest src"]) -> Float[Tensor, "*any group src"]:
-        return (
-            self.add(u, -2)
-            / torch.tensor(self.of, device="cpu")
-            .bincount(minlength=len(self.tokens))
-            .clamp_min(1)[:, None]
+    def average(self, values: Float[Tensor, "*any dest src"]) -> Float[Tensor, "*any group src"]:
+        """Average the rows of each group."""
+        sizes = torch.tensor(self.of, device="cpu").bincount(minlength=len(self.tokens))
+        return self.add(values, -2) / sizes.clamp_min(1)[:, None]
+
+
+def _named_spans(tokens: Tokens, spans: Spans) -> Mapping[str, Span]:
+    """Return the spans by name, with "messages" and "regions" spelled out."""
+    if spans == "messages":
+        messages = tokens.by_author()
+        if not messages:
+            raise AltiError(
+                "This result's input was no list of messages. Explain the chat itself, or name "
+                'the spans: {"question": "Who is it?"}.'
+            )
+        return messages
+    if spans == "regions":
+        regions = boxes.regions(tokens.boxes, tokens.images)
+        if not regions:
+            raise AltiError("Regions are parts of an image, and this result has none.")
+        return regions
+    if not isinstance(spans, Mapping):
+        raise AltiError(
+            'Spans are "messages", "regions", or a dict of names to text or positions: '
+            '{"subject": "keys"}.'
         )
+    return spans
 
 
 def zero_first(shares: Float[Tensor, "*any src"]) -> Float[Tensor, "*any src"]:
-    """Copy shares, with nothing for the first position."""
+    """Return a copy of the shares with 0 at the first position."""
     return torch.nn.functional.pad(shares[..., 1:], (1, 0))
 
 
 def without_first(shares: Float[Tensor, "*any src"], edited: bool) -> Float[Tensor, "*any src"]:
-    """Drop the first share, and scale the rest to sum to 1 again with what edits hold."""
-    total = 1 - shares[..., :1] if edited else shares[..., 1:].sum(-1, keepdim=True)
-    return shares[..., 1:] / total.where(total != 0, 1)
+    """Drop the first share, and rescale so that the rest and any edits' shares sum to 1."""
+    rest = shares[..., 1:]
+    total = 1 - shares[..., :1] if edited else rest.sum(-1, keepdim=True)
+    return rest / total.where(total != 0, 1)
 
 
 def after_first(tokens: Tokens) -> Tokens:
+    """Return the tokens without the BOS."""
     if len(tokens) == 1:
         raise AltiError("The BOS is the only token, so nothing is left without it.")
     return tokens.take(range(1, len(tokens)))
@@ -125,5 +153,6 @@ def head_labels(layers: int, heads: int) -> list[str]:
 
 
 def top_heads(scores: Float[Tensor, "layer head"], k: int) -> list[tuple[str, float]]:
+    """Return the labels and scores of the `k` highest heads, or the lowest if `k` is negative."""
     ranked = zip(head_labels(*scores.shape), scores.flatten().tolist(), strict=True)
     return sorted(ranked, key=lambda pair: pair[1], reverse=k > 0)[: abs(k)]

@@ -7,7 +7,7 @@ from ..equations.rollout import Rollout
 
 @dataclass(frozen=True)
 class Info:
-    """All that changes the numbers, apart from the input."""
+    """Everything that affects a result's numbers, apart from the input."""
 
     model: str
     revision: str | None
@@ -21,10 +21,10 @@ class Info:
     invariant: bool
     hooks: tuple[str, ...]  # where the user had hooks during the run
     version: str
-    weights: str | None = None  # a hash of a few, which tells apart two models of one name
-    # Whether the book-keeping is the papers'. It is in every file from before format 3.
+    weights: str | None = None  # a hash of a few weights, to tell apart models of one name
+    # Whether the papers' conventions were followed. That holds for all files from before format 3.
     paper: bool = True
     # How layers are chained. Files from before format 4 have the plain product.
     rollout: Rollout = field(default_factory=Rollout)
     bos_token: str | None = None  # The BOS or [CLS] that the model's input began with.
-    derived: tuple[str, ...] = ()  # what was done to it since: merge, without_bos, mean, difference
+    derived: tuple[str, ...] = ()  # operations applied since: merge, without_bos, mean, difference

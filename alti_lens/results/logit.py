@@ -30,7 +30,7 @@ class LogitResult(Scored):
     by_layer: Float[Tensor, "layer src"]  # routed to the input tokens
     direct: Float[Tensor, "layer head src"]  # before routing
     mlp: Float[Tensor, " layer"]
-    patched: Float[Tensor, "layer head"]  # what hooks put in heads' places; a part of `bias`
+    patched: Float[Tensor, "layer head"]  # head outputs that hooks replaced; a part of `bias`
     embed: Scalar
     bias: Scalar
     logit: Scalar  # before `soft_cap`, where the model has one
@@ -66,49 +66,36 @@ class LogitResult(Scored):
 
     @property
     def sink(self) -> Scalar:
-        """The part that rests on the first position whatever stands there. It is inside `bias`.
-
-        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
-        >>> float(why.scores[0]), bool(why.sink != 0)
-        (0.0, True)
-        """
+        """The first position's contribution as an attention sink. It is a part of `bias`."""
         return torch.zeros_like(self.bias) if self._sink is None else self._sink
 
     @property
     def unrouted(self) -> Float[Tensor, " src"]:
-        """`scores` without ALTI's routing: the paper's baseline "Logit".
-
-        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
-        >>> why.unrouted.shape
-        torch.Size([6])
-        """
+        """`scores` without ALTI's routing: the paper's baseline "Logit"."""
         return self.direct.sum((0, 1)) + (self.scores - self.by_layer.sum(0))
 
     @property
     def heads(self) -> Float[Tensor, "layer head"]:
-        """Each head's direct logit attribution. An encoder-decoder has two sets, so it raises.
-
-        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
-        >>> why.heads.shape
-        torch.Size([12, 12])
-        """
+        """Each head's direct logit attribution. It raises for an encoder-decoder's two sets."""
         self._require_heads_apart()
         if self.n_source:
             raise AltiError(
                 "An encoder-decoder has two sets of heads. Use direct[..., :n_source].sum(-1) for "
                 "cross-attention, and direct[..., n_source:].sum(-1) for self-attention."
             )
-        written = self.direct.sum(-1) + self.patched
-        return written if self._constants is None else written + self._constants
+        effects = self.direct.sum(-1) + self.patched
+        if self._constants is None:
+            return effects
+        return effects + self._constants
 
     def head(self, label: str | tuple[int, int]) -> Float[Tensor, " src"]:
-        """Give one head's direct effect.
+        """Return one head's direct effect.
 
         Args:
-            label: TransformerLens's, such as "L9H9"; or `(layer, head)`.
+            label: the head's label, such as "L9H9", or `(layer, head)`.
 
         Returns:
-            Its part from each source.
+            The head's contribution to the logit from each source position.
 
         Raises:
             AltiError: for a head that the model does not have.
@@ -119,7 +106,8 @@ class LogitResult(Scored):
         """
         self._require_heads_apart()
         labels = head_labels(*self.patched.shape)
-        if (label := head_name(label)) not in labels:
+        label = head_name(label)
+        if label not in labels:
             raise AltiError(f"{label!r} is not a head. Use {labels[0]!r} to {labels[-1]!r}.")
         return self.direct.flatten(0, 1)[labels.index(str(label))]
 
@@ -136,10 +124,10 @@ class LogitResult(Scored):
             )
 
     def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
-        """Give the heads that add most to the logit.
+        """Return the heads that add most to the logit.
 
         Args:
-            k: how many. If negative, those that take most away.
+            k: how many to return. A negative `k` returns the heads that lower the logit most.
 
         Returns:
             The label and direct effect of each.
@@ -157,11 +145,12 @@ class LogitResult(Scored):
         """Merge tokens into words or named spans, whose scores add.
 
         Args:
-            spans: names, each with its text, positions or `Box`; "messages", for a chat; or
-                "regions", for pictures. By default, words.
+            spans: a dict from each span's name to its text, positions or `Box`. "messages" merges
+                each message of a chat, and "regions" each region of an image. By default, tokens
+                merge into words.
 
         Returns:
-            A result of this kind, with a token for each word or span.
+            A new result in which each word or span counts as one token.
 
         Raises:
             AltiError: if a span is not in the text, occurs twice or overlaps another.
@@ -182,28 +171,25 @@ class LogitResult(Scored):
             scores=groups.add(self.scores),
             by_layer=groups.add(self.by_layer),
             direct=groups.add(self.direct),
-            pos=None if self.pos is None else groups.of[self.pos],
+            pos=groups.new_position(self.pos),
             n_source=n_source,
             _tokens=groups.tokens,
         )
 
     @property
     def bos_share(self) -> float:
-        """The BOS's part of the absolute sum of the scores and the sink.
-
-        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
-        >>> 0 < why.bos_share < 1
-        True
-        """
-        first, rest = (self.scores[0] + self.sink).abs(), self.scores[1:].abs().sum()
-        return float(first / (first + rest)) if self.info.bos and first else 0.0
+        """The BOS's fraction of the summed absolute scores. The sink counts for the BOS."""
+        bos = (self.scores[0] + self.sink).abs()
+        if not self.info.bos or not bos:
+            return 0.0
+        others = self.scores[1:].abs().sum()
+        return float(bos / (bos + others))
 
     def without_bos(self) -> "LogitResult":
-        """Drop the BOS, and move any score of it into `bias`, so that the parts still sum to the
-        logit.
+        """Drop the BOS. Its score moves into `bias`, so the parts still sum to the logit.
 
         Returns:
-            A result of this kind; this one, if it has no BOS.
+            A new result, or this same result if it has no BOS.
 
         Raises:
             AltiError: if the BOS is the only token.

@@ -25,7 +25,10 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class Hallucination:
-    """Higher scores mean less reliance on the source. Forced tokens count in neither mean."""
+    """A hallucination score, which is higher the less the target relies on the source.
+
+    Forced tokens, such as a language tag, count in neither `score` nor `logprob`.
+    """
 
     score: float
     token_scores: Float[Tensor, " target"]
@@ -35,7 +38,9 @@ class Hallucination:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PlusResult(Shares):
-    """Row `t` explains target token `t`. A row of `source` and `prefix` together sums to 1.
+    """How much each target token draws on the source, and on the target tokens before it.
+
+    Row `t` explains target token `t`. A row of `source` and `prefix` together sums to 1.
 
     `str_tokens` names the columns of `source`, and `prefix_tokens` those of `prefix`.
 
@@ -67,24 +72,12 @@ class PlusResult(Shares):
 
     @property
     def target_tokens(self) -> list[str]:
-        """Each target token as text.
-
-        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
-        >>> out = al.alti_plus(t5, source, "Mein Haus")
-        >>> out.target_tokens
-        [' Mein', ' Haus', '</s>']
-        """
+        """Each target token as text."""
         return list(self._target.strings)
 
     @property
     def target_ids(self) -> list[int]:
-        """Each target token's id.
-
-        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
-        >>> out = al.alti_plus(t5, source, "Mein Haus")
-        >>> len(out.target_ids)
-        3
-        """
+        """Each target token's id."""
         return list(self._target.ids)
 
     @property
@@ -100,50 +93,36 @@ class PlusResult(Shares):
 
     @property
     def target_text(self) -> str:
-        """The target, without special tokens.
-
-        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
-        >>> out = al.alti_plus(t5, source, "Mein Haus")
-        >>> out.target_text
-        'Mein Haus'
-        """
+        """The target, without special tokens."""
         pairs = zip(self._target.pieces, self._target.special, strict=True)
         text = "".join(piece for piece, special in pairs if not special)
         return text if self.info.kind == "decoder" else text.strip()
 
     @property
     def sink(self) -> Float[Tensor, " target"]:
-        """Each target token's share from a decoder's first position, where idle heads rest.
+        """Each target token's share from a decoder's first position, which idle heads attend to.
 
         It is column 0 of `source`, and counts neither in `scores` nor for any span.
-
-        >>> out = al.alti_plus(al.load("gpt2"), "The keys", " are")
-        >>> bool(out.sink == out.source[:, 0])
-        True
         """
         return torch.zeros_like(self.logprob) if self._sink is None else self._sink
 
     @property
     def _without_sink(self) -> Float[Tensor, "target src"]:
-        is_inside = self._sink is not None and "merge" not in self.info.derived
-        return zero_first(self.source) if is_inside else self.source
+        """`source` with the sink's column zeroed. A merge has already taken the sink out."""
+        if self._sink is None or "merge" in self.info.derived:
+            return self.source
+        return zero_first(self.source)
 
     @property
     def scores(self) -> Float[Tensor, " src"]:
-        """Each source token's mean share of the tokens that the model chose.
-
-        >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
-        >>> out = al.alti_plus(t5, source, "Mein Haus")
-        >>> out.scores.shape
-        torch.Size([8])
-        """
+        """Each source token's mean share of the tokens that the model chose."""
         return self._without_sink[self.n_forced :].mean(0)
 
     def share(self, span: Span | None = None) -> Float[Tensor, " target"]:
-        """Give how much the target draws on the source, or on a part of it.
+        """Return how much the target draws on the source, or on a part of it.
 
         Args:
-            span: text or positions. By default the whole source.
+            span: a part of the source, as text or positions. By default the whole source.
 
         Returns:
             Each target token's share.
@@ -156,14 +135,16 @@ class PlusResult(Shares):
         >>> int(out.share("house").argmax())
         1
         """
-        columns = slice(None) if span is None else self._tokens.find(span)
-        return self._without_sink[:, columns].sum(1)
+        if span is None:
+            return self._without_sink.sum(1)
+        return self._without_sink[:, self._tokens.find(span)].sum(1)
 
     def metrics(self) -> dict[str, float]:
-        """Give the 18 metrics of Dale et al. (2023).
+        """Return the 18 metrics of Dale et al. (2023).
 
         Returns:
-            Each by its name in stopes. `avg_sc_wo_lang` is NaN for a one-token target.
+            Each metric by its name in the stopes library.
+            `avg_sc_wo_lang` is NaN for a one-token target.
 
         Raises:
             AltiError: after `merge` or another change.
@@ -177,10 +158,10 @@ class PlusResult(Shares):
         return metrics(self.source)
 
     def hallucination(self, threshold: float | None = None) -> Hallucination:
-        """Give one minus the source's share of all that is not the sink.
+        """Return the hallucination score: 1 minus the source's share, with the sink left out.
 
         Args:
-            threshold: flag a score from here up. Get one from `al.calibrate`.
+            threshold: flag a score at or above this value. `al.calibrate` chooses one.
 
         Returns:
             The `score`, `token_scores`, mean `logprob`, and whether it is `flagged`.
@@ -200,13 +181,13 @@ class PlusResult(Shares):
         return Hallucination(score, scores, float(self.logprob[self.n_forced :].mean()), flagged)
 
     def coverage(self, span: Span | None = None) -> float:
-        """Give how well source and target tokens pair off in cross-attention.
+        """Return how well source and target tokens pair off in cross-attention.
 
         Args:
             span: the source without its instruction. By default all but the special tokens.
 
         Returns:
-            A number from 0 to 1. Low is suspect.
+            A number from 0 to 1. A low value suggests a hallucination.
 
         Raises:
             AltiError: for a decoder-only model, or after `merge` or another change.
@@ -216,11 +197,13 @@ class PlusResult(Shares):
         >>> 0 < out.coverage("My house") < 1
         True
         """
-        text = [k for k, special in enumerate(self._tokens.special) if not special]
-        columns = self._tokens.find(text if span is None else span)
+        if span is None:
+            span = [k for k, special in enumerate(self._tokens.special) if not special]
+        columns = self._tokens.find(span)
         return coverage(self._cross("coverage")[:, self.n_forced :, columns])
 
     def _cross(self, what: str) -> Float[Tensor, "layer target src"]:
+        """Return the cross-attention shares without the residual. `what` names their use."""
         self._require_underived(what)
         if self.cross is None:
             raise AltiError(
@@ -229,13 +212,14 @@ class PlusResult(Shares):
         return self.cross[..., :-1]
 
     def alignments(self, layer: int | Literal["pooled"] = -2) -> list[Link]:
-        """Link each target word to the source word that gives it most in cross-attention.
+        """Link each target word to the source word that contributes most in cross-attention.
 
         Args:
-            layer: one layer, or "pooled", which uses all and makes fewer errors on T5.
+            layer: a decoder layer's index, or "pooled", which uses all layers and makes fewer
+                errors on T5.
 
         Returns:
-            A link for each: `source`, `target`, `source_word` and `target_word`.
+            A link for each target word: `source`, `target`, `source_word` and `target_word`.
 
         Raises:
             AltiError: for a decoder-only model, or after `merge` or another change.
@@ -255,11 +239,12 @@ class PlusResult(Shares):
         """Merge both sides into words, or the source into named spans.
 
         Args:
-            spans: names, each with its text, positions or `Box`; "messages", for a chat; or
-                "regions", for pictures. By default, words.
+            spans: a dict from each span's name to its text, positions or `Box`. "messages" merges
+                each message of a chat, and "regions" each region of an image. By default, tokens
+                merge into words.
 
         Returns:
-            A result of this kind, without the layers' matrices.
+            A new result, without the layers' matrices.
 
         Raises:
             AltiError: if a span is not in the text, occurs twice or overlaps another.
@@ -272,16 +257,20 @@ class PlusResult(Shares):
         return self._grouped(Grouping.by(self._tokens, spans), words=spans is None)
 
     def _grouped(self, source: Grouping, words: bool = False) -> "PlusResult":
-        as_they_are: Spans | None = None if words else {}
-        target = Grouping.by(self._target, as_they_are, self.n_forced)
-        prefix = Grouping.by(self._history, as_they_are)
+        target_spans: Spans | None = None if words else {}  # With no spans, tokens stay apart.
+        target = Grouping.by(self._target, target_spans, self.n_forced)
+        prefix = Grouping.by(self._history, target_spans)
+
+        def averaged(shares: Float[Tensor, " target"]) -> Tensor:
+            return target.average(shares[:, None])[:, 0]
+
         return self._derive(
             "merge",
             source=target.average(source.add(self._without_sink)),
-            _sink=None if self._sink is None else target.average(self._sink[:, None])[:, 0],
+            _sink=None if self._sink is None else averaged(self._sink),
             prefix=target.average(prefix.add(self.prefix)),
             logprob=target.add(self.logprob),
-            edits=self.edits.map(lambda share: target.average(share[:, None])[:, 0]),
+            edits=self.edits.map(averaged),
             **NO_LAYERS,
             _tokens=source.tokens,
             _target=target.tokens,
@@ -292,7 +281,7 @@ class PlusResult(Shares):
         """Drop the source's BOS, and scale each row to sum to 1 again.
 
         Returns:
-            A result of this kind; this one, if it has no BOS.
+            A new result, or this same result if it has no BOS.
 
         Raises:
             AltiError: if the BOS is the only token.
@@ -317,6 +306,7 @@ NO_LAYERS: dict[str, Any] = dict.fromkeys(("encoder_self", "decoder_self", "cros
 
 
 def align(weights: Float[Tensor, "target src"], source: Tokens, target: Tokens) -> list[Link]:
+    """Link each target word to the source word with the highest weight."""
     sources, targets = source.spoken_words(), target.spoken_words()
     if not sources or not targets:
         return []

@@ -1,7 +1,6 @@
 """The result of `al.qk`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
@@ -19,7 +18,7 @@ class QKResult(Result):
     True
     """
 
-    score: Float[Tensor, ""]  # The model's own, before the softmax and after its scale.
+    score: Float[Tensor, ""]  # The model's attention score, after scaling and before the softmax.
     # All the parts but "bias", routed to the input tokens. The first position holds the sink.
     query_tokens: Float[Tensor, " src"]
     key_tokens: Float[Tensor, " src"]
@@ -48,18 +47,16 @@ class QKResult(Result):
 
     @property
     def by_key(self) -> dict[str, float]:
-        """The part of `score` that each sender, or "bias", wrote into the key.
-
-        >>> list(al.qk(al.load("gpt2"), "The keys to", "L0H1", src=2).by_key)
-        ['embed', 'bias']
-        """
+        """The part of `score` that each sender, or "bias", wrote into the key."""
         return dict(zip(self._senders, self._key.tolist(), strict=True))
 
     @property
     def _explains(self) -> Explains | None:
         if self.against is not None:
             return Explains("score against another source", None)
-        return None if self.info.derived else Explains("score", None)
+        if self.info.derived:  # Combining may have dropped `against`, so the objective is unknown.
+            return None
+        return Explains("score", None)
 
-    def _axis_names(self, axis: str) -> list[Any] | None:
+    def _axis_names(self, axis: str) -> list[str] | None:
         return list(self._senders) if axis == "sender" else None

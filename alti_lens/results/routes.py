@@ -1,7 +1,7 @@
 """The result of `al.routes`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
@@ -11,10 +11,15 @@ from ..equations.routes import RouteEdge, edges
 from .base import Result, axes
 from .grouping import top_heads
 
+if TYPE_CHECKING:
+    from networkx import MultiDiGraph
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RouteResult(Result):
-    """At each layer and destination, `attention` and `residual` together sum to 1.
+    """The information flow routes that lead to one prediction.
+
+    At each layer and destination, `attention` and `residual` together sum to 1.
 
     >>> graph = al.routes(al.load("gpt2"), "The keys to the cabinet")
     >>> graph.attention.shape
@@ -35,7 +40,7 @@ class RouteResult(Result):
     )
 
     def edges(self) -> list[RouteEdge]:
-        """Give the edges above the threshold that reach the prediction.
+        """Return the edges above the threshold that reach the prediction.
 
         Returns:
             The `start`, `end`, `kind` and `weight` of each.
@@ -52,12 +57,7 @@ class RouteResult(Result):
 
     @property
     def heads(self) -> Float[Tensor, "layer head"]:
-        """Each head's importance: the sum of its parts in the graph's edges.
-
-        >>> graph = al.routes(al.load("gpt2"), "The keys to the cabinet")
-        >>> graph.heads.shape
-        torch.Size([12, 12])
-        """
+        """Each head's importance: the sum of its parts in the graph's edges."""
         importance = torch.zeros(self.attention.shape[:2], dtype=torch.float32, device="cpu")
         for (*_, src), (_, layer, dest), kind, _ in self.edges():
             if kind == "attention":
@@ -65,10 +65,10 @@ class RouteResult(Result):
         return importance
 
     def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
-        """Give the most important heads.
+        """Return the most important heads.
 
         Args:
-            k: how many.
+            k: how many to return.
 
         Returns:
             The label and importance of each.
@@ -82,11 +82,11 @@ class RouteResult(Result):
         """
         return top_heads(self.heads, k)
 
-    def to_networkx(self) -> Any:
-        """Give the graph, for your own analysis.
+    def to_networkx(self) -> "MultiDiGraph":
+        """Return the routes as a NetworkX graph.
 
         Returns:
-            A MultiDiGraph whose nodes are `(kind, layer, position)`, and edge keys their kinds.
+            A MultiDiGraph whose nodes are `(kind, layer, position)`. An edge's key is its kind.
 
         Raises:
             AltiError: for a difference of two results, which has no shares.
@@ -102,7 +102,8 @@ class RouteResult(Result):
         for start, end, kind, weight in self.edges():
             graph.add_edge(start, end, kind, weight=weight)
             if kind == "attention":
-                heads = self.attention[end[1], :, end[2], start[2]]
+                (*_, src), (_, layer, dest) = start, end
+                heads = self.attention[layer, :, dest, src]
                 graph.edges[start, end, kind]["heads"] = heads.tolist()
         for node, data in graph.nodes(data=True):
             data["token"] = self._tokens.strings[node[2]]

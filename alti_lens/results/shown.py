@@ -1,4 +1,4 @@
-"""The ways out of a result. Each hands over to the module that does the work.
+"""The methods that draw, tabulate and save a result. Other modules do the actual work.
 
 pandas and matplotlib load slowly, so they are imported at first use.
 """
@@ -7,12 +7,18 @@ import importlib
 import re
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .. import files
 from ..errors import AltiError
 from ..files import PathLike
 from . import storage
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.colors import Colormap
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 # No list holds every format. But nearly all have an ending of up to four letters, so only the
 # exceptions are listed: formats with other endings, and the short names of models' sizes.
@@ -24,20 +30,20 @@ _OTHER_FORMATS = re.compile(
 
 
 def views() -> ModuleType:
-    """Return the module that draws. It imports the results, so they find it only at first use."""
+    """Return the module that draws. It imports the results, so it is imported at first use."""
     return importlib.import_module("..views.output", __package__)
 
 
 class Shown:
-    """Pictures, tables and files."""
+    """The figures, tables and files that results and batches offer."""
 
     def to_html(self, view: str | None = None, *, interactive: bool = False) -> str:
-        """Give the picture as self-contained HTML.
+        """Return the figure as self-contained HTML.
 
         Args:
-            view: one part of the picture, such as "heads". By default all.
+            view: one part of the figure, such as "heads". By default all.
             interactive: add a script with which to explore the result, as a notebook does. The
-                picture then shows only where scripts do not run.
+                static figure then shows only where scripts do not run.
 
         Returns:
             A string that a notebook displays.
@@ -52,10 +58,10 @@ class Shown:
         return views().to_html(self, view, interactive)
 
     def to_svg(self, view: str | None = None) -> str:
-        """Give the picture as SVG.
+        """Return the figure as SVG.
 
         Args:
-            view: one part of the picture, such as "heads". By default all.
+            view: one part of the figure, such as "heads". By default all.
 
         Returns:
             The document's text.
@@ -73,16 +79,17 @@ class Shown:
         self,
         view: str | None = None,
         *,
-        ax: Any = None,
+        ax: "Axes | None" = None,
         vmax: float | None = None,
-        cmap: Any = None,
-    ) -> Any:
-        """Give the picture for print.
+        cmap: "Colormap | str | None" = None,
+    ) -> "Figure":
+        """Draw the figure with matplotlib.
 
         Args:
-            view: one part of the picture, such as "heads". By default all; with `ax`, the first.
+            view: one part of the figure, such as "heads". By default all; with `ax`, the first.
             ax: the matplotlib axes to draw in, so that figures can share a page.
-            vmax: the top of the scale, so that they can share that. A signed one starts at `-vmax`.
+            vmax: the top of the colour scale, so that figures can share one scale. A signed scale
+                starts at `-vmax`.
             cmap: a matplotlib colour map, or its name.
 
         Returns:
@@ -96,11 +103,12 @@ class Shown:
         """
         return views().plot(self, view, ax, vmax, cmap)
 
-    def to_frame(self, field: str | None = None) -> Any:
-        """Give a tidy table: a row for each number, and a column for each of its axes.
+    def to_frame(self, field: str | None = None) -> "DataFrame":
+        """Return a tidy table: a row for each number, and a column for each of its axes.
 
         Args:
-            field: by default the main one. "edits" has a row for each of your hooks.
+            field: the field to tabulate, by default the main one. "edits" returns a row for each
+                of your hooks.
 
         Returns:
             A pandas DataFrame.
@@ -119,14 +127,13 @@ class Shown:
     def save(self, path: PathLike) -> None:
         """Write the result in the format that the file's name asks for.
 
+        An existing file is replaced only once the new one is complete.
+
         Args:
             path: the file. ".csv" writes `to_frame()`, ".html" the page, and ".svg", ".png" or
-                ".pdf" the picture. ".safetensors", or an ending of no format, writes the whole
+                ".pdf" the figure. ".safetensors", or an ending of no format, writes the whole
                 result, which `al.read` opens without the model. An ending of up to four letters
                 counts as a format's, unless it is a model's size such as ".xl".
-
-        Returns:
-            Nothing. An older file is replaced only once the new one is whole.
 
         Raises:
             AltiError: if the file cannot be written, or its name asks for another format.
@@ -149,7 +156,7 @@ class Shown:
         elif _OTHER_FORMATS.fullmatch(ending[1:]):
             raise AltiError(
                 f"A result cannot be saved as {ending}. Use .safetensors for all of it, .csv for "
-                "its table, or .html, .svg, .png or .pdf for its picture."
+                "its table, or .html, .svg, .png or .pdf for its image."
             )
         else:
             storage.save(self, path)

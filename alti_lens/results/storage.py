@@ -1,4 +1,7 @@
-"""Results on disk: safetensors, with everything else as JSON in its metadata (docs/formats.md)."""
+"""Save and load results. A file is safetensors, with all but the tensors as JSON in its metadata.
+
+docs/formats.md describes the format.
+"""
 
 import json
 import math
@@ -26,23 +29,25 @@ _KEY = "alti_lens"
 _MOST_TENSORS, _MOST_TEXT = 10_000, 10_000_000
 
 
-def save(result: Any, path: files.PathLike) -> None:
+def save(result: object, path: files.PathLike) -> None:
     tensors: dict[str, Tensor] = {}
-    described: dict[str, Any] = {"result": _describe(result, "", tensors)}
-    if len(tensors) > _MOST_TENSORS or len(json.dumps(described)) > _MOST_TEXT:
-        described["shapes"] = {name: list(u.shape) for name, u in tensors.items()}
+    description: dict[str, object] = {"result": _describe(result, "", tensors)}
+    if len(tensors) > _MOST_TENSORS or len(json.dumps(description)) > _MOST_TEXT:
+        description["shapes"] = {name: list(tensor.shape) for name, tensor in tensors.items()}
         tensors = {
-            "numbers": torch.cat([u.flatten() for u in tensors.values()]),
-            "text": torch.frombuffer(bytearray(json.dumps(described).encode()), dtype=torch.uint8),
+            "numbers": torch.cat([tensor.flatten() for tensor in tensors.values()]),
+            "text": torch.frombuffer(
+                bytearray(json.dumps(description).encode()), dtype=torch.uint8
+            ),
         }
-        described = {"packed": True}
+        description = {"packed": True}
     files.write(
-        path, safetensors.torch.save(tensors, {_KEY: json.dumps({"format": FORMAT, **described})})
+        path, safetensors.torch.save(tensors, {_KEY: json.dumps({"format": FORMAT, **description})})
     )
 
 
-def load(path: files.PathLike, kinds: Mapping[str, Any]) -> Any:
-    """Open a saved result. `kinds` are the classes of results, and of "batch"."""
+def load(path: files.PathLike, kinds: Mapping[str, type]) -> Any:
+    """Open a saved result. `kinds` maps each stored kind, and "batch", to its class."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise AltiError(f"There is no file {path}. Give the path that result.save() was given.")
@@ -57,11 +62,11 @@ def load(path: files.PathLike, kinds: Mapping[str, Any]) -> Any:
                     f"{path} has format {description['format']}, and this alti-lens reads up to "
                     f"{FORMAT}. Upgrade alti-lens."
                 )
-            get = file.get_tensor
+            get_tensor = file.get_tensor
             if description.get("packed"):
-                description = json.loads(get("text").numpy().tobytes())
-                get = _unpacked(get("numbers"), description["shapes"]).__getitem__
-            return _rebuild(description["result"], "", get, kinds)
+                description = json.loads(get_tensor("text").numpy().tobytes())
+                get_tensor = _unpacked(get_tensor("numbers"), description["shapes"]).__getitem__
+            return _rebuild(description["result"], "", get_tensor, kinds)
     except (
         safetensors.SafetensorError,
         OSError,
@@ -75,13 +80,15 @@ def load(path: files.PathLike, kinds: Mapping[str, Any]) -> Any:
         ) from error
 
 
-def _describe(result: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
+def _describe(result: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str, object]:
+    """Return the JSON description of a result, and add its tensors to `tensors` under `prefix`."""
     if isinstance(result, Sequence) and not isinstance(result, str):
         items = [_describe(item, f"{prefix}{k}.", tensors) for k, item in enumerate(result)]
         return {"kind": "batch", "items": items}
-    if (kind := getattr(result, "_KIND", None)) is None:
+    kind = getattr(result, "_KIND", None)
+    if kind is None:
         raise AltiError(f"The batch holds a {type(result).__name__}. Only results can be saved.")
-    stored: dict[str, Any] = {"kind": kind, "info": asdict(result.info), "tokens": {}, "values": {}}
+    stored = {"kind": kind, "info": asdict(result.info), "tokens": {}, "values": {}}
     for field in fields(result):
         name, value = field.name.lstrip("_"), getattr(result, field.name)
         if isinstance(value, Tensor):
@@ -92,32 +99,39 @@ def _describe(result: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str,
             stored["tokens"][name] = vars(value) | {"images": [*map(asdict, value.images)]}
         elif name == "edits":
             stored["edits"] = list(value)
-            tensors |= {f"{prefix}edits.{k}": u.clone() for k, u in enumerate(value.values())}
+            for k, contribution in enumerate(value.values()):
+                tensors[f"{prefix}edits.{k}"] = contribution.clone()
         elif name != "info":
             stored["values"][name] = value
     return stored
 
 
 def _rebuild(
-    stored: dict[str, Any], prefix: str, get: Callable[[str], Tensor], kinds: Mapping[str, Any]
+    stored: dict[str, Any],
+    prefix: str,
+    get_tensor: Callable[[str], Tensor],
+    kinds: Mapping[str, type],
 ) -> Any:
+    """Rebuild a result or a batch from what `_describe` returned."""
     cls = kinds[stored["kind"]]
     if "items" in stored:
         return cls(
-            _rebuild(item, f"{prefix}{k}.", get, kinds) for k, item in enumerate(stored["items"])
+            _rebuild(item, f"{prefix}{k}.", get_tensor, kinds)
+            for k, item in enumerate(stored["items"])
         )
     known = _frozen(stored["values"])
     known |= {name: _tokens(**_frozen(columns)) for name, columns in stored["tokens"].items()}
     known["info"] = _info(stored["info"], known["tokens"])
     edits = enumerate(stored.get("edits", ()))
-    known["edits"] = ByHook({name: get(f"{prefix}edits.{k}").clone() for k, name in edits})
+    known["edits"] = ByHook({name: get_tensor(f"{prefix}edits.{k}").clone() for k, name in edits})
     arguments = {}
     for field in fields(cls):
-        if (name := field.name.lstrip("_")) in known:
+        name = field.name.lstrip("_")
+        if name in known:
             arguments[field.name] = known[name]
         elif field.default is MISSING or name in stored.get("optional", ()):
             # A copy, so that the result does not change with the file.
-            arguments[field.name] = get(prefix + name).clone()
+            arguments[field.name] = get_tensor(prefix + name).clone()
     result = cls(**arguments)
     result._check_axes()
     return result
@@ -132,15 +146,21 @@ def _info(stored: dict[str, Any], tokens: Tokens) -> Info:
 
 
 def _frozen(values: dict[str, Any]) -> dict[str, Any]:
+    """Turn JSON's lists back into the tuples that results hold."""
     return {k: tuple(v) if isinstance(v, list) else v for k, v in dict(values).items()}
 
 
 def _unpacked(numbers: Tensor, shapes: dict[str, list[int]]) -> dict[str, Tensor]:
+    """Split a packed file's one flat tensor into its named tensors."""
     parts = numbers.split([math.prod(shape) for shape in shapes.values()])
-    return {name: u.view(shape) for (name, shape), u in zip(shapes.items(), parts, strict=True)}
+    return {
+        name: tensor.view(shape)
+        for (name, shape), tensor in zip(shapes.items(), parts, strict=True)
+    }
 
 
 def _tokens(**columns: Any) -> Tokens:
+    """Rebuild tokens from their stored columns, and fill in those that old formats lack."""
     if "named" not in columns:
         # Format 1 does not mark named spans. But a merged word is its own text, and a name is
         # not, unless no space came before it. A result has only the one kind or the other.

@@ -1,34 +1,47 @@
-"""Several explained logits as one: the parts of a prediction add, and those of two texts join."""
+"""Add up results of ALTI-Logit or `attribute`, for a prediction that is made of several logits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from . import edits
+from .base import Scored
+from .logit import LogitResult
+
+S = TypeVar("S", bound=Scored)
 
 _BY_TOKEN = ("scores", "by_layer", "direct")
 _OTHERS = ("mlp", "patched", "embed", "bias", "logit", "_sink", "_constants", "from_answer")
 
 
-def added(results: Sequence[Any], *, side_by_side: bool = False, **changes: Any) -> Any:
-    """Add results on one input; or, `side_by_side`, on two."""
+def added(results: Sequence[S], *, side_by_side: bool = False, **changes: Any) -> S:
+    """Return the sum of results on one input, with `changes` to its other fields.
+
+    With `side_by_side`, the results are on different inputs, whose tokens are concatenated.
+    """
     first = results[0]
-
-    def total(parts: list[torch.Tensor]) -> torch.Tensor:
-        return torch.stack(parts).sum(0)
-
     for name in (*_BY_TOKEN, *_OTHERS):
-        if (parts := [getattr(result, name, None) for result in results])[0] is not None:
-            joins = side_by_side and name in _BY_TOKEN
-            changes[name] = torch.cat(parts, -1) if joins else total(parts)  # type: ignore[arg-type]
+        if getattr(first, name, None) is None:
+            continue
+        parts = [getattr(result, name) for result in results]
+        if side_by_side and name in _BY_TOKEN:
+            changes[name] = torch.cat(parts, -1)
+        else:
+            changes[name] = _total(parts)
     if side_by_side:
         changes["_tokens"] = sum((result._tokens for result in results[1:]), first._tokens)
-    return replace(first, edits=edits.combined([r.edits for r in results], total), **changes)
+    summed_edits = edits.combined([result.edits for result in results], _total)
+    return replace(first, edits=summed_edits, **changes)
 
 
-def of_entities(results: Sequence[Any]) -> Any:
-    """Add a text's entities into one result, which is as sure as the least sure of them."""
-    answer, chance = "; ".join(why.answer for why in results), min(w.probability for w in results)
-    return added(results, answer=answer, probability=chance)
+def _total(parts: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(parts).sum(0)
+
+
+def of_entities(results: Sequence[LogitResult]) -> LogitResult:
+    """Add the results for a text's entities. The sum gets the lowest of their probabilities."""
+    answer = "; ".join(result.answer for result in results)
+    probabilities = [result.probability for result in results if result.probability is not None]
+    return added(results, answer=answer, probability=min(probabilities, key=float, default=None))
