@@ -1,7 +1,7 @@
-"""Explain a shard's rows. A row that fails gets its reason, and the others go on."""
+"""Explain a shard's rows. A row that fails gets an error message, and the others go on."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,17 @@ from ..errors import AltiError, check_choice, check_count, is_out_of_memory
 from ..host.adapters import Host
 from ..host.edits.metrics import signature
 from ..methods import choice, registry
-from ..methods.alti import logit, plus
-from ..methods.alti import shares as alti
-from ..methods.citations import cases
-from ..methods.citations import scoring as cite
-from ..methods.tokens import attribution as attribute
+from ..methods.alti import logit, plus, shares
+from ..methods.citations import cases, scoring
+from ..methods.tokens import attribution
 from ..request import metrics, readings
 from ..request.questions import Question
 from ..request.request import Request
-from ..results import Batch, LogitResult, sums
+from ..results import AltiResult, Attribution, Batch, Citations, LogitResult, PlusResult, sums
 from ..tables import Record
 from ..tables.cells import Reader
 from ..text import inputs, sources
+from .folder import ProbeNumbers
 from .jobs import Job, Jobs, Settings
 from .screening import Screen
 
@@ -69,23 +68,32 @@ MATRIX_COLUMNS = {name for columns in _MATRICES.values() for name in columns}
 # Forward passes between two updates of the progress bar.
 _PASSES = 2
 
+Cells = dict[str, object]  # one row of the output, by column
+RowResult = AltiResult | Attribution | Citations | LogitResult | PlusResult
+
 
 class Explainer:
+    """Runs one method on rows, and returns the results as the columns of a table."""
+
     def __init__(
         self,
         host: Host,
         settings: Settings,
-        batch_tokens: int | None,
-        aim: Any,
         reader: Reader,
-        beside: Path | None = None,
+        *,
+        direction: Any,
+        metric: Any,
+        n_rows: int,
+        batch_tokens: int | None,
+        input_folder: Path | None,
     ) -> None:
-        """Prepare a run's call and columns.
+        """Check that the model supports the settings, and choose the output columns.
 
-        `beside` is the input file's folder, where its pictures may be.
+        Relative paths of images are looked up in `input_folder` too.
         """
         check_count("max_new_tokens", settings.max_new_tokens)
-        self.settings, self.method = settings, registry.for_commands()[settings.method]
+        self.settings = settings
+        self.method = registry.for_commands()[settings.method]
         request = Request(
             host,
             measure="l2_norm" if settings.method == "l2-norm" else "l1",
@@ -94,49 +102,63 @@ class Explainer:
             rows_alone=True,
             batch_tokens=batch_tokens,
         )
-        self.request, self.metric = metrics.resolve(request.in_form(self.method.form), *aim)
-        screen = None
-        self.columns = _COMMON | _COLUMNS.get(settings.method, _ATTRIBUTED)
+        self.request, self.metric = metrics.resolve(
+            request.in_form(self.method.form), direction, metric, settings.at, n_rows
+        )
         if settings.method not in _COLUMNS:
             choice.require_usable(host, self.method, "tokens")
+        self.screen: Screen | None = None
         if settings.method == "alti-plus":
             plus.require_generator(self.request)
-            screen = self.screen = Screen(self.request, settings.prefix, settings.embedder)
-            self.columns |= self.screen.columns
-        self.columns |= _MATRICES.get(settings.method, {}) if settings.matrices else {}
-        self.columns["error"] = pa.string()
-        if host.tower and settings.method != "cite":
-            self.columns["boxes"] = _MATRIX
+            self.screen = Screen(self.request, settings.prefix, settings.embedder)
+        self.columns = self._output_columns()
         self.request.vocabulary.choose(settings.source_language, settings.chat_options)
         if settings.method == "cite":
             cases.require_decoder(self.request)
-            check_choice(
-                "sources", settings.sources or "passages", (*sources.UNITS, "passages", "regions")
-            )
-        self.jobs = Jobs(self.request, settings, reader, self.metric, screen, beside)
+            units = (*sources.UNITS, "passages", "regions")
+            check_choice("sources", settings.sources or "passages", units)
+        self.jobs = Jobs(self.request, settings, reader, self.metric, self.screen, input_folder)
         self.info = self.request.about(self.jobs.trial().row)["info"]
+
+    def _output_columns(self) -> dict[str, pa.DataType]:
+        method = self.settings.method
+        columns = _COMMON | _COLUMNS.get(method, _ATTRIBUTED)
+        if self.screen:
+            columns |= self.screen.columns
+        if self.settings.matrices:
+            columns |= _MATRICES.get(method, {})
+        columns["error"] = pa.string()
+        if self.request.host.tower and method != "cite":
+            columns["boxes"] = _MATRIX
+        return columns
 
     @property
     def invariant(self) -> bool:
-        """The form for the manifest. A method that has no form records the default."""
-        chosen = self.request.invariant
-        return not self.settings.paper if chosen is None else chosen
+        """The manifest's value of `invariant`. A method that ignores it records the default."""
+        if self.request.invariant is None:
+            return not self.settings.paper
+        return self.request.invariant
 
     def signature(self) -> str | None:
-        """Hash the user's metrics. Two features that are off in the first rows differ by this."""
-        each = self.metric if isinstance(self.metric, list | tuple) else [self.metric]
-        if not callable(each[0]):
+        """Return a hash of the user's metric functions, or None if there are none.
+
+        It tells apart metrics that `probe` cannot, such as two features that are both inactive in
+        the first rows.
+        """
+        functions = self.metric if isinstance(self.metric, list | tuple) else [self.metric]
+        if not callable(functions[0]):
             return None
         question = self.jobs.trial().question
         assert question is not None
-        ((_, model_inputs, asked),) = readings.batches(self.request, [question], "")
+        ((_, model_inputs, questions),) = readings.batches(self.request, [question], "")
         with torch.no_grad():
-            like = readings.read(self.request, model_inputs, asked)[0, 0]
-        signatures = {metric: signature(metric, like) for metric in dict.fromkeys(each)}
-        return hashlib.sha256("".join(map(signatures.__getitem__, each)).encode()).hexdigest()[:32]
+            activation = readings.read(self.request, model_inputs, questions)[0, 0]
+        hashes = {metric: signature(metric, activation) for metric in dict.fromkeys(functions)}
+        joined = "".join(hashes[metric] for metric in functions)
+        return hashlib.sha256(joined.encode()).hexdigest()[:32]
 
-    def probe(self, rows: list[Record]) -> dict[str, Any]:
-        """Compute a few numbers for these rows, by which a resumed run knows the model."""
+    def probe(self, rows: list[Record]) -> ProbeNumbers:
+        """Compute a few numbers for these rows, with which a resumed run recognises the model."""
         groups: list[list[float]] = []
         for row in rows:
             cells = self.explain([row], lambda _: None).to_pylist()[0]
@@ -154,8 +176,9 @@ class Explainer:
             "tolerance": 2e-3 if self.request.host.weight.element_size() > 2 else 5e-2,
         }
 
-    def explain(self, rows: list[Record], advance: Callable[[int], Any]) -> pa.Table:
-        cells: dict[int, dict[str, Any]] = {}
+    def explain(self, rows: list[Record], advance: Callable[[int], object]) -> pa.Table:
+        """Return a table with a row for each of `rows`. `advance` gets counts of finished rows."""
+        cells: dict[int, Cells] = {}
         jobs = []
         for index, row in enumerate(rows):
             try:
@@ -175,24 +198,20 @@ class Explainer:
         schema = pa.schema(self.columns)
         return pa.Table.from_pylist([cells[index] for index in range(len(rows))], schema)
 
-    def _fill(self, jobs: list[Job], cells: dict[int, dict[str, Any]]) -> None:
+    def _fill(self, jobs: list[Job], cells: dict[int, Cells]) -> None:
+        """Store each job's output in `cells`. A batch that fails is halved, to isolate bad rows."""
         try:
-            results, names = self._explain(jobs), self.columns.keys() - {"error", "flagged"}
-            made = (
-                self.screen.cells(results, [job.text for job in jobs])
-                if self.settings.method == "alti-plus"
-                else map(self._cells, results)
-            )
-            for job, result, own in zip(jobs, results, made, strict=True):
-                own = own | {"boxes": [box and list(box) for box in result._tokens.boxes] or None}
-                cells[job.index] = {
-                    n: inputs.plain(own[n] if n in own else getattr(result, n)) for n in names
-                }
-            return
-        except (AltiError, MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+            rows = self._output_rows(jobs)
+        except AltiError as error:
+            reason = str(error)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error) and isinstance(error, RuntimeError):
                 raise
-            reason = str(error) if isinstance(error, AltiError) else "Out of memory, even alone."
+            reason = "Out of memory, even alone."
+        else:
+            for job, row in zip(jobs, rows, strict=True):
+                cells[job.index] = row
+            return
         # Outside the handler, so that the failed pass's tensors are freed first.
         if len(jobs) == 1:
             cells[jobs[0].index] = {"error": reason}
@@ -200,49 +219,75 @@ class Explainer:
             self._fill(jobs[: len(jobs) // 2], cells)
             self._fill(jobs[len(jobs) // 2 :], cells)
 
-    def _explain(self, jobs: list[Job]) -> list[Any]:
-        settings, rows = self.settings, [job.row for job in jobs]
+    def _output_rows(self, jobs: list[Job]) -> list[Cells]:
+        """Explain the jobs, and return their output rows as plain Python values."""
+        results = self._explain(jobs)
+        if self.screen:
+            outputs = [result for result in results if isinstance(result, PlusResult)]
+            computed = self.screen.cells(outputs, [job.text for job in jobs])
+        else:
+            computed = [self._computed_cells(result) for result in results]
+        rows = []
+        for result, cells in zip(results, computed, strict=True):
+            cells["boxes"] = [box and list(box) for box in result._tokens.boxes] or None
+            names = self.columns.keys() - {"error", "flagged"}
+            for name in names - cells.keys():
+                cells[name] = getattr(result, name)
+            rows.append({name: inputs.plain(cells[name]) for name in names})
+        return rows
+
+    def _explain(self, jobs: list[Job]) -> Sequence[RowResult]:
+        """Run the method, and return one result for each job."""
+        request, settings = self.request, self.settings
+        rows = [job.row for job in jobs]
         if settings.method == "cite":
-            return [cite.explain(self.request, job.case, None) for job in jobs if job.case]
+            return [scoring.explain(request, job.case, None) for job in jobs if job.case]
         if settings.method == "alti":
-            return alti.explain(self.request, rows, every_layer=True)
-        asked = [job.question for job in jobs if job.question]
+            return shares.explain(request, rows, every_layer=True)
+        if settings.method == "alti-plus":
+            targets = [job.target for job in jobs if job.target]
+            if not targets:
+                targets = plus.generated(
+                    request, rows, settings.max_new_tokens, settings.target_language
+                )
+            return plus.explain(request, rows, targets)
+        questions = [job.question for job in jobs if job.question]
         if settings.method == "alti-logit":
-            return [*map(_as_one, asked, logit.explain(self.request, asked))]
-        if settings.method != "alti-plus":
-            return [*map(_as_one, asked, attribute.explain(self.request, asked, settings.method))]
-        wanted = [job.target for job in jobs if job.target]
-        limit, language = settings.max_new_tokens, settings.target_language
-        return plus.explain(
-            self.request, rows, wanted or plus.generated(self.request, rows, limit, language)
+            return list(map(_as_one, questions, logit.explain(request, questions)))
+        return list(
+            map(_as_one, questions, attribution.explain(request, questions, settings.method))
         )
 
-    def _cells(self, result: Any) -> dict[str, Any]:
-        """Give the cells that are not a field of the result."""
-        if self.settings.method == "alti":
+    def _computed_cells(self, result: RowResult) -> Cells:
+        """Return the cells that are not a field of the result. `Screen` does so for ALTI+."""
+        if isinstance(result, AltiResult):
             tokens = result._tokens
-            shares = zip(result.scores.tolist(), tokens.special, tokens.authors, strict=True)
-            is_paper = self.settings.paper
-            ranked = (s for s, special, author in shares if not special and (author or is_paper))
-            own = {"top_share": max(ranked, default=0)}
-            return own | ({"rollout": result.rollout()} if self.settings.matrices else {})
-        if self.settings.method != "cite":
-            best = next((ranked.score for ranked in result.top(1)), 0)
+            candidates = [
+                share
+                for k, share in enumerate(result.scores.tolist())
+                if not tokens.special[k] and (tokens.authors[k] or self.settings.paper)
+            ]
+            cells: Cells = {"top_share": max(candidates, default=0)}
+            if self.settings.matrices:
+                cells["rollout"] = result.rollout()
+            return cells
+        if isinstance(result, Citations):
             return {
-                "answer_token": result.answer,
-                "incorrect_token": result.incorrect,
-                "top_score": best,
+                "answer_text": result.answer,
+                "asked": result._asked,
+                "top_sources": [result.sources[k] for k in result.scores.argmax(1)],
+                "least_support": result.support.min(),
+                "by_token": result._by_token,
             }
+        assert not isinstance(result, PlusResult)
         return {
-            "answer_text": result.answer,
-            "asked": result._asked,
-            "top_sources": [result.sources[k] for k in result.scores.argmax(1)],
-            "least_support": result.support.min(),
-            "by_token": result._by_token,
+            "answer_token": result.answer,
+            "incorrect_token": result.incorrect,
+            "top_score": next((ranked.score for ranked in result.top(1)), 0),
         }
 
 
-def _as_one(question: Question, result: Any) -> Any:
+def _as_one(question: Question, result: LogitResult | Attribution | Batch[Any]) -> RowResult:
     """Add the results for a text's entities, or for a reply's tokens, into the row's one result."""
     if not isinstance(result, Batch):
         return result
@@ -250,4 +295,4 @@ def _as_one(question: Question, result: Any) -> Any:
         return result.sum()
     if isinstance(result[0], LogitResult):
         return sums.of_entities(result)
-    return sums.added(result, answer="; ".join(filter(None, (one.answer for one in result))))
+    return sums.added(result, answer="; ".join(filter(None, (part.answer for part in result))))

@@ -1,4 +1,4 @@
-"""Turn each row of a run into what its method takes."""
+"""Turn each row of a run into the input that its method takes."""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from .screening import Screen
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """All that changes a run's table, apart from the model and the input."""
+    """Everything that affects a run's table, apart from the model and the input."""
 
     method: str
     prepend_bos: bool | None
@@ -32,7 +32,7 @@ class Settings:
     target_language: str | None
     max_new_tokens: int
     source_language: str | None
-    chat_options: Mapping[str, Any] | None
+    chat_options: Mapping[str, object] | None
     at: str | None
     metric: str | None  # "logprob", or "function"
     sources: str | None
@@ -42,6 +42,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Job:
+    """One row, ready for its method. At most one of `question`, `target` and `case` is set."""
+
     index: int
     row: Row
     question: Question | None = None
@@ -63,30 +65,32 @@ class Jobs:
     reader: cells.Reader
     metric: Any  # One for all rows, or a list with one for each.
     screen: Screen | None
-    beside: Path | None  # The input file's folder, where its images may be.
+    input_folder: Path | None  # The input file's folder, where its images may be.
 
     @property
     def bos(self) -> bool | None:
         return self.request.bos(self.settings.prepend_bos)
 
     def trial(self) -> Job:
-        """Return the job of a row that any model can explain."""
+        """Return the job of a dummy row that any model can explain."""
         mask = getattr(self.request.vocabulary.tokenizer, "mask_token", None)
         fills_masks = self.request.host.kind == "encoder" and self.request.host.task.has_vocabulary
         text = mask if mask and fills_masks else "a"
-        more = {"alti-plus": {"target": "a"}, "cite": {"answer": "a"}}
-        values = {"text": text, "row": 0} | more.get(self.settings.method, {})
+        outputs = {"alti-plus": {"target": "a"}, "cite": {"answer": "a"}}
+        values = {"text": text, "row": 0} | outputs.get(self.settings.method, {})
         return self.of(0, Record("a trial", values))
 
     def of(self, index: int, record: Record) -> Job:
         """Return a row's job. `index` is its place among the rows that are explained together."""
         settings, values = self.settings, record.values
         chat = cells.chat(record)
-        text = values["text"] if (values["text"] or "").strip() else ""
+        text = values["text"] or ""
+        if not text.strip():
+            text = ""
         if "image" in values:
             if chat or not text or settings.prefix:
-                raise AltiError("A picture needs a question as plain text, and no prefix.")
-            values = values | {"image": cells.image(values["image"], self.beside)}
+                raise AltiError("An image needs a question as plain text, and no prefix.")
+            values = values | {"image": cells.image(values["image"], self.input_folder)}
             if settings.method != "cite":
                 chat = [chats.asking(self.reader.prompt(text), [values["image"]])]
         if settings.method == "cite":
@@ -102,11 +106,15 @@ class Jobs:
         if chat:
             row = self._row(chat, values, None)
             # A template's trailing space stays where it is, so the answer gets none.
-            before = self.request.vocabulary.tokens(row.ids[-1:]).pieces[0].replace(" ", "\n")
-            answers = self.reader.answers(record, before) if reads_answers else answers
+            preceding_text = (
+                self.request.vocabulary.tokens(row.ids[-1:]).pieces[0].replace(" ", "\n")
+            )
+            if reads_answers:
+                answers = self.reader.answers(record, preceding_text)
         else:
-            before = text
-            answers = self.reader.answers(record, before) if reads_answers else answers
+            preceding_text = text
+            if reads_answers:
+                answers = self.reader.answers(record, preceding_text)
             text = self.reader.prompt(text, answers)
             row = self._row(text, values, self.bos)
 
@@ -118,52 +126,71 @@ class Jobs:
                     "The chat ends with the assistant's message, and has a target too. Give one."
                 )
             row, reply = row.without_reply()
-            target = reply or self.reader.spaced(values["target"], before) or ""
+            target = reply or self.reader.spaced(values["target"], preceding_text) or ""
             vocabulary, language = self.request.vocabulary, settings.target_language
             forced = targets.given(vocabulary, row, target, language, "The target")
             return Job(index, row, target=forced, text=text)
         return Job(index, row, text=text)
 
-    def _row(self, given: Any, values: dict[str, Any], bos: bool | None) -> Row:
+    def _row(self, prompt: Any, values: dict[str, Any], bos: bool | None) -> Row:
+        """Tokenise a text or a chat, with the row's second text if it has one."""
         if "pair" in values:
-            given = given, self.reader.prompt(values["pair"] or "")
-        return inputs.one(self.request.vocabulary, given, bos)
+            prompt = prompt, self.reader.prompt(values["pair"] or "")
+        return inputs.one(self.request.vocabulary, prompt, bos)
 
     def _question(
         self, row: Row, answer: cells.Answer, incorrect: cells.Answer, number: int
     ) -> Question:
-        metric = self.metric[number] if isinstance(self.metric, list | tuple) else self.metric
+        metric = self.metric
+        if isinstance(metric, list | tuple):
+            metric = metric[number]
         language = self.settings.target_language
         return questions.ask(self.request, row, answer, incorrect, metric=metric, language=language)
 
-    def _case(self, text: Any, values: dict[str, Any], forms: Mapping[str, str]) -> cases.Answered:
-        settings, answer = self.settings, values.get("answer")
-        limit, unit, bos = settings.max_new_tokens, settings.sources, self.bos
+    def _case(
+        self, prompt: str | chats.Chat, values: dict[str, Any], forms: Mapping[str, str]
+    ) -> cases.Answered:
+        """Prepare a row for `cite`: a question with its context or image, or a whole prompt."""
         if forms.get("answer") in ("set", "blank"):
             raise AltiError(
                 "The answer must be one text. Give it, or remove the column for the model's own."
             )
-        if not isinstance(text, str) and (values.get("context") or values.get("system")):
-            raise AltiError("The row has messages, and a context or system prompt too. Give one.")
+        if not isinstance(prompt, str):
+            if values.get("context") or values.get("system"):
+                raise AltiError(
+                    "The row has messages, and a context or system prompt too. Give one."
+                )
+            return self._whole_prompt_case(prompt, values.get("answer"))
         images = [values["image"]] if "image" in values else []
-        if not images and (not text or "context" not in values or not isinstance(text, str)):
-            is_text = isinstance(text, str)
-            answer = self.reader.spaced(answer, text if is_text else "\n")
-            text = self.reader.prompt(text) if is_text else text
-            unit = "messages" if unit == "passages" else unit or "sentences"
-            return cases.prepare(self.request, text, answer, unit, limit=limit, prepend_bos=bos)
-        given = values.get("context") or ""
-        passages = json.loads(given) if forms.get("context") == "passages" else [given]
-        if not (passages := [passage for passage in passages if passage.strip()]) and not images:
+        if not images and not (prompt and "context" in values):
+            return self._whole_prompt_case(prompt, values.get("answer"))
+
+        context = values.get("context") or ""
+        passages = json.loads(context) if forms.get("context") == "passages" else [context]
+        passages = [passage for passage in passages if passage.strip()]
+        if not passages and not images:
             raise AltiError("The context is blank, so there is nothing to cite. Fill it in.")
         return cases.retrieval(
             self.request,
-            text,
+            prompt,
             passages,
             system=values.get("system"),
-            unit=unit,
+            unit=self.settings.sources,
             images=images,
-            answer=answer,
-            limit=limit,
-            prepend_bos=bos,
+            answer=values.get("answer"),
+            limit=self.settings.max_new_tokens,
+            prepend_bos=self.bos,
         )
+
+    def _whole_prompt_case(self, prompt: str | chats.Chat, answer: str | None) -> cases.Answered:
+        """Prepare a row whose sources are parts of the prompt itself."""
+        if isinstance(prompt, str):
+            answer = self.reader.spaced(answer, prompt)
+            prompt = self.reader.prompt(prompt)
+        else:
+            answer = self.reader.spaced(answer, "\n")  # The answer to a chat gets no leading space.
+        unit = self.settings.sources or "sentences"
+        if unit == "passages":
+            unit = "messages"
+        limit = self.settings.max_new_tokens
+        return cases.prepare(self.request, prompt, answer, unit, limit=limit, prepend_bos=self.bos)

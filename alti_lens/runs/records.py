@@ -1,4 +1,4 @@
-"""Any input as records, with our names for its columns."""
+"""Read a run's input, whether a file, a DataFrame or an iterable, as records with role names."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import tables
-from ..errors import AltiError
+from ..errors import AltiError, advice
 from ..tables import FileLayout, Record, lines
 from ..text import inputs
 
@@ -27,7 +27,8 @@ _OTHER_NAMES_FOR_TEXT = {
 }
 
 
-def read(data: Any, layout: FileLayout) -> Iterator[Record]:
+def read(data: object, layout: FileLayout) -> Iterator[Record]:
+    """Yield a record for each row. A cell of messages is parsed as JSON."""
     for k, record in enumerate(_records(data, layout)):
         if k == 0 and "text" not in layout.required:
             _check_source(record, layout)
@@ -37,7 +38,7 @@ def read(data: Any, layout: FileLayout) -> Iterator[Record]:
         yield record
 
 
-def _chat(cell: str, where: str) -> Any:
+def _chat(cell: str, where: str) -> object:
     try:
         return json.loads(cell)
     except (ValueError, RecursionError):
@@ -50,35 +51,36 @@ def _check_source(record: Record, layout: FileLayout) -> None:
     """Refuse a column `source` that may say where a row came from, and not be its text."""
     if not layout.took("source"):
         return
-    words = len(str(record.values.get("text")).split())
+    is_one_word = len(str(record.values.get("text")).split()) == 1
+    looks_like_label = is_one_word and "target" not in record.values
     for name, value in record.values.items():
-        is_longer = (
-            isinstance(value, str)
-            and len(value.split()) > words == 1
-            and "target" not in record.values
-        )
-        if name not in layout.columns.values() and (
-            name.casefold() in _OTHER_NAMES_FOR_TEXT or is_longer
-        ):
+        if name in layout.columns.values():
+            continue
+        has_words = isinstance(value, str) and len(value.split()) > 1
+        if name.casefold() in _OTHER_NAMES_FOR_TEXT or (looks_like_label and has_words):
+            flags = f"--text-column {name} or --source-column source"
+            remedy = advice(f"{flags} (in Python, columns=)", flags)
             raise AltiError(
                 f"{record.where}: the text may be in the column 'source' or in {name!r}. Choose "
-                f"with --text-column {name} or --source-column source (in Python, columns=)."
+                f"with {remedy}."
             )
 
 
-def _records(data: Any, layout: FileLayout) -> Iterator[Record]:
-    names = isinstance(data, list | tuple) and 0 < len(data) < 100 and all(map(_names_a_file, data))
-    if names and isinstance(data, tuple) and len(data) == 2:
+def _records(data: object, layout: FileLayout) -> Iterator[Record]:
+    if isinstance(data, list | tuple) and 0 < len(data) < 100 and all(map(_names_a_file, data)):
+        if not isinstance(data, tuple) or len(data) != 2:
+            raise AltiError(
+                f"The data looks like the names of files, such as {os.fspath(data[0])!r}. Give one "
+                'path, or a tuple of two parallel files. For prompts, write [{"text": ...}].'
+            )
         source, target = (Path(name).expanduser() for name in data)
         yield from lines.parallel(source, target, layout)
-    elif names:
-        raise AltiError(
-            f"The data looks like the names of files, such as {os.fspath(data[0])!r}. Give one "
-            'path, or a tuple of two parallel files. For prompts, write [{"text": ...}].'
-        )
     elif isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
-        yield from _standard_input(layout) if str(path) == "-" else tables.read(path, layout)
+        if str(path) == "-":
+            yield from _standard_input(layout)
+        else:
+            yield from tables.read(path, layout)
     elif isinstance(data, Iterable) and not isinstance(data, Mapping):
         yield from _objects(data, layout)
     else:
@@ -88,20 +90,20 @@ def _records(data: Any, layout: FileLayout) -> Iterator[Record]:
         )
 
 
-def _names_a_file(item: Any) -> bool:
+def _names_a_file(item: object) -> bool:
+    """Tell whether an item is a path, and not a prompt."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
-    has_ending = re.fullmatch(r"[\w/~.-]+\.(txt|csv|tsv|jsonl?|gz|src|tgt)", item) is not None
-    return has_ending or (
-        bool(re.search("[./]", item)) and os.path.isfile(os.path.expanduser(item))
-    )
+    if re.fullmatch(r"[\w/~.-]+\.(txt|csv|tsv|jsonl?|gz|src|tgt)", item):
+        return True
+    return bool(re.search("[./]", item)) and os.path.isfile(os.path.expanduser(item))
 
 
 def _standard_input(layout: FileLayout) -> Iterator[Record]:
     with lines.standard_input() as path:
         if layout.format is None:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Reading it in earnest warns too.
+                warnings.simplefilter("ignore")  # The real read below repeats any warning.
                 start = "".join(islice(lines.raw(path, layout.encoding, limit=2**31), 3))
             if re.match(r'\s*(\[\s*)?\{\s*"', start):
                 layout = replace(layout, format="jsonl")
@@ -109,6 +111,7 @@ def _standard_input(layout: FileLayout) -> Iterator[Record]:
 
 
 def _objects(data: Any, layout: FileLayout) -> Iterator[Record]:
+    """Yield a record for each row of a DataFrame, or each string, dict or chat of an iterable."""
     if hasattr(data, "itertuples"):  # pandas
         frame = data
         data = (dict(zip(frame.columns, row, strict=True)) for row in frame.itertuples(False, None))
@@ -128,7 +131,10 @@ def _objects(data: Any, layout: FileLayout) -> Iterator[Record]:
         yield Record(f"row {k}", dict(zip(names, map(_present, item.values()), strict=True)))
 
 
-def _present(value: Any) -> Any:
+def _present(value: object) -> object:
     """Turn pandas's ways to say that a value is missing into None."""
-    missing = type(value).__name__ in ("NAType", "NaTType")
-    return None if missing or (isinstance(value, float) and math.isnan(value)) else value
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value

@@ -1,9 +1,13 @@
-"""A finished run's summary, its page of extreme rows, and its CSV export. All are streamed."""
+"""Write a finished run's summary, its page of extreme rows, and its CSV export.
+
+Shards are read one at a time, so a run may be larger than memory.
+"""
 
 import csv
 import heapq
 import json
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any
 
@@ -21,9 +25,11 @@ from .explainer import MATRIX_COLUMNS
 from .folder import Folder
 from .screening import ranked_by
 
-_PRINTED, _SHOWN, _LISTED = 5, 10, 100
+_PRINTED = 5  # worst rows that the summary quotes
+_SHOWN = 10  # best rows on the page; also the rows drawn without a script, and the errors kept
+_LISTED = 100  # worst rows on the page
 _QUOTED = 100  # characters of a text in a line of the table
-_UNUSED = 0.8  # the omission score from which a word is named
+_UNUSED = 0.8  # the omission score from which a word counts as unused
 # The column that ranks rows, whether its high values are the worst, and what that is called.
 _RANKING = {
     "alti": ("top_share", True, "most reliant on one token"),
@@ -31,7 +37,19 @@ _RANKING = {
     "alti-plus": ("hallucination", True, "likeliest hallucinations"),
     "cite": ("least_support", False, "least supported answers"),
 }
-Cells = dict[str, Any]
+OutputRow = dict[str, Any]  # one row of the output, by column
+
+
+@dataclass
+class _Tally:
+    """What one pass over the shards finds out about the column that ranks the rows."""
+
+    rows: int = 0
+    failed: int = 0
+    total: float = 0.0
+    highest: list[OutputRow] = field(default_factory=list)  # highest first
+    lowest: list[OutputRow] = field(default_factory=list)  # lowest first
+    first_errors: list[OutputRow] = field(default_factory=list)
 
 
 def summarise(
@@ -40,60 +58,92 @@ def summarise(
     method: str,
     model: str,
     vocabulary: Vocabulary,
-    flags: dict[str, Any],
-) -> dict[str, Any]:
-    column, high_is_bad, called = _RANKING.get(method, ("top_score", False, "lowest top scores"))
+    flags: Mapping[str, object],
+) -> int:
+    """Write `_report.html` and `_summary.json`, and return the number of rows that failed.
+
+    `flags` holds the statistics of `screening.flag`, which join the summary.
+    """
+    column, high_is_bad, worst_name = _RANKING.get(
+        method, ("top_score", False, "lowest top scores")
+    )
     if method == "alti-plus":
         column = ranked_by(folder)
-    rows, failed, total = 0, 0, 0.0
-    extremes: list[list[tuple[float, int, Cells]]] = [[], []]
-    errors: list[Cells] = []
-    for table in map(folder.read, range(shards)):
-        ours = table.column_names[: table.column_names.index("error") + 1]  # The user's follow.
-        table = table.select([name for name in ours if name not in MATRIX_COLUMNS])
-        values = [(v, k) for k, v in enumerate(table[column].to_pylist()) if v is not None]
-        for kept, sign in zip(extremes, (1, -1), strict=True):
-            count = _LISTED if (sign > 0) == high_is_bad else _SHOWN
-            ends = heapq.nlargest(count, ((sign * v, -k) for v, k in values))
-            kept += [(v, k - rows, table.slice(-k, 1).to_pylist()[0]) for v, k in ends]
-            kept[:] = heapq.nlargest(count, kept, key=lambda entry: entry[:2])
-        bad = table.select(["row", "error"]).drop_null()
-        errors += bad.slice(0, _SHOWN - len(errors)).to_pylist()
-        rows, failed = rows + len(table), failed + len(bad)
-        total += sum(v for v, _ in values)
-
-    highest, lowest = ([row for *_, row in kept] for kept in extremes)
+    tally = _tally(folder, shards, column, high_is_bad)
+    explained = tally.rows - tally.failed
     summary = {
-        "rows": rows,
-        "failed": failed,
+        "rows": tally.rows,
+        "failed": tally.failed,
         "ranked_by": column,
-        "mean": total / (rows - failed) if rows > failed else None,
-        "highest_rows": [row["row"] for row in highest[:_SHOWN]],
-        "lowest_rows": [row["row"] for row in lowest[:_SHOWN]],
-        "first_errors": errors,
+        "mean": tally.total / explained if explained else None,
+        "highest_rows": [row["row"] for row in tally.highest[:_SHOWN]],
+        "lowest_rows": [row["row"] for row in tally.lowest[:_SHOWN]],
+        "first_errors": tally.first_errors,
         **flags,
     }
     if method == "alti-plus":
-        summary["worst"] = [_in_words(row, column) for row in highest[:_PRINTED]]
-    worst, best = (highest, lowest) if high_is_bad else (lowest, highest)
-    listed = list({row["row"]: row for row in worst + best[::-1]}.values())
-    has_contrast = any(row.get("incorrect_token") for row in listed)
-    measure = "logit difference" if column == "logit" and has_contrast else column.replace("_", " ")
-    settings = (folder.manifest() or {})["settings"]
-    if column == "logit" and settings["metric"]:
-        measure = "log-probability" if settings["metric"] == "logprob" else "metric"
-    called = f"lowest values of the {measure}" if column == "logit" else called
-    answer = f"{rows:,} rows, of which {failed:,} failed. The {called} come first."
-    if len(listed) < rows - failed:
+        summary["worst"] = [_in_words(row, column) for row in tally.highest[:_PRINTED]]
+
+    worst, best = tally.lowest, tally.highest
+    if high_is_bad:
+        worst, best = best, worst
+    listed = list({row["row"]: row for row in worst + best[::-1]}.values())  # each row once
+    measure = column.replace("_", " ")
+    if column == "logit":
+        measure = _logit_name(folder, listed)
+        worst_name = f"lowest values of the {measure}"
+    answer = f"{tally.rows:,} rows, of which {tally.failed:,} failed. The {worst_name} come first."
+    if len(listed) < explained:
         answer += f" This page keeps the worst {_LISTED} and the best {_SHOWN}."
     heading = Heading(f"Which rows stand out, by {method} on {model}?", answer, unit=measure)
-    page = _page(heading, listed, column, _failures(errors, failed), vocabulary)
+    page = _page(heading, listed, column, _failures(tally.first_errors, tally.failed), vocabulary)
     files.write(folder.path / "_report.html", page)
     files.write(folder.path / "_summary.json", json.dumps(summary, indent=2) + "\n")
-    return summary
+    return tally.failed
 
 
-def _in_words(row: Cells, column: str) -> Cells:
+def _tally(folder: Folder, shards: int, column: str, high_is_bad: bool) -> _Tally:
+    """Count the rows, and keep those with the highest and the lowest values in `column`."""
+    tally = _Tally()
+    # Each entry is (sign * value, -row number, row). So of equal values, the earlier row wins.
+    extremes: dict[int, list[tuple[float, int, OutputRow]]] = {1: [], -1: []}
+    for table in map(folder.read, range(shards)):
+        ours = table.column_names[: table.column_names.index("error") + 1]  # The user's follow.
+        table = table.select([name for name in ours if name not in MATRIX_COLUMNS])
+        values = {
+            k: value for k, value in enumerate(table[column].to_pylist()) if value is not None
+        }
+        for sign, kept in extremes.items():
+            count = _LISTED if (sign > 0) == high_is_bad else _SHOWN
+            keys = ((sign * value, -k) for k, value in values.items())
+            for signed_value, minus_k in heapq.nlargest(count, keys):
+                row = table.slice(-minus_k, 1).to_pylist()[0]
+                kept.append((signed_value, minus_k - tally.rows, row))
+            kept[:] = heapq.nlargest(count, kept, key=lambda entry: entry[:2])
+        failures = table.select(["row", "error"]).drop_null()
+        tally.first_errors += failures.slice(0, _SHOWN - len(tally.first_errors)).to_pylist()
+        tally.rows += len(table)
+        tally.failed += len(failures)
+        tally.total += sum(values.values())
+    tally.highest = [row for *_, row in extremes[1]]
+    tally.lowest = [row for *_, row in extremes[-1]]
+    return tally
+
+
+def _logit_name(folder: Folder, rows: list[OutputRow]) -> str:
+    """Name the objective that the column `logit` holds."""
+    metric = (folder.manifest() or {})["settings"]["metric"]
+    if metric == "logprob":
+        return "log-probability"
+    if metric:
+        return "metric"
+    if any(row.get("incorrect_token") for row in rows):
+        return "logit difference"
+    return "logit"
+
+
+def _in_words(row: OutputRow, column: str) -> OutputRow:
+    """Return the summary's entry for one suspect output of ALTI+."""
     words = zip(row.get("source_words", ()), row.get("word_omission", ()), strict=True)
     return {
         "row": row["row"],
@@ -104,7 +154,7 @@ def _in_words(row: Cells, column: str) -> Cells:
     }
 
 
-def _failures(errors: list[Cells], failed: int) -> list[str]:
+def _failures(errors: list[OutputRow], failed: int) -> list[str]:
     lines = [text.visible(f"Row {error['row']} failed: {error['error']}") for error in errors]
     if failed > len(errors):
         lines.append(f"Those are the first {len(errors)} of {failed:,}. The column error has all.")
@@ -112,40 +162,55 @@ def _failures(errors: list[Cells], failed: int) -> list[str]:
 
 
 def _page(
-    heading: Heading, rows: list[Cells], column: str, failures: list[str], vocabulary: Vocabulary
+    heading: Heading,
+    rows: list[OutputRow],
+    column: str,
+    failures: list[str],
+    vocabulary: Vocabulary,
 ) -> str:
+    """Return the report's HTML: an interactive table, and a static fallback with the first rows."""
     title = text.visible(heading.question)
-    lines, still = [], [f"<h3>{escape(title)} {escape(heading.answer)}</h3>"]
+    table_rows = []
+    static = [f"<h3>{escape(title)} {escape(heading.answer)}</h3>"]
     for k, row in enumerate(rows):
-        strips = _strips(row, column, vocabulary)
-        tokens = strips[0].tokens
-        given = tokens.text(j for j in range(len(tokens)) if tokens.authors[j])
-        given = row.get("asked") or row["text"] if "sources" in row else given
-        said = row.get("target_text", row.get("answer_token", row.get("answer_text"))) or ""
-        said += f" over {row['incorrect_token']}" if row.get("incorrect_token") else ""
-        cells = [row["row"], row[column], *(text.clipped(q, _QUOTED) for q in (given, said))]
-        lines.append({"cells": cells, "scene": scenes.of_picture(FigureSpec([*strips], ""))})
+        strips = _strips(row, vocabulary)
+        prompt = text.clipped(_input_text(row, strips[0].tokens), _QUOTED)
+        output = text.clipped(_output_text(row), _QUOTED)
+        cells = [row["row"], row[column], prompt, output]
+        table_rows.append({"cells": cells, "scene": scenes.of_picture(FigureSpec([*strips], ""))})
         if k < _SHOWN:
-            name = escape(f"Row {row['row']}: {heading.unit} {row[column]:.3f} {cells[-1]}")
-            still += [f"<b>{name}</b>", *(html.strip(_by_word(strip)) for strip in strips)]
-    still += [f"<p>{escape(line)}</p>" for line in failures]
+            name = escape(f"Row {row['row']}: {heading.unit} {row[column]:.3f} {output}")
+            static += [f"<b>{name}</b>", *(html.strip(_by_word(strip)) for strip in strips)]
+    static += [f"<p>{escape(line)}</p>" for line in failures]
+    input_name = "question" if rows and "asked" in rows[0] else "input"
     scene = {
         "kind": "report",
         "heading": {"question": title, "answer": heading.answer},
-        "columns": [
-            "row",
-            heading.unit,
-            "question" if "asked" in (rows or [{}])[0] else "input",
-            "output",
-        ],
-        "rows": lines,
+        "columns": ["row", heading.unit, input_name, "output"],
+        "rows": table_rows,
         "failures": failures,
     }
-    return html.page(interactive.draw(scene, html.card("".join(still))), title)
+    return html.page(interactive.draw(scene, html.card("".join(static))), title)
 
 
-def _strips(row: Cells, column: str, vocabulary: Vocabulary) -> list[Strip]:
-    def strip(title: str, tokens: Tokens, values: Any) -> Strip:
+def _input_text(row: OutputRow, tokens: Tokens) -> str:
+    """Return the question of a cited row. For other rows, return the text that the user wrote."""
+    if "sources" in row:
+        return row.get("asked") or row["text"]
+    return tokens.text(j for j in range(len(tokens)) if tokens.authors[j])
+
+
+def _output_text(row: OutputRow) -> str:
+    output = row.get("target_text", row.get("answer_token", row.get("answer_text"))) or ""
+    if row.get("incorrect_token"):
+        output += f" over {row['incorrect_token']}"
+    return output
+
+
+def _strips(row: OutputRow, vocabulary: Vocabulary) -> list[Strip]:
+    """Return the strips of coloured tokens that show one row's scores."""
+
+    def strip(title: str, tokens: Tokens, values: torch.Tensor | Sequence[float]) -> Strip:
         scores = torch.as_tensor(values, device="cpu")
         return Strip(
             title, tokens, scores, Scale.beside(scores, bool(scores.min() < 0), tokens.sinks)
@@ -175,14 +240,17 @@ def _strips(row: Cells, column: str, vocabulary: Vocabulary) -> list[Strip]:
 
 
 def _by_word(strip: Strip) -> Strip:
+    """Merge a strip's tokens into words. Rates are averaged, and other scores are summed."""
     groups = Grouping.by(strip.tokens, None)
-    values = (
-        groups.average(strip.values[:, None])[:, 0] if strip.is_rate else groups.add(strip.values)
-    )
+    if strip.is_rate:
+        values = groups.average(strip.values[:, None])[:, 0]
+    else:
+        values = groups.add(strip.values)
     return replace(strip, tokens=groups.tokens, values=values)
 
 
 def export_csv(folder: Folder, shards: int, path: files.PathLike) -> None:
+    """Write all shards into one CSV file. Lists and dicts become JSON."""
     # With a byte-order mark, Excel reads it as UTF-8.
     with files.atomic(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
@@ -192,7 +260,7 @@ def export_csv(folder: Folder, shards: int, path: files.PathLike) -> None:
             writer.writerows(map(_cell, row.values()) for row in table.to_pylist())
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return files.as_spreadsheet_text(value)

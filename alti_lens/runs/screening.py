@@ -1,7 +1,6 @@
-"""A run's columns for screening translations, and the flags that a threshold gives."""
+"""Screen ALTI+ results for hallucinations: compute a run's scores, and flag rows by a threshold."""
 
 from dataclasses import replace
-from typing import Any
 
 import pyarrow as pa
 
@@ -23,6 +22,8 @@ _COLUMNS = {
 
 
 class Screen:
+    """Computes the hallucination columns. Cross-attention, where a model has it, adds more."""
+
     def __init__(self, request: Request, prefix: str | None, embedder: str | None) -> None:
         has_cross = request.host.kind == "encoder-decoder"
         if embedder and not has_cross:
@@ -31,32 +32,42 @@ class Screen:
                 "model such as google/flan-t5-small."
             )
         prefix = (prefix or "").lstrip()
-        self.prefix = f"{prefix} " if prefix[-1:].strip() else prefix
+        if prefix and not prefix[-1].isspace():
+            prefix += " "
+        self.prefix = prefix
         self.embed = Embedder(embedder, request.host.device) if embedder else None
-        self.columns = _COLUMNS if has_cross else {}
-        self.columns = self.columns | ({"similarity": _NUMBER} if embedder else {})
+        self.columns: dict[str, pa.DataType] = {}
+        if has_cross:
+            self.columns |= _COLUMNS
+        if embedder:
+            self.columns["similarity"] = _NUMBER
 
     def prompt(self, source: str) -> str:
         """Put the instruction before a source, unless it is there already."""
         if not self.prefix:
             return source
-        if not (source := source.lstrip().removeprefix(self.prefix.rstrip()).lstrip()):
+        source = source.lstrip().removeprefix(self.prefix.rstrip()).lstrip()
+        if not source:
             raise AltiError("The source is empty. Fill it in.")
         return self.prefix + source
 
-    def cells(self, results: list[PlusResult], prompts: list[str]) -> list[dict[str, Any]]:
+    def cells(self, results: list[PlusResult], prompts: list[str]) -> list[dict[str, object]]:
+        """Return the screening columns of each result."""
         similarities = [None] * len(results)
         if self.embed:
             sources = self.embed([prompt.removeprefix(self.prefix) for prompt in prompts])
             similarities = (sources * self.embed([r.target_text for r in results])).sum(1).tolist()
         return [self._cells(*pair) for pair in zip(results, similarities, strict=True)]
 
-    def _cells(self, result: PlusResult, similarity: float | None) -> dict[str, Any]:
-        words, count = result._tokens.spoken_words(), len(self.prefix.split())
+    def _cells(self, result: PlusResult, similarity: float | None) -> dict[str, object]:
+        all_words = result._tokens.spoken_words()
+        n_instruction_words = len(self.prefix.split())
+        words = all_words[n_instruction_words:]
+        # The instruction is no part of the source's share.
         source = result.source.clone()
-        source[:, [k for word in words[:count] for k in word]] = 0
-        verdict, words = replace(result, source=source).hallucination(), words[count:]
-        cells = {
+        source[:, [k for word in all_words[:n_instruction_words] for k in word]] = 0
+        verdict = replace(result, source=source).hallucination()
+        cells: dict[str, object] = {
             "hallucination": verdict.score,
             "token_hallucination": verdict.token_scores,
             "logprob": verdict.logprob,
@@ -82,6 +93,7 @@ class Screen:
 
 
 def check(threshold: float | None, rows: ShardedRows) -> None:
+    """Refuse a threshold outside 0 to 1, or labels from which none can be chosen."""
     if threshold is not None and not (isinstance(threshold, int | float) and 0 <= threshold <= 1):
         raise AltiError(f"The threshold {threshold!r} is not a number from 0 to 1.")
     if "label" in rows.roles and threshold is None:
@@ -96,23 +108,30 @@ def check(threshold: float | None, rows: ShardedRows) -> None:
 def ranked_by(folder: Folder) -> str:
     """Name the column that ranks the rows.
 
-    A user's own column may have the name, but stands after `error`.
+    A column of the user's may also be called "suspicion", but it stands after `error`.
     """
     names = folder.read(0).column_names
     return "suspicion" if "suspicion" in names[: names.index("error")] else "hallucination"
 
 
-def flag(folder: Folder, shards: int, threshold: float | None, has_labels: bool) -> dict[str, Any]:
-    """Fill `flagged` in every shard. It is made anew each time, so the threshold may change."""
+def flag(
+    folder: Folder, shards: int, threshold: float | None, has_labels: bool
+) -> dict[str, float | None]:
+    """Fill the column `flagged` in every shard, and return its statistics for the summary.
+
+    Without a threshold, the labels choose one. The column is recomputed on every call, so the
+    threshold may change when a run is called again.
+    """
     names = folder.read(0).column_names
     column = ranked_by(folder)
-    labelled = [
-        (row[column], row["label"] == "1")
-        for k in range(shards * has_labels)
-        for row in folder.read(k).select([column, "label"]).drop_null().to_pylist()
-    ]
+    scores_and_labels: list[tuple[float, bool]] = []
+    if has_labels:
+        for table in map(folder.read, range(shards)):
+            for row in table.select([column, "label"]).drop_null().to_pylist():
+                scores_and_labels.append((row[column], row["label"] == "1"))
+    labels = [label for _, label in scores_and_labels]
     if threshold is None and has_labels:
-        threshold = calibrate(*([pair[k] for pair in labelled] for k in (0, 1))).threshold
+        threshold = calibrate([score for score, _ in scores_and_labels], labels).threshold
     flagged = 0
     for index, table in enumerate(map(folder.read, range(shards))):
         scores = table[column].to_pylist()
@@ -123,12 +142,12 @@ def flag(folder: Folder, shards: int, threshold: float | None, has_labels: bool)
             folder.write(index, table.set_column(names.index("flagged"), "flagged", values))
     if threshold is None:
         return {}
-    caught = [label for score, label in labelled if score >= threshold]
-    wanted = sum(label for _, label in labelled)
+    caught = [label for score, label in scores_and_labels if score >= threshold]
+    positives = sum(labels)
     return {
         "threshold": threshold,
         "flagged": flagged,
-        "labelled": len(labelled),
-        "recall": sum(caught) / wanted if wanted else None,
+        "labelled": len(labels),
+        "recall": sum(caught) / positives if positives else None,
         "precision": sum(caught) / len(caught) if caught else None,
     }

@@ -1,4 +1,7 @@
-"""Read any input once into a temporary file of shards, which checks and fingerprints all of it."""
+"""Copy a run's input into a temporary file of shards.
+
+This reads the input only once, and checks and fingerprints every row before the model runs.
+"""
 
 import hashlib
 import json
@@ -6,7 +9,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
-from typing import Any
 
 import pyarrow as pa
 
@@ -22,21 +24,25 @@ FORMS = "\0forms"
 class ShardedRows:
     """The rows, in shards that can be read in any order."""
 
-    def __init__(self, data: Any, layout: FileLayout, shard_rows: int) -> None:
+    def __init__(self, data: object, layout: FileLayout, shard_rows: int) -> None:
         self.layout = layout
         self.roles = [role.name for role in layout.roles if role.name in layout.columns.values()]
         self.shard_rows, self.rows = shard_rows, 0
-        self.types: dict[str, pa.DataType] = {}
-        self.forms: set[tuple[str, str]] = set()
+        self.types: dict[str, pa.DataType] = {}  # for each column, a type that fits all shards
+        self.forms: set[tuple[str, str]] = set()  # each (role, form) that some row has
         self.has_trailing_space = False
-        self._long: set[str] = set()  # columns with an integer that no float holds
-        self._ends, self._stack = [0], ExitStack()
+        self._has_long_integers: set[str] = set()  # columns with an integer that no float holds
+        self._ends = [0]  # Shard k is the file's bytes from _ends[k] to _ends[k + 1].
+        self._stack = ExitStack()
         digest = hashlib.sha256()
         try:
             self._file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            read = cells.warn_of_oddities(records.read(data, layout))
-            stream = (cells.checked(record, self.roles) for record in read)
-            while chunk := list(islice(stream, shard_rows)):
+            unchecked = cells.warn_of_oddities(records.read(data, layout))
+            stream = (cells.checked(record, self.roles) for record in unchecked)
+            while True:
+                chunk = list(islice(stream, shard_rows))
+                if not chunk:
+                    break
                 for row in chunk:
                     digest.update(json.dumps(row.values, default=str).encode())
                     self.forms |= row.forms.items()
@@ -64,15 +70,18 @@ class ShardedRows:
 
     def shard(self, index: int) -> pa.Table:
         """Read a shard with every column of the whole input, each in one type."""
-        self._file.seek(self._ends[index])
-        table = pa.ipc.open_stream(
-            self._file.read(self._ends[index + 1] - self._ends[index])
-        ).read_all()
+        start, end = self._ends[index], self._ends[index + 1]
+        self._file.seek(start)
+        table = pa.ipc.open_stream(self._file.read(end - start)).read_all()
         columns = {}
-        for name, kind in self.types.items():
-            kind = pa.string() if kind == pa.null() else kind
-            values = table[name].to_pylist() if name in table.column_names else [None] * len(table)
-            columns[name] = _as_text(values) if kind == pa.string() else pa.array(values, kind)
+        for name, dtype in self.types.items():
+            values: list[object] = [None] * len(table)
+            if name in table.column_names:
+                values = table[name].to_pylist()
+            if dtype in (pa.null(), pa.string()):
+                columns[name] = _as_text(values)
+            else:
+                columns[name] = pa.array(values, dtype)
         return pa.table(columns)
 
     def records(self, index: int) -> list[Record]:
@@ -92,23 +101,23 @@ class ShardedRows:
             forms = json.loads(values.pop(FORMS))
             yield Record(f"row {number}", values, forms)
 
-    def _add(self, chunk: list[dict[str, Any]]) -> None:
+    def _add(self, chunk: list[dict[str, object]]) -> None:
+        """Append one shard to the file, and widen `types` so that they fit it."""
         columns = {}
-        for name in dict.fromkeys(["text", *(name for values in chunk for name in values)]):
+        for name in dict.fromkeys(["text", *(name for row in chunk for name in row)]):
             values = [row.get(name) for row in chunk]
-            # Arrow would make 1.0 of True beside a number, and round a long integer beside a float.
-            sorts = {isinstance(inputs.plain(v), bool) for v in values if v is not None}
-            try:
-                columns[name] = pa.array(values) if len(sorts) < 2 else _as_text(values)
-            except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
-                columns[name] = _as_text(values)
-            if any(name in row for row in chunk):
-                self.types[name] = _common(self.types.get(name, pa.null()), columns[name].type)
-                self._long |= {name} if any(map(_is_long, values)) else set()
-                if name in self._long and "double" in str(self.types[name]):
-                    self.types[name] = pa.string()
+            columns[name] = _as_array(values)
+            if not any(name in row for row in chunk):
+                continue
+            self.types[name] = _common_type(self.types.get(name, pa.null()), columns[name].type)
+            # Arrow would round a long integer beside a float.
+            if any(map(_is_long, values)):
+                self._has_long_integers.add(name)
+            if name in self._has_long_integers and "double" in str(self.types[name]):
+                self.types[name] = pa.string()
         table = pa.table(columns)
-        with pa.ipc.new_stream(content := pa.BufferOutputStream(), table.schema) as writer:
+        content = pa.BufferOutputStream()
+        with pa.ipc.new_stream(content, table.schema) as writer:
             writer.write_table(table)
         self._file.write(content.getvalue())
         self._file.flush()
@@ -116,30 +125,53 @@ class ShardedRows:
         self.rows += len(chunk)
 
 
-def _common(a: pa.DataType, b: pa.DataType) -> pa.DataType:
+def _common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType:
+    """Return a type that holds the values of both types. Text is the last resort."""
     if pa.null() not in (a, b) and pa.types.is_decimal(a) != pa.types.is_decimal(b):
         return pa.string()  # No other type holds both a decimal and a float as they were.
     try:
-        schemas = [pa.schema([("column", kind)]) for kind in (a, b)]
+        schemas = [pa.schema([("column", dtype)]) for dtype in (a, b)]
         unified = pa.unify_schemas(schemas, promote_options="permissive")[0].type
     except pa.ArrowException:
         return pa.string()
-    return pa.string() if "struct<>" in str(unified) else unified  # Parquet has no empty struct.
+    if "struct<>" in str(unified):  # Parquet has no empty struct.
+        return pa.string()
+    return unified
 
 
-def _as_text(values: list[Any]) -> pa.Array:
-    texts = (v if v is None or isinstance(v, str) else _spelled(v) for v in values)
-    return pa.array([t and t.encode(errors="backslashreplace") for t in texts], pa.string())
+def _as_array(values: list[object]) -> pa.Array:
+    """Return the values in the type that Arrow infers, or as text if no type holds them all."""
+    is_bool = [isinstance(inputs.plain(value), bool) for value in values if value is not None]
+    if any(is_bool) and not all(is_bool):  # Arrow would make 1.0 of True beside a number.
+        return _as_text(values)
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
+        return _as_text(values)
 
 
-def _spelled(value: Any) -> str:
+def _as_text(values: list[object]) -> pa.Array:
+    texts = map(_spelled, values)
+    return pa.array(
+        [text and text.encode(errors="backslashreplace") for text in texts], pa.string()
+    )
+
+
+def _spelled(value: object) -> str | None:
+    """Return a value as text: JSON for numbers and containers. None stays None."""
+    if value is None or isinstance(value, str):
+        return value
     value = inputs.plain(value)
-    is_json = isinstance(value, bool | int | float | list | tuple | dict)
-    return json.dumps(value, default=str) if is_json else str(value)
+    if isinstance(value, bool | int | float | list | tuple | dict):
+        return json.dumps(value, default=str)
+    return str(value)
 
 
-def _is_long(value: Any) -> bool:
+def _is_long(value: object) -> bool:
+    """Tell whether a value holds an integer that a float64 would round."""
     value = inputs.plain(value)
-    if isinstance(value, list | dict):
-        return any(map(_is_long, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, dict):
+        return any(map(_is_long, value.values()))
+    if isinstance(value, list):
+        return any(map(_is_long, value))
     return isinstance(value, int) and abs(value) > 2**53

@@ -1,4 +1,4 @@
-"""Which of a launch's workers this process is."""
+"""Find this process's rank among the workers that torchrun, accelerate or Slurm launched."""
 
 import os
 import uuid
@@ -9,6 +9,8 @@ from ..errors import AltiError
 
 @dataclass(frozen=True)
 class Worker:
+    """One process of a launch. Of the shards, it explains every `count`-th, starting at `rank`."""
+
     rank: int
     count: int
     run: str  # the same for every worker of one launch
@@ -38,4 +40,6 @@ class Worker:
                 f"The environment names worker {rank!r} of {count!r}. Set RANK below WORLD_SIZE, "
                 "or unset both."
             ) from None
-        return worker if worker.count > 1 else replace(worker, run=uuid.uuid4().hex)
+        if worker.count == 1:  # A lone worker shares its launch with no other process.
+            return replace(worker, run=uuid.uuid4().hex)
+        return worker
