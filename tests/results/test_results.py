@@ -14,6 +14,7 @@ from tiny import close, total
 import alti_lens as al
 
 TOKENS = tiny.ids(7)
+KEYS = "The keys to the cabinet"
 SAVED = Path(__file__).parents[1] / "formats"
 
 
@@ -50,26 +51,39 @@ def test_in_any_span_sources_add_and_destinations_average(results, span):
     close(total(why.merge({"span": span})), why.logit)
 
 
-def test_words_and_spans_of_real_text(gpt2):
-    why = al.alti_logit(gpt2, "The Eiffel Tower, which isn't in 東京, is in")
-    words = why.merge()
+@pytest.fixture(scope="module")
+def tower(gpt2):
+    return al.alti_logit(gpt2, "The Eiffel Tower, which isn't in 東京, is in")
+
+
+def test_tokens_merge_into_words(tower):
+    words = tower.merge()
     assert words.str_tokens == [
         *("<|endoftext|>", "The", " Eiffel", " Tower", ",", " which", " isn't", " in"),
         *(" 東", "京", ",", " is", " in"),
     ]
-    close(words.scores[2], why.scores[2:5].sum())
-    close(why.merge({"subject": "the eiffel tower"}).scores[1], why.scores[1:6].sum())
-    for spans, message in [
+    close(words.scores[2], tower.scores[2:5].sum())
+
+
+def test_a_span_is_found_whatever_its_case(tower):
+    close(tower.merge({"subject": "the eiffel tower"}).scores[1], tower.scores[1:6].sum())
+
+
+@pytest.mark.parametrize(
+    ("spans", "message"),
+    [
         ({"a": " in"}, "occurs 2 times"),
         ({"a": "Rome"}, "is not in"),
         ({"a": "Eiffel Tower", "b": "Tower"}, "share position"),
         ({"a": [99]}, "outside"),
-    ]:
-        with pytest.raises(al.AltiError, match=message):
-            why.merge(spans)
+    ],
+)
+def test_a_bad_span_is_refused(tower, spans, message):
+    with pytest.raises(al.AltiError, match=message):
+        tower.merge(spans)
 
 
-def test_wordpiece_and_sentencepiece_words(pretrained):
+def test_wordpiece_tokens_merge_into_words(pretrained):
     mix = al.alti(pretrained("google-bert/bert-base-uncased"), "Unbelievably snowboarding.")
     assert [w.strip() for w in mix.merge().str_tokens] == [
         "[CLS]",
@@ -78,33 +92,69 @@ def test_wordpiece_and_sentencepiece_words(pretrained):
         ".",
         "[SEP]",
     ]
+
+
+def test_sentencepiece_tokens_merge_into_words(pretrained):
     out = al.alti_plus(pretrained("google-t5/t5-small"), "my friend", "mon ami").merge()
     assert out.target_tokens == [" mon", " ami", "</s>"]
     close(out.source.sum(1) + out.prefix.sum(1), torch.ones(3))
 
 
-def test_the_bos_has_a_share_and_can_be_left_out(gpt2):
-    text = "The keys to the cabinet"
-    mix, why, out = al.alti(gpt2, text), al.alti_logit(gpt2, text), al.alti_plus(gpt2, text, " are")
-    assert mix.bos_share == pytest.approx(mix.rollout()[-1, 0].item())
-    rest = mix.without_bos()
-    assert rest.str_tokens == mix.str_tokens[1:]
-    close(rest.scores, mix.scores[1:] / (1 - mix.bos_share))
+@pytest.fixture(scope="module")
+def keys(gpt2):
+    return al.alti(gpt2, KEYS)
+
+
+def test_the_share_of_the_bos_is_its_entry_in_the_rollout(keys):
+    assert keys.bos_share == pytest.approx(keys.rollout()[-1, 0].item())
+
+
+def test_without_the_bos_the_other_shares_are_rescaled(keys):
+    rest = keys.without_bos()
+    assert rest.str_tokens == keys.str_tokens[1:]
+    close(rest.scores, keys.scores[1:] / (1 - keys.bos_share))
     close(rest.rollout()[-1], rest.scores)
-    close(out.without_bos().source[0], rest.scores)
-    close(total(why.without_bos()), why.logit, 1e-4)
+
+
+def test_without_the_bos_alti_plus_agrees_with_alti(gpt2, keys):
+    close(al.alti_plus(gpt2, KEYS, " are").without_bos().source[0], keys.without_bos().scores)
+
+
+def test_without_the_bos_the_parts_still_sum_to_the_logit(tower):
+    close(total(tower.without_bos()), tower.logit, 1e-4)
+
+
+def test_the_bos_is_dropped_only_once(keys):
+    rest = keys.without_bos()
     assert rest.without_bos() is rest
 
 
-def test_difference_and_mean_go_number_by_number(model):
-    other = TOKENS.roll(1)
-    a, b = batch = al.alti(model, [TOKENS, other])
+@pytest.fixture(scope="module")
+def pair(model):
+    return al.alti(model, [TOKENS, TOKENS.roll(1)])
+
+
+def test_a_difference_goes_number_by_number(pair):
+    a, b = pair
     close((a - b).rollout(), a.rollout() - b.rollout())
-    close(batch.mean().rollout(), (a.rollout() + b.rollout()) / 2)
-    assert (a - b).str_tokens[0] == f"<{TOKENS[0]}>|<{other[0]}>"
+
+
+def test_a_mean_goes_number_by_number(pair):
+    a, b = pair
+    close(pair.mean().rollout(), (a.rollout() + b.rollout()) / 2)
+
+
+def test_a_difference_names_both_tokens_at_a_position(pair):
+    assert (pair[0] - pair[1]).str_tokens[0] == f"<{TOKENS[0]}>|<{TOKENS[-1]}>"
+
+
+def test_a_difference_has_no_window_of_the_rollout(pair):
     with pytest.raises(al.AltiError, match="would not mean the same"):
-        (a - b).rollout(1)
-    mean = al.alti_logit(model, [TOKENS, other], [5, 6]).mean()
+        (pair[0] - pair[1]).rollout(1)
+
+
+def test_a_mean_over_different_answers_still_sums_to_its_logit(model):
+    mean = al.alti_logit(model, [TOKENS, TOKENS.roll(1)], [5, 6]).mean()
     close(total(mean), mean.logit)
     assert (mean.answer, mean.answer_id) == ("<5>|<6>", None)
 
@@ -119,37 +169,57 @@ def test_a_ragged_batch_stacks_only_when_told_how(model):
         batch.mean()
 
 
-def test_top_tokens_and_heads(results):
+def test_the_top_token_has_the_highest_score(results):
     why = results["logit"]
     assert why.top(1)[0] == (
         why.scores.argmax(),
         why.str_tokens[why.scores.argmax()],
         why.scores.max(),
     )
+
+
+def test_a_negative_k_returns_the_lowest_heads(results):
+    why = results["logit"]
     _, score = why.top_heads(-1)[0]
     assert score == why.heads.min()
+
+
+def test_a_head_is_found_by_its_label(results):
+    why = results["logit"]
     assert torch.equal(why.head("L2H1"), why.direct[2, 1])
 
 
-def test_frames_are_tidy(results):
+def test_a_frame_has_a_column_for_each_axis(results):
     why = results["logit"]
     frame = why.to_frame("direct")
     assert list(frame) == ["layer", "head", "src", "token", "label", "score"]
     row = frame.query("label == 'L2H1' and src == 4").iloc[0]
     assert (row.score, row.token) == (why.direct[2, 1, 4], why.str_tokens[4])
+
+
+def test_the_frame_of_a_translation_holds_source_and_prefix(results):
     shares = results["translation"].to_frame()
     assert shares.groupby("target").score.sum().tolist() == pytest.approx([1, 1, 1])
+
+
+def test_the_frame_of_nested_batches_numbers_both_levels(results):
     assert results["batches"].to_frame().groupby(["row", "query"]).ngroups == 8
+
+
+def test_every_result_has_a_frame(results):
     assert all(len(result.to_frame()) for result in results.values())
 
 
-def test_every_result_reads_back_equal_and_is_no_larger_than_it_must_be(results, tmp_path):
+def test_every_result_reads_back_equal(results, tmp_path):
     path = tmp_path / "saved.safetensors"
     for result in [*results.values(), results["alti"].merge() - results["alti"].merge()]:
         result.save(path)
         assert al.read(path) == result
     assert al.read(path) != results["alti"]
 
+
+def test_a_saved_result_is_no_larger_than_its_tensors(results, tmp_path):
+    path = tmp_path / "saved.safetensors"
     results["alti"].save(path)
     header = int.from_bytes(path.read_bytes()[:8], "little") + 8
     assert (
@@ -225,6 +295,9 @@ def test_a_bad_file_gets_a_clear_error(results, tmp_path):
         path.write_bytes(content)
         with pytest.raises(al.AltiError, match=message):
             al.read(path)
+
+
+def test_a_missing_file_gets_a_clear_error(tmp_path):
     with pytest.raises(al.AltiError, match="no file"):
         al.read(tmp_path / "missing")
 

@@ -38,41 +38,89 @@ ROWS = [
 ]
 
 
-def test_the_table_holds_the_single_calls_numbers_and_each_failure(small, tmp_path):
-    model, out = small("gpt2"), tmp_path / "out"
-    summary = al.run(model, ROWS, out, shard_rows=3, matrices=True, csv=tmp_path / "out.csv")
-    assert (summary.rows, summary.failed) == (7, 3)
-    table = pandas.read_parquet(out)
-    why = al.alti_logit(model, ROWS[0]["text"], " are", " is")
-    close(table.scores[0].tolist(), why.scores)
-    close(table.by_layer[0][1].tolist(), why.by_layer[1])
-    assert table.row.tolist() == list(range(7))
-    assert table.answer_token[[0, 4, 5]].tolist() == [" are", " John", ","]
-    assert table.answer_token[6] == al.alti_logit(model, ROWS[6]["text"]).answer
-    assert table.input_scores[4] == 7
-    for error, words in zip(table.error[1:4], ("empty", "context", "blank"), strict=True):
-        assert words in error
-
-    assert polars.read_parquet(out / "*.parquet")["row"].to_list() == list(range(7))
-    assert duckdb.read_parquet(str(out / "*.parquet")).count("error").fetchall() == [(3,)]
-    with (tmp_path / "out.csv").open(encoding="utf-8-sig") as file:
-        assert next(csv.DictReader(file))["note"] == "'=1+1"
-    assert (out / "_report.html").read_text("utf-8").count("<script") == 2  # its own
-    assert (
-        json.loads((out / "_summary.json").read_text())["highest_rows"][0] == table.logit.idxmax()
+@pytest.fixture(scope="module")
+def summary(small, tmp_path_factory):
+    """The summary of a finished run over ROWS. Its CSV export lies beside the folder."""
+    out = tmp_path_factory.mktemp("run") / "out"
+    return al.run(
+        small("gpt2"), ROWS, out, shard_rows=3, matrices=True, csv=out.with_suffix(".csv")
     )
 
 
-def test_each_kind_of_model_gets_its_method(small, tmp_path):
+@pytest.fixture(scope="module")
+def table(summary):
+    return pandas.read_parquet(summary.out)
+
+
+def test_the_summary_counts_rows_and_failures(summary):
+    assert (summary.rows, summary.failed) == (7, 3)
+
+
+def test_the_table_holds_the_numbers_of_a_single_call(small, table):
+    why = al.alti_logit(small("gpt2"), ROWS[0]["text"], " are", " is")
+    close(table.scores[0].tolist(), why.scores)
+    close(table.by_layer[0][1].tolist(), why.by_layer[1])
+
+
+def test_rows_keep_their_order(table):
+    assert table.row.tolist() == list(range(7))
+
+
+def test_a_word_gets_its_leading_space_and_a_comma_does_not(table):
+    assert table.answer_token[[0, 4, 5]].tolist() == [" are", " John", ","]
+
+
+def test_a_row_without_an_answer_explains_the_top_prediction(small, table):
+    assert table.answer_token[6] == al.alti_logit(small("gpt2"), ROWS[6]["text"]).answer
+
+
+def test_a_column_of_the_user_with_one_of_our_names_is_renamed(table):
+    assert table.input_scores[4] == 7
+
+
+@pytest.mark.parametrize(("row", "reason"), [(1, "empty"), (2, "context"), (3, "blank")])
+def test_a_failed_row_holds_its_reason(table, row, reason):
+    assert reason in table.error[row]
+
+
+def test_polars_reads_the_folder(summary):
+    assert polars.read_parquet(summary.out / "*.parquet")["row"].to_list() == list(range(7))
+
+
+def test_duckdb_reads_the_folder(summary):
+    assert duckdb.read_parquet(str(summary.out / "*.parquet")).count("error").fetchall() == [(3,)]
+
+
+def test_the_csv_export_keeps_a_formula_as_text(summary):
+    with summary.out.with_suffix(".csv").open(encoding="utf-8-sig") as file:
+        assert next(csv.DictReader(file))["note"] == "'=1+1"
+
+
+def test_the_report_holds_only_its_own_two_scripts(summary):
+    assert (summary.out / "_report.html").read_text("utf-8").count("<script") == 2
+
+
+def test_the_summary_file_names_the_highest_row(summary, table):
+    stored = json.loads((summary.out / "_summary.json").read_text())
+    assert stored["highest_rows"][0] == table.logit.idxmax()
+
+
+def test_a_classifier_gets_alti(small, tmp_path):
     al.run(small("bert_classifier"), ["a fine film", "dull"], tmp_path / "a", matrices=True)
     close(
         pandas.read_parquet(tmp_path / "a").scores[1].tolist(),
         al.alti(small("bert_classifier"), "dull").scores,
     )
+
+
+def test_a_translator_gets_alti_plus_on_the_target(small, tmp_path):
     pairs = [{"source": "Das Haus", "target": "The house"}, {"source": "Ja", "target": ""}]
     assert al.run(small("t5"), pairs, tmp_path / "b").failed == 1
     expected = al.alti_plus(small("t5"), "Das Haus", "The house").hallucination().score
     close(pandas.read_parquet(tmp_path / "b").hallucination[0], expected)
+
+
+def test_a_translator_without_a_target_generates_one(small, tmp_path):
     al.run(small("t5"), ["Das Haus"], tmp_path / "c", max_new_tokens=3)
     generated = al.alti_plus(small("t5"), "Das Haus", max_new_tokens=3)
     assert pandas.read_parquet(tmp_path / "c").target_text[0] == generated.target_text
@@ -81,10 +129,10 @@ def test_each_kind_of_model_gets_its_method(small, tmp_path):
 def test_a_batch_that_runs_out_of_memory_is_split(small, tmp_path, monkeypatch):
     real = explainer.logit.explain
 
-    def tight(call, asked):
-        if sum(len(question.row.ids) for question in asked) > 9:
+    def tight(request, questions):
+        if sum(len(question.row.ids) for question in questions) > 9:
             raise torch.OutOfMemoryError
-        return real(call, asked)
+        return real(request, questions)
 
     monkeypatch.setattr(explainer.logit, "explain", tight)
     al.run(small("gpt2"), ["a b c"] * 6 + ["a " * 12], tmp_path)
