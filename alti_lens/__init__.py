@@ -44,11 +44,17 @@ if TYPE_CHECKING:
     from .runs.runner import run
     from .text.boxes import Box
 
-# Imported at first use, so that `alti-lens --help` does not wait for torch.
-_HOMES = {
-    **{verb: f"api.{verb}" for verb in ("alti", "attribute", "cite", "compare", "routes")},
-    **{verb: f"api.{verb}" for verb in ("circuit", "evaluate_circuit", "qk")},
-    **dict.fromkeys(("Circuit", "CircuitTest", "QKResult"), "results"),
+# The module of each public name. It is imported at first use, so that `alti-lens --help` does not
+# wait for torch.
+_MODULE_OF = {
+    "alti": "api.alti",
+    "attribute": "api.attribute",
+    "circuit": "api.circuit",
+    "cite": "api.cite",
+    "compare": "api.compare",
+    "evaluate_circuit": "api.evaluate_circuit",
+    "qk": "api.qk",
+    "routes": "api.routes",
     "alti_logit": "api.logit",
     "alti_plus": "api.plus",
     "Box": "text.boxes",
@@ -56,10 +62,20 @@ _HOMES = {
     "names_filter": "host.names",
     "calibrate": "results.calibration",
     "run": "runs.runner",
-    **dict.fromkeys(("AltiResult", "LogitResult", "PlusResult", "RouteResult"), "results"),
-    **dict.fromkeys(("Attribution", "Batch", "Citations", "Comparison", "read"), "results"),
+    "AltiResult": "results",
+    "Attribution": "results",
+    "Batch": "results",
+    "Circuit": "results",
+    "CircuitTest": "results",
+    "Citations": "results",
+    "Comparison": "results",
+    "LogitResult": "results",
+    "PlusResult": "results",
+    "QKResult": "results",
+    "RouteResult": "results",
+    "read": "results",
 }
-__all__ = ["AltiError", "AltiWarning", "__version__", "evals", *_HOMES]
+__all__ = ["AltiError", "AltiWarning", "__version__", "evals", *_MODULE_OF]
 
 
 def __dir__() -> list[str]:
@@ -69,6 +85,6 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name == "evals":
         return importlib.import_module(".evals", __name__)
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return getattr(importlib.import_module(f".{_MODULE_OF[name]}", __name__), name)

@@ -1,20 +1,21 @@
-"""Write a file whole or not at all."""
+"""Write files atomically, and keep text from being run as a spreadsheet formula."""
 
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from .errors import AltiError
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
-    """Give a hidden path to write to, which takes the place of `path` once it is safely on disk."""
+    """Yield a temporary path to write to, which replaces `path` once it is safely on disk."""
     path = Path(path).expanduser()
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
@@ -34,13 +35,17 @@ def atomic(path: PathLike) -> Iterator[Path]:
 
 
 def write(path: PathLike, content: str | bytes) -> None:
+    """Write a file whole or not at all. Text is encoded as UTF-8."""
+    if isinstance(content, str):
+        content = content.encode()
     with atomic(path) as draft:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.write_bytes(content)
 
 
-def as_spreadsheet_text(value: Any) -> Any:
-    """Mark text that a spreadsheet would run as a formula. Other values stay as they are."""
-    is_text = isinstance(value, str)
-    if is_text and (value[:1] in ("\t", "\r") or value.lstrip()[:1] in tuple("=+-@")):
+def as_spreadsheet_text(value: T) -> T | str:
+    """Put a quote before text that a spreadsheet would run as a formula. Other values stay."""
+    if not isinstance(value, str):
+        return value
+    if value.startswith(("\t", "\r")) or value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
     return value

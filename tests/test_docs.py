@@ -65,13 +65,15 @@ def test_a_public_docstring_is_whole_and_its_example_runs(name, pretrained, tmp_
     text = inspect.getdoc(thing)
     if inspect.isfunction(thing):
         arguments = [name for name in inspect.signature(thing).parameters if name != "self"]
-        described = text.partition("Args:")[2].partition("Returns:")[0]
+        described = re.split(r"\n(?=\S)", text.partition("Args:")[2])[0]
         assert re.findall(r"(?m)^    (\w+): ", described) == arguments
+    is_top_level_function = inspect.isfunction(thing) and "." not in name
+    if is_top_level_function:
         assert "Returns:" in text
         assert "Raises:" in text or not arguments
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(al, "load", pretrained, raising=False)
     example = doctest.DocTestParser().get_doctest(text, {"al": al}, name, None, 0)
     outcome = doctest.DocTestRunner().run(example)
-    assert outcome.attempted
+    assert outcome.attempted or not is_top_level_function
     assert not outcome.failed

@@ -1,64 +1,82 @@
-"""`al.alti`: the layers' contribution matrices."""
+"""`al.alti`: how much each token contributes to each other token, in every layer."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from __future__ import annotations
 
-from torch import Tensor
+from typing import Literal
 
 from ..errors import check_choice
 from ..kernels.reduction import Measure
 from ..methods.alti.shares import explain
+from ..request.argument_types import (
+    Cache,
+    ChatOptions,
+    Labels,
+    Mask,
+    Model,
+    Tokenizer,
+)
 from ..request.request import Request, collect
 from ..results import AltiResult, Batch
-from ..text import inputs
+from ..text.inputs import Input
 
 
 def alti(
-    model: Any,
-    input: inputs.Input,
+    model: Model,
+    input: Input,
     *,
     measure: Measure = "l1",
     prepend_bos: bool | None = None,
-    chat_options: Mapping[str, Any] | None = None,
-    attention_mask: Tensor | None = None,
-    token_type_ids: Tensor | None = None,
-    cache: Any = None,
+    chat_options: ChatOptions | None = None,
+    attention_mask: Mask | None = None,
+    token_type_ids: Mask | None = None,
+    cache: Cache | None = None,
     paper: bool = False,
     invariant: bool | None = None,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer | None = None,
     keep: Literal["layers", "rollout"] = "layers",
-    str_tokens: Sequence[Any] | None = None,
+    str_tokens: Labels | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
 ) -> AltiResult | Batch[AltiResult]:
-    """Measure how much each token draws on each other token, in every layer of a decoder or
-    encoder.
+    """Measure how much each token contributes to each other token, in every layer.
+
+    Use this to see how a decoder or an encoder mixes its tokens, whatever it predicts. Each layer
+    gets a matrix whose rows are destination tokens and whose columns are source tokens. Unlike
+    attention weights, the matrices account for the value vectors, the residual connection and the
+    norm. Chaining the matrices (the rollout) traces each position back to the input tokens.
+
+    To explain one prediction, use `alti_logit`. For an encoder-decoder, use `alti_plus`.
 
     Args:
-        model: a TransformerLens or Hugging Face model, such as `al.load` gives.
-        input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a 2-D
-            tensor, is a batch.
-        measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
-        prepend_bos: for a decoder's text; by default what the model does.
-        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
-        attention_mask: 1 for each real token of padded ids.
-        token_type_ids: the segment of each of an encoder's ids.
-        cache: an `ActivationCache` of this input, used in place of a forward pass.
-        paper: give the authors' numbers: raw weights and logits, the sink left in the first token,
-            and no BOS unless you ask for one.
-        invariant: use the form that is the same under every weight processing. By default it is
-            on, except for an encoder's or an encoder-decoder's shares.
-        tokenizer: for a model that does not hold its own.
-        keep: `"rollout"` keeps only the running product, not a matrix for each layer.
-        str_tokens: a label for each input token, for a model without a tokenizer.
-        batch_tokens: the most tokens, padding included, in one forward pass.
-        progress: show a bar for work that takes a while.
+        model: A TransformerLens or Hugging Face model, such as `al.load` returns.
+        input: A text, a list of token ids, a chat, or a `(first, second)` pair of texts for an
+            encoder. A list of these, or a 2-D tensor of ids, is a batch.
+        measure: How a contribution is measured. `"l1"` is ALTI. `"l2_norm"` is the earlier measure
+            that ALTI corrects.
+        prepend_bos: Whether a decoder's text starts with the beginning-of-sequence (BOS) token. The
+            default follows the model.
+        chat_options: Arguments for the chat template, such as `{"enable_thinking": False}`.
+        attention_mask: For padded ids, 1 at each real token and 0 at padding.
+        token_type_ids: For an encoder's ids, the segment that each token belongs to.
+        cache: An `ActivationCache` of this input, which is read in place of a forward pass.
+        paper: Whether to reproduce the authors' numbers. This uses raw weights and logits, counts
+            the attention sink as part of the first token, and adds no BOS unless you ask for one.
+        invariant: Whether to use the variant of ALTI that is not changed by TransformerLens's
+            weight processing (folding and centring). It is on by default, except for the token
+            shares of an encoder or an encoder-decoder.
+        tokenizer: The tokenizer, for a model that does not hold its own.
+        keep: `"layers"` keeps a matrix for each layer. `"rollout"` keeps only their running
+            product, which saves memory.
+        str_tokens: A label for each input token, for a model without a tokenizer.
+        batch_tokens: The most tokens, padding included, in one forward pass.
+        progress: Whether to show a progress bar when the work takes a while.
 
     Returns:
-        An `AltiResult`, or a `Batch` of them.
+        An `AltiResult`, or for a batch a `Batch` with one for each row.
 
     Raises:
-        AltiError: for input that does not fit the model, or a run that cannot be split exactly.
+        AltiError: If the input does not fit the model, or the forward pass cannot be decomposed
+            exactly.
 
     >>> mix = al.alti(al.load("gpt2"), "The keys to the cabinet")
     >>> mix.layers.shape
@@ -76,5 +94,5 @@ def alti(
         batch_tokens=batch_tokens,
         progress=progress,
     )
-    rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
-    return collect(explain(request, rows, keep == "layers"), single, str_tokens)
+    rows, is_single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
+    return collect(explain(request, rows, keep == "layers"), is_single, str_tokens)

@@ -1,78 +1,106 @@
 """`al.circuit`: score the edges between a decoder's heads and MLPs."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from __future__ import annotations
+
+from collections.abc import Sequence
 
 from ..errors import AltiError
 from ..methods import registry
 from ..methods.circuits.task import CircuitTask, scored
 from ..request import pairs
+from ..request.argument_types import (
+    Answers,
+    ChatOptions,
+    Direction,
+    EdgeName,
+    Labels,
+    Mask,
+    Metrics,
+    Model,
+    NamedSpans,
+    Patching,
+    Position,
+    Tokenizer,
+)
 from ..request.objective import ObjectiveArguments
 from ..request.request import Request
 from ..results.circuit import Circuit
-from ..text import inputs
-from .logit import Answer
+from ..text.inputs import Input
 
-_PATCHED = 20  # How many of the secants' edges are really patched, unless some are chosen.
+_DEFAULT_EDGE_COUNT = 20  # Activation patching tests this many of the secants' top edges.
 
 
 def circuit(
-    model: Any,
-    clean: inputs.Input,
-    corrupted: inputs.Input | None = None,
-    answer_tokens: Answer = None,
-    incorrect_tokens: Answer = None,
+    model: Model,
+    clean: Input,
+    corrupted: Input | None = None,
+    answer_tokens: Answers = None,
+    incorrect_tokens: Answers = None,
     *,
     method: str = "secants",
-    edges: Sequence[Any] | None = None,
+    edges: Sequence[EdgeName] | None = None,
     steps: int | None = None,
-    patching: Literal["noising", "denoising"] | None = None,
-    spans: Any = None,
-    str_tokens: Sequence[Any] | None = None,
-    direction: Any = None,
-    metric: Any = None,
+    patching: Patching | None = None,
+    spans: NamedSpans | None = None,
+    str_tokens: Labels | None = None,
+    direction: Direction | None = None,
+    metric: Metrics = None,
     at: str | None = None,
-    pos: int | Sequence[int] = -1,
+    pos: Position = -1,
     prepend_bos: bool | None = None,
-    chat_options: Mapping[str, Any] | None = None,
-    attention_mask: Any = None,
-    tokenizer: Any = None,
+    chat_options: ChatOptions | None = None,
+    attention_mask: Mask | None = None,
+    tokenizer: Tokenizer | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
 ) -> Circuit:
-    """Score each edge from the embedding, a head or an MLP to a later head, MLP or the objective.
+    """Score the edges between a decoder's heads and MLPs, to find the circuit behind a behaviour.
+
+    An edge leads from a sender (the embedding, a head or an MLP) to a receiver (a later head, a
+    later MLP or the objective). The objective is the number to explain, such as a logit difference.
+    The gap is the objective on the clean prompt minus the objective on the corrupted prompt. The
+    patching methods and the secants score how much of that gap passes along each edge.
+
+    Pass the result to `evaluate_circuit` to test whether its top edges reproduce the behaviour.
 
     Args:
-        model: a decoder.
-        clean: one prompt, or several of any lengths.
-        corrupted: each with its evidence changed, and as long. Without it, another of the clean
-            prompts stands in for each.
-        answer_tokens: as in `alti_logit`.
-        incorrect_tokens: as in `alti_logit`.
-        method: "secants", whose scores sum to the gap; "attribution-patching"; "eap-ig";
-            "activation-patching", which takes a pass for each edge; or ALTI's own "routes".
-        edges: for "activation-patching", such as "L7H3->L9H9.q". By default the secants' top 20.
-        steps: for "eap-ig", the points on its path. By default 5.
-        patching: for attribution and activation patching. "noising", the default, corrupts one
-            activation of the clean run. "denoising" restores one in the corrupted run.
-        spans: for `by_position`, as in `compare`.
-        str_tokens: a label for each clean token, for a model without a tokenizer.
-        direction: as in `alti_logit`.
-        metric: as in `alti_logit`, for all rows or for each. It need not be linear.
-        at: as in `alti_logit`. The receiver "logits" then stands for that place.
-        pos: where the prediction is made, for all rows or for each.
-        prepend_bos: for text; by default what the model does.
-        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
-        attention_mask: 1 for each real token of padded ids, clean and corrupted alike.
-        tokenizer: for a model that does not hold its own.
-        batch_tokens: the most tokens, padding included, in one forward pass.
-        progress: show a bar for work that takes a while.
+        model: A TransformerLens or Hugging Face decoder, such as `al.load` returns.
+        clean: One prompt, or several prompts of any lengths.
+        corrupted: For each clean prompt, a prompt with as many tokens in which the evidence is
+            changed. If you leave this out, another clean prompt stands in for each.
+        answer_tokens: The token or class to explain, in any form that `alti_logit` takes.
+        incorrect_tokens: A second answer, whose logit is subtracted, as in `alti_logit`.
+        method: `"secants"`, whose scores sum to the gap; `"attribution-patching"`; `"eap-ig"`;
+            `"activation-patching"`, which takes a forward pass for each edge; or ALTI's own
+            `"routes"`.
+        edges: The edges that `"activation-patching"` tests, such as `"L7H3->L9H9.q"`. The default
+            is the top 20 by secants.
+        steps: The number of points on the path of `"eap-ig"`. The default is 5.
+        patching: The direction of attribution patching and activation patching. `"noising"`, the
+            default, corrupts one activation of the clean run. `"denoising"` restores one activation
+            of the corrupted run.
+        spans: Named groups of tokens for the result's `by_position`, as in `compare`.
+        str_tokens: A label for each clean token, for a model without a tokenizer.
+        direction: A vector. Its dot product with the activation is explained in place of an answer.
+        metric: As in `alti_logit`, one for all rows or one for each. It need not be linear.
+        at: The hook point whose activation is read, as in `alti_logit`. The receiver "logits" then
+            stands for that hook point.
+        pos: The position of the prediction: one for all rows, or one for each row.
+        prepend_bos: Whether a decoder's text starts with the beginning-of-sequence (BOS) token. The
+            default follows the model.
+        chat_options: Arguments for the chat template, such as `{"enable_thinking": False}`.
+        attention_mask: For padded ids, 1 at each real token and 0 at padding. It applies to the
+            clean and the corrupted ids.
+        tokenizer: The tokenizer, for a model that does not hold its own.
+        batch_tokens: The most tokens, padding included, in one forward pass.
+        progress: Whether to show a progress bar when the work takes a while.
 
     Returns:
-        A `Circuit`, with the mean over the prompts.
+        A `Circuit`, whose scores are means over the prompts.
 
     Raises:
-        AltiError: if the prompts do not pair off, or for a model that cannot be split in this way.
+        AltiError: If the clean and the corrupted prompts do not pair off, or the model cannot be
+            split into edges.
 
     >>> clean = "When Mary and John went to the store, John gave a drink to"
     >>> corrupted = clean.replace(", John", ", Mary")
@@ -95,7 +123,7 @@ def circuit(
         pos=pos,
     )
     with request.without_autocast():
-        request, given = pairs.parse(
+        request, prompt_pairs = pairs.parse(
             request,
             clean,
             corrupted,
@@ -105,10 +133,11 @@ def circuit(
             spans=spans,
             str_tokens=str_tokens,
         )
-        task = CircuitTask.of(request, given, needs_twins=corrupted is None)
+        task = CircuitTask.of(request, prompt_pairs, needs_twins=corrupted is None)
         if chosen.name != "activation-patching":
             return scored(task, chosen)
         if edges is None:
-            edges = scored(task, registry.find("secants", "edges")).top(_PATCHED)
-        names = [edges] if isinstance(edges, str) else edges
-        return scored(task, chosen, edges=[*map(task.model.graph.edge, names)])
+            edges = scored(task, registry.find("secants", "edges")).top(_DEFAULT_EDGE_COUNT)
+        if isinstance(edges, str):
+            edges = [edges]
+        return scored(task, chosen, edges=[task.model.graph.edge(name) for name in edges])

@@ -1,63 +1,78 @@
 """`al.cite`: which part of the context each statement of an answer rests on."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from ..errors import AltiError, check_count
 from ..methods.citations import cases
 from ..methods.citations.removal import Trials
 from ..methods.citations.scoring import choose, contrasted, explain
 from ..request import questions
+from ..request.argument_types import (
+    ChatOptions,
+    Model,
+    Sources,
+    Tokenizer,
+)
 from ..request.request import Request, collect
 from ..results import Batch, Citations
 from ..text import inputs
+from ..text.inputs import Input
 
 
 def cite(
-    model: Any,
-    input: inputs.Input,
-    answer: inputs.Input | None = None,
-    sources: Any = "sentences",
+    model: Model,
+    input: Input,
+    answer: Input | None = None,
+    sources: Sources = "sentences",
     method: str | None = None,
     *,
-    incorrect: inputs.Input | None = None,
+    incorrect: Input | None = None,
     trials: Trials = None,
     max_new_tokens: int = 128,
     prepend_bos: bool | None = None,
-    chat_options: Mapping[str, Any] | None = None,
-    tokenizer: Any = None,
+    chat_options: ChatOptions | None = None,
+    tokenizer: Tokenizer | None = None,
     progress: bool = True,
 ) -> Citations | Batch[Citations]:
-    """Score each part of the context for each sentence of a decoder's answer.
+    """Find the parts of the context that each sentence of a decoder's answer relies on.
+
+    The prompt is split into sources, such as its sentences, and the answer into statements. By
+    default, a source's score is the log-probability that a statement loses when the source is
+    hidden from the answer.
 
     Args:
-        model: a TransformerLens or Hugging Face decoder, such as `al.load` gives.
-        input: a chat, or a prompt as text or ids. A list of those is a batch.
-        answer: the text or ids to force. By default the chat's last assistant message, if it ends
-            with one, and otherwise the model's own greedy answer.
-        sources: "sentences", "paragraphs" or "messages", among which is the question. Or your
-            passages as they stand in the prompt, in a list or in a dict by name. For a batch, a
-            list of those has each row's own. Each picture is a source too: whole, in 16 blocks
-            with "regions", or in your own `Box`es among the dict's values.
-        method: by default "removal", which hides each source from the answer. "delete" really
-            deletes it, in a pass for each. "removal-direct" is an estimate from one pass. Or a
-            method of `attribute`.
-        incorrect: another answer. A score is then what the answer loses less what that one loses.
-        trials: how many sources to measure, or "all". By default all where there are few, and
-            otherwise those that a search finds to matter.
-        max_new_tokens: the longest answer that the model may generate.
-        prepend_bos: for a prompt as text; by default what the model does.
-        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
-        tokenizer: for a model that does not hold its own.
-        progress: show a bar for work that takes a while.
+        model: A TransformerLens or Hugging Face decoder, such as `al.load` returns.
+        input: A chat, or a prompt as text or ids. A list of these is a batch.
+        answer: The answer to explain, as text or ids. The default is the assistant's message if the
+            chat ends with one, and otherwise the model's own greedy answer.
+        sources: What can be cited. `"sentences"`, `"paragraphs"` and `"messages"` split the whole
+            prompt, the question included. You may also pass passages, spelled as in the prompt, in
+            a list or in a dict by name. For a batch, a list of such lists or dicts has each row's
+            passages. Each image is a source too: whole by default, in 16 blocks with `"regions"`,
+            or in the `Box`es that you put among the dict's values.
+        method: `"removal"`, the default, hides each source from the answer. `"delete"` deletes each
+            source from the prompt, which takes a forward pass for each. `"removal-direct"` is an
+            estimate from one pass. The methods of `attribute` work too.
+        incorrect: A second answer. A score is then what the answer loses minus what the second
+            answer loses.
+        trials: How many sources to measure, or `"all"`. By default, all are measured if there are
+            few, and otherwise a search picks the sources that matter.
+        max_new_tokens: The most tokens that the model may generate for its answer.
+        prepend_bos: Whether a decoder's text starts with the beginning-of-sequence (BOS) token. The
+            default follows the model.
+        chat_options: Arguments for the chat template, such as `{"enable_thinking": False}`.
+        tokenizer: The tokenizer, for a model that does not hold its own.
+        progress: Whether to show a progress bar when the work takes a while.
 
     Returns:
-        `Citations`, or a `Batch` of them.
+        `Citations`, or for a batch a `Batch` with one for each row.
 
     Raises:
-        AltiError: for a model that is no causal decoder, a passage that is not in the prompt or is
-            ambiguous, or an answer that is empty.
+        AltiError: If the model is not a causal decoder, a passage is ambiguous or not in the
+            prompt, or the answer is empty.
 
     >>> story = "Ann lives in Oslo. Bob has a dog. Q: Where does Ann live? A:"
     >>> al.cite(al.load("gpt2"), story, " Oslo").top(1)[0].source
@@ -67,29 +82,35 @@ def cite(
     chosen = choose(method, trials)
     request = Request.of(model, tokenizer, chat_options=chat_options, progress=progress)
     cases.require_decoder(request)
-    items, single = inputs.split(request.vocabulary, input)
+    items, is_single = inputs.split(request.vocabulary, input)
     request.require_one_row_under_hooks(len(items), "Rows are cited one at a time")
-    lines = questions.per_row(items, single, answer=answer, incorrect=incorrect)
-    results, each_sources = [], _for_each_row(sources, len(items))
+    row_arguments = questions.per_row(items, is_single, answer=answer, incorrect=incorrect)
+    row_sources = _sources_by_row(sources, len(items))
     prepare = partial(cases.prepare, limit=max_new_tokens, prepend_bos=prepend_bos)
+    results = []
     for k in request.one_by_one(range(len(items)), "citing"):
-        case = prepare(request, items[k], lines[k]["answer"], each_sources[k])
-        cited = explain(request, case, chosen)
-        if (other := lines[k]["incorrect"]) is not None:
-            is_replied = inputs.is_chat(items[k]) and items[k][-1]["role"] == "assistant"
-            rival = prepare(
-                request, items[k][:-1] if is_replied else items[k], other, each_sources[k]
-            )
-            cited = contrasted(cited, explain(request, rival, chosen))
-        results.append(cited)
-    return collect(results, single)
+        prompt, arguments = items[k], row_arguments[k]
+        case = prepare(request, prompt, arguments["answer"], row_sources[k])
+        citations = explain(request, case, chosen)
+        if arguments["incorrect"] is not None:
+            if inputs.is_chat(prompt) and prompt[-1]["role"] == "assistant":
+                prompt = prompt[:-1]  # The incorrect answer replaces the assistant's message.
+            incorrect_case = prepare(request, prompt, arguments["incorrect"], row_sources[k])
+            citations = contrasted(citations, explain(request, incorrect_case, chosen))
+        results.append(citations)
+    return collect(results, is_single)
 
 
-def _for_each_row(sources: Any, rows: int) -> list[Any]:
+def _sources_by_row(sources: Sources, n_rows: int) -> list[Sources]:
+    """Return each row's sources. Only a list of lists or dicts differs between the rows."""
     sources = inputs.plain(sources)
-    each = [*map(inputs.plain, sources)] if isinstance(sources, list | tuple) else []
-    if not each or not all(isinstance(own, list | tuple | Mapping) for own in each):
-        return [sources] * rows
-    if len(each) != rows:
-        raise AltiError(f"sources= has {len(each)} lists for {rows} inputs. Give one for each.")
-    return each
+    if not isinstance(sources, list | tuple) or not sources:
+        return [sources] * n_rows
+    entries = [inputs.plain(entry) for entry in sources]
+    if not all(isinstance(entry, list | tuple | Mapping) for entry in entries):
+        return [sources] * n_rows
+    if len(entries) != n_rows:
+        raise AltiError(
+            f"sources= has {len(entries)} lists for {n_rows} inputs. Give one for each."
+        )
+    return entries

@@ -1,79 +1,101 @@
 """`al.evaluate_circuit`: how much of a behaviour is left when all else is ablated."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from __future__ import annotations
+
+from collections.abc import Sequence
 
 from ..errors import check_choice
 from ..methods.circuits.faithfulness import tested
 from ..methods.circuits.task import CircuitTask
 from ..request import pairs
+from ..request.argument_types import (
+    Ablation,
+    Answers,
+    ChatOptions,
+    CircuitLike,
+    Direction,
+    Mask,
+    Metrics,
+    Model,
+    Position,
+    Tokenizer,
+)
 from ..request.objective import ObjectiveArguments
 from ..request.request import Request
 from ..results.circuit_test import CircuitTest
-from ..text import inputs
-from .logit import Answer
+from ..text.inputs import Input
 
 
 def evaluate_circuit(
-    model: Any,
-    circuit: Any,
-    clean: inputs.Input,
-    corrupted: inputs.Input | None = None,
-    answer_tokens: Answer = None,
-    incorrect_tokens: Answer = None,
+    model: Model,
+    circuit: CircuitLike,
+    clean: Input,
+    corrupted: Input | None = None,
+    answer_tokens: Answers = None,
+    incorrect_tokens: Answers = None,
     *,
     fractions: Sequence[float] | None = None,
-    ablate: Literal["counterfactual", "mean", "zero"] = "counterfactual",
-    direction: Any = None,
-    metric: Any = None,
+    ablate: Ablation = "counterfactual",
+    direction: Direction | None = None,
+    metric: Metrics = None,
     at: str | None = None,
-    pos: int | Sequence[int] = -1,
+    pos: Position = -1,
     prepend_bos: bool | None = None,
-    chat_options: Mapping[str, Any] | None = None,
-    attention_mask: Any = None,
-    tokenizer: Any = None,
+    chat_options: ChatOptions | None = None,
+    attention_mask: Mask | None = None,
+    tokenizer: Tokenizer | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
 ) -> CircuitTest:
-    """Run the model with every edge outside a circuit ablated, and say how faithful that is.
+    """Measure how much of a behaviour is left when every edge outside a circuit is ablated.
+
+    The measure is faithfulness. It is 1 if the circuit alone reaches the whole model's objective,
+    and 0 if it does no better than a model with every edge ablated. If you pass scores, circuits of
+    several sizes are tested, as in the MIB benchmark.
 
     Args:
-        model: a decoder.
-        circuit: scores, whose top edges are kept: a `Circuit`, a dict from edges to scores, or the
-            path of MIB's `importances.json`. Or a list of what to keep: edges such as
-            "L7H3->L9H9.q", and heads or MLPs. A listed head or MLP sends to all, and then so does
-            the embedding.
-        clean: one prompt, or several of any lengths.
-        corrupted: as in `circuit`. Only counterfactual ablation reads it.
-        answer_tokens: as in `alti_logit`.
-        incorrect_tokens: as in `alti_logit`.
-        fractions: the parts of all edges to keep, by absolute score. By default MIB's ten.
-        ablate: what an edge outside carries: its sender's output in the corrupted run, that
-            output's mean over all clean tokens, or zero.
-        direction: as in `alti_logit`.
-        metric: as in `alti_logit`, for all rows or for each. It need not be linear.
-        at: as in `alti_logit`. The receiver "logits" then stands for that place.
-        pos: where the prediction is made, for all rows or for each.
-        prepend_bos: for text; by default what the model does.
-        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
-        attention_mask: 1 for each real token of padded ids, clean and corrupted alike.
-        tokenizer: for a model that does not hold its own.
-        batch_tokens: the most tokens, padding included, in one forward pass.
-        progress: show a bar for work that takes a while.
+        model: A TransformerLens or Hugging Face decoder, such as `al.load` returns.
+        circuit: Either scores, whose top edges are kept, or a list of what to keep. Scores are a
+            `Circuit`, a dict from edges to numbers, or the path of MIB's `importances.json`. A list
+            holds edges such as `"L7H3->L9H9.q"`, heads and MLPs. A listed head or MLP keeps all its
+            outgoing edges, and the embedding then keeps its edges too.
+        clean: One prompt, or several prompts of any lengths.
+        corrupted: The corrupted prompts, as in `al.circuit`. Only counterfactual ablation reads
+            them.
+        answer_tokens: The token or class to explain, in any form that `alti_logit` takes.
+        incorrect_tokens: A second answer, whose logit is subtracted, as in `alti_logit`.
+        fractions: The fractions of all edges to keep, ranked by absolute score. The default is
+            MIB's ten fractions.
+        ablate: What an ablated edge carries. `"counterfactual"` is its sender's output in the
+            corrupted run, `"mean"` is that sender's mean output over all clean tokens, and `"zero"`
+            is zero.
+        direction: A vector. Its dot product with the activation is explained in place of an answer.
+        metric: As in `alti_logit`, one for all rows or one for each. It need not be linear.
+        at: The hook point whose activation is read, as in `alti_logit`. The receiver "logits" then
+            stands for that hook point.
+        pos: The position of the prediction: one for all rows, or one for each row.
+        prepend_bos: Whether a decoder's text starts with the beginning-of-sequence (BOS) token. The
+            default follows the model.
+        chat_options: Arguments for the chat template, such as `{"enable_thinking": False}`.
+        attention_mask: For padded ids, 1 at each real token and 0 at padding. It applies to the
+            clean and the corrupted ids.
+        tokenizer: The tokenizer, for a model that does not hold its own.
+        batch_tokens: The most tokens, padding included, in one forward pass.
+        progress: Whether to show a progress bar when the work takes a while.
 
     Returns:
-        A `CircuitTest`.
+        A `CircuitTest`, with the faithfulness at each size.
 
     Raises:
-        AltiError: if the circuit is not of this model or scores fewer edges than a fraction keeps,
-            or if the objective is the same with no edges.
+        AltiError: If the circuit is not of this model, it scores fewer edges than a fraction keeps,
+            or ablating every edge does not change the objective.
 
     >>> clean = "When Mary and John went to the store, John gave a drink to"
     >>> pair = clean, clean.replace(", John", ", Mary"), " Mary", " John"
     >>> al.evaluate_circuit(al.load("gpt2"), [], *pair).faithfulness
     tensor([0.])
     """
-    ablate = check_choice("ablate", ablate, ("counterfactual", "mean", "zero"))  # type: ignore[assignment]
+    ablation = check_choice("ablate", ablate, ("counterfactual", "mean", "zero"))
     request = Request.of(
         model, tokenizer, chat_options=chat_options, batch_tokens=batch_tokens, progress=progress
     )
@@ -86,7 +108,7 @@ def evaluate_circuit(
         pos=pos,
     )
     with request.without_autocast():
-        request, given = pairs.parse(
+        request, prompt_pairs = pairs.parse(
             request,
             clean,
             corrupted,
@@ -95,6 +117,6 @@ def evaluate_circuit(
             attention_mask=attention_mask,
         )
         task = CircuitTask.of(
-            request, given, needs_twins=corrupted is None and ablate == "counterfactual"
+            request, prompt_pairs, needs_twins=corrupted is None and ablation == "counterfactual"
         )
-        return tested(task, circuit, fractions, ablate)
+        return tested(task, circuit, fractions, ablation)

@@ -1,73 +1,88 @@
 """`al.alti_plus`: how much each target token draws on the source, and on the target so far."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from itertools import compress, repeat
-from typing import Any
 
-from torch import Tensor
-
-from ..errors import AltiError, check_count
+from ..errors import AltiError, check_count, option
 from ..kernels.reduction import Measure
 from ..methods.alti.plus import explain, generated, require_generator
+from ..request.argument_types import (
+    Cache,
+    ChatOptions,
+    Labels,
+    Mask,
+    Model,
+    Tokenizer,
+)
 from ..request.request import Request, collect
 from ..results import Batch, PlusResult
 from ..text import inputs, targets
+from ..text.inputs import Input
 from ..text.positions import Row
 from ..text.targets import Target
 
 
 def alti_plus(
-    model: Any,
-    source: inputs.Input,
-    target: inputs.Input | None = None,
+    model: Model,
+    source: Input,
+    target: Input | None = None,
     *,
     max_new_tokens: int = 128,
     source_language: str | None = None,
     target_language: str | None = None,
     measure: Measure = "l1",
     prepend_bos: bool | None = None,
-    chat_options: Mapping[str, Any] | None = None,
-    attention_mask: Tensor | None = None,
-    target_mask: Tensor | None = None,
-    cache: Any = None,
+    chat_options: ChatOptions | None = None,
+    attention_mask: Mask | None = None,
+    target_mask: Mask | None = None,
+    cache: Cache | None = None,
     paper: bool = False,
     invariant: bool | None = None,
-    tokenizer: Any = None,
-    str_tokens: Sequence[Any] | None = None,
+    tokenizer: Tokenizer | None = None,
+    str_tokens: Labels | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
 ) -> PlusResult | Batch[PlusResult]:
     """Measure how much each token of a translation or an answer relies on the source.
 
+    ALTI+ divides each generated token's prediction between the source tokens and the target tokens
+    before it. A translation that draws little on its source may be a hallucination. For a
+    decoder-only model, the source is the prompt and the target is the answer.
+
     Args:
-        model: a TransformerLens or Hugging Face model, such as `al.load` gives.
-        source: as the input of `alti`. For a decoder-only model, the prompt.
-        target: text or ids to force. Ids are the labels, not the shifted decoder input. By default
-            the model's own greedy output.
-        max_new_tokens: the longest output that the model may generate.
-        source_language: the source's tag, for a model that reads many languages.
-        target_language: the language tag, for a model that translates into many.
-        measure: `"l1"` is ALTI; `"l2_norm"` is the earlier measure that it corrects.
-        prepend_bos: for a decoder's text; by default what the model does.
-        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
-        attention_mask: 1 for each real token of padded ids.
-        target_mask: 1 for each real token of padded target ids.
-        cache: an `ActivationCache` of this input, used in place of a forward pass.
-        paper: give the authors' numbers: raw weights and logits, the sink left in the first token,
-            and no BOS unless you ask for one.
-        invariant: use the form that is the same under every weight processing. By default it is
-            on, except for an encoder's or an encoder-decoder's shares.
-        tokenizer: for a model that does not hold its own.
-        str_tokens: a label for each input token, for a model without a tokenizer.
-        batch_tokens: the most tokens, padding included, in one forward pass.
-        progress: show a bar for work that takes a while.
+        model: A TransformerLens or Hugging Face model, such as `al.load` returns.
+        source: The text to translate, or the prompt, in any form that `alti` takes as its input.
+        target: The output to explain, as text or ids. Ids are the labels, not the shifted decoder
+            input. The default is the model's own greedy output.
+        max_new_tokens: The most tokens that the model may generate.
+        source_language: The tag of the source's language, for a multilingual model.
+        target_language: The tag of the target's language, for a multilingual translation model.
+        measure: How a contribution is measured. `"l1"` is ALTI. `"l2_norm"` is the earlier measure
+            that ALTI corrects.
+        prepend_bos: Whether a decoder's text starts with the beginning-of-sequence (BOS) token. The
+            default follows the model.
+        chat_options: Arguments for the chat template, such as `{"enable_thinking": False}`.
+        attention_mask: For padded ids, 1 at each real token and 0 at padding.
+        target_mask: For padded target ids, 1 at each real token and 0 at padding.
+        cache: An `ActivationCache` of this input, which is read in place of a forward pass.
+        paper: Whether to reproduce the authors' numbers. This uses raw weights and logits, counts
+            the attention sink as part of the first token, and adds no BOS unless you ask for one.
+        invariant: Whether to use the variant of ALTI that is not changed by TransformerLens's
+            weight processing (folding and centring). It is on by default, except for the token
+            shares of an encoder or an encoder-decoder.
+        tokenizer: The tokenizer, for a model that does not hold its own.
+        str_tokens: A label for each input token, for a model without a tokenizer.
+        batch_tokens: The most tokens, padding included, in one forward pass.
+        progress: Whether to show a progress bar when the work takes a while.
 
     Returns:
-        A `PlusResult`, or a `Batch` of them.
+        A `PlusResult`, or for a batch a `Batch` with one for each row.
 
     Raises:
-        AltiError: for an encoder, for input that does not fit the model, or a run that cannot be
-            split exactly.
+        AltiError: If the model is an encoder, the input does not fit the model, or the forward pass
+            cannot be decomposed exactly.
 
     >>> t5, source = al.load("google-t5/t5-small"), "translate English to German: My house"
     >>> al.alti_plus(t5, source).target_text
@@ -88,43 +103,48 @@ def alti_plus(
     )
     require_generator(request)
     if request.host.kind == "decoder" and target_language is not None:
-        raise AltiError("target_language= is for encoder-decoders. Leave it out.")
-    rows, single = request.encode(source, prepend_bos, attention_mask, what="source")
+        raise AltiError(f"{option('target_language')} is for encoder-decoders. Leave it out.")
+    rows, is_single = request.encode(source, prepend_bos, attention_mask, what="source")
     if any(row.reply for row in rows):
         if target is not None or not all(row.reply for row in rows):
             raise AltiError(
                 "A chat that ends with the assistant's message has that as its target. End every "
-                "chat so and leave target= out, or end none so."
+                f"chat so and leave {option('target')} out, or end none so."
             )
         rows, target = map(list, zip(*(row.without_reply() for row in rows), strict=True))
     if target is not None:
-        wanted = _given(request, target, target_mask, rows, target_language)
+        row_targets = _encode_targets(request, target, target_mask, rows, target_language)
     elif cache is not None:
         raise AltiError("A cache holds a finished run. Give its target too.")
     else:
-        wanted = generated(request, rows, max_new_tokens, target_language)
-    return collect(explain(request, rows, wanted), single, str_tokens)
+        row_targets = generated(request, rows, max_new_tokens, target_language)
+    return collect(explain(request, rows, row_targets), is_single, str_tokens)
 
 
-def _given(
-    request: Request, target: Any, mask: Any, rows: list[Row], language: str | None
+def _encode_targets(
+    request: Request, target: Input, mask: Mask | None, rows: list[Row], language: str | None
 ) -> list[Target]:
-    items, single = inputs.split(request.vocabulary, target, "target")
+    """Return the user's target for each source row, without its padding."""
+    items, is_single = inputs.split(request.vocabulary, target, "target")
     if len(items) != len(rows):
         raise AltiError(
             f"There are {len(items)} target(s) for {len(rows)} source(s). Give one each."
         )
     if mask is not None:
-        items = [row.shown for row in request.encode(target, attention_mask=mask, what="target")[0]]
+        target_rows, _ = request.encode(target, attention_mask=mask, what="target")
+        items = [row.shown for row in target_rows]
     else:
-        items = [_unmasked(item) if inputs.is_encoding(item) else item for item in items]
-    names = ["The target"] if single else [f"Row {k} of the target" for k in range(len(rows))]
+        for k, item in enumerate(items):
+            if inputs.is_encoding(item):
+                items[k] = _unmasked(item)
+    names = ["The target"] if is_single else [f"Row {k} of the target" for k in range(len(rows))]
     return [
         targets.given(request.vocabulary, row, item, language, name)
         for row, item, name in zip(rows, items, names, strict=True)
     ]
 
 
-def _unmasked(encoding: Mapping[str, Any]) -> list[int]:
+def _unmasked(encoding: Mapping[str, Sequence[int]]) -> list[int]:
+    """Return the ids of a tokenizer's output without those that its mask hides."""
     mask = encoding.get("attention_mask") or repeat(1)
     return list(compress(encoding["input_ids"], mask))

@@ -1,64 +1,76 @@
 """`al.routes`: the graph of the paths that matter for one prediction."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from torch import Tensor
+from __future__ import annotations
 
 from ..errors import AltiError
 from ..methods.alti.routes import explain
 from ..request import questions
+from ..request.argument_types import (
+    Cache,
+    ChatOptions,
+    Labels,
+    Mask,
+    Model,
+    Position,
+    Tokenizer,
+)
 from ..request.request import Request, collect
 from ..results import Batch, RouteResult
-from ..text import inputs
+from ..text.inputs import Input
 
 
 def routes(
-    model: Any,
-    input: inputs.Input,
+    model: Model,
+    input: Input,
     *,
-    pos: int | Sequence[int] | Tensor = -1,
+    pos: Position = -1,
     threshold: float = 0.04,
     prepend_bos: bool | None = None,
-    chat_options: Mapping[str, Any] | None = None,
-    attention_mask: Tensor | None = None,
-    token_type_ids: Tensor | None = None,
-    cache: Any = None,
+    chat_options: ChatOptions | None = None,
+    attention_mask: Mask | None = None,
+    token_type_ids: Mask | None = None,
+    cache: Cache | None = None,
     paper: bool = False,
     invariant: bool | None = None,
-    tokenizer: Any = None,
-    str_tokens: Sequence[Any] | None = None,
+    tokenizer: Tokenizer | None = None,
+    str_tokens: Labels | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
 ) -> RouteResult | Batch[RouteResult]:
-    """Find the paths that matter for one prediction, as Information Flow Routes.
+    """Find the paths through the model that matter for one prediction (Information Flow Routes).
+
+    The search starts at the predicting position in the last layer, and follows the edges whose ALTI
+    contribution is above a threshold. It needs no corrupted prompt.
 
     Args:
-        model: a TransformerLens or Hugging Face model, such as `al.load` gives.
-        input: text, ids, a chat, or an encoder's `(first, second)` pair. A list of those, or a 2-D
-            tensor, is a batch.
-        pos: one position, or one for each row. For an encoder, -1 means its mask or [CLS].
-        threshold: the share of its step above which an edge is kept.
-        prepend_bos: for a decoder's text; by default what the model does.
-        chat_options: what the chat template takes, such as `{"enable_thinking": False}`.
-        attention_mask: 1 for each real token of padded ids.
-        token_type_ids: the segment of each of an encoder's ids.
-        cache: an `ActivationCache` of this input, used in place of a forward pass.
-        paper: give the authors' numbers: raw weights and logits, the sink left in the first token,
-            and no BOS unless you ask for one.
-        invariant: use the form that is the same under every weight processing. By default it is
-            on, except for an encoder's or an encoder-decoder's shares.
-        tokenizer: for a model that does not hold its own.
-        str_tokens: a label for each input token, for a model without a tokenizer.
-        batch_tokens: the most tokens, padding included, in one forward pass.
-        progress: show a bar for work that takes a while.
+        model: A TransformerLens or Hugging Face model, such as `al.load` returns.
+        input: A text, a list of token ids, a chat, or a `(first, second)` pair of texts for an
+            encoder. A list of these, or a 2-D tensor of ids, is a batch.
+        pos: The position of the prediction: one for all rows, or one for each row. For an encoder,
+            -1 means its mask or [CLS].
+        threshold: An edge is kept if its share of its attention or MLP step is above this.
+        prepend_bos: Whether a decoder's text starts with the beginning-of-sequence (BOS) token. The
+            default follows the model.
+        chat_options: Arguments for the chat template, such as `{"enable_thinking": False}`.
+        attention_mask: For padded ids, 1 at each real token and 0 at padding.
+        token_type_ids: For an encoder's ids, the segment that each token belongs to.
+        cache: An `ActivationCache` of this input, which is read in place of a forward pass.
+        paper: Whether to reproduce the authors' numbers. This uses raw weights and logits, counts
+            the attention sink as part of the first token, and adds no BOS unless you ask for one.
+        invariant: Whether to use the variant of ALTI that is not changed by TransformerLens's
+            weight processing (folding and centring). It is on by default, except for the token
+            shares of an encoder or an encoder-decoder.
+        tokenizer: The tokenizer, for a model that does not hold its own.
+        str_tokens: A label for each input token, for a model without a tokenizer.
+        batch_tokens: The most tokens, padding included, in one forward pass.
+        progress: Whether to show a progress bar when the work takes a while.
 
     Returns:
-        A `RouteResult`, or a `Batch` of them.
+        A `RouteResult`, or for a batch a `Batch` with one for each row.
 
     Raises:
-        AltiError: for an encoder-decoder, for input that does not fit the model, or a run that
-            cannot be split exactly.
+        AltiError: If the model is an encoder-decoder, the input does not fit the model, or the
+            forward pass cannot be decomposed exactly.
 
     >>> graph = al.routes(al.load("gpt2"), "The keys to the cabinet")
     >>> graph.heads.shape
@@ -82,6 +94,7 @@ def routes(
         raise AltiError(
             "This model pools all positions, and a graph leads to one. Choose it with pos=."
         )
-    rows, single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
-    places = [questions.place(request, **line) for line in questions.per_row(rows, single, pos=pos)]
-    return collect(explain(request, rows, places, threshold), single, str_tokens)
+    rows, is_single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
+    row_arguments = questions.per_row(rows, is_single, pos=pos)
+    positions = [questions.place(request, **arguments) for arguments in row_arguments]
+    return collect(explain(request, rows, positions, threshold), is_single, str_tokens)
