@@ -137,7 +137,9 @@ def _encode_targets(
         for k, item in enumerate(items):
             if inputs.is_encoding(item):
                 items[k] = _unmasked(item)
-    names = ["The target"] if is_single else [f"Row {k} of the target" for k in range(len(rows))]
+    names = ["The target"]
+    if not is_single:
+        names = [f"Row {k} of the target" for k in range(len(rows))]
     return [
         targets.given(request.vocabulary, row, item, language, name)
         for row, item, name in zip(rows, items, names, strict=True)

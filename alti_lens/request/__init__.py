@@ -1,1 +1,1 @@
-"""What every verb does round its maths."""
+"""The work that all public functions share: parsing arguments, batching and checking memory."""

@@ -1,4 +1,4 @@
-"""`direction=`, `metric=` and `at=`: what is read, and where."""
+"""Parse `direction=`, `metric=` and `at=`, which say what is read and where."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,41 +8,53 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..trace import Metric
+from .argument_types import Direction, Metrics
 from .request import Request
 
 
 def resolve(
-    request: Request, direction: Any, metric: Any, at: str | None, rows: int
+    request: Request, direction: Direction | None, metric: Metrics, at: str | None, n_rows: int
 ) -> tuple[Request, Any]:
-    """Return the request with its place, and the metric: one for all rows, or a list."""
+    """Check the three arguments, and turn a direction into a metric.
+
+    Return the request with its `place` set, and the metric: one for all rows, or a list.
+    """
     if direction is not None and metric is not None:
         raise AltiError("direction=v is short for metric=lambda x: x @ v. Give one of them.")
     if direction is not None:
-        vectors = _vectors(direction, rows)
-        # As wide as the stream, it reads what the unembedding reads.
+        vectors = _vectors(direction, n_rows)
+        # A direction as wide as the residual stream reads the input of the unembedding.
         d_vocab, d_model = request.host.weight.shape
         if at is None and not request.host.task.embeds and len(vectors[0]) == d_model != d_vocab:
             at = "unembed.hook_in"
-        metric = [*map(_along, vectors)] if len(vectors) > 1 else _along(vectors[0])
-    each = metric if isinstance(metric, list | tuple) else [metric]
-    if not all(callable(m) or m is None or (isinstance(m, str) and m == "logprob") for m in each):
+        readers = [_along(vector) for vector in vectors]
+        metric = readers if len(readers) > 1 else readers[0]
+
+    row_metrics = metric if isinstance(metric, list | tuple) else [metric]
+    if not all(map(_is_metric, row_metrics)):
         raise AltiError(
             'metric= must be "logprob", a function of the activation, or a list of those.'
         )
-    if len({callable(m) for m in each}) > 1:
+    if len(set(map(callable, row_metrics))) > 1:
         raise AltiError("Give a function as every row's metric, or as none's.")
-    if not callable(each[0]):
+    is_function = callable(row_metrics[0])
+    if not is_function:
         request.host.keep_embeddings_length()
     if at not in (None, "logits", "unembed.hook_out", "hook_unembed"):
         place = request.host.place(at)
-        if callable(each[0]):
+        if is_function:
             request = replace(request, place=place)
-        elif place.site:  # Tokens are read at a place by the logit lens.
+        elif place.site:  # Inside the model, an answer's logit is read by the logit lens.
             request = replace(request, place=replace(place, lens=True))
     return request, metric
 
 
-def _vectors(direction: Any, rows: int) -> list[Tensor]:
+def _is_metric(value: object) -> bool:
+    return value is None or callable(value) or (isinstance(value, str) and value == "logprob")
+
+
+def _vectors(direction: Direction, n_rows: int) -> list[Tensor]:
+    """Return the user's direction as float vectors on the CPU: one, or one for each row."""
     try:
         if isinstance(direction, list | tuple):
             direction = torch.stack(
@@ -54,10 +66,14 @@ def _vectors(direction: Any, rows: int) -> list[Tensor]:
             f"direction= must be a vector, or one for each row ({error}). For a probe, give "
             "its weight."
         ) from error
-    return list(table) if table.ndim == 2 and len(table) == rows else [table.flatten()]
+    if table.ndim == 2 and len(table) == n_rows:
+        return list(table)
+    return [table.flatten()]
 
 
 def _along(vector: Tensor) -> Metric:
+    """Return the metric that takes an activation's dot product with `vector`."""
+
     def direction(activation: Tensor) -> Tensor:
         if activation.shape != vector.shape:
             raise AltiError(

@@ -1,53 +1,55 @@
-"""The arguments that say what is explained, which every function parses here."""
+"""The arguments that say what is explained, which every public function parses here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ..errors import AltiError
+from ..text.inputs import Input
 from ..text.positions import Row
 from . import metrics, questions
+from .argument_types import Answers, Direction, Metrics, Positions
 from .questions import Objective, Question
 from .request import Request
 
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveArguments:
-    """As the user gave them to `al.alti_logit`: each is one value for all rows, or one for each."""
+    """The arguments as `al.alti_logit` takes them: one value for all rows, or one for each."""
 
-    answer_tokens: Any = None
-    incorrect_tokens: Any = None
-    direction: Any = None
-    metric: Any = None
+    answer_tokens: Answers = None
+    incorrect_tokens: Answers = None
+    direction: Direction | None = None
+    metric: Metrics = None
     at: str | None = None
-    pos: Any = -1
-    target: Any = None
-    prefix: Any = None
+    pos: Positions = -1
+    target: Input | None = None
+    prefix: Input | None = None
     target_language: str | None = None
 
     def parse(
         self, request: Request, rows: Sequence[Row], single: bool, needs_answer: bool = True
     ) -> tuple[Request, list[Question]]:
-        """Return the request with its place, and each row's question.
+        """Return the request with its `place` set, and a question for each row.
 
-        Without `needs_answer`, the model's head is not asked unless a target has to be forced.
+        Without `needs_answer`, only the position is found, unless there is a target to force.
         """
         request, metric = metrics.resolve(request, self.direction, self.metric, self.at, len(rows))
-        given = questions.answers(self.answer_tokens, self.incorrect_tokens, self.pos)
-        given |= {"metric": metric, "target": self.target, "prefix": self.prefix}
-        asked = []
-        for line in questions.per_row(rows, single, **given):
-            if needs_answer or line["target"] is not None or line["row"].reply:
-                asked.append(questions.ask(request, **line, language=self.target_language))
+        by_name = questions.answers(self.answer_tokens, self.incorrect_tokens, self.pos)
+        by_name |= {"metric": metric, "target": self.target, "prefix": self.prefix}
+        parsed = []
+        for arguments in questions.per_row(rows, single, **by_name):
+            if needs_answer or arguments["target"] is not None or arguments["row"].reply:
+                parsed.append(questions.ask(request, **arguments, language=self.target_language))
             else:
-                asked.append(_position_alone(request, line["row"], line["pos"]))
-        if any(question.long_answer for question in asked):
+                parsed.append(_position_alone(request, arguments["row"], arguments["pos"]))
+        if any(question.long_answer for question in parsed):
             request.require_one_row_under_hooks(len(rows), "Each answer is forced in its own pass")
             request = replace(request, rows_alone=True)
-        return request, asked
+        return request, parsed
 
 
-def _position_alone(request: Request, row: Row, pos: Any) -> Question:
+def _position_alone(request: Request, row: Row, pos: object) -> Question:
+    """Return a question with a position and no answer, for a method that reads no logit."""
     if request.host.pools(request.place) and pos != -1:
         raise AltiError("This model predicts for the whole text. Leave pos out.")
     return Question(row, [Objective(questions.place(request, row, pos))])

@@ -1,4 +1,4 @@
-"""Clean prompts with their corrupted twins, as `al.compare` and circuits take them."""
+"""Pair clean prompts with corrupted prompts, for `al.compare` and for circuits."""
 
 import functools
 import random
@@ -10,7 +10,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from ..errors import AltiError
+from ..errors import AltiError, option
 from ..results.combining import common_tokens
 from ..results.grouping import Grouping
 from ..results.objectives import objective_name
@@ -18,16 +18,17 @@ from ..text import inputs
 from ..text.positions import ModelInputs, Padded, Row
 from ..text.tokens import Tokens
 from . import questions, readings
+from .argument_types import Labels, Mask, NamedSpans
 from .objective import ObjectiveArguments
 from .questions import Question
 from .request import Request
 
-_CANDIDATES = 16
+_CANDIDATES = 16  # The rows drawn from each pool when another row stands in for a corrupted one.
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A clean prompt's question, its corrupted twin, and the groups of its tokens."""
+    """A clean prompt's question, the corrupted prompt, and the groups that tokens are summed in."""
 
     question: Question
     corrupted: Row
@@ -37,13 +38,13 @@ class Pair:
         """Return the pairs whose scores add up to this one's: one for each of a long answer's runs.
 
         What the objective gains by denoising is what its negative loses by noising the reversed
-        pair. So for that direction, the two rows change places and the goals change sign.
+        pair. So for that direction, the two rows change places and the objectives change sign.
         """
         pairs = []
         for run in self.question.runs:
             corrupted = self.corrupted.followed_by(run.row.ids[len(self.corrupted.ids) :])
             if patching == "denoising":
-                objectives = [replace(goal, sign=-goal.sign) for goal in run.objectives]
+                objectives = [replace(term, sign=-term.sign) for term in run.objectives]
                 run, corrupted = replace(run, row=corrupted, objectives=objectives), run.row
             pairs.append(Pair(run, corrupted, self.groups))
         return pairs
@@ -55,7 +56,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class PairBatch:
-    """Some pairs, as the model's inputs."""
+    """A batch of pairs, with the padded model inputs of its clean and its corrupted run."""
 
     request: Request
     pairs: Sequence[Pair]
@@ -75,39 +76,48 @@ class PairBatch:
     def secant(
         self, clean: readings.Activation, corrupted: readings.Activation
     ) -> readings.Reading:
+        """Return each pair's gap, and a direction that reads it from the activations' change."""
         return readings.secant(self.request, clean, corrupted, self.asked)
 
 
 def parse(
     request: Request,
-    clean: Any,
-    corrupted: Any,
+    clean: inputs.Input,
+    corrupted: inputs.Input | None,
     objective: ObjectiveArguments,
     *,
     prepend_bos: bool | None,
-    attention_mask: Any,
-    spans: Any = None,
-    str_tokens: Any = None,
+    attention_mask: Mask | None,
+    spans: NamedSpans | None = None,
+    str_tokens: Labels | None = None,
 ) -> tuple[Request, list[Pair]]:
-    """Return the request with its place, and the pairs. Without `corrupted`, a twin is its row."""
+    """Return the request with its `place` set, and a pair for each clean prompt.
+
+    Without `corrupted`, each pair holds its clean row twice.
+    """
     rows, _ = request.encode(clean, prepend_bos, attention_mask, what="clean input")
-    _refuse_pictures(rows)
-    twins = rows
+    _refuse_images(rows)
+    corrupted_rows = rows
     if corrupted is not None:
-        twins, _ = request.encode(corrupted, prepend_bos, attention_mask, what="corrupted input")
-        _refuse_pictures(twins)
-        _check_twins(rows, twins)
-    request, asked = objective.parse(request, rows, single=False)
-    if any(question.many or question.predictions or question.second for question in asked):
-        raise AltiError("Each prompt must be one text, with one position to explain. Give pos=.")
-    if len({question.goal.incorrect is None for question in asked}) > 1:
+        corrupted_rows, _ = request.encode(
+            corrupted, prepend_bos, attention_mask, what="corrupted input"
+        )
+        _refuse_images(corrupted_rows)
+        _check_corrupted(rows, corrupted_rows)
+    request, parsed = objective.parse(request, rows, single=False)
+    if any(question.many or question.predictions or question.second for question in parsed):
+        raise AltiError(
+            f"Each prompt must be one text, with one position to explain. Give {option('pos')}."
+        )
+    if len({question.goal.incorrect is None for question in parsed}) > 1:
         raise AltiError("Give an incorrect answer for every prompt, or for none.")
-    groups = _groups(request, [question.row for question in asked], spans, str_tokens)
-    return request, [*map(Pair, readings.with_answers(request, asked), twins, groups)]
+    groups = _groups(request, [question.row for question in parsed], spans, str_tokens)
+    answered = readings.with_answers(request, parsed)
+    return request, list(map(Pair, answered, corrupted_rows, groups))
 
 
 def about(request: Request, pairs: Sequence[Pair]) -> dict[str, Any]:
-    """Return the fields that every result of some pairs has."""
+    """Return the fields that every result made from these pairs has."""
     described = questions.describe(request, pairs[0].question)
     return request.about(pairs[0].question.row) | {
         "objective": objective_name(described["metric"], described["incorrect"] is not None),
@@ -117,75 +127,89 @@ def about(request: Request, pairs: Sequence[Pair]) -> dict[str, Any]:
 
 
 def with_other_rows(pairs: Sequence[Pair]) -> list[Pair]:
-    """Draw another row of the data set to stand in for each row's counterfactual.
+    """Return the pairs with another clean row, drawn at random, as each one's corrupted prompt.
 
-    It has the same length and another answer where some row has. Otherwise its end takes the place
-    of the row's own.
+    A row with another answer is preferred, and then one of the same length. If the lengths differ,
+    the end of the other row replaces the end of the clean row.
     """
-    asked = [pair.question for pair in pairs]
-    draw, by_length, twins = random.Random(0), defaultdict(list), []
-    for question in asked:
+    all_questions = [pair.question for pair in pairs]
+    by_length = defaultdict(list)
+    for question in all_questions:
         by_length[len(question.row.ids)].append(question)
-    for question in asked:
+
+    generator, new_pairs = random.Random(0), []
+    for pair in pairs:
+        question = pair.question
         ids = question.row.ids
-        pools = by_length[len(ids)], asked
-        drawn = [one for pool in pools for one in draw.sample(pool, min(len(pool), _CANDIDATES))]
-        others = [one for one in drawn if one.row.ids != ids]
+        drawn = []
+        for pool in (by_length[len(ids)], all_questions):
+            drawn += generator.sample(pool, min(len(pool), _CANDIDATES))
+        others = [other for other in drawn if other.row.ids != ids]
         if not others:
             raise AltiError(
                 "Without corrupted prompts, other rows stand in for them, and there is none. Give "
                 "several prompts, or corrupted ones."
             )
-        other = next(
-            (one for one in others if not _has_same_answer(one, question)),
-            others[0],
-        )
-        shared = min(len(ids), len(other.row.ids)) - (len(ids) != len(other.row.ids))
-        mixed = ids[: len(ids) - shared] + other.row.ids[len(other.row.ids) - shared :]
-        twins.append(replace(question.row, ids=mixed))
-    return [replace(pair, corrupted=twin) for pair, twin in zip(pairs, twins, strict=True)]
+        with_other_answer = (other for other in others if not _has_same_answer(other, question))
+        other_ids = next(with_other_answer, others[0]).row.ids
+        n_replaced = min(len(ids), len(other_ids))
+        if len(ids) != len(other_ids):
+            n_replaced -= 1  # Neither row's first token, often a BOS, is moved or replaced.
+        mixed = ids[: len(ids) - n_replaced] + other_ids[len(other_ids) - n_replaced :]
+        new_pairs.append(replace(pair, corrupted=replace(question.row, ids=mixed)))
+    return new_pairs
 
 
-def _has_same_answer(one: Question, other: Question) -> bool:
-    return (one.goal, one.long_answer) == (replace(other.goal, pos=one.goal.pos), other.long_answer)
+def _has_same_answer(first: Question, second: Question) -> bool:
+    """Tell whether two questions have the same objective, at whatever position."""
+    moved = replace(second.goal, pos=first.goal.pos)
+    return first.goal == moved and first.long_answer == second.long_answer
 
 
-def _check_twins(rows: list[Row], twins: list[Row]) -> None:
-    if len(rows) != len(twins):
+def _check_corrupted(rows: list[Row], corrupted_rows: list[Row]) -> None:
+    """Refuse corrupted rows that do not pair off with the clean rows, or that equal them."""
+    if len(rows) != len(corrupted_rows):
         raise AltiError(
-            f"There are {len(rows)} clean prompts and {len(twins)} corrupted. Give one each."
+            f"There are {len(rows)} clean prompts and {len(corrupted_rows)} corrupted. "
+            "Give one each."
         )
-    for k, (row, twin) in enumerate(zip(rows, twins, strict=True)):
-        if len(row.ids) != len(twin.ids):
+    for k, (row, corrupted) in enumerate(zip(rows, corrupted_rows, strict=True)):
+        if len(row.ids) != len(corrupted.ids):
             raise AltiError(
-                f"Row {k} has {len(row.ids)} tokens when clean and {len(twin.ids)} when corrupted. "
-                "Patching goes by position: swap words of equal length."
+                f"Row {k} has {len(row.ids)} tokens when clean and {len(corrupted.ids)} when "
+                "corrupted. Patching goes by position: swap words of equal length."
             )
-    if all(row.ids == twin.ids for row, twin in zip(rows, twins, strict=True)):
+    if all(row.ids == corrupted.ids for row, corrupted in zip(rows, corrupted_rows, strict=True)):
         raise AltiError("The corrupted input equals the clean one. Change its evidence.")
 
 
-def _groups(request: Request, rows: list[Row], spans: Any, str_tokens: Any) -> list[Grouping]:
+def _groups(
+    request: Request, rows: list[Row], spans: NamedSpans | None, str_tokens: Labels | None
+) -> list[Grouping]:
     """Group each row's tokens so that all rows line up: by position, or else by named spans."""
-    each: list[Tokens] = [request.vocabulary.tokens_of(row) for row in rows]
+    row_tokens = [request.vocabulary.tokens_of(row) for row in rows]
     if str_tokens is not None:
-        each = [*map(Tokens.labelled, each, inputs.labels(str_tokens, len(rows)))]
-    if spans is None and len({*map(len, each)}) == 1:
-        return [Grouping(tokens, list(range(len(tokens)))) for tokens in each]
-    given = [line["spans"] for line in questions.per_row(rows, False, spans=spans or {})]
-    if not all(isinstance(one, Mapping) and one.keys() == given[0].keys() for one in given):
-        raise AltiError('Every row needs the same names as its spans: {"IO": "Mary", "S": 3}.')
-    found = []
-    for tokens, one in zip(each, given, strict=True):
-        merged = Grouping.by(tokens, one)
-        by_name = Grouping.by_name(merged.tokens, [*map(str, given[0])])
-        found.append(Grouping(by_name.tokens, [by_name.of[k] for k in merged.of]))
-    return found
+        row_tokens = list(map(Tokens.labelled, row_tokens, inputs.labels(str_tokens, len(rows))))
+    if spans is None and len({len(tokens) for tokens in row_tokens}) == 1:
+        return [Grouping(tokens, list(range(len(tokens)))) for tokens in row_tokens]
+
+    row_arguments = questions.per_row(rows, False, spans=spans or {})
+    row_spans = [arguments["spans"] for arguments in row_arguments]
+    for named in row_spans:
+        if not isinstance(named, Mapping) or named.keys() != row_spans[0].keys():
+            raise AltiError('Every row needs the same names as its spans: {"IO": "Mary", "S": 3}.')
+    names = [str(name) for name in row_spans[0]]
+    groupings = []
+    for tokens, named in zip(row_tokens, row_spans, strict=True):
+        merged = Grouping.by(tokens, named)
+        by_name = Grouping.by_name(merged.tokens, names)
+        groupings.append(Grouping(by_name.tokens, [by_name.of[k] for k in merged.of]))
+    return groupings
 
 
-def _refuse_pictures(rows: list[Row]) -> None:
+def _refuse_images(rows: list[Row]) -> None:
     if any(row.sight for row in rows):
         raise AltiError(
             "Two runs are paired by their token ids, which do not tell pictures apart. Use "
-            "alti_logit or attribute on each picture, and subtract the results."
+            "alti_logit or attribute on each image, and subtract the results."
         )

@@ -1,4 +1,4 @@
-"""What the model itself answers to questions, in runs that a method may have changed."""
+"""Run the model, with or without interventions, and read the objectives' values and gradients."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,9 +18,9 @@ from ..host.linear.rules import Rules
 from ..text.positions import ModelInputs
 from .memory import Kept
 from .questions import Question, answered
-from .request import Request, in_order
+from .request import Request
 
-# The logits, or the activation at `at=`, at the position of each of a question's goals.
+# The logits, or the activation at `at=`, at the position of each of a question's objectives.
 Activation = Float[Tensor, "batch query width"]
 
 
@@ -32,18 +32,22 @@ class Reading(NamedTuple):
 
 
 def batches(
-    request: Request, asked: Sequence[Question], doing: str, needs: Kept | None = None
+    request: Request, questions: Sequence[Question], doing: str, needs: Kept | None = None
 ) -> Iterator[tuple[list[int], ModelInputs, list[Question]]]:
     """Yield each batch's indices, model inputs and questions."""
-    for group, model_inputs in request.trials([q.example(request) for q in asked], doing, needs):
-        yield group, model_inputs, [asked[k] for k in group]
+    examples = [question.example(request) for question in questions]
+    for group, model_inputs in request.trials(examples, doing, needs):
+        yield group, model_inputs, [questions[k] for k in group]
 
 
 def read(
-    request: Request, model_inputs: ModelInputs, asked: Sequence[Question], **change: Any
+    request: Request, model_inputs: ModelInputs, questions: Sequence[Question], **change: Any
 ) -> Activation:
-    """Run the model, and return the activation that the questions read."""
-    positions = [[goal.pos for goal in question.objectives] for question in asked]
+    """Run the model, and return the activation that the questions read.
+
+    `change` holds the keyword arguments of `outputs.activation` that intervene in the run.
+    """
+    positions = [[term.pos for term in question.objectives] for question in questions]
     return outputs.activation(request.host, model_inputs, positions, request.place, **change)
 
 
@@ -54,88 +58,108 @@ def linearise(
     rules: Rules,
     **sites: Any,
 ) -> run.LinearisedRun:
-    """Run the model under some rules of gradients, up to the activation that the questions read."""
+    """Run the model with modified gradient rules, up to the activation that the questions read."""
     return run.linearise(request.host, partial(read, request, model_inputs, asked), rules, **sites)
 
 
 def objective(
-    request: Request, activation: Activation, asked: Sequence[Question], across_runs: bool = False
+    request: Request,
+    activation: Activation,
+    questions: Sequence[Question],
+    across_runs: bool = False,
 ) -> Reading:
     """Return each question's value and its real gradient, however a metric is written.
 
-    The gradient leaves out the mean logit where the request does. A value that is compared
-    `across_runs` leaves it out too, since each run has another.
+    The gradient leaves out the mean logit if the request says so. A value that is compared
+    `across_runs` leaves it out too, since the mean logit differs between runs.
     """
-    activation = _comparable(request, activation, asked) if across_runs else activation
-    if callable(asked[0].goal.metric):
-        by_goal, direction = linearised(activation.detach(), [q.objectives for q in asked])
-        values = by_goal.sum(1)
+    if across_runs:
+        activation = _comparable(request, activation, questions)
+    if callable(questions[0].goal.metric):
+        by_objective, direction = linearised(
+            activation.detach(), [question.objectives for question in questions]
+        )
+        values = by_objective.sum(1)
     else:
         with run.with_gradients():
             point = activation.detach().clone().requires_grad_()
-            values = _values(point, asked)
+            values = _values(point, questions)
             (direction,) = torch.autograd.grad(values.sum(), point)
-    return Reading(values.detach(), centre(direction) if request.centres_gradients else direction)
+    if request.centres_gradients:
+        direction = centre(direction)
+    return Reading(values.detach(), direction)
 
 
 def values(
-    request: Request, model_inputs: ModelInputs, asked: Sequence[Question], **change: Any
+    request: Request, model_inputs: ModelInputs, questions: Sequence[Question], **change: Any
 ) -> Float[Tensor, " batch"]:
-    """Run the model, and return each question's value in a form that another run's can meet."""
-    return values_of(request, read(request, model_inputs, asked, **change), asked)
+    """Run the model, and return each question's value, comparable with that of another run."""
+    return values_of(request, read(request, model_inputs, questions, **change), questions)
 
 
 def values_of(
-    request: Request, activation: Activation, asked: Sequence[Question]
+    request: Request, activation: Activation, questions: Sequence[Question]
 ) -> Float[Tensor, " batch"]:
-    if callable(asked[0].goal.metric):  # The user's function is checked as it is differentiated.
-        return objective(request, activation, asked).values
-    return _values(_comparable(request, activation.detach(), asked), asked)
+    """Return each question's value on an activation, comparable with that of another run."""
+    if callable(
+        questions[0].goal.metric
+    ):  # The user's function is checked as it is differentiated.
+        return objective(request, activation, questions).values
+    return _values(_comparable(request, activation.detach(), questions), questions)
 
 
-def _values(activation: Activation, asked: Sequence[Question]) -> Float[Tensor, " batch"]:
-    rows = zip(asked, activation, strict=True)
+def _values(activation: Activation, questions: Sequence[Question]) -> Float[Tensor, " batch"]:
+    rows = zip(questions, activation, strict=True)
     return torch.stack([question.value(row) for question, row in rows])
 
 
-def _comparable(request: Request, activation: Activation, asked: Sequence[Question]) -> Activation:
-    is_centred = request.centres_gradients and not callable(asked[0].goal.metric)
-    return centre(activation) if is_centred else activation
+def _comparable(
+    request: Request, activation: Activation, questions: Sequence[Question]
+) -> Activation:
+    """Subtract the mean logit, which differs between runs and which a softmax ignores."""
+    if request.centres_gradients and not callable(questions[0].goal.metric):
+        return centre(activation)
+    return activation
 
 
 @torch.no_grad()
 def with_answers(
-    request: Request, asked: Sequence[Question], runner_up: bool = False
+    request: Request, questions: Sequence[Question], runner_up: bool = False
 ) -> list[Question]:
-    """Give each open question the model's likeliest answer, perhaps against its next likeliest."""
-    filled = dict(enumerate(asked))
-    blank = [k for k, question in filled.items() if question.goal.is_open]
-    for group, model_inputs, batch in batches(request, [asked[k] for k in blank], "predicting"):
+    """Return the questions with the model's top prediction wherever they have no answer.
+
+    With `runner_up`, the second likeliest prediction becomes such a question's incorrect answer.
+    """
+    filled = list(questions)
+    open_indices = [k for k, question in enumerate(questions) if question.goal.is_open]
+    open_questions = [questions[k] for k in open_indices]
+    for group, model_inputs, batch in batches(request, open_questions, "predicting"):
         logits = read(request, model_inputs, batch)[:, 0]
-        best = logits.topk(min(2, logits.shape[1])).indices.tolist()
-        for k, question, (top, *rest) in zip(group, batch, best, strict=True):
-            goal = question.goal
+        top_two = logits.topk(min(2, logits.shape[1])).indices.tolist()
+        for k, question, (top, *rest) in zip(group, batch, top_two, strict=True):
+            term = question.goal
             if runner_up and rest:
-                goal = replace(goal, incorrect=rest[0])
-            filled[blank[k]] = replace(question, objectives=[answered(request, goal, top)])
-    return in_order(filled)
+                term = replace(term, incorrect=rest[0])
+            filled[open_indices[k]] = replace(question, objectives=[answered(request, term, top)])
+    return filled
 
 
 def secant(
-    request: Request, end: Activation, start: Activation, asked: Sequence[Question]
+    request: Request, end: Activation, start: Activation, questions: Sequence[Question]
 ) -> Reading:
     """Return the objective's change between two runs, and a direction that reads that change.
 
     It is the mean gradient along the line between the two, corrected along that line to be exact.
     """
     start, change = start.detach(), end.detach() - start.detach()
-    gaps = values_of(request, start + change, asked) - values_of(request, start, asked)
+    gaps = values_of(request, start + change, questions) - values_of(request, start, questions)
 
     def gradient(fraction: float) -> Activation:
-        return objective(request, start + fraction * change, asked, across_runs=True).direction
+        return objective(request, start + fraction * change, questions, across_runs=True).direction
 
     direction = gradient(0.5)
-    if not torch.allclose((direction * change).sum((1, 2)), gaps, 1e-4, 1e-5):  # It is not linear.
+    is_linear = torch.allclose((direction * change).sum((1, 2)), gaps, rtol=1e-4, atol=1e-5)
+    if not is_linear:
         direction = torch.stack([weight * gradient(at) for at, weight in path_points(3)]).sum(0)
     missing = gaps - (direction * change).sum((1, 2))
     step = missing / change.square().sum((1, 2)).clamp_min(1e-30)
@@ -143,6 +167,6 @@ def secant(
 
 
 def path_points(count: int) -> list[tuple[float, float]]:
-    """Return the points from 0 to 1, and their weights, of Gauss and Legendre's rule."""
+    """Return the points and weights of Gauss-Legendre quadrature from 0 to 1."""
     nodes, weights = numpy.polynomial.legendre.leggauss(count)
     return list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))

@@ -1,7 +1,7 @@
-"""One call of a verb: its settings, its batches, and its runs of the model."""
+"""One call of a public function: its settings, its batches, and its runs of the model."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from .. import compat
 from .._version import __version__
 from ..equations.contributions import contributions
 from ..equations.rollout import Rollout
-from ..errors import AltiError, check_choice, check_count
+from ..errors import AltiError, check_choice, check_count, option
 from ..host.adapters import Host, adapt
 from ..host.capture.run import Run
 from ..host.structure import weights
@@ -29,8 +29,9 @@ from ..text.vocabulary import Vocabulary
 from ..trace import Readout, Stack, Step
 from ..trace.steps import AttentionStep
 from . import memory
+from .argument_types import Cache, ChatOptions, Labels, Mask, Model, Tokenizer
 
-# One example: a row for each of the model's stacks.
+# One example: a row of ids for each of the model's stacks (its encoder, its decoder, or both).
 Example = dict[Stack, Row]
 T = TypeVar("T")
 
@@ -42,13 +43,15 @@ class Request:
     host: Host
     _: KW_ONLY
     measure: Measure = "l1"
-    paper: bool = False  # Whether tokens also get the constants and the sink, as in the papers.
+    # Whether tokens' scores include the constants and the attention sink, as in the papers.
+    paper: bool = False
     invariant: bool | None = None  # None until `for_shares` or `for_logits` has chosen.
-    cache: Any = None
+    cache: Cache | None = None
     rows_alone: bool = False  # Whether, under hooks, each row gets a pass of its own.
     batch_tokens: int | None = None
     progress: bool = False
-    routes: bool = True  # Whether what heads read is traced to the input, which takes the matrices.
+    # Whether the positions that heads read are traced to the input tokens, through the matrices.
+    routes: bool = True
     place: Place | None = None  # Where the objective is read, if not at the logits.
 
     def __post_init__(self) -> None:
@@ -61,14 +64,14 @@ class Request:
     @classmethod
     def of(
         cls,
-        model: Any,
-        tokenizer: Any = None,
+        model: Model,
+        tokenizer: Tokenizer | None = None,
         *,
-        chat_options: Mapping[str, Any] | None = None,
+        chat_options: ChatOptions | None = None,
         source_language: str | None = None,
         **settings: Any,
     ) -> "Request":
-        """Begin a request for the user's model. `settings` are this class's fields."""
+        """Return a request for the user's model. `settings` are this class's fields."""
         host = adapt(model, tokenizer)
         host.vocabulary.choose(source_language, chat_options)
         return cls(host, **settings)
@@ -89,6 +92,7 @@ class Request:
 
     @functools.cached_property
     def _info(self) -> Info:
+        """The record of the model and the settings that every result carries."""
         host = self.host
         return Info(
             model=host.name,
@@ -115,21 +119,24 @@ class Request:
         return Rollout.calibrated(any(layer.has_parallel_mlp for layer in self.host.layers()))
 
     def about(self, *rows: Row | None) -> dict[str, Any]:
-        """Give the fields that every result has, for these rows end to end."""
+        """Return the fields that every result has, for these rows joined end to end."""
         first, *others = (self.vocabulary.tokens_of(row) for row in rows if row)
         has_bos = first.ids[0] == self.vocabulary.first_id
-        info = replace(self._info, bos=has_bos, bos_token=first.strings[0] if has_bos else None)
+        bos_token = first.strings[0] if has_bos else None
+        info = replace(self._info, bos=has_bos, bos_token=bos_token)
         return {"_tokens": sum(others, first), "info": info}
 
     @property
     def attended(self) -> int:
-        """How many layers' attention lies below what is read."""
+        """The number of attention layers that run before `at=`."""
         if self.place is None or self.place.layer is None:
             return len(self.host.layers())
-        return self.place.layer + (not self.place.precedes_attention)
+        if self.place.precedes_attention:
+            return self.place.layer
+        return self.place.layer + 1
 
     def prediction(self, ids: list[int]) -> int:
-        """Find where the model predicts: a decoder's last token, an encoder's mask or [CLS]."""
+        """Return where the model predicts: a decoder's last token, an encoder's mask or [CLS]."""
         host, last = self.host, len(ids) - 1
         if not host.task.has_vocabulary and host.head.pooling == "first":
             return 0
@@ -139,26 +146,39 @@ class Request:
         if host.kind != "encoder" or (host.task.embeds and host.head.pooling == "last"):
             return last
         mask_id = self.vocabulary.special_id("mask")
-        has_mask = host.task.has_vocabulary and mask_id is not None and mask_id in ids
-        return ids.index(mask_id or 0) if has_mask else 0
+        if host.task.has_vocabulary and mask_id is not None and mask_id in ids:
+            return ids.index(mask_id)
+        return 0
 
     def bos(self, prepend_bos: bool | None) -> bool | None:
-        """Choose whether text gets a BOS. The papers use none; None leaves it to the model."""
+        """Return whether text gets a BOS. The papers use none; None leaves it to the model."""
         is_prompt = self.host.kind == "decoder" and self.vocabulary.conventions.generates
-        as_in_papers = self.paper and is_prompt
-        return False if prepend_bos is None and as_in_papers else prepend_bos
+        if prepend_bos is None and self.paper and is_prompt:
+            return False
+        return prepend_bos
 
     def encode(
-        self, input: Any, prepend_bos: bool | None = None, *arguments: Any, **options: Any
+        self,
+        input: inputs.Input,
+        prepend_bos: bool | None = None,
+        attention_mask: Mask | None = None,
+        token_type_ids: Mask | None = None,
+        what: str = "input",
     ) -> tuple[list[Row], bool]:
-        """Turn the user's input into rows, and tell whether it was a single one."""
-        return inputs.encode(self.vocabulary, input, self.bos(prepend_bos), *arguments, **options)
+        """Return the input as rows of ids, and whether it was a single input and not a batch.
+
+        `what` names the input in error messages.
+        """
+        bos = self.bos(prepend_bos)
+        return inputs.encode(self.vocabulary, input, bos, attention_mask, token_type_ids, what)
 
     def in_form(self, form: str | None) -> "Request":
-        """Settle the form that a method's entry in the registry names, if it names one."""
+        """Return `for_shares()` or `for_logits()`, as a method's `form` in the registry says."""
         if form is None:
             return self
-        return self.for_shares() if form == "shares" else self.for_logits()
+        if form == "shares":
+            return self.for_shares()
+        return self.for_logits()
 
     def without_autocast(self) -> AbstractContextManager[object]:
         """Return a context in which the model runs in the precision of its weights.
@@ -168,66 +188,83 @@ class Request:
         return torch.autocast(self.host.device.type, enabled=False)
 
     def for_shares(self) -> "Request":
-        """Settle the form of ALTI's matrices. Only a decoder's differ from the authors'."""
+        """Return the request with `invariant` chosen for ALTI's contribution matrices.
+
+        By default, only a decoder's matrices differ from the authors'.
+        """
         return self._settled(by_default=self.host.kind == "decoder", reads_one_logit=False)
 
     def for_logits(self, reads_one_logit: bool = False) -> "Request":
-        """Settle the form in which an objective is split."""
+        """Return the request with `invariant` chosen for splitting an objective."""
         return self._settled(by_default=True, reads_one_logit=reads_one_logit)
 
     def _settled(self, *, by_default: bool, reads_one_logit: bool) -> "Request":
-        chosen = self.invariant
-        request = (
-            self if chosen is not None else replace(self, invariant=by_default and not self.paper)
-        )
-        if request.invariant or not (request.paper or chosen is None):
+        """Choose `invariant` if the user did not, and refuse weights that would mislead."""
+        request = self
+        if self.invariant is None:
+            request = replace(self, invariant=by_default and not self.paper)
+        # A user who passes invariant=False without paper=True wants the weights as they are.
+        wants_papers_numbers = self.paper or self.invariant is None
+        if request.invariant or not wants_papers_numbers:
             return request
-        if harmful := request.harmful_processing(reads_one_logit):
-            raise AltiError(
-                f"This model's weights were processed ({', '.join(harmful)}), so the papers' "
-                "numbers cannot be recovered from them. Load it with al.load(name), or "
-                + ("leave paper=True out." if request.paper else "pass invariant=True.")
-            )
-        return request
+        harmful = request.harmful_processing(reads_one_logit)
+        if not harmful:
+            return request
+        remedy = f"leave {option('paper', True)} out" if self.paper else "pass invariant=True"
+        raise AltiError(
+            f"This model's weights were processed ({', '.join(harmful)}), so the papers' "
+            f"numbers cannot be recovered from them. Load it with al.load(name), or {remedy}."
+        )
 
     def harmful_processing(self, reads_one_logit: bool = False) -> list[str]:
-        """Name the kinds of weight processing in this model that change the papers' numbers."""
-        harmless = {"fold_ln"} if reads_one_logit else {"fold_ln", "center_unembed"}
+        """Return the kinds of weight processing in this model that change the papers' numbers."""
+        harmless = {"fold_ln"}
+        if not reads_one_logit:  # Centring shifts all logits alike, so differences do not change.
+            harmless.add("center_unembed")
         return [name for name in self._info.weight_processing if name not in harmless]
 
     @property
     def has_sink(self) -> bool:
-        """Tell whether the first position's share is a term of its own."""
+        """Whether the first position's share, the attention sink, is a term of its own."""
         return self.host.kind == "decoder" and not self.paper
 
     @property
     def centres_logits(self) -> bool:
-        """Tell whether an objective is measured from the mean logit, which a softmax ignores."""
+        """Whether an objective is measured from the mean logit, which a softmax ignores."""
         if self.place and not self.place.lens:
             return False
-        return bool(self.invariant) if self.paper else self.competes
+        if self.paper:
+            return bool(self.invariant)
+        return self.competes
 
     @property
     def centres_gradients(self) -> bool:
-        """Tell whether gradients and changes leave out the mean logit. The papers' never do."""
+        """Whether gradients and changes leave out the mean logit. The papers' never do."""
         return self.centres_logits and not self.paper
 
     @property
     def competes(self) -> bool:
-        """Tell whether the model's outputs at one position share a softmax."""
+        """Whether the model's outputs at one position share a softmax."""
         host = self.host
         has_one_label = host.setting("problem_type") in (None, "single_label_classification")
         has_rivals = host.task.has_classes and has_one_label and len(host.config.id2label) > 1
         return host.task.has_vocabulary or has_rivals
 
     def capture(
-        self, model_inputs: ModelInputs, consume: Callable[[Step], None], **wanted: Any
+        self, model_inputs: ModelInputs, consume: Callable[[Step], None], **run_options: Any
     ) -> Readout | None:
-        return Run(self.host, model_inputs, consume, self.cache, bool(self.invariant), **wanted)()
+        """Run the model, or read its cache, and pass each step to `consume`.
+
+        `run_options` are fields of `Run`.
+        """
+        return Run(
+            self.host, model_inputs, consume, self.cache, bool(self.invariant), **run_options
+        )()
 
     def matrix(
         self, step: AttentionStep, model_inputs: ModelInputs
     ) -> Float[Tensor, "batch dest src"]:
+        """Return ALTI's contribution matrix of one attention step."""
         return contributions(
             self.rollout.measured_step(step), model_inputs[step.stack].ends, self.measure
         )
@@ -235,32 +272,38 @@ class Request:
     def batches(
         self, examples: Sequence[Example], kept: memory.Kept
     ) -> Iterator[tuple[list[int], ModelInputs]]:
-        """Give the examples' indices and padded feed, longest first so that a failure
-        comes early.
+        """Yield each batch's example indices and padded model inputs.
+
+        The longest examples come first, so that running out of memory happens early.
         """
-        lengths = [sum(len(row.ids) for row in example.values()) for example in examples]
-        groups = self.group(lengths)
-        if self.as_given:
-            rows = list(range(len(examples)))
-            groups = [[k] for k in rows] if self.rows_alone else [rows]
+        lengths = _lengths(examples)
+        if not self.as_given:
+            groups = self.group(lengths)
+        elif self.rows_alone:
+            groups = _one_row_each(len(examples))
+        else:
+            groups = [list(range(len(examples)))]
         memory.check(self.host, lengths, groups, kept, as_given=self.as_given)
         for group in self.track(groups, "explaining"):
-            yield group, {s: self._pad([examples[k][s] for k in group]) for s in examples[0]}
+            yield group, _model_inputs([examples[k] for k in group], self._pad)
 
     def trials(
         self, examples: Sequence[Example], doing: str, kept: memory.Kept | None = None
     ) -> Iterator[tuple[list[int], ModelInputs]]:
-        """Batch rows of our own making. Hooks may index rows, so under them each runs alone."""
-        lengths = [sum(len(row.ids) for row in example.values()) for example in examples]
-        groups = [[k] for k in range(len(examples))] if self.as_given else self.group(lengths)
+        """Yield batches, as `batches` does, of examples that a method made itself.
+
+        The user's hooks may index rows, so under hooks each example runs alone.
+        """
+        lengths = _lengths(examples)
+        groups = _one_row_each(len(examples)) if self.as_given else self.group(lengths)
         memory.check(self.host, lengths, groups, kept or memory.for_forward(self.host))
         for group in self.track(groups, doing):
-            yield group, {s: Padded.of([examples[k][s] for k in group]) for s in examples[0]}
+            yield group, _model_inputs([examples[k] for k in group], Padded.of)
 
     def require_memory(self, rows: Sequence[Row], kept: memory.Kept) -> None:
         """Refuse rows that do not fit in memory even one at a time."""
         lengths = [len(row.ids) for row in rows]
-        memory.check(self.host, lengths, [[k] for k in range(len(rows))], kept)
+        memory.check(self.host, lengths, _one_row_each(len(rows)), kept)
 
     def require_one_row_under_hooks(self, count: int, why: str) -> None:
         """Refuse a batch whose rows would each run alone, and so each be a hook's row 0."""
@@ -271,6 +314,7 @@ class Request:
             )
 
     def group(self, lengths: Sequence[int]) -> list[list[int]]:
+        """Return the indices of each batch's rows: longest first, and within `batch_tokens`."""
         groups: list[list[int]] = []
         limit = self.batch_tokens or memory.batch_tokens(self.host)
         for k in sorted(range(len(lengths)), key=lambda k: -lengths[k]):
@@ -280,18 +324,21 @@ class Request:
         return groups
 
     def track(self, groups: Sequence[list[int]], doing: str) -> Iterator[list[int]]:
-        total, hidden = sum(map(len, groups)), len(groups) < 2 or not self.progress
+        """Yield the groups in turn, under a progress bar that is labelled `doing`."""
+        total = sum(map(len, groups))
+        hidden = len(groups) < 2 or not self.progress
         with tqdm(total=total, desc=doing, unit="row", delay=2, leave=False, disable=hidden) as bar:
             for group in groups:
                 yield group
                 bar.update(len(group))
 
     def one_by_one(self, items: Sequence[T], doing: str) -> Iterator[T]:
-        """Give the items in turn, under a progress bar."""
-        for (k,) in self.track([[k] for k in range(len(items))], doing):
+        """Yield the items in turn, under a progress bar."""
+        for (k,) in self.track(_one_row_each(len(items)), doing):
             yield items[k]
 
     def _pad(self, rows: list[Row]) -> Padded:
+        """Pad the rows, and keep the positions that the user's cache or hooks expect."""
         if self.cache is not None:
             padded_by_user = any(row.margins != (0, 0) for row in rows)
             side = getattr(self.vocabulary.optional, "padding_side", "right")
@@ -304,28 +351,47 @@ class Request:
         return Padded.of(rows, as_given=self.as_given)
 
 
+def _one_row_each(count: int) -> list[list[int]]:
+    return [[k] for k in range(count)]
+
+
+def _lengths(examples: Sequence[Example]) -> list[int]:
+    return [sum(len(row.ids) for row in example.values()) for example in examples]
+
+
+def _model_inputs(batch: list[Example], pad: Callable[[list[Row]], Padded]) -> ModelInputs:
+    return {stack: pad([example[stack] for example in batch]) for stack in batch[0]}
+
+
 def cut(matrices: Tensor, dests: slice | list[int], sources: slice | list[int]) -> Tensor:
+    """Return these rows and columns of the matrices, on the CPU."""
     return cpu_copy(matrices[..., dests, :][..., sources])
 
 
-def cpu_copy(u: Tensor) -> Tensor:
-    """Give a tensor on the CPU that is no view, which would keep a whole batch alive."""
-    if u.is_cpu and u.is_contiguous() and u.untyped_storage().nbytes() == u.nbytes:
-        return u
-    return u.to("cpu", copy=True, memory_format=torch.contiguous_format)
+def cpu_copy(tensor: Tensor) -> Tensor:
+    """Return the tensor on the CPU. A view is copied, since it would keep a whole batch alive."""
+    fills_storage = tensor.is_cpu and tensor.untyped_storage().nbytes() == tensor.nbytes
+    if fills_storage and tensor.is_contiguous():
+        return tensor
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def in_order(by_index: dict[int, Any]) -> list[Any]:
+def in_order(by_index: dict[int, T]) -> list[T]:
+    """Return the values in the order of their keys, which run from 0."""
     return [by_index[k] for k in range(len(by_index))]
 
 
-def collect(results: list[Any], single: bool, str_tokens: Any = None) -> Any:
+def collect(results: list[Any], single: bool, str_tokens: Labels | None = None) -> Any:
+    """Return what the user gets: the one result of a single input, or else a `Batch`."""
     if str_tokens is not None:
-        results = [*map(_labelled, results, inputs.labels(str_tokens, len(results)))]
-    return results[0] if single else Batch(results)
+        results = list(map(_labelled, results, inputs.labels(str_tokens, len(results))))
+    if single:
+        return results[0]
+    return Batch(results)
 
 
 def _labelled(result: Any, labels: list[str]) -> Any:
+    """Return a result, or a batch of results for one row, with the user's labels on its tokens."""
     if isinstance(result, Batch):
         return Batch(_labelled(item, labels) for item in result)
     return replace(result, _tokens=result._tokens.labelled(labels))
