@@ -56,9 +56,13 @@ def option(name: str, value: object = ...) -> str:
     `option("dtype", "float32")` is `dtype='float32'` in Python and `--dtype float32` in a command.
     """
     if not _is_command_line.get():
-        return f"{name}=" if value is ... else f"{name}={value!r}"
+        if value is ...:
+            return f"{name}="
+        return f"{name}={value!r}"
     flag = "--" + _FLAG_OF_ARGUMENT.get(name, name).replace("_", "-")
-    return flag if value is ... or value is True else f"{flag} {value}"
+    if value is ... or value is True:
+        return flag
+    return f"{flag} {value}"
 
 
 def advice(python: str, command: str) -> str:

@@ -14,11 +14,14 @@ from .flags import with_flags
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that reports a mistake in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}. See {self.prog} --help.\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command that the arguments name, and return its exit status."""
     parser = _Parser(prog="alti-lens", description="Show how information moves between tokens.")
     parser.add_argument("--version", action="version", version=f"alti-lens {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -26,8 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.register(commands)
     options = parser.parse_args(arguments)
 
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="replace")  # A terminal that is not UTF-8 shows "?", not a traceback.
+    if hasattr(sys.stdout, "reconfigure"):
+        # A terminal that is not UTF-8 then shows "?", not a traceback.
+        sys.stdout.reconfigure(errors="replace")
     try:
         with warnings.catch_warnings(), on_command_line():
             warnings.simplefilter("ignore")
@@ -47,5 +51,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _say(kind: str, message: object) -> None:
+    """Print a warning or an error to standard error, on one line."""
     text = with_flags(" ".join(str(message).splitlines()))
     print(f"alti-lens: {kind}: {text}", file=sys.stderr)

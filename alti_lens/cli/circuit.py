@@ -5,7 +5,6 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from ..methods import registry
 from ..tables import roles
@@ -13,7 +12,8 @@ from . import options as shared
 from . import reading
 
 
-def register(commands: Any) -> None:
+def register(commands: shared.Commands) -> None:
+    """Add the command `circuit` and its options."""
     parser = commands.add_parser(
         "circuit",
         help="find a circuit",
@@ -21,10 +21,12 @@ def register(commands: Any) -> None:
         "perhaps corrupted, answer and incorrect.",
     )
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="the rows")
+    add("file", type=Path, metavar="FILE", help="the prompts, one in each row")
     methods = registry.methods("edges")
-    add("--method", choices=methods, default="secants", type=lambda name: name.replace("_", "-"))
-    add("--patching", choices=registry.PATCHING, help="its direction (default: noising)")
+    add("--method", choices=methods, default="secants", type=shared.with_hyphens)
+    add(
+        "--patching", choices=registry.PATCHING, help="the direction of patching (default: noising)"
+    )
     add("--steps", type=shared.count, metavar="N", help="the points of eap-ig (default: 5)")
     add("--limit", type=shared.count, metavar="N", help="use only the first rows")
     add("--top", type=shared.count, default=20, metavar="N", help="edges to print (default: 20)")
@@ -37,6 +39,7 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    """Score the edges for a file of prompts, and print the top edges."""
     from ..api.circuit import circuit
     from ..evals import circuit_tasks
     from ..host.adapters import adapt
@@ -44,23 +47,30 @@ def run(options: argparse.Namespace) -> None:
     shared.check_output(options.out)
     if options.mib:
         shared.require_folder(options.mib)
-    file = circuit_tasks.read(options.file, options.limit, True, reading.take(options))
+    task = circuit_tasks.read(options.file, options.limit, True, reading.take(options))
     model = shared.load(options)
-    pairs = circuit_tasks.pairs(adapt(model).vocabulary, file, options.skip_unequal)
+    pairs = circuit_tasks.pairs(adapt(model).vocabulary, task, options.skip_unequal)
     if pairs.unequal:
         print(f"Left out {pairs.unequal} pair(s) that differ in length.", file=sys.stderr)
-    method = {name: getattr(options, name) for name in ("method", "patching", "steps")}
-    graph = circuit(model, pairs.clean, pairs.corrupted, **method, **pairs.objective)
+    graph = circuit(
+        model,
+        pairs.clean,
+        pairs.corrupted,
+        method=options.method,
+        patching=options.patching,
+        steps=options.steps,
+        **pairs.objective,
+    )
     if options.out:
         graph.save(options.out)
     if options.mib:
         graph.to_mib(options.mib)
     top = graph.top(options.top)
     if options.json:
-        about = {"method": graph.method, "rows": graph.n_rows, "gap": float(graph.gap)}
-        about["skipped"] = pairs.unequal
+        summary = {"method": graph.method, "rows": graph.n_rows, "gap": float(graph.gap)}
+        summary["skipped"] = pairs.unequal
         edges = [edge._asdict() for edge in top]
-        print(json.dumps({**about, "edges": edges, "info": asdict(graph.info)}))
+        print(json.dumps({**summary, "edges": edges, "info": asdict(graph.info)}))
         return
     print(f"Corrupting {graph.n_rows} prompt(s) lowers the {graph.objective} by {graph.gap:.3f}.")
     for sender, receiver, score in top:

@@ -1,4 +1,4 @@
-"""`alti-lens eval`: a paper's table."""
+"""`alti-lens eval`: run one of the papers' experiments, and print its table."""
 
 import argparse
 import json
@@ -12,7 +12,8 @@ from . import reading
 
 _CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _TRANSLATOR = "google/flan-t5-small"
-_SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# Each evaluation's default model and help text.
 _EVALUATIONS = {
     "evidence": ("gpt2", "the rank of the deciding word, on BLiMP and IOI"),
     "faithfulness": (_CLASSIFIER, "delete or keep the top tokens, on SST-2 or BLiMP"),
@@ -20,11 +21,12 @@ _EVALUATIONS = {
     "alignment": (_TRANSLATOR, "align the words of translations"),
     "citations": (shared.CHAT_MODEL, "find the sentences that an answer needs, on SQuAD's format"),
     "circuits": ("gpt2", "test each method's top edges, on MIB's curve"),
-    "pointing": (_SEEING, "find the thing asked about, in drawn scenes"),
+    "pointing": (_VISION_MODEL, "find the thing asked about, in drawn scenes"),
     "shares": ("gpt2", "set a rollout beside the effect of replacing each quarter of a text"),
     "sanity": ("gpt2", "check that attributions change with the weights"),
     "npi": ("google-bert/bert-base-cased", 'six tests of knowing where "any" and "ever" fit'),
 }
+# The columns of each evaluation that reads a task file.
 _ROLES = {
     "evidence": roles.EVIDENCE,
     "faithfulness": roles.PROMPTS,
@@ -34,7 +36,8 @@ _ROLES = {
     "hallucinations": roles.HALLUCINATIONS,
     "alignment": roles.ALIGNMENT,
 }
-_OWN = ("run", "name", "model", "revision", "device", "dtype", "json", "plot")
+# The command uses these options itself. All others are arguments of the evaluation.
+_NOT_PASSED_ON = ("run", "name", "model", "revision", "device", "dtype", "json", "plot")
 
 
 def _names(text: str) -> list[str]:
@@ -45,26 +48,28 @@ def _counts(text: str) -> list[int]:
     return [shared.count(number) for number in _names(text)]
 
 
-_MANY: dict[str, Any] = {"action": "extend", "type": _names, "metavar": "NAME"}
+# The settings of an option that takes several names, with commas or by being repeated.
+_NAME_LIST: dict[str, Any] = {"action": "extend", "type": _names, "metavar": "NAME"}
 
 
-def register(commands: Any) -> None:
+def register(commands: shared.Commands) -> None:
+    """Add the command `eval` and its options."""
     parent = commands.add_parser("eval", help="run a paper's experiment")
     names = parent.add_subparsers(title="evaluations", dest="name", metavar="NAME", required=True)
     for name, (model, about) in _EVALUATIONS.items():
         parser = names.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
         if name == "pointing":
             parser.add_argument(
-                "--seed", type=int, metavar="N", help="the first scene's (default: 0)"
+                "--seed", type=int, metavar="N", help="the first scene's seed (default: 0)"
             )
-            tiles = """such as '{"do_image_splitting": false}', which is much quicker"""
-            parser.add_argument("--chat-options", type=json.loads, metavar="JSON", help=tiles)
+            about = """such as '{"do_image_splitting": false}', which is much quicker"""
+            parser.add_argument("--chat-options", type=json.loads, metavar="JSON", help=about)
         else:
             parser.add_argument(
                 "--data", metavar="PATH", help="a file or folder, in place of the default"
             )
-        choose = "one or more, with commas; or best (default: the paper's)"
-        parser.add_argument("--method", dest="methods", **_MANY, help=choose)
+        about = "one or more, with commas; or best (default: the paper's)"
+        parser.add_argument("--method", dest="methods", **_NAME_LIST, help=about)
         parser.add_argument("--limit", type=shared.count, metavar="N", help="rows of each file")
         parser.add_argument("--json", action="store_true", help="print JSON, not a table")
         parser.add_argument("--plot", type=Path, metavar="FILE", help="write .png, .pdf or .svg")
@@ -73,10 +78,10 @@ def register(commands: Any) -> None:
         elif name not in ("circuits", "pointing"):
             parser.add_argument("--rows", help="even, odd, or a slice such as ::3")
         if name == "citations":
-            kinds = "such as plain, instruction, repeated or made-up (default: all)"
-            parser.add_argument("--cases", **_MANY, help=kinds)
+            about = "such as plain, instruction, repeated or made-up (default: all)"
+            parser.add_argument("--cases", **_NAME_LIST, help=about)
         if name == "shares":
-            about = "of the windows, in tokens, with commas (default: 32,256)"
+            about = "the windows' lengths in tokens, with commas (default: 32,256)"
             parser.add_argument("--lengths", type=_counts, metavar="N", help=about)
         if name == "evidence":
             parser.add_argument(
@@ -106,8 +111,13 @@ def register(commands: Any) -> None:
 
 def _add_npi(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--environment", dest="environments", **_MANY, help="test only these (default: all nine)")
-    add("--train", **_MANY, help="cola, own, others, all-but-one, all, or one environment")
+    add(
+        "--environment",
+        dest="environments",
+        **_NAME_LIST,
+        help="test only these (default: all nine)",
+    )
+    add("--train", **_NAME_LIST, help="cola, own, others, all-but-one, all, or one environment")
     add("--train-limit", type=shared.count, metavar="N", help="training rows of each environment")
     add("--cola", metavar="PATH", help="CoLA's folder (default: beside --data, else downloaded)")
     add("--bag-of-words", action="store_true", help="max-pool the model's static embeddings")
@@ -121,6 +131,7 @@ def _add_npi(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    """Run the evaluation, print its table, and write its figure if `--plot` asks for one."""
     if options.plot:
         if options.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
             raise AltiError("--plot must end in .png, .pdf or .svg.")
@@ -129,13 +140,15 @@ def run(options: argparse.Namespace) -> None:
 
     from .. import evals
 
-    given = reading.take(options)
-    given |= {k: v for k, v in vars(options).items() if k not in _OWN and v is not None}
+    arguments = reading.take(options)
+    for name, value in vars(options).items():
+        if name not in _NOT_PASSED_ON and value is not None:
+            arguments[name] = value
     if options.name != "npi":
-        table = getattr(evals, options.name)(lambda: shared.load(options), **given)
+        table = getattr(evals, options.name)(lambda: shared.load(options), **arguments)
     else:
         loading = {name: getattr(options, name) for name in ("device", "dtype", "revision")}
-        table = evals.npi.study(options.model, **loading, **given)
+        table = evals.npi.study(options.model, **loading, **arguments)
     print(table.to_json() if options.json else table, flush=True)
     if options.plot:
         shared.write_plot(table, options.plot)

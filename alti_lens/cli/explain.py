@@ -1,17 +1,34 @@
-"""`alti-lens explain`: one attribution."""
+"""`alti-lens explain`: attribute one text, and print or save the result."""
+
+from __future__ import annotations
 
 import argparse
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..errors import AltiError
+from ..errors import AltiError, option
 from . import options as shared
 
+if TYPE_CHECKING:
+    from ..host.adapters import Host
+    from ..request.argument_types import Model
+    from ..results import PlusResult
+    from ..results.plus import Hallucination
+    from ..text.inputs import Input
 
-def register(commands: Any) -> None:
+# The fields that `--json` prints for each method, besides the tokens and their scores.
+_JSON_FIELDS = {
+    "alti": "pos sink",
+    "alti-logit": "answer incorrect pos logit probability embed bias sink mlp by_layer soft_cap",
+    "alti-plus": "target_text target_tokens n_forced source prefix sink logprob",
+}
+
+
+def register(commands: shared.Commands) -> None:
+    """Add the command `explain` and its options."""
     parser = commands.add_parser(
         "explain",
         help="attribute one text",
@@ -46,37 +63,30 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    """Attribute the text, and print the result as a figure or as JSON."""
     text = shared.text(options.text)
     if not text:
         raise AltiError("The text is empty. Give a prompt to explain.")
     shared.check_output(options.out)
 
     if options.image and options.chat is False:
-        raise AltiError("A picture goes into a chat. Leave --no-chat out.")
+        raise AltiError("An image goes into a chat. Leave --no-chat out.")
     options.image = shared.images(options)
 
     method, result = _explain(shared.load(options, for_one_call=True), text, options)
-    verdict = result.hallucination(options.threshold) if method == "alti-plus" else None
+    verdict = None
+    if method == "alti-plus":
+        verdict = result.hallucination(options.threshold)
     shown = result.merge() if options.words else result
     if options.out:
         shown.save(options.out)
-    each = shown if isinstance(shown, Sequence) else [shown]  # a result for each entity
+    is_batch = isinstance(shown, Sequence)  # A token classifier has a result for each entity.
+    items = shown if is_batch else [shown]
     if options.json:
-        objects = [_as_json(method, one, result, verdict) for one in each]
-        print(json.dumps(objects if each is shown else objects[0]))
+        objects = [_as_json(method, item, result, verdict) for item in items]
+        print(json.dumps(objects if is_batch else objects[0]))
         return
-
-    from rich.console import Console
-
-    from ..views import layouts, terminal
-    from ..views.layouts import logit
-
-    for one in each:
-        picture = layouts.picture(one, "tokens")
-        terms = logit.terms(one)[:1] if method == "alti-logit" else []
-        terminal.show(replace(picture, panels=[*picture.panels, *terms]), Console())
-    if method == "alti-logit" and logit.advice(each[0]):
-        print(logit.advice(each[0]))
+    _print_figures(method, items)
     if verdict:
         flag = {None: "", True: ", flagged", False: ", not flagged"}[verdict.flagged]
         print(
@@ -85,7 +95,24 @@ def run(options: argparse.Namespace) -> None:
         )
 
 
-def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, Any]:
+def _print_figures(method: str, results: Sequence[Any]) -> None:
+    """Draw each result's token scores in the terminal, and for ALTI-Logit its other terms."""
+    from rich.console import Console
+
+    from ..views import layouts, terminal
+    from ..views.layouts import logit
+
+    for result in results:
+        figure = layouts.picture(result, "tokens")
+        if method == "alti-logit":
+            figure = replace(figure, panels=[*figure.panels, *logit.terms(result)[:1]])
+        terminal.show(figure, Console())
+    if method == "alti-logit" and logit.advice(results[0]):
+        print(logit.advice(results[0]))
+
+
+def _explain(model: Model, text: str, options: argparse.Namespace) -> tuple[str, Any]:
+    """Return the name of the method that the options and the model call for, and its result."""
     from ..api import choose
     from ..api.alti import alti
     from ..api.attribute import attribute
@@ -95,74 +122,101 @@ def _explain(model: Any, text: Any, options: argparse.Namespace) -> tuple[str, A
     from ..text.chats import asking
 
     host = adapt(model)
-    kind, has_pair = host.kind, options.pair is not None
+    has_pair = options.pair is not None
     has_answer = any(x is not None for x in (options.answer, options.incorrect, options.pos))
-    options.chat = True if options.image else options.chat
-    if options.chat is None:
-        can_chat = kind == "decoder" and host.vocabulary.conventions.generates
-        can_chat = can_chat and host.vocabulary.has_template
+    if options.image:
+        options.chat = True
+    elif options.chat is None:
         is_continued = has_answer or options.target is not None or options.bos is not None
-        is_question = text.rstrip().endswith(("?", "\uff1f"))
-        is_rendered = can_chat and host.vocabulary.written_in(text) is not None
-        options.chat = bool(can_chat and not is_rendered and (is_question or not is_continued))
-    method = options.method or choose(
-        host, has_answer, options.target is not None or options.chat, has_pair
-    )
-    usable = {
-        "answer": method not in ("alti", "alti-plus"),
-        "incorrect": method not in ("alti", "alti-plus"),
-        "target": method == "alti-plus",
-        "threshold": method == "alti-plus",
-        "target_language": kind == "encoder-decoder",
-        "source_language": kind == "encoder-decoder",
-        "chat_options": options.chat,
-        "pair": host.vocabulary.conventions.reads_pairs and not options.chat,
-        "pos": method not in ("alti", "alti-plus"),
-    }
-    for name, fits in usable.items():
-        if not fits and getattr(options, name) is not None:
-            flag = "--" + name.replace("_", "-")
-            raise AltiError(f"{flag} has no meaning for {method} on this {kind}. Leave it out.")
+        options.chat = _is_chat_by_default(host, text, is_continued)
+    has_target = options.target is not None or options.chat
+    method = options.method or choose(host, has_answer, has_target, has_pair)
+    _refuse_unused_options(host, method, options)
 
-    if options.pair is not None:
-        text = (text, options.pair)
+    input: Input = text
+    if has_pair:
+        input = (text, options.pair)
     elif options.chat:
-        text = [asking(text, options.image)]
+        input = [asking(text, options.image)]
     common = {
         "prepend_bos": options.bos,
         "chat_options": options.chat_options,
         "paper": options.paper,
     }
     if method == "alti":
-        return method, alti(model, text, **common)
-    common |= {side: getattr(options, side) for side in ("source_language", "target_language")}
+        return method, alti(model, input, **common)
+    common["source_language"] = options.source_language
+    common["target_language"] = options.target_language
     if method == "alti-plus":
-        limit = options.max_new_tokens
-        return method, alti_plus(model, text, options.target, max_new_tokens=limit, **common)
-    common["pos"] = -1 if options.pos is None else options.pos
+        common["max_new_tokens"] = options.max_new_tokens
+        return method, alti_plus(model, input, options.target, **common)
+    if options.pos is not None:
+        common["pos"] = options.pos
     if method == "alti-logit":
-        return method, alti_logit(model, text, options.answer, options.incorrect, **common)
+        return method, alti_logit(model, input, options.answer, options.incorrect, **common)
     return method, attribute(
-        model, text, options.answer, options.incorrect, method=method, **common
+        model, input, options.answer, options.incorrect, method=method, **common
     )
 
 
-def _as_json(method: str, shown: Any, result: Any, verdict: Any) -> dict[str, Any]:
-    names = {
-        "alti": "pos sink",
-        "alti-logit": "answer incorrect pos logit probability embed bias sink mlp by_layer "
-        "soft_cap",
-        "alti-plus": "target_text target_tokens n_forced source prefix sink logprob",
-    }.get(method, "method")
-    fields = {
-        name: getattr(shown, name) for name in ["str_tokens", "token_ids", "scores", *names.split()]
+def _is_chat_by_default(host: Host, text: str, is_continued: bool) -> bool:
+    """Tell whether the text goes through the chat template when there is no `--chat`.
+
+    `is_continued` says that the options treat the text as a prompt to continue. A question goes
+    through the template even then.
+    """
+    vocabulary = host.vocabulary
+    if not (
+        host.kind == "decoder" and vocabulary.conventions.generates and vocabulary.has_template
+    ):
+        return False
+    if vocabulary.written_in(text) is not None:  # The user has applied the template.
+        return False
+    is_question = text.rstrip().endswith(("?", "\uff1f"))
+    return is_question or not is_continued
+
+
+def _refuse_unused_options(host: Host, method: str, options: argparse.Namespace) -> None:
+    """Refuse an option that this method or model would ignore."""
+    explains_a_logit = method not in ("alti", "alti-plus")
+    is_used = {
+        "answer": explains_a_logit,
+        "incorrect": explains_a_logit,
+        "target": method == "alti-plus",
+        "threshold": method == "alti-plus",
+        "target_language": host.kind == "encoder-decoder",
+        "source_language": host.kind == "encoder-decoder",
+        "chat_options": options.chat,
+        "pair": host.vocabulary.conventions.reads_pairs and not options.chat,
+        "pos": explains_a_logit,
     }
+    for name, used in is_used.items():
+        if not used and getattr(options, name) is not None:
+            raise AltiError(
+                f"{option(name)} has no meaning for {method} on this {host.kind}. Leave it out."
+            )
+
+
+def _without_nan(value: float) -> float | None:
+    """Return None for NaN, which JSON cannot hold."""
+    if math.isnan(value):
+        return None
+    return value
+
+
+def _as_json(
+    method: str, shown: Any, unmerged: PlusResult, verdict: Hallucination | None
+) -> dict[str, object]:
+    """Return the JSON object of one result. `unmerged`, before `--words`, has ALTI+'s metrics."""
+    names = ["str_tokens", "token_ids", "scores", *_JSON_FIELDS.get(method, "method").split()]
+    fields = {}
+    for name in names:
+        value = getattr(shown, name)
+        fields[name] = value.tolist() if hasattr(value, "tolist") else value
     if shown.boxes:
         fields["boxes"] = {position: box._asdict() for position, box in shown.boxes.items()}
     if verdict:
-        fields["metrics"] = {k: None if math.isnan(v) else v for k, v in result.metrics().items()}
-        fields["hallucination"] = vars(verdict) | {
-            "token_scores": (1 - shown.share() / (1 - shown.sink)).tolist()
-        }
-    fields = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in fields.items()}
+        fields["metrics"] = {name: _without_nan(x) for name, x in unmerged.metrics().items()}
+        token_scores = 1 - shown.share() / (1 - shown.sink)
+        fields["hallucination"] = vars(verdict) | {"token_scores": token_scores.tolist()}
     return {"method": method, **fields, "info": asdict(shown.info)}

@@ -1,21 +1,36 @@
 """Options that several commands share."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from .. import files
 from ..errors import AltiError, warn
 from ..methods import registry
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from PIL.Image import Image
+
+    from ..request.argument_types import Model
+
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ENDINGS = (".svg", ".html", ".png", ".pdf", ".csv", ".safetensors")
+_OUTPUT_SUFFIXES = (".svg", ".html", ".png", ".pdf", ".csv", ".safetensors")
+
+Commands: TypeAlias = "argparse._SubParsersAction[Any]"  # What `add_subparsers` returns.
+
+
+class HasPlot(Protocol):
+    def plot(self) -> Figure: ...
 
 
 def add_model(parser: argparse.ArgumentParser, default: str = "gpt2") -> None:
+    """Add the options that choose and load the model."""
     group = parser.add_argument_group("model")
     group.add_argument(
         "--model", default=default, help=f"a Hub name or a folder (default: {default})"
@@ -28,16 +43,21 @@ def add_model(parser: argparse.ArgumentParser, default: str = "gpt2") -> None:
 
 
 def add_method(parser: argparse.ArgumentParser, with_cite: bool = False) -> None:
-    names = ["best", *(name for name in registry.for_commands() if with_cite or name != "cite")]
+    """Add the options that choose the attribution method and how the model reads its input."""
+    names = ["best", *registry.for_commands()]
+    if not with_cite:
+        names = [name for name in names if name != "cite"]
     parser.add_argument(
         "--method",
         choices=names,
         metavar="NAME",
-        type=lambda name: name.replace("_", "-"),
+        type=with_hyphens,
         help=f"{', '.join(names)} (default: the one that fits the model)",
     )
     parser.add_argument(
-        "--paper", action="store_true", help="give the authors' numbers, and no BOS unless --bos"
+        "--paper",
+        action="store_true",
+        help="reproduce the authors' numbers, and no BOS unless --bos",
     )
     parser.add_argument(
         "--bos",
@@ -50,72 +70,84 @@ def add_method(parser: argparse.ArgumentParser, with_cite: bool = False) -> None
 
 
 def add_generation(parser: argparse.ArgumentParser) -> None:
-    example = """the chat template's, such as '{"enable_thinking": false}'"""
+    example = """arguments for the chat template, such as '{"enable_thinking": false}'"""
     parser.add_argument("--chat-options", type=json.loads, metavar="JSON", help=example)
-    own = "of the model's own output (default: 128)"
-    parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help=own)
+    about = "the most tokens that the model generates (default: 128)"
+    parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help=about)
 
 
 def add_images(parser: argparse.ArgumentParser) -> None:
-    about = "a picture to show the model before the text; repeat it for more"
+    about = "an image to show the model before the text; repeat it for more"
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help=about)
 
 
-def images(options: argparse.Namespace) -> list[Any]:
+def images(options: argparse.Namespace) -> list[Image]:
     """Read the files of --image, so that a bad one is found before the model loads."""
     if not options.image:
         return []
     from ..host.vision import files
 
-    return [*map(files.opened, options.image)]
+    return [files.opened(path) for path in options.image]
 
 
 def add_sources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sources",
         choices=("sentences", "paragraphs", "passages", "messages", "regions"),
-        help="what is cited (default: sentences, and a picture's regions); a passage is a whole "
+        help="what is cited (default: sentences, and an image's regions); a passage is a whole "
         "file or cell",
     )
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON, not a picture")
-    parser.add_argument("--out", type=Path, metavar="FILE", help=f"write {', '.join(_ENDINGS)}")
+    parser.add_argument("--json", action="store_true", help="print JSON, not a figure")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help=f"write {', '.join(_OUTPUT_SUFFIXES)}"
+    )
+
+
+def with_hyphens(name: str) -> str:
+    return name.replace("_", "-")
 
 
 def count(text: str) -> int:
+    """Parse an option that must be a whole number of at least 1."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
 
 
-def load(options: argparse.Namespace, for_one_call: bool = False) -> Any:
+def load(options: argparse.Namespace, for_one_call: bool = False) -> Model:
+    """Load the model that the options name. `for_one_call` skips set-up that only pays later."""
     from ..host.load import by_name
 
-    how = options.device, options.dtype, options.revision
-    return by_name(options.model, *how, for_one_call=for_one_call)
+    return by_name(
+        options.model, options.device, options.dtype, options.revision, for_one_call=for_one_call
+    )
 
 
 def require_folder(output: Path) -> None:
+    """Refuse an output file whose folder does not exist, before any work is done."""
     if not output.expanduser().parent.is_dir():
         raise AltiError(f"The folder {output.parent} does not exist. Make it first.")
 
 
 def check_output(path: Path | None) -> None:
-    if path and path.suffix.lower() not in _ENDINGS:
-        raise AltiError(f"--out must end in one of {', '.join(_ENDINGS)}.")
-    if path:
-        require_folder(path)
+    """Refuse an `--out` that has an unknown suffix or no folder, before any work is done."""
+    if not path:
+        return
+    if path.suffix.lower() not in _OUTPUT_SUFFIXES:
+        raise AltiError(f"--out must end in one of {', '.join(_OUTPUT_SUFFIXES)}.")
+    require_folder(path)
 
 
-def write_plot(result: Any, path: Path) -> None:
+def write_plot(result: HasPlot, path: Path) -> None:
     with files.atomic(path) as draft:
         result.plot().savefig(draft, format=path.suffix[1:].lower(), dpi=200)
 
 
 def text(argument: str) -> str:
-    """Give the argument itself, or for - standard input, which is read as a file is."""
+    """Return the argument itself. For "-", return standard input, decoded as a file is."""
     if argument == "-":
         from ..tables import lines
 

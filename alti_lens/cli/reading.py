@@ -32,10 +32,11 @@ def add(parser: argparse.ArgumentParser, task: Sequence[Role]) -> None:
 
 
 def take(options: argparse.Namespace) -> Any:
-    """Remove the reading options from `options`, and return those given as Python's arguments."""
-    given = vars(options)
-    flags = [name for name in given if name.endswith("_column")]
-    columns = {name.removesuffix("_column").replace("_", "-"): given.pop(name) for name in flags}
-    reading = {name: given.pop(name, None) for name in roles.ReadOptions.__annotations__}
-    reading["columns"] = {role: name for role, name in columns.items() if name is not None} or None
-    return {name: value for name, value in reading.items() if value is not None}
+    """Remove the reading options from `options`. Return those that are set, as keywords."""
+    values = vars(options)
+    flags = [name for name in values if name.endswith("_column")]
+    columns = {name.removesuffix("_column").replace("_", "-"): values.pop(name) for name in flags}
+    arguments = {name: values.pop(name, None) for name in roles.ReadOptions.__annotations__}
+    named_columns = {role: name for role, name in columns.items() if name is not None}
+    arguments["columns"] = named_columns or None
+    return {name: value for name, value in arguments.items() if value is not None}

@@ -1,4 +1,4 @@
-"""`alti-lens run`: a data set."""
+"""`alti-lens run`: attribute every row of a data set, into a folder of Parquet files."""
 
 import argparse
 import json
@@ -10,8 +10,27 @@ from ..tables import roles
 from . import options as shared
 from . import reading
 
+# The options that `al.run` takes under the same names.
+_PASSED_ON = (
+    "method",
+    "matrices",
+    "target_language",
+    "max_new_tokens",
+    "csv",
+    "shard_rows",
+    "batch_tokens",
+    "source_language",
+    "chat_options",
+    "sources",
+    "prefix",
+    "embedder",
+    "threshold",
+    "paper",
+)
 
-def register(commands: Any) -> None:
+
+def register(commands: shared.Commands) -> None:
+    """Add the command `run` and its options."""
     parser = commands.add_parser(
         "run",
         help="attribute a data set",
@@ -45,6 +64,7 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    """Attribute this worker's rows, and report on the run if it has finished."""
     import torch
 
     from ..runs import runner
@@ -53,16 +73,16 @@ def run(options: argparse.Namespace) -> None:
     local_rank = Worker.from_environment().local_rank
     if options.device is None and local_rank is not None and torch.cuda.is_available():
         options.device = f"cuda:{local_rank % torch.cuda.device_count()}"
-    options.model = options.model or (shared.CHAT_MODEL if options.method == "cite" else "gpt2")
-    passed = "method matrices target_language max_new_tokens csv shard_rows batch_tokens"
-    passed += " source_language chat_options sources prefix embedder threshold paper"
+    if not options.model:
+        options.model = shared.CHAT_MODEL if options.method == "cite" else "gpt2"
+    data = (options.file, options.targets) if options.targets else options.file
     summary = runner.run(
         lambda: shared.load(options),
-        (options.file, options.targets) if options.targets else options.file,
+        data,
         options.out,
         prepend_bos=options.bos,
         **reading.take(options),
-        **{name: getattr(options, name) for name in passed.split()},
+        **{name: getattr(options, name) for name in _PASSED_ON},
     )
     if summary.failed is None:
         print(
@@ -71,20 +91,27 @@ def run(options: argparse.Namespace) -> None:
         )
     else:
         _print_worst(json.loads((summary.out / "_summary.json").read_text("utf-8")))
-        why = " (see the column `error`)" if summary.failed else ""
+        hint = " (see the column `error`)" if summary.failed else ""
         print(
-            f"{summary.rows:,} row(s) in {summary.out}, {summary.failed:,} failed{why}. "
+            f"{summary.rows:,} row(s) in {summary.out}, {summary.failed:,} failed{hint}. "
             f"The extreme rows are in {summary.out / '_report.html'}"
         )
 
 
 def _print_worst(summary: dict[str, Any]) -> None:
+    """Print the worst translations of a screening run, and how many rows were flagged."""
     for row in summary.get("worst", ()):
         print(f"Row {row['row']}: {summary['ranked_by']} {row['score']:.3f}")
         print(f"  source: {row['source']}\n  target: {row['target']}")
-        print(f"  unused: {' '.join(row['unused'])}\n" if row["unused"] else "")
+        if row["unused"]:
+            print(f"  unused: {' '.join(row['unused'])}")
+        print()
     if "threshold" in summary:
         print(f"{summary['flagged']:,} row(s) flagged, from {summary['threshold']:.4f} up.")
-    rates = [f"{k} {summary[k]:.2f}" for k in ("recall", "precision") if summary.get(k) is not None]
+    rates = [
+        f"{name} {summary[name]:.2f}"
+        for name in ("recall", "precision")
+        if summary.get(name) is not None
+    ]
     if rates:
         print(f"On the {summary['labelled']:,} labelled rows: {', '.join(rates)}.")
