@@ -506,10 +506,9 @@ def _parse_answers(
     count = len(positions)
     if value is None:
         return [None] * count
+    values = [value] * count
     if isinstance(value, list | tuple):
         values = [plain(item) for item in value]
-    else:
-        values = [value] * count
     if count == 1 and len(values) > 1:
         ids = [item for item in values if type(item) is int]
         if len(ids) < len(values):

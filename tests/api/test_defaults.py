@@ -80,13 +80,13 @@ def test_value_support_is_its_equation(family):
     for block in blocks:
         layer = block.attn.c_attn if family == "gpt2" else block.self_attn.v_proj
         constant = layer(block.ln_1.bias)[64:].detach() if family == "gpt2" else 0
-        layer.register_forward_hook(lambda _, __, u, c=constant: values.append((u, c)))
+        layer.register_forward_hook(lambda _, __, output, c=constant: values.append((output, c)))
     with naive.held_linear(model):
         logits = model(TOKENS[None]).logits[0, -1]
-    slopes = torch.autograd.grad(logits[5] - logits[6], [u for u, _ in values])
+    gradients = torch.autograd.grad(logits[5] - logits[6], [output for output, _ in values])
     squares = torch.zeros(7)
-    for (u, constant), slope in zip(values, slopes, strict=True):
-        sent = (u[0, :, -32:].detach() - constant) * slope[0, :, -32:]
+    for (output, constant), gradient in zip(values, gradients, strict=True):
+        sent = (output[0, :, -32:].detach() - constant) * gradient[0, :, -32:]
         squares += sent.view(7, 4, 8).sum(-1).relu().square().sum(-1)
     squares[-1] += (OWN_WEIGHT * own.relu()) ** 2
     close(found.scores, squares.sqrt(), 1e-4)
@@ -108,24 +108,45 @@ def test_a_tokens_estimate_is_its_real_patch():
     close(estimate, real, 0.1 * float(real.abs().max()))
 
 
-def test_on_gpt2_the_plainest_calls_name_the_right_token(gpt2):
-    assert al.alti_logit(gpt2, IOI, " Mary").top(1)[0].token == " Mary"
-    assert al.attribute(gpt2, IOI, " Mary").top(1)[0].token == " Mary"
+@pytest.mark.parametrize("name", ["alti_logit", "attribute"])
+def test_on_gpt2_the_plainest_call_names_the_right_token(gpt2, name):
+    assert getattr(al, name)(gpt2, IOI, " Mary").top(1)[0].token == " Mary"
+
+
+def test_the_bos_is_not_ranked(gpt2):
     assert "<|endoftext|>" not in [ranked.token for ranked in al.alti(gpt2, IOI).top(99)]
+
+
+def test_the_papers_form_adds_no_bos(gpt2):
     assert not al.alti(gpt2, IOI, paper=True).info.bos
 
 
-def test_a_run_and_the_command_have_both_forms_and_every_method(small, folder, tmp_path, capsys):
-    model, row = small("gpt2"), {"text": "The keys to", "answer": "the"}
-    for k, (method, paper) in enumerate(
-        [("alti-logit", True), ("best", False), ("attnlrp", False)]
-    ):
-        expected = al.attribute(model, row["text"], " the", method=method, paper=paper)
-        al.run(model, [row], tmp_path / str(k), method=method, paper=paper, progress=False)
-        close(expected.scores, pandas.read_parquet(tmp_path / str(k)).scores[0].tolist(), 1e-4)
-        flags = ["--answer", " the", "--method", method, "--json", *["--paper"] * paper]
-        assert cli.main(["explain", row["text"], "--model", folder("gpt2"), *flags]) == 0
-        printed = json.loads(capsys.readouterr().out)
-        close(expected.scores, printed["scores"], 1e-4)
-        assert printed["info"]["paper"] == paper
-        assert ("papers" in expected.to_html()) == paper
+each_method = pytest.mark.parametrize(
+    ("method", "paper"), [("alti-logit", True), ("best", False), ("attnlrp", False)]
+)
+
+
+@each_method
+def test_a_run_has_the_scores_of_attribute(small, tmp_path, method, paper):
+    model, rows = small("gpt2"), [{"text": "The keys to", "answer": "the"}]
+    expected = al.attribute(model, "The keys to", " the", method=method, paper=paper)
+    al.run(model, rows, tmp_path, method=method, paper=paper, progress=False)
+    close(expected.scores, pandas.read_parquet(tmp_path).scores[0].tolist(), 1e-4)
+
+
+@each_method
+def test_the_command_prints_the_scores_of_attribute(small, folder, capsys, method, paper):
+    expected = al.attribute(small("gpt2"), "The keys to", " the", method=method, paper=paper)
+    flags = ["--answer", " the", "--method", method, "--json"]
+    if paper:
+        flags.append("--paper")
+    assert cli.main(["explain", "The keys to", "--model", folder("gpt2"), *flags]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    close(expected.scores, printed["scores"], 1e-4)
+    assert printed["info"]["paper"] == paper
+
+
+@each_method
+def test_the_page_says_whether_the_numbers_are_the_papers(small, method, paper):
+    found = al.attribute(small("gpt2"), "The keys to", " the", method=method, paper=paper)
+    assert ("papers" in found.to_html()) == paper

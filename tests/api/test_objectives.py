@@ -30,6 +30,10 @@ def activation(model, at, pos=5):
     return model.run_with_cache(TOKENS[None])[1][at][0, pos].flatten().detach()
 
 
+def probed(model, tokens, at, probe):
+    return model.run_with_cache(tokens[None])[1][at][0, -1].detach() @ probe
+
+
 @tiny.every(tiny.DECODERS)
 def test_the_logit_difference_by_a_metric_or_a_direction_gives_the_same_scores(make, family):
     model = make(family)
@@ -81,15 +85,24 @@ def test_a_direction_at_a_layer_is_a_logit_of_the_model_cut_off_there(make):
 
 
 @tiny.on_each_host
-def test_sets_log_probabilities_and_the_lens(make):
+def test_a_set_of_answers_stands_for_their_mean(make):
     model = make("gpt2")
-    logits = tiny.logits(model, TOKENS)[-1]
-    each = [al.alti_logit(model, TOKENS, k) for k in (5, 6, 7)]
-    why = al.alti_logit(model, TOKENS, {5, 6}, {7})
-    close(why.scores, (each[0].scores + each[1].scores) / 2 - each[2].scores)
-    close(parts(al.alti_logit(model, TOKENS, 5, metric="logprob")), logits.log_softmax(0)[5], 1e-4)
-    close(al.alti_logit(model, TOKENS, metric="logprob").logit, logits.log_softmax(0).max(), 1e-4)
-    stream = activation(model, at := "blocks.1.hook_resid_post", -1)
+    five, six, seven = (al.alti_logit(model, TOKENS, id).scores for id in (5, 6, 7))
+    close(al.alti_logit(model, TOKENS, {5, 6}, {7}).scores, (five + six) / 2 - seven)
+
+
+@tiny.on_each_host
+def test_logprob_explains_the_log_probability_of_the_answer_or_the_top_prediction(make):
+    model = make("gpt2")
+    logprobs = tiny.logits(model, TOKENS)[-1].log_softmax(0)
+    close(parts(al.alti_logit(model, TOKENS, 5, metric="logprob")), logprobs[5], 1e-4)
+    close(al.alti_logit(model, TOKENS, metric="logprob").logit, logprobs.max(), 1e-4)
+
+
+@tiny.on_each_host
+def test_an_answer_at_a_hook_point_is_read_by_the_logit_lens(make):
+    model, at = make("gpt2"), "blocks.1.hook_resid_post"
+    stream = activation(model, at, -1)
     lens = model.unembed(model.ln_final(stream[None, None]))[0, 0].detach()
     close(parts(al.alti_logit(model, TOKENS, at=at)), lens.max(), 1e-4)
     close(al.attribute(model, TOKENS, 5, at=at, method="frozen-linear").logit, lens[5], 1e-4)
@@ -146,77 +159,89 @@ def test_an_encoders_streams_and_neurons(make, family):
 
 @tiny.every(tiny.TRANSLATORS)
 def test_a_decoders_stream_in_a_translation(make, family):
-    model, how = (
+    model, options = (
         make(family),
         {"metric": feature, "at": "blocks.1.hook_resid_post", "prefix": TOKENS[:2]},
     )
-    why = al.alti_logit(model, TOKENS, **how)
-    close(parts(why), al.attribute(model, TOKENS, method="frozen-linear", **how).logit, 1e-3)
+    why = al.alti_logit(model, TOKENS, **options)
+    close(parts(why), al.attribute(model, TOKENS, method="frozen-linear", **options).logit, 1e-3)
     assert why.by_layer[:2].any(1).all()
 
 
 @tiny.on_each_host
-def test_baselines_and_patching_read_the_same_objective(make):
+def test_compare_reads_a_direction_at_a_hook_point(make):
     model, probe, at = make("gpt2"), torch.randn(32), "blocks.1.hook_resid_post"
-    how, corrupted = {"direction": probe, "at": at}, torch.cat([TOKENS[:2], TOKENS[:1], TOKENS[3:]])
-
-    def value(tokens):
-        return model.run_with_cache(tokens[None])[1][at][0, -1].detach() @ probe
-
-    both = al.compare(model, TOKENS, corrupted, progress=False, **how)
-    close(both.table("tokens").activation_patching.iloc[2], value(TOKENS) - value(corrupted), 1e-4)
+    corrupted = torch.cat([TOKENS[:2], TOKENS[:1], TOKENS[3:]])
+    gap = probed(model, TOKENS, at, probe) - probed(model, corrupted, at, probe)
+    both = al.compare(model, TOKENS, corrupted, direction=probe, at=at, progress=False)
+    close(both.table("tokens").activation_patching.iloc[2], gap, 1e-4)
     assert not both.head_scores[:, 2].any()
     close(both.head_scores[1], both.head_scores[2], 1e-4)
     close(both.token_scores[0, 1:], al.alti(model, TOKENS).rollout(0, 2)[-1, 1:])
-    with model.hooks([("hook_embed", lambda u, hook: u * (torch.arange(8) != 4)[:, None])]):
-        without = value(TOKENS)
-    close(
-        al.attribute(model, TOKENS, method="erasure-zero", **how).scores[4],
-        value(TOKENS) - without,
-        1e-4,
-    )
-
-
-def test_a_run_takes_an_objective_and_resumes_only_with_it(small, tmp_path):
-    model, probe, at = small("gpt2"), torch.randn(32), "blocks.1.hook_resid_pre"
-    al.run(model, ["The keys", "A dog"], tmp_path / "a", direction=probe, at=at, progress=False)
-    why = al.alti_logit(model, "A dog", direction=probe, at=at)
-    close(why.scores, list(pandas.read_parquet(tmp_path / "a").scores[1]), 1e-4)
-    with pytest.raises(al.AltiError, match="another metric"):
-        al.run(
-            model, ["The keys", "A dog"], tmp_path / "a", direction=-probe, at=at, progress=False
-        )
-    al.run(
-        model,
-        [{"text": "The keys", "answer": {"are", "were"}}],
-        tmp_path / "b",
-        metric="logprob",
-        progress=False,
-    )
-    why = al.alti_logit(model, "The keys", {" are", " were"}, metric="logprob")
-    close(why.logit, pandas.read_parquet(tmp_path / "b").logit[0], 1e-4)
 
 
 @tiny.on_each_host
-def test_transformer_lens_habits(make):
+def test_erasure_reads_a_direction_at_a_hook_point(make):
+    model, probe, at = make("gpt2"), torch.randn(32), "blocks.1.hook_resid_post"
+    with model.hooks([("hook_embed", lambda x, hook: x * (torch.arange(8) != 4)[:, None])]):
+        erased = probed(model, TOKENS, at, probe)
+    found = al.attribute(model, TOKENS, method="erasure-zero", direction=probe, at=at)
+    close(found.scores[4], probed(model, TOKENS, at, probe) - erased, 1e-4)
+
+
+def test_a_run_takes_a_direction(small, tmp_path):
+    model, objective = small("gpt2"), {"direction": torch.randn(32), "at": PLACES[1]}
+    al.run(model, ["The keys", "A dog"], tmp_path, progress=False, **objective)
+    why = al.alti_logit(model, "A dog", **objective)
+    close(why.scores, list(pandas.read_parquet(tmp_path).scores[1]), 1e-4)
+
+
+def test_a_run_does_not_resume_with_another_direction(small, tmp_path):
+    model, probe = small("gpt2"), torch.randn(32)
+    al.run(model, ["A dog"], tmp_path, direction=probe, at=PLACES[1], progress=False)
+    with pytest.raises(al.AltiError, match="another metric"):
+        al.run(model, ["A dog"], tmp_path, direction=-probe, at=PLACES[1], progress=False)
+
+
+def test_a_run_takes_the_log_probability_of_a_set(small, tmp_path):
+    model, rows = small("gpt2"), [{"text": "The keys", "answer": {"are", "were"}}]
+    al.run(model, rows, tmp_path, metric="logprob", progress=False)
+    why = al.alti_logit(model, "The keys", {" are", " were"}, metric="logprob")
+    close(why.logit, pandas.read_parquet(tmp_path).logit[0], 1e-4)
+
+
+@tiny.on_each_host
+def test_a_table_of_two_columns_holds_the_answers_and_the_incorrect_ones(make):
     model, rows = make("gpt2"), [TOKENS, TOKENS[:4]]
     expected = al.alti_logit(model, rows, [5, 7], [6, 8])
     assert al.alti_logit(model, rows, torch.tensor([[5, 6], [7, 8]])) == expected
-    one = al.alti_logit(model, TOKENS[None], torch.tensor([[5, 6]]), str_tokens=list("abcdefgh"))
-    assert (one.top(1)[0].token, len(one)) == ("abcdefgh"[expected[0].scores.argmax()], 1)
-    close(one.heads, expected[0].heads)
-    close((one - expected[0]).scores, torch.zeros(8))
+
+
+@tiny.on_each_host
+def test_a_batch_of_one_acts_as_its_only_result(make):
+    model, labels = make("gpt2"), list("abcdefgh")
+    expected = al.alti_logit(model, TOKENS, 5, 6)
+    batch = al.alti_logit(model, TOKENS[None], torch.tensor([[5, 6]]), str_tokens=labels)
+    assert (batch.top(1)[0].token, len(batch)) == (labels[expected.scores.argmax()], 1)
+    close(batch.heads, expected.heads)
+    close((batch - expected).scores, torch.zeros(8))
+
+
+@tiny.on_each_host
+def test_names_filter_caches_the_few_activations_that_are_needed(make):
+    model = make("gpt2")
     cache = model.run_with_cache(TOKENS[None], names_filter=al.names_filter(model))[1]
-    same_numbers(al.alti_logit(model, TOKENS, 5, 6, cache=cache), expected[0])
+    expected = al.alti_logit(model, TOKENS, 5, 6)
+    same_numbers(al.alti_logit(model, TOKENS, 5, 6, cache=cache), expected)
     assert len({id(model.hook_dict[name]) for name in cache}) <= 7 * tiny.LAYERS + 2
 
 
 @pytest.mark.parametrize(
-    ("how", "message"),
+    ("options", "message"),
     [
         ({"direction": torch.ones(5)}, "has 5 numbers.*has 61"),
         ({"direction": torch.ones(32), "metric": "logprob"}, "one of them"),
-        ({"metric": "kl"}, "must be"),
+        ({"metric": "kl"}, "metric= must be"),
         ({"metric": lambda z: z[0].item()}, "item"),
         ({"metric": lambda z: z[:2]}, r"shape \[2\]"),
         ({"metric": lambda z: z[99]}, "metric failed"),
@@ -231,9 +256,9 @@ def test_transformer_lens_habits(make):
         ({"answer_tokens": set()}, "empty set"),
     ],
 )
-def test_an_objective_that_cannot_be_read_is_refused(how, message):
+def test_an_objective_that_cannot_be_read_is_refused(options, message):
     with pytest.raises(al.AltiError, match=message):
-        al.alti_logit(tiny.HOSTS[0]("gpt2"), TOKENS, **how)
+        al.alti_logit(tiny.HOSTS[0]("gpt2"), TOKENS, **options)
 
 
 def test_the_view_says_when_the_mlps_hold_most(gpt2):

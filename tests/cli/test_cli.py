@@ -1,6 +1,7 @@
 """`alti-lens explain`, as a user types it."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import alti_lens as al
 from alti_lens import cli
 
 KEYS = ["explain", "The keys to the cabinet", "--answer", " are", "--incorrect", " is"]
+TRANSLATION = ["translate English to German: Hi", "--model", "google-t5/t5-small"]
 
 
 @pytest.fixture
@@ -47,25 +49,34 @@ def test_the_terminal_view_has_colour_and_numbers(run, monkeypatch):
             ["dull.", "--model", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
             "alti",
         ),
-        (
-            ["translate English to German: Hi", "--model", "google-t5/t5-small", "--threshold", 0],
-            "alti-plus",
-        ),
+        (TRANSLATION, "alti-plus"),
     ],
 )
 def test_the_method_fits_the_model(run, arguments, method):
     found = json.loads(run("explain", *arguments, "--json", "--words")[1])
     assert found["method"] == method
     assert len(found["scores"]) == len(found["str_tokens"])
-    if "--threshold" in arguments:
-        assert found["hallucination"]["flagged"] is True
-        assert "Hallucination score" in run("explain", *arguments)[1]
 
 
-def test_out_writes_each_format(run, tmp_path):
-    for ending, start in ((".svg", b"<svg"), (".html", b"<!doctype"), (".png", b"\x89PNG")):
-        run(*KEYS, "--out", tmp_path / f"why{ending}")
-        assert (tmp_path / f"why{ending}").read_bytes().startswith(start)
+def test_a_threshold_flags_a_translation_in_json(run):
+    found = json.loads(run("explain", *TRANSLATION, "--threshold", 0, "--json")[1])
+    assert found["hallucination"]["flagged"] is True
+
+
+def test_a_threshold_flags_a_translation_in_the_terminal(run):
+    out = run("explain", *TRANSLATION, "--threshold", 0)[1]
+    assert re.search(r"Hallucination score 0\.\d{3}, flagged;", out)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "start"), [(".svg", b"<svg"), (".html", b"<!doctype"), (".png", b"\x89PNG")]
+)
+def test_out_writes_a_figure_in_the_format_of_its_suffix(run, tmp_path, suffix, start):
+    run(*KEYS, "--out", tmp_path / f"why{suffix}")
+    assert (tmp_path / f"why{suffix}").read_bytes().startswith(start)
+
+
+def test_out_saves_a_result_that_can_be_read_back(run, tmp_path):
     run(*KEYS, "--out", tmp_path / "why.safetensors")
     assert al.read(tmp_path / "why.safetensors").answer == " are"
 
@@ -73,9 +84,9 @@ def test_out_writes_each_format(run, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([""], "empty"),
-        (["a", "--answer", " b", "--incorrect", " b"], "same"),
-        (["a", "--out", "a.docx"], ".svg"),
+        ([""], "The text is empty"),
+        (["a", "--answer", " b", "--incorrect", " b"], "are the same token"),
+        (["a", "--out", "a.docx"], "--out must end in one of .svg"),
         (["a", "--out", "no/such/folder/a.svg"], "does not exist"),
         (["a", "--method", "alti", "--answer", " b"], "--answer has no meaning"),
         (["a", "--model", "./no/such/model"], "Could not load"),

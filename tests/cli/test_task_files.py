@@ -55,9 +55,9 @@ def test_run_reads_each_spelling_of_a_task(command, small, tmp_path, cells, opti
 
 @pytest.mark.parametrize(("cells", "options"), SPELLINGS.values(), ids=SPELLINGS)
 def test_eval_reads_each_spelling_of_a_task(command, cells, options):
-    how = "--text-column", "clean", "--method", "logit", "--json"
-    plain = command("eval faithfulness --data", PAIRS, *how).out
-    assert command("eval faithfulness --data", PAIRS | cells, *how, *options).out == plain
+    flags = "--text-column", "clean", "--method", "logit", "--json"
+    plain = command("eval faithfulness --data", PAIRS, *flags).out
+    assert command("eval faithfulness --data", PAIRS | cells, *flags, *options).out == plain
     assert json.loads(plain)["rows"][0]["n"] == 2
 
 
@@ -89,8 +89,8 @@ def test_unequal_pairs_are_counted_and_can_be_skipped(command, small):
 def test_eval_circuits_counts_unequal_pairs(command):
     rows = {name: [*cells, cells[0]] for name, cells in PAIRS.items()}
     rows["corrupted"][2] = "The dogs"
-    how = "--method", "secants", "--skip-unequal", "--json"
-    assert "differ in length" in command("eval circuits --data", rows, *how).out
+    flags = "--method", "secants", "--skip-unequal", "--json"
+    assert "differ in length" in command("eval circuits --data", rows, *flags).out
 
 
 def test_greater_than_is_known_under_another_column_name(command, small):
