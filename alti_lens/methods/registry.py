@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
-from ..errors import AltiError, check_choice, check_count
+from ..errors import AltiError, check_choice, check_count, option
 
-# What is scored: by `al.attribute`, `al.compare`, `al.circuit` and `al.cite`, in that order.
+# What a method scores. `al.attribute` scores tokens, `al.compare` heads, `al.circuit` edges and
+# `al.cite` sources.
 Unit = Literal["tokens", "heads", "edges", "sources"]
 
 _DECODERS = ("decoder",)
@@ -24,8 +25,10 @@ PATCHING = ("noising", "denoising")
 
 @dataclass(frozen=True)
 class Method:
+    """One method's entry in the registry."""
+
     name: str
-    summary: str
+    summary: str  # What the score of one token, head, edge or source means.
     # For each unit that it scores, the function that does so: "module:function", under `methods`.
     tokens: str | None = None
     heads: str | None = None
@@ -43,26 +46,27 @@ class Method:
     options: Mapping[str, object] = field(default_factory=dict, hash=False)
 
     def scores(self, unit: Unit) -> bool:
-        """Tell whether it scores this unit. Token scores also serve for `compare` and `cite`."""
+        """Tell whether the method scores a unit. Token scores also serve `compare` and `cite`."""
         return bool(getattr(self, unit) or (self.tokens and unit != "edges"))
 
     def with_options(self, **options: object) -> "Method":
-        """Return the method with these options set. Refuse one that it does not read."""
-        given = {name: value for name, value in options.items() if value is not None}
-        for name in given.keys() - self.options.keys():
+        """Return the method with these options set. None leaves an option at its default."""
+        changed = {name: value for name, value in options.items() if value is not None}
+        for name in changed.keys() - self.options.keys():
             raise unread_option(name)
-        if "steps" in given:
-            check_count("steps", given["steps"])
-        if "patching" in given:
-            given["patching"] = check_choice("patching", given["patching"], PATCHING)
-        return replace(self, options={**self.options, **given})
+        if "steps" in changed:
+            check_count("steps", changed["steps"])
+        if "patching" in changed:
+            changed["patching"] = check_choice("patching", changed["patching"], PATCHING)
+        return replace(self, options={**self.options, **changed})
 
     def function(self, unit: Unit) -> Callable[..., Any]:
-        """Import the function that scores a unit, and return it with its options."""
+        """Import the function that scores a unit, and return it with the options bound."""
         module, _, name = getattr(self, unit).partition(":")
         function = getattr(importlib.import_module(f".{module}", __package__), name)
         # Denoising is noising on the reversed pair, so no function has to know the direction.
-        return partial(function, **{k: v for k, v in self.options.items() if k != "patching"})
+        options = {key: value for key, value in self.options.items() if key != "patching"}
+        return partial(function, **options)
 
 
 _METHODS = (
@@ -245,7 +249,7 @@ _METHODS = (
 )
 
 
-# What `run` and the command line take besides the methods of `attribute`: whole functions.
+# What `run` and the command line take besides the methods of `attribute`: other public functions.
 _FUNCTIONS = {
     "alti-plus": Method(
         "alti-plus",
@@ -276,6 +280,8 @@ def find(name: object, unit: Unit) -> Method:
 
 
 def unread_option(name: str) -> AltiError:
-    """Return the refusal of an option that the chosen method does not read."""
+    """Return the error for an option that the chosen method does not read."""
     readers = " or ".join(method.name for method in _METHODS if name in method.options)
-    return AltiError(f"{name}= is for the method {readers}. Leave it out, or choose that method.")
+    return AltiError(
+        f"{option(name)} is for the method {readers}. Leave it out, or choose that method."
+    )

@@ -1,4 +1,15 @@
-"""ALTI's contribution matrices, and their rollout."""
+"""ALTI: how much of each position's vector comes from each input token.
+
+1. Run the model once. Write each attention step's output `y_i` as a sum of one part `T_ij` for
+   each source position. The residual belongs to the position itself.
+2. Score each part by its proximity to the output, `max(0, |y_i|_1 - |y_i - T_ij|_1)`, and scale
+   each row to sum to 1. That is the layer's matrix (`equations/contributions.py`).
+3. Multiply the layers' matrices. That is the rollout, and its row at the explained position holds
+   the scores.
+
+Ferrando, Gállego and Costa-jussà (2022), "Measuring the Mixing of Contextual Information in the
+Transformer".
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +21,7 @@ from torch import Tensor
 
 from ...equations.contributions import kept_share
 from ...equations.rollout import route
-from ...errors import AltiError
+from ...errors import AltiError, advice
 from ...kernels.triangular import product
 from ...request import memory, questions
 from ...request.memory import Kept
@@ -24,35 +35,41 @@ from ...trace.steps import AttentionStep, EditStep
 
 
 def explain(request: Request, rows: Sequence[Row], every_layer: bool) -> list[AltiResult]:
+    """Return ALTI's result for each row, with every layer's matrix or with only the rollout."""
     if request.host.kind == "encoder-decoder":
+        alti_plus = advice("al.alti_plus(model, source, target)", "--method alti-plus")
         raise AltiError(
             f"{request.host.name} is an encoder-decoder, which has a source and a target. Use "
-            "al.alti_plus(model, source, target); its result has every layer's matrices too."
+            f"{alti_plus}; its result has every layer's matrices too."
         )
     request = request.for_shares()
-    kept, layers = Kept(3, 1), request.host.n_layers
+    kept = Kept(while_running=3, in_result=1)
     if every_layer:
-        kept = Kept(1 + layers * (len(rows) > 1), layers, ('keep="rollout"', kept))
+        n_layers = request.host.n_layers
+        # One row's result uses the run's own matrices. Those of several rows are copies.
+        while_running = 1 + n_layers if len(rows) > 1 else 1
+        kept = Kept(while_running, in_result=n_layers, option=('keep="rollout"', kept))
     results = {}
     for group, model_inputs in request.batches([{request.last: row} for row in rows], kept):
-        found = _Matrices(request, model_inputs, every_layer)
-        request.capture(model_inputs, found.add)
-        found.finish()
+        collected = _Matrices(request, model_inputs, every_layer)
+        request.capture(model_inputs, collected.add)
+        collected.finish()
         for b, k in enumerate(group):
-            results[k] = _result(request, rows[k], found, b, model_inputs[request.last].real(b))
+            real = model_inputs[request.last].real(b)
+            results[k] = _result(request, rows[k], collected, b, real)
     return in_order(results)
 
 
 def rolled_out(request: Request, rows: Sequence[Row]) -> list[Float[Tensor, "dest src"]]:
-    """Give each row's rollout over the layers below the call's place, or over all."""
-    if (stop := request.attended) == request.host.n_layers:
-        return [mix.rollout() for mix in explain(request, rows, every_layer=False)]
-    return [
-        mix.rollout(0, stop)
-        if stop
-        else torch.eye(len(mix.scores), dtype=torch.float32, device="cpu")
-        for mix in explain(request, rows, True)
-    ]
+    """Return each row's rollout over the attention layers that run before `at=`, or over all."""
+    stop = request.attended
+    if stop == request.host.n_layers:
+        return [result.rollout() for result in explain(request, rows, every_layer=False)]
+    results = explain(request, rows, every_layer=True)
+    if stop == 0:
+        sizes = [len(result.scores) for result in results]
+        return [torch.eye(size, dtype=torch.float32, device="cpu") for size in sizes]
+    return [result.rollout(0, stop) for result in results]
 
 
 class _Matrices:
@@ -61,12 +78,15 @@ class _Matrices:
     def __init__(self, request: Request, model_inputs: ModelInputs, every_layer: bool) -> None:
         self.request, self.model_inputs, self.every_layer = request, model_inputs, every_layer
         batch, size = model_inputs[request.last].ids.shape
-        shape = batch, request.host.n_layers if every_layer else 1, size, size
-        # Each copy to the host would stop the device.
+        n_matrices = request.host.n_layers if every_layer else 1
+        shape = batch, n_matrices, size, size
+        # The matrices stay on the device if they fit, since each copy to the CPU would stall it.
         has_room = memory.is_ample(request.host.device, 4 * math.prod(shape))
         device = request.host.device if has_room else torch.device("cpu")
         self.kept = torch.empty(shape, dtype=torch.float32, device=device)
+        # Each layer's diagonal, before any edit is folded into the matrix.
         self.own_shares: list[Float[Tensor, "batch dest"]] = []
+        # By hook name, the share of each position that comes from that hook's edit.
         self.edit_shares: dict[str, Float[Tensor, "batch dest"]] = {}
         # The share of each position that edits have let pass since the last matrix.
         self.passed: Float[Tensor, "batch dest"] | None = None
@@ -79,9 +99,11 @@ class _Matrices:
 
     def _add_edit(self, step: EditStep) -> None:
         share, name = kept_share(step, self.request.measure), step.edit.name
-        self.edit_shares = {other: u * share for other, u in self.edit_shares.items()}
+        self.edit_shares = {hook: earlier * share for hook, earlier in self.edit_shares.items()}
         self.edit_shares[name] = self.edit_shares.get(name, 0) + 1 - share
-        self.passed = share if self.passed is None else self.passed * share
+        if self.passed is not None:
+            share = self.passed * share
+        self.passed = share
 
     def _add_attention(self, step: AttentionStep) -> None:
         matrix, rollout = self.request.matrix(step, self.model_inputs), self.request.rollout
@@ -92,11 +114,14 @@ class _Matrices:
         if not self.every_layer:
             matrix = rollout.for_shares(matrix)
         if self.passed is not None:
-            matrix, self.passed = matrix * self.passed[:, None].to(matrix), None
+            matrix = matrix * self.passed[:, None].to(matrix)
+            self.passed = None
         if self.every_layer:
             self.kept[:, step.layer] = matrix
+        elif step.layer == 0:
+            self.kept = matrix[:, None]
         else:
-            self.kept = (product(matrix, self.kept[:, 0]) if step.layer else matrix)[:, None]
+            self.kept = product(matrix, self.kept[:, 0])[:, None]
 
     def finish(self) -> None:
         """Fold the edits after the last layer into its matrix."""
@@ -105,28 +130,42 @@ class _Matrices:
 
 
 def _result(
-    request: Request, row: Row, found: _Matrices, b: int, real: slice | list[int]
+    request: Request, row: Row, collected: _Matrices, b: int, real: slice | list[int]
 ) -> AltiResult:
-    """Return the result for row `b` of a batch, whose real columns are `real`."""
-    matrices, pools = cut(found.kept[b], real, real), request.host.pools(None)
+    """Return the result for row `b` of a batch, whose columns without padding are `real`."""
+    matrices = cut(collected.kept[b], real, real)
     pos = questions.place(request, row, -1)
-    read = slice(None) if pools else slice(pos, pos + 1)
-    own_shares = None
-    if found.every_layer:
-        own_shares = torch.stack([layer[b, real].cpu() for layer in found.own_shares])
-        layers = zip(reversed(matrices.unbind()), reversed(own_shares.unbind()), strict=True)
-        from_top = starmap(request.rollout.for_shares, layers)
-        scores = route(next(from_top)[read].mean(0), from_top)
+    pools = request.host.pools(None)
+    explained = slice(None) if pools else slice(pos, pos + 1)
+    edits = {
+        name: cpu_copy(share[b, real][explained].mean())
+        for name, share in collected.edit_shares.items()
+    }
+
+    layers = rollout = own_shares = None
+    if collected.every_layer:
+        layers = matrices
+        diagonals = torch.stack([layer[b, real].cpu() for layer in collected.own_shares])
+        if edits:
+            own_shares = diagonals  # Without edits, the matrices' own diagonals are the same.
+        pairs = zip(reversed(layers.unbind()), reversed(diagonals.unbind()), strict=True)
+        from_top = starmap(request.rollout.for_shares, pairs)
+        scores = route(next(from_top)[explained].mean(0), from_top)
     else:
-        scores = matrices[0, read].mean(0)
-    edits = {name: cpu_copy(u[b, real][read].mean()) for name, u in found.edit_shares.items()}
+        rollout = matrices[0]
+        scores = rollout[explained].mean(0)
+
+    sink = None
+    if request.has_sink:
+        sink = scores[0].clone()
+        scores = zero_first(scores)
     return AltiResult(
-        layers=matrices if found.every_layer else None,
-        scores=zero_first(scores) if request.has_sink else scores,
+        layers=layers,
+        scores=scores,
         pos=None if pools else pos,
         edits=ByHook(edits),
-        _sink=scores[0].clone() if request.has_sink else None,
-        _rollout=None if found.every_layer else matrices[0],
-        _own_shares=own_shares if edits else None,
+        _sink=sink,
+        _rollout=rollout,
+        _own_shares=own_shares,
         **request.about(row),
     )

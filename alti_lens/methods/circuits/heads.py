@@ -1,8 +1,15 @@
-"""Patch heads and tokens: put a corrupted activation into the clean run, and see what is lost.
+"""Score heads and tokens by patching: put a corrupted activation into the clean run.
 
-Attribution patching (Nanda 2023) estimates that loss from one gradient. The secants split the
-whole gap between the two runs exactly. The tests hold the first two against TransformerLens's own
-tools, which need prompts of one length.
+1. Run the corrupted prompt, and keep the first block's input and each head's output.
+2. Run the clean prompt.
+3. Score each head and each group of tokens, in one of three ways:
+   - Activation patching runs the model again with that one activation corrupted, and measures what
+     the objective loses.
+   - Attribution patching estimates that loss as a gradient times the activation's change: Nanda
+     (2023), "Attribution Patching: Activation Patching At Industrial Scale".
+   - The secants split the whole gap between the two runs exactly (docs/methods.md).
+
+The tests check the first two against TransformerLens's own tools, which need prompts of one length.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +17,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ...errors import AltiError
@@ -22,10 +29,12 @@ from ...request.pairs import Pair, PairBatch
 from ...request.request import Request, in_order
 from ...text.positions import ModelInputs
 
-_PATH_POINTS = 8
+_PATH_POINTS = 8  # How many gradients are integrated between the corrupted and the clean embedding.
 
 
 class HeadScores(NamedTuple):
+    """One pair's scores for every head and every group of tokens."""
+
     heads: Float[Tensor, "layer head"]
     tokens: Float[Tensor, " group"]
 
@@ -34,7 +43,7 @@ class HeadScores(NamedTuple):
 def activation_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
     """Patch each head, and each group of tokens, in a pass of its own."""
     host = request.host
-    found: dict[int, HeadScores] = {}
+    by_index: dict[int, HeadScores] = {}
     for group, batch in _batches(request, pairs, memory.for_forward(host)):
         corrupted = _activations(batch, batch.corrupted)
         stream_site, *head_sites = corrupted
@@ -48,17 +57,24 @@ def activation_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadSco
             is_patched = torch.arange(host.n_heads, device="cpu") == head
             heads[:, layer, head] = lost(head_sites[layer], is_patched[None, None])
 
-        padded, other = batch.clean[request.last], batch.corrupted[request.last]
-        owner = torch.full(padded.ids.shape, -1, device="cpu")
-        for b, pair in enumerate(batch.pairs):
-            columns = padded.mask[b].nonzero()[: len(pair.groups.of), 0]
-            owner[b, columns] = owner.new_tensor(pair.groups.of)
+        token_groups = _token_groups(batch)
+        differs = batch.clean[request.last].ids != batch.corrupted[request.last].ids
         tokens = heads.new_zeros(len(group), len(batch.pairs[0].groups.tokens))
         # Patching tokens that are the same in both runs changes nothing.
-        for index in owner[padded.ids != other.ids].unique().tolist():
-            tokens[:, index] = lost(stream_site, (owner == index)[..., None])
-        found |= {k: HeadScores(heads[b], tokens[b]) for b, k in enumerate(group)}
-    return in_order(found)
+        for index in token_groups[differs].unique().tolist():
+            tokens[:, index] = lost(stream_site, (token_groups == index)[..., None])
+        by_index |= {k: HeadScores(heads[b], tokens[b]) for b, k in enumerate(group)}
+    return in_order(by_index)
+
+
+def _token_groups(batch: PairBatch) -> Int[Tensor, "batch src"]:
+    """Return the index of each token's group, or -1 for padding and for a forced answer."""
+    padded = batch.clean[batch.request.last]
+    groups = torch.full(padded.ids.shape, -1, device="cpu")
+    for b, pair in enumerate(batch.pairs):
+        columns = padded.mask[b].nonzero()[: len(pair.groups.of), 0]
+        groups[b, columns] = groups.new_tensor(pair.groups.of)
+    return groups
 
 
 def _lost(
@@ -71,9 +87,10 @@ def _lost(
     """Return what the objective loses when some parts of one site are corrupted."""
     shape = *batch.clean[batch.request.last].ids.shape, is_patched.shape[-1], -1
 
-    def patch(now: Tensor) -> Tensor:
-        parts = corrupted[site].reshape(shape), now.reshape(shape)
-        return torch.where(is_patched[..., None].to(now.device), *parts).reshape(now.shape)
+    def patch(activation: Tensor) -> Tensor:
+        mask = is_patched[..., None].to(activation.device)
+        mixed = torch.where(mask, corrupted[site].reshape(shape), activation.reshape(shape))
+        return mixed.reshape(activation.shape)
 
     patched = readings.values(batch.request, batch.clean, batch.asked, changes={site: patch})
     return (clean_values - patched).cpu()
@@ -85,28 +102,29 @@ def attribution_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadSc
     For a head that is the gradient of the clean run. Swapping a token is too large a change for
     that, so there the gradient is integrated along the line between the two embeddings.
     """
-    found: dict[int, HeadScores] = {}
+    by_index: dict[int, HeadScores] = {}
     for group, batch in _batches(request, pairs, memory.for_gradients(request.host)):
-        other_stream, *other_heads = _activations(batch, batch.corrupted).values()
+        corrupted_stream, *corrupted_heads = _activations(batch, batch.corrupted).values()
         linearise = partial(readings.linearise, request, batch.clean, batch.asked, Rules())
         run = linearise(keep=_sites(request)[1:])
-        back = run.pull(readings.objective(request, run.output, batch.asked, True).direction)
-        heads = _by_head(batch, run.kept, other_heads, back.kept)
+        objective = readings.objective(request, run.output, batch.asked, across_runs=True)
+        backward = run.pull(objective.direction)
+        heads = _by_head(batch, run.kept, corrupted_heads, backward.kept)
 
-        change = run.inputs[0].detach() - other_stream
+        change = run.inputs[0].detach() - corrupted_stream
         gradient = torch.zeros_like(change, dtype=torch.float32)
         for fraction, weight in readings.path_points(_PATH_POINTS):
-            point = other_stream + fraction * change
+            point = corrupted_stream + fraction * change
             run = linearise(start=lambda _, point=point: point)
-            direction = readings.objective(request, run.output, batch.asked, True).direction
-            gradient += weight * run.pull(direction).inputs[0]
-        found |= zip(group, _by_row(batch, heads, (change * gradient).sum(-1)), strict=True)
-    return in_order(found)
+            objective = readings.objective(request, run.output, batch.asked, across_runs=True)
+            gradient += weight * run.pull(objective.direction).inputs[0]
+        by_index |= zip(group, _by_row(batch, heads, (change * gradient).sum(-1)), strict=True)
+    return in_order(by_index)
 
 
 def secants(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
-    """Split the gap between the two runs among the tokens exactly, and give each head's part."""
-    found: dict[int, HeadScores] = {}
+    """Split the gap between the two runs among the tokens exactly, and score each head too."""
+    by_index: dict[int, HeadScores] = {}
     for group, batch in _batches(request, pairs, memory.for_secants(request.host)):
         linearise = partial(
             readings.linearise,
@@ -117,10 +135,10 @@ def secants(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
         )
         corrupted = linearise(batch.corrupted).detached()
         clean = linearise(batch.clean, since=corrupted)
-        back = clean.pull(batch.secant(clean.output, corrupted.output).direction)
-        heads = _by_head(batch, clean.kept, corrupted.kept, back.kept)
-        found |= zip(group, _by_row(batch, heads, back.by_position), strict=True)
-    return in_order(found)
+        backward = clean.pull(batch.secant(clean.output, corrupted.output).direction)
+        heads = _by_head(batch, clean.kept, corrupted.kept, backward.kept)
+        by_index |= zip(group, _by_row(batch, heads, backward.by_position), strict=True)
+    return in_order(by_index)
 
 
 def _by_head(
@@ -132,8 +150,10 @@ def _by_head(
     """Sum gradient x change over each head's output. Layers above the objective have zeros."""
     host = batch.request.host
     heads = torch.zeros(len(batch.pairs), host.n_layers, host.n_heads, device="cpu").float()
-    for layer, (now, other, gradient) in enumerate(zip(clean, corrupted, gradients, strict=True)):
-        effects = ((now.detach() - other) * gradient).float().flatten(2)
+    for layer, (activation, other, gradient) in enumerate(
+        zip(clean, corrupted, gradients, strict=True)
+    ):
+        effects = ((activation.detach() - other) * gradient).float().flatten(2)
         heads[:, layer] = effects.unflatten(2, (host.n_heads, -1)).sum((1, 3)).cpu()
     return heads
 
@@ -141,6 +161,7 @@ def _by_head(
 def _by_row(
     batch: PairBatch, heads: Float[Tensor, "batch layer head"], tokens: Float[Tensor, "batch src"]
 ) -> Iterator[HeadScores]:
+    """Yield each pair's scores, without padding and with its tokens summed by group."""
     padded = batch.clean[batch.request.last]
     for b, pair in enumerate(batch.pairs):
         yield HeadScores(heads[b], pair.by_group(tokens[b, padded.real(b)].cpu()))
@@ -149,6 +170,7 @@ def _by_row(
 def _batches(
     request: Request, pairs: Sequence[Pair], needs: Kept
 ) -> Iterator[tuple[list[int], PairBatch]]:
+    """Yield batches of pairs, each with the indices of its pairs."""
     if not request.host.wiring.is_even:
         raise AltiError(
             "Patching goes head by head, and this model's layers do not each have the same "
@@ -169,7 +191,7 @@ def _sites(request: Request) -> list[str]:
 
 @torch.no_grad()
 def _activations(batch: PairBatch, model_inputs: ModelInputs) -> dict[str, Tensor]:
-    """Return the activations of one run at `_sites`, as far as the place that is read."""
+    """Return the activations of one run at `_sites`, up to where the objective is read."""
     kept: dict[str, Tensor] = {}
 
     def keep(site: str, activation: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""A data set of clean and corrupted prompts, and the mean scores of its edges."""
+"""Batch a data set of clean and corrupted prompts, and average its edges' scores."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,9 +19,9 @@ from ...results.intervals import RunningMean
 from ..registry import Method
 from .edges import GraphBatch
 
-_OUTPUTS = 2**28  # The bytes that the senders' outputs of one batch may take.
-# What a method holds in memory, where that is not one backward pass.
-_NEEDS = {
+_OUTPUT_BYTES = 2**28  # The bytes that the senders' outputs of one batch may take.
+# The memory that a method needs, if it differs from that of one backward pass.
+_MEMORY_NEEDS = {
     "secants": memory.for_secants,
     "activation-patching": memory.for_forward,
     "routes": memory.for_forward,
@@ -32,11 +32,12 @@ _NEEDS = {
 class TaskBatch:
     """Some pairs of a task, as the runs whose scores add up to theirs."""
 
-    indices: list[int]  # Of the pairs.
+    indices: list[int]  # The pairs' indices in the task.
     owners: list[int]  # Each run's pair, counted within the batch.
     runs: GraphBatch
 
     def by_pair(self, by_run: Float[Tensor, " run *any"]) -> Float[Tensor, " pair *any"]:
+        """Sum the values of each pair's runs."""
         if len(by_run) == len(self.indices):
             return by_run
         totals = by_run.new_zeros(len(self.indices), *by_run.shape[1:])
@@ -52,42 +53,52 @@ class CircuitTask:
     pairs: Sequence[Pair]
 
     @classmethod
-    def of(cls, request: Request, given: Sequence[Pair], needs_twins: bool) -> "CircuitTask":
-        """Split the model. If the rows need twins, other rows stand in for those."""
+    def of(cls, request: Request, all_pairs: Sequence[Pair], needs_twins: bool) -> "CircuitTask":
+        """Return the task of these pairs, with the model split into a graph.
+
+        With `needs_twins`, other rows of the data set stand in for the corrupted prompts.
+        """
         model = SplitModel(request.host, request.place, request.attended)
-        return cls(request, model, pairs.with_other_rows(given) if needs_twins else given)
+        if needs_twins:
+            all_pairs = pairs.with_other_rows(all_pairs)
+        return cls(request, model, all_pairs)
 
     def batches(self, doing: str, needs: Kept, patching: object = None) -> Iterator[TaskBatch]:
-        """Yield a few pairs at a time, so that memory does not grow with the rows."""
-        request, senders = self.request, len(self.model.graph.senders)
+        """Yield a few pairs at a time, so that memory does not grow with the data set."""
+        request = self.request
+        n_senders = len(self.model.graph.senders)
         runs = [pair.runs(patching) for pair in self.pairs]
-        per_token = 4 * senders * request.host.weight.shape[1]
-        usual = min(memory.batch_tokens(request.host), _OUTPUTS // per_token or 1)
-        request = replace(request, batch_tokens=request.batch_tokens or usual)
-        lengths = [len(own) * max(len(run.corrupted.ids) for run in own) for own in runs]
-        groups = request.group(lengths)
-        memory.check(
-            request.host, lengths, groups, replace(needs, streams=needs.streams + 2 * senders)
+        bytes_per_token = 4 * n_senders * request.host.weight.shape[1]
+        default_tokens = min(
+            memory.batch_tokens(request.host), max(1, _OUTPUT_BYTES // bytes_per_token)
         )
+        request = replace(request, batch_tokens=request.batch_tokens or default_tokens)
+        lengths = [
+            len(of_pair) * max(len(run.corrupted.ids) for run in of_pair) for of_pair in runs
+        ]
+        groups = request.group(lengths)
+        needs = replace(needs, streams=needs.streams + 2 * n_senders)
+        memory.check(request.host, lengths, groups, needs)
         for group in request.track(groups, doing):
             owners = [b for b, k in enumerate(group) for _ in runs[k]]
             batch = GraphBatch(self.request, [run for k in group for run in runs[k]], self.model)
             yield TaskBatch(group, owners, batch)
 
     def about(self) -> dict[str, Any]:
-        """Return the fields that a circuit and its test both have."""
-        written = self.request.vocabulary.tokens_of(self.pairs[0].question.row)
-        prompt = written.text(k for k in range(len(written)) if written.authors[k])
+        """Return the fields that `Circuit` and `CircuitTest` share."""
+        tokens = self.request.vocabulary.tokens_of(self.pairs[0].question.row)
+        prompt = tokens.text(k for k in range(len(tokens)) if tokens.authors[k])
         return pairs.about(self.request, self.pairs) | {
             "n_rows": len(self.pairs),
             "_prompt": prompt,
         }
 
 
-def scored(task: CircuitTask, method: Method, **arguments: Any) -> Circuit:
+def scored(task: CircuitTask, method: Method, **arguments: object) -> Circuit:
     """Return the mean scores of the edges. `arguments` go to the method's function."""
-    host, graph, score = task.request.host, task.model.graph, method.function("edges")
-    needs = _NEEDS.get(method.name, memory.for_gradients)(host)
+    host, graph = task.request.host, task.model.graph
+    score = method.function("edges")
+    needs = _MEMORY_NEEDS.get(method.name, memory.for_gradients)(host)
     means = defaultdict[str, RunningMean](RunningMean)
     for batch in task.batches("scoring edges", needs, method.options.get("patching")):
         effects = score(batch.runs, **arguments)
@@ -98,9 +109,13 @@ def scored(task: CircuitTask, method: Method, **arguments: Any) -> Circuit:
         if effects.neurons is not None:
             means["neurons"].add(batch.by_pair(effects.neurons))
         if effects.by_position is not None:
-            real, runs = batch.runs.clean[task.request.last].real, enumerate(batch.runs.pairs)
-            rows = [run.by_group(effects.by_position[b][:, real(b)]) for b, run in runs]
+            padded = batch.runs.clean[task.request.last]
+            rows = [
+                run.by_group(effects.by_position[b][:, padded.real(b)])
+                for b, run in enumerate(batch.runs.pairs)
+            ]
             means["by_position"].add(batch.by_pair(torch.stack(rows)))
+    # `Circuit` derives the heads' means from the edges', so only their error is stored.
     fields: dict[str, Any] = {
         name: running.mean for name, running in means.items() if name != "heads"
     }

@@ -1,4 +1,8 @@
-"""Score an answer's sources by a method that scores tokens: a source gets the sum of its own."""
+"""Score an answer's sources by a method that scores tokens.
+
+1. For each token of the answer, score every token of the input.
+2. Sum the scores of each source's tokens.
+"""
 
 from typing import Literal
 
@@ -20,24 +24,30 @@ from .groups import Groups, GroupScores
 
 def by_any_method(request: Request, case: Answered, groups: Groups, method: Method) -> GroupScores:
     """Explain each token of the answer in a run of its own."""
-    asked = [Question(case.row, [goal]) for goal in _goals(case)]
-    return _summed(request, case, groups, torch.stack(attribution.score(request, asked, method)))
+    asked = [Question(case.row, [objective]) for objective in _objectives(case)]
+    return _sum_by_group(
+        request, case, groups, torch.stack(attribution.score(request, asked, method))
+    )
 
 
 def routed(request: Request, case: Answered, groups: Groups) -> GroupScores:
     """Explain all tokens of the answer by ALTI-Logit, in one pass."""
-    (whys,) = logit.explain(request, [Question(case.row, _goals(case), many=True)])
-    return _summed(request, case, groups, whys.stack("scores"))
+    (results,) = logit.explain(request, [Question(case.row, _objectives(case), many=True)])
+    return _sum_by_group(request, case, groups, results.stack("scores"))
 
 
 def unrouted(request: Request, case: Answered, groups: Groups) -> GroupScores:
-    (whys,) = logit.explain(request, [Question(case.row, _goals(case), many=True)])
-    return _summed(request, case, groups, whys.stack("unrouted"))
+    """Score as `routed` does, but by what the heads read from each position directly."""
+    (results,) = logit.explain(request, [Question(case.row, _objectives(case), many=True)])
+    return _sum_by_group(request, case, groups, results.stack("unrouted"))
 
 
 def attnlrp(request: Request, case: Answered, groups: Groups) -> GroupScores:
-    """Explain each sentence's log-probability, with one forward pass for all of them."""
-    asked = [Question(case.row, _goals(case, "logprob"))]
+    """Explain each sentence's log-probability, with one forward pass for all sentences.
+
+    Each sentence takes one backward pass, whose scores are shared equally among its tokens.
+    """
+    asked = [Question(case.row, _objectives(case, "logprob"))]
     request.require_memory([case.row], memory.for_gradients(request.host))
     run = readings.linearise(request, case.model_inputs, asked, AttnLRP())
     direction = readings.objective(request, run.output, asked).direction
@@ -46,17 +56,19 @@ def attnlrp(request: Request, case: Answered, groups: Groups) -> GroupScores:
         of_sentence = torch.zeros_like(direction)
         of_sentence[:, tokens] = direction[:, tokens]
         scores[tokens] = run.pull(of_sentence, again=True).by_position[0] / len(tokens)
-    return _summed(request, case, groups, scores)
+    return _sum_by_group(request, case, groups, scores)
 
 
-def _goals(case: Answered, metric: Literal["logprob"] | None = None) -> list[Objective]:
+def _objectives(case: Answered, metric: Literal["logprob"] | None = None) -> list[Objective]:
+    """Return an objective for each token of the answer, at the position that predicts it."""
     tokens = enumerate(case.answer, len(case.prompt.ids) - 1)
     return [Objective(pos, id, metric=metric) for pos, id in tokens]
 
 
-def _summed(
+def _sum_by_group(
     request: Request, case: Answered, groups: Groups, by_position: Float[Tensor, "target src"]
 ) -> GroupScores:
+    """Sum the scores of the tokens in each group."""
     scores = by_position.new_zeros(len(case.answer), groups.count)
     scores.index_add_(1, groups.of_token, by_position)
     return GroupScores(scores, removal.logprobs(request, case))

@@ -1,4 +1,8 @@
-"""A prompt cut into its sources, and its answer into statements."""
+"""Prepare a prompt and its answer for citing.
+
+The prompt is cut into sources and the answer into sentences, each with its token positions. If
+the user gives no answer, the model generates one.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,16 +10,19 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ...errors import AltiError, check_choice, warn
+from ...errors import AltiError, advice, check_choice, option, warn
 from ...host.interventions.generation import generate
 from ...request.request import Request
 from ...text import boxes, chats, inputs, sources, targets
 from ...text.boxes import Box
-from ...text.chats import Rendered, Stretch
+from ...text.chats import Chat, Rendered, Stretch
 from ...text.positions import ModelInputs, Padded, Row
 from ...text.sources import PromptParts, Source
 from ...text.tokens import Tokens
 from ...text.vocabulary import Vocabulary
+
+# The unit that the prompt is cut into, or its passages. A dict names them, and may hold boxes.
+SourceChoice = str | Sequence[str] | Mapping[str, str | Box]
 
 
 @dataclass(frozen=True)
@@ -25,16 +32,17 @@ class Answered:
     prompt: Row
     answer: list[int]
     sources: PromptParts
-    sentences: PromptParts  # By positions of the answer.
-    reasoning: int = 0  # How many of the first sentences are no statements.
-    names: tuple[str, ...] = ()  # Of each source's passage or file, where those have names.
-    asked: str = ""  # The final question, to show.
+    sentences: PromptParts  # The answer's sentences. Their positions count from its first token.
+    reasoning: int = 0  # How many of the first sentences are reasoning, and not statements.
+    names: tuple[str, ...] = ()  # The name of each source's passage or file, if they have names.
+    asked: str = ""  # The text of the final question, for display.
     # Positions of the system message, and of a final question that is among the sources.
     system: frozenset[int] = field(default_factory=frozenset)
     question: frozenset[int] = field(default_factory=frozenset)
 
     @property
     def row(self) -> Row:
+        """The prompt with the answer, less its last token, which predicts nothing."""
         return replace(self.prompt, ids=self.prompt.ids + self.answer[:-1])
 
     @property
@@ -43,25 +51,31 @@ class Answered:
 
     @property
     def supporting(self) -> list[int]:
-        """The positions whose loss is a statement's support."""
+        """The positions to hide for a statement's support: all sources but the final question."""
         return sorted({k for group in self.sources.groups for k in group} - self.question)
 
 
 @dataclass(frozen=True)
 class _Prompt:
+    """A tokenised prompt, with the place of each token and message in its text."""
+
     row: Row
     text: str
-    characters: list[Stretch]  # Of each token. A special token has none.
-    written: list[tuple[Stretch, str]]  # What the user wrote, each with its role.
+    characters: list[Stretch]  # Each token's range of characters. A special token's is empty.
+    written: list[tuple[Stretch, str]]  # The ranges that no template added, each with its role.
     is_chat: bool
 
 
 def require_decoder(request: Request) -> None:
+    """Refuse a model that does not generate text causally."""
     host = request.host
     if host.kind != "decoder" or not host.head.task.has_vocabulary:
+        alternative = advice(
+            "al.alti_plus(model, source).share(passage)", "alti-lens explain --method alti-plus"
+        )
         raise AltiError(
             f"Citations need a decoder that generates text, and {host.name} is none. For an "
-            "encoder-decoder, use al.alti_plus(model, source).share(passage)."
+            f"encoder-decoder, use {alternative}."
         )
     if host.looks_ahead:
         raise AltiError(
@@ -78,117 +92,175 @@ def retrieval(
     system: str | None = None,
     unit: str | None = None,
     answer: str | None = None,
-    images: Sequence[Any] = (),
-    **options: Any,
+    images: Sequence[object] = (),
+    limit: int,
+    prepend_bos: bool | None = None,
 ) -> Answered:
-    """Make the usual retrieval prompt: the passages, which alone are cited, and the question."""
+    """Prepare the usual retrieval prompt: the passages, then the question, which is not cited."""
     texts = passages.values() if isinstance(passages, Mapping) else passages
     text = "\n\n".join([*(passage.strip() for passage in texts), question.strip()])
-    options["unit"] = None if unit == "passages" else unit or ("regions" if images else "sentences")
-    answer = answer and answer.strip()
+    if unit == "passages":
+        unit = None  # The passages are not cut further.
+    elif not unit:
+        unit = "regions" if images else "sentences"
+    if answer:
+        answer = answer.strip()
+
     if images or request.vocabulary.has_template:
-        opening = [{"role": "system", "content": system}] if system else []
-        chat = [*opening, chats.asking(text, images)]
-        options["prepend_bos"] = None
-        return prepare(request, chat, answer, passages, **options)
-    prompt = f"{system}\n\n{text}\nAnswer:" if system else f"{text}\nAnswer:"
-    return prepare(request, prompt, answer and f" {answer}", passages, **options)
+        chat = [chats.asking(text, images)]
+        if system:
+            chat.insert(0, {"role": "system", "content": system})
+        return prepare(request, chat, answer, passages, limit=limit, unit=unit)
+    prompt = f"{text}\nAnswer:"
+    if system:
+        prompt = f"{system}\n\n{prompt}"
+    if answer:
+        answer = f" {answer}"
+    return prepare(
+        request, prompt, answer, passages, limit=limit, prepend_bos=prepend_bos, unit=unit
+    )
 
 
 def prepare(
     request: Request,
-    given: Any,
-    answer: Any,
-    chosen: Any,
+    user_input: Any,
+    answer: object,
+    chosen: SourceChoice,
     *,
     limit: int,
     prepend_bos: bool | None = None,
     unit: str | None = None,
 ) -> Answered:
-    """Read a prompt and its answer. `chosen` is `sources=`, and a `unit` cuts passages further."""
-    vocabulary, answer = request.vocabulary, inputs.plain(answer)
-    if given and inputs.is_chat(given):
-        prompt, answer = _of_chat(vocabulary, given, answer)
+    """Return a prompt, which is text, ids or a chat, with its sources and its answer's sentences.
+
+    `chosen` is the `sources=` of `al.cite`, and a `unit` cuts its passages further. Without an
+    `answer`, the model generates one of at most `limit` tokens.
+    """
+    vocabulary = request.vocabulary
+    answer = inputs.plain(answer)
+    if user_input and inputs.is_chat(user_input):
+        prompt, answer = _read_chat(vocabulary, user_input, answer)
     else:
-        prompt = _of_text(vocabulary, given, prepend_bos)
-    by_region = "regions" in (unit, isinstance(chosen, str) and chosen)
-    if by_region and not prompt.row.sight:
-        raise AltiError("Regions are parts of a picture, and the prompt has none. Cite sentences.")
+        prompt = _read_text(vocabulary, user_input, prepend_bos)
+
+    # Cut the prompt into sources. With regions, the text beside the images is cut into sentences.
+    by_region = unit == "regions" or (isinstance(chosen, str) and chosen == "regions")
     if by_region:
-        chosen, unit = ("sentences", None) if isinstance(chosen, str) else (chosen, "sentences")
-    tokens = vocabulary.tokens_of(prompt.row)
-    chosen, seen = _parts_of_pictures(tokens, chosen, by_region)
-    found = _sources(prompt, chosen, unit)
-    turns = [stretch for stretch, role in prompt.written if role == "user"]
-    asking = sources.final_question(prompt.text, turns[-1], prompt.is_chat) if turns else []
-    cited = sources.parts(found, prompt.characters)
-    cited = PromptParts([*seen, *cited.texts], [*seen.values(), *cited.groups])
-    names = [*seen, *(str(source.name) for source in found)] if isinstance(chosen, Mapping) else []
+        if not prompt.row.sight:
+            raise AltiError(
+                "Regions are parts of an image, and the prompt has none. Cite sentences."
+            )
+        if isinstance(chosen, str):
+            chosen, unit = "sentences", None
+        else:
+            unit = "sentences"
+    chosen, in_images = _image_sources(vocabulary.tokens_of(prompt.row), chosen, by_region)
+    in_text = _text_sources(prompt, chosen, unit)
+    text_parts = sources.parts(in_text, prompt.characters)
+    cited = PromptParts([*in_images, *text_parts.texts], [*in_images.values(), *text_parts.groups])
     if not any(cited.groups):
         raise AltiError(
-            "The prompt has no source to cite. Give it some context, or other sources=."
+            f"The prompt has no source to cite. Give it some context, or other {option('sources')}."
         )
+    names: tuple[str, ...] = ()
+    if isinstance(chosen, Mapping):
+        names = (*in_images, *(str(source.name) for source in in_text))
+
+    # Cut the answer into sentences.
     if answer is None:
-        said = _own_answer(request, prompt.row, limit)
+        answer_ids = _generated_answer(request, prompt.row, limit)
     else:
-        said = _given_answer(vocabulary, prompt.row, answer)
-    inputs.check(vocabulary, prompt.row.ids + said[:-1], "The prompt with its answer")
-    markers = [
-        *sources.REASONING,
-        *(vocabulary.template.reasoning_markers() if prompt.is_chat else ()),
-    ]
-    is_opened = prompt.text.rstrip().endswith(tuple(start for start, _ in markers))
-    text, characters = _spelt(vocabulary, said)
-    stretches, reasoning = sources.statements(text, markers, is_opened and answer is None)
+        answer_ids = _given_answer(vocabulary, prompt.row, answer)
+    inputs.check(vocabulary, prompt.row.ids + answer_ids[:-1], "The prompt with its answer")
+    sentences, n_reasoning = _sentences(vocabulary, prompt, answer_ids, is_generated=answer is None)
 
-    def positions(stretches: list[Stretch]) -> frozenset[int]:
-        groups = sources.parts(sources.each_alone(prompt.text, stretches), prompt.characters).groups
-        return frozenset(k for group in groups for k in group)
-
+    question = _final_question(prompt)
+    question_text = ""
+    if question:
+        start, stop = question[0]
+        question_text = prompt.text[start:stop]
+    if not isinstance(chosen, str):
+        question = []  # The user named the sources, so the question is not among them.
+    system = [stretch for stretch, role in prompt.written if role in ("system", "developer")]
     return Answered(
         prompt=prompt.row,
-        answer=said,
+        answer=answer_ids,
         sources=cited,
-        sentences=sources.parts(sources.each_alone(text, stretches), characters),
-        reasoning=reasoning,
-        names=tuple(names),
-        system=positions([one for one, role in prompt.written if role in ("system", "developer")]),
-        asked=prompt.text[slice(*asking[0])] if asking else "",
-        question=positions(asking if isinstance(chosen, str) else []),
+        sentences=sentences,
+        reasoning=n_reasoning,
+        names=names,
+        system=_token_positions(prompt, system),
+        asked=question_text,
+        question=_token_positions(prompt, question),
     )
 
 
-def _parts_of_pictures(
-    tokens: Tokens, chosen: Any, by_region: bool
-) -> tuple[Any, dict[str, list[int]]]:
-    """Give the text's part of `sources=`, and the positions of each source in a picture.
+def _sentences(
+    vocabulary: Vocabulary, prompt: _Prompt, answer_ids: list[int], is_generated: bool
+) -> tuple[PromptParts, int]:
+    """Return an answer's sentences, and how many of the first ones are reasoning."""
+    markers = list(sources.REASONING)
+    if prompt.is_chat:
+        markers += vocabulary.template.reasoning_markers()
+    # A template may open the reasoning itself, and the model's answer then starts inside it.
+    prompt_opens_reasoning = prompt.text.rstrip().endswith(tuple(start for start, _ in markers))
+    text, characters = _decode(vocabulary, answer_ids)
+    stretches, n_reasoning = sources.statements(
+        text, markers, prompt_opens_reasoning and is_generated
+    )
+    return sources.parts(sources.each_alone(text, stretches), characters), n_reasoning
 
-    Those are the user's boxes, or else each picture's regions, or else each whole picture.
+
+def _final_question(prompt: _Prompt) -> list[Stretch]:
+    """Return the characters of the question that ends the user's last message, if there is one."""
+    user_messages = [stretch for stretch, role in prompt.written if role == "user"]
+    if not user_messages:
+        return []
+    return sources.final_question(prompt.text, user_messages[-1], prompt.is_chat)
+
+
+def _token_positions(prompt: _Prompt, stretches: list[Stretch]) -> frozenset[int]:
+    """Return the positions of the tokens in these ranges of the prompt's characters."""
+    groups = sources.parts(sources.each_alone(prompt.text, stretches), prompt.characters).groups
+    return frozenset(k for group in groups for k in group)
+
+
+def _image_sources(
+    tokens: Tokens, chosen: SourceChoice, by_region: bool
+) -> tuple[SourceChoice, dict[str, list[int]]]:
+    """Return `chosen` without its boxes, and the token positions of each source in an image.
+
+    Those sources are the user's boxes, or else each image's regions, or else each whole image.
     """
-    named = chosen.items() if isinstance(chosen, Mapping) else ()
-    own = {str(name): tokens.find(box) for name, box in named if isinstance(box, Box)}
-    if own:
-        if sum(map(len, own.values())) > len({k for group in own.values() for k in group}):
+    if isinstance(chosen, Mapping) and any(isinstance(value, Box) for value in chosen.values()):
+        named = chosen.items()
+        by_box = {str(name): tokens.find(box) for name, box in named if isinstance(box, Box)}
+        positions = [k for group in by_box.values() for k in group]
+        if len(positions) > len(set(positions)):
             raise AltiError("Two of the boxes share a token. Make one smaller.")
-        return {name: text for name, text in named if not isinstance(text, Box)}, own
+        return {name: text for name, text in named if not isinstance(text, Box)}, by_box
     if by_region:
         return chosen, boxes.regions(tokens.boxes, tokens.images)
+    by_image: dict[str, list[int]] = {}
     for k, box in enumerate(tokens.boxes):
         if box:
-            own.setdefault(tokens.authors[k], []).append(k)
-    return chosen, own
+            by_image.setdefault(tokens.authors[k], []).append(k)
+    return chosen, by_image
 
 
-def _of_chat(vocabulary: Vocabulary, chat: Any, answer: Any) -> tuple[_Prompt, Any]:
-    """Render a chat. An answer in words is written as the template writes a reply."""
+def _read_chat(vocabulary: Vocabulary, chat: Chat, answer: object) -> tuple[_Prompt, object]:
+    """Return a chat's prompt and its answer, which may be the chat's own last message.
+
+    An answer that is given as text is rendered as the template renders a reply.
+    """
     inputs.check_chat(vocabulary, chat, "The prompt")
-    if chat[-1]["role"] == "assistant" and not (
-        chat[-1].get("content") or chat[-1].get("tool_calls")
-    ):
+    last = chat[-1]
+    if last["role"] == "assistant" and not (last.get("content") or last.get("tool_calls")):
         chat = chat[:-1]
     if chat[-1]["role"] == "assistant" and answer is not None:
         raise AltiError(
-            "The chat ends with the assistant's message, and answer= is given. Give one."
+            f"The chat ends with the assistant's message, and {option('answer')} is given. "
+            "Give one."
         )
     if isinstance(answer, str):
         inputs.check_text(answer.strip(), "The answer")
@@ -200,80 +272,117 @@ def _of_chat(vocabulary: Vocabulary, chat: Any, answer: Any) -> tuple[_Prompt, A
     row = vocabulary.row_of(rendered)
     inputs.check(vocabulary, row.ids, "The prompt")
     roles = [(stretch, author.rpartition(" ")[2]) for stretch, author in rendered.written]
-    return _prompt(vocabulary, row, Rendered(rendered.text, roles), is_chat=True), answer
+    return _align(vocabulary, row, Rendered(rendered.text, roles), is_chat=True), answer
 
 
-def _of_text(vocabulary: Vocabulary, given: Any, prepend_bos: bool | None) -> _Prompt:
-    """Read text or ids, which may be a chat that the user has rendered."""
-    row = inputs.one(vocabulary, given, prepend_bos)
+def _read_text(
+    vocabulary: Vocabulary, text_or_ids: inputs.One, prepend_bos: bool | None
+) -> _Prompt:
+    """Return the prompt for text or ids, which may be a chat that the user has rendered."""
+    row = inputs.one(vocabulary, text_or_ids, prepend_bos)
     row = Row(row.shown, sight=row.sight)
-    text = given if isinstance(given, str) else _spelt(vocabulary, row.ids)[0]
-    if (stretches := vocabulary.written_in(text)) is None:
-        rendered = Rendered(text, [((0, len(text)), "user")])
+    text = text_or_ids if isinstance(text_or_ids, str) else _decode(vocabulary, row.ids)[0]
+    messages = vocabulary.written_in(text)
+    if messages is None:
+        written = [((0, len(text)), "user")]
     else:
-        # The template's last word of a role before each message says whose it is.
-        markers = (text[a[1] : b[0]] for a, b in pairwise([(0, 0), *stretches]))
-        roles = (re.findall("system|user|assistant|model|tool", one.lower()) for one in markers)
-        each = [["user", *found][-1] for found in roles]
-        rendered = Rendered(text, list(zip(stretches, each, strict=True)))
-    return _prompt(vocabulary, row, rendered, stretches is not None, isinstance(given, str))
+        written = [
+            (message, _role_named_in(text[previous[1] : message[0]]))
+            for previous, message in pairwise([(0, 0), *messages])
+        ]
+    return _align(
+        vocabulary,
+        row,
+        Rendered(text, written),
+        is_chat=messages is not None,
+        was_text=isinstance(text_or_ids, str),
+    )
 
 
-def _prompt(
+def _role_named_in(template_text: str) -> str:
+    """Return the last role that the template names before a message, or else "user"."""
+    roles = re.findall("system|user|assistant|model|tool", template_text.lower())
+    return roles[-1] if roles else "user"
+
+
+def _align(
     vocabulary: Vocabulary, row: Row, rendered: Rendered, is_chat: bool, was_text: bool = True
 ) -> _Prompt:
-    text = rendered.text
-    characters = vocabulary.characters(text, row) if was_text else _spelt(vocabulary, row.ids)[1]
-    # A marker that is typed into the text is the template's too, and divides what is round it.
+    """Return a prompt whose tokens are matched to the characters of its text."""
+    if was_text:
+        characters = vocabulary.characters(rendered.text, row)
+    else:
+        _, characters = _decode(vocabulary, row.ids)
     is_special = vocabulary.tokens(row.ids).special
-    markers = [stretch for stretch, special in zip(characters, is_special, strict=True) if special]
+    tokens = list(zip(characters, is_special, strict=True))
+
+    # A special token that the user typed counts as the template's, and splits the text around it.
+    markers = [stretch for stretch, special in tokens if special]
     written = []
     for (start, stop), role in rendered.written:
-        edges = [start, *(k for a, b in markers if start <= a < b <= stop for k in (a, b)), stop]
-        written += [((a, b), role) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
-    characters = [(0, 0) if s else one for one, s in zip(characters, is_special, strict=True)]
-    return _Prompt(row, text, characters, written, is_chat)
+        edges = [start]
+        for marker_start, marker_stop in markers:
+            if start <= marker_start < marker_stop <= stop:
+                edges += [marker_start, marker_stop]
+        edges.append(stop)
+        for piece_start, piece_stop in zip(edges[::2], edges[1::2], strict=True):
+            if piece_start < piece_stop:
+                written.append(((piece_start, piece_stop), role))
+    characters = [(0, 0) if special else stretch for stretch, special in tokens]
+    return _Prompt(row, rendered.text, characters, written, is_chat)
 
 
-def _spelt(vocabulary: Vocabulary, ids: list[int]) -> tuple[str, list[Stretch]]:
-    """Give the text of some ids, and each one's characters in it."""
+def _decode(vocabulary: Vocabulary, ids: list[int]) -> tuple[str, list[Stretch]]:
+    """Return the text of some ids, and each token's range of characters in that text."""
     pieces = vocabulary.tokens(ids).pieces
-    ends = pairwise([0, *accumulate(map(len, pieces))])
+    ranges = pairwise([0, *accumulate(map(len, pieces))])
     # The later bytes of a character have no text of their own, and go with the first.
-    return "".join(pieces), [(min(start, stop - 1), stop) for start, stop in ends]
+    return "".join(pieces), [(min(start, stop - 1), stop) for start, stop in ranges]
 
 
-def _sources(prompt: _Prompt, chosen: Any, unit: str | None) -> list[Source]:
-    inside = [stretch for stretch, _ in prompt.written]
+def _text_sources(prompt: _Prompt, chosen: SourceChoice, unit: str | None) -> list[Source]:
+    """Return the sources in the prompt's text: all of its units, or the user's passages."""
+    written = [stretch for stretch, _ in prompt.written]
     if isinstance(chosen, str):
         unit = check_choice("sources", chosen, sources.UNITS)
-        return sources.by_unit(prompt.text, sources.each_alone(prompt.text, inside), unit)
-    is_list = isinstance(chosen, list | tuple)
-    passages = list(chosen.items()) if isinstance(chosen, Mapping) else None
-    passages = [(None, text) for text in chosen] if is_list else passages
-    if passages is None or not all(isinstance(text, str) for _, text in passages):
-        raise AltiError(
-            f"sources= must be {', '.join(sources.UNITS)}, or a list or dict of strings."
-        )
-    found = sources.located(prompt.text, inside, passages)
-    return sources.by_unit(prompt.text, found, unit) if unit else found
+        return sources.by_unit(prompt.text, sources.each_alone(prompt.text, written), unit)
+    located = sources.located(prompt.text, written, _named_passages(chosen))
+    if not unit:
+        return located
+    return sources.by_unit(prompt.text, located, unit)
 
 
-def _given_answer(vocabulary: Vocabulary, prompt: Row, answer: Any) -> list[int]:
+def _named_passages(chosen: object) -> list[tuple[str | None, str]]:
+    """Return each passage of a list or dict with its name, which is None in a list."""
+    if isinstance(chosen, Mapping) and all(isinstance(text, str) for text in chosen.values()):
+        return list(chosen.items())
+    if isinstance(chosen, list | tuple) and all(isinstance(text, str) for text in chosen):
+        return [(None, text) for text in chosen]
+    raise AltiError(
+        f"{option('sources')} must be {', '.join(sources.UNITS)}, or a list or dict of strings."
+    )
+
+
+def _given_answer(vocabulary: Vocabulary, prompt: Row, answer: object) -> list[int]:
+    """Return the ids of the user's answer, without a special token that ends it."""
     if isinstance(answer, list) and len(answer) == 1 and not inputs.is_ids(answer):
-        answer = answer[0]  # `generate` gives a batch of one.
-    said = targets.given(vocabulary, prompt, answer, None, "The answer").ids
-    return said[:-1] if len(said) > 1 and said[-1] in vocabulary.special_ids else said
+        answer = answer[0]  # `generate` returns a batch of one.
+    ids = targets.given(vocabulary, prompt, answer, None, "The answer").ids
+    if len(ids) > 1 and ids[-1] in vocabulary.special_ids:
+        return ids[:-1]
+    return ids
 
 
-def _own_answer(request: Request, prompt: Row, limit: int) -> list[int]:
-    said = generate(request.host, [prompt], limit, None)[0].ids
-    if said[-1] in request.vocabulary.special_ids:
-        return said[:-1]
-    if len(said) == limit:
-        warn(f"The answer was cut at {limit} tokens. For more of it, raise max_new_tokens.")
-    elif len(prompt.ids) + len(said) == request.host.n_ctx:
+def _generated_answer(request: Request, prompt: Row, limit: int) -> list[int]:
+    """Return the ids of the model's own answer. Warn if it was cut short."""
+    ids = generate(request.host, [prompt], limit, None)[0].ids
+    if ids[-1] in request.vocabulary.special_ids:
+        return ids[:-1]
+    if len(ids) == limit:
+        setting = advice("max_new_tokens", "--max-new-tokens")
+        warn(f"The answer was cut at {limit} tokens. For more of it, raise {setting}.")
+    elif len(prompt.ids) + len(ids) == request.host.n_ctx:
         warn(
             "The answer was cut where the model's context ends. For more of it, shorten the prompt."
         )
-    return said
+    return ids

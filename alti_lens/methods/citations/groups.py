@@ -1,4 +1,4 @@
-"""The groups of tokens that a citation's method scores, and what it returns for them."""
+"""The groups of tokens that a citation method scores, and the scores that it returns."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -14,22 +14,25 @@ from .cases import Answered
 class Groups:
     """The distinct sources, then the reasoning's sentences, then one group for all other tokens."""
 
-    positions: list[tuple[int, ...]]  # Of each group but the last.
-    of_token: Int[Tensor, " src"]
+    positions: list[tuple[int, ...]]  # The token positions of each group but the last.
+    of_token: Int[Tensor, " src"]  # Each token's group.
     sources: int  # How many of the first groups are sources.
-    # Nothing is traced to a statement, so an estimate need read only so many of the first tokens.
+    # How many leading tokens an estimate must read. The statements after them are never sources.
     traced_length: int
 
     @classmethod
     def of(cls, case: Answered) -> "Groups":
+        """Return the groups of a prompt and its answer."""
         distinct = list(dict.fromkeys(map(tuple, case.sources.groups)))  # Copies are one source.
-        start, reasoning = len(case.prompt.ids), case.sentences.groups[: case.reasoning]
-        thoughts = [tuple(start + token for token in sentence) for sentence in reasoning]
+        answer_start = len(case.prompt.ids)
+        reasoning = case.sentences.groups[: case.reasoning]
+        thoughts = [tuple(answer_start + token for token in sentence) for sentence in reasoning]
         positions = [*distinct, *thoughts]
         of_token = torch.full((len(case.row.ids),), len(positions), device="cpu")
         for k, group in enumerate(positions):
             of_token[list(group)] = k
-        return cls(positions, of_token, len(distinct), 1 + max(chain([start - 1], *thoughts)))
+        last_traced = max(chain([answer_start - 1], *thoughts))
+        return cls(positions, of_token, len(distinct), last_traced + 1)
 
     @property
     def count(self) -> int:
@@ -38,7 +41,10 @@ class Groups:
 
 @dataclass(frozen=True)
 class GroupScores:
+    """The score of each group for each token of the answer."""
+
     scores: Float[Tensor, "target group"]
     logprob: Float[Tensor, " target"]
     is_measured: Bool[Tensor, " group"] | None = None  # None where no trial ran.
-    without_all: Float[Tensor, " target"] | None = None  # What is lost with all supporting sources.
+    # The log-probability that each token loses when all supporting sources are removed.
+    without_all: Float[Tensor, " target"] | None = None

@@ -1,7 +1,12 @@
-"""Score the sources of each statement of an answer."""
+"""Score the sources of each statement of an answer, by any citation method.
+
+1. Group the tokens by source (`groups.py`), and let the method score each group for each token of
+   the answer (`removal.py` or `by_tokens.py`).
+2. Pass what a statement takes from the model's reasoning on to the reasoning's own sources.
+3. Sum over each statement's tokens, and compute the statement's support.
+"""
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +14,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ...equations import citations
-from ...errors import AltiError, check_count
+from ...errors import AltiError, check_count, option
 from ...request import memory
 from ...request.request import Request, cpu_copy
 from ...results import Citations
@@ -22,42 +27,50 @@ from .removal import Trials
 
 
 def choose(name: str | None, trials: Trials = None) -> Method | None:
-    """Check a method and its trials. None stands for the best method that the model allows."""
+    """Return the named method with its trials, or None for the best that the model allows."""
     if trials not in (None, "all"):
         check_count("trials", trials)
-    if name in (None, "best") and trials is None:
-        return None
-    name = "removal" if name in (None, "best") else name
+    if name in (None, "best"):
+        if trials is None:
+            return None
+        name = "removal"  # No other method takes trials.
     return registry.find(name, "sources").with_options(trials=trials)
 
 
 def explain(request: Request, case: Answered, method: Method | str | None) -> Citations:
+    """Return the citations of one answer. Without a method, use the best that the model allows."""
     if method is None:  # A mixer has no softmax to hide a source from.
         method = "delete" if request.host.has_mixers else "removal"
-    found = scored(request, case, method)
-    rows = case.sentences.groups[case.reasoning :]
-    scores = torch.stack([found.by_token[some].sum(0) for some in rows])
-    is_asked = [case.question.issuperset(group) for group in case.sources.groups]
-    lost = scores.masked_fill(torch.tensor(is_asked, device="cpu"), 0).amax(1)
-    if found.without_all is not None:
-        # Hiding all also hides what misled the model, so one source alone can cost more.
-        together = torch.stack([found.without_all[some].sum() for some in rows])
+    result = scored(request, case, method)
+    statements = case.sentences.groups[case.reasoning :]
+    scores = torch.stack([result.by_token[statement].sum(0) for statement in statements])
+
+    # A statement's support is the log-probability that it loses without its sources, per token.
+    is_question = [case.question.issuperset(group) for group in case.sources.groups]
+    lost = scores.masked_fill(torch.tensor(is_question, device="cpu"), 0).amax(1)
+    if result.without_all is not None:
+        # Hiding all sources also hides what misled the model, so one source alone can cost more.
+        together = torch.stack([result.without_all[statement].sum() for statement in statements])
         lost = torch.maximum(lost, together)
+
     about = request.about(case.prompt)
     authors = about["_tokens"].authors
     return Citations(
         scores=scores,
-        support=lost / torch.tensor([max(1, len(some)) for some in rows], device="cpu"),
-        logprob=torch.stack([found.logprob[some].mean().nan_to_num(0) for some in rows]),
+        support=lost
+        / torch.tensor([max(1, len(statement)) for statement in statements], device="cpu"),
+        logprob=torch.stack(
+            [result.logprob[statement].mean().nan_to_num(0) for statement in statements]
+        ),
         method=method if isinstance(method, str) else method.name,
-        _measured=found.is_measured.expand_as(scores).float().clone(),
-        _by_token=found.by_token,
+        _measured=result.is_measured.expand_as(scores).float().clone(),
+        _by_token=result.by_token,
         _sources=tuple(case.sources.texts),
         _names=case.names,
         _statements=tuple(case.sentences.texts[case.reasoning :]),
-        _said=tuple(row for some in rows for row in some),
+        _said=tuple(pos for statement in statements for pos in statement),
         _asked=case.asked,
-        _source_of_token=_source_of_token(case) if case.prompt.sight else (),
+        _source_of_token=_source_of_token(case),
         _authors=tuple(authors[group[0]] if group else "" for group in case.sources.groups),
         _target=request.vocabulary.tokens(case.answer),
         **about,
@@ -65,14 +78,22 @@ def explain(request: Request, case: Answered, method: Method | str | None) -> Ci
 
 
 def _source_of_token(case: Answered) -> tuple[int, ...]:
+    """Return the index of each prompt token's source, or -1 for a token of no source.
+
+    Only a prompt with an image needs this, so any other gets an empty tuple.
+    """
+    if not case.prompt.sight:
+        return ()
     owners = {k: source for source, group in enumerate(case.sources.groups) for k in group}
     return tuple(owners.get(k, -1) for k in range(len(case.prompt.ids)))
 
 
 def contrasted(cited: Citations, rival: Citations) -> Citations:
-    """Subtract what a rival answer loses."""
+    """Return the citations of one answer minus those of a rival answer."""
     if len(cited.scores) > 1 or len(rival.scores) > 1:
-        raise AltiError("With incorrect=, each answer must be one statement. Shorten them.")
+        raise AltiError(
+            f"With {option('incorrect')}, each answer must be one statement. Shorten them."
+        )
     by_token = cited._by_token.clone()
     by_token[list(cited._said)] -= rival.scores / len(cited._said)
     return replace(
@@ -85,28 +106,35 @@ def contrasted(cited: Citations, rival: Citations) -> Citations:
 
 
 class SourceScores(NamedTuple):
+    """The score of each source for each token of the answer."""
+
     by_token: Float[Tensor, "target source"]
     is_measured: Bool[Tensor, " source"]
     logprob: Float[Tensor, " target"]
-    without_all: Float[Tensor, " target"] | None  # What is lost with every supporting source.
+    # The log-probability that each token loses when all supporting sources are removed.
+    without_all: Float[Tensor, " target"] | None
 
 
 def scored(request: Request, case: Answered, method: Method | str) -> SourceScores:
     """Score each source for each token of the answer."""
-    method = registry.find(method, "sources") if isinstance(method, str) else method
+    if isinstance(method, str):
+        method = registry.find(method, "sources")
     choice.require_usable(request.host, method, "sources")
     request.require_memory([case.row], memory.for_capture(request.host))
-    score = method.function("sources") if method.sources else partial(by_any_method, method=method)
     groups = Groups.of(case)
-    found = score(request, case, groups)
-    if not found.scores.isfinite().all():
+    if method.sources:
+        result = method.function("sources")(request, case, groups)
+    else:
+        result = by_any_method(request, case, groups, method)
+    if not result.scores.isfinite().all():
         raise AltiError("The scores hold NaN or infinity. Load the model in float32 or bfloat16.")
-    scores, sentences = cpu_copy(found.scores), case.sentences.groups
+    scores, sentences = cpu_copy(result.scores), case.sentences.groups
     by_token = citations.traced(scores, sentences, groups.sources, case.reasoning)
+    # Copies of a source share one group.
     columns = [groups.positions.index(tuple(group)) for group in case.sources.groups]
     is_measured = torch.zeros(len(columns), dtype=torch.bool, device="cpu")
-    if found.is_measured is not None:
-        is_measured = found.is_measured[columns]
+    if result.is_measured is not None:
+        is_measured = result.is_measured[columns]
     return SourceScores(
-        by_token[:, columns], is_measured, cpu_copy(found.logprob), found.without_all
+        by_token[:, columns], is_measured, cpu_copy(result.logprob), result.without_all
     )

@@ -10,6 +10,7 @@ from .terms import Terms
 
 
 def random(request: Request, asked: Sequence[Question], seed: int) -> Iterator[Terms]:
+    """Yield a uniform random score from 0 to 1 for each token."""
     generator = torch.Generator().manual_seed(seed)
     for question in asked:
         size = len(question.row.shown)

@@ -1,8 +1,14 @@
-"""Scores from the plain gradient at the tokens' embeddings.
+"""Scores from the objective's gradient with respect to the tokens' embeddings.
 
-Integrated gradients (Sundararajan et al. 2017) average that gradient along the line from a blank
-input to the real one. An encoder's blank input is masks between its special tokens, and a decoder's
-is zero.
+1. Choose a baseline. An encoder's is the input with a mask token in place of each token that is
+   not special. A decoder's is zero, as is that of gradient x input.
+2. Take the gradient at the real input. For integrated gradients, average it over points on the
+   line from the baseline to the real input.
+3. Multiply it by the embedding minus the baseline, except for the gradient norm.
+4. Reduce each token's vector to one score, by its sum or its L1 norm.
+
+Integrated gradients are from Sundararajan, Taly and Yan (2017), "Axiomatic Attribution for Deep
+Networks".
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,26 +27,30 @@ from ...trace import Stream
 from .terms import Terms
 
 Embeddings = Float[Tensor, "src d_model"]
-_AT_THE_INPUT = [(1.0, 1.0)]  # As a path: the one point at its end, with all the weight.
+_AT_THE_INPUT = [(1.0, 1.0)]  # A path of one (fraction, weight) point, which is the real input.
 _CHUNK = 512  # Questions whose gradients are held at once.
 
 
 def norm(request: Request, asked: Sequence[Question]) -> Iterator[Terms]:
+    """Yield the L1 norm of each token's gradient."""
     for gradient, _ in _along_path(request, asked, _AT_THE_INPUT):
         yield Terms(gradient, _l1_norm)
 
 
 def times_input(request: Request, asked: Sequence[Question]) -> Iterator[Terms]:
+    """Yield the dot product of each token's gradient and embedding."""
     for gradient, embedded in _along_path(request, asked, _AT_THE_INPUT, from_masks=False):
         yield Terms((gradient * embedded).sum(-1))
 
 
 def integrated(request: Request, asked: Sequence[Question], steps: int) -> Iterator[Terms]:
-    for gradient, line in _along_path(request, asked, readings.path_points(steps)):
-        yield Terms(gradient * line, _l1_norm)
+    """Yield the L1 norm of each token's integrated gradients."""
+    for gradient, difference in _along_path(request, asked, readings.path_points(steps)):
+        yield Terms(gradient * difference, _l1_norm)
 
 
 def integrated_signed(request: Request, asked: Sequence[Question], steps: int) -> Iterator[Terms]:
+    """Return the sum of each token's integrated gradients."""
     return (Terms(terms.values.sum(-1)) for terms in integrated(request, asked, steps))
 
 
@@ -54,24 +64,26 @@ def _along_path(
     points: list[tuple[float, float]],
     from_masks: bool = True,
 ) -> Iterator[tuple[Embeddings, Embeddings]]:
-    """Yield the weighted gradient at points of the line from a blank input, and that line."""
+    """Yield each question's gradient, summed over `points`, and its embeddings minus the baseline.
+
+    A point is a fraction of the way from the baseline to the input, and its weight in the sum.
+    """
     needs = memory.for_gradients(request.host)
     for start in range(0, len(asked), _CHUNK):
         chunk = asked[start : start + _CHUNK]
         trials = [(k, *point) for k in range(len(chunk)) for point in points]
         repeated = [chunk[k] for k, *_ in trials]
         totals: dict[int, Tensor] = {}
-        lines: dict[int, Tensor] = {}
-        for group, model_inputs, batch in readings.batches(
-            request, repeated, "differentiating", needs
-        ):
+        differences: dict[int, Tensor] = {}
+        batches = readings.batches(request, repeated, "differentiating", needs)
+        for group, model_inputs, batch in batches:
             padded = model_inputs[request.last]
             owners, fractions, weights = zip(*(trials[k] for k in group), strict=True)
-            gradient, line = _gradients(request, padded, batch, fractions, from_masks)
+            gradient, difference = _gradients(request, padded, batch, fractions, from_masks)
             for b, k in enumerate(owners):
                 totals[k] = totals.get(k, 0) + weights[b] * gradient[b, padded.real(b)]
-                lines[k] = line[b, padded.real(b)]
-        yield from ((totals[k], lines[k]) for k in range(len(chunk)))
+                differences[k] = difference[b, padded.real(b)]
+        yield from ((totals[k], differences[k]) for k in range(len(chunk)))
 
 
 def _gradients(
@@ -81,24 +93,27 @@ def _gradients(
     fractions: Sequence[float],
     from_masks: bool,
 ) -> tuple[Stream, Stream]:
-    """Return each row's gradient at a fraction of its line, and that line."""
+    """Return each row's gradient at its fraction of the path, and its input minus the baseline."""
     host, vocabulary = request.host, request.vocabulary
-    mask_id = vocabulary.special_id("mask") if from_masks and host.kind == "encoder" else None
-    lines: list[Stream] = []
+    mask_id = None
+    if from_masks and host.kind == "encoder":
+        mask_id = vocabulary.special_id("mask")
+    differences: list[Stream] = []
 
-    def move(embedded: Stream) -> Stream:
-        line = embedded
+    def move_along_path(embedded: Stream) -> Stream:
+        difference = embedded
         if mask_id is not None:
-            line = embedded - host.weight[mask_id].detach()
-            line[torch.isin(padded.ids, padded.ids.new_tensor([*vocabulary.special_ids]))] = 0
-        lines.append(line)
-        # In half precision, a point near the blank input would be lost to rounding.
+            difference = embedded - host.weight[mask_id].detach()
+            special_ids = padded.ids.new_tensor(list(vocabulary.special_ids))
+            difference[torch.isin(padded.ids, special_ids)] = 0
+        differences.append(difference)
+        # In half precision, a point near the baseline would be lost to rounding.
         left_out = 1 - embedded.new_tensor(fractions, dtype=torch.float32)
-        return embedded.float() - left_out[:, None, None] * line
+        return embedded.float() - left_out[:, None, None] * difference
 
     model_inputs = {request.last: padded}
     run = readings.linearise(
-        request, model_inputs, asked, Rules(), inputs=[TOKEN_EMBEDDING], start=move
+        request, model_inputs, asked, Rules(), inputs=[TOKEN_EMBEDDING], start=move_along_path
     )
     (gradient,) = run.pull(readings.objective(request, run.output, asked).direction).inputs
-    return gradient.float().cpu(), lines[0].float().cpu()
+    return gradient.float().cpu(), differences[0].float().cpu()

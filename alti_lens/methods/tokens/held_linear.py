@@ -1,7 +1,16 @@
 """Scores from the gradient of the whole model, held linear at the real run.
 
-Attention patterns and the norms' scales are constants, so gradient x input splits the objective
-exactly (docs/methods.md). AttnLRP (Achtibat et al. 2024) also goes through the patterns.
+1. Run the model with its attention patterns, routers and norm scales as constants, and each
+   activation function as its input times the constant `act(a) / a`.
+2. Take the objective's gradient through that affine model.
+3. For frozen-linear, multiply the gradient by the first layer's input. With the biases' terms,
+   these scores sum to the objective exactly (docs/methods.md).
+
+AttnLRP also passes relevance through the attention patterns: Achtibat et al. (2024), "AttnLRP:
+Attention-Aware Layer-Wise Relevance Propagation for Transformers".
+
+Value support replaces step 3. It reads the gradient at each head's output, and in a second forward
+pass splits its product with that output among the source tokens.
 """
 
 from collections.abc import Sequence
@@ -34,46 +43,49 @@ def attnlrp(request: Request, asked: Sequence[Question]) -> list[Terms]:
 def _gradient_x_input(
     request: Request, asked: Sequence[Question], rules: type[HeldLinear]
 ) -> list[Terms]:
-    found, needs = {}, memory.for_gradients(request.host)
+    needs = memory.for_gradients(request.host)
+    by_index = {}
     for group, model_inputs, batch in readings.batches(request, asked, "differentiating", needs):
         run = readings.linearise(request, model_inputs, batch, rules())
         values, direction = readings.objective(request, run.output, batch)
-        back = run.pull(direction)
+        backward = run.pull(direction)
         is_real = torch.cat([padded.mask for padded in model_inputs.values()], 1)
         for b, k in enumerate(group):
-            edits = {name: parts[b].clone() for name, parts in back.edits.items()}
-            scores = back.by_position[b, is_real[b]]
-            found[k] = Terms(scores, objective=values[b].cpu().clone(), edits=edits)
-    return in_order(found)
+            edits = {name: parts[b].clone() for name, parts in backward.edits.items()}
+            scores = backward.by_position[b, is_real[b]]
+            by_index[k] = Terms(scores, objective=values[b].cpu().clone(), edits=edits)
+    return in_order(by_index)
 
 
 def value_support(request: Request, asked: Sequence[Question]) -> list[Terms]:
     """Return the terms of `equations/value_support.py`, from two forward passes and one back."""
-    found, needs = {}, memory.for_gradients(request.host)
+    needs = memory.for_gradients(request.host)
+    by_index = {}
     for group, model_inputs, batch in readings.batches(request, asked, "differentiating", needs):
         terms = _value_support(request, model_inputs, batch)
         for b, k in enumerate(group):
-            found[k] = Terms(terms[b, model_inputs[request.last].real(b)], equations.scores)
-    return in_order(found)
+            by_index[k] = Terms(terms[b, model_inputs[request.last].real(b)], equations.scores)
+    return in_order(by_index)
 
 
 def _value_support(
     request: Request, model_inputs: ModelInputs, asked: Sequence[Question]
 ) -> Float[Tensor, "batch src term"]:
+    """Return the terms of one batch: the explained position's own, then each head's."""
     sites = (f"{layer.block}.{layer.attention[0].z}" for layer in request.host.layers())
     run = readings.linearise(
         request, model_inputs, asked, HeldLinear(), keep=[*dict.fromkeys(sites)]
     )
-    back = run.pull(readings.objective(request, run.output, asked).direction)
-    del run
+    backward = run.pull(readings.objective(request, run.output, asked).direction)
+    del run  # Free its graph before the second forward pass.
     is_explained = model_inputs[request.last].marks([question.goal.pos for question in asked])
-    terms = [equations.own_term(back.by_position, is_explained)]
+    terms = [equations.own_term(backward.by_position, is_explained)]
 
     def consume(step: Step) -> None:
-        if isinstance(step, AttentionStep) and step.layer < len(back.kept):
+        if isinstance(step, AttentionStep) and step.layer < len(backward.kept):
             assert step.attention.z is not None
-            at_heads = back.kept[step.layer].float().reshape(step.attention.z.shape)
-            terms.append(equations.sent(step.attention, at_heads).cpu())
+            head_gradients = backward.kept[step.layer].float().reshape(step.attention.z.shape)
+            terms.append(equations.sent(step.attention, head_gradients).cpu())
 
     request.capture(model_inputs, consume)
     return torch.cat(terms, -1)
