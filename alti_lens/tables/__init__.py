@@ -1,8 +1,11 @@
-"""Rows from files as people save them. Text stays text; what is ambiguous is refused."""
+"""Read rows from CSV, TSV, JSON, Parquet, xlsx and plain text files.
+
+A cell that holds text is never converted. A file that can be read in two ways is refused, with the
+option that settles the question.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ..errors import AltiError, check_choice
 from . import delimited, lines, objects, sheets
@@ -14,13 +17,14 @@ __all__ = ["FORMATS", "FileLayout", "Record", "Role", "read"]
 
 
 def read(path: Path, layout: FileLayout) -> Iterator[Record]:
-    """Stream each row that is not blank. Columns that the layout knows get its names."""
+    """Yield each row that is not blank. A column that plays a role gets that role's name."""
     if not path.is_file():
-        what = "is a folder" if path.is_dir() else "does not exist"
-        raise AltiError(f"{path} {what}. Give the path of a file with rows.")
-    kind = check_choice(
-        "format", _ALIASES.get(layout.format or "", layout.format) or _format(path), FORMATS
-    )
+        problem = "is a folder" if path.is_dir() else "does not exist"
+        raise AltiError(f"{path} {problem}. Give the path of a file with rows.")
+    if layout.format:
+        kind = check_choice("format", _ALIASES.get(layout.format, layout.format), FORMATS)
+    else:
+        kind = _format_from_name(path)
     if kind in ("xlsx", "parquet") and path.suffix.lower() == ".gz":
         raise AltiError(f"{path.name} is compressed twice. Unpack it first.")
     try:
@@ -30,15 +34,19 @@ def read(path: Path, layout: FileLayout) -> Iterator[Record]:
             yield from lines.plain(path, layout)
         elif kind == "jsonl":
             yield from objects.read(path, layout)
+        elif kind == "xlsx":
+            yield from sheets.xlsx(path, layout)
         else:
-            yield from (sheets.xlsx if kind == "xlsx" else sheets.parquet)(path, layout)
+            yield from sheets.parquet(path, layout)
     except OSError as error:
         raise AltiError(f"Could not read {path}: {error.strerror or error}.") from error
 
 
-def _format(path: Path) -> Any:
+def _format_from_name(path: Path) -> str:
+    """Return the format that a file's name shows, or refuse."""
     ending = Path(path.name.lower().removesuffix(".gz")).suffix.lstrip(".")
-    if (kind := _ALIASES.get(ending, ending)) not in FORMATS:
+    kind = _ALIASES.get(ending, ending)
+    if kind not in FORMATS:
         raise AltiError(
             f"The name {path.name} does not show its format. Give --format, one of "
             f"{', '.join(FORMATS)}; save an old .xls or an .ods file as .xlsx first."

@@ -1,4 +1,4 @@
-"""What a task file's cells stand for: text, token ids, lists of answers, chats and images."""
+"""Interpret a task file's cells as text, token ids, lists of answers, chats and images."""
 
 import ast
 import json
@@ -20,11 +20,14 @@ from .layout import ROW_LIMIT, FileLayout, Record, is_blank
 Answer = str | int | set[str | int] | None
 ANSWERS = ("answer", "incorrect")
 _PROMPTS = ("text", "clean", "corrupted")
-_DEEPEST = 32
+_MAX_DEPTH = 32  # How deeply a cell's lists and dicts may be nested.
+# One item of a printed list: a quoted string or a whole number.
 _ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\d++"""
-_NAMES_IDS = re.compile(r"(?i:(^|[\W_]|token)(ids?|idx))$|[a-z](Ids?|IDs?|Idx)$")
+# A column's name that says that it holds token ids, such as `answer_id` or `correctIdx`.
+_ID_COLUMN = re.compile(r"(?i:(^|[\W_]|token)(ids?|idx))$|[a-z](Ids?|IDs?|Idx)$")
 # Tokenizers keep their lowest ids for markers and single characters, which are rarely answers.
 _LOWEST_WORD_ID = 100
+# Invisible differences that change a text's tokens, each with the function that finds it.
 _ODDITIES: dict[str, Callable[[str], object]] = {
     "a non-breaking space": re.compile("\xa0").search,
     "a tab at its end": re.compile(r"\t\Z").search,
@@ -33,43 +36,53 @@ _ODDITIES: dict[str, Callable[[str], object]] = {
 
 
 def warn_of_oddities(records: Iterable[Record]) -> Iterator[Record]:
-    """Pass rows on, and warn once of each invisible character that changes a prompt's tokens."""
+    """Yield the rows, and warn once of each invisible character that changes a prompt's tokens."""
     pending = dict(_ODDITIES)
     for record in records:
         cells = (record.values.get(role) for role in _PROMPTS)
         texts = [cell for cell in cells if isinstance(cell, str)]
-        for what in [what for what, is_in in pending.items() if any(map(is_in, texts))]:
-            del pending[what]
+        present = [oddity for oddity, is_in in pending.items() if any(map(is_in, texts))]
+        for oddity in present:
+            del pending[oddity]
             warn(
-                f"{record.where}: the text has {what}, as later rows may. It is kept, and may "
+                f"{record.where}: the text has {oddity}, as later rows may. It is kept, and may "
                 "change the tokens. Remove it if you did not mean it."
             )
         yield record
 
 
 def checked(record: Record, roles: Sequence[str]) -> Record:
-    """Return the row with text in each role, and the form of each cell that was not text."""
+    """Return the row with text or None in each role's cell. Refuse a cell that cannot be text.
+
+    A chat, a list or an integer is written as JSON, and `forms` records which of them it was.
+    """
     values, forms = dict(record.values), {}
     for name, value in values.items():
-        if isinstance(value, list | dict) and _depth(value) > _DEEPEST:
+        if isinstance(value, list | dict) and _depth(value) > _MAX_DEPTH:
             raise AltiError(
-                f"{record.where}: {name} is nested more than {_DEEPEST} deep. Flatten it."
+                f"{record.where}: {name} is nested more than {_MAX_DEPTH} deep. Flatten it."
             )
     for role in values.keys() & roles:
         value = inputs.plain(values[role])
         if role == "label":
             value = None if is_blank(value) else str(int(record.flag(role)))
         elif role in _PROMPTS and _messages(value):
-            messages = _messages(value)
-            value, forms[role] = json.dumps(messages, ensure_ascii=False, default=str), "chat"
+            value = json.dumps(_messages(value), ensure_ascii=False, default=str)
+            forms[role] = "chat"
         elif role == "context" and _passages(value) is not None:
-            value, forms[role] = json.dumps(_passages(value), ensure_ascii=False), "passages"
+            value = json.dumps(_passages(value), ensure_ascii=False)
+            forms[role] = "passages"
         elif role in ANSWERS and isinstance(value, set | frozenset | list):
             items = sorted(map(inputs.plain, value), key=str)
-            value = json.dumps(items, default=str) if items else None
-            forms[role] = "set" if items else "blank"
+            if items:
+                value = json.dumps(items, default=str)
+                forms[role] = "set"
+            else:
+                value = None
+                forms[role] = "blank"
         elif type(value) is int:
-            value, forms[role] = str(value), "integer"
+            value = str(value)
+            forms[role] = "integer"
         elif not value and isinstance(value, str | None):
             forms[role] = "blank"
         if value is not None and not isinstance(value, str):
@@ -90,18 +103,22 @@ def checked(record: Record, roles: Sequence[str]) -> Record:
 
 def chat(record: Record, role: str = "text") -> list[dict[str, Any]]:
     """Return the messages in a cell, or none if it holds plain text."""
-    return json.loads(record.values[role]) if record.forms.get(role) == "chat" else []
+    if record.forms.get(role) != "chat":
+        return []
+    return json.loads(record.values[role])
 
 
 def image(cell: str | None, beside: Path | None) -> str:
     """Return the path of a row's image, which is beside the input file or in the working folder."""
     if not cell:
-        raise AltiError("The image is blank. Give a picture's path.")
+        raise AltiError("The image is blank. Give an image's path.")
     paths = [Path(folder, os.path.expanduser(cell.strip())) for folder in (beside or ".", ".")]
     found = {os.path.realpath(path) for path in paths if os.path.isfile(path)}
     if len(found) > 1:
         raise AltiError(f"{cell} could be {' or '.join(sorted(found))}. Give its whole path.")
-    return found.pop() if found else cell
+    if not found:
+        return cell  # Whoever opens the image reports that it is missing.
+    return found.pop()
 
 
 @dataclass(frozen=True)
@@ -111,22 +128,22 @@ class Reader:
     vocabulary: Vocabulary
     verbatim: bool = False
     id_roles: Sequence[str] = ()  # The roles whose columns hold token ids.
-    ids: bool | None = None  # The user's word on whether whole numbers are ids.
+    ids: bool | None = None  # Whether the user said that whole numbers are token ids.
 
     @classmethod
     def of(
         cls, vocabulary: Vocabulary, layout: FileLayout, records: Sequence[Record], has_tokens: bool
     ) -> "Reader":
-        """Settle from these rows whether whole numbers are token ids or digits, or refuse."""
+        """Return a reader for these rows. Refuse if a column could hold token ids or digits."""
         id_roles = []
-        may_doubt = has_tokens and layout.ids is None and not layout.verbatim
+        must_check_numbers = has_tokens and layout.ids is None and not layout.verbatim
         for role in ANSWERS:
             column = layout.found.taken.get(role)
             if column is None:
                 continue
-            if layout.ids or (layout.ids is None and _NAMES_IDS.search(column)):
+            if layout.ids or (layout.ids is None and _ID_COLUMN.search(column)):
                 id_roles.append(role)
-            elif may_doubt and _may_be_either(vocabulary, layout, records, role):
+            elif must_check_numbers and _may_be_either(vocabulary, layout, records, role):
                 raise AltiError(
                     f"The column {column!r} holds whole numbers, which could be digits or token "
                     "ids. Give --ids for ids, or --no-ids for digits (in Python, True or False "
@@ -141,25 +158,32 @@ class Reader:
         # A token id cannot take the space, so the prompt keeps it unless the token has its own.
         ids = [item for answer in answers for item in _items(answer) if isinstance(item, int)]
         known = [id for id in ids if 0 <= id < self.vocabulary.conventions.d_vocab]
-        if self._continues and any(self.vocabulary.string(id)[:1] != " " for id in known):
+        if self._answer_continues_prompt and any(
+            self.vocabulary.string(id)[:1] != " " for id in known
+        ):
             return text
         is_indentation = text.rstrip(" ").endswith("\n")
-        return text[:-1] if is_indentation else text.rstrip(" ")
+        if is_indentation:
+            return text[:-1]
+        return text.rstrip(" ")
 
     def spaced(self, cell: str | None, text: str) -> str | None:
         """Return a cell as it follows `text`, whose trailing space it takes over.
 
-        A word also gets back the leading space that a spreadsheet loses.
+        A word also gets back the leading space that a spreadsheet loses, unless its script is a
+        wide one such as Chinese, which puts no spaces between words.
         """
         if cell is None or self.verbatim or not cell.strip():
             return cell
         word = cell.strip()
-        if not self._continues:
+        if not self._answer_continues_prompt:
             return word
         if text.endswith(" "):
             return f" {word}"
         if word[0].isalnum() and unicodedata.east_asian_width(word[0]) != "W":
-            return word if text[-1:].isspace() else f" {word}"
+            if text[-1:].isspace():
+                return word
+            return f" {word}"
         return cell.rstrip()
 
     def answers(self, record: Record, text: str) -> tuple[Answer, Answer]:
@@ -167,28 +191,33 @@ class Reader:
         return self._answer(record, "answer", text), self._answer(record, "incorrect", text)
 
     @property
-    def _continues(self) -> bool:
+    def _answer_continues_prompt(self) -> bool:
         """Whether the model's answer follows its prompt in one text."""
         return self.vocabulary.kind == "decoder" and not self.vocabulary.conventions.reads_pairs
 
     def _answer(self, record: Record, role: str, text: str) -> Answer:
+        """Return the answer in one role's cell, or None if the row has no such column."""
         cell, form = record.values.get(role), record.forms.get(role)
         if form == "blank" or (cell and not cell.strip(" ") and not self.verbatim):
             name = "answer" if role == "answer" else "incorrect answer"
             raise AltiError(f"The {name} is blank. Fill it in, or remove the column.")
         if cell is None:
             return None
-        listed = _listed(cell)
+        listed = _as_list(cell)
         if not listed:
-            return self._item(int(cell) if form == "integer" else cell, role, text)
+            item = int(cell) if form == "integer" else cell
+            return self._item(item, role, text)
         items = {self._item(item, role, text) for item in listed}
         first = next(iter(items))
-        if len(items) == 1 and isinstance(first, str) and self._continues:
+        if len(items) == 1 and isinstance(first, str) and self._answer_continues_prompt:
             # A set holds single tokens, but a list of one may hold a longer answer.
-            return first if len(self.vocabulary.token_after(text, first)) > 1 else items
+            n_tokens = len(self.vocabulary.token_after(text, first))
+            if n_tokens > 1:
+                return first
         return items
 
     def _item(self, item: object, role: str, text: str) -> str | int:
+        """Return one answer as a token id, or as text with the space that it needs."""
         if type(item) not in (str, int):
             raise AltiError(f"The {role} holds {item!r}. Give texts or token ids.")
         if role in self.id_roles:
@@ -210,7 +239,9 @@ def _may_be_either(
     if integers:
         return all(len(vocabulary.token_after("a", f" {n}")) == 1 for n in integers)
     # Where cells have types, a string is text. But JSON's 389.0 was a number.
-    pattern = r"[1-9]\d{0,8}\.0" if layout.found.has_types else r"(0|[1-9]\d{0,8})(\.0)?"
+    pattern = r"(0|[1-9]\d{0,8})(\.0)?"
+    if layout.found.has_types:
+        pattern = r"[1-9]\d{0,8}\.0"
     cells = [row.values[role].strip() for row in filled]
     numbers = [float(cell) for cell in cells if re.fullmatch(pattern, cell)]
     # A stray "n/a" must not turn a column of ids into text.
@@ -223,9 +254,9 @@ def _items(answer: Answer) -> set[str | int | None]:
     return {*answer} if isinstance(answer, set) else {answer}
 
 
-def _messages(cell: Any) -> list[dict[str, Any]]:
-    """Read a chat, which a CSV holds as JSON. Any other cell has no messages."""
-    messages = _listed(cell) or []
+def _messages(cell: object) -> list[dict[str, Any]]:
+    """Return the messages of a chat, which a CSV holds as JSON. Any other cell has none."""
+    messages = _as_list(cell) or []
     if not inputs.is_chat(messages):
         return []
     if isinstance(cell, str) and not all("role" in message for message in messages):
@@ -234,25 +265,41 @@ def _messages(cell: Any) -> list[dict[str, Any]]:
 
 
 def _passages(cell: object) -> list[str] | None:
-    items = _listed(cell)
-    return items if items is not None and all(isinstance(item, str) for item in items) else None
+    """Return the strings of a cell that is a list of strings, or else None."""
+    items = _as_list(cell)
+    if items is None or not all(isinstance(item, str) for item in items):
+        return None
+    return items
 
 
-def _listed(cell: object) -> list[Any] | None:
-    """Read a list, which a CSV holds as JSON or as pandas prints a list or an array."""
+def _as_list(cell: object) -> list[Any] | None:
+    """Return the items of a cell that is a list, or else None.
+
+    A CSV holds a list as JSON, or in the way that pandas prints a list or an array.
+    """
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             return list(json.loads(cell))
         # An array has no commas, so Python would join its strings into one.
         if re.fullmatch(rf"\s*\[\s*(?:(?:{_ITEM})\s*,?\s*)*+\]\s*", cell):
             with suppress(ValueError, SyntaxError):
-                return [*map(ast.literal_eval, re.findall(_ITEM, cell))]
-    return list(cell) if isinstance(cell, list | tuple) else None
+                return [ast.literal_eval(item) for item in re.findall(_ITEM, cell)]
+    if isinstance(cell, list | tuple):
+        return list(cell)
+    return None
 
 
 def _depth(value: object) -> int:
-    depth, level = 0, [value]
-    while containers := [v for v in level if isinstance(v, list | dict)]:
+    """Return how deeply lists and dicts are nested in a value, without recursion."""
+    depth = 0
+    level = [value]
+    while any(isinstance(item, list | dict) for item in level):
         depth += 1
-        level = [item for v in containers for item in (v.values() if isinstance(v, dict) else v)]
+        below: list[object] = []
+        for item in level:
+            if isinstance(item, dict):
+                below.extend(item.values())
+            elif isinstance(item, list):
+                below.extend(item)
+        level = below
     return depth

@@ -1,4 +1,4 @@
-"""Text files by the line: plain lines, parallel files and JSON Lines."""
+"""Read text files line by line: decode them, and make rows of plain and parallel files."""
 
 import gzip
 import io
@@ -12,22 +12,26 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 from bs4 import UnicodeDammit
 
 from ..errors import AltiError, warn
 from .layout import ROW_LIMIT, FileLayout, Record
 
-_LARGEST = 2**31
+_LARGEST = 2**31  # The most bytes that are decoded at once.
 
 
 def raw(path: Path, encoding: str | None = None, limit: int = ROW_LIMIT) -> Iterator[str]:
-    """Yield lines, each ending in a plain newline. Only with an `encoding` are they streamed."""
+    """Yield a file's lines, with every kind of line break as a plain newline.
+
+    With an `encoding` the file is streamed. Without one, it is read whole to detect its encoding.
+    """
     number = 0
     try:
-        with io.TextIOWrapper(opened(path), encoding) if encoding else _decoded(path) as file:
-            for number, line in enumerate(iter(partial(file.readline, limit + 2), ""), 1):
+        with _open_text(path, encoding) as file:
+            read_line = partial(file.readline, limit + 2)
+            for number, line in enumerate(iter(read_line, ""), 1):
                 if len(line) > limit + 1:
                     raise AltiError(
                         f"{path.name}, line {number} has more than {ROW_LIMIT:,} characters, the "
@@ -51,8 +55,11 @@ def raw(path: Path, encoding: str | None = None, limit: int = ROW_LIMIT) -> Iter
         ) from error
 
 
-def _decoded(path: Path) -> io.StringIO:
-    with opened(path) as file:
+def _open_text(path: Path, encoding: str | None) -> io.TextIOWrapper | io.StringIO:
+    """Open a file as text. Without an `encoding`, detect it, and warn unless it is a UTF."""
+    if encoding:
+        return io.TextIOWrapper(_open_bytes(path), encoding)
+    with _open_bytes(path) as file:
         content = file.read(_LARGEST + 1)
     if len(content) > _LARGEST:
         raise AltiError(f"{path.name} is too large to decode at once. Give its --encoding.")
@@ -65,17 +72,21 @@ def _decoded(path: Path) -> io.StringIO:
     return io.StringIO(text.unicode_markup, newline=None)
 
 
-def opened(path: Path) -> Any:
-    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+def _open_bytes(path: Path) -> gzip.GzipFile | BinaryIO:
+    """Open a file for reading bytes, and decompress it if its name ends in `.gz`."""
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path)
+    return path.open("rb")
 
 
 @contextmanager
 def standard_input() -> Iterator[Path]:
-    """Copy standard input to a file, so that it is read as one."""
+    """Yield the path of a temporary copy of standard input, to be read like any other file."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             start = sys.stdin.buffer.read(2)
-            path = Path(folder, "stdin.txt.gz" if start == b"\x1f\x8b" else "stdin.txt")
+            is_gzip = start == b"\x1f\x8b"
+            path = Path(folder, "stdin.txt.gz" if is_gzip else "stdin.txt")
             with path.open("wb") as file:
                 file.write(start)
                 shutil.copyfileobj(sys.stdin.buffer, file)
@@ -88,33 +99,35 @@ def standard_input() -> Iterator[Path]:
 
 
 def plain(path: Path, layout: FileLayout) -> Iterator[Record]:
-    first = True
+    """Yield each line that is not blank as a row with one column."""
+    is_first = True
     for number, line in enumerate(raw(path, layout.encoding), 1):
         if not line.strip():
             continue
-        if first and layout.format is None and _looks_like_header(line, layout):
+        if is_first and layout.format is None and _looks_like_header(line, layout):
             raise AltiError(
                 f"{path.name}, line {number} looks like a header. Give --format tsv or csv for a "
                 "table, or --format txt to take every line as a prompt."
             )
-        first = False
+        is_first = False
         layout.found.taken[layout.main] = "each line"
         yield Record(f"{path.name}, line {number}", {layout.main: line.removesuffix("\n")})
 
 
 def parallel(source: Path, target: Path, layout: FileLayout) -> Iterator[Record]:
+    """Yield a row for each pair of lines in two parallel files."""
     for path in (source, target):
         if not path.is_file():
             raise AltiError(f"{path} is not a file. Give two text files with a sentence a line.")
     layout.found.taken |= {layout.main: source.name, "target": target.name}
-    for number, pair in enumerate(
-        zip_longest(raw(source, layout.encoding), raw(target, layout.encoding)), 1
-    ):
+    pairs = zip_longest(raw(source, layout.encoding), raw(target, layout.encoding))
+    for number, pair in enumerate(pairs, 1):
         if not any(line and line.strip() for line in pair):
             continue
         if None in pair:
+            shorter = (source, target)[pair.index(None)]
             raise AltiError(
-                f"{(source, target)[pair.index(None)].name} ends before line {number}, and the "
+                f"{shorter.name} ends before line {number}, and the "
                 "other file does not, so they are not parallel. Give each the same lines."
             )
         texts = (line.removesuffix("\n") for line in pair)
@@ -122,5 +135,9 @@ def parallel(source: Path, target: Path, layout: FileLayout) -> Iterator[Record]
 
 
 def _looks_like_header(line: str, layout: FileLayout) -> bool:
-    cells = [line.replace('"', "").split(delimiter) for delimiter in "\t,;"]
-    return any(layout.is_header(row) and all(len(c.split()) <= 2 for c in row) for row in cells)
+    """Tell whether some separator splits a line into short names, among them the main column's."""
+    for delimiter in "\t,;":
+        cells = line.replace('"', "").split(delimiter)
+        if layout.is_header(cells) and all(len(cell.split()) <= 2 for cell in cells):
+            return True
+    return False

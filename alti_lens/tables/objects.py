@@ -1,4 +1,4 @@
-"""JSON: an object on each line, one array of them, or such an array under an object's key."""
+"""Read JSON rows: an object on each line, one array of objects, or such an array under a key."""
 
 import json
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from .layout import FileLayout, Record, is_fence
 
 
 def read(path: Path, layout: FileLayout) -> Iterator[Record]:
+    """Yield the rows of a JSON or JSON Lines file."""
     # An array may stand on one line, so here only the cells have a limit.
     numbered = enumerate(lines.raw(path, layout.encoding, limit=2**31), 1)
     filled = ((k, line) for k, line in numbered if line.strip() and not is_fence(line))
@@ -22,19 +23,21 @@ def read(path: Path, layout: FileLayout) -> Iterator[Record]:
     if len(start) > 1 and not _opens_document(first, start[1][1]):
         for number, line in chain(start, filled):
             where = f"{path.name}, line {number}"
-            yield _record(*_parsed(line, where), where, layout)
+            item, spelled = _parsed(line, where)
+            yield _record(item, spelled, where, layout)
         return
 
     text = "".join(line for _, line in chain(start, filled))
     document, spelled = _parsed(text, f"{path.name}, from line {number} on,")
-    key = layout.found.key = _key_of_rows(document, layout, path.name)
+    key = _key_of_rows(document, layout, path.name)
+    layout.found.key = key
     if key is not None:
         document, spelled = document[key], spelled[key]
     if not isinstance(document, list):
         yield _record(document, spelled, f"{path.name}, line {number}", layout)
         return
-    for k, pair in enumerate(zip(document, spelled, strict=True), 1):
-        yield _record(*pair, f"{path.name}, item {k}", layout)
+    for k, (item, spelled_item) in enumerate(zip(document, spelled, strict=True), 1):
+        yield _record(item, spelled_item, f"{path.name}, item {k}", layout)
 
 
 def _opens_document(first: str, second: str) -> bool:
@@ -57,6 +60,7 @@ def _key_of_rows(document: object, layout: FileLayout, name: str) -> str | None:
         return layout.key
     tables = [key for key, rows in arrays.items() if isinstance(rows[0], dict)]
     with_header = [key for key in tables if layout.is_header(arrays[key][0])]
+    # The document is itself one row if its own main column holds a chat or any other cell.
     is_chat = any("role" in arrays[key][0] for key in tables if layout.is_header([key]))
     if is_chat or layout.is_header(key for key in members if key not in with_header):
         return None
@@ -67,7 +71,10 @@ def _key_of_rows(document: object, layout: FileLayout, name: str) -> str | None:
 
 
 def _parsed(text: str, where: str) -> tuple[Any, Any]:
-    """Parse JSON as it is, and with numbers as they were spelled, since 1e5 may be a prompt."""
+    """Parse JSON twice: as usual, and with each float as the text that spells it.
+
+    A role's cell takes the second value, since `1e5` may be a prompt.
+    """
     try:
         return json.loads(text), json.loads(text, parse_float=str)
     except RecursionError:
@@ -79,13 +86,15 @@ def _parsed(text: str, where: str) -> tuple[Any, Any]:
         ) from None
 
 
-def _record(item: Any, spelled: Any, where: str, layout: FileLayout) -> Record:
+def _record(item: object, spelled: object, where: str, layout: FileLayout) -> Record:
+    """Return the row for one JSON value, from both results of `_parsed`."""
     if isinstance(item, str):
         layout.found.taken.setdefault(layout.main, "each string")
         return Record(where, {layout.main: item})
-    if not isinstance(item, dict):
+    if not (isinstance(item, dict) and isinstance(spelled, dict)):
         raise AltiError(f'{where} is not an object. Write each row as {{"{layout.main}": ...}}.')
-    pairs = zip(
-        layout.known_names(tuple(item), where), item.values(), spelled.values(), strict=True
-    )
-    return Record(where, {n: s if n in layout.columns.values() else v for n, v, s in pairs})
+    names = layout.known_names(tuple(item), where)
+    values = {}
+    for name, value, as_spelled in zip(names, item.values(), spelled.values(), strict=True):
+        values[name] = as_spelled if name in layout.columns.values() else value
+    return Record(where, values)

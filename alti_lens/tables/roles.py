@@ -23,28 +23,31 @@ class ReadOptions(TypedDict, total=False):
 
 
 # These patterns match a column's name in lower case, without spaces, hyphens and underscores.
-_PART = "(answers?|labels?|words?|tokens?|targets?|text|str)?(idx|ids?|index)?"
+# `_ENDING` is an optional ending, such as the `_token_id` of `correct_token_id`.
+_ENDING = "(answers?|labels?|words?|tokens?|targets?|text|str)?(idx|ids?|index)?"
 _OUTPUT = "(model|assistant)?(completion|continuation|response|output|generation|reply)"
-_CHANGED = "(corrupt(ed)?|patch(ed)?|counterfactual|cf)"
-_RIGHT = (
+_CORRUPTED = "(corrupt(ed)?|patch(ed)?|counterfactual|cf)"
+_ANSWER_NAMES = (
     f"(clean|correct|true|gold|good|right|expected)(answers?|labels?|words?|tokens?|targets?)"
-    f"(idx|ids?)?|(correct|gold|good|expected|answers?|targets?|labels?){_PART}|{_OUTPUT}"
+    f"(idx|ids?)?|(correct|gold|good|expected|answers?|targets?|labels?){_ENDING}|{_OUTPUT}"
     "|target(true|new)|next(token|word)|groundtruth|answerkey|choices|.*wordgood|io(token|name)?"
 )
-_WRONG = (
-    f"(incorrect|wrong|bad|false|foil|distractors?|contrast(ive)?){_PART}|targetfalse|.*wordbad"
-    f"|{_CHANGED}(answers?|labels?|targets?)(idx|ids?)?"
+_INCORRECT_NAMES = (
+    f"(incorrect|wrong|bad|false|foil|distractors?|contrast(ive)?){_ENDING}|targetfalse|.*wordbad"
+    f"|{_CORRUPTED}(answers?|labels?|targets?)(idx|ids?)?"
 )
-_TWIN = (
-    f"{_CHANGED}(prefix|prompt|text|input|sentence|hard|easy)?s?|.*counterfactual"
+_CORRUPTED_NAMES = (
+    f"{_CORRUPTED}(prefix|prompt|text|input|sentence|hard|easy)?s?|.*counterfactual"
     "|(prompt|text|input|sentence)(corrupt(ed)?|cf|bad)"
 )
-_IMAGE = "(image|img|picture|photo)s?(path|file|filename|name|url|bytes)?s?|filename|pixelvalues"
+_IMAGE_NAMES = (
+    "(image|img|picture|photo)s?(path|file|filename|name|url|bytes)?s?|filename|pixelvalues"
+)
 
-_ANSWER = Role("answer", ("answer",), _RIGHT)
-_INCORRECT = Role("incorrect", ("incorrect",), _WRONG)
-# A role without default columns is played only where it is named, or where the model reads it.
-_IMAGES = Role("image", (), _IMAGE, holds=r".*\.(png|jpe?g|webp|gif|bmp|tiff?)")
+_ANSWER = Role("answer", ("answer",), _ANSWER_NAMES)
+_INCORRECT = Role("incorrect", ("incorrect",), _INCORRECT_NAMES)
+# A role without default columns gets a column only if the user names one or the model needs it.
+_IMAGES = Role("image", (), _IMAGE_NAMES, holds=r".*\.(png|jpe?g|webp|gif|bmp|tiff?)")
 
 RUN = (
     Role("text", ("text", "source", "messages"), also=("source", "messages")),
@@ -64,7 +67,7 @@ CITE = (
 )
 CIRCUIT = (
     Role("clean", ("clean",)),
-    Role("corrupted", ("corrupted",), _TWIN),
+    Role("corrupted", ("corrupted",), _CORRUPTED_NAMES),
     replace(_ANSWER, columns=("answer", "correct_idx")),
     replace(_INCORRECT, columns=("incorrect", "incorrect_idx")),
 )
@@ -97,22 +100,22 @@ def layout(roles: Sequence[Role], **reading: Unpack[ReadOptions]) -> FileLayout:
     """
     spellings = {spelling: role.name for role in roles for spelling in (role.name, *role.also)}
     options: dict[str, Any] = dict(reading)
-    given = options.pop("columns", None) or {}
-    for spelling in given:
+    user_columns = options.pop("columns", None) or {}
+    for spelling in user_columns:
         if spelling not in spellings:
             raise AltiError(
                 f"This method has no column for {spelling!r}. Its roles are {', '.join(spellings)}."
             )
-    chosen = {spellings[spelling]: column for spelling, column in given.items()}
+    chosen = {spellings[spelling]: column for spelling, column in user_columns.items()}
     named = [column for column in chosen.values() if column]
     if len(set(named)) < len(named):
         raise AltiError("One column is named for two roles. Give each role a column of its own.")
 
     columns: dict[str, str] = {}
     for role in roles:
-        own = chosen.get(role.name)
-        if own:
-            columns[own] = role.name
+        user_column = chosen.get(role.name)
+        if user_column:
+            columns[user_column] = role.name
         elif role.name not in chosen:
             columns |= {column: role.name for column in role.columns if column not in named}
         is_needed = role.required or role is roles[0]

@@ -1,15 +1,21 @@
-"""Binary tables: xlsx and Parquet."""
+"""Read rows from xlsx and Parquet files."""
 
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..errors import AltiError
 from .layout import HEADER_WITHIN, FileLayout, Record, under_header
 
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.cell.read_only import EmptyCell, ReadOnlyCell
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
+
 
 def xlsx(path: Path, layout: FileLayout) -> Iterator[Record]:
+    """Yield the rows of a workbook's sheet."""
     try:
         import openpyxl
     except ImportError as error:
@@ -30,25 +36,26 @@ def xlsx(path: Path, layout: FileLayout) -> Iterator[Record]:
             ) from error
 
 
-def _sheet(book: Any, path: Path, layout: FileLayout) -> Any:
+def _sheet(book: "Workbook", path: Path, layout: FileLayout) -> "ReadOnlyWorksheet":
+    """Return the sheet that the user named, or else the only one with a header, or the first."""
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # Some programs state a wrong size.
     if layout.sheet is not None:
         if layout.sheet not in book.sheetnames:
             raise AltiError(f"{path.name} has no sheet {layout.sheet!r}, only {book.sheetnames}.")
         return book[layout.sheet]
-    tops = {sheet: islice(sheet.values, HEADER_WITHIN) for sheet in book.worksheets}
-    with_rows = [sheet for sheet, rows in tops.items() if any(map(layout.is_header, rows))]
-    if len(with_rows) > 1:
-        titles = [sheet.title for sheet in with_rows]
+    first_rows = {sheet: islice(sheet.values, HEADER_WITHIN) for sheet in book.worksheets}
+    with_header = [sheet for sheet, rows in first_rows.items() if any(map(layout.is_header, rows))]
+    if len(with_header) > 1:
+        titles = [sheet.title for sheet in with_header]
         raise AltiError(f"{path.name} has rows on the sheets {titles}. Choose one with --sheet.")
-    return (with_rows or book.worksheets)[0]
+    return (with_header or book.worksheets)[0]
 
 
-def _value(cell: Any) -> Any:
-    """Give a cell as text, as in a CSV.
+def _value(cell: "ReadOnlyCell | EmptyCell") -> object:
+    """Return a cell as text, as a CSV would hold it.
 
-    A date or a formatted number stays one: its text is lost.
+    A date or a formatted number keeps its type, since the text that was typed is lost.
     """
     value = cell.value
     if type(value) is int and set(cell.number_format) == {"0"}:
@@ -59,6 +66,7 @@ def _value(cell: Any) -> Any:
 
 
 def parquet(path: Path, layout: FileLayout) -> Iterator[Record]:
+    """Yield the rows of a Parquet file, with each cell in its own type."""
     import pyarrow
     import pyarrow.parquet
 
