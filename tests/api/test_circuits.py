@@ -95,30 +95,50 @@ def test_patching_columns_equal_patching_by_hand(make):
     assert (tokens.attribution_patching != 0).tolist() == [k in (2, 4) for k in range(7)]
     assert all(weight.grad is None for weight in model.parameters())
 
-    frozen = al.compare(
-        model.requires_grad_(False),
-        TOKENS,
-        corrupted,
-        5,
-        6,
-        methods=["attribution_patching"],
-        patching="denoising",
+
+@tiny.on_each_host
+def test_attribution_patching_does_not_need_the_weights_gradients(make):
+    model = make("gpt2")
+    arguments = TOKENS, TOKENS.flip(0), 5, 6
+    options = {"methods": ["attribution_patching"], "patching": "denoising"}
+    expected = al.compare(model, *arguments, **options)
+    frozen = al.compare(model.requires_grad_(False), *arguments, **options)
+    close(frozen.head_scores, expected.head_scores)
+    close(frozen.token_scores, expected.token_scores)
+
+
+@pytest.fixture(scope="module")
+def with_flipped():
+    """A comparison with one more method, whose head scores are -3 times ALTI-Logit's."""
+    comparison = al.compare(tiny.HOSTS[0]("gpt2"), TOKENS)
+    return comparison.add("flipped", heads=-3 * comparison.head_scores[1])
+
+
+@pytest.mark.parametrize(("absolute", "expected"), [(False, -1), (True, 1)])
+def test_added_scores_join_the_correlations(with_flipped, absolute, expected):
+    correlations = with_flipped.correlations(absolute=absolute)
+    assert correlations.flipped["alti_logit"] == pytest.approx(expected)
+
+
+def test_added_scores_join_the_overlap(with_flipped):
+    assert with_flipped.overlap(k=4).flipped["alti_logit"] == 1
+
+
+def test_the_overlap_is_the_share_of_top_heads_in_common(with_flipped):
+    alti, alti_logit = (
+        set(scores.abs().flatten().topk(4).indices.tolist())
+        for scores in with_flipped.head_scores[:2]
     )
-    close(frozen.head_scores[0], found.head_scores[3])
-    close(frozen.token_scores[0], found.token_scores[3])
+    assert with_flipped.overlap(k=4).alti["alti_logit"] == len(alti & alti_logit) / 4
 
 
-def test_own_scores_join_the_table_and_its_statistics():
-    found = al.compare(tiny.HOSTS[0]("gpt2"), TOKENS)
-    found = found.add("flipped", heads=-3 * found.head_scores[1])
-    assert found.correlations().flipped["alti_logit"] == pytest.approx(-1)
-    assert found.correlations(absolute=True).flipped["alti_logit"] == pytest.approx(1)
-    assert found.overlap(k=4).flipped["alti_logit"] == 1
-    top = [set(scores.abs().flatten().topk(4).indices.tolist()) for scores in found.head_scores[:2]]
-    assert found.overlap(k=4).alti["alti_logit"] == len(top[0] & top[1]) / 4
-    assert "flipped" not in found.table("tokens")
+def test_added_head_scores_stay_out_of_the_table_of_tokens(with_flipped):
+    assert "flipped" not in with_flipped.table("tokens")
+
+
+def test_added_scores_of_the_wrong_shape_are_refused(with_flipped):
     with pytest.raises(al.AltiError, match=r"must have \[3, 4\]"):
-        found.add("other", heads=[1, 2])
+        with_flipped.add("other", heads=[1, 2])
 
 
 @pytest.mark.parametrize(

@@ -212,7 +212,7 @@ def test_a_trial_hides_one_source_from_the_whole_answer(saved, monkeypatch):
     assert "(estimate)" not in str(every) + every.to_svg()
 
 
-def test_a_deletion_and_a_contrast(saved):
+def test_a_deletion_scores_what_the_answer_loses_without_the_source(saved):
     model = plain(saved)
     cited = al.cite(model, STORY, " Bob", method="delete")
     (said,) = cited._target.ids
@@ -221,8 +221,16 @@ def test_a_deletion_and_a_contrast(saved):
         for ids in (cited.token_ids, cited.token_ids[:4] + cited.token_ids[8:])
     )
     close(cited.scores[0, 1], before - after, 1e-4)
+
+
+def test_a_contrast_is_the_difference_of_two_answers_scores(saved):
+    model = plain(saved)
     one, other = (al.cite(model, STORY, answer).scores for answer in (" Bob", " Ann is"))
     close(al.cite(model, STORY, " Bob", incorrect=" Ann is").scores, one - other)
+
+
+def test_top_finds_a_statement_by_its_words(llama):
+    cited = al.cite(llama, STORY, " Bob", method="delete")
     close(torch.tensor(cited.top(1, of="Bob")[0].score), cited.scores.max())
 
 
@@ -238,8 +246,12 @@ def test_a_source_covers_its_copies_and_the_question_is_no_support(saved):
     close(al.cite(model, story, " Ann", ["Ann is tall."]).scores[0, 0], cited.scores[0, 1], 1e-4)
     together = lost(model, cited.token_ids, said, lambda _: range(14))
     close(cited.support[0], max(together[0], cited.scores[0, :-1].max()), 1e-4)
+
+
+def test_a_passage_that_fits_several_places_is_refused(llama):
+    story = "Hi. Ann is tall. Bob is short. Ann is tall. Who is tall?"
     with pytest.raises(al.AltiError, match="ambiguous"):
-        al.cite(model, story, " Ann", ["is tall"])
+        al.cite(llama, story, " Ann", ["is tall"])
 
 
 @pytest.mark.parametrize(
@@ -414,20 +426,44 @@ def test_the_template_is_never_a_source(llama):
     assert replied == al.cite(llama, chat, "Yes. No.")
 
 
-def test_passages_names_and_files(llama, small, tmp_path):
-    cited = al.cite(llama, STORY, " Bob. Ann.", {"a": "Ann is tall.", "c": "Cy is here."})
-    assert (cited.names, cited.scores.shape) == (["a", "c"], (2, 2))
-    assert cited.top(1, statement=1)[0].score == cited.scores[1].max()
-    cited.save(tmp_path / "cited.safetensors")
-    assert al.read(tmp_path / "cited.safetensors") == cited
-    assert len(cited.to_frame()) == 4
-    for passages, cause in (
+@pytest.fixture(scope="module")
+def named(llama):
+    """Two statements, cited to two named passages."""
+    return al.cite(llama, STORY, " Bob. Ann.", {"a": "Ann is tall.", "c": "Cy is here."})
+
+
+def test_named_passages_are_the_only_sources(named):
+    assert (named.names, named.scores.shape) == (["a", "c"], (2, 2))
+
+
+def test_top_ranks_the_sources_of_one_statement(named):
+    assert named.top(1, statement=1)[0].score == named.scores[1].max()
+
+
+def test_saved_citations_are_read_back_equal(named, tmp_path):
+    named.save(tmp_path / "cited.safetensors")
+    assert al.read(tmp_path / "cited.safetensors") == named
+
+
+def test_the_table_has_a_row_for_each_statement_and_source(named):
+    assert sorted(named.to_frame().score) == sorted(named.scores.flatten().tolist())
+
+
+@pytest.mark.parametrize(
+    ("passages", "cause"),
+    [
         (["Dee"], "is not in the prompt"),
         (["Ann is tall. Bob", "Bob is short."], "overlaps"),
-    ):
-        with pytest.raises(al.AltiError, match=cause):
-            al.cite(llama, STORY, " Bob.", passages)
-    with pytest.raises(al.AltiError, match="need a decoder"):
+        ({"a": 1}, "sources= must be .* a list or dict of strings"),
+    ],
+)
+def test_bad_passages_are_refused(llama, passages, cause):
+    with pytest.raises(al.AltiError, match=cause):
+        al.cite(llama, STORY, " Bob.", passages)
+
+
+def test_an_encoder_decoder_is_refused(small):
+    with pytest.raises(al.AltiError, match=r"need a decoder.*al\.alti_plus"):
         al.cite(small("t5"), STORY)
 
 
@@ -441,13 +477,19 @@ def test_a_method_of_attribute_is_summed_over_the_source(llama, method):
     close(cited.scores[0], torch.stack(sums), 1e-4)
 
 
-def test_reasoning_is_no_statement_and_passes_its_sources_on(llama):
+def test_reasoning_is_no_statement(llama):
     cited = al.cite(llama, CHAT, "<think>It says Bergen. Good.</think> In Bergen.")
     assert cited.statements == ["In Bergen."]
+
+
+def test_reasoning_passes_its_sources_on():
     # The columns: two sources, two sentences of the answer, and the rest.
     scores = torch.tensor([[3.0, 1, 0, 0, 0], [0, 0.5, 8, 0, 0]])
     close(citations.traced(scores, [[0], [1]], 2, 1), [[3, 1], [6, 2.5]])
     close(citations.traced(scores, [[0], [1]], 2, 0), scores[:, :2])  # No statement lends support.
+
+
+def test_an_answer_that_ends_inside_its_reasoning_is_refused(llama):
     with pytest.raises(al.AltiError, match="inside its reasoning"):
         al.cite(llama, CHAT, "<think>It says")
 
@@ -470,32 +512,71 @@ def test_a_real_model_cites_what_it_read(pretrained):
     assert several[0].support > several[2].support
 
 
-def test_the_command_and_the_run_give_the_calls_numbers(llama, saved, tmp_path, capsys):
+SENTENCES = ["The vault code is 4729.", "Lunch is at noon.", "The ship was built in Bergen."]
+# Brackets in the answer must not be taken for the terminal's markup.
+ROW = {"question": "Where was the ship built?", "answer": "[red]In Bergen."}
+
+
+@pytest.fixture(scope="module")
+def from_python(llama):
+    return al.cite(llama, CHAT, ROW["answer"], SENTENCES)
+
+
+@pytest.fixture
+def command(saved, tmp_path):
+    """The arguments that cite `ROW` to two files, saved as Windows saves them."""
     paths = [tmp_path / "a.txt", tmp_path / "b.md"]
     for path, text in zip(paths, NOTES.split("\n\n"), strict=True):
         path.write_text(text + "\r\n", "utf-8-sig")
-    sentences = ["The vault code is 4729.", "Lunch is at noon.", "The ship was built in Bergen."]
-    expected = al.cite(llama, CHAT, "[red]In Bergen.", sentences)
-    asked = {"question": "Where was the ship built?", "answer": "[red]In Bergen."}
-    command = ["cite", asked["question"], "--answer", asked["answer"], "--model", saved]
-    command += [f"--context={path}" for path in paths]
+    contexts = [f"--context={path}" for path in paths]
+    return ["cite", ROW["question"], "--answer", ROW["answer"], "--model", saved, *contexts]
+
+
+def test_the_command_gives_the_calls_numbers(command, from_python, tmp_path, capsys):
     assert cli.main([*command, "--json", "--out", str(tmp_path / "page.html")]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert printed["names"] == ["a.txt", "a.txt", "b.md"]
-    assert (printed["sources"], printed["answer"]) == (sentences, asked["answer"])
-    close(printed["scores"], expected.scores, 1e-4)
+    assert (printed["sources"], printed["answer"]) == (SENTENCES, ROW["answer"])
+    close(printed["scores"], from_python.scores, 1e-4)
+
+
+def test_the_command_prints_brackets_as_they_are(command, capsys):
     assert cli.main(command) == 0
-    assert "[red]In Bergen." in capsys.readouterr().out
+    assert ROW["answer"] in capsys.readouterr().out
+
+
+def test_the_command_refuses_a_missing_file(capsys):
     assert cli.main(["cite", "Who?", "--context", "missing.txt"]) == 1
     assert "is not a file" in capsys.readouterr().err
 
-    rows = [asked | {"context": given} for given in (NOTES, NOTES.split("\n\n"), " ")]
+
+@pytest.fixture(scope="module")
+def run(llama, tmp_path_factory):
+    """A run's summary and table. The rows' contexts are a text, a list, a blank and a chat."""
+    rows = [ROW | {"context": context} for context in (NOTES, NOTES.split("\n\n"), " ")]
     rows.append({"messages": [*CHAT, {"role": "assistant", "content": "In Bergen."}]})
-    assert al.run(llama, rows, tmp_path / "out", method="cite", progress=False).failed == 1
-    table = pandas.read_parquet(tmp_path / "out")
-    for k in (0, 1):
-        close(table.scores[k][0].tolist(), expected.scores[0], 1e-4)
+    out = tmp_path_factory.mktemp("cite") / "out"
+    summary = al.run(llama, rows, out, method="cite", progress=False)
+    return summary, pandas.read_parquet(out)
+
+
+@pytest.mark.parametrize("row", [0, 1], ids=["text", "list"])
+def test_a_run_gives_the_calls_numbers(run, from_python, row):
+    _, table = run
+    close(table.scores[row][0].tolist(), from_python.scores[0], 1e-4)
+
+
+def test_a_blank_context_fails_its_row_alone(run):
+    summary, table = run
+    assert summary.failed == 1
     assert "context is blank" in table.error[2]
-    assert list(table.sources[3]) == [*sentences, asked["question"]]
+
+
+def test_a_run_cites_every_sentence_of_a_chat(run):
+    _, table = run
+    assert list(table.sources[3]) == [*SENTENCES, ROW["question"]]
+
+
+def test_a_run_without_a_context_is_refused(llama, tmp_path):
     with pytest.raises(al.AltiError, match="no column 'context'"):
-        al.run(llama, [asked], tmp_path / "other", method="cite")
+        al.run(llama, [ROW], tmp_path / "out", method="cite")

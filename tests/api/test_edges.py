@@ -15,6 +15,8 @@ from alti_lens import cli
 CLEANS = [tiny.ids(7).tolist(), tiny.ids(5, 1).tolist()]
 CORRUPTEDS = [[*ids[:1], 9, 10, *ids[3:]] for ids in CLEANS]
 PAIRS = CLEANS, CORRUPTEDS, [5, 7], [6, 8]
+FIRST_PAIR = [side[0] for side in PAIRS]
+SOME_EDGES = [("L0H1", "L2H3.k"), ("embed", "L1H0.v"), ("L1H2", "MLP1"), ("MLP0", "L1H1.q")]
 EXPERTS = ("mixtral", "gpt_oss")
 IOI = "When Mary and John went to the store, John gave a drink to"
 
@@ -117,34 +119,71 @@ def test_edges_without_a_score_are_never_ranked():
         close(test.faithfulness, torch.tensor([listed.faithfulness[0], 1]), 1e-4)
 
 
-def test_each_method_is_its_definition():
-    model, pair = tiny.hugging_face("llama"), [side[0] for side in PAIRS]
+@pytest.fixture(scope="module")
+def llama():
+    return tiny.hugging_face("llama")
+
+
+@pytest.fixture(scope="module")
+def by_gradient(llama):
+    return al.circuit(llama, *FIRST_PAIR, method="attribution-patching")
+
+
+@pytest.fixture(scope="module")
+def by_patching(llama):
+    return al.circuit(llama, *FIRST_PAIR, method="activation-patching", edges=SOME_EDGES)
+
+
+@pytest.fixture(scope="module")
+def patched_by_hand(llama, by_gradient):
+    """The objective, as a function of how far one edge has moved to its corrupted activation."""
     with torch.no_grad():
-        clean, corrupted = (naive_run(model, ids)[1] for ids in pair[:2])
-    slope = al.circuit(model, *pair, method="attribution-patching")
-    every = {edge[:2] for edge in slope.top(999)}
-    chosen = [("L0H1", "L2H3.k"), ("embed", "L1H0.v"), ("L1H2", "MLP1"), ("MLP0", "L1H1.q")]
-    real = al.circuit(model, *pair, method="activation-patching", edges=chosen)
-    assert len(real.top(99)) == 4
+        clean, corrupted = (naive_run(llama, ids)[1] for ids in FIRST_PAIR[:2])
+    all_edges = {edge[:2] for edge in by_gradient.top(999)}
 
     def value(edge, amount):
-        ablated = {edge[0]: clean[edge[0]] + amount * (corrupted[edge[0]] - clean[edge[0]])}
-        logits, _ = naive_run(model, pair[0], every - {edge}, ablated)
+        sender = edge[0]
+        ablated = {sender: clean[sender] + amount * (corrupted[sender] - clean[sender])}
+        logits, _ = naive_run(llama, FIRST_PAIR[0], all_edges - {edge}, ablated)
         return logits[5] - logits[6]
 
-    for edge in chosen:
-        place = slope.senders.index(edge[0]), slope.receivers.index(edge[1])
-        close(real.scores[place], (value(edge, 0) - value(edge, 1)).detach(), 1e-4)
-        amount = torch.zeros((), requires_grad=True)
-        close(slope.scores[place], -torch.autograd.grad(value(edge, amount), amount)[0], 1e-4)
-    path = al.circuit(model, *pair, method="eap-ig", steps=200)
-    close(path.scores[0].sum(), path.gap, 0.05 * float(path.gap.abs()))
-    close(al.circuit(model, *pair, method="routes").scores.sum(0), torch.ones(40), 1e-4)
-    assert list(slope.table(real, path)) == [
-        "attribution-patching",
-        "activation-patching",
-        "eap-ig",
-    ]
+    return value
+
+
+def score_of(circuit, edge):
+    return circuit.scores[circuit.senders.index(edge[0]), circuit.receivers.index(edge[1])]
+
+
+@pytest.mark.parametrize("edge", SOME_EDGES, ids="->".join)
+def test_activation_patching_is_the_loss_from_corrupting_one_edge(
+    by_patching, patched_by_hand, edge
+):
+    loss = patched_by_hand(edge, 0) - patched_by_hand(edge, 1)
+    close(score_of(by_patching, edge), loss.detach(), 1e-4)
+
+
+def test_activation_patching_scores_only_the_chosen_edges(by_patching):
+    assert {edge[:2] for edge in by_patching.top(99)} == set(SOME_EDGES)
+
+
+@pytest.mark.parametrize("edge", SOME_EDGES, ids="->".join)
+def test_attribution_patching_is_the_derivative_of_that_loss(by_gradient, patched_by_hand, edge):
+    amount = torch.zeros((), requires_grad=True)
+    (gradient,) = torch.autograd.grad(patched_by_hand(edge, amount), amount)
+    close(score_of(by_gradient, edge), -gradient, 1e-4)
+
+
+def test_with_many_steps_eap_igs_edges_from_the_embedding_sum_to_the_gap(llama):
+    graph = al.circuit(llama, *FIRST_PAIR, method="eap-ig", steps=200)
+    close(graph.scores[0].sum(), graph.gap, 0.05 * float(graph.gap.abs()))
+
+
+def test_the_routes_into_each_receiver_sum_to_one(llama):
+    close(al.circuit(llama, *FIRST_PAIR, method="routes").scores.sum(0), torch.ones(40), 1e-4)
+
+
+def test_a_table_has_a_column_for_each_method(by_gradient, by_patching):
+    assert list(by_gradient.table(by_patching)) == ["attribution-patching", "activation-patching"]
 
 
 @tiny.on_each_host
@@ -170,32 +209,113 @@ def test_a_metric_that_is_not_linear_at_any_place(make, family, at):
     close(test.whole - test.empty, graph.gap, 1e-4)
 
 
-def test_rows_spans_neurons_files_and_tables(tmp_path):
-    model = tiny.hugging_face("gpt2")
-    graph = al.circuit(model, *PAIRS, spans={"changed": [1, 2]})
-    rows = [al.circuit(model, *pair) for pair in zip(*PAIRS, strict=True)]
-    close(graph.scores, (rows[0].scores + rows[1].scores) / 2, 1e-4)
-    close(graph.by_position[0], [graph.gap, 0], 1e-4)
-    close(graph.neurons.sum(1), graph.scores[5::5].sum(1), 1e-4)
-    table = graph.intervals("heads")
-    half = 12.706 * (rows[0].heads - rows[1].heads).abs() / 2
-    close(half.flatten(), (table.high - table.score).tolist(), 1e-3)
-    assert len(graph.to_frame()) == len(graph.intervals()) == graph.to_networkx().number_of_edges()
-    assert {edge.receiver for edge in graph.upstream((1, 2), 99)} == {"L1H2.q", "L1H2.k", "L1H2.v"}
-    graph.to_mib(path := tmp_path / "importances.json")
+@pytest.fixture(scope="module")
+def tiny_gpt2():
+    return tiny.hugging_face("gpt2")
+
+
+@pytest.fixture(scope="module")
+def circuit(tiny_gpt2):
+    return al.circuit(tiny_gpt2, *PAIRS, spans={"changed": [1, 2]})
+
+
+@pytest.fixture(scope="module")
+def by_row(tiny_gpt2):
+    return [al.circuit(tiny_gpt2, *pair) for pair in zip(*PAIRS, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def evaluation(tiny_gpt2, circuit):
+    return al.evaluate_circuit(tiny_gpt2, circuit, *PAIRS)
+
+
+@pytest.fixture(scope="module")
+def query_key(tiny_gpt2):
+    return al.qk(tiny_gpt2, CLEANS[0], (1, 1), src=2)
+
+
+def test_a_data_sets_scores_are_the_mean_of_its_rows(circuit, by_row):
+    close(circuit.scores, (by_row[0].scores + by_row[1].scores) / 2, 1e-4)
+
+
+def test_before_the_first_layer_the_changed_span_holds_the_whole_gap(circuit):
+    close(circuit.by_position[0], [circuit.gap, 0], 1e-4)
+
+
+def test_an_mlps_neurons_sum_to_its_outgoing_edges(circuit):
+    close(circuit.neurons.sum(1), circuit.scores[5::5].sum(1), 1e-4)
+
+
+def test_the_interval_of_two_rows_is_students(circuit, by_row):
+    table = circuit.intervals("heads")
+    half_width = 12.706 * (by_row[0].heads - by_row[1].heads).abs() / 2
+    close(half_width.flatten(), (table.high - table.score).tolist(), 1e-3)
+
+
+def test_the_tables_and_the_graph_have_as_many_edges(circuit):
+    n_edges = circuit.to_networkx().number_of_edges()
+    assert len(circuit.to_frame()) == len(circuit.intervals()) == n_edges
+
+
+def test_upstream_of_a_head_are_the_edges_into_its_three_inputs(circuit):
+    receivers = {edge.receiver for edge in circuit.upstream((1, 2), 99)}
+    assert receivers == {"L1H2.q", "L1H2.k", "L1H2.v"}
+
+
+def test_a_file_for_mib_has_mibs_names(circuit, tmp_path):
+    path = tmp_path / "importances.json"
+    circuit.to_mib(path)
     assert "a0.h1->a2.h3<v>" in json.loads(path.read_text())["edges"]
-    test = al.evaluate_circuit(model, graph, *PAIRS)
-    assert al.evaluate_circuit(model, path, *PAIRS) == test
-    assert test.cmd > 0 < test.log_area
-    for result in (graph, test, al.qk(model, CLEANS[0], (1, 1), src=2)):
-        result.save(tmp_path / "saved")
-        assert al.read(tmp_path / "saved") == result
-        assert not (result - result).to_frame().score.any()
-    everything = al.evaluate_circuit(model, graph.senders, *PAIRS, ablate="mean")
+
+
+def test_a_file_for_mib_is_evaluated_as_its_circuit(tiny_gpt2, circuit, evaluation, tmp_path):
+    path = tmp_path / "importances.json"
+    circuit.to_mib(path)
+    assert al.evaluate_circuit(tiny_gpt2, path, *PAIRS) == evaluation
+
+
+def test_cmd_is_the_area_between_the_faithfulness_and_one(evaluation):
+    distances = (1 - evaluation.faithfulness).abs()
+    area = torch.trapezoid(distances, torch.tensor(evaluation.fractions))
+    assert evaluation.cmd == pytest.approx(float(area), abs=1e-5)
+
+
+def test_the_log_area_is_the_mean_distance_from_one_over_the_log_of_the_size(evaluation):
+    log_sizes = torch.tensor(evaluation.fractions).log()
+    distances = (1 - evaluation.faithfulness).abs()
+    area = torch.trapezoid(distances, log_sizes) / (log_sizes[-1] - log_sizes[0])
+    assert evaluation.log_area == pytest.approx(float(area), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["circuit", "evaluation", "query_key"])
+def test_a_saved_result_is_read_back_equal(name, request, tmp_path):
+    result = request.getfixturevalue(name)
+    result.save(tmp_path / "saved")
+    assert al.read(tmp_path / "saved") == result
+
+
+@pytest.mark.parametrize("name", ["circuit", "evaluation", "query_key"])
+def test_a_result_minus_itself_is_zero(name, request):
+    result = request.getfixturevalue(name)
+    assert not (result - result).to_frame().score.any()
+
+
+def test_a_list_of_all_senders_is_the_whole_model(tiny_gpt2, circuit):
+    everything = al.evaluate_circuit(tiny_gpt2, circuit.senders, *PAIRS, ablate="mean")
     close(everything.faithfulness, [1.0])
-    close(cuts(alone := al.circuit(model, CLEANS, None, *PAIRS[2:])), alone.gap.expand(4), 1e-3)
+
+
+def test_without_corrupted_prompts_every_cut_still_sums_to_the_gap(tiny_gpt2):
+    graph = al.circuit(tiny_gpt2, CLEANS, None, *PAIRS[2:])
+    close(cuts(graph), graph.gap.expand(4), 1e-3)
+
+
+def test_an_edge_that_points_backwards_is_refused(tiny_gpt2):
     with pytest.raises(al.AltiError, match="must write before"):
-        al.evaluate_circuit(model, ["L2H0->L1H0.q"], *PAIRS)
+        al.evaluate_circuit(tiny_gpt2, ["L2H0->L1H0.q"], *PAIRS)
+
+
+def test_an_encoder_is_refused():
     with pytest.raises(al.AltiError, match="no decoder"):
         al.circuit(tiny.hugging_face("bert"), *PAIRS, pos=1)
 
@@ -220,7 +340,7 @@ def test_a_difference_of_scores_is_the_log_of_the_patterns_ratio(make, family):
         al.qk(model, CLEANS[0], "L2H3", dest=2, src=4)
 
 
-def test_gpt2s_known_heads(gpt2):
+def test_gpt2s_name_mover_takes_its_query_from_the_s_inhibition_heads(gpt2):
     graph = al.circuit(gpt2, IOI, IOI.replace(", John", ", Mary"), " Mary", " John")
     assert {edge.sender for edge in graph.upstream("L9H9.q", 4)} == {
         "L7H3",
@@ -228,6 +348,9 @@ def test_gpt2s_known_heads(gpt2):
         "L8H6",
         "L8H10",
     }
+
+
+def test_gpt2s_induction_head_takes_its_key_from_the_previous_token_head(gpt2):
     ids = [50256, *(1000 + 37 * torch.arange(8)).tolist() * 2]
     look = al.qk(gpt2, ids, "L5H5", dest=12, src=5)
     assert max((name for name in look.by_key if "H" in name), key=look.by_key.get) == "L4H11"

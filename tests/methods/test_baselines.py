@@ -219,15 +219,38 @@ def test_gradients_follow_the_users_hooks(make):
     assert scores[:-1].sum() == 0 < scores[-1]
 
 
-def test_a_users_function_and_its_result(tmp_path):
-    model = tiny.HOSTS[0]("gpt2")
-    found = al.attribute(model, IDS, 5, method=lambda model, ids, answer, _: ids * answer)
-    close(found.scores, IDS * 5)
-    found.save(tmp_path / "found")
-    assert al.read(tmp_path / "found") == found
-    assert found.to_frame().score.tolist() == found.scores.tolist()
-    assert "&lt;lambda&gt;" in found.to_html()
+@pytest.fixture(scope="module")
+def tiny_gpt2():
+    return tiny.HOSTS[0]("gpt2")
+
+
+@pytest.fixture(scope="module")
+def by_own_method(tiny_gpt2):
+    return al.attribute(tiny_gpt2, IDS, 5, method=lambda model, ids, answer, _: ids * answer)
+
+
+def test_a_users_function_gets_the_ids_and_the_answer(by_own_method):
+    close(by_own_method.scores, IDS * 5)
+
+
+def test_a_users_result_is_saved_and_read_back_equal(by_own_method, tmp_path):
+    by_own_method.save(tmp_path / "result")
+    assert al.read(tmp_path / "result") == by_own_method
+
+
+def test_a_users_scores_are_in_the_table(by_own_method):
+    assert by_own_method.to_frame().score.tolist() == (IDS * 5).tolist()
+
+
+def test_the_name_of_a_users_function_is_escaped_in_html(by_own_method):
+    assert "&lt;lambda&gt;" in by_own_method.to_html()
+
+
+def test_a_users_function_that_returns_too_few_scores_is_refused(tiny_gpt2):
     with pytest.raises(al.AltiError, match="one finite score for each of the 7"):
-        al.attribute(model, IDS, method=lambda *_: [1.0])
+        al.attribute(tiny_gpt2, IDS, method=lambda *_: [1.0])
+
+
+def test_an_unknown_method_is_refused_with_the_known_ones(tiny_gpt2):
     with pytest.raises(al.AltiError, match="'gradient-norm'"):
-        al.attribute(model, IDS, method="gradient")
+        al.attribute(tiny_gpt2, IDS, method="gradient")

@@ -86,7 +86,14 @@ def test_binary_files_and_python_objects(tmp_path):
         iter(ROWS),
     ):
         assert read(data) == ROWS
+
+
+def test_a_list_of_strings_is_a_column_of_texts():
     assert read(TEXTS) == [{"text": text} for text in TEXTS]
+
+
+def test_a_column_that_loses_its_role_to_another_is_kept_under_a_new_name():
+    frame = pandas.DataFrame(ROWS)
     assert read(frame, {"text": "id"})[3] == {"text": "03", "answer": "are", "input_text": "007"}
 
 
@@ -116,21 +123,42 @@ def test_bare_quotes_in_tsv_are_text(tmp_path):
     path = tmp_path / "a.tsv"
     path.write_text('text\tid\n"Stop, he said\t1\n"Go" now\t2\n')
     assert [row["text"] for row in read(path)] == ['"Stop, he said', '"Go" now']
+
+
+def test_quotes_that_may_wrap_a_tsv_cell_need_a_choice(tmp_path):
+    path = tmp_path / "a.tsv"
     path.write_text('text\tid\n"Stop"\t1\n')
     with pytest.raises(al.AltiError, match=r"line 2 has quotes.*--no-quotes"):
         read(path)
     assert [read(path, quotes=quotes)[0]["text"] for quotes in (True, False)] == ["Stop", '"Stop"']
 
 
-def test_lines_and_parallel_files(tmp_path, monkeypatch):
-    a, b = tmp_path / "a.txt", tmp_path / "b.txt"
-    a.write_text("eins, zwei\n\ndrei\u2028vier\n", "utf-8")
-    b.write_text("one, two\n\nthree four\n")
-    assert read(a) == [{"text": "eins, zwei"}, {"text": "drei\u2028vier"}]
-    assert read((a, b))[1] == {"text": "drei\u2028vier", "target": "three four"}
-    b.write_text("one, two\n")
+@pytest.fixture
+def german(tmp_path):
+    """A text file with a blank line, and a Unicode line separator that ends no line."""
+    path = tmp_path / "a.txt"
+    path.write_text("eins, zwei\n\ndrei\u2028vier\n", "utf-8")
+    return path
+
+
+def test_each_filled_line_of_a_text_file_is_a_row(german):
+    assert read(german) == [{"text": "eins, zwei"}, {"text": "drei\u2028vier"}]
+
+
+def test_parallel_files_are_paired_by_line(german, tmp_path):
+    english = tmp_path / "b.txt"
+    english.write_text("one, two\n\nthree four\n")
+    assert read((german, english))[1] == {"text": "drei\u2028vier", "target": "three four"}
+
+
+def test_parallel_files_of_unequal_length_are_refused(german, tmp_path):
+    english = tmp_path / "b.txt"
+    english.write_text("one, two\n")
     with pytest.raises(al.AltiError, match=r"b\.txt ends before line 3"):
-        read((a, b))
+        read((german, english))
+
+
+def test_a_json_number_in_a_prompt_keeps_its_spelling(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b'{"text": 1e5}\n')))
     assert read("-") == [{"text": "1e5"}]
 
@@ -152,7 +180,7 @@ def test_lines_and_parallel_files(tmp_path, monkeypatch):
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2 is not JSON"),
         ("a.jsonl", '{"text": ["a"]}', "Store the column as text"),
         ("a.parquet", "text", "not a whole Parquet"),
-        ("a.xlsx", "text", "xlsx"),
+        ("a.xlsx", "text", "not an xlsx file"),
         ("a.pkl", "text", "does not show its format"),
     ],
     ids=lambda value: value[:20],
