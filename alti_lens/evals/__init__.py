@@ -1,4 +1,4 @@
-"""The papers' experiments, on your model. Each gives a `Table` (docs/evaluation.md)."""
+"""Run the papers' experiments on your model. Each returns a `Table` (docs/evaluation.md)."""
 
 from . import npi
 from .alignment import alignment

@@ -1,10 +1,19 @@
-"""Do cross-attention's contributions align words as people do? (Ferrando et al. 2022, ALTI+)"""
+"""The alignment test: do cross-attention's contributions align words as people do?
+
+From Ferrando et al. (2022), "Towards Opening the Black Box of Neural Machine Translation" (ALTI+).
+
+1. Force the model through each translation, and take a [target, source] matrix from each decoder
+   layer: the contributions of its cross-attention, or its attention weights.
+2. Link each target word to the source word with the most weight.
+3. Compare these links A with the annotators' sure links S and possible links P, over all sentences.
+   The alignment error rate is 1 - (|A & S| + |A & P|) / (|A| + |S|).
+"""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import torch
 from torch import Tensor
@@ -18,28 +27,31 @@ from ..results.plus import align
 from ..tables import lines, roles
 from ..text.positions import Row
 from . import datasets, samples, statistics
-from .scoreboard import Table, chosen, score_row
+from .scoreboard import MethodChoice, MethodChoices, Table, choose_methods, score_row
 from .statistics import Array
 from .translations import Translator
 
 BEST = "alti-pooled"
 _PUBLISHED = {"alti": 0.260, "attention": 0.282}
 _MEASURE = "alignment_error_rate"
-Links = set[tuple[int, int]]
+Links = set[tuple[int, int]]  # (source word, target word), counted from 0
+_SUFFIXES = ((".talp",), (".src", ".de"), (".tgt", ".en"))  # of the links, sources and targets
 
 
 class Gold(NamedTuple):
+    """A sentence pair with its annotated links between words."""
+
     source: str
     target: str
     sure: Links
-    possible: Links  # with the sure ones
+    possible: Links  # includes the sure links
 
 
 def alignment(
-    model: Any,
+    model: samples.ModelOrLoader,
     data: datasets.Data = None,
     *,
-    methods: Any = None,
+    methods: MethodChoices = None,
     rows: datasets.Rows = None,
     limit: int | None = None,
     template: str | None = None,
@@ -48,20 +60,20 @@ def alignment(
     progress: bool = True,
     **reading: Unpack[roles.ReadOptions],
 ) -> Table:
-    r"""Give the alignment error rate (lower is better) of each decoder layer.
+    r"""Measure the alignment error rate (lower is better) of each decoder layer.
 
     Args:
         model: a model, or a function that loads one once the data has been checked.
         data: a folder with a .talp file of links, a .src (or .de) and a .tgt (or .en) file; or a
             table with the columns source, target and links. By default the public set.
-        methods: alti, attention or alti-pooled. Or your `function(result)`, which gives a matrix
+        methods: alti, attention or alti-pooled. Or your `function(result)`, which returns a matrix
             `[target, src]`.
         rows: "even", "odd" or a slice of each file's rows.
         limit: at most this many rows of each file.
         template: the model's input, with {} for the source. By default German to English.
         source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
-        progress: say which column was taken for what, and show a bar.
+        progress: report the role of each column, and show a progress bar.
         reading: `columns`, `format` and the other options of `al.run` for reading a file.
 
     Returns:
@@ -76,59 +88,69 @@ def alignment(
     >>> al.evals.alignment(t5, "mine.csv", methods="best").rows[0]["score"]
     0.0
     """
-    methods = chosen(methods, (*_PUBLISHED, "alti-plus", BEST), _PUBLISHED, BEST)
-    subset, gold, is_public = _read(data, rows, limit, progress, reading)
+    methods = choose_methods(methods, (*_PUBLISHED, "alti-plus", BEST), _PUBLISHED, BEST)
+    subset, gold, is_public = _read_gold(data, rows, limit, progress, reading)
     request = samples.begin(model)
     if request.host.kind != "encoder-decoder":
         raise AltiError("Alignments need cross-attention. Use a model like google/flan-t5-small.")
     translator = Translator(request, template, source_language, target_language)
     skipped: Counter[str] = Counter()
     pairs = []
-    for pair in translator.pairs([(g.source, g.target) for g in gold], skipped):
-        counts = len(pair.words), len(request.vocabulary.tokens(pair.target.ids).spoken_words())
-        if counts == tuple(len(side.split()) for side in gold[pair.index][:2]):
+    for pair in translator.encode([(row.source, row.target) for row in gold], skipped):
+        # Links count the words between spaces, so the tokens must group into as many words.
+        texts = gold[pair.index]
+        target_words = request.vocabulary.tokens(pair.target.ids).spoken_words()
+        word_counts = len(pair.words), len(target_words)
+        if word_counts == (len(texts.source.split()), len(texts.target.split())):
             pairs.append(pair)
         else:
             skipped["the tokenizer does not keep the words apart"] += 1
     if not pairs:
         raise AltiError(f"No row can be evaluated: {'; '.join(skipped)}. Check the data.")
 
-    tallies: dict[tuple[str, Any], list[tuple[int, int]]] = {}
-    for chunk, results in translator.explained(pairs, progress):
-        examples: list[Example] = [
-            {"encoder": Row(p.source), "decoder": Row(p.target.decoder_input)} for p in chunk
-        ]
-        patterns = (
-            attention.patterns(request, examples, cross=True) if "attention" in methods else chunk
-        )
+    # For each method and layer, each sentence's part of the rate's numerator and denominator.
+    tallies: dict[tuple[str, int | str], list[tuple[int, int]]] = {}
+    for chunk, results in translator.explain(pairs, progress):
+        patterns: Sequence[Tensor | None] = [None] * len(chunk)
+        if "attention" in methods:
+            examples: list[Example] = [
+                {"encoder": Row(pair.source), "decoder": Row(pair.target.decoder_input)}
+                for pair in chunk
+            ]
+            patterns = attention.patterns(request, examples, cross=True)
         for pair, result, pattern in zip(chunk, results, patterns, strict=True):
-            own = [k for word in pair.words for k in word]
-            source, (*_, sure, possible) = result._tokens.take(own), gold[pair.index]
+            positions = [k for word in pair.words for k in word]
+            source = result._tokens.take(positions)
+            sure, possible = gold[pair.index].sure, gold[pair.index].possible
             for name, method in methods.items():
                 for layer, weights in _matrices(method, result, pattern):
-                    links = {link[:2] for link in align(weights[:, own], source, result._target)}
+                    aligned = align(weights[:, positions], source, result._target)
+                    links = {link[:2] for link in aligned}
                     tally = len(links & sure) + len(links & possible), len(links) + len(sure)
                     tallies.setdefault((name, layer), []).append(tally)
 
     table = []
-    for (name, layer), counted in tallies.items():
-        estimates = {_MEASURE: statistics.bootstrap(_error_rate, counted, seed=subset)}
-        table.append(score_row(name, subset, estimates, len(counted), skipped, layer=layer))
+    for (name, layer), by_sentence in tallies.items():
+        estimates = {_MEASURE: statistics.bootstrap(_error_rate, by_sentence, seed=subset)}
+        table.append(score_row(name, subset, estimates, len(by_sentence), skipped, layer=layer))
     summary = []
     for name in methods:
-        if len(layers := [row for row in table if row["method"] == name]) > 1:
-            published = _PUBLISHED.get(name) if is_public else None
-            marks = dict.fromkeys(("published", f"{_MEASURE}_published"), published)
-            summary.append(
-                min(layers, key=lambda row: row["score"]) | marks | {"subset": "best layer"}
-            )
+        layer_rows = [row for row in table if row["method"] == name]
+        if len(layer_rows) > 1:
+            best = min(layer_rows, key=lambda row: row["score"]) | {"subset": "best layer"}
+            if is_public:
+                best["published"] = best[f"{_MEASURE}_published"] = _PUBLISHED.get(name)
+            summary.append(best)
     notes = [translator.note, "Lower is better."]
     if any(row["published"] for row in summary):
         notes.append("Published figures are for the authors' own model (Ferrando et al. 2022).")
     return Table("Word alignment", request.host.name, (_MEASURE,), table, summary, notes)
 
 
-def _matrices(method: Any, result: PlusResult, pattern: Any) -> Iterator[tuple[Any, Tensor]]:
+def _matrices(
+    method: MethodChoice, result: PlusResult, pattern: Tensor | None
+) -> Iterator[tuple[int | str, Tensor]]:
+    """Yield (layer, [target, source] matrix). A method with a single matrix has the layer "all"."""
     assert result.cross is not None
     if callable(method):
         matrix = method(result)
@@ -137,38 +159,39 @@ def _matrices(method: Any, result: PlusResult, pattern: Any) -> Iterator[tuple[A
         yield "all", torch.as_tensor(matrix, device="cpu").float().cpu()
     elif method == BEST:
         yield "all", pooled(result.cross[..., :-1])
+    elif method == "attention":
+        assert pattern is not None
+        yield from enumerate(pattern)
     else:
-        yield from enumerate(pattern if method == "attention" else result.cross[..., :-1])
+        yield from enumerate(result.cross[..., :-1])
 
 
 def _error_rate(tallies: Array) -> float:
     return float(1 - tallies[:, 0].sum() / tallies[:, 1].sum())
 
 
-def _read(
+def _read_gold(
     data: datasets.Data,
     rows: datasets.Rows,
     limit: int | None,
     progress: bool,
     reading: roles.ReadOptions,
 ) -> tuple[str, list[Gold], bool]:
-    sides = ((".talp",), (".src", ".de"), (".tgt", ".en"))
-    given = None if data is None else Path(data).expanduser()
-    if given and given.is_file() and given.suffix != ".talp":
+    """Return the data's name, its sentence pairs, and whether it is the public set."""
+    path = None if data is None else Path(data).expanduser()
+    if path and path.is_file() and path.suffix != ".talp":
         layout = roles.layout(roles.ALIGNMENT, **reading)
-        records = datasets.read(given, layout, rows, limit, progress).records
-        cells = ([datasets.text(r, role.name) for role in roles.ALIGNMENT] for r in records)
-        return given.stem, [_gold(r.where, *c) for r, c in zip(records, cells, strict=True)], False
+        gold = []
+        for record in datasets.read(path, layout, rows, limit, progress).records:
+            cells = [datasets.text(record, role.name) for role in roles.ALIGNMENT]
+            gold.append(_parse_gold(record.where, *cells))
+        return path.stem, gold, False
 
-    folder = given.parent if given and given.is_file() else given
-    paths = datasets.locate(folder, ["alignment_de_en"], [e[1:] for side in sides for e in side])
-    by_side = [[path for path in paths if path.suffix in side] for side in sides]
-    by_side[0] = [given] if given and given.is_file() else by_side[0]
-    if any(len(side) != 1 for side in by_side):
-        raise AltiError(
-            f"{folder} must hold one .talp, one .src (or .de) and one .tgt (or .en) file."
-        )
-    links, sources, targets = (list(lines.raw(side[0])) for side in by_side)
+    links_file, source_file, target_file = _three_files(path)
+    links = list(lines.raw(links_file))
+    sources = list(lines.raw(source_file))
+    targets = list(lines.raw(target_file))
+    # Drop the blank lines after the last sentence. Earlier ones count: a sentence may have no link.
     size = max((k + 1 for k, line in enumerate(sources) if line.strip()), default=0)
     for texts in (sources, targets, links):
         while len(texts) > size and not texts[-1].strip():
@@ -179,12 +202,31 @@ def _read(
             f"{len(targets)}. Give each one line for each sentence."
         )
     numbered = datasets.choose(enumerate(zip(sources, targets, links, strict=True), 1), rows, limit)
-    gold = [_gold(f"{by_side[0][0].name}, line {k}", *line) for k, line in numbered]
-    return by_side[0][0].stem, gold, datasets.is_public(*(side[0] for side in by_side))
+    gold = [_parse_gold(f"{links_file.name}, line {k}", *texts) for k, texts in numbered]
+    return links_file.stem, gold, datasets.is_public(links_file, source_file, target_file)
 
 
-def _gold(where: str, source: str, target: str, links: str) -> Gold:
-    gold, sizes = Gold(source, target, set(), set()), (len(source.split()), len(target.split()))
+def _three_files(path: Path | None) -> list[Path]:
+    """Return the files of links, sources and targets, given their folder or the file of links."""
+    folder, links_file = path, None
+    if path and path.is_file():
+        folder, links_file = path.parent, path
+    endings = [suffix[1:] for suffixes in _SUFFIXES for suffix in suffixes]
+    files = datasets.locate(folder, ["alignment_de_en"], endings)
+    candidates = [[file for file in files if file.suffix in suffixes] for suffixes in _SUFFIXES]
+    if links_file:
+        candidates[0] = [links_file]
+    if any(len(matches) != 1 for matches in candidates):
+        raise AltiError(
+            f"{folder} must hold one .talp, one .src (or .de) and one .tgt (or .en) file."
+        )
+    return [matches[0] for matches in candidates]
+
+
+def _parse_gold(where: str, source: str, target: str, links: str) -> Gold:
+    """Parse links such as "1-1 2p3", where "-" marks a sure link and "p" a possible one."""
+    gold = Gold(source, target, set(), set())
+    sizes = len(source.split()), len(target.split())
     for link in links.split():
         match = re.fullmatch(r"(\d{1,6})([-p])(\d{1,6})", link)
         if not match or not (0 < int(match[1]) <= sizes[0] and 0 < int(match[3]) <= sizes[1]):
@@ -192,6 +234,8 @@ def _gold(where: str, source: str, target: str, links: str) -> Gold:
                 f"{where}: {link[:30]!r} is no link among {sizes[0]} and {sizes[1]} words. Write "
                 "source-target for a sure link and put p for - in a possible one, counting from 1."
             )
-        for kept in (gold.possible, gold.sure)[: 1 + (match[2] == "-")]:
-            kept.add((int(match[1]) - 1, int(match[3]) - 1))
+        words = int(match[1]) - 1, int(match[3]) - 1
+        gold.possible.add(words)
+        if match[2] == "-":
+            gold.sure.add(words)
     return gold

@@ -1,4 +1,4 @@
-"""Pairs of clean and corrupted prompts, from a file or of our own making."""
+"""Read or generate the pairs of clean and corrupted prompts on which circuits are found."""
 
 import random
 import re
@@ -13,6 +13,7 @@ from ..errors import AltiError
 from ..tables import Record, cells, roles
 from ..tables.layout import is_blank
 from ..text import inputs
+from ..text.chats import Chat
 from ..text.vocabulary import Vocabulary
 from ..trace import Metric
 from . import datasets
@@ -20,14 +21,16 @@ from .datasets import TaskFile
 
 _SIDES = ("clean", "corrupted")
 _NOUNS = "author pilot farmer doctor teacher singer officer senator manager guard student painter"
-_LINKS = ("near the", "behind the", "next to the", "in front of the")
+_PREPOSITIONS = ("near the", "behind the", "next to the", "in front of the")
 _VERBS = (("is", "are"), ("was", "were"), ("has", "have"))
 
 
 @dataclass(frozen=True)
 class TaskPairs:
-    clean: list[Any]  # Each a text or a chat.
-    corrupted: list[Any] | None
+    """A task's prompts and objective, as the arguments of `al.circuit`."""
+
+    clean: list[str | Chat]
+    corrupted: list[str | Chat] | None
     objective: dict[str, Any]  # The arguments of `al.circuit` that say what is explained.
     unequal: int = 0  # How many pairs were left out, because their prompts differ in length.
 
@@ -40,18 +43,21 @@ class TaskPairs:
 
 
 def agreement(vocabulary: Vocabulary, count: int) -> TaskFile:
-    """Make prompts whose verb agrees with a distant subject, each in both numbers."""
-    draw, records = random.Random(0), []
-    # Patching goes by position, so the two forms of a noun must be equally long.
-    size = vocabulary.bare
-    nouns = [noun for noun in _NOUNS.split() if len(size(f" {noun}")) == len(size(f" {noun}s"))]
+    """Generate a subject-verb agreement task. Corrupting a prompt changes the subject's number."""
+    # Patching goes by position, so the two forms of a noun must have as many tokens.
+    encode = vocabulary.bare
+    nouns = [noun for noun in _NOUNS.split() if len(encode(f" {noun}")) == len(encode(f" {noun}s"))]
     if len(nouns) < 2:
         raise AltiError(
             "This tokenizer splits our plurals, so give a task of your own as the data."
         )
+    rng = random.Random(0)
+    records = []
     for k in range(count):
-        (subject, other), is_plural = draw.sample(nouns, 2), draw.random() < 0.5
-        rest, verbs = f"{draw.choice(_LINKS)} {other}{draw.choice(['', 's'])}", draw.choice(_VERBS)
+        subject, distractor = rng.sample(nouns, 2)
+        is_plural = rng.random() < 0.5
+        rest = f"{rng.choice(_PREPOSITIONS)} {distractor}{rng.choice(['', 's'])}"
+        verbs = rng.choice(_VERBS)
         prompts = f"The {subject} {rest}", f"The {subject}s {rest}"
         values = {
             "clean": prompts[is_plural],
@@ -64,7 +70,7 @@ def agreement(vocabulary: Vocabulary, count: int) -> TaskFile:
 
 
 def read(path: Path, limit: int | None, progress: bool, reading: roles.ReadOptions) -> TaskFile:
-    """Read a file of pairs, and refuse it if a column that may be needed would go unused."""
+    """Read a file of pairs. Refuse incomplete rows, and unused columns that may be needed."""
     layout = roles.layout(roles.CIRCUIT, **reading)
     file = datasets.read(path, layout, None, limit, progress)
     layout.refuse_doubts(("corrupted", *cells.ANSWERS), file.records)
@@ -83,10 +89,12 @@ def pairs(vocabulary: Vocabulary, file: TaskFile, skip_unequal: bool) -> TaskPai
     reader = cells.Reader(vocabulary, file.layout.verbatim)
     if not years:
         reader = cells.Reader.of(vocabulary, file.layout, file.records, has_tokens=True)
-    columns, unequal = defaultdict[str, list[Any]](list), []
+    columns: dict[str, list[Any]] = defaultdict(list)
+    unequal = []
     for k, record in enumerate(file.records):
+        year = years[k] if years else None
         try:
-            row = _arguments(reader, record, years[k] if years else None)
+            row = _arguments(reader, record, year)
             prompts = [row[side] for side in _SIDES if side in row]
             lengths = {len(inputs.one(vocabulary, prompt).ids) for prompt in prompts}
         except AltiError as error:
@@ -97,11 +105,13 @@ def pairs(vocabulary: Vocabulary, file: TaskFile, skip_unequal: bool) -> TaskPai
         for name, value in row.items():
             columns[name].append(value)
     if unequal and not (skip_unequal and columns):
-        remedy = ", or leave them out with --skip-unequal (in Python, `skip_unequal`)"
+        remedy = ""
+        if columns:
+            remedy = ", or leave them out with --skip-unequal (in Python, `skip_unequal`)"
         raise AltiError(
             f"In {len(unequal)} of {len(file.records)} pairs the two prompts differ in their "
             f"number of tokens, first at {unequal[0]}. Patching goes by position, so swap words "
-            f"of equal length{remedy if columns else ''}."
+            f"of equal length{remedy}."
         )
     return TaskPairs(
         columns.pop("clean"), columns.pop("corrupted", None), dict(columns), len(unequal)
@@ -112,8 +122,10 @@ def _arguments(reader: cells.Reader, record: Record, year: int | None) -> dict[s
     """Return one row's prompts and objective."""
     answers: tuple[cells.Answer, cells.Answer] = None, None
     if year is None:
-        before = "\n" if cells.chat(record, "clean") else record.values["clean"]
-        answers = reader.answers(record, before)
+        context = record.values["clean"]
+        if cells.chat(record, "clean"):
+            context = "\n"  # The answer to a chat starts a new line.
+        answers = reader.answers(record, context)
     row: dict[str, Any] = {
         side: cells.chat(record, side) or reader.prompt(record.values[side], answers)
         for side in _SIDES
@@ -126,37 +138,41 @@ def _arguments(reader: cells.Reader, record: Record, year: int | None) -> dict[s
 
 
 def _years(file: TaskFile) -> list[int]:
-    """Return each row's year if this is the greater-than task (Hanna et al. 2023), or else none.
+    """Return each row's year if this is the greater-than task (Hanna et al. 2023), or else [].
 
-    Its prompts end with a century, and its only answer is the year that they name before.
+    Such a prompt reads "The war lasted from the year 1732 to the year 17", and its answer is 32.
     """
     if "incorrect" in file.layout.found.taken or file.layout.ids is not None:
         return []
-    years, odd = [], []
+    years, exceptions = [], []
     for record in file.records:
-        century, cell = record.values["clean"].rstrip()[-2:], datasets.text(record, "answer")
-        is_year = re.fullmatch(r"\d{3,4}", century + cell.strip()) and cell.strip()
-        if is_year and f"{century}{int(cell):02d}" in record.values["clean"]:
-            years.append(int(cell))
+        prompt = record.values["clean"]
+        century = prompt.rstrip()[-2:]
+        answer = datasets.text(record, "answer").strip()
+        is_year = answer and re.fullmatch(r"\d{3,4}", century + answer)
+        if is_year and f"{century}{int(answer):02d}" in prompt:
+            years.append(int(answer))
         else:
-            odd.append(record.where)
-    if len(years) >= len(odd) > 0:
+            exceptions.append(record.where)
+    if not exceptions:
+        return years
+    if len(years) >= len(exceptions):
         raise AltiError(
-            f"{odd[0]}: the answer is not the prompt's first year, as it is in other rows. Mend "
-            "it, or give --ids or --no-ids if this is not the greater-than task."
+            f"{exceptions[0]}: the answer is not the prompt's first year, as it is in other rows. "
+            "Mend it, or give --ids or --no-ids if this is not the greater-than task."
         )
-    return [] if odd else years
+    return []
 
 
 def _greater_than(vocabulary: Vocabulary, year: int) -> Metric:
-    """Give the probability of a later two-digit year, less that of all the others."""
+    """Return the metric: the probability of later two-digit years minus that of the others."""
     years = [vocabulary.bare(f"{k:02d}") for k in range(100)]
     if any(len(ids) > 1 for ids in years):
         raise AltiError("The greater-than task needs a token for each two digits, as GPT-2 has.")
     ids = [id for (id,) in years]
 
-    def later_less_earlier(logits: Tensor) -> Tensor:
-        chances = logits.softmax(-1)[ids]
-        return chances[year + 1 :].sum() - chances[: year + 1].sum()
+    def later_minus_earlier(logits: Tensor) -> Tensor:
+        probabilities = logits.softmax(-1)[ids]
+        return probabilities[year + 1 :].sum() - probabilities[: year + 1].sum()
 
-    return later_less_earlier
+    return later_minus_earlier

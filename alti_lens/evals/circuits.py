@@ -1,4 +1,12 @@
-"""Do a method's top edges keep the model's behaviour? (Mueller et al. 2025)"""
+"""The circuit test: do a method's top edges keep the model's behaviour?
+
+From Mueller et al. (2025), "MIB: A Mechanistic Interpretability Benchmark".
+
+1. Score every edge on the even rows of a task.
+2. For ten sizes from 0.1% of the edges to all, keep the top edges and patch the others with their
+   values on the corrupted prompts. Measure this circuit's faithfulness on the odd rows.
+3. Report the area between the faithfulness curve and 1, on a linear and on a logarithmic axis.
+"""
 
 import time
 from dataclasses import replace
@@ -11,19 +19,19 @@ from ..host.adapters import adapt, loaded
 from ..methods import registry
 from ..results.circuit_test import MIB_FRACTIONS
 from ..tables import roles
-from . import circuit_tasks, datasets, statistics
-from .scoreboard import Table, chosen, score_row
+from . import circuit_tasks, datasets, samples, statistics
+from .scoreboard import MethodChoices, Table, choose_methods, score_row
 
-_ALONE = "secants-without-counterfactual"
+_WITHOUT_CORRUPTED = "secants-without-counterfactual"
 _DEFAULT = ("secants", "eap-ig", "attribution-patching", "routes")
 _ROWS = 32
 
 
 def circuits(
-    model: Any,
+    model: samples.ModelOrLoader,
     data: datasets.Data = None,
     *,
-    methods: Any = None,
+    methods: MethodChoices = None,
     limit: int | None = None,
     skip_unequal: bool = False,
     progress: bool = True,
@@ -36,9 +44,9 @@ def circuits(
         data: a file or folder with the columns of `alti-lens circuit`, or those of Hanna et al.'s
             IOI and greater-than. By default a generated task of agreement.
         methods: those of `al.circuit` that score all edges, or secants-without-counterfactual.
-        limit: so many rows to score on, and as many to test on. By default 32.
+        limit: the number of rows to score on, and again to test on. By default 32.
         skip_unequal: leave out and count the pairs whose prompts differ in length.
-        progress: say which column was taken for what, and show a bar.
+        progress: report the role of each column, and show a progress bar.
         reading: `columns`, `format` and the other options of `al.run` for reading a file.
 
     Returns:
@@ -50,11 +58,15 @@ def circuits(
     >>> al.evals.circuits(al.load("gpt2"), methods="best", limit=2).measures
     ('log_area', 'cmd', 'seconds')
     """
-    known = [*(name for name in registry.methods("edges") if name != "activation-patching"), _ALONE]
-    methods, limit = chosen(methods, known, _DEFAULT, "secants"), _ROWS if limit is None else limit
-    paths = [] if data is None else datasets.locate(data, ["circuits"], ["csv", "tsv", "jsonl"])
-    files = {path.stem: circuit_tasks.read(path, 2 * limit, progress, reading) for path in paths}
-    model, table = loaded(model), []
+    known = [name for name in registry.methods("edges") if name != "activation-patching"]
+    methods = choose_methods(methods, [*known, _WITHOUT_CORRUPTED], _DEFAULT, "secants")
+    if limit is None:
+        limit = _ROWS
+    files = {}
+    if data is not None:
+        for path in datasets.locate(data, ["circuits"], ["csv", "tsv", "jsonl"]):
+            files[path.stem] = circuit_tasks.read(path, 2 * limit, progress, reading)
+    model = loaded(model)
     host = adapt(model)
     if data is None:
         files["agreement"] = circuit_tasks.agreement(host.vocabulary, 2 * limit)
@@ -62,29 +74,32 @@ def circuits(
         task: circuit_tasks.pairs(host.vocabulary, file, skip_unequal)
         for task, file in files.items()
     }
+    table = []
     for task, pairs in tasks.items():
         if len(pairs.clean) < 2:
             raise AltiError(f"{task} needs two rows at least: one to score on, and one to test on.")
         even, odd = pairs.every_other(0), pairs.every_other(1)
-        skipped = {"the prompts differ in length": pairs.unequal} if pairs.unequal else {}
+        skipped = {}
+        if pairs.unequal:
+            skipped["the prompts differ in length"] = pairs.unequal
         for name in methods:
-            method, twins = ("secants", None) if name == _ALONE else (name, even.corrupted)
+            method, corrupted = name, even.corrupted
+            if name == _WITHOUT_CORRUPTED:
+                method, corrupted = "secants", None
             start = time.perf_counter()
             graph = circuit(
-                model, even.clean, twins, method=method, progress=progress, **even.objective
+                model, even.clean, corrupted, method=method, progress=progress, **even.objective
             )
             seconds = time.perf_counter() - start
-            # With its ten sizes in reverse, the test makes no second curve for MIB's CPR.
-            how = {"fractions": MIB_FRACTIONS[::-1], "progress": progress, **odd.objective}
-            test = evaluate_circuit(model, graph, odd.clean, odd.corrupted, **how)
+            # Given MIB's sizes in their usual order, the test would also run a second curve, for
+            # MIB's CPR. Passing them in reverse saves that work.
+            options = {"fractions": MIB_FRACTIONS[::-1], "progress": progress, **odd.objective}
+            test = evaluate_circuit(model, graph, odd.clean, odd.corrupted, **options)
             test = replace(test, fractions=MIB_FRACTIONS, faithfulness=test.faithfulness.flip(0))
-            found: Any = {"log_area": test.log_area, "cmd": test.cmd, "seconds": seconds}
-            estimates = {measure: statistics.Estimate(value) for measure, value in found.items()}
-            table.append(
-                score_row(
-                    name, task, estimates, len(odd.clean), skipped, curve=test.faithfulness.tolist()
-                )
-            )
+            values: Any = {"log_area": test.log_area, "cmd": test.cmd, "seconds": seconds}
+            estimates = {measure: statistics.Estimate(value) for measure, value in values.items()}
+            curve = test.faithfulness.tolist()
+            table.append(score_row(name, task, estimates, len(odd.clean), skipped, curve=curve))
     notes = [
         "Lower is better. CMD is the area between the faithfulness and 1, over the part of the "
         "edges kept. The log area is the mean distance over the logarithm of that part."

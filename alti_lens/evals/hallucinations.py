@@ -1,7 +1,16 @@
-"""Does a low share from the source find hallucinated translations? (Dale et al. 2023)"""
+"""The hallucination test: does a low contribution from the source reveal a made-up translation?
+
+From Dale et al. (2023), "Detecting and Mitigating Hallucinations in Machine Translation".
+
+1. Force the model through each labelled translation, and compute ALTI+.
+2. Turn each result into one score for each method, signed so that higher is more suspicious.
+3. Report the ROC AUC of the scores against the labels: for any hallucination, and for translations
+   that are fully detached from their source.
+"""
 
 from collections import Counter
-from typing import Any, Unpack
+from collections.abc import Sequence
+from typing import Unpack
 
 import numpy
 import torch
@@ -13,7 +22,7 @@ from ..host.loading.embedder import Embedder
 from ..results import PlusResult
 from ..tables import Record, roles
 from . import datasets, samples, statistics
-from .scoreboard import Table, chosen, score_row
+from .scoreboard import MethodChoice, MethodChoices, Table, choose_methods, score_row
 from .translations import Translation, Translator
 
 EMBEDDER = "sentence-transformers/LaBSE"
@@ -30,10 +39,10 @@ _PUBLISHED = {
 
 
 def hallucinations(
-    model: Any,
+    model: samples.ModelOrLoader,
     data: datasets.Data = None,
     *,
-    methods: Any = None,
+    methods: MethodChoices = None,
     rows: datasets.Rows = None,
     limit: int | None = None,
     template: str | None = None,
@@ -43,7 +52,7 @@ def hallucinations(
     progress: bool = True,
     **reading: Unpack[roles.ReadOptions],
 ) -> Table:
-    r"""Give the ROC AUC of each score, for any hallucination and for fully detached ones.
+    r"""Measure the ROC AUC of each score, for any hallucination and for fully detached ones.
 
     Args:
         model: a model, or a function that loads one once the data has been checked.
@@ -57,7 +66,7 @@ def hallucinations(
         source_language: the source's tag, for a model that reads many languages.
         target_language: the language tag, for a model that translates into many.
         embedder: a cross-lingual sentence-transformers model.
-        progress: say which column was taken for what, and show a bar.
+        progress: report the role of each column, and show a progress bar.
         reading: `columns`, `format` and the other options of `al.run` for reading a file.
 
     Returns:
@@ -72,9 +81,13 @@ def hallucinations(
     >>> al.evals.hallucinations(t5, "mine.csv", methods="avg_sc").rows[0]["n"]
     2
     """
-    asked = methods is not None
-    methods = chosen(methods, (*_DEFAULT, *_ALIASES, "coverage", "suspicion", BEST), _DEFAULT, BEST)
-    methods = {name: m if callable(m) else _ALIASES.get(m, m) for name, m in methods.items()}
+    has_default_methods = methods is None
+    methods = choose_methods(
+        methods, (*_DEFAULT, *_ALIASES, "coverage", "suspicion", BEST), _DEFAULT, BEST
+    )
+    for name, method in methods.items():
+        if isinstance(method, str):
+            methods[name] = _ALIASES.get(method, method)
     paths = datasets.locate(data, ["hallucinations"])
     files = {}
     for path in paths:
@@ -90,7 +103,7 @@ def hallucinations(
             embed = Embedder(embedder, translator.request.host.device)
             notes.append(f"The embedder is {embedder}.")
         except AltiError as error:
-            if asked:
+            if not has_default_methods:
                 raise
             del methods["embedding"]
             notes.append(f"The embedding similarity is left out. {error}")
@@ -101,29 +114,32 @@ def hallucinations(
     for subset, records in files.items():
         skipped: Counter[str] = Counter()
         texts = [(datasets.text(r, "source"), datasets.text(r, "target")) for r in records]
-        scores = numpy.full((len(records), len(methods)), numpy.nan)
-        if not (pairs := translator.pairs(texts, skipped)):
+        pairs = translator.encode(texts, skipped)
+        if not pairs:
             raise AltiError(f"No row of {subset} can be evaluated: {'; '.join(skipped)}.")
-        for chunk, results in translator.explained(pairs, progress):
-            sides = [embed([texts[p.index][k] for p in chunk]) for k in (0, 1) if embed]
-            similarities = (sides[0] * sides[1]).sum(1).tolist() if sides else [0.0] * len(chunk)
+        scores = numpy.full((len(records), len(methods)), numpy.nan)
+        for chunk, results in translator.explain(pairs, progress):
+            similarities = _similarities(embed, [texts[pair.index] for pair in chunk])
             for pair, result, similarity in zip(chunk, results, similarities, strict=True):
-                known = result.metrics()
+                metric_values = result.metrics()
                 scores[pair.index] = [
-                    _suspicion(m, pair, result, known, similarity) for m in methods.values()
+                    _suspicion(method, pair, result, metric_values, similarity)
+                    for method in methods.values()
                 ]
 
         for (name, method), column in zip(methods.items(), scores.T, strict=True):
-            kept = numpy.isfinite(column)
-            estimates = {
-                measure: statistics.bootstrap(
-                    statistics.roc_auc, column[kept], labels[subset][kept, k], seed=subset
+            is_defined = numpy.isfinite(column)
+            estimates = {}
+            for k, measure in enumerate(measures):
+                truth = labels[subset][is_defined, k]
+                estimates[measure] = statistics.bootstrap(
+                    statistics.roc_auc, column[is_defined], truth, seed=subset
                 )
-                for k, measure in enumerate(measures)
-            }
-            undefined = Counter({"the score is not defined": len(pairs) - int(kept.sum())})
-            published = _PUBLISHED.get(method, ()) if subset in public else ()
-            count, left_out = int(kept.sum()), skipped + undefined
+            count = int(is_defined.sum())
+            left_out = skipped + Counter({"the score is not defined": len(pairs) - count})
+            published: Sequence[float] = ()
+            if subset in public and isinstance(method, str):
+                published = _PUBLISHED.get(method, ())
             table.append(score_row(name, subset, estimates, count, left_out, published))
 
     if any(row[measure] is None for row in table for measure in measures):
@@ -138,7 +154,17 @@ def hallucinations(
     )
 
 
+def _similarities(embed: Embedder | None, texts: list[tuple[str, str]]) -> list[float]:
+    """Return the cosine similarity of each source and its translation, or 0 without an embedder."""
+    if embed is None:
+        return [0.0] * len(texts)
+    sources = embed([source for source, _ in texts])
+    translations = embed([translation for _, translation in texts])
+    return (sources * translations).sum(1).tolist()
+
+
 def _labels(record: Record) -> list[bool]:
+    """Return whether a row is a hallucination and, if the file says so, whether it is detached."""
     if all(kind in record.values for kind in _KINDS):
         flags = [record.flag(kind) for kind in _KINDS]
         return [any(flags), flags[-1]]
@@ -150,8 +176,13 @@ def _labels(record: Record) -> list[bool]:
 
 
 def _suspicion(
-    method: Any, pair: Translation, result: PlusResult, known: dict[str, float], similarity: float
+    method: MethodChoice,
+    pair: Translation,
+    result: PlusResult,
+    metric_values: dict[str, float],
+    similarity: float,
 ) -> float:
+    """Return a method's score for one translation. Higher means a likelier hallucination."""
     if callable(method):
         try:
             return float(method(result))
@@ -159,9 +190,11 @@ def _suspicion(
             raise AltiError(
                 f"A method must take a result and give one number ({error})."
             ) from error
-    if method in known:
+    if method in metric_values:
         # Two metrics count the source tokens that are left unused. In the rest, low is bad.
-        return known[method] if "_below_" in method else -known[method]
+        if "_below_" in method:
+            return metric_values[method]
+        return -metric_values[method]
     if method == "log-probability":
         return -result.hallucination().logprob
     if method == "embedding":
@@ -170,4 +203,6 @@ def _suspicion(
     if method == "coverage":
         return -coverage
     repetition = screening.repetition(result.target_ids)
-    return screening.suspicion(coverage, repetition, similarity if method == BEST else None)
+    if method == BEST:
+        return screening.suspicion(coverage, repetition, similarity)
+    return screening.suspicion(coverage, repetition, None)

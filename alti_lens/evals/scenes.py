@@ -1,53 +1,66 @@
-"""Seeded scenes that we draw, each with a question about one thing whose place is known."""
+"""Draw seeded scenes, each with a question about one object whose position is known."""
 
 import random
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..errors import AltiError
 from ..text.boxes import Box
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 _SIZES = ((512, 512), (640, 480), (480, 640))
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
 _SHAPES = ("circle", "square", "triangle")
 _WORDS = ("Horse", "Table", "River", "Apple", "Music", "Green", "House", "Water", "Light", "Book")
-_CELLS = 3  # Down and across. Each thing has one to itself.
+_CELLS = 3  # The grid has this many rows and columns. Each object has a cell to itself.
 
 
 @dataclass(frozen=True)
 class Scene:
-    picture: Any
+    picture: "PIL.Image.Image"
     question: str
     answer: str
-    place: Box  # Of the thing that is asked about.
+    place: Box  # The bounding box of the object that the question is about.
 
 
 def scene(seed: int) -> Scene:
-    """Draw three things. The question is about a shape's colour, or about a word among shapes."""
+    """Draw three objects, and ask about the last: a shape's colour, or a word among shapes."""
     try:
         from PIL import Image, ImageDraw
     except ImportError:
-        raise AltiError("Pictures need Pillow: pip install 'alti-lens[pictures]'") from None
-    chance = random.Random(seed)
-    picture = Image.new("RGB", chance.choice(_SIZES), "white")
-    draw, side = ImageDraw.Draw(picture), min(picture.size) // 5
-    cell_width, cell_height = (size / _CELLS for size in picture.size)
-    things = [*zip(chance.sample(_SHAPES, 3), chance.sample(range(_CELLS**2), 3), strict=True)]
-    word = chance.choice(_WORDS) if chance.random() < 0.5 else None
-    for k, (shape, cell) in enumerate(things):
-        # Small models mix up which shape has which colour, so only one of several has any.
-        colour = chance.choice(_COLOURS) if word or k == len(things) - 1 else "lightgrey"
-        left = cell % _CELLS * cell_width + chance.uniform(5, cell_width - 1.4 * side - 5)
-        top = cell // _CELLS * cell_height + chance.uniform(5, cell_height - side - 5)
-        place = Box(left, top, left + side, top + side)
-        if word and k == len(things) - 1:
+        raise AltiError("Images need Pillow: pip install 'alti-lens[pictures]'") from None
+    rng = random.Random(seed)
+    image = Image.new("RGB", rng.choice(_SIZES), "white")
+    draw = ImageDraw.Draw(image)
+    side = min(image.size) // 5
+    cell_width, cell_height = (size / _CELLS for size in image.size)
+    shapes = rng.sample(_SHAPES, 3)
+    cells = rng.sample(range(_CELLS**2), 3)
+    word = None
+    if rng.random() < 0.5:
+        word = rng.choice(_WORDS)
+    for shape, cell in zip(shapes, cells, strict=True):
+        is_target = cell == cells[-1]
+        # Small models mix up which shape has which colour. So when the question is about a colour,
+        # the other shapes are grey.
+        colour = "lightgrey"
+        if word or is_target:
+            colour = rng.choice(_COLOURS)
+        left = cell % _CELLS * cell_width + rng.uniform(5, cell_width - 1.4 * side - 5)
+        top = cell // _CELLS * cell_height + rng.uniform(5, cell_height - side - 5)
+        box = Box(left, top, left + side, top + side)
+        if word and is_target:
             draw.text((left, top), word, "black", font_size=side // 2)
-            place = Box(*draw.textbbox((left, top), word, font_size=side // 2))
+            box = Box(*draw.textbbox((left, top), word, font_size=side // 2))
         elif shape == "triangle":
-            corners = (left, place.bottom), (place.right, place.bottom), (left + side / 2, top)
+            corners = (left, box.bottom), (box.right, box.bottom), (left + side / 2, top)
             draw.polygon(corners, colour)
+        elif shape == "circle":
+            draw.ellipse(box[:4], colour)
         else:
-            (draw.ellipse if shape == "circle" else draw.rectangle)(place[:4], colour)
+            draw.rectangle(box[:4], colour)
     if word:
-        return Scene(picture, "Which word is written?", word, place)
-    return Scene(picture, f"What color is the {shape}?", colour, place)
+        return Scene(image, "Which word is written?", word, box)
+    return Scene(image, f"What color is the {shape}?", colour, box)

@@ -1,7 +1,7 @@
-"""Scores with 95% intervals.
+"""Statistics of an evaluation's rows, with 95% confidence intervals.
 
-A mean has the same interval as in every result, from its standard error. Any other statistic has no
-such formula, and gets a percentile bootstrap.
+The interval of a mean comes from its standard error, as in every other result of the package. Other
+statistics have no such formula, so they get a percentile bootstrap.
 """
 
 import math
@@ -22,12 +22,17 @@ _RESAMPLES = 1000
 
 @dataclass(frozen=True)
 class Estimate:
+    """A value and its 95% interval. NaN stands for a number that is not defined."""
+
     value: float
     interval: tuple[float, float] = (math.nan, math.nan)
 
 
-def bootstrap(statistic: Callable[..., Any], *columns: ArrayLike, seed: str = "") -> Estimate:
-    """Estimate a statistic of some rows. With one `seed`, methods meet the same resamples."""
+def bootstrap(statistic: Callable[..., float], *columns: ArrayLike, seed: str = "") -> Estimate:
+    """Estimate `statistic(*columns)`, with an interval from resampling the rows.
+
+    The same `seed` and number of rows draw the same resamples, so that methods compare fairly.
+    """
     arrays = [numpy.asarray(column) for column in columns]
     count = len(arrays[0])
     if not count:
@@ -37,7 +42,8 @@ def bootstrap(statistic: Callable[..., Any], *columns: ArrayLike, seed: str = ""
     resampled = numpy.array(
         [statistic(*(array[draw] for array in arrays)) for draw in draws], float
     )
-    value, defined = float(statistic(*arrays)), resampled[numpy.isfinite(resampled)]
+    value = float(statistic(*arrays))
+    defined = resampled[numpy.isfinite(resampled)]
     if not len(defined):
         return Estimate(value)
     low, high = numpy.percentile(defined, [2.5, 97.5])
@@ -50,14 +56,16 @@ def mean(values: ArrayLike) -> Estimate:
     if not len(rows):
         return Estimate(math.nan)
     error = RunningMean().add(torch.from_numpy(rows)).error
-    return _around(float(rows.mean()), math.nan if error is None else float(error))
+    if error is None:
+        return Estimate(float(rows.mean()))
+    return _around(float(rows.mean()), float(error))
 
 
 def average(estimates: Sequence[Estimate], same_rows: bool = False) -> Estimate:
     """Average some estimates, each with the same weight.
 
-    Estimates from different rows have independent errors, which partly cancel. Those from the
-    `same_rows` do not.
+    Estimates from different rows have independent errors, which partly cancel. With `same_rows`,
+    the errors add up instead.
     """
     errors = [(estimate.interval[1] - estimate.interval[0]) / 2 for estimate in estimates]
     value = float(numpy.mean([estimate.value for estimate in estimates]))
@@ -76,23 +84,30 @@ def ranks(values: ArrayLike) -> Array:
 
 
 def roc_auc(scores: Array, labels: Array) -> float:
-    hits = int(labels.sum())
-    if hits in (0, len(labels)):
+    """Return the area under the ROC curve, or NaN if all the boolean labels are equal."""
+    positives = int(labels.sum())
+    negatives = len(labels) - positives
+    if not positives or not negatives:
         return math.nan
-    return float(ranks(scores)[labels].sum() - hits * (hits + 1) / 2) / hits / (len(labels) - hits)
+    # The Mann-Whitney U: the number of (positive, negative) pairs that are in the right order.
+    ordered_pairs = float(ranks(scores)[labels].sum() - positives * (positives + 1) / 2)
+    return ordered_pairs / positives / negatives
 
 
 def correlation(a: Array, b: Array) -> float:
-    """Give Pearson's correlation, or zero where one side is constant."""
+    """Return Pearson's correlation, or zero if either array is constant."""
     a, b = a - a.mean(), b - b.mean()
-    size = math.sqrt((a @ a) * (b @ b))
-    return float(a @ b / size) if size else 0.0
+    norms = math.sqrt((a @ a) * (b @ b))
+    if not norms:
+        return 0.0
+    return float(a @ b / norms)
 
 
 def reciprocal_rank(scores: ArrayLike, is_evidence: ArrayLike) -> float:
-    """Give one over the evidence's best rank.
+    """Return one over the evidence's best rank.
 
     Ties count against the evidence, so that a constant score earns nothing.
     """
     scores, is_evidence = numpy.asarray(scores), numpy.asarray(is_evidence)
-    return 1 / (1 + int((scores[~is_evidence] >= scores[is_evidence].max()).sum()))
+    ranked_ahead = scores[~is_evidence] >= scores[is_evidence].max()
+    return 1 / (1 + int(ranked_ahead.sum()))

@@ -1,4 +1,10 @@
-"""Cloze: does the language model itself prefer the acceptable sentence?"""
+"""The cloze method of Warstadt et al. (2019): does the model prefer the acceptable sentence?
+
+1. Take minimal pairs of an acceptable and an unacceptable sentence.
+2. For a masked model, mask the one token in which they differ, and compare the two tokens' logits.
+   For a causal model, compare the log-probabilities of the whole sentences.
+3. Report how often the acceptable one wins, for each environment and contrast.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,58 +19,69 @@ from ...host.adapters import adapt
 from ...host.loading import pretrained
 from ...text.positions import Padded, Row
 from .. import samples, statistics
-from ..scoreboard import Scores, score_row
+from ..scoreboard import ScoreRow, score_row
 from .grammar import CONTRASTS, MinimalPair
 
-_TOKENS = 1024
+_BATCH_TOKENS = 1024
+_Ids = tuple[int, ...]
+# By how much the model prefers a pair's acceptable sentence, or the reason why the pair is skipped.
+_Margin = float | str
 
 
 @dataclass(frozen=True)
 class LanguageModel:
+    """A masked or a causal language model, as a function from padded token ids to logits."""
+
     name: str
-    tokenizer: Any
+    tokenizer: Any  # a Hugging Face tokenizer
     masked: bool
-    logits: Callable[[Padded], Any]
+    logits: Callable[[Padded], Tensor]
 
     @classmethod
-    def of(cls, model: Any, **loading: Any) -> "LanguageModel":
+    def of(
+        cls, model: object, device: str | torch.device | None = None, revision: str | None = None
+    ) -> "LanguageModel":
+        """Wrap a loaded model, or load one with its language head from a name or a folder."""
         if isinstance(model, str):
-            inner, tokenizer, masked = pretrained.load(model, head=True, **loading)
+            network, tokenizer, masked = pretrained.load(
+                model, head=True, device=device, revision=revision
+            )
 
             def logits(model_inputs: Padded) -> Tensor:
-                ids, mask = (
-                    model_inputs.ids.to(inner.device),
-                    model_inputs.mask.long().to(inner.device),
-                )
-                return inner(ids, attention_mask=mask).logits
+                ids = model_inputs.ids.to(network.device)
+                mask = model_inputs.mask.long().to(network.device)
+                return network(ids, attention_mask=mask).logits
 
             return cls(model, tokenizer, masked, logits)
         host = adapt(model)
         if host.kind == "encoder-decoder" or not host.task.has_vocabulary:
             raise AltiError("Cloze needs a masked or a causal language model.")
         tokenizer, stack = host.vocabulary.tokenizer, host.wiring.stacks[0].name
-        return cls(
-            host.name,
-            tokenizer,
-            host.kind == "encoder",
-            lambda model_inputs: host.forward({stack: model_inputs}),
-        )
 
-    def ids(self, text: str) -> tuple[int, ...]:
+        def host_logits(model_inputs: Padded) -> Tensor:
+            output = host.forward({stack: model_inputs})
+            assert output is not None  # Nothing stops this pass early.
+            return output
+
+        return cls(host.name, tokenizer, host.kind == "encoder", host_logits)
+
+    def ids(self, text: str) -> _Ids:
+        """Tokenise a sentence, with a masked model's special tokens or a causal model's BOS."""
         ids = self.tokenizer(text, add_special_tokens=self.masked)["input_ids"]
-        # Without a start token, the first word would have no probability.
-        start = [self.tokenizer.bos_token_id, self.tokenizer.eos_token_id]
-        return tuple(ids if self.masked else [k for k in start if k is not None][:1] + ids)
+        if not self.masked:
+            # Without a start token, the first word would have no probability.
+            for start in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
+                if start is not None:
+                    return (start, *ids)
+        return tuple(ids)
 
-    def run(
-        self, rows: Sequence[tuple[int, ...]], progress: bool
-    ) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    def run(self, rows: Sequence[_Ids], progress: bool) -> Iterator[tuple[_Ids, Tensor]]:
+        """Yield each distinct row with its logits, longest first. The logits may hold padding."""
         pending = sorted(set(rows), key=lambda ids: (len(ids), ids))
-        with samples.bar(len(pending), "cloze", progress) as bar:
+        with samples.progress_bar(len(pending), "cloze", progress) as bar:
             while pending:
-                group = [
-                    pending.pop() for _ in range(min(len(pending), 1 + _TOKENS // len(pending[-1])))
-                ]
+                batch_size = min(len(pending), 1 + _BATCH_TOKENS // len(pending[-1]))
+                group = [pending.pop() for _ in range(batch_size)]
                 with torch.no_grad():
                     logits = self.logits(Padded.of([Row(list(ids)) for ids in group]))
                 if not logits.isfinite().all():
@@ -73,44 +90,57 @@ class LanguageModel:
                 bar.update(len(group))
 
 
-def cloze(model: LanguageModel, pairs: Sequence[MinimalPair], progress: bool) -> list[Scores]:
+def cloze(model: LanguageModel, pairs: Sequence[MinimalPair], progress: bool) -> list[ScoreRow]:
+    """Return a row with the model's accuracy for each environment and contrast."""
     encoded = [(model.ids(pair.good), model.ids(pair.bad)) for pair in pairs]
-    margins = (_masked if model.masked else _causal)(model, encoded, progress)
-    cells: dict[tuple[str, str], list[float | str]] = {}
-    for pair, margin in zip(pairs, margins, strict=True):
+    compute_margins = _masked if model.masked else _causal
+    cells: dict[tuple[str, str], list[_Margin]] = {}
+    for pair, margin in zip(pairs, compute_margins(model, encoded, progress), strict=True):
         cells.setdefault((pair.environment, pair.contrast), []).append(margin)
     rows = []
     for name, contrast in sorted(cells, key=lambda key: (key[0], CONTRASTS.index(key[1]))):
-        right = [margin > 0 for margin in cells[name, contrast] if not isinstance(margin, str)]
-        skipped = Counter(margin for margin in cells[name, contrast] if isinstance(margin, str))
-        estimates = {"accuracy": statistics.mean(right)}
-        rows.append(score_row("cloze", name, estimates, len(right), skipped, contrast=contrast))
+        margins = cells[name, contrast]
+        is_right = [margin > 0 for margin in margins if not isinstance(margin, str)]
+        skipped = Counter(margin for margin in margins if isinstance(margin, str))
+        estimates = {"accuracy": statistics.mean(is_right)}
+        rows.append(score_row("cloze", name, estimates, len(is_right), skipped, contrast=contrast))
     return rows
 
 
-def _masked(model: LanguageModel, pairs: list[Any], progress: bool) -> list[float | str]:
-    margins: list[float | str] = ["the pair does not differ in exactly one token"] * len(pairs)
-    asked: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+def _masked(model: LanguageModel, pairs: list[tuple[_Ids, _Ids]], progress: bool) -> list[_Margin]:
+    """Return for each (good, bad) pair the good token's logit minus the bad one's, at the mask."""
+    margins: list[_Margin] = ["the pair does not differ in exactly one token"] * len(pairs)
+    # Pairs may share a masked input. Each input lists its pairs' indices and mask positions.
+    by_input: dict[_Ids, list[tuple[int, int]]] = {}
     for k, (good, bad) in enumerate(pairs):
-        places = [at for at, (a, b) in enumerate(zip(good, bad, strict=False)) if a != b]
-        if len(good) == len(bad) and len(places) == 1:
-            (at,) = places
-            if model.tokenizer.unk_token_id in (good[at], bad[at]):
-                margins[k] = "a word of the contrast is not in the vocabulary"
-            else:
-                ids = (*good[:at], model.tokenizer.mask_token_id, *good[at + 1 :])
-                asked.setdefault(ids, []).append((k, at))
-    for ids, logits in model.run(list(asked), progress):
-        for k, at in asked[ids]:
-            margins[k] = float(logits[at, pairs[k][0][at]] - logits[at, pairs[k][1][at]])
+        if len(good) != len(bad):
+            continue
+        differing = [pos for pos in range(len(good)) if good[pos] != bad[pos]]
+        if len(differing) != 1:
+            continue
+        (pos,) = differing
+        if model.tokenizer.unk_token_id in (good[pos], bad[pos]):
+            margins[k] = "a word of the contrast is not in the vocabulary"
+        else:
+            ids = (*good[:pos], model.tokenizer.mask_token_id, *good[pos + 1 :])
+            by_input.setdefault(ids, []).append((k, pos))
+    for ids, logits in model.run(list(by_input), progress):
+        for k, pos in by_input[ids]:
+            good, bad = pairs[k]
+            margins[k] = float(logits[pos, good[pos]] - logits[pos, bad[pos]])
     return margins
 
 
-def _causal(model: LanguageModel, pairs: list[Any], progress: bool) -> list[float | str]:
-    logprobs = {}
+def _causal(model: LanguageModel, pairs: list[tuple[_Ids, _Ids]], progress: bool) -> list[_Margin]:
+    """Return for each (good, bad) pair the difference of the sentences' log-probabilities."""
+    totals = {}
     for ids, logits in model.run([ids for pair in pairs for ids in pair], progress):
-        each = logits[: len(ids) - 1].float().log_softmax(-1)
-        logprobs[ids] = float(each[range(len(each)), list(ids[1:])].sum())
-    return [
-        "the pair has the same tokens" if a == b else logprobs[a] - logprobs[b] for a, b in pairs
-    ]
+        logprobs = logits[: len(ids) - 1].float().log_softmax(-1)
+        totals[ids] = float(logprobs[range(len(logprobs)), list(ids[1:])].sum())
+    margins: list[_Margin] = []
+    for good, bad in pairs:
+        if good == bad:
+            margins.append("the pair has the same tokens")
+        else:
+            margins.append(totals[good] - totals[bad])
+    return margins

@@ -22,103 +22,139 @@ _CLOZE = "npi_cloze_pairs.tsv"
 
 
 class Corpus:
+    """The sentences of each environment and split: read from `data`, or generated without it."""
+
     def __init__(self, data: datasets.Data, limit: int | None, train_limit: int | None) -> None:
-        self.path = None if data is None else Path(data).expanduser()
-        if self.path is not None and not self.path.exists():
-            raise AltiError(f"{self.path} does not exist. Give the folder of the published set.")
-        if self.path is not None and (self.path / "npi").is_dir():
-            self.path /= "npi"
+        self.path: Path | None = None
+        if data is not None:
+            self.path = Path(data).expanduser()
+            if not self.path.exists():
+                raise AltiError(
+                    f"{self.path} does not exist. Give the folder of the published set."
+                )
+            if (self.path / "npi").is_dir():
+                self.path /= "npi"
         self.limits = {"train": train_limit or limit, "dev": limit, "test": limit}
-        self._known: dict[tuple[str, str], list[Sentence]] = {}
+        self._loaded: dict[tuple[str, str], list[Sentence]] = {}
 
     def split(self, environment: str, split: str) -> list[Sentence]:
-        if (environment, split) not in self._known:
+        """Return an environment's train, dev or test sentences."""
+        if (environment, split) not in self._loaded:
             limit = self.limits[split]
             if self.path is None:
-                every = chain.from_iterable(generator.stream(environment, 0))
+                endless = chain.from_iterable(generator.stream(environment, 0))
                 size = min(limit or _SIZES[split], _SIZES[split])
-                sentences = grammar.first((s for s in every if s.split == split), size)
+                sentences = grammar.first((s for s in endless if s.split == split), size)
             else:
                 sentences = _with_spans(grammar.first(self._published(environment, split), limit))
-            self._known[environment, split] = sentences
-        return self._known[environment, split]
+            self._loaded[environment, split] = sentences
+        return self._loaded[environment, split]
 
     def cloze(self, environments: list[str], with_scope: bool) -> list[MinimalPair]:
-        """Give the pairs that differ in one word.
+        """Return the test pairs that differ in one word, from the published list if there is one.
 
-        Pairs for scope serve only whole-sentence scores.
+        `with_scope` adds the pairs that differ in scope, where the data has whole paradigms. Those
+        differ in more than one word, so only a model that scores whole sentences can use them.
         """
-        file = self.path if self.path is None or self.path.is_file() else self.path / _CLOZE
-        listed = file is not None and file.is_file()
+        list_file = self.path
+        if list_file is not None and not list_file.is_file():
+            list_file /= _CLOZE
+        if list_file is None or not list_file.is_file():
+            pairs = []
+            for pair in self._test_pairs(environments):
+                is_wanted = with_scope if pair.contrast == "scope" else pair.is_cloze
+                if is_wanted:
+                    pairs.append(pair)
+            return pairs
+
+        pairs = self._listed_pairs(list_file, environments)
+        if with_scope and self.path is not None and (self.path / "splits").is_dir():
+            pairs += [pair for pair in self._test_pairs(environments) if pair.contrast == "scope"]
+        return pairs
+
+    def _test_pairs(self, environments: list[str]) -> list[MinimalPair]:
+        sentences = [sentence for name in environments for sentence in self.split(name, "test")]
+        return grammar.pairs(sentences)
+
+    def _listed_pairs(self, path: Path, environments: list[str]) -> list[MinimalPair]:
+        """Read a file of pairs, up to the test limit for each environment and contrast."""
+        limit = self.limits["test"] or inf
+        counts: Counter[tuple[str, str]] = Counter()
         pairs = []
-        if listed:
-            assert file is not None
-            counts: Counter[tuple[str, str]] = Counter()
-            for pair in _pairs(file):
-                counts[pair.environment, pair.contrast] += 1
-                wanted = counts[pair.environment, pair.contrast] <= (self.limits["test"] or inf)
-                pairs += [pair] * (wanted and pair.environment in environments)
-        if not listed or (with_scope and self.path is not None and (self.path / "splits").is_dir()):
-            for pair in grammar.pairs([s for e in environments for s in self.split(e, "test")]):
-                pairs += [pair] * (
-                    with_scope if pair.contrast == "scope" else pair.is_cloze and not listed
-                )
+        for pair in _pairs(path):
+            key = pair.environment, pair.contrast
+            counts[key] += 1
+            if counts[key] <= limit and pair.environment in environments:
+                pairs.append(pair)
         return pairs
 
     def cola(self, folder: datasets.Data) -> tuple[list[Sentence], list[Sentence]]:
-        beside = None if self.path is None else self.path.resolve().parent / "cola"
-        folder = folder or (beside if beside and beside.is_dir() else None)
+        """Return CoLA's train and dev sentences: from `folder`, beside the data, or downloaded."""
+        if not folder and self.path is not None:
+            beside = self.path.resolve().parent / "cola"
+            if beside.is_dir():
+                folder = beside
         splits = []
         for split in ("train", "dev"):
             name = f"in_domain_{split}.tsv"
             path = Path(folder, name).expanduser() if folder else download("cola", name, "--cola")
-            rows = [Sentence(_text(r, "sentence"), r.flag("label")) for r in _rows(path)]
-            # Evenly spread, since the file goes source by source.
+            rows = [Sentence(_text(row, "sentence"), row.flag("label")) for row in _rows(path)]
+            # Take evenly spaced rows, since the file is sorted by the sentences' source.
             size = min(self.limits[split] or len(rows), len(rows))
             splits.append([rows[k * len(rows) // size] for k in range(size)])
         return splits[0], splits[1]
 
     def _published(self, environment: str, split: str) -> Iterator[Sentence]:
+        """Yield the sentences of one file of the published set."""
         assert self.path is not None
-        folder = self.path / "splits" if (self.path / "splits").is_dir() else self.path
+        folder = self.path
+        if (folder / "splits").is_dir():
+            folder /= "splits"
         paths = [folder / environment / name for name in _FILES[split]]
-        if (path := next((p for p in paths if p.is_file()), None)) is None:
+        path = next(filter(Path.is_file, paths), None)
+        if path is None:
             raise AltiError(
                 f"There is no {paths[0]}. Give a folder with splits/ENVIRONMENT/{paths[0].name}."
             )
         for record in _rows(path):
-            about = dict(re.findall(r"(\w+)=([^-]*)", _text(record, "about")))
-            features = [about.get(name) for name in ("licensor", "scope", "npi_present")]
-            if not set(features) <= {"0", "1"} or not about.get("paradigm"):
+            fields = dict(re.findall(r"(\w+)=([^-]*)", _text(record, "about")))
+            features = [fields.get(name) for name in ("licensor", "scope", "npi_present")]
+            if not set(features) <= {"0", "1"} or not fields.get("paradigm"):
                 raise AltiError(
                     f"{record.where}: the first cell must name licensor, scope and npi_present "
                     "(each 0 or 1) and paradigm, as in licensor=1-scope=0-npi_present=1-paradigm=7."
                 )
             licensor, scope, npi = (value == "1" for value in features)
             text, acceptable = _text(record, "sentence"), record.flag("label")
-            paradigm = f"{about.get('npi', '')}{about['paradigm']}"
+            paradigm = f"{fields.get('npi', '')}{fields['paradigm']}"
             yield Sentence(text, acceptable, environment, split, paradigm, licensor, scope, npi)
 
 
 def _rows(
     path: Path, columns: tuple[str, ...] = ("about", "label", "mark", "sentence")
 ) -> Iterator[Record]:
+    """Yield the rows of a TSV file without a header, and refuse an empty file."""
     layout = FileLayout({c: c for c in columns}, format="tsv", quotes=False, headless=columns)
     empty = True
-    # With its folder, since every environment's files have the same names.
+    # Messages name the folder too, since every environment's files have the same names.
     folder = f"{path.parent.name}/"
     try:
         for record in tables.read(path, layout):
             empty = False
             yield replace(record, where=folder + record.where)
     except AltiError as error:
-        raise AltiError(f"{folder * str(error).startswith(path.name)}{error}") from error
+        message = str(error)
+        if message.startswith(path.name):
+            message = folder + message
+        raise AltiError(message) from error
     if empty:
         raise AltiError(f"{path} has no rows. Copy it again.")
 
 
 def _text(record: Record, column: str) -> str:
-    if not (text := datasets.text(record, column).strip()):
+    """Return a cell's text, and refuse a blank cell."""
+    text = datasets.text(record, column).strip()
+    if not text:
         raise AltiError(
             f"{record.where} has no {column}. Give it {len(record.values)} cells, between tabs."
         )
@@ -126,13 +162,15 @@ def _text(record: Record, column: str) -> str:
 
 
 def _pairs(path: Path) -> Iterator[MinimalPair]:
+    """Yield the minimal pairs of a file in the published format."""
     for record in _rows(path, ("environment", "first", "second", "label", "case")):
         texts = _text(record, "first"), _text(record, "second")
         second_is_good, case = record.flag("label"), _text(record, "case")
         contrasts = [c for c in CONTRASTS if re.search(rf"{c}(_present)?=(0-1|1-0)", case)]
         name = re.match(r"env=(.+?)_licensor=", case)
         try:
-            (contrast,), environment = contrasts, grammar.environment(name[1] if name else "")
+            (contrast,) = contrasts
+            environment = grammar.environment(name[1] if name else "")
         except (ValueError, AltiError):
             raise AltiError(
                 f"{record.where}: the case must name an environment ({', '.join(ENVIRONMENTS)}) "
@@ -142,18 +180,19 @@ def _pairs(path: Path) -> Iterator[MinimalPair]:
 
 
 def _with_spans(sentences: list[Sentence]) -> list[Sentence]:
-    """Find the licensor's and the NPI's spans.
+    """Return the sentences with the licensor's and the NPI's spans filled in.
 
     The files mark no spans, but a sentence's neighbours in its paradigm show them.
     """
     marked = []
     for paradigm in grammar.paradigms(sentences):
-        for (licensor, scope, npi), s in paradigm.items():
-            npi_span = _difference(s, paradigm.get((licensor, scope, not npi)))
+        for (licensor, scope, npi), sentence in paradigm.items():
+            npi_span = _difference(sentence, paradigm.get((licensor, scope, not npi)))
+            licensor_span = None
             # A simple question is licensed by its word order, which has no span.
-            has_span = s.environment != "simplequestions"
-            other = paradigm.get((not licensor, scope, npi)) if has_span else None
-            marked.append(replace(s, npi_span=npi_span, licensor_span=_difference(s, other)))
+            if sentence.environment != "simplequestions":
+                licensor_span = _difference(sentence, paradigm.get((not licensor, scope, npi)))
+            marked.append(replace(sentence, npi_span=npi_span, licensor_span=licensor_span))
     if len(marked) != len(sentences):
         raise AltiError(
             f"In {sentences[0].environment}, {sentences[0].split}, a paradigm has two sentences "
@@ -163,10 +202,15 @@ def _with_spans(sentences: list[Sentence]) -> list[Sentence]:
 
 
 def _difference(sentence: Sentence, other: Sentence | None) -> Offsets | None:
+    """Return the span that is left of `sentence` without the start and end that `other` shares."""
     if other is None:
         return None
-    own, theirs = (list(re.finditer(r"\w+", s.text)) for s in (sentence, other))
+    words = list(re.finditer(r"\w+", sentence.text))
+    other_words = list(re.finditer(r"\w+", other.text))
     for end in (0, -1):
-        while own and theirs and own[end][0].lower() == theirs[end][0].lower():
-            own.pop(end), theirs.pop(end)
-    return (own[0].start(), own[-1].end()) if own else None
+        while words and other_words and words[end][0].lower() == other_words[end][0].lower():
+            words.pop(end)
+            other_words.pop(end)
+    if not words:
+        return None
+    return words[0].start(), words[-1].end()

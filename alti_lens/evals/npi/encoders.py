@@ -1,4 +1,4 @@
-"""One vector for each sentence: an encoder's first token, or a max-pooled bag of words."""
+"""Turn each sentence into a vector: an encoder's first token, or a max-pooled bag of words."""
 
 import hashlib
 import json
@@ -23,33 +23,49 @@ from ..statistics import Array
 
 
 class Features(Protocol):
+    """A function from sentences to a [sentence, feature] array, with a name for the table."""
+
     name: str
 
     def __call__(self, texts: Sequence[str]) -> Array: ...
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
+    """Return a short hash of some JSON values, for use as a file's name."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:20]
 
 
 class Encoder:
-    def __init__(
-        self, name: str, model: Any, tokenizer: Any, work: Path, progress: bool, half: bool = False
-    ) -> None:
-        """Load the encoder.
+    """The last hidden state of an encoder's first token, cached on disk in the folder `work`.
 
-        With `half`, products are made in bfloat16. The weights and their sums stay float32.
-        """
+    `model` and `tokenizer` are Hugging Face objects. With `half`, matrix products run in bfloat16
+    under autocast, and the weights stay in float32.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        model: Any,
+        tokenizer: Any,
+        work: Path,
+        progress: bool,
+        half: bool = False,
+    ) -> None:
         self.name, self.model, self.tokenizer, self.half = name, model, tokenizer, half
         self.work, self.progress = work, progress
-        # What the weights are: it names cached features and checkpoints.
+        # A hash of the current weights, which names cached features and checkpoints.
         self.identity = digest(name, weights_digest(model), len(tokenizer))
-        self.identity = digest(self.identity, "bfloat16") if half else self.identity
+        if half:
+            self.identity = digest(self.identity, "bfloat16")
 
     def precision(self) -> torch.autocast:
         return torch.autocast(self.model.device.type, torch.bfloat16, self.half)
 
-    def states(self, *texts: Sequence[Any], **options: Any) -> tuple[Tensor, Any]:
+    def states(self, *texts: Sequence[str | list[str]], **options: bool) -> tuple[Tensor, Any]:
+        """Return the last hidden states of a batch, and the tokenizer's output.
+
+        `texts` and `options` go to the tokenizer. Two sequences make a batch of sentence pairs.
+        """
         batch = self.tokenizer(
             *map(list, texts),
             padding=True,
@@ -58,26 +74,32 @@ class Encoder:
             verbose=False,
             **options,
         )
-        if (length := batch["input_ids"].shape[1]) > self.tokenizer.model_max_length:
+        length = batch["input_ids"].shape[1]
+        if length > self.tokenizer.model_max_length:
             raise AltiError(
                 f"A sentence has {length} tokens, more than {self.name} reads. Remove it."
             )
-        given = {name: value.to(self.model.device) for name, value in batch.items()}
+        model_inputs = {name: value.to(self.model.device) for name, value in batch.items()}
         with self.precision():
-            return self.model(**given).last_hidden_state.float(), batch
+            return self.model(**model_inputs).last_hidden_state.float(), batch
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> Array:
         path = self.work / "features" / f"{digest(self.identity, list(texts))}.safetensors"
         with suppress(OSError, KeyError, safetensors.SafetensorError):
             return safetensors.numpy.load_file(path)["features"]
-        distinct, by_text = list(dict.fromkeys(texts)), dict[str, Tensor]()
+        distinct = list(dict.fromkeys(texts))
+        by_text: dict[str, Tensor] = {}
         encoded = self.tokenizer(distinct, verbose=False)["input_ids"]
         lengths = dict(zip(distinct, map(len, encoded), strict=True))
         # Within one autocast, each weight is cast only once.
-        with samples.bar(len(distinct), "encoding", self.progress) as bar, self.precision():
+        with (
+            samples.progress_bar(len(distinct), "encoding", self.progress) as bar,
+            self.precision(),
+        ):
             for group in samples.chunks(sorted(distinct, key=lengths.__getitem__), 64):
-                by_text |= dict(zip(group, self.states(group)[0][:, 0].cpu().clone(), strict=True))
+                states, _ = self.states(group)
+                by_text.update(zip(group, states[:, 0].cpu().clone(), strict=True))
                 bar.update(len(group))
         features = torch.stack([by_text[text] for text in texts]).numpy()
         make_folder(path.parent)
@@ -86,9 +108,12 @@ class Encoder:
 
 
 class StaticBag:
+    """The element-wise maximum of the input embeddings of a sentence's tokens."""
+
     def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
         self.name = f"bag of words, from the static embeddings of {name}"
-        self.table, self.tokenizer = model.get_input_embeddings().weight.detach().cpu(), tokenizer
+        self.table = model.get_input_embeddings().weight.detach().cpu()
+        self.tokenizer = tokenizer
 
     def __call__(self, texts: Sequence[str]) -> Array:
         rows = self.tokenizer(list(texts), add_special_tokens=False)["input_ids"]
@@ -96,16 +121,20 @@ class StaticBag:
 
 
 class GloveBag:
-    """Only the words of `texts` are kept, since the whole file can be gigabytes."""
+    """The element-wise maximum of the GloVe vectors of a sentence's words.
+
+    Only the vectors for the words of `texts` are kept, since the whole file can be gigabytes.
+    """
 
     def __init__(self, path: Path, texts: Iterable[str]) -> None:
         if not path.is_file():
             raise AltiError(f"{path} is not a file. Give GloVe's text file, unpacked.")
-        self.name, width = f"bag of words, from {path.name}", 0
+        self.name = f"bag of words, from {path.name}"
+        width = 0  # The first vector sets it.
         self.vectors: dict[str, Array] = {}
         words = {word for text in texts for word in _words(text)}
         wanted = words | set(map(str.lower, words))
-        # A file of gigabytes is streamed, which needs its encoding.
+        # A very large file is streamed, and for that its encoding must be named.
         encoding = "utf-8-sig" if path.stat().st_size > 2**28 else None
         for number, line in enumerate(lines.raw(path, encoding), 1):
             # word2vec's text format starts with its two sizes.
@@ -136,16 +165,18 @@ class GloveBag:
             )
 
     def __call__(self, texts: Sequence[str]) -> Array:
-        known = (
-            [v for word in _words(text) if (v := self._vector(word)) is not None] for text in texts
-        )
-        return numpy.stack([numpy.max(vectors or [self.blank], 0) for vectors in known])
+        return numpy.stack([self._max_pooled(text) for text in texts])
+
+    def _max_pooled(self, text: str) -> Array:
+        vectors = [vector for vector in map(self._vector, _words(text)) if vector is not None]
+        return numpy.max(vectors or [self.blank], 0)
 
     def _vector(self, word: str) -> Array | None:
         return self.vectors.get(word, self.vectors.get(word.lower()))
 
 
 def _words(text: str) -> list[str]:
+    """Split a text into words and punctuation, with "n't" and "'s" as words of their own."""
     return re.findall(r"\w+(?=n't)|n't|'\w+|\w+|[^\w\s]", text)
 
 

@@ -1,4 +1,4 @@
-"""A task to train on before the study: sentence pairs as in MNLI, or tags as in CCG."""
+"""Read a task to fine-tune on before the study: sentence pairs as in MNLI, or tags as in CCG."""
 
 import random
 from pathlib import Path
@@ -8,7 +8,7 @@ from ... import tables
 from ...errors import AltiError
 from ...tables import FileLayout, Record
 from .. import datasets
-from .tuning import Examples
+from .tuning import Examples, LabelledText
 
 _COLUMNS = {
     **dict.fromkeys(("sentence1", "premise", "tokens", "words"), "first"),
@@ -21,49 +21,61 @@ _UNLABELLED = ("-", "-1")
 
 
 def read(path: Path) -> tuple[Examples, str]:
-    """Give the task, with a tenth held out to stop on, and a description of it."""
+    """Return the task and a description of it. A tenth, up to 2,000 rows, becomes the dev split."""
     examples: list[tuple[Any, ...]] = []
-    skipped = 0
-    # MNLI's TSV takes quotes as they are.
+    unlabelled = 0
+    # In MNLI's TSV, a quotation mark is an ordinary character.
     layout = FileLayout(_COLUMNS, quotes=False if path.suffix == ".tsv" else None)
     for record in tables.read(path, layout):
-        if "tags" in record.values:
-            words, tags = (_items(record, name) for name in ("first", "tags"))
-            if not words or len(words) != len(tags):
-                raise AltiError(
-                    f"{record.where} has {len(words)} tokens and {len(tags)} tags. Give one each."
-                )
-            example: tuple[Any, ...] = (words, tags)
-        else:
-            example = tuple(
-                datasets.text(record, name).strip() for name in ("first", "second", "label")
-            )
-            if not all(example):
-                raise AltiError(
-                    f"{record.where} needs sentence1, sentence2 and label; or tokens and tags."
-                )
+        example = _example(record)
         if examples and len(example) != len(examples[0]):
             raise AltiError(f"{record.where} mixes sentence pairs and tags. Give one task a file.")
-        skipped += example[-1] in _UNLABELLED
-        examples += [example] * (example[-1] not in _UNLABELLED)
+        if example[-1] in _UNLABELLED:
+            unlabelled += 1
+        else:
+            examples.append(example)
 
-    tagged = bool(examples) and len(examples[0]) == 2
-    names = sorted({name for *_, label in examples for name in (label if tagged else [label])})
-    if len(examples) < 10 or len(names) < 2:
+    is_tagging = bool(examples) and len(examples[0]) == 2
+    if is_tagging:
+        labels = sorted({tag for _, tags in examples for tag in tags})
+    else:
+        labels = sorted({label for *_, label in examples})
+    if len(examples) < 10 or len(labels) < 2:
         raise AltiError(
             f"{path.name} has too little to train on. Give ten rows and two labels at least."
         )
-    index = {name: k for k, name in enumerate(names)}
-    numbered = [
-        (*texts, [index[t] for t in label] if tagged else index[label])
-        for *texts, label in examples
-    ]
+    index = {label: k for k, label in enumerate(labels)}
+    numbered: list[LabelledText]
+    if is_tagging:
+        numbered = [(words, [index[tag] for tag in tags]) for words, tags in examples]
+    else:
+        numbered = [(first, second, index[label]) for first, second, label in examples]
     random.Random(0).shuffle(numbered)
-    held = min(len(numbered) // 10, 2000)
-    about = f"{path.name}: {len(numbered)} rows, {len(names)} labels, {skipped} rows without one"
-    return Examples(numbered[held:], numbered[:held], len(names)), about
+    dev_size = min(len(numbered) // 10, 2000)
+    description = (
+        f"{path.name}: {len(numbered)} rows, {len(labels)} labels, {unlabelled} rows without one"
+    )
+    return Examples(numbered[dev_size:], numbered[:dev_size], len(labels)), description
+
+
+def _example(record: Record) -> tuple[list[str], list[str]] | tuple[str, ...]:
+    """Return a row as (words, tags), or as (first sentence, second sentence, label)."""
+    if "tags" in record.values:
+        words, tags = _items(record, "first"), _items(record, "tags")
+        if not words or len(words) != len(tags):
+            raise AltiError(
+                f"{record.where} has {len(words)} tokens and {len(tags)} tags. Give one each."
+            )
+        return words, tags
+    cells = tuple(datasets.text(record, name).strip() for name in ("first", "second", "label"))
+    if not all(cells):
+        raise AltiError(f"{record.where} needs sentence1, sentence2 and label; or tokens and tags.")
+    return cells
 
 
 def _items(record: Record, name: str) -> list[str]:
+    """Return the items of a cell that holds a list, or a text with spaces between its items."""
     value = record.values.get(name)
-    return list(map(str, value)) if isinstance(value, list) else datasets.text(record, name).split()
+    if isinstance(value, list):
+        return [str(item) for item in value]
+    return datasets.text(record, name).split()

@@ -1,31 +1,37 @@
 """The study's table, laid out as the paper's heat maps: one column for each environment."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy
 
-from ..scoreboard import Table, number
+from ..scoreboard import ScoreRow, Table, format_score
 from .grammar import ENVIRONMENTS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _NAMES = ("adv", "cond", "d-neg", "only", "qnt", "ques", "s-neg", "smp-q", "sup")
 _SHORT = dict(zip(ENVIRONMENTS, _NAMES, strict=True))
+# Scores by the panel's title, the line's label, and the environment.
 Panels = dict[str, dict[str, dict[str, float | None]]]
 
 
 class StudyTable(Table):
-    def plot(self) -> Any:
+    """A `Table` that is printed and drawn as one panel for each method, contrast and measure."""
+
+    def plot(self) -> "Figure":
         """Draw a heat map for each method and contrast."""
         from ...views.figure import NotebookFigure, style
 
         panels, columns = self._panels(), self._columns()
-        across = min(3, len(panels))
-        down = -(-len(panels) // across)
+        n_columns = min(3, len(panels))
+        n_rows = -(-len(panels) // n_columns)
         tallest = max(map(len, panels.values()))
         figure = NotebookFigure(
-            figsize=(5 * across, 0.4 + down * (0.9 + 0.26 * tallest)), layout="constrained"
+            figsize=(5 * n_columns, 0.4 + n_rows * (0.9 + 0.26 * tallest)), layout="constrained"
         )
         for k, (title, lines) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(down, across, k)
+            axes = figure.add_subplot(n_rows, n_columns, k)
             values = numpy.array([[line.get(c) for c in columns] for line in lines.values()], float)
             image = axes.imshow(values, cmap="viridis", vmin=0, vmax=1, aspect="auto")
             for (y, x), value in numpy.ndenumerate(values):
@@ -44,14 +50,16 @@ class StudyTable(Table):
         for title, lines in self._panels().items():
             grid = [[title, *(_SHORT[c] for c in columns), "mean"]]
             for name, line in lines.items():
-                known = [value for value in line.values() if value is not None]
-                mean = sum(known) / len(known) if known else None
-                grid.append([f"  {name}", *(number(line.get(c)) for c in columns), number(mean)])
+                scores = [value for value in line.values() if value is not None]
+                mean = sum(scores) / len(scores) if scores else None
+                grid.append(
+                    [f"  {name}", *(format_score(line.get(c)) for c in columns), format_score(mean)]
+                )
             grids.append(grid)
         return grids
 
     def _skips(self) -> list[str]:
-        by_reason: dict[tuple[str, str], dict[Any, int]] = {}
+        by_reason: dict[tuple[str, str], dict[tuple[object, ...], int]] = {}
         for row in self.rows:
             # The same sentences are skipped for every training set and explainer.
             cell = tuple(row.get(key) for key in ("subset", "contrast", "word", "scope"))
@@ -66,14 +74,21 @@ class StudyTable(Table):
     def _panels(self) -> Panels:
         panels: Panels = {}
         for row in self.rows:
-            for measure in filter(row.__contains__, self.measures):
-                title = row["method"]
-                if "train" in row:
-                    title, line = ", ".join(filter(None, (title, row["contrast"]))), row["train"]
-                elif "explainer" in row:
-                    title, line = f"{title}, {row['explainer']}", f"{row['word']}, {row['scope']}"
-                else:
-                    line = row["contrast"]
-                panel = panels.setdefault(f"{title} ({measure.replace('_', ' ')})", {})
-                panel.setdefault(line, {})[row["subset"]] = row[measure]
+            title, label = _title_and_label(row)
+            for measure in self.measures:
+                if measure in row:
+                    panel = panels.setdefault(f"{title} ({measure.replace('_', ' ')})", {})
+                    panel.setdefault(label, {})[row["subset"]] = row[measure]
         return panels
+
+
+def _title_and_label(row: ScoreRow) -> tuple[str, str]:
+    """Return the title of a row's panel, and the label of its line in that panel."""
+    method = row["method"]
+    if "explainer" in row:
+        return f"{method}, {row['explainer']}", f"{row['word']}, {row['scope']}"
+    if "train" not in row:
+        return method, row["contrast"]
+    if row["contrast"]:
+        return f"{method}, {row['contrast']}", row["train"]
+    return method, row["train"]

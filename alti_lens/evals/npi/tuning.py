@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import safetensors
 import safetensors.torch
@@ -21,15 +21,29 @@ from .encoders import Encoder, digest, make_folder
 
 # A change to the recipe or to the files must raise this: it is part of every checkpoint's name.
 _RECIPE = 1
-_BATCH, _CHECK_EVERY, _PATIENCE, _WARM_UP = 16, 50, 4, 0.1
+_BATCH = 16
+_CHECK_EVERY = 50  # the usual number of steps between two checks on the dev split
+_PATIENCE = 4  # checks without improvement before training stops
+_WARM_UP = 0.1  # of all steps
+
+# (text, label), (first sentence, second sentence, label) or (words, tags).
+LabelledText = tuple[str, int] | tuple[str, str, int] | tuple[list[str], list[int]]
+
+
+class _TrainingState(TypedDict):
+    """How far the training has come. Each checkpoint stores this as JSON."""
+
+    step: int
+    best: float  # the best dev score so far
+    waited: int  # checks since that score
 
 
 @dataclass(frozen=True)
 class Examples:
-    """An example is (text, label), (first, second, label) or (words, tags)."""
+    """A task's train and dev examples, and its number of classes."""
 
-    train: Sequence[tuple[Any, ...]]
-    dev: Sequence[tuple[Any, ...]]
+    train: Sequence[LabelledText]
+    dev: Sequence[LabelledText]
     classes: int = 2
 
 
@@ -44,109 +58,134 @@ class TrainingRecipe:
 def tuned(
     encoder: Encoder, task: Examples, recipe: TrainingRecipe
 ) -> Iterator[tuple[nn.Linear, float]]:
-    """Fine-tune the encoder, and give its head and dev score.
+    """Fine-tune the encoder, and yield its new head and its best dev score.
 
-    In the block it has its best weights.
+    Within the `with` block the encoder has its best weights, and afterwards its original ones.
+    A finished run is loaded from its checkpoint, and an interrupted one resumes.
     """
     name = digest(_RECIPE, encoder.identity, asdict(recipe), task.train, task.dev)
     folder, model = encoder.work / "checkpoints" / name, encoder.model
     make_folder(folder)
-    before, identity = _copied(model.state_dict()), encoder.identity
+    original_weights = _copied(model.state_dict())
+    original_identity = encoder.identity
     try:
         with torch.random.fork_rng(), FileLock(folder / "lock", timeout=0):
             torch.manual_seed(recipe.seed)
             head = nn.Linear(model.config.hidden_size, task.classes).to(model.device)
-            whole = nn.ModuleDict({"encoder": model, "head": head})
+            network = nn.ModuleDict({"encoder": model, "head": head})
             if (folder / "state.safetensors").exists() or not (folder / "done").exists():
-                _train(encoder, whole, task, recipe, folder)
-            weights, about = _read(folder / "best.safetensors")
-            whole.load_state_dict(weights)
+                _train(encoder, network, task, recipe, folder)
+            weights, state = _read(folder / "best.safetensors")
+            network.load_state_dict(weights)
         encoder.identity = name
         model.eval()
-        yield head, about["best"]
+        yield head, state["best"]
     except Timeout:
         raise AltiError(f"Another run is training in {folder}. Wait for it.") from None
     finally:
-        model.eval().load_state_dict(before)
+        model.eval().load_state_dict(original_weights)
         model.zero_grad()
-        encoder.identity = identity
+        encoder.identity = original_identity
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _train(
-    encoder: Encoder, whole: Any, task: Examples, recipe: TrainingRecipe, folder: Path
+    encoder: Encoder, network: nn.ModuleDict, task: Examples, recipe: TrainingRecipe, folder: Path
 ) -> None:
-    optimiser = torch.optim.AdamW(whole.parameters(), recipe.learning_rate, fused=True)
-    state, at = folder / "state.safetensors", {"step": 0, "best": -2.0, "waited": 0}
-    if state.exists():
-        tensors, at = _read(state)
-        moments: dict[int, dict[str, Tensor]] = {}
-        for key in [key for key in tensors if key.startswith("adam.")]:
-            moments.setdefault(int(key.split(".")[1]), {})[key.split(".")[2]] = tensors.pop(key)
-        whole.load_state_dict(tensors)
-        optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+    """Train until the epochs end or the dev score stops rising, with checkpoints in `folder`."""
+    optimiser = torch.optim.AdamW(network.parameters(), recipe.learning_rate, fused=True)
+    resume_file = folder / "state.safetensors"
+    state: _TrainingState = {"step": 0, "best": -2.0, "waited": 0}
+    if resume_file.exists():
+        state = _resume(resume_file, network, optimiser)
 
     batches = []
     for epoch in range(recipe.epochs):
         order = random.Random(f"{recipe.seed} {epoch}").sample(list(task.train), len(task.train))
         batches += samples.chunks(order, _BATCH)
-    # Checks cost a pass over the dev split, so a long epoch gets ten.
-    per_epoch = len(batches) // recipe.epochs
-    every = min(per_epoch, max(_CHECK_EVERY, per_epoch // 10))
-    with samples.bar(len(batches) * _BATCH, "fine-tuning", encoder.progress) as bar:
-        bar.update(at["step"] * _BATCH)
-        while at["step"] < len(batches) and at["waited"] < _PATIENCE and at["best"] < 1 - 1e-9:
-            step = int(at["step"])
-            # Seeded by the step, so that a resumed run repeats an unbroken one.
+    # A check costs a pass over the dev split, so a long epoch gets only ten.
+    steps_per_epoch = len(batches) // recipe.epochs
+    check_every = min(steps_per_epoch, max(_CHECK_EVERY, steps_per_epoch // 10))
+    with samples.progress_bar(len(batches) * _BATCH, "fine-tuning", encoder.progress) as bar:
+        bar.update(state["step"] * _BATCH)
+        for step in range(state["step"], len(batches)):
+            if state["waited"] >= _PATIENCE or state["best"] >= 1 - 1e-9:
+                break
+            # Seed each step, so that a resumed run repeats an uninterrupted one.
             torch.manual_seed(recipe.seed * 2**32 + step)
-            rate = min((step + 1) / (_WARM_UP * len(batches)), 1) * (1 - step / len(batches))
-            optimiser.param_groups[0]["lr"] = recipe.learning_rate * rate
-            loss = nn.functional.cross_entropy(*_predict(encoder, whole.train(), batches[step]))
+            warm_up = min((step + 1) / (_WARM_UP * len(batches)), 1)
+            decay = 1 - step / len(batches)
+            optimiser.param_groups[0]["lr"] = recipe.learning_rate * (warm_up * decay)
+            loss = nn.functional.cross_entropy(*_predict(encoder, network.train(), batches[step]))
             if not loss.isfinite():
                 raise AltiError("The training loss is not finite. Lower --learning-rate.")
             optimiser.zero_grad()
             loss.backward()
-            nn.utils.clip_grad_norm_(whole.parameters(), 1.0)
+            nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             optimiser.step()
-            at["step"] += 1
+            state["step"] += 1
             bar.update(_BATCH)
-            if at["step"] % every == 0 or at["step"] == len(batches):
-                score = _dev_score(encoder, whole.eval(), task)
-                # Before anything is learned, the score stands still at zero.
-                at["waited"] = 0 if score > at["best"] or at["best"] <= 0 else at["waited"] + 1
-                if score > at["best"]:
-                    at["best"] = score
-                    _write(folder / "best.safetensors", whole.state_dict(), at)
-                saved = optimiser.state_dict()["state"].items()
-                adam = {f"adam.{k}.{name}": u for k, moment in saved for name, u in moment.items()}
-                _write(state, whole.state_dict() | adam, at)
+            if state["step"] % check_every == 0 or state["step"] == len(batches):
+                score = _dev_score(encoder, network.eval(), task)
+                if score > state["best"]:
+                    state["best"], state["waited"] = score, 0
+                    _write(folder / "best.safetensors", network.state_dict(), state)
+                elif state["best"] > 0:  # Until something is learned, the score stays at zero.
+                    state["waited"] += 1
+                _write(resume_file, network.state_dict() | _adam_tensors(optimiser), state)
                 bar.set_postfix(dev=score)
     files.write(folder / "done", "")
-    state.unlink(missing_ok=True)
+    resume_file.unlink(missing_ok=True)
+
+
+def _adam_tensors(optimiser: torch.optim.AdamW) -> dict[str, Tensor]:
+    """Return the optimiser's state as a flat dictionary, with keys such as "adam.3.exp_avg"."""
+    return {
+        f"adam.{index}.{name}": tensor
+        for index, moments in optimiser.state_dict()["state"].items()
+        for name, tensor in moments.items()
+    }
+
+
+def _resume(path: Path, network: nn.ModuleDict, optimiser: torch.optim.AdamW) -> _TrainingState:
+    """Load a checkpoint into the network and the optimiser, and return how far it had come."""
+    tensors, state = _read(path)
+    moments: dict[int, dict[str, Tensor]] = {}
+    for key in list(tensors):
+        if key.startswith("adam."):
+            _, index, name = key.split(".")
+            moments.setdefault(int(index), {})[name] = tensors.pop(key)
+    network.load_state_dict(tensors)
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+    return state
 
 
 def _predict(
-    encoder: Encoder, whole: Any, batch: Sequence[tuple[Any, ...]]
+    encoder: Encoder, network: nn.ModuleDict, batch: Sequence[LabelledText]
 ) -> tuple[Tensor, Tensor]:
+    """Return the head's logits and the true labels: one for each example, or for each word."""
     *texts, labels = zip(*batch, strict=True)
     if isinstance(labels[0], int):
-        chosen = encoder.states(*texts, truncation=len(texts) > 1)[0][:, 0]
-    else:  # Tags, each on its word's first piece.
-        states, encoded = encoder.states(*texts, is_split_into_words=True, truncation=True)
-        words = [encoded.word_ids(b) for b in range(len(batch))]
-        firsts = [
-            (b, ids.index(w), w) for b, ids in enumerate(words) for w in sorted(set(ids) - {None})
-        ]
-        chosen = states[[b for b, *_ in firsts], [at for _, at, _ in firsts]]
-        labels = tuple(labels[b][w] for b, _, w in firsts)
-    return whole["head"](chosen), torch.tensor(labels, device=chosen.device)
+        states, _ = encoder.states(*texts, truncation=len(texts) > 1)
+        return network["head"](states[:, 0]), torch.tensor(labels, device=states.device)
+
+    # A word's tag is predicted at the word's first token.
+    states, encoded = encoder.states(*texts, is_split_into_words=True, truncation=True)
+    rows, positions, tags = [], [], []
+    for row in range(len(batch)):
+        word_ids = encoded.word_ids(row)
+        for word in sorted(set(word_ids) - {None}):
+            rows.append(row)
+            positions.append(word_ids.index(word))
+            tags.append(labels[row][word])
+    return network["head"](states[rows, positions]), torch.tensor(tags, device=states.device)
 
 
 @torch.no_grad()
-def _dev_score(encoder: Encoder, whole: Any, task: Examples) -> float:
-    """Give Matthews's correlation for two classes, and otherwise the accuracy."""
-    batches = [_predict(encoder, whole, batch) for batch in samples.chunks(task.dev, 64)]
+def _dev_score(encoder: Encoder, network: nn.ModuleDict, task: Examples) -> float:
+    """Return the Matthews correlation for two classes, and otherwise the accuracy."""
+    batches = [_predict(encoder, network, batch) for batch in samples.chunks(task.dev, 64)]
     logits, labels = (torch.cat(side).cpu().numpy() for side in zip(*batches, strict=True))
     if task.classes == 2:
         return statistics.correlation(logits.argmax(1), labels)
@@ -154,21 +193,22 @@ def _dev_score(encoder: Encoder, whole: Any, task: Examples) -> float:
 
 
 def _copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return contiguous copies of the tensors on the CPU."""
     return {
-        k: v.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for k, v in tensors.items()
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
     }
 
 
-def _write(path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
+def _write(path: Path, tensors: dict[str, Tensor], state: _TrainingState) -> None:
     with files.atomic(path) as draft:
         try:
-            safetensors.torch.save_file(_copied(tensors), draft, {"about": json.dumps(about)})
+            safetensors.torch.save_file(_copied(tensors), draft, {"about": json.dumps(state)})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
 
 
-def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _read(path: Path) -> tuple[dict[str, Tensor], _TrainingState]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {k: file.get_tensor(k).clone() for k in list(file.keys())}
