@@ -111,7 +111,10 @@ def test_alignment_error_rate_of_a_known_aligner(small, tmp_path):
     (row,) = evals.alignment(small("t5"), data, methods=last_word).rows
     # Eight links, of which one is sure and three are possible, against six sure ones.
     assert (row["score"], row["n"], row["skipped"]) == (pytest.approx(1 - 4 / 14), 2, 1)
-    write(data, [*TRANSLATIONS, ("a", "b", 0, "0-1")])
+
+
+def test_a_link_to_no_word_is_named(small, tmp_path):
+    data = write(tmp_path / "gold.csv", [*TRANSLATIONS, ("a", "b", 0, "0-1")])
     with pytest.raises(al.AltiError, match=r"gold.csv, line 5: '0-1' is no link"):
         evals.alignment(small("t5"), data)
 
@@ -125,6 +128,10 @@ def test_hallucination_scores_meet_their_own_labels(small, tmp_path):
     assert (mine["score"], mine["n"], mine["skipped"]) == (1, 2, 1)
     fine, bad = (al.alti_plus(model, *row[:2]).metrics()["avg_sc"] for row in TRANSLATIONS[1:3])
     assert alti["score"] == (bad < fine)
+
+
+def test_a_missing_embedder_is_left_out_of_the_default_methods(small, tmp_path):
+    data, model = write(tmp_path / "own.csv", TRANSLATIONS), small("t5")
     with pytest.warns(al.AltiWarning, match="embedding similarity is left out"):
         assert len(evals.hallucinations(model, data, embedder=str(tmp_path)).rows) == 19
 
@@ -145,9 +152,15 @@ def test_sanity_tells_a_blind_method_and_puts_the_weights_back(small, tmp_path):
     rows = evals.sanity(model, data, methods=["alti-logit", lambda _, ids, *rest: ids]).rows
     assert all(row["change"] > 0.05 for row in rows[:3])
     assert [(row["change"], row["score"]) for row in rows[3:]] == [(0, pytest.approx(1))] * 3
-    with pytest.raises(KeyError), shuffled([model]):
-        raise KeyError
     assert al.alti_logit(model, "The keys") == before
+
+
+def test_shuffled_weights_are_restored_after_an_error():
+    layer = torch.nn.Linear(4, 4)
+    before = layer.weight.detach().clone()
+    with pytest.raises(KeyError, match="on purpose"), shuffled([layer]):
+        raise KeyError("on purpose")
+    assert layer.weight.equal(before)
 
 
 @pytest.fixture
@@ -169,16 +182,27 @@ def origin(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_a_download_is_checked_and_cached(origin):
-    content = origin.read_bytes()
+def test_a_download_with_the_wrong_checksum_is_refused(origin):
     origin.write_text("something else")
     with pytest.raises(al.AltiError, match="wrong checksum"):
         datasets.locate(None, ["own"])
-    origin.write_bytes(content)
-    (path,) = datasets.locate(None, ["own"])
+
+
+def test_a_download_is_cached(origin):
+    content = origin.read_bytes()
+    datasets.locate(None, ["own"])
     origin.unlink()
     assert datasets.locate(None, ["own"])[0].read_bytes() == content
+
+
+def test_a_damaged_cache_is_downloaded_again(origin):
+    (path,) = datasets.locate(None, ["own"])
     path.write_text("damaged")
+    assert datasets.locate(None, ["own"])[0].read_bytes() == origin.read_bytes()
+
+
+def test_a_failed_download_says_where_to_put_the_file(origin):
+    origin.unlink()
     with pytest.raises(
         al.AltiError, match=r"http://127.*/owner/commit/set.csv.* put it at .*set.csv"
     ):
@@ -221,7 +245,7 @@ def test_each_command_prints_and_plots(folder, tmp_path, capsys, name, family, m
     [
         (["evidence", "--method", "lime"], "'alti-logit'"),
         (["evidence", "--data", "nowhere"], "does not exist"),
-        (["evidence", "--data", "FILE", "--rows", "3"], "even, odd"),
+        (["evidence", "--data", "FILE", "--rows", "3"], "--rows 3 is unknown. Use even, odd"),
         (["hallucinations", "--data", "FILE"], "no column 'src' or 'source'"),
         (["alignment"], "put it at"),
         (["sanity", "--plot", "a.gif"], ".png"),
@@ -241,16 +265,21 @@ def test_gpt2_routes_to_distant_evidence(gpt2, shared):
     assert unrouted["score"] == pytest.approx(0.827, abs=0.05)
 
 
-def test_flan_t5_finds_hallucinations_and_aligns_words(pretrained, shared):
+def test_flan_t5_finds_hallucinations(pretrained, shared):
     model, data = pretrained("google/flan-t5-small"), shared / "data"
     methods = ["avg_sc", "log-probability"]
     alti, logprob = evals.hallucinations(model, data, methods=methods, rows="::12").rows
     assert alti["any"] > 0.78 > logprob["any"]
+
+
+def test_flan_t5_aligns_words(pretrained, shared):
+    model, data = pretrained("google/flan-t5-small"), shared / "data"
     table = evals.alignment(model, data, methods=["alti", "best"], limit=40)
     assert table.rows[-1]["score"] < 0.33 < table.summary[0]["score"] < 0.55
 
 
-def test_citations_are_held_against_deletions(folder, tmp_path):
+@pytest.fixture
+def llama_and_questions(folder, tmp_path):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder("llama"))
@@ -262,7 +291,13 @@ def test_citations_are_held_against_deletions(folder, tmp_path):
         }
         for name, city in (("Ann", "Oslo"), ("Bob", "Rome"), ("Cy", "Lima"))
     ]
-    (path := tmp_path / "squad.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
+    path = tmp_path / "squad.json"
+    path.write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
+    return model, path
+
+
+def test_citations_are_held_against_deletions(llama_and_questions):
+    model, path = llama_and_questions
 
     def deletion(model, prompt, answer, groups):
         def logprob(gone):
@@ -280,6 +315,10 @@ def test_citations_are_held_against_deletions(folder, tmp_path):
     assert (table.rows[0]["share"], table.rows[0]["rank"]) == pytest.approx((1, 1))
     assert table.rows[1]["rank"] == pytest.approx(-1)
     assert all(-1 < row["rank"] < 1 for row in table.rows[2:])
+
+
+def test_the_support_score_is_compared_with_the_log_probability(llama_and_questions):
+    model, path = llama_and_questions
     table = al.evals.citations(model, path, methods="best", cases="support", progress=False)
     assert [row["method"] for row in table.rows] == ["removal", "log-probability"]
 

@@ -22,11 +22,17 @@ from alti_lens.host.loading import pretrained
 LICENSORS = r"(?i)rarely|seldom|never|if|no|only|all|every|each|whether|not|\w+est"
 
 
-def test_the_papers_size_without_a_repeat():
+def test_the_lexicon_repeats_no_word():
     words = [(entry.part, entry.form) for entry in lexicon.entries()]
     assert len(set(words)) == len(words) >= 1000
+
+
+def test_the_papers_size_without_a_repeat():
     sentences = npi.generate()
     assert len({s.text for s in sentences}) == len(sentences) == 136_000
+
+
+def test_generated_splits_have_the_papers_sizes():
     assert [len(Corpus(None, None, None).split("only", s)) for s in grammar.SPLITS] == [
         10_000,
         1000,
@@ -89,28 +95,32 @@ def test_a_malformed_row_is_named(tmp_path, line, words):
         Corpus(tmp_path, None, None).split("only", "dev")
 
 
-def test_cloze_is_the_models_own_preference(small, folder):
-    texts = [
-        ("The cat has also left.", "The cat has ever left."),
-        ("If it did.", "So that it did."),
-    ]
-    pairs = [grammar.MinimalPair("only", "npi", *pair) for pair in texts]
+CLOZE_TEXTS = [
+    ("The cat has also left.", "The cat has ever left."),
+    ("If it did.", "So that it did."),
+]
+
+
+def test_masked_cloze_compares_the_logits_at_the_mask(small, folder):
+    pairs = [grammar.MinimalPair("only", "npi", *pair) for pair in CLOZE_TEXTS]
     bert = small("bert")
     logits = tiny.logits(bert, bert.tokenizer("The cat has [MASK] left.")["input_ids"])[4]
     also, ever = logits[bert.tokenizer.convert_tokens_to_ids(["also", "ever"])]
     for model in (bert, folder("bert")):
         scorer = cloze.LanguageModel.of(model)
-        tiny.close(cloze._masked(scorer, [tuple(map(scorer.ids, texts[0]))], False)[0], also - ever)
+        tiny.close(
+            cloze._masked(scorer, [tuple(map(scorer.ids, CLOZE_TEXTS[0]))], False)[0], also - ever
+        )
         (row,) = cloze.cloze(scorer, pairs, False)
         assert (row["score"], row["n"], row["skipped"]) == (also > ever, 1, 1)
 
-    scorer, plain = (
-        cloze.LanguageModel.of(small("gpt2")),
-        pretrained.load(folder("gpt2"), head=True)[0],
-    )
-    good, bad = (torch.tensor([scorer.ids(text)]) for text in texts[1])
+
+def test_causal_cloze_compares_the_log_probabilities_of_sentences(small, folder):
+    scorer = cloze.LanguageModel.of(small("gpt2"))
+    plain = pretrained.load(folder("gpt2"), head=True)[0]
+    good, bad = (torch.tensor([scorer.ids(text)]) for text in CLOZE_TEXTS[1])
     losses = [plain(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in (good, bad)]
-    found = cloze._causal(scorer, [tuple(map(scorer.ids, texts[1]))], False)
+    found = cloze._causal(scorer, [tuple(map(scorer.ids, CLOZE_TEXTS[1]))], False)
     assert found == pytest.approx([losses[1] - losses[0]], abs=1e-3)
 
 
@@ -229,6 +239,10 @@ def test_glove_is_max_pooled(tmp_path):
     path.write_text("the 1 -2\n. . . 9 9\ncat -3 4\n. 0 0\n")
     with pytest.warns(al.AltiWarning, match=r"lacks 1 of 4 words, such as \['purred'\]"):
         assert GloveBag(path, ["The cat purred."])(["The cat purred."]).tolist() == [[1, 4]]
+
+
+def test_a_short_glove_vector_is_named(tmp_path):
+    path = tmp_path / "glove.txt"
     path.write_text("the 1 -2\ncat 3\n")
     with pytest.raises(al.AltiError, match=r"glove\.txt, line 2"):
         GloveBag(path, ["The cat"])
@@ -250,8 +264,12 @@ def test_attribution_is_alti_logit_at_the_npis_place(small, family):
     assert row["score"] == 1 / int((scores >= scores[0]).sum())
 
 
-def test_the_command_runs_the_whole_study(folder, tmp_path, capsys):
-    command = ["eval", "npi", "--model", folder("bert"), "--limit", "16", "--environment", "only"]
+@pytest.fixture
+def command(folder):
+    return ["eval", "npi", "--model", folder("bert"), "--limit", "16", "--environment", "only"]
+
+
+def test_the_command_runs_the_whole_study(command, tmp_path, capsys):
     assert cli.main([*command, "--json", "--plot", str(tmp_path / "maps.svg")]) == 0
     found = json.loads(capsys.readouterr().out)
     assert len({row["method"] for row in found["rows"]}) == 6
@@ -264,11 +282,30 @@ def test_the_command_runs_the_whole_study(folder, tmp_path, capsys):
     }
     assert any(note.startswith("CoLA is left out") for note in found["notes"])
     assert "<svg" in (tmp_path / "maps.svg").read_text()
-    tuning = ["--method", "acceptability", "--train", "own", "--finetune", "--seeds", "2", "--json"]
-    assert cli.main([*command, *tuning]) == 0
+
+
+def test_the_command_averages_over_fine_tuning_seeds(command, tmp_path, capsys):
+    options = [
+        "--method",
+        "acceptability",
+        "--train",
+        "own",
+        "--finetune",
+        "--seeds",
+        "2",
+        "--json",
+    ]
+    assert cli.main([*command, *options]) == 0
     (row,) = json.loads(capsys.readouterr().out)["rows"]
     assert row["score"] == pytest.approx(sum(row["seeds"]) / 2)
     assert len(list(tmp_path.glob("cache/npi-work/checkpoints/*/best.safetensors"))) == 2
+
+
+def test_the_command_takes_a_bag_of_words(command, capsys):
     assert cli.main([*command, "--bag-of-words", "--train", "own"]) == 0
     assert "static embeddings" in capsys.readouterr().out
+
+
+def test_cloze_refuses_a_bag_of_words(command, capsys):
     assert cli.main([*command, "--bag-of-words", "--method", "cloze"]) == 1
+    assert "The method cloze uses the language model as it is" in capsys.readouterr().err
