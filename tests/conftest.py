@@ -24,7 +24,7 @@ QUICK = {
         "encoders",
         "plus",
         "gated",
-        "pictures",
+        "images",
         "refusals",
         "results",
         "tables",

@@ -13,6 +13,7 @@ from ..request import questions
 from ..request.argument_types import (
     ChatOptions,
     Model,
+    Passages,
     Sources,
     Tokenizer,
 )
@@ -101,14 +102,14 @@ def cite(
     return collect(results, is_single)
 
 
-def _sources_by_row(sources: Sources, n_rows: int) -> list[Sources]:
+def _sources_by_row(sources: Sources, n_rows: int) -> list[str | Passages]:
     """Return each row's sources. Only a list of lists or dicts differs between the rows."""
-    sources = inputs.plain(sources)
-    if not isinstance(sources, list | tuple) or not sources:
-        return [sources] * n_rows
-    entries = [inputs.plain(entry) for entry in sources]
-    if not all(isinstance(entry, list | tuple | Mapping) for entry in entries):
-        return [sources] * n_rows
+    plain = inputs.plain(sources)
+    entries = []
+    if isinstance(plain, list | tuple):
+        entries = [inputs.plain(entry) for entry in plain]
+    if not entries or not all(isinstance(entry, list | tuple | Mapping) for entry in entries):
+        return [plain] * n_rows
     if len(entries) != n_rows:
         raise AltiError(
             f"sources= has {len(entries)} lists for {n_rows} inputs. Give one for each."

@@ -151,7 +151,7 @@ def evidence(
         )
     if methods_with_bos:
         notes.append(
-            f"In the default form, with a BOS, which is not ranked: {', '.join(methods_with_bos)}."
+            f"With our defaults and a BOS, which is not ranked: {', '.join(methods_with_bos)}."
         )
     table.sort(key=lambda row: list(files).index(row["subset"]))
     return Table("Evidence", request.host.name, (_MEASURE,), table, summary, notes)

@@ -210,6 +210,6 @@ def _groups(
 def _refuse_images(rows: list[Row]) -> None:
     if any(row.sight for row in rows):
         raise AltiError(
-            "Two runs are paired by their token ids, which do not tell pictures apart. Use "
+            "Two runs are paired by their token ids, which do not tell images apart. Use "
             "alti_logit or attribute on each image, and subtract the results."
         )

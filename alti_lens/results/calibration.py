@@ -1,5 +1,7 @@
 """Choose a hallucination threshold on a labelled sample."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

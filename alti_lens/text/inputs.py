@@ -68,7 +68,7 @@ def split(vocabulary: Vocabulary, input: object, what: str = "input") -> tuple[l
     return items, False
 
 
-def is_encoding(value: object) -> TypeGuard[Mapping[str, object]]:
+def is_encoding(value: object) -> TypeGuard[Mapping[str, Any]]:
     """Tell whether this is what a tokenizer, a chat template or a processor returns."""
     return isinstance(value, Mapping) and "input_ids" in value
 

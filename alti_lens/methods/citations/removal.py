@@ -83,7 +83,7 @@ def estimated(
     request: Request,
     case: Answered,
     groups: Groups,
-    cache: source_ablation.Cached | None,
+    cache: source_ablation.CacheArguments | None,
 ) -> tuple[citations.ByGroup, Float[Tensor, " target"], Readout]:
     """Return each group's estimate, the answer's log-probabilities and the head, from one pass."""
     host = request.host
