@@ -10,7 +10,6 @@ from typing import NoReturn
 from .._version import __version__
 from ..errors import AltiError, AltiWarning, on_command_line
 from . import circuit, cite, evaluate, explain, run
-from .flags import with_flags
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,5 +51,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _say(kind: str, message: object) -> None:
     """Print a warning or an error to standard error, on one line."""
-    text = with_flags(" ".join(str(message).splitlines()))
+    text = " ".join(str(message).splitlines())
     print(f"alti-lens: {kind}: {text}", file=sys.stderr)
