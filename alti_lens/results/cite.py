@@ -126,11 +126,12 @@ class Citations(Result):
         """
         check_count("k", k)
         scores = self._scores_for(statement, of)
+        measured = self.measured.all(0) if statement is None else self.measured[statement]
         ranked = []
         for j in scores.argsort(descending=True, stable=True)[:k].tolist():
             cited = Cited(j, self._sources[j], float(scores[j]))
             cited.name = self.names[j]
-            cited.measured = bool(self.measured[:, j].all())
+            cited.measured = bool(measured[j])
             ranked.append(cited)
         return ranked
 

@@ -1,5 +1,6 @@
 """`al.cite`, against the model's own patterns, and against passes with a mask made by hand."""
 
+import dataclasses
 import json
 from itertools import pairwise
 from unittest import mock
@@ -580,3 +581,9 @@ def test_a_run_cites_every_sentence_of_a_chat(run):
 def test_a_run_without_a_context_is_refused(llama, tmp_path):
     with pytest.raises(al.AltiError, match="no column 'context'"):
         al.run(llama, [ROW], tmp_path / "out", method="cite")
+
+
+def test_top_says_whether_the_chosen_statements_score_was_measured(gpt2):
+    cited = al.cite(gpt2, "Ann is tall. Bob is short.", " So Bob is short. And Ann is tall.")
+    partly = dataclasses.replace(cited, measured=torch.tensor([[True, True], [False, False]]))
+    assert [partly.top(1, statement=k)[0].measured for k in (0, 1, None)] == [True, False, False]
