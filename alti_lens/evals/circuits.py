@@ -14,7 +14,7 @@ from typing import Any, Unpack
 
 from ..api.circuit import circuit
 from ..api.evaluate_circuit import evaluate_circuit
-from ..errors import AltiError
+from ..errors import AltiError, check_count
 from ..host.adapters import adapt, loaded
 from ..methods import registry
 from ..results.circuit_test import MIB_FRACTIONS
@@ -62,6 +62,7 @@ def circuits(
     methods = choose_methods(methods, [*known, _WITHOUT_CORRUPTED], _DEFAULT, "secants")
     if limit is None:
         limit = _ROWS
+    check_count("limit", limit)
     files = {}
     if data is not None:
         for path in datasets.locate(data, ["circuits"], ["csv", "tsv", "jsonl"]):
