@@ -20,7 +20,7 @@ from alti_lens.methods.tokens import attribution as attribute
 
 def measured(model, sentences):
     """For each paradigm: the margin without the NPI, the margin with it, and the share."""
-    scorer, call = cloze.LanguageModel.of(model), samples.begin(model)
+    scorer, call = cloze.LanguageModel.of(model), samples.start_request(model)
     paradigms, asked = [], []
     for p in grammar.paradigms(sentences):
         with suppress(samples.Skip, KeyError):

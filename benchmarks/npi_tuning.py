@@ -23,7 +23,7 @@ def encoded(encoder, examples):
 
 
 def report(title, model, direction, sentences):
-    call = samples.begin(model)
+    call = samples.start_request(model)
     rows, marks = zip(*(attribution._encode(call, s) for s in sentences), strict=True)
     top = f"blocks.{model.config.num_hidden_layers - 1}.hook_resid_post"
     whys = al.alti_logit(model, list(rows), direction=direction, at=top, pos=0, progress=False)

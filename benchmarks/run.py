@@ -29,7 +29,7 @@ import transformers
 
 import alti_lens as al
 from alti_lens.evals import scenes
-from alti_lens.text.chats import asking
+from alti_lens.text.chats import user_message
 
 GPT2 = "gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -212,7 +212,7 @@ def verbs(options):
 def pictured(device):
     """The pass runs the processor too, as the call does."""
     model, scene = al.load(SEEING, device=device), scenes.scene(0)
-    chat, whole = [asking(scene.question, [scene.picture])], {"do_image_splitting": False}
+    chat, whole = [user_message(scene.question, [scene.image])], {"do_image_splitting": False}
     how = {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
 
     def forward():

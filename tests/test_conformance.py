@@ -216,7 +216,7 @@ def test_a_lone_long_answer_is_the_sum_over_its_tokens(subject):
 
 @each()
 def test_with_too_little_memory(subject, monkeypatch):
-    monkeypatch.setattr(memory, "_TRIFLE", 0)
+    monkeypatch.setattr(memory, "_NEGLIGIBLE_BYTES", 0)
     monkeypatch.setattr(memory, "available", lambda device: 100)
     if is_random(subject) and subject.function != "cite":  # It runs no model.
         agrees(numbers(subject(model())), numbers(plain_case(subject)))

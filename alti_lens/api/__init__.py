@@ -3,7 +3,9 @@
 from ..host.adapters import Host
 
 
-def choose(host: Host, has_answer: bool, has_target: bool, has_pair: bool = False) -> str:
+def default_method_name(
+    host: Host, has_answer: bool, has_target: bool, has_pair: bool = False
+) -> str:
     """Return the name of the ALTI method that fits the model and what the user passed."""
     classifies_text = host.task.has_classes and host.task.reads_whole_text
     is_plain_classifier = classifies_text and host.kind == "encoder" and not has_pair

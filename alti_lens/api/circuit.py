@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..errors import AltiError
 from ..methods import registry
-from ..methods.circuits.task import CircuitTask, scored
+from ..methods.circuits.task import CircuitTask, score_edges
 from ..request import pairs
 from ..request.argument_types import (
     Answers,
@@ -135,9 +135,9 @@ def circuit(
         )
         task = CircuitTask.of(request, prompt_pairs, needs_twins=corrupted is None)
         if chosen.name != "activation-patching":
-            return scored(task, chosen)
+            return score_edges(task, chosen)
         if edges is None:
-            edges = scored(task, registry.find("secants", "edges")).top(_DEFAULT_EDGE_COUNT)
+            edges = score_edges(task, registry.find("secants", "edges")).top(_DEFAULT_EDGE_COUNT)
         if isinstance(edges, str):
             edges = [edges]
-        return scored(task, chosen, edges=[task.model.graph.edge(name) for name in edges])
+        return score_edges(task, chosen, edges=[task.model.graph.edge(name) for name in edges])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..errors import check_choice
-from ..methods.circuits.faithfulness import tested
+from ..methods.circuits.faithfulness import measure_faithfulness
 from ..methods.circuits.task import CircuitTask
 from ..request import pairs
 from ..request.argument_types import (
@@ -119,4 +119,4 @@ def evaluate_circuit(
         task = CircuitTask.of(
             request, prompt_pairs, needs_twins=corrupted is None and ablation == "counterfactual"
         )
-        return tested(task, circuit, fractions, ablation)
+        return measure_faithfulness(task, circuit, fractions, ablation)

@@ -141,7 +141,7 @@ def _encode_targets(
     if not is_single:
         names = [f"Row {k} of the target" for k in range(len(rows))]
     return [
-        targets.given(request.vocabulary, row, item, language, name)
+        targets.encode_target(request.vocabulary, row, item, language, name)
         for row, item, name in zip(rows, items, names, strict=True)
     ]
 

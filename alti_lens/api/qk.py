@@ -29,7 +29,7 @@ from ..request.argument_types import (
 from ..request.questions import Objective, Question
 from ..request.request import Request, collect, in_order
 from ..results.qk import QKResult
-from ..text.inputs import One
+from ..text.inputs import SingleInput
 from ..text.positions import ModelInputs, Padded
 from ..text.tokens import Tokens
 from ..trace.graph import Graph
@@ -37,7 +37,7 @@ from ..trace.graph import Graph
 
 def qk(
     model: Model,
-    input: One,
+    input: SingleInput,
     head: str | tuple[int, int],
     *,
     dest: int | str = -1,
@@ -108,7 +108,7 @@ def qk(
         Question(row, [Objective(pos, metric=partial(_along, vector))]) for pos, vector in reads
     ]
     with request.without_autocast():
-        explained = in_order(dict(logit.each(request, questions, with_layers=True)))
+        explained = in_order(dict(logit.explain_each(request, questions, with_layers=True)))
         splits = [_parts(item, graph, layer) for item in explained]
     (by_query, query_tokens), *keys = splits
     by_key, key_tokens = (torch.stack(parts).sum(0) for parts in zip(*keys, strict=True))

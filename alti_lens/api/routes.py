@@ -96,5 +96,5 @@ def routes(
         )
     rows, is_single = request.encode(input, prepend_bos, attention_mask, token_type_ids)
     row_arguments = questions.per_row(rows, is_single, pos=pos)
-    positions = [questions.place(request, **arguments) for arguments in row_arguments]
+    positions = [questions.find_position(request, **arguments) for arguments in row_arguments]
     return collect(explain(request, rows, positions, threshold), is_single, str_tokens)

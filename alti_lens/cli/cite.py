@@ -116,14 +116,14 @@ def _read_passage(name: str, encoding: str | None) -> str:
 
     if name == "-":
         with lines.standard_input() as path:
-            text = "".join(lines.raw(path, encoding))
+            text = "".join(lines.read_lines(path, encoding))
     else:
         path = Path(name).expanduser()
         if not path.is_file() and not path.is_fifo():
             raise AltiError(
                 f"--context {name[:60]!r} is not a file. Give a text file's path, or -."
             )
-        text = "".join(lines.raw(path, encoding))
+        text = "".join(lines.read_lines(path, encoding))
     if not text.strip():
         raise AltiError(f"The context {name} is empty. Give some text, or leave the file out.")
     return text

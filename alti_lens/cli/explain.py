@@ -103,7 +103,7 @@ def _print_figures(method: str, results: Sequence[Any]) -> None:
     from ..views.layouts import logit
 
     for result in results:
-        figure = layouts.picture(result, "tokens")
+        figure = layouts.static_figure(result, "tokens")
         if method == "alti-logit":
             figure = replace(figure, panels=[*figure.panels, *logit.terms(result)[:1]])
         terminal.show(figure, Console())
@@ -113,13 +113,13 @@ def _print_figures(method: str, results: Sequence[Any]) -> None:
 
 def _explain(model: Model, text: str, options: argparse.Namespace) -> tuple[str, Any]:
     """Return the name of the method that the options and the model call for, and its result."""
-    from ..api import choose
+    from ..api import default_method_name
     from ..api.alti import alti
     from ..api.attribute import attribute
     from ..api.logit import alti_logit
     from ..api.plus import alti_plus
     from ..host.adapters import adapt
-    from ..text.chats import asking
+    from ..text.chats import user_message
 
     host = adapt(model)
     has_pair = options.pair is not None
@@ -130,14 +130,14 @@ def _explain(model: Model, text: str, options: argparse.Namespace) -> tuple[str,
         is_continued = has_answer or options.target is not None or options.bos is not None
         options.chat = _is_chat_by_default(host, text, is_continued)
     has_target = options.target is not None or options.chat
-    method = options.method or choose(host, has_answer, has_target, has_pair)
+    method = options.method or default_method_name(host, has_answer, has_target, has_pair)
     _refuse_unused_options(host, method, options)
 
     input: Input = text
     if has_pair:
         input = (text, options.pair)
     elif options.chat:
-        input = [asking(text, options.image)]
+        input = [user_message(text, options.image)]
     common = {
         "prepend_bos": options.bos,
         "chat_options": options.chat_options,

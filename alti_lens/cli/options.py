@@ -152,7 +152,7 @@ def text(argument: str) -> str:
         from ..tables import lines
 
         with lines.standard_input() as path:
-            return "".join(lines.raw(path)).removesuffix("\n")
+            return "".join(lines.read_lines(path)).removesuffix("\n")
     if re.search(r"\.\w+$", argument) and os.path.isfile(argument):
         warn(f"{argument!r} is taken as the text itself. For the file, give - < {argument}.")
     return argument

@@ -32,7 +32,7 @@ _SLACK = 0.05  # Keeps the divisor from zero where a head sees nothing else.
 _INDIRECT = 2  # The ratio of the log-odds' total change to their direct change.
 
 
-def removed(
+def removal_effects(
     attention: Attention, reads: Reads, owners: GroupOfToken, groups: int
 ) -> Float[Tensor, "group target"]:
     """Return the log-odds that each token loses through one layer when each group is removed.
@@ -50,12 +50,12 @@ def removed(
     return torch.cat(scores, 1)
 
 
-def lost(direct: ByGroup, odds: Float[Tensor, " target"]) -> ByGroup:
+def lost_logprob(direct: ByGroup, odds: Float[Tensor, " target"]) -> ByGroup:
     """Turn lost log-odds into lost log-probability. Near certainty, a gradient would miss it."""
     return logsigmoid(odds[:, None]) - logsigmoid(odds[:, None] - _INDIRECT * direct)
 
 
-def traced(
+def through_reasoning(
     scores: ByGroup, sentences: list[list[int]], sources: int, reasoning: int
 ) -> Float[Tensor, "target source"]:
     """Return each token's score for each source, with what reaches it through the reasoning.

@@ -2,7 +2,7 @@
 
 From Ferrando et al. (2023), "Explaining How Transformers Use Context to Build Predictions".
 
-1. While the model runs, keep each step at the explained positions `p` only (`Trail`).
+1. While the model runs, keep each step at the explained positions `p` only (`NarrowedSteps`).
 2. Walk the steps backwards, and pull the objective's direction through every frozen norm and edit.
    `read(x)` is the dot product of `x` with that direction.
 3. At each step, read what it wrote to the residual stream:
@@ -80,7 +80,7 @@ class NarrowedStep:
     edits: Edits = ()
 
 
-class Trail:
+class NarrowedSteps:
     """Collects a stack's steps as the model runs, narrowed to the explained positions, `columns`.
 
     With `lazily`, a pattern that is computed from queries and keys is not evaluated yet.
@@ -138,7 +138,7 @@ def narrow(step: Step, columns: Columns, lazily: bool) -> NarrowedStep:
 
 
 def decompose(
-    trail: Trail,
+    trail: NarrowedSteps,
     objective: LinearObjective,
     layers: int,
     heads: int,

@@ -90,7 +90,7 @@ def alignment(
     """
     methods = choose_methods(methods, (*_PUBLISHED, "alti-plus", BEST), _PUBLISHED, BEST)
     subset, gold, is_public = _read_gold(data, rows, limit, progress, reading)
-    request = samples.begin(model)
+    request = samples.start_request(model)
     if request.host.kind != "encoder-decoder":
         raise AltiError("Alignments need cross-attention. Use a model like google/flan-t5-small.")
     translator = Translator(request, template, source_language, target_language)
@@ -188,9 +188,9 @@ def _read_gold(
         return path.stem, gold, False
 
     links_file, source_file, target_file = _three_files(path)
-    links = list(lines.raw(links_file))
-    sources = list(lines.raw(source_file))
-    targets = list(lines.raw(target_file))
+    links = list(lines.read_lines(links_file))
+    sources = list(lines.read_lines(source_file))
+    targets = list(lines.read_lines(target_file))
     # Drop the blank lines after the last sentence. Earlier ones count: a sentence may have no link.
     size = max((k + 1 for k, line in enumerate(sources) if line.strip()), default=0)
     for texts in (sources, targets, links):

@@ -45,7 +45,7 @@ class TaskPairs:
 def agreement(vocabulary: Vocabulary, count: int) -> TaskFile:
     """Generate a subject-verb agreement task. Corrupting a prompt changes the subject's number."""
     # Patching goes by position, so the two forms of a noun must have as many tokens.
-    encode = vocabulary.bare
+    encode = vocabulary.encode_without_specials
     nouns = [noun for noun in _NOUNS.split() if len(encode(f" {noun}")) == len(encode(f" {noun}s"))]
     if len(nouns) < 2:
         raise AltiError(
@@ -96,7 +96,7 @@ def pairs(vocabulary: Vocabulary, file: TaskFile, skip_unequal: bool) -> TaskPai
         try:
             row = _arguments(reader, record, year)
             prompts = [row[side] for side in _SIDES if side in row]
-            lengths = {len(inputs.one(vocabulary, prompt).ids) for prompt in prompts}
+            lengths = {len(inputs.encode_single(vocabulary, prompt).ids) for prompt in prompts}
         except AltiError as error:
             raise AltiError(f"{record.where}: {error}") from error
         if len(lengths) > 1:
@@ -166,7 +166,7 @@ def _years(file: TaskFile) -> list[int]:
 
 def _greater_than(vocabulary: Vocabulary, year: int) -> Metric:
     """Return the metric: the probability of later two-digit years minus that of the others."""
-    years = [vocabulary.bare(f"{k:02d}") for k in range(100)]
+    years = [vocabulary.encode_without_specials(f"{k:02d}") for k in range(100)]
     if any(len(ids) > 1 for ids in years):
         raise AltiError("The greater-than task needs a token for each two digits, as GPT-2 has.")
     ids = [id for (id,) in years]

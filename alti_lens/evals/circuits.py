@@ -15,7 +15,7 @@ from typing import Any, Unpack
 from ..api.circuit import circuit
 from ..api.evaluate_circuit import evaluate_circuit
 from ..errors import AltiError, check_count
-from ..host.adapters import adapt, loaded
+from ..host.adapters import adapt, load_if_lazy
 from ..methods import registry
 from ..results.circuit_test import MIB_FRACTIONS
 from ..tables import roles
@@ -67,7 +67,7 @@ def circuits(
     if data is not None:
         for path in datasets.locate(data, ["circuits"], ["csv", "tsv", "jsonl"]):
             files[path.stem] = circuit_tasks.read(path, 2 * limit, progress, reading)
-    model = loaded(model)
+    model = load_if_lazy(model)
     host = adapt(model)
     if data is None:
         files["agreement"] = circuit_tasks.agreement(host.vocabulary, 2 * limit)

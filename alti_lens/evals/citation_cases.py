@@ -89,7 +89,7 @@ def _items(path: Path) -> list[Item]:
     """Return the questions that have an answer, in the file's order."""
     items = []
     try:
-        dataset = json.loads("".join(lines.raw(path, limit=2**31)))
+        dataset = json.loads("".join(lines.read_lines(path, limit=2**31)))
         for k, article in enumerate(dataset["data"]):
             for paragraph in article["paragraphs"]:
                 for entry in paragraph["qas"]:

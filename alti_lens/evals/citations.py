@@ -28,7 +28,7 @@ from ..errors import AltiError, AltiWarning, check_choice
 from ..host.interventions import outputs
 from ..methods import registry
 from ..methods.citations import scoring
-from ..methods.citations.cases import Answered, prepare, require_decoder
+from ..methods.citations.cases import CitationCase, prepare, require_decoder
 from ..request.request import Example, Request
 from ..text.chats import Chat
 from ..text.positions import Row
@@ -119,7 +119,7 @@ def citations(
     indices = datasets.choose(range(len(items)), rows, limit)
     if not indices:
         raise AltiError("There is no question to evaluate. Check the file and --rows.")
-    request = samples.begin(model, paper=False)
+    request = samples.start_request(model, paper=False)
     require_decoder(request)
     maker = _CaseMaker(request, items, indices, progress)
     ranking_kinds = [kind for kind in kinds if kind not in _SUPPORT]
@@ -162,7 +162,7 @@ class _CaseMaker:
 
     def cases(
         self, kind: str, skipped: Counter[str], echo_question: bool = False
-    ) -> Iterator[Answered]:
+    ) -> Iterator[CitationCase]:
         """Yield the cases of one kind, and count the unusable ones in `skipped`."""
         indices = self.indices
         if kind == "long":
@@ -181,7 +181,7 @@ class _CaseMaker:
                 bar.update()
 
 
-def _tokenise(request: Request, case: citation_cases.Case, echo_question: bool) -> Answered:
+def _tokenise(request: Request, case: citation_cases.Case, echo_question: bool) -> CitationCase:
     """Tokenise a case. Its sources are the sentences of the passages, without the question.
 
     With `echo_question`, the answer starts by repeating the question, and the sources are those
@@ -268,7 +268,7 @@ def _support_rows(
 
 @torch.no_grad()
 def _answer_logprobs(
-    request: Request, case: Answered, kept: Bool[Tensor, "trial source"]
+    request: Request, case: CitationCase, kept: Bool[Tensor, "trial source"]
 ) -> Float[Tensor, " trial"]:
     """Return the answer's log-probability in each trial, which deletes the sources not `kept`."""
     trials: list[Example] = []
@@ -286,7 +286,7 @@ def _answer_logprobs(
 
 
 def _scores(
-    request: Request, case: Answered, method: MethodChoice
+    request: Request, case: CitationCase, method: MethodChoice
 ) -> Float[Tensor, "#statement source"]:
     """Score the sources for each statement, or for the whole answer."""
     if callable(method):
@@ -303,7 +303,7 @@ def _scores(
     return scoring.explain(request, case, method).scores
 
 
-def _contextcite(request: Request, case: Answered) -> Float[Tensor, " source"]:
+def _contextcite(request: Request, case: CitationCase) -> Float[Tensor, " source"]:
     """Score sources by a lasso that predicts the answer's log-odds from which sources are kept."""
     draws = torch.rand(
         _ABLATIONS,
@@ -328,7 +328,7 @@ def _contextcite(request: Request, case: Answered) -> Float[Tensor, " source"]:
     return (weights / spread).float()
 
 
-def _attention(request: Request, case: Answered) -> Float[Tensor, " source"]:
+def _attention(request: Request, case: CitationCase) -> Float[Tensor, " source"]:
     """Score sources by the attention from the answer's positions, over all layers and heads."""
     queries = torch.arange(len(case.prompt.ids) - 1, len(case.row.ids), device="cpu")[None]
     total = torch.zeros(len(case.row.ids), dtype=torch.float32, device="cpu")
@@ -341,7 +341,7 @@ def _attention(request: Request, case: Answered) -> Float[Tensor, " source"]:
     return torch.stack([total[group].sum() for group in case.sources.groups])
 
 
-def _overlap(request: Request, case: Answered) -> Float[Tensor, " source"]:
+def _overlap(request: Request, case: CitationCase) -> Float[Tensor, " source"]:
     """Score sources by the number of distinct words that they share with the answer."""
 
     def words(text: str) -> set[str]:

@@ -78,7 +78,7 @@ def evidence(
     paths = datasets.locate(data, ("blimp", "ioi"))
     files = samples.read_texts(paths, roles.EVIDENCE, rows, limit, progress, reading)
     public = {path.stem for path in paths if datasets.is_public(path)}
-    request = samples.begin(model)
+    request = samples.start_request(model)
     if request.host.kind != "decoder":
         raise AltiError("The evidence test is for decoder-only models, such as gpt2.")
 

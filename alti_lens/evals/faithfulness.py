@@ -129,7 +129,7 @@ def load_subsets(
     """Load the model, and make questions of the data or of the public set that suits the model."""
     if data is not None:
         datasets.locate(data, ("sst2", "blimp"))  # Report a wrong path before the model loads.
-    request = samples.begin(model)
+    request = samples.start_request(model)
     if request.host.kind == "encoder-decoder" or request.host.task.picks_positions:
         raise AltiError("This test is for sentence classifiers, decoders and masked models.")
     public_set, bos = "sst2", None
@@ -165,7 +165,9 @@ def _curves(
         other_tokens = [set(order[count:]) for count in counts]
         for deleted in top_tokens + other_tokens:
             kept = tuple(id for k, id in enumerate(ids) if k not in deleted)
-            trials.append((kept, question.goal.answer, question.goal.incorrect))
+            trials.append(
+                (kept, question.first_objective.answer, question.first_objective.incorrect)
+            )
 
     new_trials = [trial for trial in dict.fromkeys(trials) if trial not in probabilities]
     rows = [Row(list(ids)) for ids, *_ in new_trials]

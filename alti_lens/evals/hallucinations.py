@@ -95,7 +95,9 @@ def hallucinations(
         files[path.stem] = datasets.read(path, layout, rows, limit, progress).records
     public = {path.stem for path in paths if datasets.is_public(path)}
     labels = {name: numpy.array(list(map(_labels, records))) for name, records in files.items()}
-    translator = Translator(samples.begin(model), template, source_language, target_language)
+    translator = Translator(
+        samples.start_request(model), template, source_language, target_language
+    )
     notes = [translator.note]
     embed = None
     if "embedding" in methods or BEST in methods:

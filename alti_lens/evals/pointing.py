@@ -21,11 +21,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError, check_count
-from ..host.adapters import adapt, loaded
+from ..host.adapters import adapt, load_if_lazy
 from ..host.interventions.generation import generate
 from ..methods import registry
 from ..methods.citations import scoring
-from ..methods.citations.cases import Answered
+from ..methods.citations.cases import CitationCase
 from ..methods.tokens import attention, attribution
 from ..request.questions import Objective, Question
 from ..request.request import Request
@@ -90,13 +90,15 @@ def pointing(
     if limit is None:
         limit = _SCENES
     check_count("limit", limit)
-    request = Request(adapt(loaded(model))).for_logits()
+    request = Request(adapt(load_if_lazy(model))).for_logits()
     request.vocabulary.choose(None, chat_options)
     hits: dict[str, list[tuple[float, float]]] = defaultdict(list)
     skipped: Counter[str] = Counter()
     for k in replace(request, progress=progress).one_by_one(range(limit), "pointing"):
         scene = scenes.scene(seed + k)
-        row = inputs.one(request.vocabulary, [chats.asking(scene.question, [scene.picture])])
+        row = inputs.encode_single(
+            request.vocabulary, [chats.user_message(scene.question, [scene.image])]
+        )
         answer_ids = generate(request.host, [row], _ANSWER_TOKENS, None)[0].ids
         answer = "".join(request.vocabulary.tokens(answer_ids).pieces)
         if not answer.strip().lower().startswith(scene.answer.lower()):
@@ -142,11 +144,11 @@ def _scores_by_hiding(
 ) -> Float[Tensor, " src"]:
     """Hide each block of the image, and spread the log-probability lost over the block's tokens."""
     blocks = list(boxes.regions(tokens.boxes, tokens.images).values())
-    case = Answered(
+    case = CitationCase(
         row, [answer], PromptParts([""] * len(blocks), blocks), PromptParts([""], [[0]])
     )
     removal = registry.find("removal", "sources").with_options(trials="all")
-    losses = scoring.scored(request, case, removal).by_token[0]
+    losses = scoring.score_sources(request, case, removal).by_token[0]
     scores = torch.zeros(len(tokens), dtype=torch.float32, device="cpu")
     for block, loss in zip(blocks, losses, strict=True):
         scores[block] = loss / len(block)

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from .. import tables
 from ..errors import AltiError
-from ..host.adapters import adapt, loaded
+from ..host.adapters import adapt, load_if_lazy
 from ..request import readings
 from ..request.questions import Answer, Objective, Question
 from ..request.request import Request
@@ -42,12 +42,12 @@ class Subset:
     skipped: Counter[str]
 
 
-def begin(model: ModelOrLoader, paper: bool = True) -> Request:
+def start_request(model: ModelOrLoader, paper: bool = True) -> Request:
     """Load the model if need be, and return a request for it with `paper=` set.
 
     If weight processing would change the papers' numbers, the request uses the invariant form.
     """
-    request = Request(adapt(loaded(model)))
+    request = Request(adapt(load_if_lazy(model)))
     if request.harmful_processing():
         return replace(request, invariant=True)
     return replace(request, paper=paper)
@@ -83,7 +83,7 @@ def _layout(path: Path, task: Sequence[Role], reading: roles.ReadOptions) -> Fil
     """Return a file's layout. SST-2 has no header: each line is a sentence and a number."""
     layout = roles.layout(task, **reading)
     if path.suffix.lower() == ".tsv" and not layout.required and layout.header_row is None:
-        lines = tables.lines.raw(path, layout.encoding)
+        lines = tables.lines.read_lines(path, layout.encoding)
         first_line = next((line for line in lines if line.strip()), "")
         if re.fullmatch(r"[^\t]+\t\d+\s*", first_line):
             return replace(layout, quotes=bool(layout.quotes), headless=("text", "label"))

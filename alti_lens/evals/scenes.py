@@ -19,7 +19,7 @@ _CELLS = 3  # The grid has this many rows and columns. Each object has a cell to
 
 @dataclass(frozen=True)
 class Scene:
-    picture: "PIL.Image.Image"
+    image: "PIL.Image.Image"
     question: str
     answer: str
     place: Box  # The bounding box of the object that the question is about.

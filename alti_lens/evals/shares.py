@@ -22,7 +22,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError, check_count
-from ..host.adapters import adapt, loaded
+from ..host.adapters import adapt, load_if_lazy
 from ..methods import registry
 from ..methods.tokens import attribution
 from ..request import readings
@@ -82,10 +82,10 @@ def shares(
         limit = _WINDOWS
     check_count("limit", limit)
     texts = _read_texts(data, rows, progress, reading)
-    request = Request(adapt(loaded(model)), progress=progress)
+    request = Request(adapt(load_if_lazy(model)), progress=progress)
     if request.host.kind != "decoder":
         raise AltiError("The test of shares is for decoder-only models, such as gpt2.")
-    ids = [id for text in texts for id in request.vocabulary.bare(f"{text}\n\n")]
+    ids = [id for text in texts for id in request.vocabulary.encode_without_specials(f"{text}\n\n")]
     for length in lengths:
         _check_length(request, length, len(ids))
     table = [row for length in lengths for row in _table_rows(request, methods, ids, length, limit)]

@@ -90,10 +90,10 @@ class Translator:
         """Return the ids of the filled template, and the translation to force."""
         vocabulary = self.request.vocabulary
         is_decoder = self.request.host.kind == "decoder"
-        ids = inputs.one(vocabulary, self.template.replace("{}", source)).ids
+        ids = inputs.encode_single(vocabulary, self.template.replace("{}", source)).ids
         if is_decoder:
             target = f" {target}"
-        forced = targets.given(vocabulary, Row(ids), target, self.target_language, "")
+        forced = targets.encode_target(vocabulary, Row(ids), target, self.target_language, "")
         # A decoder-only model holds the source and the translation in one context.
         inputs.check(vocabulary, ids + forced.ids if is_decoder else ids, "")
         return ids, forced

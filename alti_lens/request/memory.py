@@ -20,17 +20,19 @@ _PATTERN_COPIES = 3
 _VECTOR_COPIES = 3
 # The fewest `[dest, d_model]` tensors that a block makes. An MLP's neurons count as four.
 _STREAMS_OF_A_BLOCK = 16
-_TRIFLE = 2**27  # For fewer bytes than this, it is not worth asking the system what is free.
+_NEGLIGIBLE_BYTES = (
+    2**27
+)  # For fewer bytes than this, it is not worth asking the system what is free.
 
 
 @dataclass(frozen=True)
-class Kept:
+class MemoryNeeds:
     """What a method holds in memory for each example."""
 
     while_running: int = 0  # The number of `[dest, src]` matrices held during the run.
     in_result: int = 0  # The number of `[dest, src]` matrices in the result.
     # A cheaper way to call the method: its wording for an error message, and what it holds.
-    option: "tuple[str, Kept] | None" = None
+    option: "tuple[str, MemoryNeeds] | None" = None
     # For each example, the number of `[src]` vectors made for the positions that are explained.
     vectors: Sequence[int] = ()
     routed: int = 0  # The number of layers whose matrix is held, or its inputs if they are smaller.
@@ -46,26 +48,26 @@ class _Bytes(NamedTuple):
     results: int  # on the CPU, for all examples
 
 
-def for_capture(host: Host) -> Kept:
+def for_capture(host: Host) -> MemoryNeeds:
     """Return what a captured run holds, whose attention is computed a block at a time."""
     patterns = _PATTERN_COPIES if needs_pattern(host) else 0
-    return Kept(patterns=patterns, streams=_STREAMS_OF_A_BLOCK + host.n_layers)
+    return MemoryNeeds(patterns=patterns, streams=_STREAMS_OF_A_BLOCK + host.n_layers)
 
 
-def for_forward(host: Host) -> Kept:
+def for_forward(host: Host) -> MemoryNeeds:
     """Return what a plain forward pass holds."""
-    return Kept(patterns=2 * _is_eager(host), streams=_STREAMS_OF_A_BLOCK)
+    return MemoryNeeds(patterns=2 * _is_eager(host), streams=_STREAMS_OF_A_BLOCK)
 
 
-def for_gradients(host: Host) -> Kept:
+def for_gradients(host: Host) -> MemoryNeeds:
     """Return what a backward pass holds: every block's activations."""
     patterns = (host.n_layers + 2) * _is_eager(host)
-    return Kept(patterns=patterns, streams=_STREAMS_OF_A_BLOCK * host.n_layers)
+    return MemoryNeeds(patterns=patterns, streams=_STREAMS_OF_A_BLOCK * host.n_layers)
 
 
-def for_secants(host: Host) -> Kept:
+def for_secants(host: Host) -> MemoryNeeds:
     """Return what the secants between two runs hold. They compute whole attention patterns."""
-    return Kept(patterns=3 * host.n_layers, streams=2 * _STREAMS_OF_A_BLOCK * host.n_layers)
+    return MemoryNeeds(patterns=3 * host.n_layers, streams=2 * _STREAMS_OF_A_BLOCK * host.n_layers)
 
 
 def _is_eager(host: Host) -> bool:
@@ -76,28 +78,30 @@ def check(
     host: Host,
     lengths: Sequence[int],
     groups: list[list[int]],
-    kept: Kept,
+    kept: MemoryNeeds,
     *,
-    as_given: bool = False,
+    keeps_user_batch: bool = False,
 ) -> None:
     """Raise an error, with a remedy, if the examples would not fit in memory.
 
     `lengths` has each example's number of tokens, and `groups` has the examples of each batch.
-    `as_given` says that the user's batch cannot be split, because of hooks or a cache.
+    `keeps_user_batch` says that the user's batch cannot be split, because of hooks or a cache.
     """
     if not lengths:
         return
     needed = _estimate(host, lengths, groups, kept)
-    if sum(needed) < _TRIFLE or _fits(host.device, needed):
+    if sum(needed) < _NEGLIGIBLE_BYTES or _fits(host.device, needed):
         return
-    remedy = _remedy(host, lengths, groups, kept, as_given)
+    remedy = _remedy(host, lengths, groups, kept, keeps_user_batch)
     raise AltiError(
         f"Explaining {len(lengths)} row(s) of up to {max(lengths)} tokens needs about "
         f"{_gb(sum(needed))} of memory, and {_gb(available(host.device))} is free. {remedy}"
     )
 
 
-def _estimate(host: Host, lengths: Sequence[int], groups: list[list[int]], kept: Kept) -> _Bytes:
+def _estimate(
+    host: Host, lengths: Sequence[int], groups: list[list[int]], kept: MemoryNeeds
+) -> _Bytes:
     """Return the memory that these batches need. Matrices and vectors take 4 bytes a number."""
     shapes = [(len(group), max(lengths[k] for k in group)) for group in groups]
     pairs = max(rows * length**2 for rows, length in shapes)
@@ -123,11 +127,15 @@ def _fits(device: torch.device, needed: _Bytes) -> bool:
 
 
 def _remedy(
-    host: Host, lengths: Sequence[int], groups: list[list[int]], kept: Kept, as_given: bool
+    host: Host,
+    lengths: Sequence[int],
+    groups: list[list[int]],
+    kept: MemoryNeeds,
+    keeps_user_batch: bool,
 ) -> str:
     """Return a sentence with the first cheaper call that fits, or else with general advice."""
     single_rows = [[k] for k in range(len(lengths))]
-    smaller_batch = "A smaller batch" if as_given else option("batch_tokens", 1)
+    smaller_batch = "A smaller batch" if keeps_user_batch else option("batch_tokens", 1)
     alternatives = [(smaller_batch, kept, single_rows)]
     if kept.option:
         wording, cheaper = kept.option
@@ -146,7 +154,7 @@ def _remedy(
     return f"{remedy}."
 
 
-def _bytes_for_each_pair(host: Host, kept: Kept) -> int:
+def _bytes_for_each_pair(host: Host, kept: MemoryNeeds) -> int:
     """Count the bytes that attention takes for each pair of positions."""
     if kept.patterns is not None:
         return kept.patterns * host.n_heads * host.weight.element_size()
@@ -181,7 +189,7 @@ def batch_tokens(host: Host) -> int:
 
 def is_ample(device: torch.device, size: int) -> bool:
     """Tell whether `size` bytes can be spared for something that only adds speed."""
-    return size < _TRIFLE or size < available(device) // 4
+    return size < _NEGLIGIBLE_BYTES or size < available(device) // 4
 
 
 def available(device: torch.device) -> int:

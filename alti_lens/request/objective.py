@@ -39,7 +39,9 @@ class ObjectiveArguments:
         parsed = []
         for arguments in questions.per_row(rows, single, **by_name):
             if needs_answer or arguments["target"] is not None or arguments["row"].reply:
-                parsed.append(questions.ask(request, **arguments, language=self.target_language))
+                parsed.append(
+                    questions.parse_question(request, **arguments, language=self.target_language)
+                )
             else:
                 parsed.append(_position_alone(request, arguments["row"], arguments["pos"]))
         if any(question.long_answer for question in parsed):
@@ -52,4 +54,4 @@ def _position_alone(request: Request, row: Row, pos: object) -> Question:
     """Return a question with a position and no answer, for a method that reads no logit."""
     if request.host.pools(request.place) and pos != -1:
         raise AltiError("This model predicts for the whole text. Leave pos out.")
-    return Question(row, [Objective(questions.place(request, row, pos))])
+    return Question(row, [Objective(questions.find_position(request, row, pos))])

@@ -109,7 +109,7 @@ def parse(
         raise AltiError(
             f"Each prompt must be one text, with one position to explain. Give {option('pos')}."
         )
-    if len({question.goal.incorrect is None for question in parsed}) > 1:
+    if len({question.first_objective.incorrect is None for question in parsed}) > 1:
         raise AltiError("Give an incorrect answer for every prompt, or for none.")
     groups = _groups(request, [question.row for question in parsed], spans, str_tokens)
     answered = readings.with_answers(request, parsed)
@@ -162,8 +162,8 @@ def with_other_rows(pairs: Sequence[Pair]) -> list[Pair]:
 
 def _has_same_answer(first: Question, second: Question) -> bool:
     """Tell whether two questions have the same objective, at whatever position."""
-    moved = replace(second.goal, pos=first.goal.pos)
-    return first.goal == moved and first.long_answer == second.long_answer
+    moved = replace(second.first_objective, pos=first.first_objective.pos)
+    return first.first_objective == moved and first.long_answer == second.long_answer
 
 
 def _check_corrupted(rows: list[Row], corrupted_rows: list[Row]) -> None:

@@ -37,7 +37,9 @@ class Objective:
     answer: Answer = None
     incorrect: Answer = None
     metric: Metric | Literal["logprob"] | None = None
-    competes: bool = True  # Whether the outputs share a softmax, and do not each have a sigmoid.
+    outputs_share_softmax: bool = (
+        True  # Whether the outputs share a softmax, and do not each have a sigmoid.
+    )
     sign: int = 1  # With -1, this objective is subtracted.
 
     @property
@@ -61,7 +63,7 @@ class Objective:
             value = self.metric(activation)
             return value if self.sign > 0 else -value
         values = activation
-        if self.metric and self.competes:
+        if self.metric and self.outputs_share_softmax:
             values = activation.log_softmax(-1)
         elif self.metric:
             values = logsigmoid(activation)
@@ -96,7 +98,7 @@ class Question:
     is_one_side_of_contrast: bool = False
 
     @property
-    def goal(self) -> Objective:
+    def first_objective(self) -> Objective:
         """The first objective, which is often the only one."""
         return self.objectives[0]
 
@@ -115,8 +117,8 @@ class Question:
         if self.long_answer is None:
             return (self,)
         if self.long_answer.incorrect is None:
-            return (self._forcing(self.long_answer.answer, self.goal),)
-        logprob = replace(self.goal, metric="logprob", incorrect=None)
+            return (self._forcing(self.long_answer.answer, self.first_objective),)
+        logprob = replace(self.first_objective, metric="logprob", incorrect=None)
         return (
             self._forcing(self.long_answer.answer, logprob),
             self._forcing(self.long_answer.incorrect, replace(logprob, sign=-1)),
@@ -129,7 +131,7 @@ class Question:
             [replace(like, pos=pos, answer=id) for pos, id in enumerate(ids, like.pos)],
             self.source,
             forced=len(ids) - 1,
-            is_one_side_of_contrast=like.metric != self.goal.metric,
+            is_one_side_of_contrast=like.metric != self.first_objective.metric,
         )
 
     def value(self, activation: Float[Tensor, "query width"]) -> Float[Tensor, ""]:
@@ -187,7 +189,7 @@ def _is_table_of_pairs(table: object, pos: object) -> bool:
     return all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in map(plain, table))
 
 
-def ask(
+def parse_question(
     request: Request,
     row: Row,
     answer_tokens: object = None,
@@ -251,13 +253,15 @@ def ask(
     if any(isinstance(answer, tuple) for answer in (*correct, *incorrect)):
         long = _long_answer(request, last_row, positions, correct[0], incorrect[0])
         first_incorrect = long.incorrect[0] if long.incorrect else None
-        first = Objective(positions[0], long.answer[0], first_incorrect, metric, request.competes)
+        first = Objective(
+            positions[0], long.answer[0], first_incorrect, metric, request.outputs_share_softmax
+        )
         return Question(last_row, [first], source, long_answer=long)
     objectives = []
     for index, answer, contrast in zip(positions, correct, incorrect, strict=True):
         assert not isinstance(answer, tuple)
         assert not isinstance(contrast, tuple)
-        objective = Objective(index, answer, contrast, metric, request.competes)
+        objective = Objective(index, answer, contrast, metric, request.outputs_share_softmax)
         objectives.append(answered(request, objective))
     return Question(last_row, objectives, source, many)
 
@@ -277,7 +281,7 @@ def _with_target(
     request: Request, row: Row, target: inputs.Input, language: str | None
 ) -> tuple[Row, list[int]]:
     """Return the row that the last stack reads when a target is forced, and the target's ids."""
-    forced = targets.given(request.vocabulary, row, target, language, "The target")
+    forced = targets.encode_target(request.vocabulary, row, target, language, "The target")
     if request.host.kind == "encoder-decoder":
         last_row = Row(forced.decoder_input)
     else:
@@ -424,7 +428,7 @@ def describe(
     request: Request, question: Question, objective: Objective | None = None
 ) -> dict[str, Any]:
     """Return the fields of a result that say what was explained: by default the first objective."""
-    objective = objective or question.goal
+    objective = objective or question.first_objective
     named = question.long_answer or objective
     fields: dict[str, object] = {}
     for name, answer in (("answer", named.answer), ("incorrect", named.incorrect)):
@@ -486,14 +490,14 @@ def _positions(request: Request, ids: list[int], pos: object) -> tuple[list[int]
     return [position(plain(item), len(ids)) for item in pos_list], True
 
 
-def place(request: Request, row: Row, pos: object) -> int:
+def find_position(request: Request, row: Row, pos: object) -> int:
     """Return the position for a method that needs no head. -1 is where the model first predicts."""
     if pos != -1:
         return position(pos, len(row.shown))
     if (
         request.host.task.picks_positions
         and not _reads_inside_model(request)
-        and not request.as_given
+        and not request.keeps_user_batch
     ):
         return _predictions(request, row, None)[0].picks[0][0]
     return request.prediction(row.shown)

@@ -16,7 +16,7 @@ from ..host.interventions import outputs
 from ..host.linear import run
 from ..host.linear.rules import Rules
 from ..text.positions import ModelInputs
-from .memory import Kept
+from .memory import MemoryNeeds
 from .questions import Question, answered
 from .request import Request
 
@@ -32,7 +32,7 @@ class Reading(NamedTuple):
 
 
 def batches(
-    request: Request, questions: Sequence[Question], doing: str, needs: Kept | None = None
+    request: Request, questions: Sequence[Question], doing: str, needs: MemoryNeeds | None = None
 ) -> Iterator[tuple[list[int], ModelInputs, list[Question]]]:
     """Yield each batch's indices, model inputs and questions."""
     examples = [question.example(request) for question in questions]
@@ -75,7 +75,7 @@ def objective(
     """
     if across_runs:
         activation = _comparable(request, activation, questions)
-    if callable(questions[0].goal.metric):
+    if callable(questions[0].first_objective.metric):
         by_objective, direction = linearised(
             activation.detach(), [question.objectives for question in questions]
         )
@@ -102,7 +102,7 @@ def values_of(
 ) -> Float[Tensor, " batch"]:
     """Return each question's value on an activation, comparable with that of another run."""
     if callable(
-        questions[0].goal.metric
+        questions[0].first_objective.metric
     ):  # The user's function is checked as it is differentiated.
         return objective(request, activation, questions).values
     return _values(_comparable(request, activation.detach(), questions), questions)
@@ -117,7 +117,7 @@ def _comparable(
     request: Request, activation: Activation, questions: Sequence[Question]
 ) -> Activation:
     """Subtract the mean logit, which differs between runs and which a softmax ignores."""
-    if request.centres_gradients and not callable(questions[0].goal.metric):
+    if request.centres_gradients and not callable(questions[0].first_objective.metric):
         return centre(activation)
     return activation
 
@@ -131,13 +131,13 @@ def with_answers(
     With `runner_up`, the second likeliest prediction becomes such a question's incorrect answer.
     """
     filled = list(questions)
-    open_indices = [k for k, question in enumerate(questions) if question.goal.is_open]
+    open_indices = [k for k, question in enumerate(questions) if question.first_objective.is_open]
     open_questions = [questions[k] for k in open_indices]
     for group, model_inputs, batch in batches(request, open_questions, "predicting"):
         logits = read(request, model_inputs, batch)[:, 0]
         top_two = logits.topk(min(2, logits.shape[1])).indices.tolist()
         for k, question, (top, *rest) in zip(group, batch, top_two, strict=True):
-            term = question.goal
+            term = question.first_objective
             if runner_up and rest:
                 term = replace(term, incorrect=rest[0])
             filled[open_indices[k]] = replace(question, objectives=[answered(request, term, top)])

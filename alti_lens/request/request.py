@@ -86,7 +86,7 @@ class Request:
         return self.host.wiring.stacks[-1].name
 
     @property
-    def as_given(self) -> bool:
+    def keeps_user_batch(self) -> bool:
         """Whether the batch must stay as it was given, since hooks and caches index its rows."""
         return self.cache is not None or bool(self.host.hooks)
 
@@ -107,7 +107,7 @@ class Request:
             paper=self.paper,
             hooks=host.hooks if self.cache is None else (),
             version=__version__,
-            weights=weights.mark(host.weight),
+            weights=weights.fingerprint(host.weight),
             rollout=self.rollout,
         )
 
@@ -127,7 +127,7 @@ class Request:
         return {"_tokens": sum(others, first), "info": info}
 
     @property
-    def attended(self) -> int:
+    def n_attention_layers(self) -> int:
         """The number of attention layers that run before `at=`."""
         if self.place is None or self.place.layer is None:
             return len(self.host.layers())
@@ -235,7 +235,7 @@ class Request:
             return False
         if self.paper:
             return bool(self.invariant)
-        return self.competes
+        return self.outputs_share_softmax
 
     @property
     def centres_gradients(self) -> bool:
@@ -243,7 +243,7 @@ class Request:
         return self.centres_logits and not self.paper
 
     @property
-    def competes(self) -> bool:
+    def outputs_share_softmax(self) -> bool:
         """Whether the model's outputs at one position share a softmax."""
         host = self.host
         has_one_label = host.setting("problem_type") in (None, "single_label_classification")
@@ -270,37 +270,37 @@ class Request:
         )
 
     def batches(
-        self, examples: Sequence[Example], kept: memory.Kept
+        self, examples: Sequence[Example], kept: memory.MemoryNeeds
     ) -> Iterator[tuple[list[int], ModelInputs]]:
         """Yield each batch's example indices and padded model inputs.
 
         The longest examples come first, so that running out of memory happens early.
         """
         lengths = _lengths(examples)
-        if not self.as_given:
+        if not self.keeps_user_batch:
             groups = self.group(lengths)
         elif self.rows_alone:
             groups = _one_row_each(len(examples))
         else:
             groups = [list(range(len(examples)))]
-        memory.check(self.host, lengths, groups, kept, as_given=self.as_given)
+        memory.check(self.host, lengths, groups, kept, keeps_user_batch=self.keeps_user_batch)
         for group in self.track(groups, "explaining"):
             yield group, _model_inputs([examples[k] for k in group], self._pad)
 
     def trials(
-        self, examples: Sequence[Example], doing: str, kept: memory.Kept | None = None
+        self, examples: Sequence[Example], doing: str, kept: memory.MemoryNeeds | None = None
     ) -> Iterator[tuple[list[int], ModelInputs]]:
         """Yield batches, as `batches` does, of examples that a method made itself.
 
         The user's hooks may index rows, so under hooks each example runs alone.
         """
         lengths = _lengths(examples)
-        groups = _one_row_each(len(examples)) if self.as_given else self.group(lengths)
+        groups = _one_row_each(len(examples)) if self.keeps_user_batch else self.group(lengths)
         memory.check(self.host, lengths, groups, kept or memory.for_forward(self.host))
         for group in self.track(groups, doing):
             yield group, _model_inputs([examples[k] for k in group], Padded.of)
 
-    def require_memory(self, rows: Sequence[Row], kept: memory.Kept) -> None:
+    def require_memory(self, rows: Sequence[Row], kept: memory.MemoryNeeds) -> None:
         """Refuse rows that do not fit in memory even one at a time."""
         lengths = [len(row.ids) for row in rows]
         memory.check(self.host, lengths, _one_row_each(len(rows)), kept)
@@ -342,13 +342,15 @@ class Request:
         if self.cache is not None:
             padded_by_user = any(row.margins != (0, 0) for row in rows)
             side = getattr(self.vocabulary.optional, "padding_side", "right")
-            return Padded.of(rows, as_given=True, left=side == "left" and not padded_by_user)
-        if self.as_given and any(row.margins[0] for row in rows):
+            return Padded.of(
+                rows, keeps_user_batch=True, left=side == "left" and not padded_by_user
+            )
+        if self.keeps_user_batch and any(row.margins[0] for row in rows):
             raise AltiError(
                 "Padding on the left is moved to the right for the run, so your hooks would meet "
                 "other positions than you expect. Pad on the right."
             )
-        return Padded.of(rows, as_given=self.as_given)
+        return Padded.of(rows, keeps_user_batch=self.keeps_user_batch)
 
 
 def _one_row_each(count: int) -> list[list[int]]:

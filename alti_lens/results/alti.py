@@ -9,7 +9,7 @@ from torch import Tensor
 from ..equations.rollout import multiplied
 from ..errors import AltiError
 from .base import Shares, axes
-from .grouping import Grouping, Spans, after_first, without_first, zero_first
+from .grouping import Grouping, Spans, tokens_without_bos, without_first, zero_first
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -159,7 +159,7 @@ class AltiResult(Shares):
         return self._derive(
             "without_bos",
             _sink=None,
-            _tokens=after_first(self._tokens),
+            _tokens=tokens_without_bos(self._tokens),
             layers=layers,
             scores=without_first(scores, has_edits),
             edits=self.edits.map(lambda share: share / (1 - scores[0]).clamp_min(1e-30)),

@@ -6,8 +6,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .base import Scored, axes
-from .grouping import Grouping, Spans, after_first
-from .objectives import Explains, objective_name
+from .grouping import Grouping, Spans, tokens_without_bos
+from .objectives import ObjectiveLabel, objective_name
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -75,13 +75,13 @@ class Attribution(Scored):
         bias = self.bias
         if bias is not None:
             bias = bias + self.scores[0]  # The parts still sum to the logit.
-        tokens = after_first(self._tokens)
+        tokens = tokens_without_bos(self._tokens)
         return self._derive(
             "without_bos", scores=self.scores[1:].clone(), bias=bias, _tokens=tokens
         )
 
     @property
-    def _explains(self) -> Explains | None:
+    def _explains(self) -> ObjectiveLabel | None:
         if self.answer is None:
             return None
-        return Explains(objective_name(self.metric, self.incorrect is not None), self.at)
+        return ObjectiveLabel(objective_name(self.metric, self.incorrect is not None), self.at)

@@ -14,14 +14,14 @@ from ..text.tokens import Tokens
 from .combining import combine
 from .edits import ByHook
 from .info import Info
-from .objectives import Explains
-from .shown import Shown
+from .objectives import ObjectiveLabel
+from .shown import OutputMethods
 
 R = TypeVar("R", bound="Result")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Result(Shown):
+class Result(OutputMethods):
     """The tokens and settings that every result has. Subclasses add the tensors."""
 
     info: Info
@@ -98,7 +98,7 @@ class Result(Shown):
         return f"{type(self).__name__}({self.info.model!r}, {len(self._tokens)} tokens, {shapes})"
 
     @property
-    def _explains(self) -> Explains | None:
+    def _explains(self) -> ObjectiveLabel | None:
         """The objective. None if the result has none, or if its file did not record it."""
         return None
 

@@ -12,7 +12,7 @@ from .base import Result, Scored, Shares
 from .combining import aligned, check_alike, combine
 from .grouping import Spans
 from .intervals import RunningMean, with_bounds
-from .shown import Shown, views
+from .shown import OutputMethods, views
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Batch(Shown, Sequence[T]):
+class Batch(OutputMethods, Sequence[T]):
     """A sequence of results. Make one from your own with `Batch(results)`.
 
     >>> batch = al.alti_logit(al.load("gpt2"), ["The keys", "The dogs"], " are", " is")

@@ -15,7 +15,7 @@ from ..errors import AltiError, check_choice, check_count
 from ..trace.graph import ROLES, Graph, head_name, mib_name
 from .base import Result, axes
 from .intervals import with_bounds
-from .objectives import Explains
+from .objectives import ObjectiveLabel
 
 if TYPE_CHECKING:
     from networkx import MultiDiGraph
@@ -30,7 +30,7 @@ class Edge(NamedTuple):
     score: float
 
 
-def heads_of(graph: Graph, scores: Float[Tensor, "*any sender receiver"]) -> Tensor:
+def sum_edges_by_head(graph: Graph, scores: Float[Tensor, "*any sender receiver"]) -> Tensor:
     """Sum the edges that leave each head, as `[layer, head]`."""
     return scores[..., 1:, :].sum(-1).unflatten(-1, (graph.layers, -1))[..., :-1]
 
@@ -97,7 +97,7 @@ class Circuit(Result):
     @property
     def heads(self) -> Float[Tensor, "layer head"]:
         """Each head's total effect: the sum of the edges that leave it."""
-        return heads_of(self._graph, self.scores)
+        return sum_edges_by_head(self._graph, self.scores)
 
     def top(self, k: int = 20) -> list[Edge]:
         """Rank the edges by their absolute scores.
@@ -258,5 +258,5 @@ class Circuit(Result):
         return {"sender": self._graph.senders, "receiver": self._graph.receivers}.get(axis)
 
     @property
-    def _explains(self) -> Explains:
-        return Explains(self.objective, self.at)
+    def _explains(self) -> ObjectiveLabel:
+        return ObjectiveLabel(self.objective, self.at)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..equations.circuits import area
 from .base import Result, axes
 from .intervals import with_bounds
-from .objectives import Explains
+from .objectives import ObjectiveLabel
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -91,5 +91,5 @@ class CircuitTest(Result):
         return list(self.fractions)
 
     @property
-    def _explains(self) -> Explains:
-        return Explains(self.objective, self.at)
+    def _explains(self) -> ObjectiveLabel:
+        return ObjectiveLabel(self.objective, self.at)

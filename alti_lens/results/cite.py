@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import AltiError, check_choice, check_count, option
 from ..text.tokens import USER, Span, Tokens
 from .base import Ranked, Result, axes
-from .objectives import Explains
+from .objectives import ObjectiveLabel
 from .shown import views
 
 
@@ -245,10 +245,10 @@ class Citations(Result):
         return replace(difference, _measured=(self.measured & other.measured).float())
 
     @property
-    def _explains(self) -> Explains:
+    def _explains(self) -> ObjectiveLabel:
         if self.incorrect is None:
-            return Explains("log-probability", None)
-        return Explains("log-probability difference", None)
+            return ObjectiveLabel("log-probability", None)
+        return ObjectiveLabel("log-probability difference", None)
 
     def _settled(self) -> "Citations":
         return replace(self, _measured=self.measured.float())

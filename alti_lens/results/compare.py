@@ -12,7 +12,7 @@ from ..text.inputs import plain
 from .base import Result, axes
 from .grouping import head_labels
 from .intervals import RunningMean
-from .objectives import Explains
+from .objectives import ObjectiveLabel
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -198,10 +198,10 @@ class Comparison(Result):
         )
 
     @property
-    def _explains(self) -> Explains | None:
+    def _explains(self) -> ObjectiveLabel | None:
         if self.objective is None:
             return None
-        return Explains(self.objective, self.at)
+        return ObjectiveLabel(self.objective, self.at)
 
     def _axis_names(self, axis: str) -> list[str] | None:
         return list(self.methods) if axis == "method" else None

@@ -141,7 +141,7 @@ def without_first(shares: Float[Tensor, "*any src"], edited: bool) -> Float[Tens
     return rest / total.where(total != 0, 1)
 
 
-def after_first(tokens: Tokens) -> Tokens:
+def tokens_without_bos(tokens: Tokens) -> Tokens:
     """Return the tokens without the BOS."""
     if len(tokens) == 1:
         raise AltiError("The BOS is the only token, so nothing is left without it.")

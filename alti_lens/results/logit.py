@@ -9,8 +9,8 @@ from torch import Tensor
 from ..errors import AltiError
 from ..trace.graph import head_name
 from .base import Scored, axes
-from .grouping import REST, Grouping, Spans, after_first, head_labels, top_heads
-from .objectives import Explains, objective_name
+from .grouping import REST, Grouping, Spans, head_labels, tokens_without_bos, top_heads
+from .objectives import ObjectiveLabel, objective_name
 
 Scalar = Float[Tensor, ""]
 
@@ -202,7 +202,7 @@ class LogitResult(Scored):
             return self
         return self._derive(
             "without_bos",
-            _tokens=after_first(self._tokens),
+            _tokens=tokens_without_bos(self._tokens),
             scores=self.scores[1:].clone(),
             by_layer=self.by_layer[:, 1:].clone(),
             direct=self.direct[..., 1:].clone(),
@@ -212,5 +212,5 @@ class LogitResult(Scored):
         )
 
     @property
-    def _explains(self) -> Explains:
-        return Explains(objective_name(self.metric, self.incorrect is not None), self.at)
+    def _explains(self) -> ObjectiveLabel:
+        return ObjectiveLabel(objective_name(self.metric, self.incorrect is not None), self.at)

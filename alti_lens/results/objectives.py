@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Explains(NamedTuple):
+class ObjectiveLabel(NamedTuple):
     """A result's objective, and the hook point at which it was read if not at the logits."""
 
     objective: str

@@ -11,7 +11,7 @@ from ..equations.plus import coverage, metrics, pooled
 from ..errors import AltiError
 from ..text.tokens import Span, Tokens
 from .base import Shares, axes
-from .grouping import Grouping, Spans, after_first, without_first, zero_first
+from .grouping import Grouping, Spans, tokens_without_bos, without_first, zero_first
 
 
 class Link(NamedTuple):
@@ -292,7 +292,7 @@ class PlusResult(Shares):
         if not self.info.bos:
             return self
         self._require_shares("without_bos")
-        tokens = after_first(self._tokens)
+        tokens = tokens_without_bos(self._tokens)
         rows = torch.cat([self._without_sink, self.prefix], 1)
         rows[:, 0] += self.sink
         edits = self.edits.map(lambda share: share / (1 - rows[:, 0]).clamp_min(1e-30))

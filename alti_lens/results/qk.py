@@ -6,7 +6,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .base import Result, axes
-from .objectives import Explains
+from .objectives import ObjectiveLabel
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -51,12 +51,12 @@ class QKResult(Result):
         return dict(zip(self._senders, self._key.tolist(), strict=True))
 
     @property
-    def _explains(self) -> Explains | None:
+    def _explains(self) -> ObjectiveLabel | None:
         if self.against is not None:
-            return Explains("score against another source", None)
+            return ObjectiveLabel("score against another source", None)
         if self.info.derived:  # Combining may have dropped `against`, so the objective is unknown.
             return None
-        return Explains("score", None)
+        return ObjectiveLabel("score", None)
 
     def _axis_names(self, axis: str) -> list[str] | None:
         return list(self._senders) if axis == "sender" else None

@@ -34,7 +34,7 @@ def views() -> ModuleType:
     return importlib.import_module("..views.output", __package__)
 
 
-class Shown:
+class OutputMethods:
     """The figures, tables and files that results and batches offer."""
 
     def to_html(self, view: str | None = None, *, interactive: bool = False) -> str:

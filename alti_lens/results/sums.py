@@ -16,7 +16,7 @@ _BY_TOKEN = ("scores", "by_layer", "direct")
 _OTHERS = ("mlp", "patched", "embed", "bias", "logit", "_sink", "_constants", "from_answer")
 
 
-def added(results: Sequence[S], *, side_by_side: bool = False, **changes: Any) -> S:
+def add_results(results: Sequence[S], *, side_by_side: bool = False, **changes: Any) -> S:
     """Return the sum of results on one input, with `changes` to its other fields.
 
     With `side_by_side`, the results are on different inputs, whose tokens are concatenated.
@@ -44,4 +44,6 @@ def of_entities(results: Sequence[LogitResult]) -> LogitResult:
     """Add the results for a text's entities. The sum gets the lowest of their probabilities."""
     answer = "; ".join(result.answer for result in results)
     probabilities = [result.probability for result in results if result.probability is not None]
-    return added(results, answer=answer, probability=min(probabilities, key=float, default=None))
+    return add_results(
+        results, answer=answer, probability=min(probabilities, key=float, default=None)
+    )

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from ..api import choose
+from ..api import default_method_name
 from ..errors import AltiError, check_choice
 from ..host.adapters import Host
 from ..methods import choice, registry
@@ -70,7 +70,7 @@ def method_for(host: Host, method: str | None, rows: ShardedRows, has_objective:
             )
     expects_reply = ("text", "chat") in rows.forms or "image" in rows.roles
     generates = (has_target or expects_reply) and host.kind != "encoder"
-    return choose(host, has_answer, generates, "pair" in rows.roles)
+    return default_method_name(host, has_answer, generates, "pair" in rows.roles)
 
 
 def unread(method: str) -> tuple[str, ...]:

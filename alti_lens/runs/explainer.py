@@ -295,4 +295,6 @@ def _as_one(question: Question, result: LogitResult | Attribution | Batch[Any]) 
         return result.sum()
     if isinstance(result[0], LogitResult):
         return sums.of_entities(result)
-    return sums.added(result, answer="; ".join(filter(None, (part.answer for part in result))))
+    return sums.add_results(
+        result, answer="; ".join(filter(None, (part.answer for part in result)))
+    )

@@ -48,7 +48,7 @@ class Job:
     row: Row
     question: Question | None = None
     target: Target | None = None
-    case: cases.Answered | None = None
+    case: cases.CitationCase | None = None
     text: str = ""
 
     @property
@@ -92,7 +92,7 @@ class Jobs:
                 raise AltiError("An image needs a question as plain text, and no prefix.")
             values = values | {"image": cells.image(values["image"], self.input_folder)}
             if settings.method != "cite":
-                chat = [chats.asking(self.reader.prompt(text), [values["image"]])]
+                chat = [chats.user_message(self.reader.prompt(text), [values["image"]])]
         if settings.method == "cite":
             case = self._case(chat or text, values, record.forms)
             return Job(index, case.row, case=case)
@@ -128,7 +128,7 @@ class Jobs:
             row, reply = row.without_reply()
             target = reply or self.reader.spaced(values["target"], preceding_text) or ""
             vocabulary, language = self.request.vocabulary, settings.target_language
-            forced = targets.given(vocabulary, row, target, language, "The target")
+            forced = targets.encode_target(vocabulary, row, target, language, "The target")
             return Job(index, row, target=forced, text=text)
         return Job(index, row, text=text)
 
@@ -136,7 +136,7 @@ class Jobs:
         """Tokenise a text or a chat, with the row's second text if it has one."""
         if "pair" in values:
             prompt = prompt, self.reader.prompt(values["pair"] or "")
-        return inputs.one(self.request.vocabulary, prompt, bos)
+        return inputs.encode_single(self.request.vocabulary, prompt, bos)
 
     def _question(
         self, row: Row, answer: cells.Answer, incorrect: cells.Answer, number: int
@@ -145,11 +145,13 @@ class Jobs:
         if isinstance(metric, list | tuple):
             metric = metric[number]
         language = self.settings.target_language
-        return questions.ask(self.request, row, answer, incorrect, metric=metric, language=language)
+        return questions.parse_question(
+            self.request, row, answer, incorrect, metric=metric, language=language
+        )
 
     def _case(
         self, prompt: str | chats.Chat, values: dict[str, Any], forms: Mapping[str, str]
-    ) -> cases.Answered:
+    ) -> cases.CitationCase:
         """Prepare a row for `cite`: a question with its context or image, or a whole prompt."""
         if forms.get("answer") in ("set", "blank"):
             raise AltiError(
@@ -182,7 +184,9 @@ class Jobs:
             prepend_bos=self.bos,
         )
 
-    def _whole_prompt_case(self, prompt: str | chats.Chat, answer: str | None) -> cases.Answered:
+    def _whole_prompt_case(
+        self, prompt: str | chats.Chat, answer: str | None
+    ) -> cases.CitationCase:
         """Prepare a row whose sources are parts of the prompt itself."""
         if isinstance(prompt, str):
             answer = self.reader.spaced(answer, prompt)

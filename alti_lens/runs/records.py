@@ -104,7 +104,7 @@ def _standard_input(layout: FileLayout) -> Iterator[Record]:
         if layout.format is None:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The real read below repeats any warning.
-                start = "".join(islice(lines.raw(path, layout.encoding, limit=2**31), 3))
+                start = "".join(islice(lines.read_lines(path, layout.encoding, limit=2**31), 3))
             if re.match(r'\s*(\[\s*)?\{\s*"', start):
                 layout = replace(layout, format="jsonl")
         yield from tables.read(path, layout)

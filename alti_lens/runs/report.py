@@ -177,7 +177,7 @@ def _page(
         prompt = text.clipped(_input_text(row, strips[0].tokens), _QUOTED)
         output = text.clipped(_output_text(row), _QUOTED)
         cells = [row["row"], row[column], prompt, output]
-        table_rows.append({"cells": cells, "scene": scenes.of_picture(FigureSpec([*strips], ""))})
+        table_rows.append({"cells": cells, "scene": scenes.of_figure(FigureSpec([*strips], ""))})
         if k < _SHOWN:
             name = escape(f"Row {row['row']}: {heading.unit} {row[column]:.3f} {output}")
             static += [f"<b>{name}</b>", *(html.strip(_by_word(strip)) for strip in strips)]

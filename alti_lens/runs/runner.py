@@ -24,7 +24,7 @@ from tqdm.auto import tqdm
 from ..equations.rollout import Rollout
 from ..errors import AltiError, check_choice, check_count
 from ..files import PathLike
-from ..host.adapters import adapt, loaded
+from ..host.adapters import adapt, load_if_lazy
 from ..host.structure import weights
 from ..methods import registry
 from ..tables import cells, roles
@@ -200,7 +200,7 @@ def run(
         if method == "cite" and layout.took("question") and not has_context:
             raise layout.missing("context", list(rows.types), "The input")
         screening.check(threshold, rows)
-        host = adapt(loaded(model), tokenizer)
+        host = adapt(load_if_lazy(model), tokenizer)
         choices.settle_inputs(host, rows)
         is_default = method is None
         has_objective = any(option is not None for option in (direction, metric, at))

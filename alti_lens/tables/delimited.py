@@ -17,7 +17,7 @@ _NO_SEPARATOR = "\x1f"
 
 def read(path: Path, layout: FileLayout) -> Iterator[Record]:
     """Return the rows of a CSV or TSV file."""
-    text = list(lines.raw(path, layout.encoding))
+    text = list(lines.read_lines(path, layout.encoding))
     named_tsv = layout.format == "tsv" or ".tsv" in map(str.lower, path.suffixes[-2:])
     default = "\t" if named_tsv else ","
     delimiter, spaced = _separator(text, layout) or (default, False)

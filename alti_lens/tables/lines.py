@@ -22,7 +22,7 @@ from .layout import ROW_LIMIT, FileLayout, Record
 _LARGEST = 2**31  # The most bytes that are decoded at once.
 
 
-def raw(path: Path, encoding: str | None = None, limit: int = ROW_LIMIT) -> Iterator[str]:
+def read_lines(path: Path, encoding: str | None = None, limit: int = ROW_LIMIT) -> Iterator[str]:
     """Yield a file's lines, with every kind of line break as a plain newline.
 
     With an `encoding` the file is streamed. Without one, it is read whole to detect its encoding.
@@ -101,7 +101,7 @@ def standard_input() -> Iterator[Path]:
 def plain(path: Path, layout: FileLayout) -> Iterator[Record]:
     """Yield each line that is not blank as a row with one column."""
     is_first = True
-    for number, line in enumerate(raw(path, layout.encoding), 1):
+    for number, line in enumerate(read_lines(path, layout.encoding), 1):
         if not line.strip():
             continue
         if is_first and layout.format is None and _looks_like_header(line, layout):
@@ -120,7 +120,7 @@ def parallel(source: Path, target: Path, layout: FileLayout) -> Iterator[Record]
         if not path.is_file():
             raise AltiError(f"{path} is not a file. Give two text files with a sentence a line.")
     layout.found.taken |= {layout.main: source.name, "target": target.name}
-    pairs = zip_longest(raw(source, layout.encoding), raw(target, layout.encoding))
+    pairs = zip_longest(read_lines(source, layout.encoding), read_lines(target, layout.encoding))
     for number, pair in enumerate(pairs, 1):
         if not any(line and line.strip() for line in pair):
             continue

@@ -14,7 +14,7 @@ from .layout import FileLayout, Record, is_fence
 def read(path: Path, layout: FileLayout) -> Iterator[Record]:
     """Yield the rows of a JSON or JSON Lines file."""
     # An array may stand on one line, so here only the cells have a limit.
-    numbered = enumerate(lines.raw(path, layout.encoding, limit=2**31), 1)
+    numbered = enumerate(lines.read_lines(path, layout.encoding, limit=2**31), 1)
     filled = ((k, line) for k, line in numbered if line.strip() and not is_fence(line))
     start = list(islice(filled, 2))
     if not start:

@@ -16,7 +16,7 @@ from typing import Any
 from ..errors import AltiError, advice
 
 Chat = Sequence[Mapping[str, Any]]
-Stretch = tuple[int, int]  # The first character, and one past the last.
+CharacterRange = tuple[int, int]  # The first character, and one past the last.
 
 # Digits, because a template may change the case of its text, or escape it as JSON.
 _PLACEHOLDER, _OTHER_PLACEHOLDER = "730519628470315", "846201937560428"
@@ -31,7 +31,7 @@ class Rendered:
 
     text: str
     # Each text that the user passed, in order: its characters, and its author, as in "0: system".
-    written: list[tuple[Stretch, str]]
+    written: list[tuple[CharacterRange, str]]
     images: Sequence[object] = ()  # Each is a PIL image or a path, in the order of the chat.
 
 
@@ -236,7 +236,7 @@ def _image_settings(processor: object) -> set[str]:
     return names - {"images", "kwargs", "return_tensors"}
 
 
-def written_in(text: str, starts: list[str], between: list[str]) -> list[Stretch] | None:
+def written_in(text: str, starts: list[str], between: list[str]) -> list[CharacterRange] | None:
     """Locate the user's texts in a prompt that was already rendered by a chat template.
 
     `starts` and `between` come from `Template.fixed_texts`. Return None if `text` does not start
@@ -273,7 +273,7 @@ def images_of(messages: Chat) -> list[Any]:
     return images
 
 
-def asking(question: str, images: Sequence[object] = ()) -> dict[str, object]:
+def user_message(question: str, images: Sequence[object] = ()) -> dict[str, object]:
     """Return a user's message that shows `images` and then asks `question`."""
     if not images:
         return {"role": "user", "content": question}
@@ -302,7 +302,7 @@ def _with_each_text_replaced(content: object) -> Iterator[object]:
         yield _PLACEHOLDER
 
 
-def _gaps(text: str, surroundings: list[str]) -> list[Stretch]:
+def _gaps(text: str, surroundings: list[str]) -> list[CharacterRange]:
     """Locate the parts of `text` between `surroundings`, a rendering split at its placeholders."""
     if len(surroundings) == 1:  # The template does not write this text.
         return []

@@ -16,8 +16,8 @@ from .positions import Row
 from .vocabulary import Vocabulary
 
 # One input: a text, a pair of texts, a chat, a tokenizer's or processor's output, or token ids.
-One = str | tuple[str, str] | Chat | Mapping[str, Any] | Sequence[int] | Tensor
-Input = One | Sequence[One]
+SingleInput = str | tuple[str, str] | Chat | Mapping[str, Any] | Sequence[int] | Tensor
+Input = SingleInput | Sequence[SingleInput]
 
 
 _USED_KEYS = ("input_ids", "attention_mask", "token_type_ids")
@@ -106,7 +106,8 @@ def _refuse_str_tokens(vocabulary: Vocabulary, items: Sequence[str], what: str) 
         item.startswith(" ") for item in items
     )
     if starts_with_special or (
-        looks_like_running_text and all(len(vocabulary.bare(item)) <= 2 for item in items)
+        looks_like_running_text
+        and all(len(vocabulary.encode_without_specials(item)) <= 2 for item in items)
     ):
         raise AltiError(
             f"The {what} looks like the tokens of one text, as from to_str_tokens, and each would "
@@ -167,7 +168,9 @@ def encode(
     return rows, is_single
 
 
-def one(vocabulary: Vocabulary, item: One, prepend_bos: bool | None = None) -> Row:
+def encode_single(
+    vocabulary: Vocabulary, item: SingleInput, prepend_bos: bool | None = None
+) -> Row:
     """Return the checked row of a single input."""
     return encode(vocabulary, item, prepend_bos, what="text")[0][0]
 
@@ -243,7 +246,7 @@ def _encode_texts(
     if is_decoder and is_single and is_prompt:
         return Row(vocabulary.prompt(texts[0], prepend_bos))
     if conventions.embeds:  # An embedder runs on each text of a pair separately.
-        halves = tuple(one(vocabulary, text, prepend_bos) for text in texts)
+        halves = tuple(encode_single(vocabulary, text, prepend_bos) for text in texts)
         return replace(halves[0], halves=halves)
 
     row = vocabulary.sentence(*texts)

@@ -41,7 +41,7 @@ class Origins:
 
 
 @dataclass(frozen=True, eq=False)
-class Sight:
+class ImageFeatures:
     """A row's images, as the embeddings that the vision tower passes to the language model."""
 
     token_id: int  # It stands in the row once for each of `features`.
@@ -72,7 +72,7 @@ class Row:
     before_masks: tuple[str, ...] = ()
     # For an embedder, each text of a pair as a row of its own.
     halves: tuple["Row", ...] = ()
-    sight: Sight | None = None
+    sight: ImageFeatures | None = None
 
     @property
     def shown(self) -> list[int]:
@@ -108,16 +108,19 @@ class Padded:
     mask: Bool[Tensor, "batch dest"]
     types: Int[Tensor, "batch dest"] | None = None
     is_ragged: bool = False  # whether it has padding that the user never made
-    sights: tuple[Sight, ...] = ()  # of the rows that have images, in their order
+    sights: tuple[ImageFeatures, ...] = ()  # of the rows that have images, in their order
 
     @classmethod
     @torch.inference_mode(False)  # Gradients may be taken through these ids.
-    def of(cls, rows: Sequence[Row], *, as_given: bool = False, left: bool = False) -> "Padded":
+    def of(
+        cls, rows: Sequence[Row], *, keeps_user_batch: bool = False, left: bool = False
+    ) -> "Padded":
         """Pad rows into a batch. By default the padding is on the right, which moves no token.
 
-        `as_given` restores the user's own padding, to match a cache. `left` pads on the left.
+        `keeps_user_batch` restores the user's own padding, to match a cache.
+        `left` pads on the left.
         """
-        margins = [row.margins if as_given else (0, 0) for row in rows]
+        margins = [row.margins if keeps_user_batch else (0, 0) for row in rows]
         widths = {len(row.ids) + sum(margin) for row, margin in zip(rows, margins, strict=True)}
         width = max(widths)
 

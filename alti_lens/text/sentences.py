@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import sentencex
 
-from .chats import Stretch
+from .chats import CharacterRange
 
 _PARAGRAPH = re.compile(r"\n\s*\n")
 _ITEM = r"\s*(?:[-*#|\u2022]|\(?(?:\d{1,3}|[A-Za-z])[.)]\s|\w+:\s)"
@@ -23,7 +23,7 @@ _SAMPLE = 200  # characters
 _CLEAR_LEAD = 8  # In nats. A few names in English text give another language a smaller lead.
 
 
-def sentences(text: str) -> list[Stretch]:
+def sentences(text: str) -> list[CharacterRange]:
     """Return the character ranges of a text's sentences, list items and JSON fields."""
     breaks = {match.end() for match in _LINE_END.finditer(text)}
     for line in re.finditer(r"(.*)\n", text):
@@ -43,17 +43,17 @@ def sentences(text: str) -> list[Stretch]:
     return _cut(text, breaks)
 
 
-def paragraphs(text: str) -> list[Stretch]:
+def paragraphs(text: str) -> list[CharacterRange]:
     """Return the character ranges between blank lines."""
     return _cut(text, {hit.end() for hit in _PARAGRAPH.finditer(text)})
 
 
-def whole_text(text: str) -> list[Stretch]:
+def whole_text(text: str) -> list[CharacterRange]:
     """Return the whole text as one range, without the white space around it."""
     return _cut(text, set())
 
 
-def _cut(text: str, breaks: set[int]) -> list[Stretch]:
+def _cut(text: str, breaks: set[int]) -> list[CharacterRange]:
     """Cut a text at `breaks`, and return the pieces' ranges without their outer white space."""
     stretches = []
     for start, stop in pairwise(sorted({0, len(text), *breaks})):

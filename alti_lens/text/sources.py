@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import AltiError, advice, option
-from .chats import Stretch
+from .chats import CharacterRange
 from .sentences import paragraphs, sentences, whole_text
 from .tokens import Groups
 
@@ -28,7 +28,7 @@ class Source:
     """A passage of the prompt that an answer may cite."""
 
     text: str
-    copies: tuple[Stretch, ...]  # Every place in the prompt where it stands.
+    copies: tuple[CharacterRange, ...]  # Every place in the prompt where it stands.
     name: str | None = None  # Of the passage or file that it comes from.
 
 
@@ -43,7 +43,7 @@ class PromptParts:
 def by_unit(prompt: str, inside: Sequence[Source], unit: str) -> list[Source]:
     """Cut the sources `inside` into units, such as sentences. Equal texts share their copies."""
     pieces = []
-    copies: dict[str, dict[Stretch, None]] = {}  # The inner dicts are ordered sets.
+    copies: dict[str, dict[CharacterRange, None]] = {}  # The inner dicts are ordered sets.
     for source in inside:
         for copy, (offset, end) in enumerate(source.copies):
             for start, stop in UNITS[unit](prompt[offset:end]):
@@ -55,10 +55,10 @@ def by_unit(prompt: str, inside: Sequence[Source], unit: str) -> list[Source]:
 
 
 def located(
-    prompt: str, inside: Sequence[Stretch], passages: Sequence[tuple[str | None, str]]
+    prompt: str, inside: Sequence[CharacterRange], passages: Sequence[tuple[str | None, str]]
 ) -> list[Source]:
     """Locate the user's (name, text) passages within the prompt's ranges `inside`."""
-    places: dict[str, list[Stretch]] = {}
+    places: dict[str, list[CharacterRange]] = {}
     texts = [text.strip() for _, text in passages]
     for text in sorted(dict.fromkeys(texts), key=len, reverse=True):
         name = f"Source {texts.index(text)}, {text[:40]!r},"
@@ -81,11 +81,11 @@ def located(
     return [Source(text.strip(), tuple(places[text.strip()]), name) for name, text in passages]
 
 
-def _overlaps(stretch: Stretch, others: Sequence[Stretch]) -> bool:
+def _overlaps(stretch: CharacterRange, others: Sequence[CharacterRange]) -> bool:
     return any(stretch[0] < stop and start < stretch[1] for start, stop in others)
 
 
-def _occurrences(prompt: str, inside: Sequence[Stretch], text: str) -> list[Stretch]:
+def _occurrences(prompt: str, inside: Sequence[CharacterRange], text: str) -> list[CharacterRange]:
     """Return every place of `text` within the ranges `inside`."""
     # Some templates write a tool's result as JSON.
     spellings = {text, *(json.dumps(text, ensure_ascii=flag)[1:-1] for flag in (True, False))}
@@ -93,7 +93,7 @@ def _occurrences(prompt: str, inside: Sequence[Stretch], text: str) -> list[Stre
     return [hit.span() for start, stop in inside for hit in pattern.finditer(prompt, start, stop)]
 
 
-def _stands_alone(prompt: str, inside: Sequence[Stretch], stretch: Stretch) -> bool:
+def _stands_alone(prompt: str, inside: Sequence[CharacterRange], stretch: CharacterRange) -> bool:
     """Tell whether some text is a sentence, a line or a field, and not a part of one."""
     start, stop = next((a, b) for a, b in inside if a <= stretch[0] < b)
     before, after = prompt[start : stretch[0]].rstrip(" "), prompt[stretch[1] : stop].lstrip(" ")
@@ -101,7 +101,7 @@ def _stands_alone(prompt: str, inside: Sequence[Stretch], stretch: Stretch) -> b
     return bool(is_ended) and not before[-1:].isalnum() and not before.endswith(",")
 
 
-def final_question(prompt: str, turn: Stretch, is_message: bool) -> list[Stretch]:
+def final_question(prompt: str, turn: CharacterRange, is_message: bool) -> list[CharacterRange]:
     """Return the sentences of the user's last turn that ask for the answer.
 
     These are the last question, and the last sentence if it is unfinished. In a chat message
@@ -120,7 +120,7 @@ def final_question(prompt: str, turn: Stretch, is_message: bool) -> list[Stretch
 
 def statements(
     answer: str, markers: Sequence[tuple[str, str]], is_opened: bool
-) -> tuple[list[Stretch], int]:
+) -> tuple[list[CharacterRange], int]:
     """Return an answer's sentences, and how many of the first are its reasoning.
 
     `is_opened` says that the prompt ends with the start of the reasoning.
@@ -147,11 +147,11 @@ def statements(
     return reasoning + reply, len(reasoning)
 
 
-def parts(sources: Sequence[Source], characters: Sequence[Stretch]) -> PromptParts:
+def parts(sources: Sequence[Source], characters: Sequence[CharacterRange]) -> PromptParts:
     """Return each source with the tokens that overlap it. A token goes to one text at most."""
     places = sorted({(stretch, source.copies) for source in sources for stretch in source.copies})
     starts = [start for (start, _), _ in places]
-    groups: dict[tuple[Stretch, ...], list[int]] = {source.copies: [] for source in sources}
+    groups: dict[tuple[CharacterRange, ...], list[int]] = {source.copies: [] for source in sources}
     for position, (start, stop) in enumerate(characters):
         k = bisect_right(starts, stop - 1) - 1  # The last place that starts before the token ends.
         if k < 0:
@@ -163,6 +163,6 @@ def parts(sources: Sequence[Source], characters: Sequence[Stretch]) -> PromptPar
     return PromptParts(texts, [groups[source.copies] for source in sources])
 
 
-def each_alone(text: str, stretches: Sequence[Stretch]) -> list[Source]:
+def each_alone(text: str, stretches: Sequence[CharacterRange]) -> list[Source]:
     """Make a source of each stretch, whether or not another has the same text."""
     return [Source(text[start:stop], ((start, stop),)) for start, stop in stretches]

@@ -24,7 +24,7 @@ class Target:
         return self.ids[:-1] if self.start is None else [self.start, *self.ids[:-1]]
 
 
-def given(
+def encode_target(
     vocabulary: Vocabulary, source: Row, item: object, language: str | None, name: str
 ) -> Target:
     """Return the target that the user passed as text or ids. `name` is its name in errors."""
@@ -105,7 +105,7 @@ def with_prefix(
     """Return an encoder-decoder's decoder input after the model has generated `prefix`."""
     if prefix is None or prefix in ("", []):
         return opening(vocabulary, language)
-    target = given(vocabulary, Row([]), prefix, language, name)
+    target = encode_target(vocabulary, Row([]), prefix, language, name)
     ids, eos = target.ids, vocabulary.special_id("eos")
     if isinstance(prefix, str) and eos in ids:
         last_eos = len(ids) - 1 - ids[::-1].index(eos)

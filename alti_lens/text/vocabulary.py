@@ -135,7 +135,7 @@ class Vocabulary:
             return self.special_id("bos")
         return first
 
-    def bare(self, text: str, as_target: bool = False) -> list[int]:
+    def encode_without_specials(self, text: str, as_target: bool = False) -> list[int]:
         """Return a text's ids without adding special tokens."""
         side = {"text_target" if as_target else "text": text}
         return list(self._encoded(**side, add_special_tokens=False)["input_ids"])
@@ -165,7 +165,7 @@ class Vocabulary:
         """
         limit, count = self.conventions.n_ctx or _MOST_TOKENS, 0
         for start in range(0, len(text), _CHUNK_CHARACTERS):
-            count += len(self.bare(text[start : start + _CHUNK_CHARACTERS]))
+            count += len(self.encode_without_specials(text[start : start + _CHUNK_CHARACTERS]))
             if count > 2 * limit + 1000:
                 raise AltiError(
                     f"The text has {len(text):,} characters, far more than the model's context of "
@@ -192,7 +192,7 @@ class Vocabulary:
 
     def prompt(self, text: str, prepend_bos: bool | None) -> list[int]:
         """Return a decoder's ids for a text. No BOS is added to a text that starts with one."""
-        ids, bos = self.bare(text) + self.closing, self.special_id("bos")
+        ids, bos = self.encode_without_specials(text) + self.closing, self.special_id("bos")
         opening = self._opening
         if not opening and bos is not None:
             opening = [bos]
@@ -241,7 +241,7 @@ class Vocabulary:
             return [], []
         return self.template.fixed_texts()
 
-    def written_in(self, text: str) -> list[chats.Stretch] | None:
+    def written_in(self, text: str) -> list[chats.CharacterRange] | None:
         """Locate the user's texts in a rendered chat. Return None for any other text."""
         bos = getattr(self.optional, "bos_token", None) or ""
         offsets = [0]
@@ -258,19 +258,21 @@ class Vocabulary:
         if rendered.images:
             row = self.require_vision().row_of(rendered.text, rendered.images, self.chat_options)
         else:
-            row = Row(self.bare(rendered.text))
+            row = Row(self.encode_without_specials(rendered.text))
         if not self.tokenizer.is_fast:
             return row
         return replace(row, authors=_authors(self.characters(rendered.text, row), rendered.written))
 
-    def characters(self, text: str, row: Row) -> list[chats.Stretch]:
+    def characters(self, text: str, row: Row) -> list[chats.CharacterRange]:
         """Return each token's character range in `text`. A BOS or image token has an empty one."""
         offsets = self.offsets(text)
         stretches = [(0, 0)] * len(row.ids)
         if row.sight is None:
             return stretches[len(offsets) :] + offsets
         # The processor has written a run of tokens in the place of each image's placeholder.
-        for match in SequenceMatcher(None, self.bare(text), row.ids, False).get_matching_blocks():
+        for match in SequenceMatcher(
+            None, self.encode_without_specials(text), row.ids, False
+        ).get_matching_blocks():
             stretches[match.b : match.b + match.size] = offsets[match.a : match.a + match.size]
         return stretches
 
@@ -336,7 +338,7 @@ class Vocabulary:
                 return ids
 
         # There is no context, or its last token merges with the text.
-        alone = self.bare(text, self.kind == "encoder-decoder")
+        alone = self.encode_without_specials(text, self.kind == "encoder-decoder")
         spaces = len(text) - len(text.lstrip(" "))
         if context and self._leading_spaces(alone) > spaces:
             # The tokenizer has added a space. Try contexts that the text is unlikely to merge with.
@@ -361,8 +363,8 @@ class Vocabulary:
     def _continuation(self, context: str, text: str) -> list[int]:
         """Return the ids that `text` adds to `context`, or none if it changes the context's ids."""
         as_target = self.kind == "encoder-decoder"
-        context_ids = self.bare(context, as_target)
-        joint_ids = self.bare(context + text, as_target)
+        context_ids = self.encode_without_specials(context, as_target)
+        joint_ids = self.encode_without_specials(context + text, as_target)
         if joint_ids[: len(context_ids)] != context_ids:
             return []
         return joint_ids[len(context_ids) :]
@@ -494,7 +496,7 @@ def is_usable(tokenizer: Any) -> bool:
 
 
 def _authors(
-    characters: Sequence[chats.Stretch], written: list[tuple[chats.Stretch, str]]
+    characters: Sequence[chats.CharacterRange], written: list[tuple[chats.CharacterRange, str]]
 ) -> tuple[str, ...]:
     """Return for each token the author of the text that it overlaps, or else an empty string."""
     starts, authors = [start for (start, _), _ in written], []

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def to_html(result: Drawable, view: str | None, is_interactive: bool) -> html.Html:
     """Return a result as HTML. A chosen view that the script cannot draw stays static."""
-    spec = layouts.picture(result, view)
+    spec = layouts.static_figure(result, view)
     if not is_interactive or (view and not all(map(scenes.can_draw, spec.panels))):
         return html.draw(spec)
     return interactive.draw(layouts.scene(result, view, scenes.ROOM), html.draw(spec))
@@ -30,7 +30,7 @@ def to_page(result: Drawable) -> str:
 
 
 def to_svg(result: Drawable, view: str | None) -> str:
-    return svg.draw(layouts.picture(result, view))
+    return svg.draw(layouts.static_figure(result, view))
 
 
 def plot(
@@ -42,7 +42,7 @@ def plot(
 ) -> "Figure":
     from . import figure
 
-    return figure.draw(layouts.picture(result, view, brief=ax is not None), ax, vmax, cmap)
+    return figure.draw(layouts.static_figure(result, view, brief=ax is not None), ax, vmax, cmap)
 
 
 def plot_intervals(batch: Batch[Any], name: str, k: int, ax: "Axes | None") -> "Figure":

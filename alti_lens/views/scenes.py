@@ -35,7 +35,7 @@ def can_draw(panel: Panel) -> bool:
     return not (is_large or isinstance(panel, Multiples))
 
 
-def of_picture(spec: FigureSpec, room: int = ROOM) -> Scene:
+def of_figure(spec: FigureSpec, room: int = ROOM) -> Scene:
     """Return a figure's scene, with as many of its links as fit in `room` bytes."""
     index = {id(panel): k for k, panel in enumerate(spec.panels)}
     matrices = _PackedMatrices(room)

@@ -23,7 +23,7 @@ from alti_lens.host.capture import attention
 from alti_lens.host.interventions import source_ablation
 from alti_lens.kernels import work
 from alti_lens.methods.citations import scoring as cite
-from alti_lens.methods.citations.cases import Answered
+from alti_lens.methods.citations.cases import CitationCase
 from alti_lens.request.request import Request
 from alti_lens.text import sources
 from alti_lens.text.positions import Row
@@ -127,7 +127,7 @@ def test_estimates_reach_through_the_reasoning(saved, kind, elements, monkeypatc
     monkeypatch.setattr(attention, "SMALL", 0)
     eager, ids = plain(saved, attn_implementation="eager"), tiny.ids(40).tolist()
     cited, said = [[1, 2, 3], [*range(6, 18)]], [[1, 2, 3, 4], [6, 7, 8], [*range(9, 20)]]
-    case = Answered(
+    case = CitationCase(
         Row(ids[:20]),
         ids[20:],
         sources.PromptParts("ab", cited),
@@ -313,7 +313,9 @@ def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch)
         source_ablation.with_full_passes,
     )
     parts = sources.PromptParts(["a", "b", "c"], [[0, 1, 2], [*range(5, 20)], [32, 33, 34]])
-    case = Answered(Row(ids[:36]), ids[36:], parts, sources.PromptParts(["d"], [[0, 1, 2, 3]]), 0)
+    case = CitationCase(
+        Row(ids[:36]), ids[36:], parts, sources.PromptParts(["d"], [[0, 1, 2, 3]]), 0
+    )
     monkeypatch.setattr(source_ablation, "_PACKED", packed)
     monkeypatch.setattr(
         source_ablation, "with_full_passes", lambda *given: passes.append(1) or whole(*given)
@@ -338,7 +340,9 @@ def test_a_trial_runs_again_only_what_can_matter(cuts, data):
     groups = [[*range(*pair)] for pair in pairwise([0, *sorted(cuts)])]
     prompt, widths, inner = data.draw(st.integers(end, 30)), [], source_ablation._pass
     said = sources.PromptParts("a", [[*range(34 - prompt)]])
-    case = Answered(Row(ids[:prompt]), ids[prompt:], sources.PromptParts("abcd", groups), said, 0)
+    case = CitationCase(
+        Row(ids[:prompt]), ids[prompt:], sources.PromptParts("abcd", groups), said, 0
+    )
 
     def counted(host, cache, ids, runs, *rest):
         widths.extend(map(len, runs[:-1]))
@@ -361,7 +365,7 @@ def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
         setattr(config, name, {"rope_type": rope, "factor": 8.0, "rope_theta": 1e4})
     model, ids = plain(saved, config=config), tiny.ids(70).tolist()
     groups, said = [[1, 2, 3], [*range(5, 11)]], sources.PromptParts("c", [[*range(70 - prompt)]])
-    case = Answered(Row(ids[:prompt]), ids[prompt:], sources.PromptParts("ab", groups), said, 0)
+    case = CitationCase(Row(ids[:prompt]), ids[prompt:], sources.PromptParts("ab", groups), said, 0)
     monkeypatch.setattr(source_ablation, "_PACKED", 28)
     monkeypatch.delattr(source_ablation, "with_full_passes")
     by_token, *_ = cite.scored(Request(adapt(model)), case, "removal")
@@ -486,8 +490,10 @@ def test_reasoning_is_no_statement(llama):
 def test_reasoning_passes_its_sources_on():
     # The columns: two sources, two sentences of the answer, and the rest.
     scores = torch.tensor([[3.0, 1, 0, 0, 0], [0, 0.5, 8, 0, 0]])
-    close(citations.traced(scores, [[0], [1]], 2, 1), [[3, 1], [6, 2.5]])
-    close(citations.traced(scores, [[0], [1]], 2, 0), scores[:, :2])  # No statement lends support.
+    close(citations.through_reasoning(scores, [[0], [1]], 2, 1), [[3, 1], [6, 2.5]])
+    close(
+        citations.through_reasoning(scores, [[0], [1]], 2, 0), scores[:, :2]
+    )  # No statement lends support.
 
 
 def test_an_answer_that_ends_inside_its_reasoning_is_refused(llama):
@@ -585,5 +591,5 @@ def test_a_run_without_a_context_is_refused(llama, tmp_path):
 
 def test_top_says_whether_the_chosen_statements_score_was_measured(gpt2):
     cited = al.cite(gpt2, "Ann is tall. Bob is short.", " So Bob is short. And Ann is tall.")
-    partly = dataclasses.replace(cited, measured=torch.tensor([[True, True], [False, False]]))
+    partly = dataclasses.replace(cited, _measured=torch.tensor([[1.0, 1.0], [0.0, 0.0]]))
     assert [partly.top(1, statement=k)[0].measured for k in (0, 1, None)] == [True, False, False]

@@ -77,7 +77,7 @@ def test_figures_keep_tokens_out_of_maths(results):
 
 def test_the_terminal_gets_no_control_codes_or_markup(results):
     console = Console(file=io.StringIO(), width=200)
-    terminal.show(layouts.picture(results["alti"], "tokens"), console)
+    terminal.show(layouts.static_figure(results["alti"], "tokens"), console)
     assert "[red] \\x1b[2J\\u202e" in console.file.getvalue()
     assert "\x1b" not in console.file.getvalue()
 
@@ -117,7 +117,7 @@ def test_a_shrunk_matrix_keeps_its_peaks():
 def test_a_sink_and_the_diagonal_do_not_set_the_scale(gpt2):
     mix = al.alti(gpt2, "The keys to the cabinet are on the table. " * 30, paper=True)
     for view in ("tokens", "rollout"):
-        (panel,) = layouts.picture(mix, view).panels
+        (panel,) = layouts.static_figure(mix, view).panels
         values = panel.values[-1] if view == "rollout" else panel.values
         assert values.max() > 3 * panel.scale.high
         assert (panel.scale.levels(values) > 10).float().mean() > 0.5
@@ -158,14 +158,14 @@ def test_a_wrong_option_of_plot_is_refused(results, options, cause):
 )
 def test_a_caption_says_how_the_numbers_were_computed(paper, note):
     mix = al.alti(tiny.hugging_face("gpt2"), tiny.ids(4), paper=paper)
-    assert layouts.picture(mix, "tokens").caption.endswith(f"float32 · {note}")
+    assert layouts.static_figure(mix, "tokens").caption.endswith(f"float32 · {note}")
 
 
 def test_a_long_still_graph_labels_the_columns_that_it_draws():
     routes = al.routes(
         tiny.hugging_face("gpt2", max_position_embeddings=300), tiny.ids(300), threshold=0.02
     )
-    (graph,) = layouts.picture(routes, "graph").panels
+    (graph,) = layouts.static_figure(routes, "graph").panels
     edges = {edge.weight: edge for edge in routes.edges() if edge.kind == "attention"}
     labels = dict(graph.across[2])
     assert len({line.points[0][0] for line in graph.lines}) > 1

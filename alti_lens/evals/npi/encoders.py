@@ -136,7 +136,7 @@ class GloveBag:
         wanted = words | set(map(str.lower, words))
         # A very large file is streamed, and for that its encoding must be named.
         encoding = "utf-8-sig" if path.stat().st_size > 2**28 else None
-        for number, line in enumerate(lines.raw(path, encoding), 1):
+        for number, line in enumerate(lines.read_lines(path, encoding), 1):
             # word2vec's text format starts with its two sizes.
             if not line.strip() or (not width and re.fullmatch(r"\d+ \d+\s*", line)):
                 continue

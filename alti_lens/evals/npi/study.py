@@ -190,9 +190,9 @@ def study(
         test_splits = [corpus.split(environment, "test") for environment in environments]
         with bars(progress):
             if isinstance(model, str):
-                request = samples.begin(load(model, device=device, revision=revision))
+                request = samples.start_request(load(model, device=device, revision=revision))
             else:
-                request = samples.begin(model)
+                request = samples.start_request(model)
         for sentences in test_splits:
             rows += attribution.attribution(request, sentences, progress)
         model_name = request.host.name

@@ -121,7 +121,7 @@ def _inside_peft(model: PeftModel) -> Host:
     return host
 
 
-def loaded(model: Any) -> Any:
+def load_if_lazy(model: Any) -> Any:
     """Return `model`, or call it if it is a function that loads the model.
 
     Such a function lets a caller check its data before it pays for the loading.

@@ -240,7 +240,7 @@ class SplitModel:
                     hooks.enter_context(self._tap(layer.neurons, run.neurons.append))
             return read()
 
-    def slopes(
+    def pull_gradients(
         self, run: Recorded, gradient: Tensor
     ) -> tuple[list[Tensor], list[list[Tensor]], list[Tensor]]:
         """Return the gradients at the residual streams, the projections and the neurons.

@@ -172,7 +172,7 @@ def _pass(
     distance = positions[:, None] - torch.cat(
         [torch.arange(cached_length, device="cpu"), positions]
     )
-    mask = _as_the_model_takes(host, torch.cat([cached, own], 1), distance)
+    mask = _model_attention_mask(host, torch.cat([cached, own], 1), distance)
     kept = (positions >= len(ids) - head.features.shape[1]).nonzero().T
     features, stop = [], EarlyStop()
 
@@ -227,7 +227,7 @@ def _agree(
     return bool(checks.excess(centred, expected, tolerance, checks.size(expected)).max() <= 0)
 
 
-def _as_the_model_takes(
+def _model_attention_mask(
     host: Host, visible: Bool[Tensor, "dest src"], distance: Int[Tensor, "dest src"]
 ) -> Tensor | dict[str, Tensor]:
     """Return an additive mask with any sliding window applied, or one for each layer type."""

@@ -173,7 +173,7 @@ def digest(*models: nn.Module | None, unused: str = "pooler") -> str:
     return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:32]
 
 
-def mark(embedding: Tensor) -> str | None:
+def fingerprint(embedding: Tensor) -> str | None:
     """Return a hash of a few entries of a weight, which is cheap enough for every call."""
     if embedding.is_meta:
         return None

@@ -24,7 +24,7 @@ from torch.nn.functional import pad
 from ...errors import AltiError, advice, log
 from ...text import chats, inputs
 from ...text.boxes import Image
-from ...text.positions import Padded, Row, Sight
+from ...text.positions import ImageFeatures, Padded, Row
 from ..intercept.hooks import intercept, is_hooked
 from ..intercept.stopping import EarlyStop
 from ..structure import remembered
@@ -45,7 +45,7 @@ class Tower:
         self.host, self.family = host, family
         self.token_id = int(host.setting("image_token_id", host.setting("image_token_index")))
         # The last chat's images and their features, kept since a chat with a reply is read twice.
-        self._last: tuple[Sequence[object], Sight] | None = None
+        self._last: tuple[Sequence[object], ImageFeatures] | None = None
 
     @functools.cached_property
     def processor(self) -> Any:
@@ -158,7 +158,7 @@ class Tower:
         expected = self._language_model_inputs(lambda: host.inner(**arguments, use_cache=False))
         features = expected["inputs_embeds"][0, is_image].clone()
         grids = encoding.get("image_grid_thw")
-        row = Row(ids, sight=Sight(self.token_id, features, boxes, tuple(images), grids))
+        row = Row(ids, sight=ImageFeatures(self.token_id, features, boxes, tuple(images), grids))
         actual = self._language_model_inputs(lambda: host.forward({host.kind: Padded.of([row])}))
         differing = [name for name in expected if not _are_equal(expected[name], actual.get(name))]
         if differing or len(boxes) != len(features):

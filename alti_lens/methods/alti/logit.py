@@ -29,7 +29,7 @@ from ...equations.chain import Chain
 from ...host.edits.metrics import linearised
 from ...kernels.buffers import return_freed_memory
 from ...request import questions
-from ...request.memory import Kept
+from ...request.memory import MemoryNeeds
 from ...request.questions import Objective, Question
 from ...request.request import Example, Request, cpu_copy, cut, in_order
 from ...results import Batch, LogitResult, sums
@@ -55,7 +55,7 @@ def explain(request: Request, asked: Sequence[Question]) -> list[Any]:
     if any(len(runs) > 1 for runs in runs_by_question):
         request = replace(request, rows_alone=True)
     all_runs = [run for runs in runs_by_question for run in runs]
-    by_index = dict(each(request, all_runs))
+    by_index = dict(explain_each(request, all_runs))
     results = (explained.result for explained in in_order(by_index))
     return [
         _join_runs(request, question, list(islice(results, len(runs))))
@@ -74,12 +74,12 @@ def _runs_of(question: Question) -> list[Question]:
 def _join_runs(request: Request, question: Question, results: list[LogitResult]) -> LogitResult:
     """Join the results of a question's runs into one."""
     if question.second:
-        return sums.added(results, side_by_side=True, pos=None)
+        return sums.add_results(results, side_by_side=True, pos=None)
     if question.long_answer is None:
         return results[0]
     on_prompt = [_without_answer_tokens(result, question.length) for result in results]
     tokens = request.about(question.source, question.row)["_tokens"]
-    return sums.added(on_prompt, _tokens=tokens, **questions.describe(request, question))
+    return sums.add_results(on_prompt, _tokens=tokens, **questions.describe(request, question))
 
 
 def _without_answer_tokens(result: LogitResult, length: int) -> LogitResult:
@@ -100,19 +100,21 @@ def _without_answer_tokens(result: LogitResult, length: int) -> LogitResult:
     )
 
 
-def each(
+def explain_each(
     request: Request, asked: Sequence[Question], with_layers: bool = False
 ) -> Iterator[tuple[int, Explained]]:
     """Yield each question's index and explanation, in the order in which the batches run."""
-    has_lone_logit = any(q.goal.incorrect is None and not q.goal.metric for q in asked)
+    has_lone_logit = any(
+        q.first_objective.incorrect is None and not q.first_objective.metric for q in asked
+    )
     request = request.for_logits(has_lone_logit)
     host = request.host
 
     # Logits and metrics are read from the head in different ways, so they run apart if they may.
-    may_split = request.rows_alone or not request.as_given
+    may_split = request.rows_alone or not request.keeps_user_batch
     indices_by_kind: dict[bool, list[int]] = defaultdict(list)
     for k, question in enumerate(asked):
-        indices_by_kind[may_split and bool(question.goal.metric)].append(k)
+        indices_by_kind[may_split and bool(question.first_objective.metric)].append(k)
 
     routed_layers = host.n_layers if request.routes else 0
     vectors_per_position = host.n_layers * (host.n_heads + 1)
@@ -120,9 +122,9 @@ def each(
         selected = [asked[k] for k in indices]
         vectors = [len(_positions(request, q)) * vectors_per_position for q in selected]
         if with_layers:
-            kept = Kept(while_running=routed_layers, vectors=vectors)
+            kept = MemoryNeeds(while_running=routed_layers, vectors=vectors)
         else:
-            kept = Kept(routed=routed_layers, vectors=vectors)
+            kept = MemoryNeeds(routed=routed_layers, vectors=vectors)
         examples = [_shortest_example(request, question) for question in selected]
         for group, model_inputs in request.batches(examples, kept):
             batch = [selected[k] for k in group]
@@ -133,7 +135,7 @@ def each(
 def _shortest_example(request: Request, question: Question) -> Example:
     """Return the rows to run. A causal stack need not run past the last explained position."""
     row, host = question.row, request.host
-    if host.causal and not (request.as_given or row.hidden or host.pools(request.place)):
+    if host.causal and not (request.keeps_user_batch or row.hidden or host.pools(request.place)):
         last_position = max(objective.pos for objective in question.objectives)
         # Two tokens at least, so that the pattern shows whether the model really is causal.
         row = replace(row, ids=row.ids[: max(2, last_position + 1)])
@@ -176,7 +178,7 @@ def _explain_batch(
         # 4. Route what each layer read to the input tokens.
         routed = parts.direct.sum(-2).transpose(1, 2)  # [batch, layer, query, src]
         if request.routes:
-            attended = request.attended
+            attended = request.n_attention_layers
             routed[:, :attended], to_edits = chain.route(
                 routed[:, :attended], request.last, sum(widths[:-1])
             )
@@ -241,10 +243,10 @@ def _run(
     model_inputs: ModelInputs,
     columns: Int[Tensor, "batch query"],
     with_layers: bool,
-) -> tuple[Readout, logit.Trail, Chain]:
+) -> tuple[Readout, logit.NarrowedSteps, Chain]:
     """Run the model once. Return its head, the layers' steps at `columns`, and ALTI's matrices."""
-    top_layer = request.attended - 1
-    trail = logit.Trail(columns)
+    top_layer = request.n_attention_layers - 1
+    trail = logit.NarrowedSteps(columns)
     chain = Chain(request.measure, request.rollout, keeps="smaller")
     if with_layers:
         chain.keeps = "matrix"
@@ -299,11 +301,11 @@ def _join_objectives(
 ) -> LogitResult | Batch[LogitResult]:
     """Join the results of a question's objectives into what the user asked for."""
     if pools:
-        results = [sums.added(results, pos=None)]
+        results = [sums.add_results(results, pos=None)]
     elif question.predictions:
         results = _sum_by_prediction(question, results)
     elif len(results) > 1 and not question.many:
-        results = [sums.added(results)]
+        results = [sums.add_results(results)]
     return Batch(results) if question.many else results[0]
 
 
@@ -311,7 +313,7 @@ def _sum_by_prediction(question: Question, results: list[LogitResult]) -> list[L
     """Add up the logits that make each prediction, such as a span's start and end."""
     remaining = iter(results)
     return [
-        sums.added(
+        sums.add_results(
             [next(remaining) for _ in prediction.picks],
             answer=prediction.label,
             answer_id=None,
@@ -333,7 +335,7 @@ def _probabilities(
     if request.place or task.extracts or task.embeds:
         return None
     classifies = not task.has_vocabulary
-    if not (classifies or any(question.goal.is_open for question in batch)):
+    if not (classifies or any(question.first_objective.is_open for question in batch)):
         return None
     logits, problem = head.logits, request.host.setting("problem_type")
     if logits.shape[-1] == 1 or problem == "regression":
@@ -347,7 +349,9 @@ def _probabilities(
     for b, question in enumerate(batch):
         of_row: list[Tensor | None] = []
         for q, objective in enumerate(objectives[b]):
-            if isinstance(objective.answer, int) and (classifies or question.goal.is_open):
+            if isinstance(objective.answer, int) and (
+                classifies or question.first_objective.is_open
+            ):
                 of_row.append(probabilities[b, q, objective.answer].clone())
             else:
                 of_row.append(None)
@@ -359,7 +363,7 @@ def _objectives_with_answers(
     request: Request, head: Readout, batch: list[Question]
 ) -> list[Sequence[Objective]]:
     """Return each row's objectives, with the top prediction in place of a missing answer."""
-    if not any(question.goal.is_open for question in batch):
+    if not any(question.first_objective.is_open for question in batch):
         return [question.objectives for question in batch]
     fill_in = partial(questions.answered, request)
     return [

@@ -27,7 +27,7 @@ from ...errors import AltiError, advice
 from ...host.interventions.generation import generate
 from ...kernels.buffers import return_freed_memory
 from ...request import memory
-from ...request.memory import Kept
+from ...request.memory import MemoryNeeds
 from ...request.request import Example, Request, cpu_copy, cut, in_order
 from ...results import PlusResult
 from ...results.edits import ByHook
@@ -49,9 +49,9 @@ def explain(request: Request, rows: list[Row], wanted: list[Target]) -> list[Plu
 
     n_layers = request.host.n_layers
     if request.host.kind == "encoder-decoder":
-        kept = Kept(while_running=n_layers, in_result=n_layers // 2)
+        kept = MemoryNeeds(while_running=n_layers, in_result=n_layers // 2)
     else:
-        kept = Kept(while_running=3)
+        kept = MemoryNeeds(while_running=3)
     results: dict[int, PlusResult] = {}
     for group, model_inputs in request.batches(examples, kept):
         pairs = [(rows[k], wanted[k]) for k in group]
@@ -75,9 +75,9 @@ def generated(request: Request, rows: list[Row], limit: int, language: str | Non
     is_decoder = request.host.kind == "decoder"
     if is_decoder and not request.rows_alone:
         request.require_one_row_under_hooks(len(rows), "Prompts are continued one at a time")
-    if is_decoder or (request.as_given and request.rows_alone):
+    if is_decoder or (request.keeps_user_batch and request.rows_alone):
         groups = [[k] for k in range(len(rows))]
-    elif request.as_given:
+    elif request.keeps_user_batch:
         groups = [list(range(len(rows)))]
     else:
         groups = request.group([len(row.ids) for row in rows])
@@ -112,7 +112,7 @@ def _explain_batch(
     columns = decoder_inputs.columns(predicting)
 
     # 1 and 2. Run the model, and compute each step's matrix.
-    must_check_causality = request.as_given or not request.host.causal
+    must_check_causality = request.keeps_user_batch or not request.host.causal
     chain = Chain(request.measure, request.rollout, is_output=True)
     if not has_encoder:
         # A decoder's result holds no matrices, so the chain may keep less than all of them.

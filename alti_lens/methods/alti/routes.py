@@ -19,7 +19,7 @@ from torch.nn.functional import pad
 
 from ...equations.contributions import kept_share
 from ...equations.routes import attention_shares, mlp_share
-from ...request.memory import Kept
+from ...request.memory import MemoryNeeds
 from ...request.request import Request, cpu_copy, cut, in_order
 from ...results import RouteResult
 from ...text.positions import ModelInputs, Row
@@ -33,7 +33,7 @@ def explain(
     """Return the routes of each row to its position in `places`."""
     request = request.for_shares()
     total_heads = request.host.n_layers * request.host.n_heads
-    kept = Kept(while_running=2 * total_heads, in_result=total_heads)
+    kept = MemoryNeeds(while_running=2 * total_heads, in_result=total_heads)
     results = {}
     for group, model_inputs in request.batches([{request.last: row} for row in rows], kept):
         attention, residual, mlp = _shares(request, model_inputs)

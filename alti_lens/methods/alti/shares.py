@@ -24,7 +24,7 @@ from ...equations.rollout import route
 from ...errors import AltiError, advice
 from ...kernels.triangular import product
 from ...request import memory, questions
-from ...request.memory import Kept
+from ...request.memory import MemoryNeeds
 from ...request.request import Request, cpu_copy, cut, in_order
 from ...results import AltiResult
 from ...results.edits import ByHook
@@ -43,12 +43,12 @@ def explain(request: Request, rows: Sequence[Row], every_layer: bool) -> list[Al
             f"{alti_plus}; its result has every layer's matrices too."
         )
     request = request.for_shares()
-    kept = Kept(while_running=3, in_result=1)
+    kept = MemoryNeeds(while_running=3, in_result=1)
     if every_layer:
         n_layers = request.host.n_layers
         # One row's result uses the run's own matrices. Those of several rows are copies.
         while_running = 1 + n_layers if len(rows) > 1 else 1
-        kept = Kept(while_running, in_result=n_layers, option=('keep="rollout"', kept))
+        kept = MemoryNeeds(while_running, in_result=n_layers, option=('keep="rollout"', kept))
     results = {}
     for group, model_inputs in request.batches([{request.last: row} for row in rows], kept):
         collected = _Matrices(request, model_inputs, every_layer)
@@ -62,7 +62,7 @@ def explain(request: Request, rows: Sequence[Row], every_layer: bool) -> list[Al
 
 def rolled_out(request: Request, rows: Sequence[Row]) -> list[Float[Tensor, "dest src"]]:
     """Return each row's rollout over the attention layers that run before `at=`, or over all."""
-    stop = request.attended
+    stop = request.n_attention_layers
     if stop == request.host.n_layers:
         return [result.rollout() for result in explain(request, rows, every_layer=False)]
     results = explain(request, rows, every_layer=True)
@@ -134,7 +134,7 @@ def _result(
 ) -> AltiResult:
     """Return the result for row `b` of a batch, whose columns without padding are `real`."""
     matrices = cut(collected.kept[b], real, real)
-    pos = questions.place(request, row, -1)
+    pos = questions.find_position(request, row, -1)
     pools = request.host.pools(None)
     explained = slice(None) if pools else slice(pos, pos + 1)
     edits = {

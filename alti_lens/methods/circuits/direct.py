@@ -21,19 +21,19 @@ _last_parts = WeakKeyDictionary[Request, tuple[list[Question], list[logit.Explai
 
 def alti(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
     """Return each head's share of its layer's output at the prediction, and ALTI's token scores."""
-    size = len(pairs) if request.as_given else _ROUTED_AT_ONCE
+    size = len(pairs) if request.keeps_user_batch else _ROUTED_AT_ONCE
     scores = []
     for start in range(0, len(pairs), size):
         chunk = pairs[start : start + size]
         asked = [pair.question for pair in chunk]
         rows = [question.row for question in asked]
-        positions = [question.goal.pos for question in asked]
+        positions = [question.first_objective.pos for question in asked]
         graphs = routes.explain(request, rows, positions, threshold=0)
         shares = alti_tokens.shares(request, asked)
         for pair, graph, tokens in zip(chunk, graphs, shares, strict=True):
             queries = slice(None) if request.host.pools(request.place) else [graph.pos]
             heads = graph.attention[:, :, queries].sum(-1).mean(-1)
-            heads[request.attended :] = 0
+            heads[request.n_attention_layers :] = 0
             scores.append(HeadScores(heads, pair.by_group(tokens.values)))
     return scores
 
@@ -60,6 +60,6 @@ def _explain_once(request: Request, pairs: Sequence[Pair]) -> list[logit.Explain
     asked = [pair.question for pair in pairs]
     last_asked, parts = _last_parts.get(request, (None, []))
     if last_asked != asked:
-        parts = in_order(dict(logit.each(request, asked)))
+        parts = in_order(dict(logit.explain_each(request, asked)))
         _last_parts[request] = asked, parts
     return parts

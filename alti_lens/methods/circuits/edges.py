@@ -128,7 +128,7 @@ class _Change:
         """
         model, graph = self.model, self.model.graph
         batch_size = len(gradient)
-        at_streams, at_heads, at_neurons = model.slopes(run, gradient)
+        at_streams, at_heads, at_neurons = model.pull_gradients(run, gradient)
         scores = self.outputs.new_zeros(batch_size, *graph.edges.shape)
         head_inputs = model.readings(run)
         other_inputs = head_inputs if other is run else model.readings(other)
@@ -189,7 +189,9 @@ def routes(pairs: GraphBatch) -> Effects:
     # ignore the answer, so the run of an incorrect answer must not count them a second time.
     lengths = padded.ids.new_tensor([question.length for question in pairs.asked])[:, None]
     position_weights = (padded.mask & (padded.mask.cumsum(1) <= lengths)) / lengths
-    is_counted = padded.mask.new_tensor([question.goal.sign > 0 for question in pairs.asked])
+    is_counted = padded.mask.new_tensor(
+        [question.first_objective.sign > 0 for question in pairs.asked]
+    )
 
     # A receiver's depth is how many of the first senders it reads. Equal depths have equal shares.
     depths = graph.edges.shape[0] - graph.edges.flip(0).int().argmax(0)
@@ -198,7 +200,7 @@ def routes(pairs: GraphBatch) -> Effects:
         mean_shares = (shares * position_weights[:, None]).sum(2, keepdim=True)
         scores[:, :depth, depths == depth] = mean_shares
         if depth == depths[-1]:  # The output is read at the explained position alone.
-            explained = padded.marks([question.goal.pos for question in pairs.asked])
+            explained = padded.marks([question.first_objective.pos for question in pairs.asked])
             scores[:, :depth, -1] = (shares * explained[:, None]).sum(2)
     gaps = pairs.values(run.activation) - pairs.values(pairs.reader(pairs.corrupted)())
     return Effects(scores * graph.edges * is_counted[:, None, None], gaps.cpu())

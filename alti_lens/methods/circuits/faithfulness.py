@@ -36,7 +36,7 @@ from .task import CircuitTask
 EdgeMask = Bool[Tensor, "sender receiver"]
 
 
-def tested(
+def measure_faithfulness(
     task: CircuitTask, circuit: object, fractions: Sequence[float] | None, ablate: str
 ) -> CircuitTest:
     """Return the faithfulness of a circuit, or of its top edges at each size."""

@@ -24,7 +24,7 @@ from ...errors import AltiError
 from ...host.linear.rules import Rules
 from ...host.linear.secants import Secants
 from ...request import memory, readings
-from ...request.memory import Kept
+from ...request.memory import MemoryNeeds
 from ...request.pairs import Pair, PairBatch
 from ...request.request import Request, in_order
 from ...text.positions import ModelInputs
@@ -168,7 +168,7 @@ def _by_row(
 
 
 def _batches(
-    request: Request, pairs: Sequence[Pair], needs: Kept
+    request: Request, pairs: Sequence[Pair], needs: MemoryNeeds
 ) -> Iterator[tuple[list[int], PairBatch]]:
     """Yield batches of pairs, each with the indices of its pairs."""
     if not request.host.wiring.is_even:

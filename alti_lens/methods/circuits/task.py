@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...host.interventions.edges import SplitModel
 from ...request import memory, pairs
-from ...request.memory import Kept
+from ...request.memory import MemoryNeeds
 from ...request.pairs import Pair
 from ...request.request import Request
-from ...results.circuit import Circuit, heads_of
+from ...results.circuit import Circuit, sum_edges_by_head
 from ...results.intervals import RunningMean
 from ..registry import Method
 from .edges import GraphBatch
@@ -58,12 +58,14 @@ class CircuitTask:
 
         With `needs_twins`, other rows of the data set stand in for the corrupted prompts.
         """
-        model = SplitModel(request.host, request.place, request.attended)
+        model = SplitModel(request.host, request.place, request.n_attention_layers)
         if needs_twins:
             all_pairs = pairs.with_other_rows(all_pairs)
         return cls(request, model, all_pairs)
 
-    def batches(self, doing: str, needs: Kept, patching: object = None) -> Iterator[TaskBatch]:
+    def batches(
+        self, doing: str, needs: MemoryNeeds, patching: object = None
+    ) -> Iterator[TaskBatch]:
         """Yield a few pairs at a time, so that memory does not grow with the data set."""
         request = self.request
         n_senders = len(self.model.graph.senders)
@@ -94,7 +96,7 @@ class CircuitTask:
         }
 
 
-def scored(task: CircuitTask, method: Method, **arguments: object) -> Circuit:
+def score_edges(task: CircuitTask, method: Method, **arguments: object) -> Circuit:
     """Return the mean scores of the edges. `arguments` go to the method's function."""
     host, graph = task.request.host, task.model.graph
     score = method.function("edges")
@@ -104,7 +106,7 @@ def scored(task: CircuitTask, method: Method, **arguments: object) -> Circuit:
         effects = score(batch.runs, **arguments)
         scores = batch.by_pair(effects.scores)
         means["scores"].add(scores)
-        means["heads"].add(heads_of(graph, scores))
+        means["heads"].add(sum_edges_by_head(graph, scores))
         means["gap"].add(batch.by_pair(effects.gaps))
         if effects.neurons is not None:
             means["neurons"].add(batch.by_pair(effects.neurons))

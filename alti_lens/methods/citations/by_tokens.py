@@ -18,11 +18,13 @@ from ..alti import logit
 from ..registry import Method
 from ..tokens import attribution
 from . import removal
-from .cases import Answered
+from .cases import CitationCase
 from .groups import Groups, GroupScores
 
 
-def by_any_method(request: Request, case: Answered, groups: Groups, method: Method) -> GroupScores:
+def by_any_method(
+    request: Request, case: CitationCase, groups: Groups, method: Method
+) -> GroupScores:
     """Explain each token of the answer in a run of its own."""
     asked = [Question(case.row, [objective]) for objective in _objectives(case)]
     return _sum_by_group(
@@ -30,19 +32,19 @@ def by_any_method(request: Request, case: Answered, groups: Groups, method: Meth
     )
 
 
-def routed(request: Request, case: Answered, groups: Groups) -> GroupScores:
+def routed(request: Request, case: CitationCase, groups: Groups) -> GroupScores:
     """Explain all tokens of the answer by ALTI-Logit, in one pass."""
     (results,) = logit.explain(request, [Question(case.row, _objectives(case), many=True)])
     return _sum_by_group(request, case, groups, results.stack("scores"))
 
 
-def unrouted(request: Request, case: Answered, groups: Groups) -> GroupScores:
+def unrouted(request: Request, case: CitationCase, groups: Groups) -> GroupScores:
     """Score as `routed` does, but by what the heads read from each position directly."""
     (results,) = logit.explain(request, [Question(case.row, _objectives(case), many=True)])
     return _sum_by_group(request, case, groups, results.stack("unrouted"))
 
 
-def attnlrp(request: Request, case: Answered, groups: Groups) -> GroupScores:
+def attnlrp(request: Request, case: CitationCase, groups: Groups) -> GroupScores:
     """Explain each sentence's log-probability, with one forward pass for all sentences.
 
     Each sentence takes one backward pass, whose scores are shared equally among its tokens.
@@ -59,14 +61,14 @@ def attnlrp(request: Request, case: Answered, groups: Groups) -> GroupScores:
     return _sum_by_group(request, case, groups, scores)
 
 
-def _objectives(case: Answered, metric: Literal["logprob"] | None = None) -> list[Objective]:
+def _objectives(case: CitationCase, metric: Literal["logprob"] | None = None) -> list[Objective]:
     """Return an objective for each token of the answer, at the position that predicts it."""
     tokens = enumerate(case.answer, len(case.prompt.ids) - 1)
     return [Objective(pos, id, metric=metric) for pos, id in tokens]
 
 
 def _sum_by_group(
-    request: Request, case: Answered, groups: Groups, by_position: Float[Tensor, "target src"]
+    request: Request, case: CitationCase, groups: Groups, by_position: Float[Tensor, "target src"]
 ) -> GroupScores:
     """Sum the scores of the tokens in each group."""
     scores = by_position.new_zeros(len(case.answer), groups.count)

@@ -15,7 +15,7 @@ from ...host.interventions.generation import generate
 from ...request.request import Request
 from ...text import boxes, chats, inputs, sources, targets
 from ...text.boxes import Box
-from ...text.chats import Chat, Rendered, Stretch
+from ...text.chats import CharacterRange, Chat, Rendered
 from ...text.positions import ModelInputs, Padded, Row
 from ...text.sources import PromptParts, Source
 from ...text.tokens import Tokens
@@ -26,7 +26,7 @@ SourceChoice = str | Sequence[str] | Mapping[str, str | Box]
 
 
 @dataclass(frozen=True)
-class Answered:
+class CitationCase:
     """A prompt with its answer, ready to be cited."""
 
     prompt: Row
@@ -61,8 +61,12 @@ class _Prompt:
 
     row: Row
     text: str
-    characters: list[Stretch]  # Each token's range of characters. A special token's is empty.
-    written: list[tuple[Stretch, str]]  # The ranges that no template added, each with its role.
+    characters: list[
+        CharacterRange
+    ]  # Each token's range of characters. A special token's is empty.
+    written: list[
+        tuple[CharacterRange, str]
+    ]  # The ranges that no template added, each with its role.
     is_chat: bool
 
 
@@ -95,7 +99,7 @@ def retrieval(
     images: Sequence[object] = (),
     limit: int,
     prepend_bos: bool | None = None,
-) -> Answered:
+) -> CitationCase:
     """Prepare the usual retrieval prompt: the passages, then the question, which is not cited."""
     texts = passages.values() if isinstance(passages, Mapping) else passages
     text = "\n\n".join([*(passage.strip() for passage in texts), question.strip()])
@@ -107,7 +111,7 @@ def retrieval(
         answer = answer.strip()
 
     if images or request.vocabulary.has_template:
-        chat = [chats.asking(text, images)]
+        chat = [chats.user_message(text, images)]
         if system:
             chat.insert(0, {"role": "system", "content": system})
         return prepare(request, chat, answer, passages, limit=limit, unit=unit)
@@ -130,7 +134,7 @@ def prepare(
     limit: int,
     prepend_bos: bool | None = None,
     unit: str | None = None,
-) -> Answered:
+) -> CitationCase:
     """Return a prompt, which is text, ids or a chat, with its sources and its answer's sentences.
 
     `chosen` is the `sources=` of `al.cite`, and a `unit` cuts its passages further. Without an
@@ -182,7 +186,7 @@ def prepare(
     if not isinstance(chosen, str):
         question = []  # The user named the sources, so the question is not among them.
     system = [stretch for stretch, role in prompt.written if role in ("system", "developer")]
-    return Answered(
+    return CitationCase(
         prompt=prompt.row,
         answer=answer_ids,
         sources=cited,
@@ -211,7 +215,7 @@ def _sentences(
     return sources.parts(sources.each_alone(text, stretches), characters), n_reasoning
 
 
-def _final_question(prompt: _Prompt) -> list[Stretch]:
+def _final_question(prompt: _Prompt) -> list[CharacterRange]:
     """Return the characters of the question that ends the user's last message, if there is one."""
     user_messages = [stretch for stretch, role in prompt.written if role == "user"]
     if not user_messages:
@@ -219,7 +223,7 @@ def _final_question(prompt: _Prompt) -> list[Stretch]:
     return sources.final_question(prompt.text, user_messages[-1], prompt.is_chat)
 
 
-def _token_positions(prompt: _Prompt, stretches: list[Stretch]) -> frozenset[int]:
+def _token_positions(prompt: _Prompt, stretches: list[CharacterRange]) -> frozenset[int]:
     """Return the positions of the tokens in these ranges of the prompt's characters."""
     groups = sources.parts(sources.each_alone(prompt.text, stretches), prompt.characters).groups
     return frozenset(k for group in groups for k in group)
@@ -276,10 +280,10 @@ def _read_chat(vocabulary: Vocabulary, chat: Chat, answer: object) -> tuple[_Pro
 
 
 def _read_text(
-    vocabulary: Vocabulary, text_or_ids: inputs.One, prepend_bos: bool | None
+    vocabulary: Vocabulary, text_or_ids: inputs.SingleInput, prepend_bos: bool | None
 ) -> _Prompt:
     """Return the prompt for text or ids, which may be a chat that the user has rendered."""
-    row = inputs.one(vocabulary, text_or_ids, prepend_bos)
+    row = inputs.encode_single(vocabulary, text_or_ids, prepend_bos)
     row = Row(row.shown, sight=row.sight)
     text = text_or_ids if isinstance(text_or_ids, str) else _decode(vocabulary, row.ids)[0]
     messages = vocabulary.written_in(text)
@@ -332,7 +336,7 @@ def _align(
     return _Prompt(row, rendered.text, characters, written, is_chat)
 
 
-def _decode(vocabulary: Vocabulary, ids: list[int]) -> tuple[str, list[Stretch]]:
+def _decode(vocabulary: Vocabulary, ids: list[int]) -> tuple[str, list[CharacterRange]]:
     """Return the text of some ids, and each token's range of characters in that text."""
     pieces = vocabulary.tokens(ids).pieces
     ranges = pairwise([0, *accumulate(map(len, pieces))])
@@ -367,7 +371,7 @@ def _given_answer(vocabulary: Vocabulary, prompt: Row, answer: object) -> list[i
     """Return the ids of the user's answer, without a special token that ends it."""
     if isinstance(answer, list) and len(answer) == 1 and not inputs.is_ids(answer):
         answer = answer[0]  # `generate` returns a batch of one.
-    ids = targets.given(vocabulary, prompt, answer, None, "The answer").ids
+    ids = targets.encode_target(vocabulary, prompt, answer, None, "The answer").ids
     if len(ids) > 1 and ids[-1] in vocabulary.special_ids:
         return ids[:-1]
     return ids

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from .cases import Answered
+from .cases import CitationCase
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Groups:
     traced_length: int
 
     @classmethod
-    def of(cls, case: Answered) -> "Groups":
+    def of(cls, case: CitationCase) -> "Groups":
         """Return the groups of a prompt and its answer."""
         distinct = list(dict.fromkeys(map(tuple, case.sources.groups)))  # Copies are one source.
         answer_start = len(case.prompt.ids)

@@ -26,7 +26,7 @@ from ...errors import AltiError
 from ...host.interventions import outputs, source_ablation
 from ...request.request import Request
 from ...trace import Attention, Readout, Reads
-from .cases import Answered
+from .cases import CitationCase
 from .groups import Groups, GroupScores
 
 # The log-probability that each token of the answer loses in each trial.
@@ -34,24 +34,24 @@ Lost = Float[Tensor, "trial target"]
 Trials = int | Literal["all"] | None  # How many sources to measure. None lets a search choose.
 
 
-def by_estimate(request: Request, case: Answered, groups: Groups) -> GroupScores:
+def by_estimate(request: Request, case: CitationCase, groups: Groups) -> GroupScores:
     """Estimate what each token of the answer loses without each group, from one pass."""
     scores, logprob, _ = estimated(request, case, groups, None)
     return GroupScores(scores, logprob)
 
 
-def by_hiding(request: Request, case: Answered, groups: Groups, trials: Trials) -> GroupScores:
+def by_hiding(request: Request, case: CitationCase, groups: Groups, trials: Trials) -> GroupScores:
     """Measure what the answer loses when a group is hidden from attention."""
     return _by_trials(Hiding(request, case, groups), case, groups, trials)
 
 
-def by_deleting(request: Request, case: Answered, groups: Groups) -> GroupScores:
+def by_deleting(request: Request, case: CitationCase, groups: Groups) -> GroupScores:
     """Measure what the answer loses when a group is deleted."""
     return _by_trials(Deleting(request, case, groups.count), case, groups, "all")
 
 
 def _by_trials(
-    runner: "Hiding | Deleting", case: Answered, groups: Groups, trials: Trials
+    runner: "Hiding | Deleting", case: CitationCase, groups: Groups, trials: Trials
 ) -> GroupScores:
     """Return the runner's estimates, with those of the groups that trials measured replaced."""
     without_all: Float[Tensor, " target"] | None = None
@@ -81,7 +81,7 @@ def _by_trials(
 @torch.no_grad()
 def estimated(
     request: Request,
-    case: Answered,
+    case: CitationCase,
     groups: Groups,
     cache: source_ablation.CacheArguments | None,
 ) -> tuple[citations.ByGroup, Float[Tensor, " target"], Readout]:
@@ -90,11 +90,13 @@ def estimated(
     length = len(case.row.ids)
     group_of_token = groups.of_token[: groups.traced_length]
     columns = torch.arange(len(case.prompt.ids) - 1, length, device="cpu")[None]
-    trail = logit.Trail(columns, lazily=True)
+    trail = logit.NarrowedSteps(columns, lazily=True)
     scores = torch.zeros(groups.count, len(case.answer), dtype=torch.float32, device=host.device)
 
     def visit(attention: Attention, reads: Reads) -> None:
-        scores.add_(citations.removed(attention, reads, group_of_token, groups.count).to(scores))
+        scores.add_(
+            citations.removal_effects(attention, reads, group_of_token, groups.count).to(scores)
+        )
 
     # The lower heads work through the upper ones. Their direct effect on the logits is noise.
     n_lower = host.n_layers // 2
@@ -106,13 +108,13 @@ def estimated(
         objective = linear_objectives.of_log_odds(head, torch.tensor([case.answer], device="cpu"))
         logit.decompose(trail, objective, host.n_layers, host.n_heads, [length], visit)
     log_odds = objective.value[0].cpu()
-    return citations.lost(scores.T.cpu(), log_odds), logsigmoid(log_odds), head
+    return citations.lost_logprob(scores.T.cpu(), log_odds), logsigmoid(log_odds), head
 
 
 class Hiding:
     """Trials in which attention cannot see some positions. The constructor runs the first pass."""
 
-    def __init__(self, request: Request, case: Answered, groups: Groups) -> None:
+    def __init__(self, request: Request, case: CitationCase, groups: Groups) -> None:
         self.request = request
         self.case = case
         self.cache = source_ablation.new_cache(request.host, case.prompt)
@@ -145,7 +147,7 @@ class Hiding:
 class Deleting:
     """Trials in which some tokens are deleted, each a whole pass."""
 
-    def __init__(self, request: Request, case: Answered, n_groups: int) -> None:
+    def __init__(self, request: Request, case: CitationCase, n_groups: int) -> None:
         self.request = request
         self.case = case
         self.logprob = logprobs(request, case)
@@ -172,13 +174,13 @@ class Deleting:
 
 
 @torch.no_grad()
-def logprobs(request: Request, case: Answered) -> Float[Tensor, " target"]:
+def logprobs(request: Request, case: CitationCase) -> Float[Tensor, " target"]:
     """Return the log-probability of each token of the answer, from a plain forward pass."""
     return outputs.logprobs(request.host, case.model_inputs, case.answer)[0].cpu()
 
 
 def require_steady_hooks(
-    request: Request, case: Answered, logprob: Float[Tensor, " target"]
+    request: Request, case: CitationCase, logprob: Float[Tensor, " target"]
 ) -> None:
     """Refuse hooks under which two passes differ, since a trial would measure that difference."""
     is_half_precision = request.host.weight.element_size() <= 2

@@ -21,7 +21,7 @@ from ...results import Citations
 from .. import choice, registry
 from ..registry import Method
 from .by_tokens import by_any_method
-from .cases import Answered
+from .cases import CitationCase
 from .groups import Groups
 from .removal import Trials
 
@@ -37,11 +37,11 @@ def choose(name: str | None, trials: Trials = None) -> Method | None:
     return registry.find(name, "sources").with_options(trials=trials)
 
 
-def explain(request: Request, case: Answered, method: Method | str | None) -> Citations:
+def explain(request: Request, case: CitationCase, method: Method | str | None) -> Citations:
     """Return the citations of one answer. Without a method, use the best that the model allows."""
     if method is None:  # A mixer has no softmax to hide a source from.
         method = "delete" if request.host.has_mixers else "removal"
-    result = scored(request, case, method)
+    result = score_sources(request, case, method)
     statements = case.sentences.groups[case.reasoning :]
     scores = torch.stack([result.by_token[statement].sum(0) for statement in statements])
 
@@ -77,7 +77,7 @@ def explain(request: Request, case: Answered, method: Method | str | None) -> Ci
     )
 
 
-def _source_of_token(case: Answered) -> tuple[int, ...]:
+def _source_of_token(case: CitationCase) -> tuple[int, ...]:
     """Return the index of each prompt token's source, or -1 for a token of no source.
 
     Only a prompt with an image needs this, so any other gets an empty tuple.
@@ -115,7 +115,7 @@ class SourceScores(NamedTuple):
     without_all: Float[Tensor, " target"] | None
 
 
-def scored(request: Request, case: Answered, method: Method | str) -> SourceScores:
+def score_sources(request: Request, case: CitationCase, method: Method | str) -> SourceScores:
     """Score each source for each token of the answer."""
     if isinstance(method, str):
         method = registry.find(method, "sources")
@@ -129,7 +129,7 @@ def scored(request: Request, case: Answered, method: Method | str) -> SourceScor
     if not result.scores.isfinite().all():
         raise AltiError("The scores hold NaN or infinity. Load the model in float32 or bfloat16.")
     scores, sentences = cpu_copy(result.scores), case.sentences.groups
-    by_token = citations.traced(scores, sentences, groups.sources, case.reasoning)
+    by_token = citations.through_reasoning(scores, sentences, groups.sources, case.reasoning)
     # Copies of a source share one group.
     columns = [groups.positions.index(tuple(group)) for group in case.sources.groups]
     is_measured = torch.zeros(len(columns), dtype=torch.bool, device="cpu")

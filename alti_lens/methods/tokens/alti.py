@@ -23,7 +23,7 @@ def shares(request: Request, asked: Sequence[Question]) -> list[Terms]:
         return [Terms(matrix.mean(0)) for matrix in rollouts]
     terms = []
     for matrix, question in zip(rollouts, asked, strict=True):
-        row = matrix[question.goal.pos].clone()
+        row = matrix[question.first_objective.pos].clone()
         if request.has_sink:
             row = zero_first(row)
         terms.append(Terms(row))
@@ -53,7 +53,7 @@ def support(request: Request, asked: Sequence[Question]) -> list[Terms]:
     # Each objective is routed from its own position, so each needs a result of its own.
     unsummed = [replace(question, many=True) for question in asked]
     by_index = {}
-    for k, explained in logit.each(request, unsummed, with_layers=True):
+    for k, explained in logit.explain_each(request, unsummed, with_layers=True):
         first, *others = (
             support_terms(
                 result.direct.sum(1), result.mlp, result.embed, explained.layers, result.pos

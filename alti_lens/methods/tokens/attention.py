@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...equations.parts import edited_pattern
 from ...equations.rollout import route
-from ...request.memory import Kept
+from ...request.memory import MemoryNeeds
 from ...request.questions import Question
 from ...request.request import Example, Request, cut, in_order
 from ...trace import Step
@@ -34,7 +34,7 @@ def patterns(
         if isinstance(step, AttentionStep) and step.attention.cross == cross:
             layers.append(edited_pattern(step.attention).block().float().mean(1).cpu())
 
-    kept = Kept(while_running=request.host.n_layers, in_result=request.host.n_layers)
+    kept = MemoryNeeds(while_running=request.host.n_layers, in_result=request.host.n_layers)
     for group, model_inputs in request.batches(examples, kept):
         layers.clear()
         request.capture(model_inputs, consume)
@@ -52,7 +52,7 @@ def rollout(request: Request, asked: Sequence[Question]) -> list[Terms]:
     examples = [{request.last: question.row} for question in asked]
     for question, layers in zip(asked, patterns(request, examples), strict=True):
         identity = torch.eye(layers.shape[-1], dtype=torch.float32, device="cpu")
-        mixed = layers[: request.attended] + identity
+        mixed = layers[: request.n_attention_layers] + identity
         mixed /= mixed.sum(-1, keepdim=True)
-        terms.append(Terms(route(identity[question.goal.pos], reversed(mixed.unbind()))))
+        terms.append(Terms(route(identity[question.first_objective.pos], reversed(mixed.unbind()))))
     return terms

@@ -120,10 +120,10 @@ def _join_objectives(
 ) -> Attribution | Batch[Attribution]:
     """Take the results of `_split_by_objective(question)` from `parts`, and join them."""
     if question.second:
-        return sums.added(list(islice(parts, 2)), side_by_side=True)
+        return sums.add_results(list(islice(parts, 2)), side_by_side=True)
     if question.predictions:
         results = [
-            sums.added(list(islice(parts, len(prediction.picks))), answer=prediction.label)
+            sums.add_results(list(islice(parts, len(prediction.picks))), answer=prediction.label)
             for prediction in question.predictions
         ]
     else:
@@ -188,7 +188,7 @@ def _total(parts: Iterable[Tensor]) -> Tensor:
 
 def _own_scores(request: Request, question: Question, method: OwnMethod) -> Tensor:
     """Call the user's own method on one question, and check what it returns."""
-    objective = question.goal
+    objective = question.first_objective
     if question.long_answer or objective.metric or not isinstance(objective.answer, int):
         raise AltiError(
             "Your own method is given one answer's id. Leave out sets, metrics and answers of "

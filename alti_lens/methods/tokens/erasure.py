@@ -58,7 +58,7 @@ def zeroed(request: Request, asked: Sequence[Question]) -> list[Terms]:
 def _sees_several_tokens(request: Request, question: Question) -> bool:
     """Tell whether the explained position can attend to any token besides itself."""
     if request.host.causal:
-        return question.goal.pos > 0
+        return question.first_objective.pos > 0
     return len(question.row.shown) > 1
 
 
@@ -67,9 +67,9 @@ def _probability(
 ) -> Float[Tensor, ""]:
     """Return the objective in terms of probabilities, where the model's outputs have them."""
     if question.is_one_side_of_contrast:  # Its value is plus or minus a log-probability.
-        sign = question.goal.sign
+        sign = question.first_objective.sign
         return sign * (sign * question.value(logits)).exp()
-    if request.competes and not question.goal.metric:
+    if request.outputs_share_softmax and not question.first_objective.metric:
         return question.value(logits.softmax(-1))
     return question.value(logits)
 

@@ -78,7 +78,9 @@ def _value_support(
     )
     backward = run.pull(readings.objective(request, run.output, asked).direction)
     del run  # Free its graph before the second forward pass.
-    is_explained = model_inputs[request.last].marks([question.goal.pos for question in asked])
+    is_explained = model_inputs[request.last].marks(
+        [question.first_objective.pos for question in asked]
+    )
     terms = [equations.own_term(backward.by_position, is_explained)]
 
     def consume(step: Step) -> None:

@@ -34,7 +34,7 @@ _WHY_EMPTY = {
 }
 
 
-def picture(result: Drawable, view: str | None, brief: bool = False) -> FigureSpec:
+def static_figure(result: Drawable, view: str | None, brief: bool = False) -> FigureSpec:
     """Return a result's static figure. `brief` keeps only the first view that is not empty."""
     if isinstance(result, Batch):
         return _batch_figure(result, view, brief)
@@ -53,8 +53,8 @@ def picture(result: Drawable, view: str | None, brief: bool = False) -> FigureSp
 def _batch_figure(batch: Batch[Any], view: str | None, brief: bool) -> FigureSpec:
     batch._require_results()
     if len(batch) == 1:
-        return picture(batch[0], view, brief)
-    specs = [picture(result, view, brief=True) for result in batch[:_MOST_STATIC]]
+        return static_figure(batch[0], view, brief)
+    specs = [static_figure(result, view, brief=True) for result in batch[:_MOST_STATIC]]
     panels: list[Panel] = []
     for k, spec in enumerate(specs):
         panels += [replace(panel, title=f"[{k}] {panel.title}") for panel in spec.panels]
@@ -72,12 +72,14 @@ def scene(result: Drawable, view: str | None, room: int) -> scenes.Scene:
     if layout.page:
         panels, links = on_images(*layout.page(result))
     else:
-        panels, links = on_images([*filter(scenes.can_draw, picture(result, None).panels)], [])
+        panels, links = on_images(
+            [*filter(scenes.can_draw, static_figure(result, None).panels)], []
+        )
     if view is not None:
-        still = picture(result, view).panels
+        still = static_figure(result, view).panels
         titles = {panel.title for panel in still}
         panels = [panel for panel in panels if panel.title in titles] or still
-    return scenes.of_picture(
+    return scenes.of_figure(
         FigureSpec(panels, caption(result), layout.heading(result), links), room
     )
 
