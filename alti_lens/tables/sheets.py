@@ -11,7 +11,7 @@ from .layout import HEADER_WITHIN, FileLayout, Record, under_header
 if TYPE_CHECKING:
     from openpyxl import Workbook
     from openpyxl.cell.read_only import EmptyCell, ReadOnlyCell
-    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
+    from openpyxl.worksheet.worksheet import Worksheet
 
 
 def xlsx(path: Path, layout: FileLayout) -> Iterator[Record]:
@@ -36,7 +36,7 @@ def xlsx(path: Path, layout: FileLayout) -> Iterator[Record]:
             ) from error
 
 
-def _sheet(book: "Workbook", path: Path, layout: FileLayout) -> "ReadOnlyWorksheet":
+def _sheet(book: "Workbook", path: Path, layout: FileLayout) -> "Worksheet":
     """Return the sheet that the user named, or else the only one with a header, or the first."""
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # Some programs state a wrong size.

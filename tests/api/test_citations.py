@@ -135,7 +135,7 @@ def test_estimates_reach_through_the_reasoning(saved, kind, elements, monkeypatc
         1,
     )
     model = plain(saved, attn_implementation=kind)
-    by_token, *_ = cite.scored(Request(adapt(model)), case, "removal-direct")
+    by_token, *_ = cite.score_sources(Request(adapt(model)), case, "removal-direct")
 
     def naive(rows):
         first, stop = 20 + rows[0], 21 + rows[-1]
@@ -320,13 +320,13 @@ def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch)
     monkeypatch.setattr(
         source_ablation, "with_full_passes", lambda *given: passes.append(1) or whole(*given)
     )
-    quick, *_ = cite.scored(Request(adapt(model)), case, "removal")
+    quick, *_ = cite.score_sources(Request(adapt(model)), case, "removal")
     if make is tiny.hugging_face and transformers.__version__ >= "5":
         assert bool(passes) == (family in ("bloom", "gpt_neo"))
     monkeypatch.setattr(source_ablation, "new_cache", lambda *_: None)
     close(
         quick,
-        cite.scored(Request(adapt(model)), case, "removal")[0],
+        cite.score_sources(Request(adapt(model)), case, "removal")[0],
         2e-4 * (1 + quick.abs().max()),
     )
     assert passes
@@ -349,7 +349,7 @@ def test_a_trial_runs_again_only_what_can_matter(cuts, data):
         return inner(host, cache, ids, runs, *rest)
 
     with mock.patch.object(source_ablation, "_pass", counted):
-        by_token, *_ = cite.scored(Request(adapt(model)), case, "removal")
+        by_token, *_ = cite.score_sources(Request(adapt(model)), case, "removal")
     for scores, group in zip(by_token.T, groups, strict=True):
         close(scores, lost(model, case.prompt.ids, case.answer, lambda _, g=group: g), 1e-4)
     assert min(widths) <= 33 - min(groups[-1][-1] + 1, prompt - 1)
@@ -368,7 +368,7 @@ def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
     case = CitationCase(Row(ids[:prompt]), ids[prompt:], sources.PromptParts("ab", groups), said, 0)
     monkeypatch.setattr(source_ablation, "_PACKED", 28)
     monkeypatch.delattr(source_ablation, "with_full_passes")
-    by_token, *_ = cite.scored(Request(adapt(model)), case, "removal")
+    by_token, *_ = cite.score_sources(Request(adapt(model)), case, "removal")
     for scores, group in zip(by_token.T, groups, strict=True):
         close(scores, lost(model, case.prompt.ids, case.answer, lambda _, g=group: g), 1e-4)
 
@@ -387,7 +387,7 @@ def test_a_model_that_ignores_the_mask_gets_whole_passes(saved, packed, monkeypa
     monkeypatch.setattr(source_ablation, "_PACKED", packed)
     model = plain(saved)
     expected = al.cite(model, STORY, " Bob.").scores
-    monkeypatch.setattr(source_ablation, "_as_the_model_takes", lambda *_: None)
+    monkeypatch.setattr(source_ablation, "_model_attention_mask", lambda *_: None)
     close(al.cite(model, STORY, " Bob.").scores, expected, 1e-4)
 
 
