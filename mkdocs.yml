@@ -7,7 +7,7 @@ theme:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
 hooks: [docs/hooks.py]
-exclude_docs: hooks.py
+exclude_docs: '*.py'
 validation: {anchors: warn, omitted_files: warn}
 markdown_extensions: [pymdownx.superfences, {toc: {permalink: true}}]
 plugins:

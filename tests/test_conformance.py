@@ -18,6 +18,7 @@ from tiny import close
 
 import alti_lens as al
 from alti_lens import cli
+from alti_lens.methods import registry
 from alti_lens.request import memory
 
 METHOD_OF_RUN = {"alti": "alti", "alti_logit": "alti-logit", "alti_plus": "alti-plus"}
@@ -260,3 +261,33 @@ def test_an_option_that_the_method_does_not_read_is_refused(subject):
         assert not numbers(subject(model(), **{name: options[name]})).equal(
             numbers(plain_case(subject))
         )
+
+
+OTHER_KINDS = {"encoder": "bert", "encoder-decoder": "t5"}
+
+
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+@pytest.mark.parametrize("function", conformance.FUNCTIONS)
+def test_a_function_takes_the_kinds_of_model_that_the_registry_says(function, kind):
+    clean, corrupted = tiny.ids(6).tolist(), tiny.ids(6, 1).tolist()
+    arguments = {
+        "alti": [clean],
+        "routes": [clean],
+        "alti_plus": [clean, [5, 6]],
+        "cite": [clean, [5, 6]],
+        "qk": [clean, "L1H1"],
+        "circuit": [clean, corrupted, 5, 6],
+        "compare": [clean, corrupted, 5, 6],
+        "evaluate_circuit": [[], clean, corrupted, 5, 6],
+    }.get(function, [clean, 5, 6])
+    options = {"src": 1} if function == "qk" else {}
+    if kind == "encoder" and function not in ("alti", "alti_plus", "cite", "qk"):
+        options["pos"] = 2
+    call = functools.partial(
+        getattr(al, function), tiny.hugging_face(OTHER_KINDS[kind]), *arguments, **options
+    )
+    if kind in registry.FUNCTIONS[function].kinds:
+        assert numbers(call()).any()
+    else:
+        with pytest.raises(al.AltiError, match=r"decoder|is an encoder"):
+            call()

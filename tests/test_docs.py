@@ -4,6 +4,7 @@ import dataclasses
 import doctest
 import inspect
 import re
+import runpy
 import types
 from pathlib import Path
 
@@ -34,8 +35,14 @@ def test_the_examples_run_and_print_what_is_shown(page, pretrained, tmp_path, mo
 def test_the_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         text = (page.parent / (file or page.name)).read_text("utf-8", errors="replace")
-        headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
+        titles = re.findall(r"(?m)^#+ (.*)", text)
+        headings = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
         assert not anchor or anchor in headings
+
+
+def test_the_tables_of_models_are_those_of_the_registry():
+    text = (ROOT / "docs/models.md").read_text("utf-8")
+    assert runpy.run_path(str(ROOT / "docs/tables.py"))["updated"](text) == text
 
 
 def test_the_reference_names_everything_public():

@@ -116,7 +116,7 @@ def compare(
         batch_tokens=batch_tokens,
         progress=progress,
     )
-    if request.host.kind == "encoder-decoder":
+    if request.host.kind not in registry.FUNCTIONS["compare"].kinds:
         raise AltiError("al.compare is for decoders and encoders. Here, use al.alti_logit.")
     chosen = _choose_methods(methods, corrupted is not None, patching)
     objective = ObjectiveArguments(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..errors import AltiError
+from ..methods import registry
 from ..methods.alti.routes import explain
 from ..request import questions
 from ..request.argument_types import (
@@ -88,7 +89,7 @@ def routes(
         batch_tokens=batch_tokens,
         progress=progress,
     )
-    if request.host.kind == "encoder-decoder":
+    if request.host.kind not in registry.FUNCTIONS["routes"].kinds:
         raise AltiError("Routes are for decoders and encoders. Here, use al.alti_plus.")
     if request.host.pools(None) and pos == -1:
         raise AltiError(

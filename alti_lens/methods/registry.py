@@ -8,7 +8,7 @@ import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..errors import AltiError, check_choice, check_count, option
 
@@ -69,7 +69,7 @@ class Method:
         return partial(function, **options)
 
 
-_METHODS = (
+METHODS = (
     Method(
         "alti",
         "its share of the explained position's vector, by ALTI's rollout",
@@ -249,28 +249,48 @@ _METHODS = (
 )
 
 
+class Function(NamedTuple):
+    """The models that a public function takes."""
+
+    kinds: tuple[str, ...]
+    takes_mixers: bool = True
+
+
+FUNCTIONS = {
+    "alti": Function(_SINGLE_STACKS),
+    "alti_logit": Function(_ALL_KINDS),
+    "alti_plus": Function(("decoder", "encoder-decoder")),
+    "attribute": Function(_ALL_KINDS),
+    "cite": Function(_DECODERS),
+    "routes": Function(_SINGLE_STACKS),
+    "compare": Function(_SINGLE_STACKS),
+    "circuit": Function(_DECODERS, takes_mixers=False),
+    "evaluate_circuit": Function(_DECODERS, takes_mixers=False),
+    "qk": Function(_DECODERS, takes_mixers=False),
+}
+
 # What `run` and the command line take besides the methods of `attribute`: other public functions.
-_FUNCTIONS = {
+_FUNCTIONS_AS_METHODS = {
     "alti-plus": Method(
         "alti-plus",
         "`al.alti_plus`",
-        kinds=("decoder", "encoder-decoder"),
+        kinds=FUNCTIONS["alti_plus"].kinds,
         needs_answer=False,
         form="shares",
         chains_layers=True,
     ),
-    "cite": Method("cite", "`al.cite`", kinds=_DECODERS),
+    "cite": Method("cite", "`al.cite`", kinds=FUNCTIONS["cite"].kinds),
 }
 
 
 def for_commands() -> dict[str, Method]:
     """Return what `run` and the command line take as their method, by name."""
-    return methods("tokens") | _FUNCTIONS
+    return methods("tokens") | _FUNCTIONS_AS_METHODS
 
 
 def methods(unit: Unit) -> dict[str, Method]:
     """Return the methods that score a unit, by name."""
-    return {method.name: method for method in _METHODS if method.scores(unit)}
+    return {method.name: method for method in METHODS if method.scores(unit)}
 
 
 def find(name: object, unit: Unit) -> Method:
@@ -281,7 +301,7 @@ def find(name: object, unit: Unit) -> Method:
 
 def unread_option(name: str) -> AltiError:
     """Return the error for an option that the chosen method does not read."""
-    readers = " or ".join(method.name for method in _METHODS if name in method.options)
+    readers = " or ".join(method.name for method in METHODS if name in method.options)
     return AltiError(
         f"{option(name)} is for the method {readers}. Leave it out, or choose that method."
     )

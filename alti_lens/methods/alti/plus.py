@@ -38,6 +38,7 @@ from ...text.targets import Target
 from ...trace import Readout, Step
 from ...trace.readout import token_logprobs
 from ...trace.steps import AttentionStep, EditStep
+from .. import registry
 
 _LOGIT_ROWS = 256  # How many positions' logits are made at once. Each is as wide as the vocabulary.
 
@@ -61,7 +62,7 @@ def explain(request: Request, rows: list[Row], wanted: list[Target]) -> list[Plu
 
 def require_generator(request: Request) -> None:
     """Refuse an encoder, which has no target."""
-    if request.host.kind == "encoder":
+    if request.host.kind not in registry.FUNCTIONS["alti_plus"].kinds:
         alti = advice("al.alti(model, text)", "--method alti")
         alti_logit = advice("al.alti_logit(model, text)", "--method alti-logit")
         raise AltiError(

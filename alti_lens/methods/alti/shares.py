@@ -32,11 +32,12 @@ from ...results.grouping import zero_first
 from ...text.positions import ModelInputs, Row
 from ...trace import Step
 from ...trace.steps import AttentionStep, EditStep
+from .. import registry
 
 
 def explain(request: Request, rows: Sequence[Row], every_layer: bool) -> list[AltiResult]:
     """Return ALTI's result for each row, with every layer's matrix or with only the rollout."""
-    if request.host.kind == "encoder-decoder":
+    if request.host.kind not in registry.FUNCTIONS["alti"].kinds:
         alti_plus = advice("al.alti_plus(model, source, target)", "--method alti-plus")
         raise AltiError(
             f"{request.host.name} is an encoder-decoder, which has a source and a target. Use "
