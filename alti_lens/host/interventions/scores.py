@@ -40,6 +40,9 @@ class _StopAtScores(HeldLinear):
             query, key = arguments["query"], arguments["key"]
             key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
             args, name = [operators.sdpa_scores(query @ key.mT, query, arguments)], "softmax"
+        if name in ("max", "amax") and args[0].ndim == 4:
+            # GPT-OSS subtracts each row's maximum before the softmax, which ignores that shift.
+            return func(torch.zeros_like(args[0]), *args[1:], **kwargs)
         if name == "softmax":
             self.scores = args[0]
             self.stop.now()
