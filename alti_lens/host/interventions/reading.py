@@ -64,6 +64,8 @@ class Layer:
         (self.attention,) = self.wiring.attention
         if self.attention.norm or self.wiring.mlp_norm or self.attention.residual_scale != 1:
             raise refusal(host, "a norm or a scale stands on its residual stream")
+        if self.attention.gated:
+            raise refusal(host, "a gate on its heads reads the residual stream, and is no receiver")
         self.block = host.find(self.wiring.block)
         out = host.find(self.site(self.attention.weights))
         self.W_O, self.bias = weights.projection(out, host.n_heads)
