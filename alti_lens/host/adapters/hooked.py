@@ -74,13 +74,18 @@ class Hooked(Host):
         start = self.setting("decoder_start_token_id", 0)
         return replace(super()._conventions(), segments=segments, decoder_start=start)
 
+    def _weight_names(self, name: str) -> list[str]:
+        """Return the names under which an attention may keep the weight that its hooks show."""
+        if self.setting("ungroup_grouped_query_attention"):  # Each head has its own key and value.
+            return [name]
+        return [unrepeated(name), name]
+
     def _linear(self, owner: str, point: str) -> Callable[[], Linear] | None:
         """Return a function that reads the linear layer behind a hook point, if there is one."""
         module = self.find(owner)
         if point in ("hook_q", "hook_k", "hook_v"):
             letter = point[-1].upper()
-            W = parameter(module, unrepeated(f"W_{letter}"), f"W_{letter}")
-            b = parameter(module, unrepeated(f"b_{letter}"), f"b_{letter}")
+            W, b = (parameter(module, *self._weight_names(f"{kind}_{letter}")) for kind in "Wb")
             assert W is not None
 
             def flat_over_heads() -> Linear:
