@@ -17,6 +17,15 @@ def tolerance_of(*observed: Tensor) -> float:
     return 1e-4
 
 
+def tolerance_at_score(largest: float) -> float:
+    """Return the relative error that float32 gives a pattern whose scores are this large.
+
+    Pythia's attention scores reach 100,000, so its own sdpa and eager logits differ by 0.03. The
+    limit keeps a check as strict as it is in float16.
+    """
+    return min(largest * torch.finfo(torch.float32).eps, 4e-3)
+
+
 def _uses_tf32() -> bool:
     # Once the newer switch is set, torch refuses to show the older one.
     matmul = torch.backends.cuda.matmul

@@ -81,6 +81,7 @@ class Rules:
 
     def __init__(self) -> None:
         super().__init__()
+        self.tolerance = 0.0  # The relative error that these rules have seen the model make.
         # A backward pass fills these: what each bias added, and what each edit added to each row.
         self.constants: list[Float[Tensor, ""]] = []
         self.edits: list[tuple[str, Float[Tensor, " batch"]]] = []

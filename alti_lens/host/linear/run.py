@@ -96,7 +96,7 @@ class LinearisedRun:
         if self.since is not None:
             size += len(expected)  # A difference carries the rounding of both runs' full values.
         error = terms.sum().abs()
-        if not error <= 5 * tolerance_of(self.host.weight) * size:
+        if not error <= 5 * max(tolerance_of(self.host.weight), self.rules.tolerance) * size:
             raise AltiError(self.rules.refusal.format(error=error))
 
 

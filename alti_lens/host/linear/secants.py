@@ -26,6 +26,7 @@ from ...errors import AltiError, advice
 from ..adapters import Host
 from ..intercept import operators
 from ..intercept.operators import Args, Kwargs, TorchFunction
+from ..rounding import tolerance_at_score
 from .rules import (
     PRODUCTS,
     Elementwise,
@@ -148,6 +149,8 @@ class Secants(OperatorRules):
 
     def _softmax(self, scores: Tensor, pattern: Tensor) -> Tensor:
         log_pattern = scores.detach().float().log_softmax(-1)
+        largest = float(scores.detach()[..., -1, :].amax(-1).abs().max())
+        self.tolerance = max(self.tolerance, tolerance_at_score(largest))
         other = self._other_run(log_pattern)
         if other is None:
             return pattern.requires_grad_().clone()

@@ -79,7 +79,7 @@ def secants(pairs: GraphBatch) -> Effects:
     clean = model.linearise(pairs.reader(pairs.clean), rules, since=corrupted)
     gaps, direction = pairs.secant(clean.activation, corrupted.activation)
     effects = _Change(model, clean, corrupted).effects(clean, corrupted, direction, gaps)
-    tolerance = tolerance_of(pairs.request.host.weight)
+    tolerance = max(tolerance_of(pairs.request.host.weight), rules.tolerance)
     circuits.check_cuts(model.graph, effects.scores, effects.gaps, tolerance)
     return effects
 
