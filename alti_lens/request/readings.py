@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..axes import centre
-from ..host.edits.metrics import linearised
+from ..host.edits.metrics import linearised, value_of
 from ..host.interventions import outputs
 from ..host.linear import run
 from ..host.linear.rules import Rules
@@ -101,10 +101,10 @@ def values_of(
     request: Request, activation: Activation, questions: Sequence[Question]
 ) -> Float[Tensor, " batch"]:
     """Return each question's value on an activation, comparable with that of another run."""
-    if callable(
-        questions[0].first_objective.metric
-    ):  # The user's function is checked as it is differentiated.
-        return objective(request, activation, questions).values
+    if callable(questions[0].first_objective.metric):
+        rows = zip(questions, activation.detach(), strict=True)
+        by_row = [list(map(value_of, question.objectives, row)) for question, row in rows]
+        return torch.stack([torch.stack(terms).sum() for terms in by_row])
     return _values(_comparable(request, activation.detach(), questions), questions)
 
 

@@ -29,18 +29,38 @@ def linearised(
     return values, gradients
 
 
-@torch.inference_mode(False)
-def _value_and_gradient(metric: Metric, activation: Tensor) -> tuple[Tensor, Tensor]:
-    activation = activation.detach().clone()
-    argument = activation.clone()
+@torch.no_grad()
+def value_of(metric: Metric, activation: Float[Tensor, " width"]) -> Float[Tensor, ""]:
+    """Return a metric's value alone. It needs no gradient, so it may be an accuracy."""
+    value = _called(metric, activation.clone())
     try:
-        with torch.no_grad(), Tape(argument) as tape:
-            value = metric(argument)
+        number = torch.as_tensor(value).to(activation).reshape(())
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise AltiError(
+            f"The metric must give one number ({error}). Sum or index a vector."
+        ) from error
+    if not number.isfinite():
+        raise AltiError("The metric is NaN or infinite in one of the runs. Check it.")
+    return number
+
+
+def _called(metric: Metric, activation: Tensor) -> Tensor:
+    """Return what the metric returns, and turn its failure into an `AltiError`."""
+    try:
+        return metric(activation)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
         raise AltiError(
             f"The metric failed on a float32 activation of shape {list(activation.shape)} on "
             f"{activation.device} ({error}). Check it against at=."
         ) from error
+
+
+@torch.inference_mode(False)
+def _value_and_gradient(metric: Metric, activation: Tensor) -> tuple[Tensor, Tensor]:
+    activation = activation.detach().clone()
+    argument = activation.clone()
+    with torch.no_grad(), Tape(argument) as tape:
+        value = _called(metric, argument)
     escape = tape.escape_route(value) if isinstance(value, Tensor) else None
     if escape:
         raise AltiError(
@@ -48,7 +68,13 @@ def _value_and_gradient(metric: Metric, activation: Tensor) -> tuple[Tensor, Ten
             "followed. Compute it with torch alone, without .item(), .numpy() or "
             "torch.tensor([...])."
         )
-    if not isinstance(value, Tensor) or value.numel() != 1 or not tape.derives(value):
+    if isinstance(value, Tensor) and value.numel() == 1 and not tape.derives(value):
+        raise AltiError(
+            "This method needs the metric's gradient, and the metric has none: it does not compute "
+            "its number from its argument, or only by comparing. Use a smooth metric here, and an "
+            "accuracy in al.evaluate_circuit."
+        )
+    if not isinstance(value, Tensor) or value.numel() != 1:
         kind = type(value).__name__
         if isinstance(value, Tensor):
             kind = f"shape {list(value.shape)}"
