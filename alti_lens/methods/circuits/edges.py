@@ -17,7 +17,7 @@ Activation patching instead runs the model once for each edge, and `routes` uses
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from jaxtyping import Bool, Float
@@ -86,28 +86,34 @@ def secants(pairs: GraphBatch) -> Effects:
 
 def attribution_patching(pairs: GraphBatch) -> Effects:
     """Score by the gradient at the clean run."""
-    return eap_ig(pairs, steps=1)
+    return _by_gradients(pairs, [1.0])
 
 
 def eap_ig(pairs: GraphBatch, steps: int) -> Effects:
-    """Score by the mean gradient at points between the two inputs."""
+    """Score by the mean gradient at points between the two inputs.
+
+    The points are MIB's: they include the corrupted input, and leave out the clean one.
+    """
+    return _by_gradients(pairs, [step / steps for step in range(steps)])
+
+
+def _by_gradients(pairs: GraphBatch, fractions: list[float]) -> Effects:
+    """Score by the mean gradient at these fractions of the way from corrupted to clean input."""
     model, read = pairs.model, pairs.reader(pairs.clean)
     corrupted = model.record(pairs.reader(pairs.corrupted))
-    clean = model.linearise(read, Rules())  # It is the path's last point.
+    clean = model.linearise(read, Rules()) if fractions == [1.0] else model.record(read)
     change = _Change(model, clean, corrupted)
-    corrupted_input, clean_input = corrupted.streams[0], clean.streams[0].detach()
     gaps = pairs.values(clean.activation) - pairs.values(corrupted.activation)
 
-    def effects(run: Recorded) -> Effects:
+    def effects_at(fraction: float) -> Effects:
+        run = clean
+        if fraction != 1:
+            point = torch.lerp(corrupted.streams[0], clean.streams[0], fraction)
+            run = model.linearise(read, Rules(), point)
         objective = readings.objective(pairs.request, run.activation, pairs.asked, across_runs=True)
-        return change.effects(run, run, objective.direction / steps, gaps)
+        return change.effects(run, run, objective.direction / len(fractions), gaps)
 
-    total = effects(clean)
-    del clean  # Only one run's graph is held at a time.
-    for step in range(steps - 1, 0, -1):
-        point = torch.lerp(corrupted_input, clean_input, step / steps)
-        total = total.plus(effects(model.linearise(read, Rules(), point)))
-    return total
+    return reduce(Effects.plus, map(effects_at, fractions))
 
 
 class _Change:
