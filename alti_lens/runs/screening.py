@@ -34,7 +34,7 @@ class Screen:
         prefix = (prefix or "").lstrip()
         if prefix and not prefix[-1].isspace():
             prefix += " "
-        self.prefix = prefix
+        self.instruction = prefix
         self.embed = Embedder(embedder, request.host.device) if embedder else None
         self.columns: dict[str, pa.DataType] = {}
         if has_cross:
@@ -44,24 +44,24 @@ class Screen:
 
     def prompt(self, source: str) -> str:
         """Put the instruction before a source, unless it is there already."""
-        if not self.prefix:
+        if not self.instruction:
             return source
-        source = source.lstrip().removeprefix(self.prefix.rstrip()).lstrip()
+        source = source.lstrip().removeprefix(self.instruction.rstrip()).lstrip()
         if not source:
             raise AltiError("The source is empty. Fill it in.")
-        return self.prefix + source
+        return self.instruction + source
 
     def cells(self, results: list[PlusResult], prompts: list[str]) -> list[dict[str, object]]:
         """Return the screening columns of each result."""
         similarities = [None] * len(results)
         if self.embed:
-            sources = self.embed([prompt.removeprefix(self.prefix) for prompt in prompts])
+            sources = self.embed([prompt.removeprefix(self.instruction) for prompt in prompts])
             similarities = (sources * self.embed([r.target_text for r in results])).sum(1).tolist()
         return [self._cells(*pair) for pair in zip(results, similarities, strict=True)]
 
     def _cells(self, result: PlusResult, similarity: float | None) -> dict[str, object]:
         all_words = result._tokens.spoken_words()
-        n_instruction_words = len(self.prefix.split())
+        n_instruction_words = len(self.instruction.split())
         words = all_words[n_instruction_words:]
         # The instruction is no part of the source's share.
         source = result.source.clone()
@@ -108,7 +108,7 @@ def check(threshold: float | None, rows: ShardedRows) -> None:
 def ranked_by(folder: Folder) -> str:
     """Name the column that ranks the rows.
 
-    A column of the user's may also be called "suspicion", but it stands after `error`.
+    The user's own columns follow the column `error`, so a "suspicion" among those does not count.
     """
     names = folder.read(0).column_names
     return "suspicion" if "suspicion" in names[: names.index("error")] else "hallucination"

@@ -59,9 +59,10 @@ def _as_labels(vocabulary: Vocabulary, source: Row, ids: list[int]) -> list[int]
         if len(ids) > stop + source.margins[1] and ids[start:stop] == source.ids:
             ids = ids[stop + source.margins[1] :]
     else:
-        # Where the start token is a language tag or a BOS, labels start with it too.
-        only_starts = vocabulary.special_id("pad"), vocabulary.special_id("eos")
-        if len(ids) > 1 and ids[0] == vocabulary.conventions.decoder_start in only_starts:
+        # A language tag or a BOS at the start is a real label too, so only these are removed.
+        never_labels = vocabulary.special_id("pad"), vocabulary.special_id("eos")
+        start_token = vocabulary.conventions.decoder_start
+        if len(ids) > 1 and ids[0] == start_token and start_token in never_labels:
             ids = ids[1:]
     return padding.without_padding(vocabulary, ids)
 
@@ -92,7 +93,7 @@ def opening(vocabulary: Vocabulary, language: str | None) -> list[int]:
     if language is not None or forced is None:
         forced = vocabulary.language_id(language)
         if forced is not None and vocabulary.translation("a", language)[-1] == forced:
-            return [forced]  # The first mBART puts the tag last, and so starts from it.
+            return [forced]  # mBART-25 puts the tag last, and so starts from it.
     start = _start(vocabulary.conventions)
     if forced is None:
         return [start]
