@@ -2,7 +2,7 @@
 
 A pass is the plain model's with sdpa attention. It makes only the last logits, and no key-value
 cache. Every figure is the median, over rounds, of a ratio of two times from the same round, so the
-machine's drift cancels. The parts are speed, verbs, cite, kernels, memory, startup and runs; by
+machine's drift cancels. The parts are speed, functions, cite, kernels, memory, startup and runs; by
 default all.
 """
 
@@ -179,7 +179,7 @@ def timed(options, name, prepare):
         row(name, f"{unit * 1e3:,.0f}", *(f"{cost:.2f}" for cost in costs.values()))
 
 
-def verbs(options):
+def functions(options):
     model, t = plain(GPT2, options.device), ids(128, options.device)
     clean = torch.stack([t[:16].roll(k) for k in range(16)])
     task = clean, clean + 1, 389, 318
@@ -198,6 +198,8 @@ def verbs(options):
         "`qk`, 128 tokens": (t[None], partial(al.qk, model, t, "L9H9", src=5)),
         "`circuit`, 16 pairs of 16 tokens": (clean, graph.__wrapped__),
         "the same by EAP-IG": (clean, partial(graph.__wrapped__, method="eap-ig")),
+        "the same with positions": (clean, partial(graph.__wrapped__, positions=True)),
+        "the same against the mean": (clean, partial(graph.__wrapped__, ablate="mean")),
         "`evaluate_circuit` of those, one size": (
             clean,
             lambda: al.evaluate_circuit(model, graph(), *task, fractions=[0.02], progress=False),
@@ -206,10 +208,10 @@ def verbs(options):
     header("GPT-2", "forward, ms", "call")
     for name, (tokens, call) in table.items():
         timed(options, name, lambda u=tokens, c=call: (partial(model, u, **LAST), {"call": c}))
-    timed(options, "SmolVLM-256M, `alti_logit` on one picture", partial(pictured, options.device))
+    timed(options, "SmolVLM-256M, `alti_logit` on one image", partial(on_image, options.device))
 
 
-def pictured(device):
+def on_image(device):
     """The pass runs the processor too, as the call does."""
     model, scene = al.load(SEEING, device=device), scenes.scene(0)
     chat, whole = [user_message(scene.question, [scene.image])], {"do_image_splitting": False}
@@ -401,7 +403,9 @@ def with_quick_mkl():
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, verbs, cite, kernels, memory, startup, runs)}
+    parts = {
+        part.__name__: part for part in (speed, functions, cite, kernels, memory, startup, runs)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument(

@@ -37,8 +37,10 @@ def has_answer(subject):
 
 
 def rounding(subject):
-    """The share by which bfloat16 may move its numbers. A difference of two runs loses more."""
-    subtracts = re.search("erasure|activation-patching|removal|delete", str(subject))
+    """The share by which bfloat16 may move its numbers. Mixing two runs loses more."""
+    subtracts = re.search(
+        "erasure|activation-patching|removal|delete|evaluate_circuit", str(subject)
+    )
     return 0.4 if subtracts else 0.1
 
 
@@ -115,7 +117,7 @@ def test_by_the_explain_command(subject, saved_model, capsys):
     agrees(json.loads(capsys.readouterr().out)["scores"], numbers(plain_case(subject)))
 
 
-@each(lambda subject: subject.function == "circuit")
+@each(lambda subject: subject.function == "circuit" and not subject.variant)
 @pytest.mark.parametrize("start", ["", SHARED_START], ids=["one token", "two tokens"])
 def test_by_the_circuit_command(subject, start, saved_model, tmp_path, capsys):
     answers = start + ANSWER, start + INCORRECT
@@ -184,7 +186,12 @@ def test_by_the_logit_lens_of_the_last_layer(subject):
     agrees(numbers(subject(model(), at=conformance.LAST_STREAM)), numbers(plain_case(subject)))
 
 
-@each(lambda subject: has_answer(subject) and getattr(subject.method, "name", "") != "erasure")
+def cancels_a_shared_token(subject):
+    """Erasure reads a probability, and a mean is over prompts that lack the shared token."""
+    return getattr(subject.method, "name", "") != "erasure" and subject.variant != "mean"
+
+
+@each(lambda subject: has_answer(subject) and cancels_a_shared_token(subject))
 def test_answers_that_share_their_first_token(subject):
     """That token cancels, which leaves the contrast of single tokens after a longer prompt."""
     long = subject(model(), answers=(SHARED_START + ANSWER, SHARED_START + INCORRECT))
@@ -248,7 +255,7 @@ def test_a_bos_scores_nothing(subject):
     assert plain_case(subject).scores[0] == 0
 
 
-@each(lambda subject: subject.method)
+@each(lambda subject: subject.method and not subject.variant)
 def test_an_option_that_the_method_does_not_read_is_refused(subject):
     options = {"steps": 3, "seed": 1, "trials": 1, "patching": "denoising"}
     unread = [

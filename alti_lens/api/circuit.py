@@ -6,16 +6,17 @@ from collections.abc import Sequence
 
 from ..errors import AltiError
 from ..methods import registry
-from ..methods.circuits.task import CircuitTask, score_edges
-from ..request import pairs
+from ..methods.circuits import scoring
+from ..methods.circuits.task import CircuitTask
 from ..request.argument_types import (
+    Ablation,
     Answers,
     ChatOptions,
+    CircuitMetrics,
     Direction,
     EdgeName,
     Labels,
     Mask,
-    Metrics,
     Model,
     NamedSpans,
     Patching,
@@ -27,8 +28,6 @@ from ..request.request import Request
 from ..results.circuit import Circuit
 from ..text.inputs import Input
 
-_DEFAULT_EDGE_COUNT = 20  # Activation patching tests this many of the secants' top edges.
-
 
 def circuit(
     model: Model,
@@ -37,14 +36,17 @@ def circuit(
     answer_tokens: Answers = None,
     incorrect_tokens: Answers = None,
     *,
-    method: str = "secants",
+    method: str | None = None,
+    ablate: Ablation = "counterfactual",
+    reference: Input | None = None,
+    positions: bool = False,
     edges: Sequence[EdgeName] | None = None,
     steps: int | None = None,
     patching: Patching | None = None,
     spans: NamedSpans | None = None,
     str_tokens: Labels | None = None,
     direction: Direction | None = None,
-    metric: Metrics = None,
+    metric: CircuitMetrics = None,
     at: str | None = None,
     pos: Position = -1,
     prepend_bos: bool | None = None,
@@ -71,18 +73,25 @@ def circuit(
         answer_tokens: The token or class to explain, in any form that `alti_logit` takes.
         incorrect_tokens: A second answer, whose logit is subtracted, as in `alti_logit`.
         method: `"secants"`, whose scores sum to the gap; `"attribution-patching"`; `"eap-ig"`;
-            `"activation-patching"`, which takes a forward pass for each edge; or ALTI's own
-            `"routes"`.
+            `"activation-patching"`, which takes a forward pass for each edge and also makes a
+            causal trace; or ALTI's own `"routes"`. The default is the secants, or attribution
+            patching against a mean or zero.
+        ablate: What the clean run is compared with, as in `evaluate_circuit`.
+        reference: The prompts that a mean is taken over. The default is the clean prompts.
+        positions: Whether to score each edge at each position, or at each of `spans`.
         edges: The edges that `"activation-patching"` tests, such as `"L7H3->L9H9.q"`. The default
-            is the top 20 by secants.
+            is the default method's top 20. If you name edges, the causal trace is made only for
+            `spans`. Pass `[]` for the trace alone.
         steps: The number of points on the path of `"eap-ig"`. The default is 5.
         patching: The direction of attribution patching and activation patching. `"noising"`, the
             default, corrupts one activation of the clean run. `"denoising"` restores one activation
             of the corrupted run.
-        spans: Named groups of tokens for the result's `by_position`, as in `compare`.
+        spans: Named groups of tokens, such as `{"IO": "Mary", "END": -1}`, for all rows or for
+            each. They take the place of positions, so that prompts of any lengths line up.
         str_tokens: A label for each clean token, for a model without a tokenizer.
         direction: A vector. Its dot product with the activation is explained in place of an answer.
         metric: As in `alti_logit`, one for all rows or one for each. It need not be linear.
+            `"kl"` is the KL divergence from the clean run's distribution.
         at: The hook point whose activation is read, as in `alti_logit`. The receiver "logits" then
             stands for that hook point.
         pos: The position of the prediction: one for all rows, or one for each row.
@@ -108,7 +117,8 @@ def circuit(
     >>> graph.upstream("logits")[0].sender
     'L9H9'
     """
-    chosen = registry.find(method, "edges").with_options(steps=steps, patching=patching)
+    chosen = registry.find(method or scoring.default_method(ablate), "edges")
+    chosen = chosen.with_options(steps=steps, patching=patching)
     if edges is not None and chosen.name != "activation-patching":
         raise AltiError('edges= is for method="activation-patching". The others score all edges.')
     request = Request.of(
@@ -123,21 +133,21 @@ def circuit(
         pos=pos,
     )
     with request.without_autocast():
-        request, prompt_pairs = pairs.parse(
+        task = CircuitTask.parse(
             request,
             clean,
             corrupted,
             objective,
+            ablate=ablate,
+            reference=reference,
+            spans=spans,
             prepend_bos=prepend_bos,
             attention_mask=attention_mask,
-            spans=spans,
             str_tokens=str_tokens,
         )
-        task = CircuitTask.of(request, prompt_pairs, needs_twins=corrupted is None)
-        if chosen.name != "activation-patching":
-            return score_edges(task, chosen)
-        if edges is None:
-            edges = score_edges(task, registry.find("secants", "edges")).top(_DEFAULT_EDGE_COUNT)
-        if isinstance(edges, str):
-            edges = [edges]
-        return score_edges(task, chosen, edges=[task.model.graph.edge(name) for name in edges])
+        if positions:
+            task = task.with_places()
+        scoring.require_defined(chosen, task)
+        if chosen.name == "activation-patching":
+            return scoring.patch_edges(task, chosen, edges)
+        return scoring.score_edges(task, chosen)

@@ -23,7 +23,12 @@ def register(commands: shared.Commands) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="the prompts, one in each row")
     methods = registry.methods("edges")
-    add("--method", choices=methods, default="secants", type=shared.with_hyphens)
+    about = "default: secants, or attribution-patching against a mean or zero"
+    add("--method", choices=methods, type=shared.with_hyphens, help=about)
+    about = "what the clean run is compared with (default: the corrupted run)"
+    add("--ablate", choices=registry.ABLATIONS, default="counterfactual", help=about)
+    add("--positions", action="store_true", help="score each edge at each position")
+    add("--kl", action="store_true", help="explain the KL divergence, and not the answers")
     add(
         "--patching", choices=registry.PATCHING, help="the direction of patching (default: noising)"
     )
@@ -43,6 +48,7 @@ def run(options: argparse.Namespace) -> None:
     from ..api.circuit import circuit
     from ..evals import circuit_tasks
     from ..host.adapters import adapt
+    from ..views.layouts.circuit import describe_gap
 
     shared.check_output(options.out)
     if options.mib:
@@ -52,6 +58,7 @@ def run(options: argparse.Namespace) -> None:
     pairs = circuit_tasks.pairs(adapt(model).vocabulary, task, options.skip_unequal)
     if pairs.unequal:
         print(f"Left out {pairs.unequal} pair(s) that differ in length.", file=sys.stderr)
+    objective = {"metric": "kl"} if options.kl else pairs.objective
     graph = circuit(
         model,
         pairs.clean,
@@ -59,7 +66,9 @@ def run(options: argparse.Namespace) -> None:
         method=options.method,
         patching=options.patching,
         steps=options.steps,
-        **pairs.objective,
+        ablate=options.ablate,
+        positions=options.positions,
+        **objective,
     )
     if options.out:
         graph.save(options.out)
@@ -72,6 +81,6 @@ def run(options: argparse.Namespace) -> None:
         edges = [edge._asdict() for edge in top]
         print(json.dumps({**summary, "edges": edges, "info": asdict(graph.info)}))
         return
-    print(f"Corrupting {graph.n_rows} prompt(s) lowers the {graph.objective} by {graph.gap:.3f}.")
+    print(f"{describe_gap(graph, f'{graph.n_rows} prompt(s)')} by {graph.gap.abs():.3f}.")
     for sender, receiver, score in top:
         print(f"{score:9.3f}  {sender} -> {receiver}")

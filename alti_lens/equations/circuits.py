@@ -16,15 +16,17 @@ from collections.abc import Sequence
 
 import torch
 from einops import einsum
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..errors import AltiError
 from ..kernels.reduction import score
 from ..trace import Stream, centre
-from ..trace.graph import AttentionInput, Graph, Outputs
+from ..trace.graph import ROLES, AttentionInput, EdgeMask, Graph, Outputs
 
-Scores = Float[Tensor, "batch sender receiver"]
+# Without positions, all tokens count as one place.
+Scores = Float[Tensor, "batch sender receiver place"]
+Places = Int[Tensor, "batch dest"]  # Each token's place.
 Directions = Float[Tensor, "batch receiver dest d_model"]
 AtHeads = Float[Tensor, "batch dest head d_head"]
 
@@ -51,15 +53,17 @@ def directions(
     return before_norm.transpose(0, 1)
 
 
-def add_edges(
-    scores: Scores, receivers: slice, n_senders: int, direction: Directions, change: Outputs
-) -> None:
-    """Add the scores of the edges from the first `n_senders` senders into some receivers.
+def edge_scores(direction: Directions, change: Outputs, places: Places, n_places: int) -> Scores:
+    """Return the scores of the edges from some senders into some receivers, at each place.
 
     `change` is each sender's output minus its output in the corrupted run.
     """
-    products = change[:, :n_senders].flatten(2) @ direction.flatten(2).mT.to(change.device)
-    scores[:, :n_senders, receivers] += products
+    direction = direction.to(change.device)
+    if n_places == 1:
+        return (change.flatten(2) @ direction.flatten(2).mT)[..., None]
+    axes = "batch sender dest d, batch receiver dest d -> batch sender receiver dest"
+    is_in_place = torch.nn.functional.one_hot(places, n_places).to(change)
+    return einsum(change, direction, axes) @ is_in_place[:, None]
 
 
 def check_cuts(
@@ -70,6 +74,7 @@ def check_cuts(
     What enters a layer's heads, or an MLP, must also leave. What leaves the embedding, and what
     enters the objective, must equal the gap between the two runs.
     """
+    scores = scores.sum(-1)
     leaving, entering = scores.sum(2), scores.sum(1)
     misses = [leaving[:, 0] - gaps, entering[:, -1] - gaps]
     for layer in range(graph.layers):
@@ -97,23 +102,49 @@ def proximities(
 
 
 def inputs(
-    kept: Bool[Tensor, "sender receiver"], outputs: Outputs, ablated: Outputs, stream: Stream
+    kept: EdgeMask, places: Places, outputs: Outputs, ablated: Outputs, stream: Stream
 ) -> Directions:
     """Return each receiver's input: the ablated stream plus the change along each kept edge."""
-    senders = kept.any(1).nonzero()[:, 0].to(outputs.device)
+    senders = kept.flatten(1).any(1).nonzero()[:, 0].to(outputs.device)
     change = outputs[:, senders].sub_(ablated[:, senders])
-    kept_change = kept.to(change)[senders].T @ change.flatten(2)
-    return stream[:, None] + kept_change.unflatten(2, outputs.shape[2:])
+    weights = kept.to(change)[senders]
+    if kept.shape[-1] == 1:
+        kept_change = (weights[..., 0].T @ change.flatten(2)).unflatten(2, outputs.shape[2:])
+    else:
+        axes = "sender receiver batch dest, batch sender dest d -> batch receiver dest d"
+        kept_change = einsum(weights[:, :, places.to(change.device)], change, axes)
+    return stream[:, None] + kept_change
 
 
-def without_dead_ends(graph: Graph, kept: Bool[Tensor, "sender receiver"]) -> Tensor:
-    """Drop the edges of every head or MLP that nothing reaches, as the MIB benchmark does."""
+def without_dead_ends(graph: Graph, kept: EdgeMask) -> EdgeMask:
+    """Drop the edges of each head or MLP that receives nothing or sends nothing, as MIB does.
+
+    A head's keys and values can serve its output at any place. Its query and an MLP's input serve
+    only their own place.
+    """
     kept = kept.clone()
+    by_role = -1, len(ROLES), kept.shape[-1]
     for layer in range(graph.layers):
         heads, head_inputs = graph.heads_of(layer), graph.inputs_of(layer)
-        kept[heads] &= kept[:, head_inputs].any(0).view(-1, 3).any(1)[:, None]
-        kept[heads.stop] &= kept[:, head_inputs.stop].any()
+        receives = kept[:, head_inputs].any(0).view(by_role)
+        is_reached = receives[:, 0] | receives[:, 1:].flatten(1).any(1, keepdim=True)
+        kept[heads] &= is_reached[:, None]
+        kept[heads.stop] &= kept[:, head_inputs.stop].any(0)
+    for layer in reversed(range(graph.layers)):
+        heads, head_inputs = graph.heads_of(layer), graph.inputs_of(layer)
+        kept[:, head_inputs.stop] &= kept[heads.stop].any(0)
+        sends = kept[heads].any(1)
+        sends_anywhere = sends.any(1, keepdim=True).expand_as(sends)
+        is_used = torch.stack([sends, sends_anywhere, sends_anywhere], 1)
+        kept[:, head_inputs] &= is_used.flatten(0, 1)
     return kept
+
+
+def faithfulness(
+    values: Float[Tensor, "size row"], whole: Float[Tensor, " row"], empty: Float[Tensor, " row"]
+) -> Float[Tensor, " size"]:
+    """Return the part of the gap between no edges and all edges that each circuit keeps."""
+    return (values - empty).mean(1) / (whole - empty).mean()
 
 
 def area(x: Sequence[float], y: Float[Tensor, " point"]) -> float:

@@ -10,14 +10,18 @@ From Mueller et al. (2025), "MIB: A Mechanistic Interpretability Benchmark".
 
 import time
 from dataclasses import replace
-from typing import Any, Unpack
+from functools import partial
+from typing import Unpack
+
+import torch
 
 from ..api.circuit import circuit
 from ..api.evaluate_circuit import evaluate_circuit
+from ..equations.circuits import faithfulness
 from ..errors import AltiError, check_count
 from ..host.adapters import adapt, load_if_lazy
 from ..methods import registry
-from ..results.circuit_test import MIB_FRACTIONS
+from ..results.circuit_test import MIB_FRACTIONS, CircuitTest
 from ..tables import roles
 from . import circuit_tasks, datasets, samples, statistics
 from .scoreboard import MethodChoices, Table, choose_methods, score_row
@@ -96,13 +100,25 @@ def circuits(
             # MIB's CPR. Passing them in reverse saves that work.
             options = {"fractions": MIB_FRACTIONS[::-1], "progress": progress, **odd.objective}
             test = evaluate_circuit(model, graph, odd.clean, odd.corrupted, **options)
-            test = replace(test, fractions=MIB_FRACTIONS, faithfulness=test.faithfulness.flip(0))
-            values: Any = {"log_area": test.log_area, "cmd": test.cmd, "seconds": seconds}
-            estimates = {measure: statistics.Estimate(value) for measure, value in values.items()}
-            curve = test.faithfulness.tolist()
+            estimates = _areas(test, task) | {"seconds": statistics.Estimate(seconds)}
+            curve = test.faithfulness.flip(0).tolist()
             table.append(score_row(name, task, estimates, len(odd.clean), skipped, curve=curve))
     notes = [
         "Lower is better. CMD is the area between the faithfulness and 1, over the part of the "
         "edges kept. The log area is the mean distance over the logarithm of that part."
     ]
     return Table("Circuits", host.name, ("log_area", "cmd", "seconds"), table, [], notes)
+
+
+def _areas(test: CircuitTest, task: str) -> dict[str, statistics.Estimate]:
+    """Return a test's areas, with intervals from resampling its rows. Its sizes are in reverse."""
+    assert test._objective_rows is not None
+
+    def area(name: str, rows: statistics.Array) -> float:
+        objectives = torch.from_numpy(rows).T
+        curve = faithfulness(objectives[2:], whole=objectives[0], empty=objectives[1]).flip(0)
+        return getattr(replace(test, fractions=MIB_FRACTIONS, faithfulness=curve), name)
+
+    rows = test._objective_rows.T.numpy()
+    names = "log_area", "cmd"
+    return {name: statistics.bootstrap(partial(area, name), rows, seed=task) for name in names}

@@ -21,6 +21,8 @@ _SINGLE_STACKS = ("decoder", "encoder")
 _ALL_KINDS = ("decoder", "encoder", "encoder-decoder")
 # "noising" corrupts one activation of the clean run. "denoising" restores one in the corrupted run.
 PATCHING = ("noising", "denoising")
+# What an ablated edge carries. methods/circuits/means.py describes the two means.
+ABLATIONS = ("counterfactual", "mean", "pooled-mean", "zero")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Method:
     takes_mixers: bool = True  # Whether it is defined for layers that mix tokens without attention.
     needs_answer: bool = True
     needs_corrupted: bool = False
+    ablations: tuple[str, ...] = ABLATIONS[:1]  # What its edges can be scored against.
     # For a method on ALTI's parts: whether it scores shares of a vector, or splits an objective.
     form: Literal["shares", "logits"] | None = None
     chains_layers: bool = False  # Whether its scores depend on the rollout.
@@ -192,6 +195,7 @@ METHODS = (
         "activation patching to first order: a gradient times the activation's change",
         heads="circuits.heads:attribution_patching",
         edges="circuits.edges:attribution_patching",
+        ablations=ABLATIONS,
         needs_corrupted=True,
         options={"patching": "noising"},
     ),
@@ -199,7 +203,8 @@ METHODS = (
         "activation-patching",
         "the real change of the objective when it alone is patched",
         heads="circuits.heads:activation_patching",
-        edges="circuits.edges:activation_patching",
+        edges="circuits.patching:activation_patching",
+        ablations=ABLATIONS,
         needs_corrupted=True,
         options={"patching": "noising"},
     ),
@@ -214,6 +219,7 @@ METHODS = (
         "eap-ig",
         "attribution patching with the gradient averaged along the path between the inputs",
         edges="circuits.edges:eap_ig",
+        ablations=("counterfactual", "mean", "pooled-mean"),  # At zero, a norm has no gradient.
         kinds=_DECODERS,
         needs_corrupted=True,
         options={"steps": 5},

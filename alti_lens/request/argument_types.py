@@ -46,6 +46,18 @@ Passages = Sequence[str] | Mapping[str, str | Box]
 Sources = str | Passages | Sequence[Passages]
 
 Patching = Literal["noising", "denoising"]
-Ablation = Literal["counterfactual", "mean", "zero"]
-EdgeName = str | tuple[str, str] | tuple[str, str, float]  # The last is what `Circuit.top` lists.
-CircuitLike = Circuit | Mapping[EdgeName, float] | Sequence[EdgeName] | str | PathLike[str]
+Ablation = Literal["counterfactual", "mean", "pooled-mean", "zero"]
+CircuitMetrics = Metrics | Literal["kl"]
+HeadName = str | tuple[int, int]
+# A node, an edge or a path. `Circuit.top` lists edges with their scores.
+EdgeName = HeadName | tuple[HeadName, ...] | tuple[str, str, float]
+CircuitLike = (
+    Circuit
+    | Mapping[EdgeName, float]
+    | Mapping[str, Sequence[EdgeName]]
+    | Mapping[int, Sequence[int]]
+    | Sequence[EdgeName]
+    | Array
+    | str
+    | PathLike[str]
+)

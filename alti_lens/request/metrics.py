@@ -8,12 +8,16 @@ from torch import Tensor
 
 from ..errors import AltiError
 from ..trace import Metric
-from .argument_types import Direction, Metrics
+from .argument_types import CircuitMetrics, Direction
 from .request import Request
 
 
 def resolve(
-    request: Request, direction: Direction | None, metric: Metrics, at: str | None, n_rows: int
+    request: Request,
+    direction: Direction | None,
+    metric: CircuitMetrics,
+    at: str | None,
+    n_rows: int,
 ) -> tuple[Request, Any]:
     """Check the three arguments, and turn a direction into a metric.
 
@@ -33,7 +37,8 @@ def resolve(
     row_metrics = metric if isinstance(metric, list | tuple) else [metric]
     if not all(map(_is_metric, row_metrics)):
         raise AltiError(
-            'metric= must be "logprob", a function of the activation, or a list of those.'
+            'metric= must be "logprob", a function of the activation, or a list of those. '
+            'Circuits also take "kl".'
         )
     if len(set(map(callable, row_metrics))) > 1:
         raise AltiError("Give a function as every row's metric, or as none's.")

@@ -7,7 +7,7 @@ from ..errors import AltiError
 from ..text.inputs import Input
 from ..text.positions import Row
 from . import metrics, questions
-from .argument_types import Answers, Direction, Metrics, Positions
+from .argument_types import Answers, CircuitMetrics, Direction, Positions
 from .questions import Objective, Question
 from .request import Request
 
@@ -19,7 +19,7 @@ class ObjectiveArguments:
     answer_tokens: Answers = None
     incorrect_tokens: Answers = None
     direction: Direction | None = None
-    metric: Metrics = None
+    metric: CircuitMetrics = None
     at: str | None = None
     pos: Positions = -1
     target: Input | None = None

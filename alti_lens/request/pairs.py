@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtyping import Float
+import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..errors import AltiError, option
@@ -23,6 +24,8 @@ from .objective import ObjectiveArguments
 from .questions import Question
 from .request import Request
 
+_FOR_ONE_PROMPT = "To explain one prompt without a corrupted one, use al.graph."
+_LONGEST_ANSWER = 4  # In tokens, with a BOS.
 _CANDIDATES = 16  # The rows drawn from each pool when another row stands in for a corrupted one.
 
 
@@ -73,6 +76,16 @@ class PairBatch:
     def corrupted(self) -> ModelInputs:
         return {self.request.last: Padded.of([pair.corrupted for pair in self.pairs])}
 
+    @functools.cached_property
+    def token_groups(self) -> Int[Tensor, "batch src"]:
+        """The index of each token's group, or -1 for padding and for a forced answer."""
+        padded = self.clean[self.request.last]
+        groups = torch.full(padded.ids.shape, -1, device="cpu")
+        for b, pair in enumerate(self.pairs):
+            columns = padded.mask[b].nonzero()[: len(pair.groups.of), 0]
+            groups[b, columns] = groups.new_tensor(pair.groups.of)
+        return groups
+
     def secant(
         self, clean: readings.Activation, corrupted: readings.Activation
     ) -> readings.Reading:
@@ -103,6 +116,7 @@ def parse(
             corrupted, prepend_bos, attention_mask, what="corrupted input"
         )
         _refuse_images(corrupted_rows)
+        _refuse_answer_as_corrupted(rows, corrupted_rows, objective)
         _check_corrupted(rows, corrupted_rows)
     request, parsed = objective.parse(request, rows, single=False)
     if any(question.many or question.predictions or question.second for question in parsed):
@@ -111,7 +125,7 @@ def parse(
         )
     if len({question.first_objective.incorrect is None for question in parsed}) > 1:
         raise AltiError("Give an incorrect answer for every prompt, or for none.")
-    groups = _groups(request, [question.row for question in parsed], spans, str_tokens)
+    groups = group_tokens(request, [question.row for question in parsed], spans, str_tokens)
     answered = readings.with_answers(request, parsed)
     return request, list(map(Pair, answered, corrupted_rows, groups))
 
@@ -148,7 +162,7 @@ def with_other_rows(pairs: Sequence[Pair]) -> list[Pair]:
         if not others:
             raise AltiError(
                 "Without corrupted prompts, other rows stand in for them, and there is none. Give "
-                "several prompts, or corrupted ones."
+                f"several prompts, or corrupted ones. {_FOR_ONE_PROMPT}"
             )
         with_other_answer = (other for other in others if not _has_same_answer(other, question))
         other_ids = next(with_other_answer, others[0]).row.ids
@@ -164,6 +178,20 @@ def _has_same_answer(first: Question, second: Question) -> bool:
     """Tell whether two questions have the same objective, at whatever position."""
     moved = replace(second.first_objective, pos=first.first_objective.pos)
     return first.first_objective == moved and first.long_answer == second.long_answer
+
+
+def _refuse_answer_as_corrupted(
+    rows: list[Row], corrupted_rows: list[Row], objective: ObjectiveArguments
+) -> None:
+    """Explain the mistake of passing an answer in the place of the corrupted prompt."""
+    longest = max(len(row.ids) for row in corrupted_rows)
+    is_short = longest <= _LONGEST_ANSWER and all(longest < len(row.ids) - 1 for row in rows)
+    if is_short and objective.incorrect_tokens is None:
+        raise AltiError(
+            "The corrupted prompt is missing: the argument after the prompt looks like an answer. "
+            "Give the prompt, then a prompt of the same length with its evidence changed, and then "
+            f"the answer. {_FOR_ONE_PROMPT}"
+        )
 
 
 def _check_corrupted(rows: list[Row], corrupted_rows: list[Row]) -> None:
@@ -183,7 +211,7 @@ def _check_corrupted(rows: list[Row], corrupted_rows: list[Row]) -> None:
         raise AltiError("The corrupted input equals the clean one. Change its evidence.")
 
 
-def _groups(
+def group_tokens(
     request: Request, rows: list[Row], spans: NamedSpans | None, str_tokens: Labels | None
 ) -> list[Grouping]:
     """Group each row's tokens so that all rows line up: by position, or else by named spans."""

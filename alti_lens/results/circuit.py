@@ -2,24 +2,27 @@
 
 import functools
 import json
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from .. import files
 from ..errors import AltiError, check_choice, check_count
-from ..trace.graph import ROLES, Graph, head_name, mib_name
+from ..trace.graph import Graph, head_name, mib_name, place_index, without_place
 from .base import Result, axes
+from .grouping import head_labels
 from .intervals import with_bounds
 from .objectives import ObjectiveLabel
 
 if TYPE_CHECKING:
     from networkx import MultiDiGraph
     from pandas import DataFrame
+
+ANSWER = "(answer)"  # The place of the tokens of a forced answer.
+KL_DIVERGENCE = "KL divergence"
 
 
 class Edge(NamedTuple):
@@ -46,11 +49,17 @@ class Circuit(Result):
 
     # 0 where there is no edge, and NaN for an edge that activation patching left out.
     scores: Float[Tensor, "sender receiver"]
-    gap: Float[Tensor, ""]  # The clean objective minus the corrupted one.
-    # A causal trace: the effect of each layer's incoming residual stream, by position or span.
+    # With `positions=True`: each edge at each of `places`. Summed over those, it is `scores`.
+    scores_by_place: Float[Tensor, "sender receiver place"] | None = None
+    places: tuple[str, ...] = ()  # Positions, or the names of spans.
+    gap: Float[Tensor, ""]  # The clean objective minus the corrupted or wholly ablated one.
+    # The residual stream before each layer, by position or span, scored as the method scores an
+    # edge. For the secants it is each position's part of the gap, and for activation patching it is
+    # a causal trace.
     by_position: Float[Tensor, "layer src"] | None = None
     neurons: Float[Tensor, "layer neuron"] | None = None
     method: str
+    ablate: str = "counterfactual"
     objective: str
     at: str | None = None  # Where the objective was read, if not at the logits.
     n_rows: int | None  # None in a mean or difference of results that disagree on it.
@@ -59,14 +68,17 @@ class Circuit(Result):
     _prompt: str  # The first clean prompt.
     # Half the width of each field's 95% confidence interval.
     _scores_error: Tensor | None = None
+    _scores_by_place_error: Tensor | None = None
     _heads_error: Tensor | None = None
     _by_position_error: Tensor | None = None
 
-    _ALIGNED = ("_shape",)
+    _ALIGNED = ("_shape", "places")
     _KIND = "circuit"
     _AXES = axes(
         scores="sender receiver",
+        scores_by_place="sender receiver place",
         heads="layer head",
+        mlps="layer",
         by_position="layer src",
         neurons="layer neuron",
     )
@@ -99,8 +111,59 @@ class Circuit(Result):
         """Each head's total effect: the sum of the edges that leave it."""
         return sum_edges_by_head(self._graph, self.scores)
 
+    @property
+    def mlps(self) -> Float[Tensor, " layer"]:
+        """Each MLP's total effect: the sum of the edges that leave it."""
+        return self.scores[1:].sum(-1).view(self._graph.layers, -1)[:, -1]
+
+    def top_heads(self, k: int = 5) -> list[tuple[str, float]]:
+        """Rank the heads by their total effects.
+
+        Args:
+            k: how many to return. A negative `k` returns those with the lowest effects.
+
+        Returns:
+            The name and the effect of each. `al.evaluate_circuit` takes this list.
+
+        >>> pair = "The keys to the cabinet", "The key to the cabinet", " are", " is"
+        >>> al.circuit(al.load("gpt2"), *pair).top_heads(1)[0][0]
+        'L8H5'
+        """
+        if self.heads.isnan().any():
+            raise AltiError("A head's total needs all its edges. Use the default method.")
+        labels = head_labels(*self.heads.shape)
+        return [(labels[index], score) for index, score in _extremes(self.heads, k)]
+
+    def top_neurons(self, k: int = 5) -> list[tuple[str, float]]:
+        """Rank the MLPs' neurons by their effects.
+
+        Args:
+            k: how many to return. A negative `k` returns those with the lowest effects.
+
+        Returns:
+            The name, such as "L10N1085", and the effect of each. `al.evaluate_circuit` takes this
+            list.
+
+        Raises:
+            AltiError: if the method or the model gave no scores for neurons.
+        """
+        if self.neurons is None:
+            raise AltiError(
+                "This circuit has no scores for neurons. They need a method with a gradient, such "
+                "as the default, and dense MLPs of one width."
+            )
+        width = self.neurons.shape[1]
+        return [(f"L{i // width}N{i % width}", score) for i, score in _extremes(self.neurons, k)]
+
+    @property
+    def _by_place(self) -> Float[Tensor, "sender receiver place"]:
+        """The scores, with one place for all tokens if the edges have no positions."""
+        return self.scores[..., None] if self.scores_by_place is None else self.scores_by_place
+
     def top(self, k: int = 20) -> list[Edge]:
         """Rank the edges by their absolute scores.
+
+        With `positions=True`, each end names its position or span, as in "L9H9.q@14".
 
         Args:
             k: how many to return.
@@ -114,13 +177,14 @@ class Circuit(Result):
         >>> len(al.circuit(al.load("gpt2"), "The keys", "The key", " are", " is").top(3))
         3
         """
-        return self._ranked(self._graph.edges, k)
+        return self._ranked(self._graph.edges[..., None], k)
 
     def upstream(self, receiver: str | tuple[int, int], k: int = 10) -> list[Edge]:
         """Rank the edges into a receiver by their absolute scores.
 
         Args:
             receiver: such as "L9H9.q" or "MLP3". A head, also as `(9, 9)`, means all its inputs.
+                With `positions=True`, "L9H9.q@14" means that position alone.
             k: how many to return.
 
         Returns:
@@ -133,30 +197,42 @@ class Circuit(Result):
         >>> graph.upstream("L0H0.q")[0].sender
         'embed'
         """
-        name = str(head_name(receiver))
-        is_upstream = torch.zeros_like(self._graph.edges)
-        if re.fullmatch(r"L\d+H\d+", name):
-            columns = [self._graph.receiver(f"{name}.{role}") for role in ROLES]
-        else:
-            columns = [self._graph.receiver(head_name(receiver))]
-        is_upstream[:, columns] = True
-        return self._ranked(is_upstream & self._graph.edges, k)
+        name, place = without_place(str(head_name(receiver)))
+        if place is not None and not self.places:
+            raise AltiError("These edges have no positions. Pass positions=True to al.circuit.")
+        where = slice(None) if place is None else place_index(self.places, place)
+        is_upstream = torch.zeros_like(self._by_place, dtype=torch.bool)
+        is_upstream[:, self._graph.inputs(name), where] = True
+        return self._ranked(is_upstream & self._graph.edges[..., None], k)
 
-    def _ranked(self, among: Bool[Tensor, "sender receiver"], k: int) -> list[Edge]:
+    def _ranked(self, among: Bool[Tensor, "sender receiver #place"], k: int) -> list[Edge]:
         """Return the `k` edges of a mask with the largest absolute scores."""
-        check_count("k", k)
-        indices = (among & ~self.scores.isnan()).nonzero()
-        scores = self.scores[indices[:, 0], indices[:, 1]]
-        order = scores.abs().argsort(descending=True, stable=True)[:k]
-        ranked = zip(indices[order].tolist(), scores[order].tolist(), strict=True)
+        indices = self._top_indices(among, k)
+        scores = self._by_place[indices.unbind(1)].tolist()
+        marks = [f"@{place}" for place in self.places] or [""]
         senders, receivers = self._graph.senders, self._graph.receivers
-        return [Edge(senders[i], receivers[j], score) for (i, j), score in ranked]
+        return [
+            Edge(senders[i] + marks[place], receivers[j] + marks[place], score)
+            for (i, j, place), score in zip(indices.tolist(), scores, strict=True)
+        ]
+
+    def _top_indices(
+        self, among: Bool[Tensor, "sender receiver #place"], k: int
+    ) -> Int[Tensor, "k 3"]:
+        check_count("k", k)
+        indices = (among & ~self._by_place.isnan()).nonzero()
+        sizes = self._by_place[indices.unbind(1)].abs()
+        return indices[sizes.argsort(descending=True, stable=True)[:k]]
+
+    def _without_places(self) -> "Circuit":
+        """Return the circuit with each edge summed over its places."""
+        return replace(self, scores_by_place=None, places=(), _scores_by_place_error=None)
 
     def intervals(self, field: str = "scores") -> "DataFrame":
         """Return 95% confidence intervals of a field's mean over the prompts.
 
         Args:
-            field: "scores", "heads" or "by_position".
+            field: "scores", "scores_by_place", "heads" or "by_position".
 
         Returns:
             The table of `to_frame`, with the columns `low` and `high`.
@@ -168,9 +244,9 @@ class Circuit(Result):
         >>> list(al.circuit(al.load("gpt2"), *prompts, " are", " is").intervals("heads"))[-2:]
         ['low', 'high']
         """
-        field = check_choice("field", field, ("scores", "heads", "by_position"))
+        field = check_choice("field", field, ("scores", "scores_by_place", "heads", "by_position"))
         error = getattr(self, f"_{field}_error")
-        if field == "scores" and error is not None:
+        if field.startswith("scores") and error is not None:
             error = error[self._graph.edges]  # The table has rows only for edges that exist.
         return with_bounds(self.to_frame(field), error)
 
@@ -178,11 +254,12 @@ class Circuit(Result):
         """Return this circuit's top edges, with their scores in this and in other circuits.
 
         Args:
-            others: circuits of the same model.
+            others: circuits of the same model, or of models of the same shape.
             k: how many edges.
 
         Returns:
-            A DataFrame with a row for each edge, and a column for each method.
+            A DataFrame with a row for each edge, and a column for each circuit. The columns are
+            named by their methods, or by their models where the methods are the same.
 
         Raises:
             AltiError: for a circuit of another graph.
@@ -195,13 +272,14 @@ class Circuit(Result):
 
         if any(other._shape != self._shape for other in others):
             raise AltiError("These circuits are of different graphs. Use one model, and one at=.")
-        top = self.top(k)
-        circuits = (self, *others)
-        rows = [
-            [float(circuit.scores[self._graph.edge(edge)]) for circuit in circuits] for edge in top
-        ]
-        index = pandas.Index([f"{edge.sender}->{edge.receiver}" for edge in top], name="edge")
-        return pandas.DataFrame(rows, index, [circuit.method for circuit in circuits])
+        circuits = [self, *others]
+        if any(other.places != self.places for other in others):
+            circuits = [circuit._without_places() for circuit in circuits]
+        indices = circuits[0]._top_indices(self._graph.edges[..., None], k).unbind(1)
+        scores = torch.stack([circuit._by_place[indices] for circuit in circuits], 1)
+        names = [f"{edge.sender}->{edge.receiver}" for edge in circuits[0].top(k)]
+        index = pandas.Index(names, name="edge")
+        return pandas.DataFrame(scores.tolist(), index, _column_names(circuits))
 
     def to_mib(self, path: files.PathLike) -> None:
         """Write the scores as the Mechanistic Interpretability Benchmark reads them.
@@ -216,7 +294,7 @@ class Circuit(Result):
         """
         graph = self._graph
         config = {"n_layers": graph.layers, "n_heads": graph.heads, "d_model": self._d_model}
-        edges = self.top(graph.edges.numel())
+        edges = self._without_places().top(graph.edges.numel())
         content = {
             "cfg": config | {"parallel_attn_mlp": graph.is_parallel},
             "nodes": {mib_name(name): {"in_graph": False} for name in (*graph.senders, "logits")},
@@ -235,7 +313,7 @@ class Circuit(Result):
 
         Returns:
             A MultiDiGraph of heads and MLPs. An edge has its `weight`, and its key is "q", "k" or
-            "v" for a head and otherwise "in".
+            "v" for a head and otherwise "in". With positions, the key ends in one, as in "q@14".
 
         Raises:
             AltiError: if `k` is below 1.
@@ -248,15 +326,40 @@ class Circuit(Result):
 
         graph = networkx.MultiDiGraph()
         if k is None:
-            k = self.scores.numel()
+            k = self._by_place.numel()
         for sender, receiver, score in self.top(k):
-            node, _, role = receiver.partition(".")
-            graph.add_edge(sender, node, role or "in", weight=score)
+            name, place = without_place(receiver)
+            node, _, role = name.partition(".")
+            key = role or "in"
+            if place is not None:
+                key = f"{key}@{place}"
+            graph.add_edge(without_place(sender)[0], node, key, weight=score)
         return graph
 
     def _axis_names(self, axis: str) -> list[str] | None:
-        return {"sender": self._graph.senders, "receiver": self._graph.receivers}.get(axis)
+        graph = self._graph
+        return {"sender": graph.senders, "receiver": graph.receivers, "place": [*self.places]}.get(
+            axis
+        )
 
     @property
     def _explains(self) -> ObjectiveLabel:
         return ObjectiveLabel(self.objective, self.at)
+
+
+def _extremes(scores: Tensor, k: int) -> list[tuple[int, float]]:
+    """Return the flat index and value of the `k` highest scores, or of the lowest for `k < 0`."""
+    check_count("k", abs(k) if isinstance(k, int) else k)
+    values, indices = scores.flatten().topk(min(abs(k), scores.numel()), largest=k > 0)
+    return list(zip(indices.tolist(), values.tolist(), strict=True))
+
+
+def _column_names(circuits: list[Circuit]) -> list[str]:
+    """Name each circuit by the settings in which they differ, and number any that remain alike."""
+    settings = [(c.method, c.info.model, c.ablate, c.objective) for c in circuits]
+    differing = [k for k, values in enumerate(zip(*settings, strict=True)) if len(set(values)) > 1]
+    names = [", ".join(own[k] for k in differing or [0]) for own in settings]
+    return [
+        f"{name} ({names[: k + 1].count(name)})" if names.count(name) > 1 else name
+        for k, name in enumerate(names)
+    ]

@@ -22,6 +22,9 @@ MIB_FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 class CircuitTest(Result):
     """A circuit's faithfulness at each size: 0 with no edges, and 1 with all edges.
 
+    With `invert`, it is the faithfulness of everything but the circuit. A necessary circuit then
+    has a value near 0.
+
     >>> pair = "The keys", "The key", " are", " is"
     >>> al.evaluate_circuit(al.load("gpt2"), ["MLP0"], *pair).faithfulness.shape
     torch.Size([1])
@@ -31,8 +34,12 @@ class CircuitTest(Result):
     values: Float[Tensor, " size"]  # The mean objective of each circuit.
     whole: Float[Tensor, ""]  # The mean objective with all edges.
     empty: Float[Tensor, ""]  # The mean objective with no edges.
+    control: Float[Tensor, " size"] | None = None  # The faithfulness of random circuits.
     fractions: tuple[float, ...]
-    n_edges: tuple[int, ...] | None  # Edges from a head or MLP that no edge reaches do not count.
+    # Of a ranking's top edges, dead ends do not count. An edge counts once for each of its places.
+    n_edges: tuple[int, ...] | None
+    places: tuple[str, ...] = ()  # The positions or spans of the edges, if they have any.
+    invert: bool = False
     ablate: str
     objective: str
     at: str | None = None  # Where the objective was read, if not at the logits.
@@ -40,17 +47,20 @@ class CircuitTest(Result):
     _prompt: str
     _signed: Float[Tensor, " size"] | None = None  # The faithfulness if signed scores rank edges.
     _faithfulness_error: Tensor | None = None
+    # Each row's objective with all edges, with none, and at each size.
+    _objective_rows: Float[Tensor, "run row"] | None = None
 
-    _ALIGNED = ("fractions",)
+    _ALIGNED = ("fractions", "invert")
     _KIND = "circuit_test"
     _TABLE = "faithfulness"
-    _AXES = axes(faithfulness="fraction", values="fraction")
+    _AXES = axes(faithfulness="fraction", values="fraction", control="fraction")
 
     @property
     def cmd(self) -> float | None:
         """MIB's circuit-model distance: the area between the curve and 1. Lower is better.
 
-        Like the other areas, it is None unless the fractions are MIB's.
+        Like the other areas, it is None unless the test is MIB's: of sufficiency, at MIB's
+        fractions, and without positions.
         """
         if not self._has_areas:
             return None
@@ -73,7 +83,8 @@ class CircuitTest(Result):
 
     @property
     def _has_areas(self) -> bool:
-        return self.fractions == MIB_FRACTIONS and not self._is_difference
+        is_mibs = self.fractions == MIB_FRACTIONS and not self.invert and not self.places
+        return is_mibs and not self._is_difference
 
     def intervals(self) -> "DataFrame":
         """Return 95% confidence intervals of the faithfulness, over the prompts.

@@ -84,6 +84,7 @@ def _settings(result: Combinable) -> dict[str, object]:
         "BOS": result.info.bos_token or "none",
         "BOS taken out": "without_bos" in result.info.derived,
         "method": getattr(result, "method", None),
+        "ablation": getattr(result, "ablate", None),
     }
 
 
@@ -184,7 +185,7 @@ def combine(results: Sequence[C], operation: Operation, purpose: str) -> C:
 
 def _is_lost(name: str, values: Sequence[object], purpose: str) -> bool:
     """Tell whether a field describes single prompts, and means nothing after combining."""
-    if name.endswith("_error"):
+    if name.endswith("_error") or name == "_objective_rows":
         return True  # The rows from which the interval came are gone.
     if name not in ("_head_rows", "_token_rows"):
         return False

@@ -54,7 +54,8 @@ def tidy(result: Any, field: str | None = None) -> pandas.DataFrame:
         columns["label"] = numpy.array([f"L{layer}H{head}" for layer, head in pairs], object)
     frame = pandas.DataFrame(columns | {"score": values.flatten().numpy()})
     if "receiver" in columns:  # A circuit has rows only for the edges that exist.
-        return frame[result._graph.edges.flatten().numpy()].reset_index(drop=True)
+        exists = result._graph.edges.flatten().numpy()
+        return frame[exists.repeat(len(frame) // len(exists))].reset_index(drop=True)
     return frame
 
 

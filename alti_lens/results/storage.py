@@ -122,6 +122,8 @@ def _rebuild(
     known = _frozen(stored["values"])
     known |= {name: _tokens(**_frozen(columns)) for name, columns in stored["tokens"].items()}
     known["info"] = _info(stored["info"], known["tokens"])
+    if "rollout" not in stored["info"] and known.get("ablate") == "mean":
+        known["ablate"] = "pooled-mean"  # Before format 4, this was the only mean.
     edits = enumerate(stored.get("edits", ()))
     known["edits"] = ByHook({name: get_tensor(f"{prefix}edits.{k}").clone() for k, name in edits})
     arguments = {}

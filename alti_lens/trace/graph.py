@@ -20,6 +20,8 @@ from .norms import FrozenNorm
 
 Name = TypeVar("Name")
 ROLES = "qkv"  # A head's three inputs.
+# With positions, an edge exists once at each place: a position, or a named span.
+EdgeMask = Bool[Tensor, "sender receiver place"]
 Outputs = Float[Tensor, "batch sender dest d_model"]  # What each sender writes.
 
 
@@ -106,15 +108,32 @@ class Graph:
             )
         return index
 
-    def edge(self, name: str | Sequence[object]) -> tuple[int, int]:
-        """Return the indices of an edge, named as "L7H3->L9H9.q" or as `(sender, receiver)`."""
-        ends = name.split("->") if isinstance(name, str) else name
-        if len(ends) < 2:
-            raise AltiError(f"{name!r} is no edge. Write it as 'L7H3->L9H9.q'.")
-        sender, receiver = self.sender(ends[0]), self.receiver(ends[1])
-        if not self.edges[sender, receiver]:
-            raise AltiError(f"There is no edge {name!r}: a sender must write before it is read.")
-        return sender, receiver
+    def inputs(self, name: object) -> list[int]:
+        """Return a receiver's index in a list. A head stands for its query, key and value."""
+        ours = _our_name(name)
+        if re.fullmatch(r"L\d+H\d+", ours):
+            return [self.receiver(f"{ours}.{role}") for role in ROLES]
+        return [self.receiver(name)]
+
+
+def without_place(name: str) -> tuple[str, str | None]:
+    """Split a name such as "L9H9.q@14" into its node and its position or span, if it has one."""
+    node, mark, place = name.partition("@")
+    return node.strip(), place.strip() if mark else None
+
+
+def place_index(places: Sequence[str], place: str) -> int:
+    """Return the index of a position or a span's name. A position may count from the end."""
+    positions = [name for name in places if name.isdigit()]
+    if re.fullmatch(r"-\d+", place) and -len(positions) <= int(place) < 0:
+        place = positions[int(place)]
+    if place in places:
+        return places.index(place)
+    known = f"positions from 0 to {len(positions) - 1}" if positions else f"the spans {[*places]}"
+    raise AltiError(
+        f"'@{place}' is no place in these prompts, which have {known}. Use one of those, or name "
+        "it in spans=."
+    )
 
 
 def head_name(head: Name) -> Name | str:

@@ -5,8 +5,7 @@ import json
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from naive_circuits import naive_run
 from tiny import close
 
 import alti_lens as al
@@ -53,59 +52,6 @@ def test_every_cut_sums_to_the_gap_and_the_extreme_circuits_are_the_two_runs(mak
     test = al.evaluate_circuit(model, graph, *PAIRS, fractions=[0, 1])
     close(test.faithfulness, [0.0, 1.0])
     close(test.whole - test.empty, gap(model), 1e-3)
-
-
-def naive_run(model, ids, kept=None, ablated=None):
-    """A Llama by its own modules, with a whole attention for each head. It gives all outputs."""
-    inner, outputs = model.model, {}
-    outputs["embed"] = inner.embed_tokens(torch.tensor([ids]))
-    turns = inner.rotary_emb(outputs["embed"], torch.arange(len(ids))[None])
-    mask = torch.full((len(ids),) * 2, -torch.inf).triu(1)[None, None]
-
-    def given(receiver, senders):
-        return sum(
-            outputs[s] if kept is None or (s, receiver) in kept else ablated[s] for s in senders
-        )
-
-    for layer, block in enumerate(inner.layers):
-        attention, earlier = block.self_attn, list(outputs)
-        for head in range(4):
-            name = f"L{layer}H{head}"
-            inputs = {r: block.input_layernorm(given(f"{name}.{r}", earlier)) for r in "qkv"}
-            own = (torch.arange(32) // 8 == head).float()
-            hooks = [
-                getattr(attention, f"{r}_proj").register_forward_pre_hook(lambda *_, u=u: (u,))
-                for r, u in inputs.items()
-            ]
-            hooks.append(
-                attention.o_proj.register_forward_pre_hook(lambda _, z, own=own: (z[0] * own,))
-            )
-            outputs[name] = attention(inputs["q"], position_embeddings=turns, attention_mask=mask)[
-                0
-            ]
-            for hook in hooks:
-                hook.remove()
-        outputs[f"MLP{layer}"] = block.mlp(
-            block.post_attention_layernorm(given(f"MLP{layer}", list(outputs)))
-        )
-    return model.lm_head(inner.norm(given("logits", list(outputs))))[0, -1], outputs
-
-
-@settings(max_examples=6)
-@given(seed=st.integers(0, 99), ablate=st.sampled_from(["counterfactual", "mean", "zero"]))
-@torch.no_grad()
-def test_the_evaluator_is_the_naive_one(seed, ablate):
-    model, pair = tiny.hugging_face("llama"), [side[0] for side in PAIRS]
-    edges = al.circuit(model, *pair, method="routes").top(999)
-    order = torch.randperm(len(edges), generator=torch.Generator().manual_seed(seed))
-    kept = {edges[k][:2] for k in order[: 3 * len(edges) // 4]}
-    outputs = naive_run(model, pair[ablate == "counterfactual"])[1]
-    change = {"mean": lambda u: u.mean(1, True).expand_as(u), "zero": torch.zeros_like}.get(
-        ablate, torch.clone
-    )
-    logits, _ = naive_run(model, pair[0], kept, {name: change(u) for name, u in outputs.items()})
-    test = al.evaluate_circuit(model, [f"{a}->{b}" for a, b in kept], *pair, ablate=ablate)
-    close(test.values[0], logits[5] - logits[6], 1e-4)
 
 
 def test_edges_without_a_score_are_never_ranked():
@@ -301,7 +247,7 @@ def test_a_result_minus_itself_is_zero(name, request):
 
 
 def test_a_list_of_all_senders_is_the_whole_model(tiny_gpt2, circuit):
-    everything = al.evaluate_circuit(tiny_gpt2, circuit.senders, *PAIRS, ablate="mean")
+    everything = al.evaluate_circuit(tiny_gpt2, circuit.senders, *PAIRS, ablate="pooled-mean")
     close(everything.faithfulness, [1.0])
 
 

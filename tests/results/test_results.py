@@ -265,6 +265,12 @@ def test_a_file_of_format_3_opens_whole():
     assert "data:image/jpeg" in seen.to_html()
 
 
+def test_a_mean_ablation_of_format_3_opens_as_the_pooled_mean_that_it_was():
+    test = al.read(SAVED / "3-mean.safetensors")
+    assert test.ablate == "pooled-mean"
+    assert test.n_edges == (67,)
+
+
 def test_shares_of_format_3_keep_the_rollout_that_they_were_saved_with():
     mix = al.read(SAVED / "3-alti.safetensors")
     close(mix.scores, [0.0, 0.1559, 0.1759, 0.0710, 0.0524, 0.3374], 1e-4)

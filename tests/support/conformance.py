@@ -20,6 +20,12 @@ ANSWER, INCORRECT, SHARED_START = " bo", " du", " fa"
 CIRCUIT = ["L0H1", "MLP0", "L1H2", "MLP1", "L2H0", "MLP2"]
 EDGES = ["embed->L1H1.v", "MLP0->MLP2", "L1H2->logits"]
 SPANS = {"changed": [2, 3]}
+# Options that take another path through a function.
+VARIANTS = {
+    "positions": {"positions": True},
+    "mean": {"ablate": "mean", "reference": CORRUPTED},
+    "necessity": {"invert": True, "control": 1},
+}
 LAST_STREAM = f"blocks.{tiny.LAYERS - 1}.hook_resid_post"  # Its logit lens is the model's logits.
 
 
@@ -110,9 +116,12 @@ class Subject:
 
     function: str
     method: registry.Method | None = None
+    variant: str = ""  # A key of `VARIANTS`.
 
     def __str__(self):
-        return f"{self.function}-{self.method.name}" if self.method else self.function
+        return "-".join(
+            filter(None, (self.function, self.method and self.method.name, self.variant))
+        )
 
     def takes(self, argument):
         return argument in inspect.signature(getattr(al, self.function)).parameters
@@ -137,6 +146,7 @@ class Subject:
             options["method"] = name
         if self.takes("spans"):
             options["spans"] = SPANS
+        options |= VARIANTS.get(self.variant, {})
         if self.function == "circuit" and name == "activation-patching":
             options["edges"] = EDGES
         arguments = {
@@ -170,6 +180,12 @@ SUBJECTS = [
     Subject(function, method)
     for function in FUNCTIONS
     for method in (registry.methods(UNITS[function]).values() if function in UNITS else [None])
+]
+SUBJECTS += [
+    Subject("circuit", registry.find("secants", "edges"), "positions"),
+    Subject("circuit", registry.find("attribution-patching", "edges"), "mean"),
+    Subject("evaluate_circuit", variant="mean"),
+    Subject("evaluate_circuit", variant="necessity"),
 ]
 _MAIN_FIELDS = ("scores", "head_scores", "token_scores", "values", "query_tokens", "attention")
 

@@ -4,11 +4,14 @@ The model needs no setting for that. Each block runs in two steps:
 
 1. It runs as far as the heads' outputs, with each projection's output replaced by the projection
    of its own input. Where heads share keys and values, this repeats for each member of a group.
-2. It runs once more, with those heads' outputs, for the MLP.
+2. It runs once more, with its heads silenced, on the MLP's own input.
+
+The user's hooks run in both steps. An edit inside a head or an MLP is a part of that node. An edit
+of the residual stream between two blocks must add a constant, which belongs to no node.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -27,6 +30,7 @@ from ..intercept.operators import Args, Kwargs, leaves, map_leaves
 from ..intercept.stopping import EarlyStop
 from ..linear.rules import Rules
 from ..linear.run import LinearisedRun, linearise
+from ..rounding import tolerance_at_score, tolerance_of
 from ..structure.places import Place
 from .reading import Layer
 
@@ -48,15 +52,49 @@ class Recorded:
     projected: list[list[list[Tensor]]] = field(default_factory=list)
     neurons: list[Tensor] = field(default_factory=list)
     linearised: LinearisedRun | None = None
+    # Only under the user's hooks: each block's input after those hooks, each block's output before
+    # them, and each MLP's output.
+    block_inputs: list[Tensor] = field(default_factory=list)
+    block_outputs: list[Tensor] = field(default_factory=list)
+    mlps: list[Tensor] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The residual stream as each layer's attention reads it, and then after the last layer."""
+        return self.block_inputs + self.streams[len(self.block_inputs) :]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        """The residual stream as each layer's MLP leaves it."""
+        return self.block_outputs or self.streams[1:]
 
     def detached(self) -> "Recorded":
         """Return the run's values alone, which lets its graph be freed."""
-        parts = map_leaves(Tensor.detach, (self.streams, self.heads, self.projected, self.neurons))
-        run = Recorded(*parts)
+        lists = {name: value for name, value in vars(self).items() if isinstance(value, list)}
+        run = Recorded(**map_leaves(Tensor.detach, lists))
         run.activation = self.activation.detach()
         if self.linearised is not None:
             run.linearised = replace(self.linearised, kept=()).detached()
         return run
+
+
+@dataclass(frozen=True)
+class Activations:
+    """What every node writes, in a run or in place of one. An ablated edge carries these."""
+
+    outputs: Outputs
+    streams: list[Stream]  # The residual stream before and after each attention, and at the end.
+    neurons: list[Float[Tensor, "batch dest neuron"]]
+
+    def by_token(self) -> list[Float[Tensor, "batch dest *any"]]:
+        """Return all the tensors, each with its positions on the second axis."""
+        return [self.outputs.transpose(1, 2), *self.streams, *self.neurons]
+
+    @classmethod
+    def of_tokens(cls, tensors: list[Tensor], n_streams: int) -> "Activations":
+        """Undo `by_token`."""
+        outputs, *rest = tensors
+        return cls(outputs.transpose(1, 2), rest[:n_streams], rest[n_streams:])
 
 
 class SplitModel:
@@ -66,11 +104,6 @@ class SplitModel:
     """
 
     def __init__(self, host: Host, place: Place | None, attended: int) -> None:
-        if host.hooks:
-            raise AltiError(
-                "A circuit runs parts of each block again, which your hooks would also edit. "
-                "Remove them."
-            )
         self.host, self.layers = host, [Layer(host, index) for index in range(attended)]
         self._is_rerun = False
         n_layers = len(host.layers())
@@ -101,16 +134,19 @@ class SplitModel:
             self.graph = replace(self.graph, depth=depth)
 
     def _tap(
-        self, site: str, change: Change, always: bool = False
+        self, site: str, change: Change, always: bool = False, first: bool = False
     ) -> AbstractContextManager[object]:
-        """Put a hook at a site. Unless `always`, the hook is off while a block is run again."""
+        """Put a hook at a site. Unless `always`, the hook is off while a block is run again.
+
+        With `first`, it runs before the user's hooks at that site.
+        """
 
         def hook(activation: Tensor) -> Tensor | None:
             if self._is_rerun and not always:
                 return None
             return change(activation)
 
-        return self.host.intercept(site, hook)
+        return self.host.intercept(site, hook, first)
 
     def _before(
         self, block: nn.Module, act: Callable[[Tensor, RunBlock], Tensor]
@@ -162,7 +198,7 @@ class SplitModel:
                 hooks.callback(setattr, self, "_is_rerun", False)
                 for role, projection in enumerate(layer.projections):
                     hooks.enter_context(
-                        self._tap(projection.site, partial(change, member, role), True)
+                        self._tap(projection.site, partial(change, member, role), True, first=True)
                     )
                 hooks.enter_context(self._tap(layer.site(layer.attention.z), keep_and_stop, True))
                 run()
@@ -231,14 +267,66 @@ class SplitModel:
                     hooks.enter_context(self._tap(z, lambda _: run.heads[-1]))
                 else:
                     for role, projection in enumerate(layer.projections):
-                        hooks.enter_context(
-                            self._tap(projection.site, partial(keep_projection, layer, 0, role))
-                        )
+                        keep = partial(keep_projection, layer, 0, role)
+                        hooks.enter_context(self._tap(projection.site, keep, first=True))
                     hooks.enter_context(self._tap(z, run.heads.append))
                 hooks.enter_context(self._tap(layer.site(layer.wiring.output), keep_stream))
                 if layer.neurons:
                     hooks.enter_context(self._tap(layer.neurons, run.neurons.append))
+                if self.host.hooks:
+                    self._record_around_hooks(run, layer, hooks)
             return read()
+
+    def _record_around_hooks(self, run: Recorded, layer: Layer, hooks: ExitStack) -> None:
+        """Record what it takes to tell a block's own terms from those of the user's hooks."""
+
+        def keep(kept: list[Tensor], activation: Tensor) -> None:
+            kept.append(activation.detach().clone())
+
+        wiring = layer.wiring
+        hooks.enter_context(self._tap(layer.site(wiring.input), partial(keep, run.block_inputs)))
+        keep_output = partial(keep, run.block_outputs)
+        hooks.enter_context(self._tap(layer.site(wiring.output), keep_output, first=True))
+        if wiring.mlp:
+            hooks.enter_context(self._tap(layer.site(wiring.mlp), partial(keep, run.mlps)))
+
+    @torch.no_grad()
+    def require_followed_hooks(self, run: Recorded, other: Recorded) -> None:
+        """Refuse hooks whose edit belongs to no node, unless it is the same in two unlike runs."""
+        self.readings(run)  # This refuses an edit of what the heads read.
+        outputs = self.activations(run).outputs
+        tolerance = 10 * tolerance_of(self.host.weight)
+
+        def differ(a: Tensor, b: Tensor, stream: Tensor) -> bool:
+            size = stream.float().norm(dim=-1).to(a.device)
+            return bool(((a - b.to(a)).norm(dim=-1) > tolerance * size).any())
+
+        for layer, stream in zip(self.layers, run.outputs, strict=False):
+            written = outputs[:, self.graph.heads_of(layer.index).stop]
+            real = torch.zeros_like(written)
+            if layer.wiring.mlp:
+                scale = layer.wiring.mlp_scale or self.host.branch_scale
+                real = scale * run.mlps[layer.index].reshape(written.shape)
+            if differ(written, real, stream):
+                raise AltiError(
+                    f"Your hook adds something in layer {layer.index} that no head or MLP wrote, "
+                    "so no edge can carry it. Edit the heads at hook_z, the MLP at its output, or "
+                    "the residual stream between two blocks."
+                )
+        for shift, other_shift, stream in zip(
+            self._shifts(run), self._shifts(other), run.inputs, strict=True
+        ):
+            if differ(shift, other_shift, stream):
+                raise AltiError(
+                    "Your hook changes the residual stream by an amount that depends on the input, "
+                    "so the stream is no longer the sum of its senders. A circuit can follow an "
+                    "added vector, or any edit of a head or an MLP."
+                )
+
+    def _shifts(self, run: Recorded) -> list[Stream]:
+        """Return what the user's hooks add to the stream before each layer, and after the last."""
+        before_hooks = [run.streams[0], *run.outputs]
+        return [(a - b.to(a)).float() for a, b in zip(run.inputs, before_hooks, strict=True)]
 
     def pull_gradients(
         self, run: Recorded, gradient: Tensor
@@ -265,31 +353,65 @@ class SplitModel:
         return streams, at_heads, neurons
 
     @torch.no_grad()
-    def outputs(self, run: Recorded) -> tuple[Outputs, list[Stream]]:
-        """Return each sender's output, and the residual stream before and after each attention."""
-        first = run.streams[0].float()
+    def activations(self, run: Recorded) -> Activations:
+        """Return what every node wrote in a run."""
+        first, inputs = run.streams[0].float(), run.inputs
         outputs = first.new_zeros(len(first), len(self.graph.senders), *first.shape[1:])
-        outputs[:, 0], streams = first, [first]
+        outputs[:, 0], streams = first, [inputs[0].to(first)]
         for index, layer in enumerate(self.layers):
             heads, added = layer.written(run.heads[index])
             outputs[:, self.graph.heads_of(index)] = heads
             streams.append(streams[-1] + added.to(first.device))
-            if index + 1 < len(run.streams):
-                streams.append(run.streams[index + 1].to(first))
-                outputs[:, self.graph.heads_of(index).stop] = streams[-1] - streams[-2]
-        return outputs, streams
+            if index < len(run.outputs):
+                mlp = self.graph.heads_of(index).stop
+                outputs[:, mlp] = run.outputs[index].to(first) - streams[-1]
+                streams.append(inputs[index + 1].to(first))
+        neurons = [values.detach().reshape(*first.shape[:2], -1) for values in run.neurons]
+        return Activations(outputs, [stream.detach() for stream in streams], neurons)
+
+    @torch.no_grad()
+    def zeros(self, run: Recorded) -> Activations:
+        """Return the activations of a run like this one, in which every node writes zero.
+
+        The streams still hold the heads' shared biases and what the user's hooks add.
+        """
+        real, shifts = self.activations(run), self._shifts(run)
+        streams = [shifts[0].to(real.outputs)]
+        for layer in self.layers:
+            streams.append(streams[-1] + layer.constant(streams[-1]))
+            if layer.index + 1 < len(shifts):
+                streams.append(streams[-1] + shifts[layer.index + 1].to(real.outputs))
+        neurons = [torch.zeros_like(values) for values in real.neurons]
+        return Activations(real.outputs.zero_(), streams, neurons)
 
     @torch.no_grad()
     def readings(self, run: Recorded) -> list[AttentionInput]:
         """Return how each layer's attention reads the residual stream in this run."""
         return [
-            layer.reading(run.streams[index].detach().float(), run.projected[index][0])
+            layer.reading(run.inputs[index].detach().float(), run.projected[index][0])
             for index, layer in enumerate(self.layers)
         ]
 
     @torch.no_grad()
-    def with_inputs(self, read: Read, inputs_for: Feeder) -> Tensor:
-        """Run the model with a separate input for each receiver, and return the activation."""
+    def tolerance(self, run: Recorded) -> float:
+        """Return the relative error by which two ways of computing this run may differ."""
+        shape, largest_score = run.streams[0].shape[:2], 0.0
+        for layer, (outputs, *_) in zip(self.layers, run.projected, strict=True):
+            query, key = (
+                projection.of(output, shape).float().norm(dim=-1).max()
+                for projection, output in zip(layer.projections[:2], outputs, strict=False)
+            )
+            largest_score = max(largest_score, float(query * key) / layer.W_O.shape[1] ** 0.5)
+        return max(tolerance_of(self.host.weight), tolerance_at_score(largest_score))
+
+    @torch.no_grad()
+    def with_inputs(
+        self, read: Read, inputs_for: Feeder, at_neurons: Mapping[int, Change] = {}
+    ) -> Tensor:
+        """Run the model with a separate input for each receiver, and return the activation.
+
+        `at_neurons` has a hook for the neurons of some layers.
+        """
         graph, layers = self.graph, self.host.layers()
         state: dict[str, Tensor] = {}  # What the hooks below pass to one another.
 
@@ -310,40 +432,47 @@ class SplitModel:
             normed = layer.norm(flat)(flat).view_as(inputs)
             # The block's own input is blank, so a projection that we failed to replace would show.
             run = partial(run_block, torch.zeros_like(stream))
-            state["z"] = self._heads(layer, run, partial(_projected, layer, normed))
-            state["outputs"][:, graph.heads_of(index)], added = layer.written(state["z"])
+            z = self._heads(layer, run, partial(_projected, layer, normed))
+            state["outputs"][:, graph.heads_of(index)], _ = layer.written(z)
 
             mlp_receiver = receivers.stop
             if self.ends_in_mlp and layer is self.layers[-1]:
                 mlp_receiver = len(graph.receivers) - 1  # The objective.
-            # The block adds the heads' outputs itself, beside or before its MLP.
+            # With its heads silenced, the attention adds only its bias. Subtracting the heads'
+            # outputs instead would leave a rounding error, which a norm can make large.
+            _, bias = layer.written(torch.zeros_like(z[:1, :1]))
             if graph.is_parallel:
-                block_input = input_of(mlp_receiver, 2 * index, added)
+                block_input = input_of(mlp_receiver, 2 * index, bias)
             else:
-                block_input = input_of(mlp_receiver, 2 * index + 1, added) - added
-            state["without_mlp"] = block_input + added
-            return block_input.to(stream.dtype)
+                block_input = input_of(mlp_receiver, 2 * index + 1, bias) - bias
+            state["block_input"] = block_input.to(stream.dtype)
+            state["without_mlp"] = state["block_input"] + bias
+            return state["block_input"].clone()
 
-        def leave(layer: Layer, stream: Tensor) -> Tensor | None:
-            mlp = graph.heads_of(layer.index).stop
-            state["outputs"][:, mlp] = stream - state["without_mlp"]
-            if layer is self.layers[-1]:
-                return objective(stream)
-            return None
+        def leave(layer: Layer, stream: Tensor) -> None:
+            state["outputs"][:, graph.heads_of(layer.index).stop] = stream - state["without_mlp"]
 
         def objective(stream: Tensor, *_: object) -> Tensor:
             return input_of(len(graph.receivers) - 1, 2 * len(self.layers), stream).to(stream.dtype)
 
         with ExitStack() as hooks:
+
+            def tap(site: str, change: Change, first: bool = False) -> None:
+                hooks.enter_context(self._tap(site, change, first=first))
+
             hooks.enter_context(self._before(self.host.find(layers[0].block), begin))
-            if not self.layers:
-                hooks.enter_context(self._before(self.host.find(layers[0].block), objective))
             for layer in self.layers:
                 hooks.enter_context(self._before(layer.block, partial(enter, layer)))
-                hooks.enter_context(self._tap(layer.site(layer.attention.z), lambda _: state["z"]))
-                hooks.enter_context(
-                    self._tap(layer.site(layer.wiring.output), partial(leave, layer))
-                )
+                if self.host.hooks:  # What they add to the stream is in the input already.
+                    tap(layer.site(layer.wiring.input), lambda _: state["block_input"].clone())
+                tap(layer.site(layer.attention.z), torch.zeros_like)
+                tap(layer.site(layer.wiring.output), partial(leave, layer), first=True)
+                if layer.neurons and layer.index in at_neurons:
+                    tap(layer.neurons, at_neurons[layer.index])
+            if self.layers:
+                tap(self.layers[-1].site(self.layers[-1].wiring.output), objective)
+            else:
+                hooks.enter_context(self._before(self.host.find(layers[0].block), objective))
             return read()
 
 

@@ -116,11 +116,14 @@ class Layer:
         The first call finds the norm, as the one that reproduces the projections' real `outputs`.
         """
         stream = stream.to(self.device)
-        if not self._is_norm_known:
+        if not self._is_norm_known or self.host.hooks:
             candidates = [*filter(norms.is_norm, self.block.modules()), None]
             fitting = [norm for norm in candidates if self._norm_fits(norm, stream, outputs)]
             if not fitting:
-                raise refusal(self.host, "its queries are no linear map of the normalised stream")
+                reason = "its queries are no linear map of the normalised stream"
+                if self.host.hooks:
+                    reason += ", perhaps since your hook edits the attention's input"
+                raise refusal(self.host, reason)
             self._norm, self._is_norm_known = fitting[0], True
         maps = tuple(projection.weight for projection in self.projections)
         return AttentionInput(stream=stream, norm=self.norm(stream), weights=maps)
@@ -128,20 +131,27 @@ class Layer:
     def _norm_fits(
         self, module: nn.Module | None, stream: Stream, outputs: Sequence[Tensor]
     ) -> bool:
-        """Tell whether this norm, or no norm, reproduces `outputs` at the last position."""
+        """Tell whether this norm, or no norm, reproduces the projections' `outputs`."""
         gain = weights.parameter(getattr(module, "original_component", module), "w", "weight")
         if gain is not None and gain.shape != stream.shape[-1:]:
             return False
         normed = stream
         if module is not None:
             normed = freeze(self.host, module, stream, None)(stream)
-        last = normed[:, None, -1:]
+        # One position shows the norm, but a hook may edit any position.
+        checked = slice(None) if self.host.hooks else slice(-1, None)
+        last = normed[:, None, checked]
         for projection, output in zip(self.projections, outputs, strict=False):
-            real = projection.of(output.detach(), stream.shape[:2])[:, -1:].float()
+            real = projection.of(output.detach(), stream.shape[:2])[:, checked].float()
             projected = projection.apply_by_group(last.expand(-1, real.shape[2], -1, -1))
             if (projected - real).norm() > 10 * tolerance_of(self.host.weight) * real.norm():
                 return False
         return True
+
+    def constant(self, like: Stream) -> Stream:
+        """Return what the attention adds to the residual stream that belongs to no head."""
+        heads, total = self.written(self.W_O.new_zeros(1, 1, *self.W_O.shape[:2]))
+        return (total - heads.sum(1)).to(like)
 
     def written(self, z: Tensor) -> tuple[Float[Tensor, "batch head dest d_model"], Stream]:
         """Return what each head adds to the residual stream, and their sum with the bias."""

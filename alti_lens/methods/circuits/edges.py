@@ -12,44 +12,25 @@ They differ in step 2. Attribution patching uses the clean run's gradient: Syed,
 line between the two inputs: Hanna, Pezzelle and Belinkov (2024), "Have Faith in Faithfulness". The
 secants replace each derivative by a secant's slope between the two runs (docs/methods.md).
 
-Activation patching instead runs the model once for each edge, and `routes` uses ALTI's shares.
+Under mean or zero ablation, the means or zeros take the place of the corrupted run's outputs.
+`routes` uses ALTI's shares instead, and patching.py has activation patching.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from ...equations import circuits
-from ...host.interventions.edges import Read, Recorded, SplitModel
+from ...host.interventions.edges import Activations, Recorded
 from ...host.linear.rules import Rules
 from ...host.linear.secants import Secants
 from ...host.rounding import tolerance_of
 from ...request import readings
-from ...request.pairs import PairBatch
-from ...text.positions import ModelInputs
-from ...trace import Stream
-from ...trace.graph import Outputs
-
-Values = Float[Tensor, " batch"]
-
-
-@dataclass(frozen=True)
-class GraphBatch(PairBatch):
-    """A batch of clean and corrupted rows, with the model that runs them as a graph."""
-
-    model: SplitModel
-
-    def reader(self, model_inputs: ModelInputs) -> Read:
-        """Return a function that runs these inputs and returns the objective's activation."""
-        return partial(readings.read, self.request, model_inputs, self.asked)
-
-    def values(self, activation: Tensor) -> Values:
-        """Return each row's objective at this activation."""
-        return readings.values_of(self.request, activation, self.asked)
+from .ablation import Kept, objective_with
+from .batch import GraphBatch, Values, corrupted_run
 
 
 @dataclass(frozen=True)
@@ -58,8 +39,8 @@ class Effects:
 
     scores: circuits.Scores
     gaps: Values  # The clean run's objective minus the corrupted run's.
-    # The effect of the whole residual stream before each layer, at each position.
-    by_position: Float[Tensor, "batch layer dest"] | None = None
+    # The effect of the whole residual stream before each layer, at each position or span.
+    by_position: Float[Tensor, "batch layer group"] | None = None
     neurons: Float[Tensor, "batch layer neuron"] | None = None
 
     def plus(self, other: "Effects") -> "Effects":
@@ -78,7 +59,8 @@ def secants(pairs: GraphBatch) -> Effects:
     corrupted = model.linearise(pairs.reader(pairs.corrupted), rules).detached()
     clean = model.linearise(pairs.reader(pairs.clean), rules, since=corrupted)
     gaps, direction = pairs.secant(clean.activation, corrupted.activation)
-    effects = _Change(model, clean, corrupted).effects(clean, corrupted, direction, gaps)
+    change = _Change(pairs, clean, model.activations(corrupted))
+    effects = change.effects(clean, corrupted, direction, gaps)
     tolerance = max(tolerance_of(pairs.request.host.weight), rules.tolerance)
     circuits.check_cuts(model.graph, effects.scores, effects.gaps, tolerance)
     return effects
@@ -100,16 +82,25 @@ def eap_ig(pairs: GraphBatch, steps: int) -> Effects:
 def _by_gradients(pairs: GraphBatch, fractions: list[float]) -> Effects:
     """Score by the mean gradient at these fractions of the way from corrupted to clean input."""
     model, read = pairs.model, pairs.reader(pairs.clean)
-    corrupted = model.record(pairs.reader(pairs.corrupted))
     clean = model.linearise(read, Rules()) if fractions == [1.0] else model.record(read)
-    change = _Change(model, clean, corrupted)
-    gaps = pairs.values(clean.activation) - pairs.values(corrupted.activation)
+    if pairs.baseline is corrupted_run:
+        corrupted = model.record(pairs.reader(pairs.corrupted))
+        baseline, start = model.activations(corrupted), corrupted.streams[0]
+        empty = pairs.values(corrupted.activation)
+    else:
+        model.readings(clean)  # This finds each layer's norm, which the ablated run needs.
+        baseline = pairs.baseline(pairs, clean)
+        start = baseline.outputs[:, 0].to(clean.streams[0])
+        no_edges = torch.zeros_like(model.graph.edges[..., None])
+        empty = objective_with(pairs, baseline, Kept(no_edges))
+    gaps = pairs.values(clean.activation).cpu() - empty.cpu()
+    change = _Change(pairs, clean, baseline)
+    del baseline
 
     def effects_at(fraction: float) -> Effects:
         run = clean
         if fraction != 1:
-            point = torch.lerp(corrupted.streams[0], clean.streams[0], fraction)
-            run = model.linearise(read, Rules(), point)
+            run = model.linearise(read, Rules(), torch.lerp(start, clean.streams[0], fraction))
         objective = readings.objective(pairs.request, run.activation, pairs.asked, across_runs=True)
         return change.effects(run, run, objective.direction / len(fractions), gaps)
 
@@ -117,14 +108,14 @@ def _by_gradients(pairs: GraphBatch, fractions: list[float]) -> Effects:
 
 
 class _Change:
-    """The clean run's activations minus the corrupted run's."""
+    """The clean run's activations minus those that ablation puts in their place."""
 
     @torch.no_grad()
-    def __init__(self, model: SplitModel, clean: Recorded, corrupted: Recorded) -> None:
-        self.model = model
-        self.outputs = model.outputs(clean)[0].sub_(model.outputs(corrupted)[0])
-        self.streams = [a - b for a, b in zip(clean.streams, corrupted.streams, strict=True)]
-        self.neurons = [a - b for a, b in zip(clean.neurons, corrupted.neurons, strict=True)]
+    def __init__(self, batch: GraphBatch, clean: Recorded, baseline: Activations) -> None:
+        self.batch, real = batch, batch.model.activations(clean)
+        self.outputs = real.outputs.sub_(baseline.outputs)
+        self.streams = [*map(torch.sub, real.streams[::2], baseline.streams[::2])]
+        self.neurons = [*map(torch.sub, real.neurons, baseline.neurons)]
 
     @torch.no_grad()
     def effects(self, run: Recorded, other: Recorded, gradient: Tensor, gaps: Values) -> Effects:
@@ -132,10 +123,16 @@ class _Change:
 
         `other` is the run at the far end of the secants, or `run` itself for a plain gradient.
         """
-        model, graph = self.model, self.model.graph
-        batch_size = len(gradient)
+        batch, model, graph = self.batch, self.batch.model, self.batch.model.graph
         at_streams, at_heads, at_neurons = model.pull_gradients(run, gradient)
-        scores = self.outputs.new_zeros(batch_size, *graph.edges.shape)
+        scores = self.outputs.new_zeros(len(gradient), *graph.edges.shape, batch.n_places)
+
+        def score(receivers: slice, n_senders: int, direction: circuits.Directions) -> None:
+            change = self.outputs[:, :n_senders]
+            scores[:, :n_senders, receivers] = circuits.edge_scores(
+                direction, change, batch.places, batch.n_places
+            )
+
         head_inputs = model.readings(run)
         other_inputs = head_inputs if other is run else model.readings(other)
         for layer, head_gradients in enumerate(at_heads):
@@ -143,32 +140,36 @@ class _Change:
             at_receivers = circuits.directions(
                 head_gradients, head_inputs[layer], other_inputs[layer]
             )
-            circuits.add_edges(scores, receivers, heads.start, at_receivers, self.outputs)
+            score(receivers, heads.start, at_receivers)
             # The residual stream's gradient is the sum of all later receivers' gradients. The MLP's
             # is what remains without those of this layer's heads and of the next layer's stream.
             rest = at_streams[layer].to(at_receivers) - at_receivers.sum(1)
             if layer + 1 < len(at_streams):
                 rest = rest - at_streams[layer + 1].to(at_receivers)
-                mlp = slice(receivers.stop, receivers.stop + 1)
-                circuits.add_edges(scores, mlp, heads.stop, rest[:, None], self.outputs)
+                score(slice(receivers.stop, receivers.stop + 1), heads.stop, rest[:, None])
         at_output = rest if model.ends_in_mlp else at_streams[-1].float()
-        circuits.add_edges(
-            scores, slice(-1, None), len(graph.senders), at_output[:, None], self.outputs
-        )
+        score(slice(-1, None), len(graph.senders), at_output[:, None])
+
         by_position = [
-            (grad * change).float().sum(-1).cpu()
+            self._by_group((grad.to(change) * change).sum(-1).cpu())
             for grad, change in zip(at_streams, self.streams, strict=True)
         ]
         neurons = [
-            (grad * change).float().reshape(batch_size, -1, change.shape[-1]).sum(1).cpu()
+            (grad.reshape(change.shape) * change).float().sum(1).cpu()
             for grad, change in zip(at_neurons, self.neurons, strict=True)
         ]
         return Effects(
-            scores.cpu() * graph.edges,
+            scores.cpu().mul_(graph.edges[..., None]),
             gaps.cpu(),
             _by_layer(by_position[: graph.layers], graph.layers),
             _by_layer(neurons, graph.layers),
         )
+
+    def _by_group(self, by_token: Float[Tensor, "batch dest"]) -> Float[Tensor, "batch group"]:
+        """Sum each row's tokens by position or span, without its padding."""
+        padded = self.batch.clean[self.batch.request.last]
+        pairs = enumerate(self.batch.pairs)
+        return torch.stack([pair.by_group(by_token[b, padded.real(b)]) for b, pair in pairs])
 
 
 def _by_layer(parts: list[Tensor], n_layers: int) -> Tensor | None:
@@ -187,7 +188,7 @@ def routes(pairs: GraphBatch) -> Effects:
     """Score each edge by its sender's share in the receiver's input, as ALTI measures it."""
     model, graph, padded = pairs.model, pairs.model.graph, pairs.clean["decoder"]
     run = model.record(pairs.reader(pairs.clean))
-    outputs = model.outputs(run)[0]
+    outputs = model.activations(run).outputs
     centred = any(head_input.norm.centres for head_input in model.readings(run))
     scores = torch.zeros(len(outputs), *graph.edges.shape, dtype=torch.float32, device="cpu")
 
@@ -209,52 +210,5 @@ def routes(pairs: GraphBatch) -> Effects:
             explained = padded.marks([question.first_objective.pos for question in pairs.asked])
             scores[:, :depth, -1] = (shares * explained[:, None]).sum(2)
     gaps = pairs.values(run.activation) - pairs.values(pairs.reader(pairs.corrupted)())
-    return Effects(scores * graph.edges * is_counted[:, None, None], gaps.cpu())
-
-
-@torch.no_grad()
-def activation_patching(pairs: GraphBatch, edges: Sequence[tuple[int, int]]) -> Effects:
-    """Return what the objective loses when each of `edges` alone is corrupted. Others get NaN."""
-    graph, ablation = pairs.model.graph, Ablation.by_counterfactual(pairs)
-    scores = torch.zeros(len(pairs.asked), *graph.edges.shape, dtype=torch.float32, device="cpu")
-    scores.masked_fill_(graph.edges, torch.nan)
-    for sender, receiver in pairs.request.one_by_one(edges, "patching"):
-        kept = graph.edges.clone()
-        kept[sender, receiver] = False
-        scores[:, sender, receiver] = ablation.unablated - ablation.value(kept)
-    return Effects(scores, ablation.unablated - ablation.value(torch.zeros_like(graph.edges)))
-
-
-class Ablation:
-    """Runs the clean prompts with every edge outside a circuit ablated.
-
-    An ablated edge carries its sender's entry in `outputs`. `streams` are the residual streams
-    that those outputs add up to.
-    """
-
-    @torch.no_grad()
-    def __init__(self, pairs: GraphBatch, outputs: Outputs, streams: Sequence[Stream]) -> None:
-        self.pairs, self.outputs, self.streams = pairs, outputs, streams
-        clean = pairs.model.record(pairs.reader(pairs.clean))
-        pairs.model.readings(clean)  # This finds each layer's norm, which `value` needs.
-        self.unablated = pairs.values(clean.activation).cpu()  # With nothing ablated.
-
-    @classmethod
-    @torch.no_grad()
-    def by_counterfactual(cls, pairs: GraphBatch) -> "Ablation":
-        """Return the ablation in which an edge carries its activation from the corrupted run."""
-        corrupted = pairs.model.record(pairs.reader(pairs.corrupted))
-        outputs, streams = pairs.model.outputs(corrupted)
-        del corrupted  # Free it before the clean run.
-        return cls(pairs, outputs, streams)
-
-    @torch.no_grad()
-    def value(self, kept: Bool[Tensor, "sender receiver"]) -> Values:
-        """Return each row's objective when only the `kept` edges are left intact."""
-
-        def inputs_of_receivers(receivers: slice, outputs: Outputs, stream: int) -> Tensor:
-            return circuits.inputs(kept[:, receivers], outputs, self.outputs, self.streams[stream])
-
-        pairs = self.pairs
-        activation = pairs.model.with_inputs(pairs.reader(pairs.clean), inputs_of_receivers)
-        return pairs.values(activation).cpu()
+    scores *= graph.edges * is_counted[:, None, None]
+    return Effects(scores[..., None], gaps.cpu())

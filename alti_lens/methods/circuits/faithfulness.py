@@ -1,237 +1,161 @@
-"""Measure how much of a behaviour a circuit keeps.
+"""Measure how much of a behaviour a circuit keeps, or how much is left without it.
 
-1. Choose the circuit's edges: those that the user lists, or the top-scoring ones at each size.
-2. Run the model with all edges, with none, and with the circuit's. Every other edge is ablated: it
-   carries its sender's output on the corrupted prompt, its mean output, or zero.
+1. Choose the circuit: the members that the user lists, or the top-scoring edges at each size.
+2. Run the model with all edges, with none, and with the circuit alone. To test necessity, run it
+   with everything but the circuit instead. What is left out is ablated: it carries its activation
+   on the corrupted prompt, its mean, or zero.
 3. Faithfulness is `(circuit - none) / (all - none)`, of the objective's means over the data set.
+4. As a control, do the same for random circuits of the same size.
 
 The default sizes and the summaries CPR and CMD follow Mueller et al. (2025), "MIB: A Mechanistic
 Interpretability Benchmark".
 """
 
-import json
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from numbers import Real
-from pathlib import Path
+from collections.abc import Sequence
+from numbers import Integral, Real
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
-from ...equations.circuits import without_dead_ends
+from ...equations import circuits
 from ...errors import AltiError
-from ...host.interventions.reading import refusal
-from ...host.rounding import tolerance_of
 from ...request import memory
-from ...results.circuit import Circuit
 from ...results.circuit_test import MIB_FRACTIONS, CircuitTest
 from ...results.intervals import RunningMean
 from ...text import inputs
-from ...trace.graph import Graph, head_name
-from .edges import Ablation
+from ...trace.graph import EdgeMask, Graph
+from . import selection
+from .ablation import Ablation, Kept
+from .selection import Members, Ranking
 from .task import CircuitTask
-
-EdgeMask = Bool[Tensor, "sender receiver"]
 
 
 def measure_faithfulness(
-    task: CircuitTask, circuit: object, fractions: Sequence[float] | None, ablate: str
+    task: CircuitTask,
+    circuit: object,
+    *,
+    fractions: Sequence[float] | None,
+    sizes: Sequence[int] | None,
+    invert: bool,
+    n_controls: int,
+    seed: int,
 ) -> CircuitTest:
     """Return the faithfulness of a circuit, or of its top edges at each size."""
+    task, chosen = selection.read(task, circuit)
     graph = task.model.graph
-    scores = read_scores(graph, circuit)
-    if scores is None:
-        if fractions is not None:
+    total = int(graph.edges.sum()) * (len(task.places) or 1)
+    by_sign: list[Members] = []
+    if isinstance(chosen, Members):
+        if fractions is not None or sizes is not None:
             raise AltiError(
-                "fractions= ranks edges by their scores, and a list has none. Leave it out."
+                "fractions= and sizes= rank edges by their scores, and a list has none. Leave them "
+                "out."
             )
-        circuits = [listed_edges(graph, circuit)]
-        sizes = [float(circuits[0].sum() / graph.edges.sum())]
+        tested = [chosen]
+        own_edges = chosen.own_edges(graph) if invert else chosen.alone(graph).edges
+        n_edges = [int(own_edges.sum())]
+        fractions = [n_edges[0] / total]
     else:
-        if fractions is None:
-            fractions = MIB_FRACTIONS
-        sizes = read_fractions(fractions)
-        rankings = [scores.abs()]
-        if tuple(sizes) == MIB_FRACTIONS:
-            rankings.append(
-                scores
-            )  # MIB's CMD ranks by absolute score, and its CPR by signed score.
-        circuits = [top_edges(graph, ranking, size) for ranking in rankings for size in sizes]
-    whole, empty, *kept = values_with(task, circuits, ablate)
-    gaps = whole - empty
-    if gaps.mean().abs() <= 1e-5 * whole.abs().mean():
+        fractions = _fractions(fractions, sizes, total)
+        tested = [_top(graph, chosen.abs(), fraction, invert) for fraction in fractions]
+        n_edges = [int(members.edges.sum()) for members in tested]
+        # MIB's CMD ranks edges by their absolute scores, and its CPR by their signed scores.
+        if tuple(fractions) == MIB_FRACTIONS and not invert and not task.places:
+            signed = -chosen if task.is_kl else chosen  # A helpful edge lowers the divergence.
+            by_sign = [_top(graph, signed, fraction, invert) for fraction in fractions]
+    generator = torch.Generator().manual_seed(seed)
+    controls = [members.shuffled(graph, generator) for _ in range(n_controls) for members in tested]
+
+    keep = Members.removed if invert else Members.alone
+    rows = _objectives(task, [keep(members, graph) for members in (*tested, *by_sign, *controls)])
+    whole, empty, values = rows[0], rows[1], rows[2:]
+    gap = (whole - empty).mean()
+    if gap.abs() <= 1e-5 * whole.abs().mean():
         raise AltiError(
             "The objective is the same with every edge and with none, so nothing can be faithful "
-            "to it. Give corrupted prompts that change the answer."
+            "to it. Give corrupted or reference prompts that change the answer."
         )
-    gains = torch.stack(kept) - empty
-    faithfulness = gains.mean(1) / gaps.mean()
+    counts = [len(tested), len(by_sign), len(controls)]
+    faithfulness, of_signed, of_controls = circuits.faithfulness(values, whole, empty).split(counts)
+    values = values[: len(tested)]
     # The error of a ratio of means, to first order.
-    residuals = (gains - faithfulness[:, None] * gaps) / gaps.mean()
-    count = len(sizes)  # Any circuits after these are ranked by signed score.
-    signed = None
-    if len(kept) > count:
-        signed = faithfulness[count:].clone()
+    residuals = (values - empty - faithfulness[:, None] * (whole - empty)) / gap
     about = task.about()
     about["_tokens"] = task.request.vocabulary.tokens_of(task.pairs[0].question.row)
     return CircuitTest(
-        faithfulness=faithfulness[:count].clone(),
-        values=torch.stack(kept[:count]).mean(1),
+        faithfulness=faithfulness.clone(),
+        values=values.mean(1),
         whole=whole.mean(),
         empty=empty.mean(),
-        fractions=tuple(sizes),
-        n_edges=tuple(int(edges.sum()) for edges in circuits[:count]),
-        ablate=ablate,
-        _signed=signed,
-        _faithfulness_error=RunningMean().add(residuals[:count].T).error,
+        control=of_controls.view(n_controls, -1).mean(0) if controls else None,
+        fractions=tuple(fractions),
+        n_edges=tuple(n_edges),
+        invert=invert,
+        _signed=of_signed.clone() if by_sign else None,
+        _faithfulness_error=RunningMean().add(residuals.T).error,
+        _objective_rows=rows[: 2 + len(tested)].clone(),
         **about,
     )
 
 
-def values_with(
-    task: CircuitTask, circuits: list[EdgeMask], ablate: str
-) -> Float[Tensor, "circuit row"]:
-    """Return each row's objective with all edges, then with none, then in each circuit."""
-    graph, host = task.model.graph, task.request.host
-    replacement = None  # The outputs and streams that all rows share, unless each has its own.
-    if ablate != "counterfactual":
-        replacement = _mean_run(task)
-        if ablate == "zero":
-            replacement = _zeroed(graph, *replacement)
-
-    values = torch.empty(2 + len(circuits), len(task.pairs), dtype=torch.float32, device="cpu")
-    for batch in task.batches("testing", memory.for_forward(host)):
-        if replacement is None:
-            ablation = Ablation.by_counterfactual(batch.runs)
-        else:
-            ablation = Ablation(batch.runs, *replacement)
-        whole = ablation.value(graph.edges)
-        empty = ablation.value(torch.zeros_like(graph.edges))
-        allowed = 20 * tolerance_of(host.weight) * (1 + ablation.unablated.abs() + empty.abs())
-        if not ((whole - ablation.unablated).abs() <= allowed).all():
-            raise refusal(host, "with every edge kept, it does not give its own output")
-        by_circuit = [whole, empty]
-        for kept in circuits:
-            if kept.equal(graph.edges):
-                by_circuit.append(whole)
-            elif kept.any():
-                by_circuit.append(ablation.value(kept))
-            else:
-                by_circuit.append(empty)
-        values[:, batch.indices] = batch.by_pair(torch.stack(by_circuit, 1)).T
+def _objectives(task: CircuitTask, runs: list[Kept]) -> Float[Tensor, "run row"]:
+    """Return each row's objective with all edges, then with none, and then in each of `runs`."""
+    values = torch.empty(2 + len(runs), len(task.pairs), dtype=torch.float32, device="cpu")
+    for batch in task.batches("testing", memory.for_forward(task.request.host)):
+        ablation = Ablation(batch.runs)
+        by_run = [ablation.whole, ablation.empty, *map(ablation.value, runs)]
+        values[:, batch.indices] = batch.by_pair(torch.stack(by_run, 1)).T
     return values
 
 
-def _zeroed(graph: Graph, outputs: Tensor, streams: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """Return zero for every sender's output, and each residual stream without those outputs.
-
-    The streams are not zero, since the heads' shared bias belongs to no sender.
-    """
-    last_senders = []  # The last sender that has written to each stream.
-    for layer in range(graph.layers):
-        heads = graph.heads_of(layer)
-        last_senders += [heads.start - 1, heads.stop - 1]
-    last_senders.append(-1)
-    written = outputs.cumsum(1)
-    biases = [stream - written[:, k] for stream, k in zip(streams, last_senders, strict=False)]
-    return torch.zeros_like(outputs), biases
-
-
-@torch.no_grad()
-def _mean_run(task: CircuitTask) -> tuple[Tensor, list[Tensor]]:
-    """Return each sender's output and each residual stream, averaged over the clean tokens."""
-    # Only the prompts count, so a long answer is not forced.
-    prompts = [
-        replace(pair, question=replace(pair.question, long_answer=None)) for pair in task.pairs
-    ]
-    task = replace(task, pairs=prompts)
-    totals: list[Tensor] = []  # Of the outputs, and then of each stream.
-    for batch in task.batches("averaging", memory.for_forward(task.request.host)):
-        runs = batch.runs
-        outputs, streams = task.model.outputs(task.model.record(runs.reader(runs.clean)))
-        is_real = runs.clean[task.request.last].mask.to(outputs.device)
-        sums = [tensor[is_real].sum(0) for tensor in (outputs.transpose(1, 2), *streams)]
-        totals = list(map(torch.add, totals, sums)) if totals else sums
-    count = sum(pair.question.length for pair in prompts)
-    of_outputs, *of_streams = totals
-    return of_outputs[None, :, None] / count, [total[None, None] / count for total in of_streams]
-
-
-def read_scores(graph: Graph, circuit: object) -> Float[Tensor, "sender receiver"] | None:
-    """Return the edges' scores from a `Circuit`, a tensor, a dict or MIB's JSON file.
-
-    An edge without a score gets NaN. Return None for anything else, such as a list of names.
-    """
-    if isinstance(circuit, os.PathLike) or (isinstance(circuit, str) and circuit.endswith(".json")):
-        try:
-            circuit = json.loads(Path(circuit).expanduser().read_bytes())["edges"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
+def _fractions(fractions: object, sizes: object, total: int) -> list[float]:
+    """Return the sizes to test as fractions of all `total` edges. The default is MIB's."""
+    if sizes is None:
+        given = _as_list(MIB_FRACTIONS if fractions is None else fractions)
+        numbers = [float(value) for value in given if isinstance(value, Real)]
+        if not given or len(numbers) < len(given) or not all(0 <= value <= 1 for value in numbers):
             raise AltiError(
-                f"{circuit} is no importances.json in MIB's format ({error!r})."
-            ) from error
-    if isinstance(circuit, Mapping):
-        scores = torch.full(graph.edges.shape, torch.nan, dtype=torch.float32, device="cpu")
-        for edge, score in circuit.items():
-            if isinstance(score, Mapping):
-                score = score["score"]
-            scores[graph.edge(edge)] = float(score)
-        return scores
-    if isinstance(circuit, Circuit):
-        scores = circuit.scores
-    elif isinstance(circuit, Tensor):
-        scores = circuit
-    else:
-        return None
-    if scores.shape != graph.edges.shape:
-        raise AltiError(
-            f"The circuit's scores have shape {list(scores.shape)}, and this model's graph has "
-            f"{list(graph.edges.shape)}. Use a circuit of this model."
-        )
-    return scores.detach().cpu().float()
+                f"fractions={fractions!r} must be numbers from 0 to 1. For counts, use sizes=."
+            )
+        return numbers
+    if fractions is not None:
+        raise AltiError("fractions= and sizes= both say how many edges to keep. Give one of them.")
+    given = _as_list(sizes)
+    counts = [int(value) for value in given if isinstance(value, Integral)]
+    if not given or len(counts) < len(given) or not all(0 <= count <= total for count in counts):
+        raise AltiError(f"sizes={sizes!r} must be whole numbers of edges, from 0 to {total:,}.")
+    return [count / total for count in counts]
 
 
-def read_fractions(value: object) -> list[float]:
-    """Return one fraction or several as a list of floats. Refuse any outside 0 to 1."""
+def _as_list(value: object) -> list[object]:
     value = inputs.plain(value)
-    fractions = list(value) if isinstance(value, list | tuple) else [value]
-    if not fractions or not all(isinstance(f, Real) and 0 <= float(f) <= 1 for f in fractions):
-        raise AltiError(f"fractions={value!r} must be numbers from 0 to 1.")
-    return [float(fraction) for fraction in fractions]
+    return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
-def top_edges(graph: Graph, ranking: Tensor, fraction: float) -> EdgeMask:
-    """Return this fraction of the edges, best first, less dead ends. Too few scores are refused."""
-    is_scored = graph.edges & ~ranking.isnan()
-    total = int(graph.edges.sum())
-    count = int(fraction * total + 1e-9)
+def _top(graph: Graph, ranking: Ranking, fraction: float, invert: bool) -> Members:
+    """Return the circuit of this fraction of the edges, best first.
+
+    A dead end does nothing in a circuit that runs alone, so there it is dropped.
+    """
+    edges = _top_edges(graph, ranking, fraction)
+    return Members.of_edges(edges if invert else circuits.without_dead_ends(graph, edges))
+
+
+def _top_edges(graph: Graph, ranking: Ranking, fraction: float) -> EdgeMask:
+    exists = graph.edges[..., None].expand_as(ranking)
+    total = int(exists.sum())
+    count = int(fraction * total + 1e-6)
     if count == total:
-        return without_dead_ends(graph, graph.edges)
+        return exists.clone()
+    is_scored = exists & ~ranking.isnan()
     scored = int(is_scored.sum())
     if count > scored:
         raise AltiError(
             f"A fraction of {fraction:g} keeps {count:,} edges, and only {scored:,} have a score "
-            "to be ranked by. Give smaller fractions=, or the edges as a list, such as "
-            "[edge[:2] for edge in circuit.top()]."
+            "to be ranked by. Give smaller sizes=, or the edges as a list, such as circuit.top()."
         )
     order = ranking.where(is_scored, -torch.inf).flatten().argsort(descending=True, stable=True)
-    kept = torch.zeros_like(graph.edges)
-    kept.view(-1)[order[:count]] = True
-    return without_dead_ends(graph, kept)
-
-
-def listed_edges(graph: Graph, names: object) -> EdgeMask:
-    """Return the named edges. A sender's name keeps all its edges, and the embedding's too."""
-    if not isinstance(names, Iterable):
-        raise AltiError("circuit must be a result of al.circuit, or a list such as ['L9H9'].")
-    kept = torch.zeros_like(graph.edges)
-    if isinstance(names, str):
-        names = [names]
-    for name in names:
-        name = head_name(name)
-        if isinstance(name, str) and "->" not in name:
-            kept[[0, graph.sender(name)]] = True
-        else:
-            kept[graph.edge(name)] = True
-    return kept & graph.edges
+    kept = torch.zeros(ranking.numel(), dtype=torch.bool, device="cpu")
+    kept[order[:count]] = True
+    return kept.view(ranking.shape)

@@ -17,7 +17,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ...errors import AltiError
@@ -57,7 +57,7 @@ def activation_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadSco
             is_patched = torch.arange(host.n_heads, device="cpu") == head
             heads[:, layer, head] = lost(head_sites[layer], is_patched[None, None])
 
-        token_groups = _token_groups(batch)
+        token_groups = batch.token_groups
         differs = batch.clean[request.last].ids != batch.corrupted[request.last].ids
         tokens = heads.new_zeros(len(group), len(batch.pairs[0].groups.tokens))
         # Patching tokens that are the same in both runs changes nothing.
@@ -65,16 +65,6 @@ def activation_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadSco
             tokens[:, index] = lost(stream_site, (token_groups == index)[..., None])
         by_index |= {k: HeadScores(heads[b], tokens[b]) for b, k in enumerate(group)}
     return in_order(by_index)
-
-
-def _token_groups(batch: PairBatch) -> Int[Tensor, "batch src"]:
-    """Return the index of each token's group, or -1 for padding and for a forced answer."""
-    padded = batch.clean[batch.request.last]
-    groups = torch.full(padded.ids.shape, -1, device="cpu")
-    for b, pair in enumerate(batch.pairs):
-        columns = padded.mask[b].nonzero()[: len(pair.groups.of), 0]
-        groups[b, columns] = groups.new_tensor(pair.groups.of)
-    return groups
 
 
 def _lost(
