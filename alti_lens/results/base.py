@@ -55,14 +55,14 @@ class Result(OutputMethods):
         if index not in {box.image for box in self.boxes.values()}:
             raise AltiError(
                 f"This result has no image {index!r}. It has {len(tokens.images)}, counted from "
-                "0. Combined results keep images only of one size, and a span that mixes a "
+                "0. Combined results keep images only of one size, and a span that mixes an "
                 "image with text has no place in it."
             )
         image = tokens.images[index]
         if image.is_cropped:
             raise AltiError(
                 "The processor has cropped this image, so its output does not say where the "
-                "tokens lie in yours. Explain the chat itself."
+                "tokens lie in yours. Pass the chat itself, and not that output."
             )
         down, across = spread(tokens.boxes, index, image, image.height, image.width)
         return (down * values[:, None]).T @ across
@@ -129,7 +129,7 @@ class Result(OutputMethods):
                     raise ValueError(f"{name} does not fit the other fields along {axis}")
 
     def _settled(self: R) -> R:
-        """Return this result with the lazy values computed that must precede a combination."""
+        """Compute any lazy field, such as a rollout, that a mean or a difference will need."""
         return self
 
     def _derive(self: R, operation: str, **changes: Any) -> R:
@@ -174,7 +174,7 @@ class Scored(Result):
 
     @property
     def _copies(self) -> int:
-        """How many copies of the text the tokens hold. BART's classifier has one in each stack."""
+        """How many copies of the text the tokens hold. BART's classifier reads its text twice."""
         has_task_head = self.info.host.endswith(("Classification", "QuestionAnswering"))
         return 2 if self.info.kind == "encoder-decoder" and has_task_head else 1
 

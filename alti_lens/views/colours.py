@@ -14,6 +14,7 @@ INK, PAPER, RULE = "#1a1a1a", "#ffffff", "#b0b0b0"
 # For kinds of line, after Okabe and Ito.
 _LINE_COLOURS = {"query": "#d55e00", "key": "#009e73", "value": "#0072b2", "attention": "#0072b2"}
 _LINE_COLOURS |= {"circuit": "#0072b2", "95% interval": "#0072b2", "MLP": "#d55e00"}
+_LINE_COLOURS |= {"random circuit": "#d55e00"}
 
 
 def _interpolate(anchors: tuple[str, ...]) -> list[str]:

@@ -19,6 +19,7 @@ class Blame:
 
         `architecture` is the cause to name if neither a cache nor a hook can explain the `finding`.
         """
+        # In a path, ^ stands for the base model, which users need not see.
         prefix = self.block.removeprefix("^")
         hooks = [name for name in self.hooks if f"{prefix}." in f".{name}."]
         if not self.live:
