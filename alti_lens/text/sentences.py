@@ -1,6 +1,7 @@
 """Cut a text into sentences, lines and paragraphs, as a reader would."""
 
 import re
+from bisect import bisect_left, bisect_right
 from itertools import pairwise
 
 import sentencex
@@ -26,16 +27,19 @@ _CLEAR_LEAD = 8  # In nats. A few names in English text give another language a 
 def sentences(text: str) -> list[CharacterRange]:
     """Return the character ranges of a text's sentences, list items and JSON fields."""
     breaks = {match.end() for match in _LINE_END.finditer(text)}
-    for line in re.finditer(r"(.*)\n", text):
-        is_item = re.match(_ITEM, line[1]) and not re.match(r"\s*[a-z]", text[line.end() :][:9])
+    # Without the anchor, a long last line would be scanned again from each of its characters.
+    for line in re.finditer(r"^(.*)\n", text, re.MULTILINE):
+        following = text[line.end() : line.end() + 9]
+        is_item = re.match(_ITEM, line[1]) and not re.match(r"\s*[a-z]", following)
         if is_item or len(line[1]) < _SHORTEST_WRAPPED_LINE:
             breaks.add(line.end())
     if _JSON_KEY.search(text):
         breaks |= {match.end() for match in _JSON_BREAK.finditer(text)}
     unquoted = _ENCLOSING.sub(" ", text)
+    ordered = sorted(breaks)
     for start, stop in paragraphs(text):
         language = _language(text[start:stop])
-        inner_breaks = [k for k in breaks if start < k < stop]
+        inner_breaks = ordered[bisect_right(ordered, start) : bisect_left(ordered, stop)]
         for first, last in pairwise(sorted({start, stop, *inner_breaks})):
             for bound in sentencex.get_sentence_boundaries(language, unquoted[first:last])[:-1]:
                 end = first + len(unquoted[first : first + bound["end_index"]].rstrip())
