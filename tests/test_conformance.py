@@ -85,6 +85,11 @@ def test_in_a_batch(subject):
         agrees(torch.cat([*map(numbers, batch)]), torch.cat(rows))
 
 
+@each(lambda subject: subject.function == "cite" and not is_random(subject))
+def test_in_passes_of_few_tokens(subject):
+    agrees(numbers(subject(model(), batch_tokens=4)), numbers(plain_case(subject)))
+
+
 def command_line_method(subject):
     """The name by which `run` and `explain` know a subject, if they do."""
     if subject.function == "attribute":

@@ -30,7 +30,7 @@ def register(commands: shared.Commands) -> None:
     shared.add_images(parser)
     add("--answer", help="the answer to force (default: the model's own)")
     add("--incorrect", help="another answer, whose scores are subtracted")
-    add("--trials", type=_trials, metavar="N", help="how many sources to measure, or all")
+    add("--trials", type=_trials, metavar="N", help="how many sources to delete, or all")
     add("--system", help="a system prompt")
     shared.add_sources(parser)
     add("--method", help="removal (the default), delete, removal-direct, or one of al.attribute's")
@@ -89,10 +89,11 @@ def run(options: argparse.Namespace) -> None:
     if options.out:
         citations.save(options.out)
     if options.json:
-        texts = "method", "answer", "incorrect", "sources", "names", "statements"
+        texts = "method", "answer", "incorrect", "sources", "names", "statements", "steps"
         fields = {name: getattr(citations, name) for name in texts}
         numbers = "scores", "measured", "support", "logprob"
         fields |= {name: getattr(citations, name).tolist() for name in numbers}
+        fields["between"] = None if citations.between is None else citations.between.tolist()
         print(json.dumps({**fields, "info": asdict(citations.info)}))
     else:
         terminal.show_citations(citations, Console())

@@ -1,11 +1,13 @@
 """Choose the trials that measure a citation's sources (`removal` in docs/methods.md).
 
-A trial runs the model with some sources hidden from the answer.
+A trial deletes some sources. In a long prompt, a cheaper trial only hides them from the last
+positions. That finds the sources that matter, but it is not what deleting them costs.
 
 1. With few sources, each source has a trial of its own.
 2. With many, only the required sources do, and those that the estimate ranks first.
 3. The estimate misses a source that acts through style or through later tokens, so the rest are
-   hidden in groups. A group that matters is split until its cause stands alone.
+   tried in groups. The groups that matter most are split until their causes stand alone.
+4. Each statement's top source is deleted, if it was only hidden or estimated.
 """
 
 import math
@@ -17,27 +19,15 @@ from torch import Tensor
 
 from .citations import ByGroup
 
-# Takes the sources to hide in each trial. Returns the log-probability that each token loses.
+# Takes the sources to remove in each trial. Returns the log-probability that each token loses.
 RunTrials = Callable[[list[list[int]]], Float[Tensor, "trial target"]]
 
 FEW = 24  # With up to this many sources, each has its own trial.
-_LEADING = 8  # With more, at least this many of the estimate's best sources do.
+_LEADING = 4  # With more, at least this many of the estimate's best sources do.
 _GROUPS = 6  # The number of groups that the other sources start in.
-_MATTERS = 1.0  # A group matters if hiding it moves a statement's log-probability by more.
-_WHOLE_PROMPT = 256  # A prompt of up to this many tokens runs again whole.
-_LAST_TOKENS = 32  # Of a longer prompt, this many tokens run again.
-
-
-def rerun_length(prompt: int, answer: int) -> int:
-    """Return how many of the last positions a trial runs again with its sources hidden.
-
-    A short prompt runs again whole, which is nearest to deleting the sources. With a long prompt,
-    only the answer and the prompt's last tokens do. Those tokens are the question, which reads the
-    sources before the answer does.
-    """
-    if prompt <= _WHOLE_PROMPT:
-        return prompt + answer - 1
-    return _LAST_TOKENS + answer - 1
+_SPLIT = 2  # The most groups that one round splits for each statement.
+MATTERS = 1.0  # A trial matters if it moves a statement's log-probability by more.
+_GAP = 0.01  # The most that a lowered estimate lies below the best deletion.
 
 
 def unseen_by_last(hidden: Bool[Tensor, "trial src"], last: int) -> Bool[Tensor, "trial last src"]:
@@ -63,7 +53,7 @@ def search(
     without a trial of its own keeps its estimate, which its group's trial may cap.
     """
     n_sources = estimates.shape[1]
-    ranked = list(dict.fromkeys([*required, *_by_turns(estimates, statements)]))
+    ranked = list(dict.fromkeys([*required, *by_turns(estimates, statements)]))
     if most is not None or n_sources <= FEW:
         trials = [[source] for source in ranked[:most]]
     else:
@@ -74,20 +64,54 @@ def search(
     scores = estimates.clone()
     is_measured = estimates.new_zeros(n_sources, dtype=torch.bool)
     while trials:
-        next_trials = []
+        moved = []  # Each group of several sources, with how far it moves each statement.
         for group, lost in zip(trials, measure(trials), strict=True):
             if len(group) == 1:
                 scores[:, group[0]] = lost
                 is_measured[group[0]] = True
-            elif max(abs(float(lost[tokens].sum())) for tokens in statements) > _MATTERS:
-                next_trials += _split(group, 3)
-            else:
-                scores[:, group] = _capped(scores[:, group], statements)
-        trials = next_trials
+                continue
+            effects = [abs(float(lost[tokens].sum())) for tokens in statements]
+            moved.append((group, effects))
+            scores[:, group] = _capped(scores[:, group], statements, max(effects))
+        # Most large groups matter a little. Splitting them all would try nearly every source.
+        causes = []
+        for k in range(len(statements)):
+            strongest = sorted(moved, key=lambda pair: -pair[1][k])[:_SPLIT]
+            causes += [tuple(group) for group, effects in strongest if effects[k] > MATTERS]
+        trials = [part for group in dict.fromkeys(causes) for part in _split(list(group), 3)]
     return scores, is_measured
 
 
-def _by_turns(estimates: ByGroup, statements: Sequence[list[int]]) -> list[int]:
+def doubtful_tops(
+    scores: ByGroup,
+    is_deleted: Bool[Tensor, " group"],
+    statements: Sequence[list[int]],
+    margin: float,
+) -> list[int]:
+    """Return each statement's top source, if its estimate leads every deletion by over `margin`."""
+    leads = [_leads(scores[tokens], is_deleted) for tokens in statements]
+    return list(dict.fromkeys(int(lead.argmax()) for lead in leads if lead.max() > margin))
+
+
+def below_deleted(
+    scores: ByGroup, is_deleted: Bool[Tensor, " group"], statements: Sequence[list[int]]
+) -> ByGroup:
+    """Lower the estimates that still lead to just below the best deletion, in the same order."""
+    scores = scores.clone()
+    for tokens in filter(None, statements):
+        lead = _leads(scores[tokens], is_deleted)
+        excess = lead + _GAP / (1 + lead)
+        scores[tokens] -= excess.where(~is_deleted & (lead >= 0), 0) / len(tokens)
+    return scores
+
+
+def _leads(scores: ByGroup, is_deleted: Bool[Tensor, " group"]) -> Float[Tensor, " group"]:
+    """Return how far each source's total lies above that of the best deleted source."""
+    totals = scores.sum(0)
+    return totals - totals.where(is_deleted, -torch.inf).max()
+
+
+def by_turns(estimates: ByGroup, statements: Sequence[list[int]]) -> list[int]:
     """Rank the sources: every statement's best, then every statement's second, with repeats."""
     orders = [
         estimates[rows].abs().sum(0).argsort(descending=True, stable=True) for rows in statements
@@ -101,7 +125,7 @@ def _split(sources: list[int], count: int) -> list[list[int]]:
     return [sources[start : start + size] for start in range(0, len(sources), size)]
 
 
-def _capped(estimates: ByGroup, statements: Sequence[list[int]]) -> ByGroup:
-    """Scale a group's estimates down to at most `_MATTERS`, the limit that its trial showed."""
+def _capped(estimates: ByGroup, statements: Sequence[list[int]], effect: float) -> ByGroup:
+    """Scale a group's estimates down to at most the `effect` that the whole group's trial had."""
     largest = torch.stack([estimates[rows].sum(0).abs() for rows in statements]).amax(0)
-    return estimates * (_MATTERS / largest).clamp_max(1)
+    return estimates * torch.where(largest > effect, effect / largest, 1)

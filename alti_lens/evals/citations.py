@@ -185,7 +185,7 @@ def _tokenise(request: Request, case: citation_cases.Case, echo_question: bool) 
     """Tokenise a case. Its sources are the sentences of the passages, without the question.
 
     With `echo_question`, the answer starts by repeating the question, and the sources are those
-    that `al.cite` takes by default, which include the question.
+    that `al.cite` takes by default, which include the question. It is named as `question=`.
     """
     prompt: str | Chat = case.chat
     answer = case.answer
@@ -196,7 +196,9 @@ def _tokenise(request: Request, case: citation_cases.Case, echo_question: bool) 
         if answer:
             answer = f" {answer}"
     if echo_question:
-        return prepare(request, prompt, answer, "sentences", limit=_MAX_NEW_TOKENS)
+        return prepare(
+            request, prompt, answer, "sentences", limit=_MAX_NEW_TOKENS, question=case.question
+        )
     passages = [*case.earlier[:1], *case.paragraphs]
     if case.system:
         passages.insert(0, case.system)

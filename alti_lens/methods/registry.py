@@ -233,8 +233,8 @@ METHODS = (
     ),
     Method(
         "removal",
-        "the log-probability that a statement loses when attention cannot see it",
-        sources="citations.removal:by_hiding",
+        "the log-probability that a statement loses without it, measured where it matters",
+        sources="citations.removal:by_trials",
         kinds=_DECODERS,
         takes_mixers=False,
         options={"trials": None},

@@ -20,7 +20,7 @@ class Cited(Ranked):
     """A source with its score. `position` is its index among the sources."""
 
     name: str  # The name of the passage or file, or else the source's number.
-    measured: bool  # Whether the score was measured by hiding the source, and not estimated.
+    measured: bool  # Whether the score was measured by deleting the source, and not estimated.
 
     @property
     def source(self) -> str:
@@ -41,8 +41,7 @@ class Citations(Result):
     """
 
     scores: Float[Tensor, "statement source"]
-    # Log-probability lost per token when all sources are hidden.
-    support: Float[Tensor, " statement"]
+    _support: Float[Tensor, " statement"] | None  # None if the question is unknown.
     logprob: Float[Tensor, " statement"]  # the mean over tokens
     method: str
     _by_token: Float[Tensor, "target source"]
@@ -52,10 +51,13 @@ class Citations(Result):
     _said: tuple[int, ...]  # the answer's positions that are in statements
     _target: Tokens
 
+    # What each of `steps` loses when an earlier one is deleted. None if the method deletes nothing.
+    between: Float[Tensor, "step earlier"] | None = None
+    _reasoning: tuple[str, ...] = ()  # the sentences before the statements
     incorrect: str | None = None  # the answer whose scores were subtracted
     _measured: Float[Tensor, "statement source"] | None = None  # Format 2 did not record it.
     _authors: tuple[str, ...] = ()  # of each source, as in `Tokens`
-    _asked: str = ""  # the prompt's final question
+    _asked: str = ""  # the prompt's question, if it is known
     # For a prompt with images: the source of each of its tokens, or -1.
     _source_of_token: tuple[int, ...] = ()
 
@@ -66,12 +68,37 @@ class Citations(Result):
         measured="statement source",
         support="statement",
         logprob="statement",
+        between="step earlier",
         by_token="target source",
     )
 
     @property
+    def support(self) -> Float[Tensor, " statement"]:
+        """The log-probability that each statement loses per token without all the sources.
+
+        The question is no source here. If it is unknown, this raises an `AltiError`.
+        """
+        if self._support is None:
+            raise AltiError(
+                "`support` must not count the question as evidence, and this prompt does not show "
+                'which text is the question. Call cite with question="...", or with '
+                'question="" if there is none, or pass only the passages as sources=.'
+            )
+        return self._support
+
+    @property
+    def steps(self) -> list[str]:
+        """The rows and columns of `between`: the sentences of any reasoning, then the statements.
+
+        >>> cited = al.cite(al.load("gpt2"), "Ann is tall.", " She is. Bob is not.")
+        >>> cited.steps, cited.between.shape
+        (['She is.', 'Bob is not.'], torch.Size([2, 2]))
+        """
+        return [*self._reasoning, *self._statements]
+
+    @property
     def measured(self) -> Bool[Tensor, "statement source"]:
-        """True where the score was measured by hiding the source, and False for an estimate."""
+        """True where the score was measured by deleting the source, and False for an estimate."""
         if self._measured is None:
             return torch.zeros_like(self.scores, dtype=torch.bool)
         return self._measured >= 1
@@ -127,10 +154,10 @@ class Citations(Result):
         check_count("k", k)
         scores = self._scores_for(statement, of)
         measured = self.measured.all(0) if statement is None else self.measured[statement]
-        ranked = []
+        names, ranked = self.names, []
         for j in scores.argsort(descending=True, stable=True)[:k].tolist():
             cited = Cited(j, self._sources[j], float(scores[j]))
-            cited.name = self.names[j]
+            cited.name = names[j]
             cited.measured = bool(measured[j])
             ranked.append(cited)
         return ranked
@@ -202,7 +229,8 @@ class Citations(Result):
         if not names:
             raise AltiError("This result's prompt was no list of messages. Cite the chat itself.")
         # Two copies of a source each hold the score of both, so only the first counts.
-        is_first_copy = [self._sources.index(source) == j for j, source in enumerate(self._sources)]
+        first_of = {source: j for j, source in reversed(list(enumerate(self._sources)))}
+        is_first_copy = [first_of[source] == j for j, source in enumerate(self._sources)]
         in_message = torch.tensor(
             [[author == name for name in names] for author in self._authors], device="cpu"
         )
@@ -261,4 +289,6 @@ class Citations(Result):
             return Tokens.of_names(self._sources)
         if axis == "statement":
             return Tokens.of_names(self._statements)
+        if axis in ("step", "earlier"):
+            return Tokens.of_names(self.steps)
         return self._target

@@ -276,7 +276,8 @@ class Explainer:
                 "answer_text": result.answer,
                 "asked": result._asked,
                 "top_sources": [result.sources[k] for k in result.scores.argmax(1)],
-                "least_support": result.support.min(),
+                "support": result._support,
+                "least_support": None if result._support is None else result.support.min(),
                 "by_token": result._by_token,
             }
         assert not isinstance(result, PlusResult)

@@ -46,6 +46,7 @@ class _Tally:
 
     rows: int = 0
     failed: int = 0
+    ranked: int = 0  # The rows that have a value in the column.
     total: float = 0.0
     highest: list[OutputRow] = field(default_factory=list)  # highest first
     lowest: list[OutputRow] = field(default_factory=list)  # lowest first
@@ -75,7 +76,7 @@ def summarise(
         "rows": tally.rows,
         "failed": tally.failed,
         "ranked_by": column,
-        "mean": tally.total / explained if explained else None,
+        "mean": tally.total / tally.ranked if tally.ranked else None,
         "highest_rows": [row["row"] for row in tally.highest[:_SHOWN]],
         "lowest_rows": [row["row"] for row in tally.lowest[:_SHOWN]],
         "first_errors": tally.first_errors,
@@ -93,7 +94,12 @@ def summarise(
         measure = _logit_name(folder, listed)
         worst_name = f"lowest values of the {measure}"
     answer = f"{tally.rows:,} rows, of which {tally.failed:,} failed. The {worst_name} come first."
-    if len(listed) < explained:
+    if tally.ranked < explained:
+        answer += (
+            f" {explained - tally.ranked:,} rows have no {measure}, since their question is "
+            "unknown. Put the question and the context in columns of their own."
+        )
+    if len(listed) < tally.ranked:
         answer += f" This page keeps the worst {_LISTED} and the best {_SHOWN}."
     heading = Heading(f"Which rows stand out, by {method} on {model}?", answer, unit=measure)
     page = _page(heading, listed, column, _failures(tally.first_errors, tally.failed), vocabulary)
@@ -124,6 +130,7 @@ def _tally(folder: Folder, shards: int, column: str, high_is_bad: bool) -> _Tall
         tally.first_errors += failures.slice(0, _SHOWN - len(tally.first_errors)).to_pylist()
         tally.rows += len(table)
         tally.failed += len(failures)
+        tally.ranked += len(values)
         tally.total += sum(values.values())
     tally.highest = [row for *_, row in extremes[1]]
     tally.lowest = [row for *_, row in extremes[-1]]

@@ -39,6 +39,15 @@ class PromptParts:
     texts: list[str]
     groups: Groups  # Each one's token positions. Two copies of one text have the same.
 
+    @property
+    def distinct(self) -> tuple[list[tuple[int, ...]], list[int]]:
+        """The groups without their copies, and each text's index among them."""
+        # Groups do not overlap, so the first position identifies one.
+        by_first = {tuple(group[:1]): group for group in self.groups}
+        index_of = {first: k for k, first in enumerate(by_first)}
+        indices = [index_of[tuple(group[:1])] for group in self.groups]
+        return [tuple(group) for group in by_first.values()], indices
+
 
 def by_unit(prompt: str, inside: Sequence[Source], unit: str) -> list[Source]:
     """Cut the sources `inside` into units, such as sentences. Equal texts share their copies."""
@@ -51,25 +60,33 @@ def by_unit(prompt: str, inside: Sequence[Source], unit: str) -> list[Source]:
                 copies.setdefault(text, {})[offset + start, offset + stop] = None
                 if copy == 0:
                     pieces.append((text, source.name))
-    return [Source(text, tuple(copies[text]), name) for text, name in pieces]
+    places = {text: tuple(stretches) for text, stretches in copies.items()}
+    return [Source(text, places[text], name) for text, name in pieces]
 
 
 def located(
-    prompt: str, inside: Sequence[CharacterRange], passages: Sequence[tuple[str | None, str]]
+    prompt: str,
+    inside: Sequence[CharacterRange],
+    passages: Sequence[tuple[str | None, str]],
+    what: str = "Source {}",
 ) -> list[Source]:
-    """Locate the user's (name, text) passages within the prompt's ranges `inside`."""
+    """Locate the user's (name, text) passages within the prompt's ranges `inside`.
+
+    `what` names a passage in error messages, with its index in the place of any braces.
+    """
+    is_taken = bytearray(len(prompt))
     places: dict[str, list[CharacterRange]] = {}
     texts = [text.strip() for _, text in passages]
+    index_of = {text: k for k, text in reversed(list(enumerate(texts)))}
     for text in sorted(dict.fromkeys(texts), key=len, reverse=True):
-        name = f"Source {texts.index(text)}, {text[:40]!r},"
+        name = f"{what.format(index_of[text])}, {text[:40]!r},"
         if not text:
             raise AltiError(f"{name} is empty. Leave it out.")
         anywhere = _occurrences(prompt, inside, text)
-        taken = [stretch for stretches in places.values() for stretch in stretches]
-        found = [stretch for stretch in anywhere if not _overlaps(stretch, taken)]
+        found = [stretch for stretch in anywhere if not any(is_taken[slice(*stretch)])]
         if not found:
             why = "overlaps another source" if anywhere else "is not in the prompt"
-            raise AltiError(f"{name} {why}. Give each passage exactly as it stands there.")
+            raise AltiError(f"{name} {why}. Give its text exactly as it stands there.")
         if len(found) > 1:
             found = [stretch for stretch in found if _stands_alone(prompt, inside, stretch)]
         if not found:
@@ -78,11 +95,9 @@ def located(
                 "ambiguous. Give more of the text round the one that you mean."
             )
         places[text] = found
+        for start, stop in found:
+            is_taken[start:stop] = b"\1" * (stop - start)
     return [Source(text.strip(), tuple(places[text.strip()]), name) for name, text in passages]
-
-
-def _overlaps(stretch: CharacterRange, others: Sequence[CharacterRange]) -> bool:
-    return any(stretch[0] < stop and start < stretch[1] for start, stop in others)
 
 
 def _occurrences(prompt: str, inside: Sequence[CharacterRange], text: str) -> list[CharacterRange]:
@@ -101,21 +116,13 @@ def _stands_alone(prompt: str, inside: Sequence[CharacterRange], stretch: Charac
     return bool(is_ended) and not before[-1:].isalnum() and not before.endswith(",")
 
 
-def final_question(prompt: str, turn: CharacterRange, is_message: bool) -> list[CharacterRange]:
-    """Return the sentences of the user's last turn that ask for the answer.
+def is_only_a_question(message: str, has_context: bool) -> bool:
+    """Tell whether a user's message only asks, and so holds no evidence.
 
-    These are the last question, and the last sentence if it is unfinished. In a chat message
-    without a question, the last sentence counts even if it is finished.
+    It must be one sentence. That needs a question mark, unless the chat `has_context` in a place
+    that is meant for it, such as a tool's result.
     """
-    offset, end = turn
-    stretches = [(offset + start, offset + stop) for start, stop in sentences(prompt[offset:end])]
-    if not stretches:
-        return []
-    questions = [s for s in stretches if _ENDS_A_QUESTION.search(prompt[slice(*s)])]
-    is_unfinished = not _ENDS_A_SENTENCE.search(prompt[slice(*stretches[-1])])
-    if is_unfinished or (is_message and not questions):
-        return [*questions[-1:], stretches[-1]]
-    return questions[-1:]
+    return len(sentences(message)) == 1 and (has_context or bool(_ENDS_A_QUESTION.search(message)))
 
 
 def statements(
@@ -149,18 +156,20 @@ def statements(
 
 def parts(sources: Sequence[Source], characters: Sequence[CharacterRange]) -> PromptParts:
     """Return each source with the tokens that overlap it. A token goes to one text at most."""
-    places = sorted({(stretch, source.copies) for source in sources for stretch in source.copies})
+    # Copies of one text share their places, so the first place stands for them all.
+    distinct = {source.copies[0]: source.copies for source in sources}
+    places = sorted((stretch, first) for first, copies in distinct.items() for stretch in copies)
     starts = [start for (start, _), _ in places]
-    groups: dict[tuple[CharacterRange, ...], list[int]] = {source.copies: [] for source in sources}
+    groups: dict[CharacterRange, list[int]] = {first: [] for first in distinct}
     for position, (start, stop) in enumerate(characters):
         k = bisect_right(starts, stop - 1) - 1  # The last place that starts before the token ends.
         if k < 0:
             continue
-        (_, place_stop), copies = places[k]
+        (_, place_stop), first = places[k]
         if start < place_stop and stop > start:
-            groups[copies].append(position)
+            groups[first].append(position)
     texts = [source.text for source in sources]
-    return PromptParts(texts, [groups[source.copies] for source in sources])
+    return PromptParts(texts, [groups[source.copies[0]] for source in sources])
 
 
 def each_alone(text: str, stretches: Sequence[CharacterRange]) -> list[Source]:

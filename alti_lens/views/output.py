@@ -64,7 +64,9 @@ def list_citations(cited: Citations) -> str:
     """Return plain text that lists each statement with its three best sources."""
     lines = [f"Citations({cited.info.model!r}, {len(cited.sources)} sources, by {cited.method})"]
     for k, statement in enumerate(cited.statements):
-        lines.append(f"{text.clipped(statement, 80)}  (support {cited.support[k]:.2f})")
+        lines.append(text.clipped(statement, 80))
+        if cited._support is not None:
+            lines[-1] += f"  (support {cited.support[k]:.2f})"
         for citation in cited.top(3, k):
             score = f"{citation.score:7.2f}"
             if not citation.measured:

@@ -1,7 +1,9 @@
-"""`al.cite`, against the model's own patterns, and against passes with a mask made by hand."""
+"""`al.cite`, against the model's own patterns, and against deletions made with the plain model."""
 
 import dataclasses
+import functools
 import json
+import time
 from itertools import pairwise
 from unittest import mock
 
@@ -23,7 +25,8 @@ from alti_lens.host.capture import attention
 from alti_lens.host.interventions import source_ablation
 from alti_lens.kernels import work
 from alti_lens.methods.citations import scoring as cite
-from alti_lens.methods.citations.cases import CitationCase
+from alti_lens.methods.citations import trial_runner
+from alti_lens.methods.citations.cases import CitationCase, prepare
 from alti_lens.request.request import Request
 from alti_lens.text import sources
 from alti_lens.text.positions import Row
@@ -83,23 +86,21 @@ def estimated(model, prompt, answer, groups):
     return (chance + (1 - chance) * (2 * moved).exp()).log().sum(1).detach()
 
 
-@torch.no_grad()
-def lost(model, prompt, answer, hidden, last=None):
-    """By token. `hidden(row)` are the positions that a row of the pattern does not see."""
-    ids = torch.tensor([prompt + answer[:-1]])
-    last = last or len(prompt)
-    mask = torch.full((ids.shape[1],) * 2, -torch.inf).triu(1)
-    for row in range(len(prompt) - last, len(mask)):
-        mask[row, [k for k in hidden(row) if k not in (0, row)]] = -torch.inf
-    before, after = (
-        model(ids, attention_mask=given).logits[0, len(prompt) - 1 :].log_softmax(-1)
-        for given in (None, mask[None, None])
-    )
-    return (before - after)[range(len(answer)), answer]
+def lost(model, prompt, answer, deleted):
+    """What each token of the answer loses when these positions are deleted, or 0 if it is one."""
+    ids, deleted = prompt + answer, set(deleted)
+
+    def logprobs(kept):
+        logits = tiny.logits(model, [ids[k] for k in kept[:-1]]).log_softmax(-1)
+        return {k: row[ids[k]] for k, row in zip(kept[1:], logits, strict=True)}
+
+    before = logprobs(range(len(ids)))
+    after = logprobs([k for k in range(len(ids)) if k not in deleted])
+    return torch.stack([before[k] - after.get(k, before[k]) for k in range(len(prompt), len(ids))])
 
 
 def measured(model, prompt, answer, groups):
-    return torch.stack([lost(model, prompt, answer, lambda _, g=g: g).sum() for g in groups])
+    return torch.stack([lost(model, prompt, answer, g).sum() for g in groups])
 
 
 @pytest.mark.parametrize("method", ["removal", "removal-direct"])
@@ -195,9 +196,23 @@ def test_the_search_finds_a_cause_that_the_estimate_does_not_see(count, data):
     assert len(ran) <= 27
 
 
-def test_a_trial_hides_one_source_from_the_whole_answer(saved, monkeypatch):
+def test_trials_grow_slowly_where_every_large_group_matters():
+    def count_trials(n_sources):
+        ran = []
+
+        def measure(chosen):
+            ran.extend(chosen)
+            return torch.tensor([[0.6 * len(trial)] for trial in chosen])
+
+        trials.search(torch.zeros(1, n_sources), [[0]], [], measure)
+        return len(ran)
+
+    assert count_trials(1000) < 2 * count_trials(100)
+
+
+def test_trials_limits_the_deletions_and_leaves_the_other_estimates(saved, monkeypatch):
     model, story = plain(saved), " ".join(f"Box {k} holds {k * k} pears." for k in range(9))
-    monkeypatch.setattr(trials, "_WHOLE_PROMPT", 0)
+    monkeypatch.setattr(trial_runner, "_WHOLE_PROMPT", 0)
     answer = " Take one. Leave the rest."
     few, every = (al.cite(model, story, answer, trials=count) for count in (2, "all"))
     direct = al.cite(model, story, answer, method="removal-direct")
@@ -206,11 +221,149 @@ def test_a_trial_hides_one_source_from_the_whole_answer(saved, monkeypatch):
     close(few.scores, every.scores.where(few.measured, direct.scores), 1e-4)
     groups, said = [few._tokens.find(one) for one in few.sources], list(few._target.ids)
     for scores, group in zip(every._by_token.T, groups, strict=True):
-        close(scores, lost(model, few.token_ids, said, lambda _, g=group: g, 32), 1e-4)
-    together = lost(model, few.token_ids, said, lambda _: [k for g in groups for k in g], 32)
-    close(every.support[0], max(together[:3].sum(), every.scores[0].max()) / 3, 1e-4)
+        close(scores, lost(model, few.token_ids, said, group), 1e-4)
     assert "(estimate)" in str(few) + few.to_svg()
     assert "(estimate)" not in str(every) + every.to_svg()
+
+
+@functools.cache
+def long_citation(count):
+    """A plain model, a case of `count` sources that fill the prompt, and its citations."""
+    model = tiny.hugging_face("llama", max_position_embeddings=1024)
+    ids = tiny.ids(10 * count + 8, count).tolist()
+    groups = [[*range(10 * k, 10 * k + 10)] for k in range(count)]
+    said = sources.PromptParts(["a", "b"], [[0, 1, 2, 3], [4, 5, 6, 7]])
+    case = CitationCase(Row(ids[:-8]), ids[-8:], sources.PromptParts([""] * count, groups), said)
+    return model, case, cite.score_sources(Request(adapt(model)), case, "removal")
+
+
+@pytest.mark.parametrize("count", [5, 25, 40, 90])
+def test_a_measured_score_is_a_real_deletion_at_any_length(count):
+    model, case, found = long_citation(count)
+    assert found.is_measured[-1]
+    for k in found.is_measured.nonzero().flatten().tolist():
+        expected = lost(model, case.prompt.ids, case.answer, case.sources.groups[k])
+        close(found.by_token[:, k], expected, 1e-3)
+
+
+@pytest.mark.parametrize("count", [25, 40, 90])
+def test_each_statements_top_source_is_measured(count):
+    _, case, found = long_citation(count)
+    assert not found.is_measured.all()
+    for statement in case.sentences.groups:
+        assert found.is_measured[found.by_token[statement].sum(0).argmax()]
+
+
+def test_a_prompt_in_which_no_source_matters_takes_few_passes():
+    model, case, _ = long_citation(90)
+    widths = []
+
+    def gains_a_little(runner, chosen):
+        widths.extend(len(trial.unseen) for trial in chosen)
+        return [runner.logprob[len(case.answer) - len(one.targets) :] + 0.01 for one in chosen]
+
+    with mock.patch.object(trial_runner.TrialRunner, "_run", gains_a_little):
+        cite.score_sources(Request(adapt(model)), case, "removal")
+    assert sum(widths) < 3 * len(case.row.ids)
+
+
+@pytest.mark.parametrize("method", ["removal", "delete"])
+@pytest.mark.parametrize(
+    "answer", [" Bob. Ann is. Cy is here.", "<think>Bob. Ann is.</think> Cy is here."]
+)
+def test_between_is_what_a_step_loses_without_an_earlier_one(saved, method, answer):
+    model = plain(saved)
+    cited = al.cite(model, STORY, answer, method=method)
+    case = prepare(Request(adapt(model)), STORY, answer, "sentences", limit=1)
+    assert cited.steps[1:] == ["Ann is.", "Cy is here."]
+    for k, deleted in enumerate(case.steps):
+        by_token = lost(model, cited.token_ids, case.answer, deleted)
+        expected = [by_token[step].sum() for step in case.sentences.groups]
+        close(cited.between[:, k], torch.stack(expected), 1e-4)
+
+
+def test_the_page_shows_earlier_steps(named):
+    assert "Earlier steps" in named.to_html(interactive=True)
+
+
+def test_an_estimate_has_no_between(llama):
+    assert al.cite(llama, STORY, " Bob. Ann.", method="removal-direct").between is None
+
+
+@pytest.mark.parametrize("incorrect", [None, " Oslo."])
+def test_an_answer_continues_a_prefill(incorrect):
+    model, chat = chatting(), [*CHAT, say("assistant", "I know. It was in")]
+    text = model.tokenizer.apply_chat_template(chat, tokenize=False, continue_final_message=True)
+    passages = [NOTES, "I know."]
+    cited, expected = (
+        al.cite(model, prompt, " Bergen.", passages, incorrect=incorrect) for prompt in (chat, text)
+    )
+    assert cited.token_ids == model.tokenizer.encode(text)
+    close(cited.scores, expected.scores, 1e-4)
+
+
+ORDER = "Name the port."
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        f"{NOTES} Where was it built?",
+        CHAT,
+        [say("user", f"{ORDER}\n\n{NOTES}")],
+        [say("system", ORDER), say("user", "The ship was built in Bergen.")],
+    ],
+)
+def test_support_is_refused_where_the_question_is_unknown(prompt):
+    cited = al.cite(chatting(), prompt, " Bergen.")
+    with pytest.raises(al.AltiError, match="question="):
+        _ = cited.support
+
+
+def test_citations_without_support_are_shown_and_saved(llama, tmp_path):
+    cited = al.cite(llama, STORY, " Bob.")
+    assert "support" not in str(cited)
+    assert "question=" in cited.to_html(interactive=True)
+    cited.save(tmp_path / "cited.safetensors")
+    assert al.read(tmp_path / "cited.safetensors") == cited
+
+
+@pytest.mark.parametrize(
+    ("chat", "question"),
+    [
+        ([say("user", f"{ORDER}\n\n{NOTES}")], ORDER),
+        ([say("system", NOTES), say("user", "Which port?")], None),
+        ([say("user", ORDER), say("tool", NOTES)], None),
+    ],
+)
+def test_support_is_that_of_the_passages_without_the_question(chat, question):
+    cited = al.cite(chatting(), chat, "Bergen.", question=question)
+    close(cited.support, al.cite(chatting(), chat, "Bergen.", SENTENCES).support, 1e-4)
+
+
+def test_a_question_that_is_not_in_the_prompt_is_refused(llama):
+    with pytest.raises(al.AltiError, match=r"The question.*is not in the prompt"):
+        al.cite(llama, STORY, " Bob.", question="Who?")
+
+
+def test_no_pass_of_trials_exceeds_batch_tokens(saved):
+    model, widths, inner = plain(saved), [], source_ablation._pass
+
+    def counted(host, cache, chosen, head):
+        widths.append(sum(len(trial.unseen) for trial in chosen))
+        return inner(host, cache, chosen, head)
+
+    with mock.patch.object(source_ablation, "_pass", counted):
+        al.cite(model, STORY, " Bob is.", batch_tokens=8)
+    assert max(widths) <= 8
+
+
+def test_a_hook_that_needs_one_length_is_refused(saved):
+    model = plain(saved)
+    patch = torch.ones(len(al.cite(model, STORY, " Bob").token_ids), 32)
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, made: made + patch)
+    with pytest.raises(al.AltiError, match="shortens the input"):
+        al.cite(model, STORY, " Bob")
 
 
 def test_a_deletion_scores_what_the_answer_loses_without_the_source(saved):
@@ -237,15 +390,15 @@ def test_top_finds_a_statement_by_its_words(llama):
 
 def test_a_source_covers_its_copies_and_the_question_is_no_support(saved):
     model, story = plain(saved), "Hi. Ann is tall. Bob is short. Ann is tall. Who is tall?"
-    cited = al.cite(model, story, " Ann")
+    cited = al.cite(model, story, " Ann", question="Who is tall?")
     copies, said = [2, 3, 4, 5, 10, 11, 12, 13], list(cited._target.ids)
     close(
         cited.scores[0, [1, 3]],
-        lost(model, cited.token_ids, said, lambda _: copies).repeat(2),
+        lost(model, cited.token_ids, said, copies).repeat(2),
         1e-4,
     )
     close(al.cite(model, story, " Ann", ["Ann is tall."]).scores[0, 0], cited.scores[0, 1], 1e-4)
-    together = lost(model, cited.token_ids, said, lambda _: range(14))
+    together = lost(model, cited.token_ids, said, range(14))
     close(cited.support[0], max(together[0], cited.scores[0, :-1].max()), 1e-4)
 
 
@@ -306,19 +459,17 @@ def test_an_instruction_that_is_obeyed_is_cited_among_many_sources(pretrained):
 @tiny.every(tiny.DECODERS)
 @pytest.mark.parametrize("packed", [60, 10], ids=["side by side", "in pieces"])
 def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch):
-    model, ids, passes, whole = (
-        make(family),
-        tiny.ids(40).tolist(),
-        [],
-        source_ablation.with_full_passes,
-    )
+    model, ids, passes = make(family), tiny.ids(40).tolist(), []
+    whole = trial_runner.TrialRunner._whole_deleting
     parts = sources.PromptParts(["a", "b", "c"], [[0, 1, 2], [*range(5, 20)], [32, 33, 34]])
     case = CitationCase(
         Row(ids[:36]), ids[36:], parts, sources.PromptParts(["d"], [[0, 1, 2, 3]]), 0
     )
     monkeypatch.setattr(source_ablation, "_PACKED", packed)
     monkeypatch.setattr(
-        source_ablation, "with_full_passes", lambda *given: passes.append(1) or whole(*given)
+        trial_runner.TrialRunner,
+        "_whole_deleting",
+        lambda *given: passes.append(1) or whole(*given),
     )
     quick, *_ = cite.score_sources(Request(adapt(model)), case, "removal")
     if make is tiny.hugging_face and transformers.__version__ >= "5":
@@ -338,27 +489,27 @@ def test_trials_on_the_cache_are_whole_passes(make, family, packed, monkeypatch)
 def test_a_trial_runs_again_only_what_can_matter(cuts, data):
     model, ids, end = tiny.hugging_face("llama"), tiny.ids(34).tolist(), max(cuts)
     groups = [[*range(*pair)] for pair in pairwise([0, *sorted(cuts)])]
-    prompt, widths, inner = data.draw(st.integers(end, 30)), [], source_ablation._pass
+    prompt, widths, inner = data.draw(st.integers(end + 1, 31)), [], source_ablation._pass
     said = sources.PromptParts("a", [[*range(34 - prompt)]])
     case = CitationCase(
         Row(ids[:prompt]), ids[prompt:], sources.PromptParts("abcd", groups), said, 0
     )
 
-    def counted(host, cache, ids, runs, *rest):
-        widths.extend(map(len, runs[:-1]))
-        return inner(host, cache, ids, runs, *rest)
+    def counted(host, cache, runs, head):
+        widths.extend(len(run.unseen) for run in runs[:-1])
+        return inner(host, cache, runs, head)
 
     with mock.patch.object(source_ablation, "_pass", counted):
         by_token, *_ = cite.score_sources(Request(adapt(model)), case, "removal")
     for scores, group in zip(by_token.T, groups, strict=True):
-        close(scores, lost(model, case.prompt.ids, case.answer, lambda _, g=group: g), 1e-4)
+        close(scores, lost(model, case.prompt.ids, case.answer, group), 1e-4)
     assert min(widths) <= 33 - min(groups[-1][-1] + 1, prompt - 1)
 
 
 @pytest.mark.parametrize("prompt", [12, 30])
 @pytest.mark.parametrize("rope", ["default", "dynamic"])
 def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
-    """A dynamic rotary embedding changes past its 40th position, and a piece ends before."""
+    """A dynamic rotary embedding changes past its 40th position, so it gets whole passes."""
     config = transformers.AutoConfig.from_pretrained(saved, max_position_embeddings=40)
     if rope == "dynamic":
         name = "rope_parameters" if transformers.__version__ >= "5" else "rope_scaling"
@@ -367,10 +518,11 @@ def test_a_long_answer_runs_again_in_pieces(saved, prompt, rope, monkeypatch):
     groups, said = [[1, 2, 3], [*range(5, 11)]], sources.PromptParts("c", [[*range(70 - prompt)]])
     case = CitationCase(Row(ids[:prompt]), ids[prompt:], sources.PromptParts("ab", groups), said, 0)
     monkeypatch.setattr(source_ablation, "_PACKED", 28)
-    monkeypatch.delattr(source_ablation, "with_full_passes")
+    if rope == "default":
+        monkeypatch.setattr(trial_runner.TrialRunner, "_whole_deleting", None)
     by_token, *_ = cite.score_sources(Request(adapt(model)), case, "removal")
     for scores, group in zip(by_token.T, groups, strict=True):
-        close(scores, lost(model, case.prompt.ids, case.answer, lambda _, g=group: g), 1e-4)
+        close(scores, lost(model, case.prompt.ids, case.answer, group), 1e-4)
 
 
 def test_half_precision_is_near_and_its_weights_need_no_whole_passes(saved, monkeypatch):
@@ -378,7 +530,7 @@ def test_half_precision_is_near_and_its_weights_need_no_whole_passes(saved, monk
     expected = al.cite(model, STORY, " Bob.").scores
     with torch.autocast("cpu", torch.bfloat16):
         close(al.cite(model, STORY, " Bob.").scores, expected, 0.1)
-    monkeypatch.delattr(source_ablation, "with_full_passes")
+    monkeypatch.setattr(trial_runner.TrialRunner, "_whole_deleting", None)
     close(al.cite(model.bfloat16(), STORY, " Bob.").scores, expected, 0.1)
 
 
@@ -507,6 +659,12 @@ def test_sentences_cover_a_text_once(text):
     assert "".join("".join(pieces).split()) == "".join(text.split())
 
 
+def test_a_long_line_is_cut_in_linear_time():
+    start = time.process_time()
+    assert len(sentences("The box is here. " * 5000)) == 5000
+    assert time.process_time() - start < 3  # A quadratic scan takes ten times as long.
+
+
 def test_a_real_model_cites_what_it_read(pretrained):
     model = pretrained(SMOL)
     for method in (None, "removal-direct"):
@@ -582,6 +740,11 @@ def test_a_blank_context_fails_its_row_alone(run):
 def test_a_run_cites_every_sentence_of_a_chat(run):
     _, table = run
     assert list(table.sources[3]) == [*SENTENCES, ROW["question"]]
+
+
+def test_a_run_leaves_support_empty_where_the_question_is_unknown(run):
+    _, table = run
+    assert table.least_support.isna().tolist() == [False, False, True, True]
 
 
 def test_a_run_without_a_context_is_refused(llama, tmp_path):

@@ -314,7 +314,8 @@ def test_citations_are_held_against_deletions(llama_and_questions):
     table = al.evals.citations(model, path, methods=methods, cases=["decoy"], progress=False)
     assert (table.rows[0]["share"], table.rows[0]["rank"]) == pytest.approx((1, 1))
     assert table.rows[1]["rank"] == pytest.approx(-1)
-    assert all(-1 < row["rank"] < 1 for row in table.rows[2:])
+    assert table.rows[2]["share"] == pytest.approx(1)
+    assert all(-1 < row["rank"] < 1 for row in table.rows[3:])
 
 
 def test_the_support_score_is_compared_with_the_log_probability(llama_and_questions):

@@ -1,15 +1,15 @@
-"""Score an answer while some sources are hidden from a decoder's last positions.
+"""Score an answer after some tokens are deleted, or are hidden from a decoder's last positions.
 
-Each trial hides other sources. The positions before the last ones do not change, so only the last
-run again, on the first pass's key-value cache. A model that cannot use the cache in this way gets a
-whole pass for each trial.
+The positions before a trial's first change stay as they were, so only the later ones run again, on
+the first pass's key-value cache. A model that cannot use the cache in this way gets a whole pass
+for each trial.
 """
 
-import math
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from inspect import signature
-from itertools import accumulate, groupby
 from typing import TYPE_CHECKING
 
 import torch
@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 
 # Keyword arguments for the model. The first is the cache, and the second is `use_cache`.
 CacheArguments = dict[str, "DynamicCache | bool"]
-Unseen = Bool[Tensor, "trial last src"]
-Logprobs = Float[Tensor, "trial target"]
+Unseen = Bool[Tensor, "trial dest src"]
+Logprobs = Float[Tensor, " target"]
 _PACKED = 512  # Tokens in one pass. Each also scores the other trials' keys, which is wasted.
 _CONTROL = 2  # Positions that run again with nothing hidden, as a check.
 _PLAINLY_CACHED = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -46,7 +46,38 @@ _OF_SCORES = {*SOFTMAX, torch.logsumexp, Tensor.logsumexp}  # Some sinks are wei
 
 
 class _MaskRejected(Exception):
-    """The model's own code fails on a cache and a mask of ours."""
+    """The model's own code fails on a cache and a mask of ours, or ignores them."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A changed input, whose last positions run again."""
+
+    row: Row
+    targets: list[int]  # The tokens that its last positions predict.
+    unseen: Bool[Tensor, "last src"]  # What each position that runs again cannot see.
+
+    @classmethod
+    def from_position(cls, row: Row, targets: list[int], start: int) -> "Trial":
+        """Return a trial that hides nothing, and runs again from `start` on."""
+        nothing = torch.zeros((), dtype=torch.bool, device="cpu")
+        return cls(row, targets, nothing.expand(len(row.ids) - start, len(row.ids)))
+
+    @property
+    def start(self) -> int:
+        return len(self.row.ids) - len(self.unseen)
+
+    def pieces(self, size: int) -> Iterator["Trial"]:
+        """Yield the trial in consecutive pieces of at most `size` positions.
+
+        A pass has to read some logits, so a piece before the targets gets an arbitrary one.
+        """
+        first_read = len(self.row.ids) - len(self.targets)
+        stop = self.start
+        for unseen in self.unseen.split(size):
+            start, stop = stop, stop + len(unseen)
+            targets = self.targets[max(0, start - first_read) : max(0, stop - first_read)] or [0]
+            yield Trial(replace(self.row, ids=self.row.ids[:stop]), targets, unseen[:, :stop])
 
 
 def new_cache(host: Host, row: Row) -> CacheArguments | None:
@@ -59,6 +90,12 @@ def new_cache(host: Host, row: Row) -> CacheArguments | None:
         return None
     if host.inner is None or host.hooks or {*host.setting("layer_types", ())} - _PLAINLY_CACHED:
         return None
+    # These rotary embeddings depend on the input's length, which a deletion changes.
+    rotary = str(host.setting("rope_parameters") or host.setting("rope_scaling"))
+    if "longrope" in rotary:
+        return None
+    if "dynamic" in rotary and len(row.ids) > host.setting("max_position_embeddings", 0):
+        return None
     parameters = signature(host.inner.forward).parameters
     name = "cache" if "cache" in parameters else "past_key_values"  # Renamed in transformers 5.24.
     if name not in parameters or "position_ids" not in parameters:
@@ -66,114 +103,97 @@ def new_cache(host: Host, row: Row) -> CacheArguments | None:
     return {name: DynamicCache(), "use_cache": True}
 
 
-def with_kv_cache(
-    host: Host, cache: CacheArguments, row: Row, unseen: Unseen, answer: list[int], head: Readout
-) -> Logprobs | None:
-    """Return the answer's log-probabilities in each trial, run on the first pass's cache.
+class CachedPass:
+    """The first pass with its key-value cache, on which trials run. The cache never changes."""
 
-    The cache is left as it was. Return None if the model rejects our mask, or does not reproduce
-    the logits of `head` with nothing hidden.
-    """
-    run_trials = _run_packed if unseen.shape[1] <= _PACKED else _run_in_pieces
-    try:
-        logprobs = run_trials(host, cache, row, unseen, answer, head)
-    except _MaskRejected as reason:
-        log.info("%s does not take our mask: %r", host.name, reason.__cause__)
-        logprobs = None
-    log.info("Trials run %s", "as whole passes" if logprobs is None else "on the key-value cache")
-    return logprobs
+    def __init__(
+        self, host: Host, cache: CacheArguments, row: Row, head: Readout, batch_tokens: int | None
+    ) -> None:
+        self.host = host
+        self.cache = cache
+        self.head = head
+        n_control = min(_CONTROL, head.features.shape[1])
+        # Only the control's logits are read, so any ids serve as its targets.
+        self.control = Trial.from_position(row, [0] * n_control, len(row.ids) - n_control)
+        self.expected = _first_pass_logits(head, slice(-n_control, None))
+        self.size = max(1, min(_PACKED, batch_tokens or _PACKED) - n_control)
+        self.is_checked = False
 
+    def run(self, trials: Sequence[Trial]) -> list[Logprobs] | None:
+        """Return the log-probabilities of each trial's targets.
 
-def _run_packed(
-    host: Host, cache: CacheArguments, row: Row, unseen: Unseen, answer: list[int], head: Readout
-) -> Logprobs | None:
-    """Run short trials several to a pass. Return None if a pass's control run disagrees."""
-    length, count = unseen.shape[2], len(answer)
-    parts = []
-    control = min(_CONTROL, count)
-    expected = _first_pass_logits(head, slice(-control, None))
-    for trials in _packed([_needed(trial, count) for trial in unseen]):
-        runs = [*trials, unseen.new_zeros(control, length)]
-        logits = _pass(host, cache, row, runs, head)
-        _shorten(cache, length)
-        if not _agree(host, logits[-control:], expected):
+        Return None if the model rejects our mask, or does not reproduce the first pass's logits.
+        """
+        short = [trial for trial in trials if len(trial.unseen) <= self.size]
+        try:
+            of_short = iter([part for pack in self._packs(short) for part in self._run_pack(pack)])
+            if not self.is_checked:
+                self._run_pack([])
+            return [
+                next(of_short) if len(trial.unseen) <= self.size else self._run_in_pieces(trial)
+                for trial in trials
+            ]
+        except _MaskRejected as reason:
+            log.info("%s gets whole passes: %r", self.host.name, reason.__cause__ or reason)
             return None
-        parts.append(token_logprobs(logits[:-control].unflatten(0, (len(trials), count)), answer))
-    return torch.cat(parts)
 
+    def _packs(self, trials: Sequence[Trial]) -> list[list[Trial]]:
+        """Share the trials among passes, in order."""
+        packs: list[list[Trial]] = []
+        room = 0
+        for trial in trials:
+            if len(trial.unseen) > room:
+                packs.append([])
+                room = self.size
+            packs[-1].append(trial)
+            room -= len(trial.unseen)
+        return packs
 
-def _packed(runs: list[Tensor]) -> list[list[Tensor]]:
-    """Share runs among as few passes as hold them, in order and about evenly."""
-    total = sum(map(len, runs))
-    size = total / math.ceil(total / _PACKED)
-    ends = accumulate(map(len, runs))
-    by_pass = groupby(zip(runs, ends, strict=True), lambda pair: (pair[1] - 1) // size)
-    return [[run for run, _ in pairs] for _, pairs in by_pass]
+    def _run_pack(self, trials: list[Trial]) -> list[Logprobs]:
+        """Run short trials in one pass, beside a control that must give the first pass's logits."""
+        runs = [*trials, self.control]
+        logits = _pass(self.host, _cropped(self.cache, self.control.start), runs, self.head)
+        *by_trial, of_control = logits.split([len(run.targets) for run in runs])
+        if not _agree(self.host, of_control, self.expected):
+            raise _MaskRejected("The control differs from the first pass.")
+        self.is_checked = True
+        pairs = zip(by_trial, trials, strict=True)
+        return [token_logprobs(part, trial.targets).cpu() for part, trial in pairs]
 
-
-def _needed(trial: Bool[Tensor, "last src"], n_read: int) -> Bool[Tensor, "needed src"]:
-    """Drop the leading positions that cannot affect the last `n_read` ones."""
-    before = trial.shape[1] - len(trial)
-    may_change = trial.tril(before).any(1).cumsum(0) > 0
-    is_seen_later = (~trial[:, before:]).tril(-1).any(0)
-    is_needed = may_change & is_seen_later
-    is_needed[-n_read:] = True
-    return trial[int(is_needed.nonzero()[0]) :]
-
-
-def _run_in_pieces(
-    host: Host, cache: CacheArguments, row: Row, unseen: Unseen, answer: list[int], head: Readout
-) -> Logprobs | None:
-    """Run long trials one at a time. Return None if the control run disagrees.
-
-    A long trial takes the answer's place in the cache, so it wastes no scores on other keys.
-    """
-    _, last, length = unseen.shape
-    parts = []
-    first, control = length - len(answer), min(_CONTROL, len(answer))
-    logits = _pass(host, cache, row, [unseen.new_zeros(control, length)], head)
-    if not _agree(host, logits, _first_pass_logits(head, slice(-control, None))):
-        return None
-    # Some rotary embeddings depend on the last position in a pass, so each pass includes the
-    # input's last position.
-    end = unseen.new_zeros(1, length)
-    for trial in unseen:
-        stop = length - last
-        for piece in trial.chunk(math.ceil(last / _PACKED)):
-            start, stop = stop, stop + len(piece)
-            _shorten(cache, start)
-            logits = _pass(host, cache, row, [piece[:, :stop], end], head)[:-1]
-            parts.append(token_logprobs(logits, answer[max(0, start - first) :][: len(logits)]))
-    _shorten(cache, length - last)  # The cache holds the last trial, so restore the real run.
-    for stop in (*range(length - last + _PACKED, length, _PACKED), length):
-        cached_length = _kv_cache(cache).get_seq_length()
-        _pass(host, cache, row, [unseen.new_zeros(stop - cached_length, stop), end], head)
-        _shorten(cache, stop)
-    return torch.cat(parts).view(len(unseen), -1)
+    def _run_in_pieces(self, trial: Trial) -> Logprobs:
+        """Run a long trial alone, on a cache that ends where it starts, to waste no scores."""
+        cache = _cropped(self.cache, trial.start)
+        parts = [
+            token_logprobs(_pass(self.host, cache, [piece], self.head), piece.targets).cpu()
+            for piece in trial.pieces(self.size)
+        ]
+        return torch.cat(parts)[-len(trial.targets) :]
 
 
 def _pass(
-    host: Host,
-    cache: CacheArguments,
-    row: Row,
-    runs: list[Bool[Tensor, "last stop"]],
-    head: Readout,
+    host: Host, cache: CacheArguments, trials: list[Trial], head: Readout
 ) -> Float[Tensor, "read d_vocab"]:
-    """Run some trials on the cache, and return their logits where the answer is predicted.
+    """Run some trials on the cache, and return the logits that predict their targets.
 
-    One row holds all the runs. Each run sees the cache up to its first position, and then itself.
+    One row holds all the trials. Each sees the cache up to its first position, and then itself.
     """
     cached_length, device = _kv_cache(cache).get_seq_length(), host.device
-    ids = torch.tensor(row.ids, device="cpu")
-    spans = [(run, run.shape[1] - len(run)) for run in runs]
-    positions = torch.cat([torch.arange(start, run.shape[1], device="cpu") for run, start in spans])
-    cached = torch.cat([pad(~run[:, :start], (0, cached_length - start)) for run, start in spans])
-    own = torch.block_diag(*(~run[:, start:] for run, start in spans)).tril()
+    ids = torch.tensor([id for one in trials for id in one.row.ids[one.start :]], device="cpu")
+    positions = torch.cat(
+        [torch.arange(one.start, len(one.row.ids), device="cpu") for one in trials]
+    )
+    cached = torch.cat(
+        [pad(~one.unseen[:, : one.start], (0, cached_length - one.start)) for one in trials]
+    )
+    own = torch.block_diag(*(~one.unseen[:, one.start :] for one in trials)).tril()
     distance = positions[:, None] - torch.cat(
         [torch.arange(cached_length, device="cpu"), positions]
     )
     mask = _model_attention_mask(host, torch.cat([cached, own], 1), distance)
-    kept = (positions >= len(ids) - head.features.shape[1]).nonzero().T
+    first_read = [
+        len(one.row.ids) - len(one.targets) for one in trials for _ in range(len(one.unseen))
+    ]
+    kept = (positions >= torch.tensor(first_read, device="cpu")).nonzero().T
     features, stop = [], EarlyStop()
 
     def at_unembedding(unembed_input: Tensor) -> Tensor:
@@ -183,10 +203,16 @@ def _pass(
         return features[0]
 
     images: AbstractContextManager[object] = nullcontext()
-    if row.sight and host.tower:
-        is_image = ids == row.sight.token_id
-        feature_rows = (is_image.cumsum(0) - 1)[positions][is_image[positions]]
-        images = host.tower.placing(is_image[None, positions], row.sight.features[feature_rows])
+    sight = trials[0].row.sight
+    if sight and host.tower:  # No trial deletes an image's tokens, so they keep their order.
+        feature_rows = [
+            k
+            for one in trials
+            for k in range(
+                one.row.ids[: one.start].count(sight.token_id), one.row.ids.count(sight.token_id)
+            )
+        ]
+        images = host.tower.placing((ids == sight.token_id)[None], sight.features[feature_rows])
     with (
         images,
         host.running(),
@@ -195,7 +221,7 @@ def _pass(
     ):
         arguments = {"attention_mask": mask, "position_ids": positions[None].to(device), **cache}
         try:
-            return host.inner(ids[positions][None].to(device), **arguments).logits[0]
+            return host.inner(ids[None].to(device), **arguments).logits[0]
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
             if is_out_of_memory(error):
                 raise
@@ -209,8 +235,12 @@ def _kv_cache(cache: CacheArguments) -> "DynamicCache":
     return kv_cache
 
 
-def _shorten(cache: CacheArguments, length: int) -> None:
-    _kv_cache(cache).crop(length - _kv_cache(cache).get_seq_length())
+def _cropped(cache: CacheArguments, length: int) -> CacheArguments:
+    """Return a cache of the first `length` positions. It shares their memory, and may grow."""
+    shorter = copy.copy(_kv_cache(cache))
+    shorter.layers = [copy.copy(layer) for layer in shorter.layers]
+    shorter.crop(length - shorter.get_seq_length())
+    return cache | {next(iter(cache)): shorter}
 
 
 def _first_pass_logits(head: Readout, targets: slice) -> Float[Tensor, "1 read d_vocab"]:
@@ -247,13 +277,12 @@ def _model_attention_mask(
 
 def with_full_passes(
     host: Host, model_inputs: ModelInputs, unseen: Unseen, answer: list[int]
-) -> Logprobs:
-    """Return the answer's log-probabilities in each trial, from whole passes.
+) -> Float[Tensor, "trial target"]:
+    """Return the answer's log-probabilities in each trial that hides, from whole passes.
 
     `model_inputs` has a row for each trial.
     """
-    _, last, length = unseen.shape
-    with _Hiding(pad(unseen, (0, 0, length - last, 0))) as mode:
+    with _Hiding(unseen) as mode:
         logprobs = outputs.logprobs(host, model_inputs, answer)
     if mode.count < sum(len(layer.attention) for layer in host.layers()):
         method = advice('method="delete"', "--method delete")

@@ -17,9 +17,9 @@ from ...request.request import Request
 from ..alti import logit
 from ..registry import Method
 from ..tokens import attribution
-from . import removal
 from .cases import CitationCase
 from .groups import Groups, GroupScores
+from .trial_runner import logprobs
 
 
 def by_any_method(
@@ -73,4 +73,4 @@ def _sum_by_group(
     """Sum the scores of the tokens in each group."""
     scores = by_position.new_zeros(len(case.answer), groups.count)
     scores.index_add_(1, groups.of_token, by_position)
-    return GroupScores(scores, removal.logprobs(request, case))
+    return GroupScores(scores, logprobs(request, case))

@@ -36,9 +36,9 @@ class CitationCase:
     reasoning: int = 0  # How many of the first sentences are reasoning, and not statements.
     names: tuple[str, ...] = ()  # The name of each source's passage or file, if they have names.
     asked: str = ""  # The text of the final question, for display.
-    # Positions of the system message, and of a final question that is among the sources.
-    system: frozenset[int] = field(default_factory=frozenset)
-    question: frozenset[int] = field(default_factory=frozenset)
+    system: frozenset[int] = field(default_factory=frozenset)  # The system message's positions.
+    # The positions that are no evidence, since they ask for the answer. None if they are unknown.
+    question: frozenset[int] | None = field(default_factory=frozenset)
 
     @property
     def row(self) -> Row:
@@ -50,9 +50,18 @@ class CitationCase:
         return {"decoder": Padded.of([self.row])}
 
     @property
-    def supporting(self) -> list[int]:
-        """The positions to hide for a statement's support: all sources but the final question."""
-        return sorted({k for group in self.sources.groups for k in group} - self.question)
+    def supporting(self) -> tuple[int, ...]:
+        """The positions to delete for a statement's support: all sources but the question."""
+        if self.question is None:
+            return ()
+        distinct, _ = self.sources.distinct
+        return tuple(sorted({k for group in distinct for k in group} - self.question))
+
+    @property
+    def steps(self) -> list[tuple[int, ...]]:
+        """The positions of each of the answer's sentences, counted from the prompt's start."""
+        start = len(self.prompt.ids)
+        return [tuple(start + k for k in sentence) for sentence in self.sentences.groups]
 
 
 @dataclass(frozen=True)
@@ -114,15 +123,17 @@ def retrieval(
         chat = [chats.user_message(text, images)]
         if system:
             chat.insert(0, {"role": "system", "content": system})
-        return prepare(request, chat, answer, passages, limit=limit, unit=unit)
+        case = prepare(request, chat, answer, passages, limit=limit, unit=unit)
+        return replace(case, asked=question.strip())
     prompt = f"{text}\nAnswer:"
     if system:
         prompt = f"{system}\n\n{prompt}"
     if answer:
         answer = f" {answer}"
-    return prepare(
+    case = prepare(
         request, prompt, answer, passages, limit=limit, prepend_bos=prepend_bos, unit=unit
     )
+    return replace(case, asked=question.strip())
 
 
 def prepare(
@@ -134,6 +145,7 @@ def prepare(
     limit: int,
     prepend_bos: bool | None = None,
     unit: str | None = None,
+    question: object = None,
 ) -> CitationCase:
     """Return a prompt, which is text, ids or a chat, with its sources and its answer's sentences.
 
@@ -178,13 +190,7 @@ def prepare(
     inputs.check(vocabulary, prompt.row.ids + answer_ids[:-1], "The prompt with its answer")
     sentences, n_reasoning = _sentences(vocabulary, prompt, answer_ids, is_generated=answer is None)
 
-    question = _final_question(prompt)
-    question_text = ""
-    if question:
-        start, stop = question[0]
-        question_text = prompt.text[start:stop]
-    if not isinstance(chosen, str):
-        question = []  # The user named the sources, so the question is not among them.
+    asking = _question(prompt, question, has_passages=not isinstance(chosen, str))
     system = [stretch for stretch, role in prompt.written if role in ("system", "developer")]
     return CitationCase(
         prompt=prompt.row,
@@ -194,8 +200,8 @@ def prepare(
         reasoning=n_reasoning,
         names=names,
         system=_token_positions(prompt, system),
-        asked=question_text,
-        question=_token_positions(prompt, question),
+        asked=" ".join(dict.fromkeys(prompt.text[start:stop] for start, stop in asking or ())),
+        question=None if asking is None else _token_positions(prompt, asking),
     )
 
 
@@ -215,12 +221,28 @@ def _sentences(
     return sources.parts(sources.each_alone(text, stretches), characters), n_reasoning
 
 
-def _final_question(prompt: _Prompt) -> list[CharacterRange]:
-    """Return the characters of the question that ends the user's last message, if there is one."""
+def _question(prompt: _Prompt, question: object, has_passages: bool) -> list[CharacterRange] | None:
+    """Return the characters that ask for the answer, or None if nothing settles which they are."""
+    written = [stretch for stretch, _ in prompt.written]
+    if question is not None:
+        if not isinstance(question, str):
+            raise AltiError(f"question= must be text, not {type(question).__name__}.")
+        if not question.strip():
+            return []
+        (found,) = sources.located(prompt.text, written, [(None, question)], "The question")
+        return list(found.copies)
+    if has_passages:
+        return []  # The user has left the question out of them.
     user_messages = [stretch for stretch, role in prompt.written if role == "user"]
-    if not user_messages:
-        return []
-    return sources.final_question(prompt.text, user_messages[-1], prompt.is_chat)
+    if not prompt.is_chat or not user_messages:
+        return None
+    # The template's documents have their numbers for roles.
+    has_context = prompt.row.sight is not None or any(
+        role in ("tool", "ipython") or role.isdigit() for _, role in prompt.written
+    )
+    if sources.is_only_a_question(prompt.text[slice(*user_messages[-1])], has_context):
+        return user_messages[-1:]
+    return None
 
 
 def _token_positions(prompt: _Prompt, stretches: list[CharacterRange]) -> frozenset[int]:
@@ -255,24 +277,25 @@ def _image_sources(
 def _read_chat(vocabulary: Vocabulary, chat: Chat, answer: object) -> tuple[_Prompt, object]:
     """Return a chat's prompt and its answer, which may be the chat's own last message.
 
-    An answer that is given as text is rendered as the template renders a reply.
+    An answer that is given as text is rendered as the template renders a reply. If the chat ends
+    with the assistant's message too, that message is a prefill, and the answer continues it.
     """
     inputs.check_chat(vocabulary, chat, "The prompt")
     last = chat[-1]
     if last["role"] == "assistant" and not (last.get("content") or last.get("tool_calls")):
         chat = chat[:-1]
-    if chat[-1]["role"] == "assistant" and answer is not None:
-        raise AltiError(
-            f"The chat ends with the assistant's message, and {option('answer')} is given. "
-            "Give one."
-        )
-    if isinstance(answer, str):
+    template = vocabulary.template
+    is_continued = answer is not None or template.ending.get("continue_final_message")
+    if chat[-1]["role"] == "assistant" and is_continued:
+        rendered = template.render(chat, continue_final_message=True)
+    elif chat[-1]["role"] == "assistant":
+        rendered, answer = template.prompt_and_reply(chat)
+    elif isinstance(answer, str):
         inputs.check_text(answer.strip(), "The answer")
-        chat = [*chat, {"role": "assistant", "content": answer}]
-    if chat[-1]["role"] == "assistant":
-        rendered, answer = vocabulary.template.prompt_and_reply(chat)
+        reply = {"role": "assistant", "content": answer}
+        rendered, answer = template.prompt_and_reply([*chat, reply])
     else:
-        rendered = vocabulary.template.render(chat, add_generation_prompt=True)
+        rendered = template.render(chat, add_generation_prompt=True)
     row = vocabulary.row_of(rendered)
     inputs.check(vocabulary, row.ids, "The prompt")
     roles = [(stretch, author.rpartition(" ")[2]) for stretch, author in rendered.written]

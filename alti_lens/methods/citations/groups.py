@@ -23,10 +23,9 @@ class Groups:
     @classmethod
     def of(cls, case: CitationCase) -> "Groups":
         """Return the groups of a prompt and its answer."""
-        distinct = list(dict.fromkeys(map(tuple, case.sources.groups)))  # Copies are one source.
+        distinct, _ = case.sources.distinct  # Copies are one source.
         answer_start = len(case.prompt.ids)
-        reasoning = case.sentences.groups[: case.reasoning]
-        thoughts = [tuple(answer_start + token for token in sentence) for sentence in reasoning]
+        thoughts = case.steps[: case.reasoning]
         positions = [*distinct, *thoughts]
         of_token = torch.full((len(case.row.ids),), len(positions), device="cpu")
         for k, group in enumerate(positions):
@@ -48,3 +47,5 @@ class GroupScores:
     is_measured: Bool[Tensor, " group"] | None = None  # None where no trial ran.
     # The log-probability that each token loses when all supporting sources are removed.
     without_all: Float[Tensor, " target"] | None = None
+    # The log-probability that each token loses when an earlier step of the answer is deleted.
+    by_step: Float[Tensor, "target step"] | None = None

@@ -3,35 +3,37 @@
 1. Run the prompt and the answer once. For each head in the upper half of the layers, compute how
    its output would move if a source left its softmax, and read that change along the head's direct
    path to each answer token's log-odds. The method `removal-direct` stops at this estimate.
-2. Choose the sources to measure, guided by the estimate (`equations/trials.py`).
-3. Run a trial for each: hide the source from the answer's attention, and subtract the answer's
-   log-probabilities from those of step 1. This is the method `removal`.
+2. Choose the sources to try, guided by the estimate (`equations/trials.py`).
+3. Delete each of them, and subtract the answer's log-probabilities from those of step 1
+   (`trial_runner.py`). In a long prompt, most are only hidden at first, which gives a better
+   estimate. The sources that matter most are then deleted. This is the method `removal`.
+4. Delete each step of the answer, and then all supporting sources at once.
 
 The method `delete` makes no estimate, and deletes each source in a whole pass of its own.
 docs/methods.md has the equations.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ...equations import citations, linear_objectives, logit
-from ...equations.trials import rerun_length, search, unseen_by_last
-from ...errors import AltiError
-from ...host.interventions import outputs, source_ablation
+from ...equations.citations import ByGroup
+from ...equations.trials import MATTERS, below_deleted, by_turns, doubtful_tops, search
+from ...host.interventions import source_ablation
 from ...request.request import Request
 from ...trace import Attention, Readout, Reads
 from .cases import CitationCase
 from .groups import Groups, GroupScores
+from .trial_runner import Lost, Positions, TrialRunner, logprobs
 
-# The log-probability that each token of the answer loses in each trial.
-Lost = Float[Tensor, "trial target"]
-Trials = int | Literal["all"] | None  # How many sources to measure. None lets a search choose.
+Trials = int | Literal["all"] | None  # How many sources to delete. None lets a search choose.
+# In a long prompt, further sources are deleted while the whole call runs fewer tokens than this.
+_BUDGET = 1800
+_MARGIN = 0.25  # An estimate that leads every deletion by less is within its own error.
 
 
 def by_estimate(request: Request, case: CitationCase, groups: Groups) -> GroupScores:
@@ -40,42 +42,119 @@ def by_estimate(request: Request, case: CitationCase, groups: Groups) -> GroupSc
     return GroupScores(scores, logprob)
 
 
-def by_hiding(request: Request, case: CitationCase, groups: Groups, trials: Trials) -> GroupScores:
-    """Measure what the answer loses when a group is hidden from attention."""
-    return _by_trials(Hiding(request, case, groups), case, groups, trials)
+def by_trials(request: Request, case: CitationCase, groups: Groups, trials: Trials) -> GroupScores:
+    """Measure what the answer loses without the sources that matter, and estimate the rest."""
+    cache = source_ablation.new_cache(request.host, case.row)
+    scores, logprob, head = estimated(request, case, groups, cache)
+    cached = None
+    if cache is not None:
+        cached = source_ablation.CachedPass(
+            request.host, cache, case.row, head, request.batch_tokens
+        )
+    runner = TrialRunner(request, case, logprob, cached)
+    sources = groups.positions[: groups.sources]
+    limit = len(sources) if trials == "all" else trials
+    scores[:, : len(sources)] = _searched(runner, sources, scores[:, : len(sources)], limit)
+    return _with_steps(runner, groups, scores)
 
 
 def by_deleting(request: Request, case: CitationCase, groups: Groups) -> GroupScores:
-    """Measure what the answer loses when a group is deleted."""
-    return _by_trials(Deleting(request, case, groups.count), case, groups, "all")
+    """Measure what the answer loses when each source is deleted."""
+    sources = groups.positions[: groups.sources]
+    for positions in sources:
+        case.prompt.without(set(positions))  # This refuses an image, which the runner would hide.
+    runner = TrialRunner(request, case, logprobs(request, case), None)
+    scores = runner.logprob.new_zeros(len(case.answer), groups.count)
+    scores[:, : len(sources)] = runner.lost(sources).T
+    return _with_steps(runner, groups, scores)
 
 
-def _by_trials(
-    runner: "Hiding | Deleting", case: CitationCase, groups: Groups, trials: Trials
-) -> GroupScores:
-    """Return the runner's estimates, with those of the groups that trials measured replaced."""
-    without_all: Float[Tensor, " target"] | None = None
+def _with_steps(runner: TrialRunner, groups: Groups, scores: ByGroup) -> GroupScores:
+    """Return the sources' scores, with the deletions of the answer's steps and of all sources."""
+    case = runner.case
+    lost = runner.lost([*case.steps, case.supporting])
+    scores[:, groups.sources : -1] = lost[: case.reasoning].T
+    is_measured = _is_deleted(runner, groups.positions)
+    return GroupScores(scores, runner.logprob, is_measured, lost[-1], lost[:-1].T)
 
-    def measure(groups_by_trial: list[list[int]]) -> Lost:
-        nonlocal without_all
-        positions = [
-            [k for group in trial for k in groups.positions[group]] for trial in groups_by_trial
-        ]
-        if without_all is not None:
-            return runner.lost(positions)
-        # The first round of trials has one more, which removes all supporting sources at once.
-        *by_trial, without_all = runner.lost([*positions, case.supporting])
-        return torch.stack(by_trial)
 
+def _searched(
+    runner: TrialRunner, sources: list[Positions], estimates: ByGroup, limit: int | None
+) -> ByGroup:
+    """Return the sources' scores after a search, or after `limit` deletions if that is given."""
+    case = runner.case
+    sentences = case.sentences.groups
+    in_use = [k for k, positions in enumerate(sources) if positions]
+    first = min(in_use, key=lambda k: sources[k][0])
+    last = max(in_use, key=lambda k: sources[k][-1])
     # The system message always gets a trial, since the estimate misses what acts through style.
-    required = [k for k, group in enumerate(groups.positions) if case.system.intersection(group)]
-    max_trials = len(groups.positions) if trials == "all" else trials
-    scores = runner.estimates
-    # The last group holds the tokens of no source, and gets no trial.
-    scores[:, :-1], is_measured = search(
-        scores[:, :-1], case.sentences.groups, required, measure, max_trials
-    )
-    return GroupScores(scores, runner.logprob, is_measured, without_all)
+    required = [k for k in in_use if case.system.intersection(sources[k])]
+    if limit is None:
+        required = list(dict.fromkeys([*required, first, last]))
+
+    def measure(trials: list[list[int]]) -> Lost:
+        positions = [tuple(k for source in trial for k in sources[source]) for trial in trials]
+        if limit is not None or not runner.hiding_is_cheaper:
+            return runner.lost(positions)
+        # Hiding the last source would leave the answer next to a gap, and deleting it is cheap.
+        deleted = [k for k, trial in enumerate(trials) if trial == [last]]
+        hidden = [k for k in range(len(trials)) if k not in deleted]
+        lost = runner.lost([positions[k] for k in deleted], [positions[k] for k in hidden])
+        return lost[torch.tensor(deleted + hidden, device="cpu").argsort()]
+
+    scores, was_tried = search(estimates, sentences, required, measure, limit)
+    if limit is not None:
+        return scores
+    # Hiding understates the first source: its first token stays, and so does the tone that it set.
+    if any(scores[tokens, first].sum().abs() > MATTERS for tokens in sentences):
+        scores[:, first] = runner.lost([sources[first]])[0]
+    return _confirmed(runner, sources, scores, was_tried, first)
+
+
+def _confirmed(
+    runner: TrialRunner,
+    sources: list[Positions],
+    scores: ByGroup,
+    was_tried: Bool[Tensor, " group"],
+    first: int,
+) -> ByGroup:
+    """Delete the sources whose estimates matter most, and return the scores with those replaced.
+
+    After the statements' top sources, the `first` source has the first claim on the budget.
+    """
+    case = runner.case
+    statements = case.sentences.groups[case.reasoning :]
+
+    def delete(chosen: list[int]) -> None:
+        if chosen:
+            scores[:, chosen] = runner.lost([sources[k] for k in chosen]).T
+
+    def delete_tops(margin: float) -> float:
+        while True:
+            tops = doubtful_tops(scores, _is_deleted(runner, sources), statements, margin)
+            if not tops:
+                return margin
+            delete(tops)
+            # Where no source matters, each deletion leaves another estimate on top. This ends that.
+            margin *= 2
+
+    # After trials as long as the prompt itself, only a clear lead is worth another pass.
+    length = len(case.row.ids)
+    is_spent = runner.tokens_run > max(length, _BUDGET - length)
+    margin = delete_tops(MATTERS if is_spent else _MARGIN)
+    room = _BUDGET - length - runner.tokens_run - runner.cost(case.supporting)
+    affordable = []
+    for k in dict.fromkeys([first, *by_turns(scores, statements)]):
+        if was_tried[k] and runner.cost(sources[k]) <= room:
+            affordable.append(k)
+            room -= runner.cost(sources[k])
+    delete(affordable)
+    delete_tops(margin)
+    return below_deleted(scores, _is_deleted(runner, sources), statements)
+
+
+def _is_deleted(runner: TrialRunner, groups: list[Positions]) -> Bool[Tensor, " group"]:
+    return torch.tensor([positions in runner.deleted for positions in groups], device="cpu")
 
 
 @torch.no_grad()
@@ -109,84 +188,3 @@ def estimated(
         logit.decompose(trail, objective, host.n_layers, host.n_heads, [length], visit)
     log_odds = objective.value[0].cpu()
     return citations.lost_logprob(scores.T.cpu(), log_odds), logsigmoid(log_odds), head
-
-
-class Hiding:
-    """Trials in which attention cannot see some positions. The constructor runs the first pass."""
-
-    def __init__(self, request: Request, case: CitationCase, groups: Groups) -> None:
-        self.request = request
-        self.case = case
-        self.cache = source_ablation.new_cache(request.host, case.prompt)
-        self.estimates, self.logprob, self.head = estimated(request, case, groups, self.cache)
-        require_steady_hooks(request, case, self.logprob)
-
-    @torch.no_grad()
-    def lost(self, positions: Sequence[Sequence[int]]) -> Lost:
-        """Return what the answer loses when each set of positions is hidden."""
-        request, case = self.request, self.case
-        hidden = torch.zeros(len(positions), len(case.row.ids), dtype=torch.bool, device="cpu")
-        for row, of_trial in zip(hidden, positions, strict=True):
-            row[list(of_trial)] = True
-        unseen = unseen_by_last(hidden, rerun_length(len(case.prompt.ids), len(case.answer)))
-        if self.cache is not None:
-            remaining = source_ablation.with_kv_cache(
-                request.host, self.cache, case.row, unseen, case.answer, self.head
-            )
-            if remaining is not None:
-                return self.logprob - remaining.cpu()
-            self.cache = None  # The cache does not reproduce the first pass, so stop using it.
-        passes = request.trials([{"decoder": case.row}] * len(unseen), "hiding")
-        by_pass = [
-            source_ablation.with_full_passes(request.host, model_inputs, unseen[group], case.answer)
-            for group, model_inputs in passes
-        ]
-        return self.logprob - torch.cat(by_pass).cpu()
-
-
-class Deleting:
-    """Trials in which some tokens are deleted, each a whole pass."""
-
-    def __init__(self, request: Request, case: CitationCase, n_groups: int) -> None:
-        self.request = request
-        self.case = case
-        self.logprob = logprobs(request, case)
-        self.estimates = self.logprob.new_zeros(len(case.answer), n_groups)
-        require_steady_hooks(request, case, self.logprob)
-
-    def lost(self, positions: Sequence[Sequence[int]]) -> Lost:
-        """Return what the answer loses when each set of positions is deleted.
-
-        A token of the answer that is itself deleted loses nothing.
-        """
-        case, start = self.case, len(self.case.prompt.ids)
-        lost = self.logprob.new_zeros(len(positions), len(case.answer))
-        for trial in self.request.one_by_one(range(len(positions)), "deleting"):
-            deleted = set(positions[trial])
-            if deleted.issuperset(range(start)):
-                deleted.remove(0)  # The answer has to follow something.
-            kept = [k for k in range(len(case.answer)) if start + k not in deleted]
-            shorter = replace(
-                case, prompt=case.prompt.without(deleted), answer=[case.answer[k] for k in kept]
-            )
-            lost[trial, kept] = self.logprob[kept] - logprobs(self.request, shorter)
-        return lost
-
-
-@torch.no_grad()
-def logprobs(request: Request, case: CitationCase) -> Float[Tensor, " target"]:
-    """Return the log-probability of each token of the answer, from a plain forward pass."""
-    return outputs.logprobs(request.host, case.model_inputs, case.answer)[0].cpu()
-
-
-def require_steady_hooks(
-    request: Request, case: CitationCase, logprob: Float[Tensor, " target"]
-) -> None:
-    """Refuse hooks under which two passes differ, since a trial would measure that difference."""
-    is_half_precision = request.host.weight.element_size() <= 2
-    allowed = 0.5 if is_half_precision else 1e-3
-    if request.host.hooks and (logprobs(request, case) - logprob).abs().max() > allowed:
-        raise AltiError(
-            "Under your hooks, two passes over the same input differ, and a source's score would "
-            "hold that difference. Draw any noise once, outside the hook."
-        )

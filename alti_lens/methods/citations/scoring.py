@@ -3,7 +3,7 @@
 1. Group the tokens by source (`groups.py`), and let the method score each group for each token of
    the answer (`removal.py` or `by_tokens.py`).
 2. Pass what a statement takes from the model's reasoning on to the reasoning's own sources.
-3. Sum over each statement's tokens, and compute the statement's support.
+3. Sum over each statement's tokens, and compute its support and its need for earlier steps.
 """
 
 from dataclasses import replace
@@ -25,6 +25,8 @@ from .cases import CitationCase
 from .groups import Groups
 from .removal import Trials
 
+_NEGLIGIBLE = 0.01  # in nats
+
 
 def choose(name: str | None, trials: Trials = None) -> Method | None:
     """Return the named method with its trials, or None for the best that the model allows."""
@@ -44,30 +46,29 @@ def explain(request: Request, case: CitationCase, method: Method | str | None) -
     result = score_sources(request, case, method)
     statements = case.sentences.groups[case.reasoning :]
     scores = torch.stack([result.by_token[statement].sum(0) for statement in statements])
-
-    # A statement's support is the log-probability that it loses without its sources, per token.
-    is_question = [case.question.issuperset(group) for group in case.sources.groups]
-    lost = scores.masked_fill(torch.tensor(is_question, device="cpu"), 0).amax(1)
-    if result.without_all is not None:
-        # Hiding all sources also hides what misled the model, so one source alone can cost more.
-        together = torch.stack([result.without_all[statement].sum() for statement in statements])
-        lost = torch.maximum(lost, together)
+    between = None
+    if result.by_step is not None:
+        between = torch.stack([result.by_step[step].sum(0) for step in case.sentences.groups])
+    # A score that holds a share from the reasoning is no longer what its deletion cost.
+    passed_on = torch.stack([result.passed_on[statement].sum(0) for statement in statements])
+    is_measured = result.is_measured & (passed_on.abs() < _NEGLIGIBLE)
 
     about = request.about(case.prompt)
     authors = about["_tokens"].authors
     return Citations(
         scores=scores,
-        support=lost
-        / torch.tensor([max(1, len(statement)) for statement in statements], device="cpu"),
+        between=between,
+        _support=_support(case, scores, result.without_all),
         logprob=torch.stack(
             [result.logprob[statement].mean().nan_to_num(0) for statement in statements]
         ),
         method=method if isinstance(method, str) else method.name,
-        _measured=result.is_measured.expand_as(scores).float().clone(),
+        _measured=is_measured.float(),
         _by_token=result.by_token,
         _sources=tuple(case.sources.texts),
         _names=case.names,
         _statements=tuple(case.sentences.texts[case.reasoning :]),
+        _reasoning=tuple(case.sentences.texts[: case.reasoning]),
         _said=tuple(pos for statement in statements for pos in statement),
         _asked=case.asked,
         _source_of_token=_source_of_token(case),
@@ -75,6 +76,26 @@ def explain(request: Request, case: CitationCase, method: Method | str | None) -
         _target=request.vocabulary.tokens(case.answer),
         **about,
     )
+
+
+def _support(
+    case: CitationCase,
+    scores: Float[Tensor, "statement source"],
+    without_all: Float[Tensor, " target"] | None,
+) -> Float[Tensor, " statement"] | None:
+    """Return what each statement loses per token without its sources, if the question is known."""
+    if case.question is None:
+        return None
+    statements = case.sentences.groups[case.reasoning :]
+    distinct, columns = case.sources.distinct
+    holds_question = [not case.question.isdisjoint(group) for group in distinct]
+    is_question = torch.tensor(holds_question, device="cpu")[columns]
+    lost = scores.masked_fill(is_question, -torch.inf).amax(1).nan_to_num(neginf=0)
+    if without_all is not None:
+        # Deleting all sources also deletes what misled the model, so one alone can cost more.
+        together = torch.stack([without_all[statement].sum() for statement in statements])
+        lost = torch.maximum(lost, together)
+    return lost / torch.tensor([max(1, len(statement)) for statement in statements], device="cpu")
 
 
 def _source_of_token(case: CitationCase) -> tuple[int, ...]:
@@ -113,6 +134,10 @@ class SourceScores(NamedTuple):
     logprob: Float[Tensor, " target"]
     # The log-probability that each token loses when all supporting sources are removed.
     without_all: Float[Tensor, " target"] | None
+    by_step: Float[Tensor, "target step"] | None
+    passed_on: Float[
+        Tensor, "target source"
+    ]  # The part of `by_token` that the reasoning passed on.
 
 
 def score_sources(request: Request, case: CitationCase, method: Method | str) -> SourceScores:
@@ -130,11 +155,15 @@ def score_sources(request: Request, case: CitationCase, method: Method | str) ->
         raise AltiError("The scores hold NaN or infinity. Load the model in float32 or bfloat16.")
     scores, sentences = cpu_copy(result.scores), case.sentences.groups
     by_token = citations.through_reasoning(scores, sentences, groups.sources, case.reasoning)
-    # Copies of a source share one group.
-    columns = [groups.positions.index(tuple(group)) for group in case.sources.groups]
+    _, columns = case.sources.distinct  # Copies of a source share one group.
     is_measured = torch.zeros(len(columns), dtype=torch.bool, device="cpu")
     if result.is_measured is not None:
         is_measured = result.is_measured[columns]
     return SourceScores(
-        by_token[:, columns], is_measured, cpu_copy(result.logprob), result.without_all
+        by_token[:, columns],
+        is_measured,
+        cpu_copy(result.logprob),
+        result.without_all,
+        result.by_step,
+        by_token[:, columns] - scores[:, columns],
     )

@@ -1,5 +1,8 @@
 """What a result of `al.cite` shows."""
 
+from jaxtyping import Float
+from torch import Tensor
+
 from ...results.cite import Citations, Cited
 from ...text.tokens import Tokens
 from .. import images, text
@@ -50,14 +53,35 @@ def _sources(result: Citations) -> list[Panel]:
     for k, statement in enumerate(result._statements):
         marks = "".join(f"[{cited.position}]" for cited in footnotes(result, k))
         lines.append(f"{statement} {marks}".strip())
-    support = "Each statement's support: what it loses, for each token, without its sources."
+    values = result._support
+    note = "Each statement's support: what it loses, for each token, without its sources."
+    if values is None:
+        values = result.scores.amax(1)
+        note = "The score of each statement's top source. Its support needs question=."
     lost = f"What the answer loses without each source, by {result.method}."
-    scale = Scale.of(result.support, True)
+    scale = Scale.of(values, True)
     return [
-        Strip("Statements", Tokens.of_names(lines), result.support, scale, True, support),
+        Strip("Statements", Tokens.of_names(lines), values, scale, True, note),
         Bars("Sources", _source_labels(result), result.scores.sum(0), note=lost, is_ranked=True),
         *(heatmap for heatmap, _ in _maps(result)),
+        *_earlier_steps(result),
     ]
+
+
+def _earlier_steps(result: Citations) -> list[Bars]:
+    """Return bars of what the statements lose without each earlier step, if there is one."""
+    if result.between is None or len(result.steps) < 2:
+        return []
+    labels = [
+        text.visible(f"({k}) {' '.join(step.split())}") for k, step in enumerate(result.steps[:-1])
+    ]
+    note = "What the later statements lose without each sentence of the answer or its reasoning."
+    return [Bars("Earlier steps", labels, _by_step(result).sum(0), note=note, is_ranked=True)]
+
+
+def _by_step(result: Citations) -> Float[Tensor, "statement earlier"]:
+    assert result.between is not None
+    return result.between[len(result._reasoning) :, :-1]
 
 
 def _maps(result: Citations) -> list[images.Part]:
@@ -78,7 +102,9 @@ def _statements(result: Citations) -> list[Panel]:
 
 def _page(result: Citations) -> tuple[list[Panel], list[SelectionLink]]:
     """Link the statements and the answer's words to the sources and to any images."""
-    statements, sources, *heatmaps = _sources(result)
+    statements, sources, *others = _sources(result)
+    heatmaps = [panel for panel in others if isinstance(panel, Heatmap)]
+    steps = [panel for panel in others if isinstance(panel, Bars)]
     by_token = result._by_token
     losses = by_token.sum(1)
     note = "What each token loses, summed over the sources."
@@ -93,7 +119,10 @@ def _page(result: Citations) -> tuple[list[Panel], list[SelectionLink]]:
         SelectionLink(words, sources, by_token, "What {} loses without each source"),
         SelectionLink(sources, words, by_token.T, "What each token loses without {}"),
     ]
-    return [statements, *heatmaps, sources, words], links
+    for bars in steps:
+        says = "What {} loses without each earlier step"
+        links.append(SelectionLink(statements, bars, _by_step(result), says))
+    return [statements, *heatmaps, sources, *steps, words], links
 
 
 LAYOUT = Layout(_heading, {"sources": _sources, "statements": _statements}, _page)
