@@ -136,7 +136,8 @@ class TrialRunner:
 
     def _whole_deleting(self, trials: list[Trial]) -> dict[int, Logprobs]:
         """Run trials that delete as whole passes, and return their results by index."""
-        host, found = self.request.host, {}
+        host = self.request.host
+        found: dict[int, Logprobs] = {}
         for group, model_inputs in self.request.trials(_examples(trials), "deleting"):
             read = [range(-len(trials[k].targets), 0) for k in group]
             try:
