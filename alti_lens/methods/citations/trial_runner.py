@@ -125,7 +125,7 @@ class TrialRunner:
 
     def _whole_hiding(self, trials: list[Trial]) -> dict[int, Logprobs]:
         """Run trials that hide as whole passes, and return their results by index."""
-        found = {}
+        found: dict[int, Logprobs] = {}
         for group, model_inputs in self.request.trials(_examples(trials), "hiding"):
             unseen = torch.stack([pad(trials[k].unseen, (0, 0, trials[k].start, 0)) for k in group])
             logprobs = source_ablation.with_full_passes(
