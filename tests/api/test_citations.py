@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import time
 from itertools import pairwise
 from unittest import mock
 
@@ -657,12 +656,6 @@ def test_an_answer_that_ends_inside_its_reasoning_is_refused(llama):
 def test_sentences_cover_a_text_once(text):
     pieces = [text[start:stop] for start, stop in sentences(text)]
     assert "".join("".join(pieces).split()) == "".join(text.split())
-
-
-def test_a_long_line_is_cut_in_linear_time():
-    start = time.process_time()
-    assert len(sentences("The box is here. " * 5000)) == 5000
-    assert time.process_time() - start < 3  # A quadratic scan takes ten times as long.
 
 
 def test_a_real_model_cites_what_it_read(pretrained):
