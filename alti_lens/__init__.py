@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from .api.circuit import circuit
     from .api.cite import cite
     from .api.compare import compare
+    from .api.edit import edit
     from .api.evaluate_circuit import evaluate_circuit
+    from .api.graph import graph
     from .api.logit import alti_logit
     from .api.plus import alti_plus
     from .api.qk import qk
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
         CircuitTest,
         Citations,
         Comparison,
+        Graph,
         QKResult,
         read,
     )
@@ -53,6 +56,8 @@ _MODULE_OF = {
     "cite": "api.cite",
     "compare": "api.compare",
     "evaluate_circuit": "api.evaluate_circuit",
+    "graph": "api.graph",
+    "edit": "api.edit",
     "qk": "api.qk",
     "routes": "api.routes",
     "alti_logit": "api.logit",
@@ -69,6 +74,7 @@ _MODULE_OF = {
     "CircuitTest": "results",
     "Citations": "results",
     "Comparison": "results",
+    "Graph": "results",
     "LogitResult": "results",
     "PlusResult": "results",
     "QKResult": "results",

@@ -204,7 +204,7 @@ def test_answers_that_share_their_first_token(subject):
     if subject.function == "compare":  # The last group is the rest, where the shared token counts.
         agrees(long.token_scores[:, :-1], short.token_scores[:, :-1])
         close(long.head_scores.nan_to_num(0), short.head_scores.nan_to_num(0), 1e-4)
-    elif subject.averages:
+    elif subject.averages or subject.function == "graph":
         agrees(numbers(long), numbers(short))
     else:  # Value support has a term of its own at the explained position.
         agrees(long.scores[:-1], short.scores[:-2])
@@ -216,7 +216,8 @@ def test_a_long_answer_changes_nothing_where_the_answer_is_ignored(subject):
     agrees(numbers(long), numbers(plain_case(subject)))
 
 
-@each(lambda subject: subject.takes("target") and has_answer(subject))
+# A graph's scores are not linear in the objective. Its own tests sum its edges.
+@each(lambda subject: subject.takes("target") and has_answer(subject) and str(subject) != "graph")
 def test_a_lone_long_answer_is_the_sum_over_its_tokens(subject):
     answer = ANSWER + SHARED_START + INCORRECT
     long, total = (

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .._version import __version__
 from ..errors import AltiError, AltiWarning, on_command_line
-from . import circuit, cite, evaluate, explain, run
+from . import circuit, cite, evaluate, explain, graph, run
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="alti-lens", description="Show how information moves between tokens.")
     parser.add_argument("--version", action="version", version=f"alti-lens {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (explain, cite, circuit, run, evaluate):
+    for command in (explain, cite, circuit, graph, run, evaluate):
         command.register(commands)
     options = parser.parse_args(arguments)
 

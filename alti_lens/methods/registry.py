@@ -272,6 +272,7 @@ FUNCTIONS = {
     "compare": Function(_SINGLE_STACKS),
     "circuit": Function(_DECODERS, takes_mixers=False),
     "evaluate_circuit": Function(_DECODERS, takes_mixers=False),
+    "graph": Function(_DECODERS, takes_mixers=False),
     "qk": Function(_DECODERS, takes_mixers=False),
 }
 

@@ -14,6 +14,7 @@ from .circuit import Circuit
 from .circuit_test import CircuitTest
 from .cite import Citations
 from .compare import Comparison
+from .graph import Graph
 from .logit import LogitResult
 from .plus import PlusResult
 from .qk import QKResult
@@ -27,6 +28,7 @@ _KINDS = (
     CircuitTest,
     Citations,
     Comparison,
+    Graph,
     QKResult,
     LogitResult,
     PlusResult,

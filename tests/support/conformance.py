@@ -19,6 +19,7 @@ CORRUPTED = ["ba lo mu go. ku la me ni", "po ga ke be di"]
 ANSWER, INCORRECT, SHARED_START = " bo", " du", " fa"
 CIRCUIT = ["L0H1", "MLP0", "L1H2", "MLP1", "L2H0", "MLP2"]
 EDGES = ["embed->L1H1.v", "MLP0->MLP2", "L1H2->logits"]
+NODES = ["L0N3@2", "L0N17@3", "L1N5@3", "L1N8@5", "L2N1@5", "L2N30@5"]
 SPANS = {"changed": [2, 3]}
 # Options that take another path through a function.
 VARIANTS = {
@@ -155,6 +156,7 @@ class Subject:
             "alti_plus": ([clean, _for_each(clean, ANSWER + INCORRECT)], {}),
             "attribute": ([clean, *answers], {}),
             "cite": ([clean, ANSWER + INCORRECT], {}),
+            "graph": ([clean, *answers], {"nodes": NODES, "trials": 2}),
             "routes": ([clean], {}),
             "qk": ([clean, "L2H1"], {"src": 2, "against": 3}),
             "compare": (pairs, {"methods": [name]}),
@@ -175,6 +177,7 @@ FUNCTIONS = [
     name
     for name in al.__all__
     if inspect.isfunction(getattr(al, name)) and ".api." in getattr(al, name).__module__
+    if name != "edit"  # It returns no result.
 ]
 SUBJECTS = [
     Subject(function, method)
@@ -192,6 +195,10 @@ _MAIN_FIELDS = ("scores", "head_scores", "token_scores", "values", "query_tokens
 
 def numbers(result):
     """A result's main tensors, end to end. What a method leaves out is NaN, and counts as 0."""
+    if isinstance(result, al.Graph):  # Only the nodes that it was asked for, with their edges.
+        count = len(NODES)
+        edges = result._matrix[:, :count].flatten()
+        return torch.cat([result.scores[:count], result.activations[:count], edges])
     fields = [getattr(result, name) for name in _MAIN_FIELDS if hasattr(result, name)]
     return torch.cat([u.flatten() for u in fields]).nan_to_num(0)
 

@@ -9,7 +9,7 @@ from ...results.batch import Batch
 from .. import scenes, text
 from ..images import on_images
 from ..panels import FigureSpec, Panel
-from . import alti, attribute, circuit, circuit_test, cite, compare, logit, plus, qk, routes
+from . import alti, attribute, circuit, circuit_test, cite, compare, graph, logit, plus, qk, routes
 from .common import Layout, caption, excerpt
 
 Drawable = Result | Batch[Any]
@@ -23,6 +23,7 @@ _LAYOUTS: dict[str, Layout[Any]] = {
     "circuit_test": circuit_test.LAYOUT,
     "citations": cite.LAYOUT,
     "comparison": compare.LAYOUT,
+    "graph": graph.LAYOUT,
     "qk": qk.LAYOUT,
     "routes": routes.LAYOUT,
 }

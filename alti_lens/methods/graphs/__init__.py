@@ -1,0 +1,1 @@
+"""The graph of one prompt, whose nodes are tokens, neurons and features."""
