@@ -51,8 +51,9 @@ def graph(
 ) -> Graph | Batch[Graph]:
     """Trace one prediction from the tokens, through neurons or features, to the answer.
 
-    The edges are exact: those into a node sum to its activation. The nodes that score highest are
-    also measured, by setting each to zero in the real model. No corrupted prompt is needed.
+    The edges are exact: those into a node sum to its activation. The nodes that seem to help
+    most are also measured, by setting each to zero in the real model. No corrupted prompt is
+    needed.
 
     Args:
         model: A decoder from TransformerLens or Hugging Face, such as `al.load` returns.

@@ -98,7 +98,7 @@ class Graph(Result):
         by_head: Float[Tensor, "receiver sender layer head"] | None,
         **fields: Any,
     ) -> "Graph":
-        """Return a graph. The senders of `by_head` are the neurons and features, then the tokens."""
+        """Return a graph. The senders of `by_head` are the neurons, features and tokens."""
         graph = cls(**_columns(rows), _matrix=matrix, **fields)
         if by_head is None:
             return graph
@@ -190,7 +190,7 @@ class Graph(Result):
         return super().to_frame(field)
 
     def _ranked(self) -> list[int]:
-        """Return the neurons and features: the measured ones by effect, then the others by score."""
+        """Return the neurons and features: the measured by effect, then the others by score."""
         rows = self._rows
 
         def rank(index: int) -> tuple[bool, float]:
@@ -282,7 +282,7 @@ class Graph(Result):
             for member in members:
                 if rows[self._index(member)].kind not in UNITS or member in new_names:
                     raise AltiError(
-                        f"{member} cannot join {name!r}. Group only neurons and features, each once."
+                        f"{member} cannot join {name!r}. Group only neurons and features, once."
                     )
                 new_names[member] = name
         merged: dict[str, list[NodeRow]] = {}
@@ -333,7 +333,7 @@ class Graph(Result):
         return difference
 
     def _beside(self, other: "Graph") -> "Graph":
-        """Return the graph with the nodes that it shares with another, and with both their rests."""
+        """Return the graph with the units that it shares with another, and the rests of both."""
         graph = self
         if self.names[: len(self._matrix)] != other.names[: len(other._matrix)]:
             graph = self._keeping(set(other.names))

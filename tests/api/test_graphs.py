@@ -95,6 +95,14 @@ def test_removed_is_the_effect_of_all_measured_nodes_together(llama, graph):
         close(graph.objective - difference(llama), graph.removed)
 
 
+def test_a_score_is_the_slope_of_the_objective_times_the_activation(llama, graph):
+    node, ends = measured(graph)[0], []
+    for factor in (1.01, 0.99):
+        with setting(llama, [node], factor * node.activation):
+            ends.append(difference(llama))
+    close((ends[0] - ends[1]) / 0.02, node.score, 1e-3)
+
+
 def test_top_ranks_measured_nodes_by_effect_before_the_others(graph):
     top = graph.top(12)
     assert top.effect[:4].is_monotonic_decreasing

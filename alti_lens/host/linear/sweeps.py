@@ -3,12 +3,14 @@
 `torch.vmap` turns the directions into one batch, so the model's forward pass is not repeated.
 """
 
-from collections.abc import Mapping
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from ...errors import AltiError
 from ..rounding import tolerance_of
@@ -20,7 +22,7 @@ Key = TypeVar("Key")
 class Pulls(NamedTuple, Generic[Key]):
     """The gradients of several directions. A tensor that no gradient reaches has no entry."""
 
-    gradients: dict[Key, Float[Tensor, "direction *shape"]]
+    gradients: dict[Key, Tensor]  # Each has the directions on a new first axis.
     constants: Float[Tensor, " direction"]  # What the biases add.
     edits: Float[Tensor, " direction"]  # What the user's hooks add.
 
@@ -32,6 +34,15 @@ def _gradients(
         output, [*wanted.values()], direction, retain_graph=True, allow_unused=True
     )
     return {key: grad for key, grad in zip(wanted, gradients, strict=True) if grad is not None}
+
+
+def _for_each(run: LinearisedRun, function: Callable[[Tensor], Any], directions: Tensor) -> Any:
+    """Return the function's outputs for each direction, stacked."""
+    with with_gradients():
+        if len({weight.device for weight in run.host.model.parameters()}) == 1:
+            return torch.vmap(function)(directions)
+        # Autograd cannot pass a batched gradient from one device to another.
+        return default_collate([function(direction) for direction in directions])
 
 
 def pull_each(
@@ -54,19 +65,23 @@ def pull_each(
         constants = torch.stack([zero, *(constant.cpu() for constant in rules.constants)])
         return gradients, constants, sum((parts.sum() for _, parts in rules.edits), zero)
 
-    with with_gradients():
-        gradients, constants, edits = torch.vmap(pull)(directions)
+    gradients, constants, edits = _for_each(run, pull, directions)
     terms = [constants, -_products(directions, output).sum(1, keepdim=True)]
     terms += [_products(gradients[key], leaf) for key, leaf in leaves.items() if key in gradients]
     table = torch.cat(terms, 1)
-    errors = table.sum(1).abs()
-    if not (errors <= 5 * tolerance_of(run.host.weight) * table.abs().sum(1)).all():
+    if not _sums_to_zero(run, table):
+        error = table.sum(1).abs().max()
         raise AltiError(
-            f"A node's edges miss its activation by {errors.max():.3g}, so the model or a "
+            f"A node's edges miss its activation by {error:.3g}, so the model or a "
             "dictionary has a step that could not be held linear, such as a fused kernel. Use "
             "al.circuit or al.alti_logit."
         )
     return Pulls(gradients, constants.sum(1) - edits, edits)
+
+
+def _sums_to_zero(run: LinearisedRun, table: Float[Tensor, "direction term"]) -> bool:
+    allowed = 5 * tolerance_of(run.host.weight) * table.abs().sum(1)
+    return bool((table.sum(1).abs() <= allowed).all())
 
 
 def _products(gradients: Tensor, value: Tensor) -> Float[Tensor, "direction term"]:
@@ -84,7 +99,7 @@ class Pusher(Generic[Key]):
     def __init__(
         self, run: LinearisedRun, leaves: Mapping[Key, Tensor], outputs: Mapping[Key, Tensor]
     ) -> None:
-        self.tolerance = 5 * tolerance_of(run.host.weight)
+        self.run = run
         generator = torch.Generator().manual_seed(0)
         self.probes = {
             key: torch.randn(output.shape, generator=generator, device="cpu").to(output)
@@ -106,12 +121,11 @@ class Pusher(Generic[Key]):
         if pulled is None:
             return {}
         changes = changes.reshape(-1, *pulled.shape).to(pulled)
-        with with_gradients():
-            pushed = torch.vmap(lambda change: _gradients(pulled, self.probes, change))(changes)
+        pushed = _for_each(self.run, partial(_gradients, pulled, self.probes), changes)
         # The forward map must be the transpose of the backward one.
         terms = [_products(change, self.probes[key]) for key, change in pushed.items()]
         table = torch.cat([*terms, -_products(changes, pulled)], 1)
-        if not (table.sum(1).abs() <= self.tolerance * table.abs().sum(1)).all():
+        if not _sums_to_zero(self.run, table):
             raise heads_refusal()
         return pushed
 

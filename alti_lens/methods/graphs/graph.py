@@ -2,7 +2,7 @@
 
 1. Estimate a score for every neuron and feature at every position, and keep the largest as nodes.
 2. Compute the exact edges into each node and into the objective.
-3. Measure the nodes that score highest, by setting each to zero in the real model.
+3. Measure the nodes that seem to help most, by setting each to zero in the real model.
 4. Label the nodes.
 """
 
@@ -115,7 +115,8 @@ def _graph(request: Request, question: Question, options: Options) -> Graph:
         return [float(by_units[node.units.prefix][node.position, node.unit]) for node in nodes]
 
     activations, node_scores = at_nodes(estimates.activations), at_nodes(estimates.scores)
-    measured = sorted(range(len(nodes)), key=lambda k: -node_scores[k])[: options.trials]
+    priorities = at_nodes(estimates.priorities)
+    measured = sorted(range(len(nodes)), key=lambda k: -priorities[k])[: options.trials]
     effects, removed = {}, nan
     if measured:
         chosen = [nodes[k] for k in measured]

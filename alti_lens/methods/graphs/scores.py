@@ -22,30 +22,34 @@ class Estimates(NamedTuple):
 
     activations: dict[str, Float[Tensor, "dest unit"]]
     scores: dict[str, Float[Tensor, "dest unit"]]
+    # The plain score or the held-linear one, whichever is larger in magnitude.
+    priorities: dict[str, Float[Tensor, "dest unit"]]
     errors: dict[str, Float[Tensor, " dest"]]  # The score of a dictionary's error.
     tokens: Float[Tensor, " dest"]
 
 
 def estimate(request: Request, question: Question, all_units: Sequence[Units]) -> Estimates:
-    """Return gradient x activation, by the plain gradient or the held-linear one.
+    """Return gradient x activation, which estimates the effect of setting a unit to zero.
 
-    The two find different units, so each unit takes the score that is larger in magnitude.
+    The plain gradient predicts effects best, so it gives the scores. It misses some units that the
+    model held linear finds, so both choose the nodes.
     """
     length = len(question.row.ids)
     plain, activations, written = _gradients(request, question, all_units, Rules)
     held, _, _ = _gradients(request, question, all_units, HeldLinear)
-    tokens = (held[TOKENS] * written.pop(TOKENS)).sum(-1).cpu()
-    estimates = Estimates({}, {}, {}, tokens)
+    tokens = (plain[TOKENS] * written.pop(TOKENS)).sum(-1).cpu()
+    estimates = Estimates({}, {}, {}, {}, tokens)
     by_prefix = {units.prefix: units for units in all_units}
     for prefix, output in written.items():
         units, active = by_prefix[prefix], activations[prefix][:length].float()
         decoder = units.decoder.float()
         gradients = torch.stack([plain[prefix], held[prefix]]).to(decoder)
         by_plain, by_held = gradients @ decoder.T * active
-        estimates.scores[prefix] = by_plain.where(by_plain.abs() > by_held.abs(), by_held).cpu()
+        estimates.scores[prefix] = by_plain.cpu()
+        estimates.priorities[prefix] = by_plain.where(by_plain.abs() > by_held.abs(), by_held).cpu()
         estimates.activations[prefix] = active.cpu()
-        total = (gradients[1] * (output.to(decoder) - units.bias)).sum(-1)
-        estimates.errors[prefix] = (total - by_held.sum(-1)).cpu()
+        total = (gradients[0] * (output.to(decoder) - units.bias)).sum(-1)
+        estimates.errors[prefix] = (total - by_plain.sum(-1)).cpu()
     return estimates
 
 
@@ -73,14 +77,14 @@ def _gradients(
 
 
 def strongest(estimates: Estimates, all_units: Sequence[Units], count: int) -> list[Node]:
-    """Return the nodes whose scores are largest in magnitude.
+    """Return the nodes whose priorities are largest in magnitude.
 
     The first position is the attention sink. Its few huge activations keep every head working,
     whatever the prompt says, so they stay in its rest.
     """
     candidates = []
     for units in all_units:
-        sizes = estimates.scores[units.prefix].abs()
+        sizes = estimates.priorities[units.prefix].abs()
         if len(sizes) > 1:
             sizes[0] = 0
         top = sizes.flatten().topk(min(count, sizes.numel()))

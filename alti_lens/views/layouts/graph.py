@@ -1,9 +1,7 @@
 """What a result of `al.graph` shows."""
 
 from collections import defaultdict
-from math import isnan
-
-import torch
+from math import copysign, isnan
 
 from ...results.graph import Graph, NodeRow
 from ...text.tokens import Tokens
@@ -13,6 +11,7 @@ from ..panels import Bars, Diagram, Heading, Line, Panel, Point, SelectionLink, 
 from .common import Layout, excerpt, quoted
 
 _NODES, _DRAWN, _AT_FIRST = 40, 200, 30  # The nodes and edges that a figure holds, and first shows.
+_LEADING = 12  # The nodes whose strongest edges are drawn first.
 _SENDERS = 300  # The most senders that a page lists for a selected node.
 
 
@@ -48,31 +47,49 @@ def _points(rows: dict[int, NodeRow], columns: list[int]) -> dict[int, Point]:
     }
 
 
+def _leading_edges(result: Graph) -> list[tuple[int, int, float]]:
+    """Return the sender, receiver and flow of the edges to draw, the most important first.
+
+    A flow is the share of the paths into the objective that take the edge. Each leading node's
+    strongest input and output come first, so that the figure shows whole paths.
+    """
+    influence, sizes = result._influence(), result._matrix.abs()
+    tokens = [k for k, kind in enumerate(result._kinds) if kind == "token"]
+    receivers = [*result._ranked()[:_NODES], len(sizes) - 1]
+    senders = [*receivers, *sorted(tokens, key=lambda k: -influence[k])[:_NODES]]
+    shares = sizes / sizes.sum(1, keepdim=True).clamp_min(1e-30)
+    flows = (shares * influence[: len(sizes), None]).fill_diagonal_(0)[receivers][:, senders]
+    pairs = []
+    for k in range(min(_LEADING, len(receivers) - 1)):
+        pairs += [(int(flows[:, k].argmax()), k), (k, int(flows[k].argmax()))]
+    order = flows.flatten().argsort(descending=True)[:_DRAWN]
+    pairs += [divmod(index, len(senders)) for index in order.tolist()]
+    return [
+        (senders[column], receivers[row], float(flows[row, column]))
+        for row, column in dict.fromkeys(pairs)
+        if flows[row, column] > 0
+    ]
+
+
 def _graph(result: Graph) -> list[Panel]:
     """Lay out the edges that carry most to the objective: positions across, and layers up."""
-    rows, influence, matrix = result._rows, result._influence(), result._matrix
-    objective = len(matrix) - 1
-    tokens = [k for k, row in enumerate(rows) if row.kind == "token"]
-    tokens = sorted(tokens, key=lambda k: -influence[k])[:_NODES]
-    receivers = [*result._ranked()[:_NODES], objective]
-    senders = [*receivers, *tokens]
-    shares = matrix.abs() / matrix.abs().sum(1, keepdim=True).clamp_min(1e-30)
-    flows = (shares * influence[: len(matrix), None]).fill_diagonal_(0)[receivers][:, senders]
-    top = flows.flatten().topk(min(_DRAWN, int(flows.count_nonzero())))
-    pairs = [divmod(index, len(senders)) for index in top.indices.tolist()]
-    ends = [(senders[column], receivers[row]) for row, column in pairs]
-    drawn = {index: rows[index] for pair in [(objective,), *ends] for index in pair}
+    rows, edges = result._rows, _leading_edges(result)
+    objective = result.names.index("objective")
+    drawn = {objective: rows[objective]} | {k: rows[k] for edge in edges for k in edge[:2]}
     columns = sorted({row.position for row in drawn.values()})
     points, lines = _points(drawn, columns), []
-    for (sender, receiver), flow in zip(ends, top.values.tolist(), strict=True):
-        score, start, end = float(matrix[receiver, sender]), rows[sender], rows[receiver]
-        weight = (flow / float(top.values[0])) ** 0.5 * (1 if score > 0 else -1)
-        label = f"{_described(start)} \u2192 {text.visible(end.name)}"
-        names = tuple(text.visible(row.name.partition("@")[0]) for row in (start, end))
-        if start.kind == "token":
-            names = text.visible(start.label), names[1]
-        line = (points[sender], points[receiver])
-        lines.append(Line(line, f"from a {start.kind}", weight, label, score, names))
+    # Names would cover each other, so each layer and position shows only its first node's.
+    first_at = {(row.layer, row.position): k for k, row in reversed(drawn.items())}
+    names = {k: text.visible(rows[k].name) for k in first_at.values() if rows[k].kind != "token"}
+    largest = max((flow for *_, flow in edges), default=1.0)
+    for sender, receiver, flow in edges:
+        score = float(result._matrix[receiver, sender])
+        weight = copysign((flow / largest) ** 0.5, score)
+        label = f"{_described(rows[sender])} \u2192 {text.visible(rows[receiver].name)}"
+        kind = "same position" if rows[sender].position == rows[receiver].position else "attention"
+        ends = sorted((sender, receiver), key=lambda k: k not in names)
+        named = tuple(names[k] for k in ends if k in names)
+        lines.append(Line(tuple(points[k] for k in ends), kind, weight, label, score, named))
     labels, n_layers = text.numbered_labels(result._tokens), rows[objective].layer
     across = -0.6, len(columns) - 0.4, [(k, labels[at]) for k, at in enumerate(columns)]
     ticks = [(-1, "tokens"), *((layer, str(layer)) for layer in range(n_layers)), (n_layers, "out")]
@@ -109,13 +126,19 @@ def _page(result: Graph) -> tuple[list[Panel], list[SelectionLink]]:
     shares = matrix[chosen].abs() / matrix[chosen].abs().sum(1, keepdim=True).clamp_min(1e-30)
     senders = shares.amax(0).topk(min(_SENDERS, len(rows))).indices.tolist()
     labels = [_described(rows[k]) for k in senders]
-    inputs = Bars("Inputs", labels, matrix[-1, senders], note="Of the objective.", is_ranked=True)
+    inputs = Bars(
+        "Inputs",
+        labels,
+        matrix[-1, senders],
+        note="The objective's, until a node is selected.",
+        is_ranked=True,
+    )
     labels = [_described(row) for row in rows[: len(matrix)]]
-    note = f"Of {text.visible(rows[chosen[0]].name)}."
+    note = f"Those of {text.visible(rows[chosen[0]].name)}, until a node is selected."
     outputs = Bars("Outputs", labels, matrix[:, chosen[0]], note=note, is_ranked=True)
     links = [
         SelectionLink(nodes, inputs, matrix[chosen][:, senders], "The edges into {}"),
-        SelectionLink(nodes, outputs, torch.t(matrix[:, chosen]), "The edges out of {}"),
+        SelectionLink(nodes, outputs, matrix[:, chosen].T, "The edges out of {}"),
     ]
     return [*_graph(result), *_nodes(result), nodes, inputs, outputs], links
 
