@@ -309,7 +309,8 @@ class Graph(Result):
         targets = self._targets(rests, [row.name for row in kept])
         receivers = [k for k in range(len(self._matrix)) if self.names[k] not in moved]
         matrix = _summed(self._matrix[receivers], 1, targets)
-        fields = _columns(kept) | {"scores": _summed(self.scores, 0, targets)}
+        fields = _columns(kept)
+        fields["scores"] = _summed(self.scores, 0, targets)
         return replace(self, **fields, _matrix=matrix, _by_head=None)
 
     def _with_sender(self, row: NodeRow) -> "Graph":

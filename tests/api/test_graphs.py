@@ -213,6 +213,13 @@ def test_transcoders_of_the_mlps_own_weights_give_the_neurons_graph(llama, graph
         close(getattr(features, name).nan_to_num(), getattr(graph, name).nan_to_num(), 1e-4)
 
 
+def test_a_mixture_of_experts_works_with_a_transcoder_for_each_layer(llama):
+    model, transcoders = tiny.hugging_face("mixtral"), [OwnWeights(llama, k) for k in range(3)]
+    graph = graph_of(model, dictionaries=transcoders)
+    assert_sums(graph)
+    close(graph.objective, difference(model), 1e-4)
+
+
 def trained_sae(model, kind="Standard", **settings):
     """A small SAE of sae-lens, trained on the input of layer 1."""
     sae_lens = pytest.importorskip("sae_lens")
@@ -249,6 +256,30 @@ def test_the_effect_of_a_feature_is_that_of_subtracting_it(llama, kind, settings
     with al.edit(llama, {node.name: 0}, dictionaries=[sae]):
         close(difference(llama), expected)
         close(al.alti_logit(llama, IDS, 5, 6).logit, expected, 1e-4)
+
+
+def test_a_transcoder_of_sae_lens_gives_the_graph_of_the_mlp_that_it_copies():
+    sae_lens = pytest.importorskip("sae_lens")
+    model = tiny.hugging_face("gpt2", activation_function="relu", n_inner=40)
+    config = sae_lens.TranscoderConfig(d_in=32, d_sae=40, d_out=32, apply_b_dec_to_input=False)
+    config.metadata.hook_name = "blocks.1.ln2.hook_out"
+    config.metadata.hook_name_out = "blocks.1.hook_mlp_out"
+    transcoder, mlp = sae_lens.Transcoder(config), model.transformer.h[1].mlp
+    transcoder.W_enc, transcoder.b_enc = mlp.c_fc.weight, mlp.c_fc.bias
+    transcoder.W_dec, transcoder.b_dec = mlp.c_proj.weight, mlp.c_proj.bias
+    features = graph_of(model, dictionaries=[transcoder], nodes=40)
+    assert "feature" in set(features.nodes.kind)
+    close(features._matrix, graph_of(model, nodes=40)._matrix, 1e-4)
+
+
+@tiny.needs_bridge
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_weight_processing_changes_no_edge_between_neurons_and_no_effect(family):
+    model = tiny.bridge(family)
+    model.enable_compatibility_mode(disable_warnings=True)
+    processed, raw = graph_of(model), graph_of(tiny.hugging_face(family))
+    close(processed._matrix[:, :12], raw._matrix[:, :12], 1e-4)
+    close(processed.effects.nan_to_num(), raw.effects.nan_to_num(), 1e-4)
 
 
 def test_a_dictionary_that_rescales_at_run_time_is_refused(llama):
@@ -336,6 +367,10 @@ def test_an_edit_keeps_its_position_while_the_model_generates(make, family):
     options = {"max_new_tokens": 5, "do_sample": False}
     if make is not tiny.hugging_face:
         options |= {"stop_at_eos": False, "verbose": False}
+    if make is tiny.bridge and tiny.TL < (4, 0):  # Its cache changes the tokens by itself.
+        options["use_past_kv_cache"] = False
+    if make is tiny.hooked:
+        model.tokenizer = conformance.tokenizer()
     plain = model.generate(torch.tensor([IDS]), **options)[0].tolist()
     with al.edit(model, {"L1N3@0": 9.0, "L2N5@7": 500.0}):
         generated = model.generate(torch.tensor([IDS]), **options)[0].tolist()

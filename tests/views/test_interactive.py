@@ -360,3 +360,13 @@ def test_words_of_an_answer_light_up_the_image(page):
     show(page, mix := al.alti(model, chat))
     cells(page, "Input").nth(-3).click()
     same(shown(page, "Image 0"), mix.rollout()[-3, list(mix.boxes)])
+
+
+def test_selecting_a_node_of_a_graph_shows_its_inputs(page):
+    graph = al.graph(tiny.hugging_face("llama"), tiny.ids(5), 5, 6, nodes=6, trials=2)
+    show(page, graph)
+    cells(page, "Nodes").first.click()
+    largest = graph.upstream(graph.top(1).name[0]).iloc[0]
+    label, figure = next(iter(table(page, "Inputs").items()))
+    assert label.startswith(largest.sender)
+    same([figure], torch.tensor(largest.score))
