@@ -28,7 +28,7 @@ plugins:
             docstring_options: {warnings: false}
 nav:
   - index.md
-  - Using it: [guide.md, circuits.md, pictures.md, datasets.md, gallery.md]
+  - Using it: [guide.md, circuits.md, graphs.md, pictures.md, datasets.md, gallery.md]
   - Looking up: [methods.md, models.md, api.md, reference.md, glossary.md, formats.md, changelog.md]
   - Measurements: [evaluation.md, performance.md, npi.md]
   - Working on it: [architecture.md, contributing.md]

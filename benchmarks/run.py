@@ -196,6 +196,11 @@ def functions(options):
         ),
         "`alti_plus`, 96 + 32 tokens": (t[None], partial(al.alti_plus, model, t[:96], t[96:])),
         "`qk`, 128 tokens": (t[None], partial(al.qk, model, t, "L9H9", src=5)),
+        "`graph`, 20 tokens": (t[None, :20], partial(al.graph, model, t[:20], 389, 318)),
+        "the same without trials and heads": (
+            t[None, :20],
+            partial(al.graph, model, t[:20], 389, 318, trials=0, heads=False),
+        ),
         "`circuit`, 16 pairs of 16 tokens": (clean, graph.__wrapped__),
         "the same by EAP-IG": (clean, partial(graph.__wrapped__, method="eap-ig")),
         "the same with positions": (clean, partial(graph.__wrapped__, positions=True)),
