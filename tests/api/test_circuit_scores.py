@@ -330,3 +330,11 @@ def test_the_rounding_of_pythias_large_scores_is_allowed(pretrained):
     found = al.circuit(model, *task)
     test = al.evaluate_circuit(model, [], *task)
     close(found.scores[0].sum(), test.whole - test.empty, 0.02)
+
+
+def test_a_circuit_under_an_edit_of_a_neuron_is_that_of_the_model_without_it(model):
+    without = copy.deepcopy(model)
+    without.model.layers[1].mlp.down_proj.weight.data[:, 3] = 0
+    with al.edit(model, {"L1N3": 0.0}):
+        edited = al.circuit(model, *TASK)
+    close(edited.scores, al.circuit(without, *TASK).scores, 1e-5)

@@ -265,6 +265,15 @@ def test_a_file_of_format_3_opens_whole():
     assert "data:image/jpeg" in seen.to_html()
 
 
+def test_a_file_of_format_4_opens_whole():
+    mix, placed, test, graph = al.read(SAVED / "4.safetensors")
+    assert mix.info.rollout.damping == 0.25
+    close(mix.rollout()[-1, 1:], mix.scores[1:])
+    close(placed.scores_by_place.sum(-1), placed.scores)
+    assert (test.ablate, test.invert, test.control.shape) == ("mean", True, (1,))
+    close(graph.edges.query("receiver == 'objective'").score.sum(), float(graph.objective), 1e-4)
+
+
 def test_a_mean_ablation_of_format_3_opens_as_the_pooled_mean_that_it_was():
     test = al.read(SAVED / "3-mean.safetensors")
     assert test.ablate == "pooled-mean"
