@@ -203,6 +203,7 @@ def functions(options):
         ),
         "`circuit`, 16 pairs of 16 tokens": (clean, graph.__wrapped__),
         "the same by EAP-IG": (clean, partial(graph.__wrapped__, method="eap-ig")),
+        "the same in two segments": (clean, partial(graph.__wrapped__, method="segmented-secants")),
         "the same with positions": (clean, partial(graph.__wrapped__, positions=True)),
         "the same against the mean": (clean, partial(graph.__wrapped__, ablate="mean")),
         "`evaluate_circuit` of those, one size": (

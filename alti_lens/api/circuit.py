@@ -72,17 +72,17 @@ def circuit(
             changed. If you leave this out, another clean prompt stands in for each.
         answer_tokens: The token or class to explain, in any form that `alti_logit` takes.
         incorrect_tokens: A second answer, whose logit is subtracted, as in `alti_logit`.
-        method: `"secants"`, whose scores sum to the gap; `"attribution-patching"`; `"eap-ig"`;
-            `"activation-patching"`, which takes a forward pass for each edge and also makes a
-            causal trace; or ALTI's own `"routes"`. The default is the secants, or attribution
-            patching against a mean or zero.
+        method: `"secants"` or `"segmented-secants"`, whose scores sum to the gap;
+            `"attribution-patching"`; `"eap-ig"`; `"activation-patching"`, which takes a forward
+            pass for each edge and also makes a causal trace; or ALTI's own `"routes"`. The default
+            is the secants, or attribution patching against a mean or zero.
         ablate: What the clean run is compared with, as in `evaluate_circuit`.
         reference: The prompts that a mean is taken over. The default is the clean prompts.
         positions: Whether to score each edge at each position, or at each of `spans`.
         edges: The edges that `"activation-patching"` tests, such as `"L7H3->L9H9.q"`. The default
             is the default method's top 20. If you name edges, the causal trace is made only for
             `spans`. Pass `[]` for the trace alone.
-        steps: The number of points on the path of `"eap-ig"`. The default is 5.
+        steps: The number of points of `"eap-ig"`, by default 5, or of segments, by default 2.
         patching: The direction of attribution patching and activation patching. `"noising"`, the
             default, corrupts one activation of the clean run. `"denoising"` restores one activation
             of the corrupted run.

@@ -32,7 +32,7 @@ def register(commands: shared.Commands) -> None:
     add(
         "--patching", choices=registry.PATCHING, help="the direction of patching (default: noising)"
     )
-    add("--steps", type=shared.count, metavar="N", help="the points of eap-ig (default: 5)")
+    add("--steps", type=shared.count, metavar="N", help="eap-ig's points (5), or segments (2)")
     add("--limit", type=shared.count, metavar="N", help="use only the first rows")
     add("--top", type=shared.count, default=20, metavar="N", help="edges to print (default: 20)")
     add("--mib", type=Path, metavar="FILE", help="also write MIB's importances.json")

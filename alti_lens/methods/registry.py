@@ -216,6 +216,14 @@ METHODS = (
         needs_corrupted=True,
     ),
     Method(
+        "segmented-secants",
+        "the secants, summed over segments of the path between the inputs",
+        edges="circuits.edges:segmented_secants",
+        kinds=_DECODERS,
+        needs_corrupted=True,
+        options={"steps": 2},
+    ),
+    Method(
         "eap-ig",
         "attribution patching with the gradient averaged along the path between the inputs",
         edges="circuits.edges:eap_ig",

@@ -145,6 +145,15 @@ def test_eap_ig_takes_mibs_points(model):
     close(al.circuit(model, *PAIR, method="eap-ig", steps=3).scores[0].sum(), expected / 3, 1e-4)
 
 
+def test_one_segment_is_the_secants(model, found):
+    close(al.circuit(model, *TASK, method="segmented-secants", steps=1).scores, found.scores, 1e-5)
+
+
+def test_the_edges_of_several_segments_sum_to_the_gap(model, found):
+    scores = al.circuit(model, *TASK, method="segmented-secants", steps=3).scores
+    close(torch.stack([scores[0].sum(), scores[:, -1].sum()]), found.gap.expand(2), 1e-4)
+
+
 def test_the_edges_of_the_kl_divergence_sum_to_it(model):
     clean, corrupted = (
         model(torch.tensor(rows)).logits[:, -1].log_softmax(-1) for rows in TASK[:2]

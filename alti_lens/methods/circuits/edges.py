@@ -18,17 +18,19 @@ Under mean or zero ablation, the means or zeros take the place of the corrupted 
 
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import pairwise
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ...equations import circuits
-from ...host.interventions.edges import Activations, Recorded
+from ...host.interventions.edges import Activations, Read, Recorded
 from ...host.linear.rules import Rules
 from ...host.linear.secants import Secants
 from ...host.rounding import tolerance_of
 from ...request import readings
+from ...trace import Stream
 from .ablation import Kept, objective_with
 from .batch import GraphBatch, Values, corrupted_run
 
@@ -55,12 +57,33 @@ class Effects:
 
 def secants(pairs: GraphBatch) -> Effects:
     """Score by one backward pass through the secants, and check that the scores add up."""
+    return _secants_between(pairs, pairs.reader(pairs.corrupted), None, None)
+
+
+def segmented_secants(pairs: GraphBatch, steps: int) -> Effects:
+    """Cut the line between the two inputs into segments, and sum the secants of each segment."""
+    read = pairs.reader(pairs.clean)
+    corrupted_input = pairs.model.record(pairs.reader(pairs.corrupted)).streams[0]
+    clean_input = pairs.model.record(read).streams[0]
+    points = (torch.lerp(corrupted_input, clean_input, step / steps) for step in range(steps + 1))
+    segments = [_secants_between(pairs, read, start, end) for start, end in pairwise(points)]
+    gaps = torch.stack([segment.gaps for segment in segments]).sum(0)
+    return replace(reduce(Effects.plus, segments), gaps=gaps)
+
+
+def _secants_between(
+    pairs: GraphBatch, read_start: Read, start: Stream | None, end: Stream | None
+) -> Effects:
+    """Score by the secants from one run to the clean prompts' run.
+
+    `start` and `end` replace the first block's input in the two runs.
+    """
     model, rules = pairs.model, Secants()
-    corrupted = model.linearise(pairs.reader(pairs.corrupted), rules).detached()
-    clean = model.linearise(pairs.reader(pairs.clean), rules, since=corrupted)
-    gaps, direction = pairs.secant(clean.activation, corrupted.activation)
-    change = _Change(pairs, clean, model.activations(corrupted))
-    effects = change.effects(clean, corrupted, direction, gaps)
+    first = model.linearise(read_start, rules, start).detached()
+    second = model.linearise(pairs.reader(pairs.clean), rules, end, since=first)
+    gaps, direction = pairs.secant(second.activation, first.activation)
+    change = _Change(pairs, second, model.activations(first))
+    effects = change.effects(second, first, direction, gaps)
     tolerance = max(tolerance_of(pairs.request.host.weight), rules.tolerance)
     circuits.check_cuts(model.graph, effects.scores, effects.gaps, tolerance)
     return effects

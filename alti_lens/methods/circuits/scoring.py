@@ -14,9 +14,11 @@ from . import edges, selection
 from .task import CircuitTask, with_unlike_corrupted
 
 _PATCHED_BY_DEFAULT = 20  # Activation patching tests this many of an estimate's top edges.
+_BY_PLAIN_GRADIENT = ("attribution-patching", "eap-ig")
 # The memory that a method needs, if it differs from that of one backward pass.
 _MEMORY_NEEDS = {
     "secants": memory.for_secants,
+    "segmented-secants": memory.for_secants,
     "activation-patching": memory.for_forward,
     "routes": memory.for_forward,
 }
@@ -71,7 +73,7 @@ def score_edges(task: CircuitTask, method: Method, **arguments: object) -> Circu
     needs = _MEMORY_NEEDS.get(method.name, memory.for_gradients)(host)
     means = defaultdict[str, RunningMean](RunningMean)
     for batch in task.batches("scoring edges", needs, method.options.get("patching")):
-        if host.hooks and method.name not in _MEMORY_NEEDS:
+        if host.hooks and method.name in _BY_PLAIN_GRADIENT:
             # A hook can hide its edit from autograd. The secants' sums would show that.
             edges.secants(with_unlike_corrupted(batch.runs))
         effects = score(batch.runs, **arguments)

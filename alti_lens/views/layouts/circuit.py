@@ -10,7 +10,7 @@ from .common import Layout
 
 _DRAWN, _MOST_DRAWN = 40, 300  # Edges in a static figure, and at most on a page.
 _POSITION_TITLES = {
-    "secants": "Each position's part of the gap",
+    **dict.fromkeys(("secants", "segmented-secants"), "Each position's part of the gap"),
     "activation-patching": "Causal trace: the effect of patching one position",
 }
 _KINDS = {"q": "query", "k": "key", "v": "value", "": "MLP or logits"}
