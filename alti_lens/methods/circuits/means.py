@@ -18,7 +18,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ...errors import AltiError
+from ...errors import AltiError, advice, option
 from ...host.interventions.edges import Activations, Recorded
 from ...request.pairs import Pair
 from ...request.questions import Objective, Question
@@ -74,10 +74,14 @@ class Means:
             if self.grouped == "span":
                 kind, remedy = "with the same kinds of token", "Give more prompts"
             others = "other" if is_own_reference else "reference"
+            remedy = advice(
+                f"{remedy}. reference= takes the mean over other prompts",
+                "Give more prompts of each length",
+            )
             raise AltiError(
                 f"Mean ablation takes a mean for each {self.grouped}, and row {k} has no {others} "
-                f"prompt {kind}. {remedy}. reference= takes the mean over other prompts, and "
-                'ablate="pooled-mean" takes one mean for all positions.'
+                f"prompt {kind}. {remedy}. {option('ablate', 'pooled-mean')} takes one mean for "
+                "all positions."
             )
 
     def _classes(self, pair: Pair) -> list[Hashable]:
