@@ -78,8 +78,9 @@ def score_edges(task: CircuitTask, method: Method, **arguments: object) -> Circu
             edges.secants(with_unlike_corrupted(batch.runs))
         effects = score(batch.runs, **arguments)
         by_place = batch.by_pair(effects.scores)
-        means["scores"].add(by_place.sum(-1))
-        means["heads"].add(sum_edges_by_head(graph, by_place.sum(-1)))
+        scores = by_place.sum(-1)
+        means["scores"].add(scores)
+        means["heads"].add(sum_edges_by_head(graph, scores))
         means["gap"].add(batch.by_pair(effects.gaps))
         if task.places:
             means["scores_by_place"].add(by_place)
