@@ -170,6 +170,16 @@ def test_sizes_count_the_top_edges(model, found):
     assert by_size.n_edges == (7, 60)
 
 
+def test_cpr_is_the_area_under_the_curve_of_the_highest_signed_scores(model, found):
+    test = al.evaluate_circuit(model, found, *TASK)
+    by_sign = sorted(found.top(999), key=lambda edge: -edge.score)
+    curve = [
+        al.evaluate_circuit(model, by_sign[: int(fraction * len(by_sign))], *TASK).faithfulness
+        for fraction in test.fractions
+    ]
+    close(test.cpr, torch.trapezoid(torch.cat(curve), torch.tensor(test.fractions)), 1e-3)
+
+
 def test_dead_ends_in_either_direction_are_not_counted(model):
     scores = {"embed->logits": 4, "embed->L0H0.v": 3, "L0H0->MLP1": 2, "L1H1->logits": 1}
     assert al.evaluate_circuit(model, scores, *TASK, sizes=[4]).n_edges == (1,)
