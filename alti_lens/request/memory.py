@@ -12,7 +12,7 @@ import torch
 from .. import compat
 from ..errors import AltiError, option
 from ..host.adapters import Host
-from ..host.capture.attention import needs_pattern
+from ..host.attention import needs_pattern
 
 # Where a hook needs a pattern, its scores and masked scores are alive beside it.
 _PATTERN_COPIES = 3

@@ -19,8 +19,8 @@ from tiny import close
 import alti_lens as al
 from alti_lens import cli
 from alti_lens.equations import citations, linear_objectives, trials
+from alti_lens.host import attention
 from alti_lens.host.adapters import adapt
-from alti_lens.host.capture import attention
 from alti_lens.host.interventions import source_ablation
 from alti_lens.kernels import work
 from alti_lens.methods.citations import scoring as cite

@@ -16,7 +16,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from tiny import close, same_numbers
 
 import alti_lens as al
-from alti_lens.host.capture import attention
+from alti_lens.host import attention
 from alti_lens.kernels import work
 from alti_lens.methods import registry
 

@@ -11,8 +11,9 @@ from tiny import close, same_numbers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import alti_lens as al
+from alti_lens.host import attention
 from alti_lens.host.adapters import adapt
-from alti_lens.host.capture import attention, taps
+from alti_lens.host.capture import taps
 from alti_lens.host.intercept import lazy
 from alti_lens.host.intercept.operators import leaves
 from alti_lens.kernels import buffers, work

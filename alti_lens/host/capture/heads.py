@@ -23,11 +23,12 @@ from ...trace import (
     Stream,
     pick,
 )
+from .. import attention
 from ..intercept.lazy import by_head
 from ..rounding import tolerance_of
 from ..structure import mixers
 from ..structure.wiring import AttentionWiring
-from . import attention, checks
+from . import checks
 from .block_activations import BlockActivations
 
 Value = Float[Tensor, "batch src group d_head"]

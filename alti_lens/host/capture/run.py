@@ -17,12 +17,13 @@ from ... import compat
 from ...errors import AltiError
 from ...text.positions import ModelInputs
 from ...trace import Columns, Readout, Step, Stream
+from .. import attention
 from ..adapters import Host
 from ..intercept.stopping import EarlyStop
 from ..structure import weights
 from ..structure.places import Place
 from ..structure.wiring import AttentionWiring, StackWiring
-from . import attention, blocks, checks, inside, readout
+from . import blocks, checks, inside, readout
 from .blocks import BlockReader
 from .norms import freeze, scale, scale_sites
 from .taps import Activations, Cached, Taps

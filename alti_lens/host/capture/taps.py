@@ -17,9 +17,9 @@ from ...kernels.buffers import moved
 from ...text.positions import ModelInputs
 from ...trace import Columns, pick
 from ..adapters import Host
+from ..attention import Mixed, Watch
 from ..edits.changes import Changes, HookChange, watching
 from ..intercept.hooks import intercept
-from .attention import Mixed, Watch
 
 
 class Taps:

@@ -23,8 +23,8 @@ from ...text.positions import ModelInputs, Row
 from ...trace import Readout, centre, pick
 from ...trace.readout import token_logprobs
 from ..adapters import Host
+from ..attention import SOFTMAX
 from ..capture import checks
-from ..capture.attention import SOFTMAX
 from ..intercept import operators
 from ..intercept.hooks import intercept
 from ..intercept.operators import Args, Kwargs, TorchFunction

@@ -18,14 +18,14 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ... import compat
-from ...kernels.patterns import ComputedPattern
-from ...trace import Pattern, StoredPattern
-from ..adapters import Host
-from ..intercept import operators
-from ..intercept.hooks import intercept
-from ..intercept.lazy import Lazy, State, as_4d, by_head, computed, stage
-from ..intercept.operators import Args, Kwargs, TorchFunction
+from .. import compat
+from ..kernels.patterns import ComputedPattern
+from ..trace import Pattern, StoredPattern
+from .adapters import Host
+from .intercept import operators
+from .intercept.hooks import intercept
+from .intercept.lazy import Lazy, State, as_4d, by_head, computed, stage
+from .intercept.operators import Args, Kwargs, TorchFunction
 
 # A pattern of fewer elements is quicker to make once and keep.
 SMALL = 2**20
