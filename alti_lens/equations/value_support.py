@@ -17,31 +17,18 @@ The squares let one head that reads a token clearly outweigh many that read all 
 The choices were made on the even rows of BLiMP (docs/evaluation.md).
 """
 
-from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..trace import Attention
-
 OWN_WEIGHT = 0.25
-_BAND = 256  # The number of destinations whose attention weights are computed at once.
 
 
 def sent(
-    attention: Attention, gradients: Float[Tensor, "batch dest head d_head"]
+    values: Float[Tensor, "batch src head d_head"],
+    gradients: Float[Tensor, "batch src head d_head"],
 ) -> Float[Tensor, "batch src head"]:
-    """Return one layer's terms. `gradients` are at the heads' outputs, after any gate or edit."""
-    for edit in reversed(attention.edits.heads):
-        gradients = edit.pull(gradients)
-    at_values = sum(
-        einsum(
-            attention.pattern.block(dests=slice(start, start + _BAND)).float(),
-            gradients[:, start : start + _BAND],
-            "batch head dest src, batch dest head d_head -> batch src head d_head",
-        )
-        for start in range(0, gradients.shape[1], _BAND)
-    )
-    return (attention.values() * at_values).sum(-1)
+    """Return one layer's terms. The gradient at a head's value is `sum_i A_hij * g_hi`."""
+    return (values.float() * gradients.float()).sum(-1)
 
 
 def own_term(

@@ -44,6 +44,10 @@ class Mixed:
     output: Tensor  # Their product, which the model continues with.
 
 
+# Receives an attention, and may return another tensor to stand for its output.
+Report = Callable[[Mixed], Tensor | None]
+
+
 class _SdpaOptions(TypedDict):
     is_causal: bool
     attn_mask: Tensor | None
@@ -73,7 +77,7 @@ class Watch(TorchFunctionMode):
         self.paused = False
         self.shape = (0, 0, 0)  # The `[batch, dest, src]` of the attention that is running.
         self.has_softmax = False  # Whether that attention has reached its softmax.
-        self.report: Callable[[Mixed], None] | None = None
+        self.report: Report | None = None
         self._mask: tuple[Tensor, bool] | None = None  # The last mask, and whether it is causal.
 
     @contextmanager
@@ -81,18 +85,19 @@ class Watch(TorchFunctionMode):
         self,
         module: nn.Module,
         end: nn.Module,
-        shape: tuple[int, int, int],
-        report: Callable[[Mixed], None],
+        shape: tuple[int, int, int] | None,
+        report: Report,
     ) -> Iterator[None]:
         """Call `report` with each attention of this `[batch, dest, src]` shape in `module`.
 
         The mode is active from the input of `module` to the input of `end`, which takes the heads'
-        outputs.
+        outputs. With no shape, the module attends over the positions of its own input.
         """
 
-        def start(_: Tensor) -> None:
+        def start(x: Tensor) -> None:
             stop()
-            self.shape, self.has_softmax, self.report = shape, False, report
+            self.shape = shape or (x.shape[0], x.shape[1], x.shape[1])
+            self.has_softmax, self.report = False, report
             self.__enter__()
 
         def stop(_: Tensor | None = None) -> None:
@@ -147,9 +152,11 @@ class Watch(TorchFunctionMode):
         shape = (*query.shape[:-1], sources)
         if key.ndim != query.ndim or stays_eager(math.prod(shape), query) or stage(query):
             return None
-        query, key = map(_as_autocast_would, (query, key))
+        # The pattern is a constant, also if the real scores have to be computed after all.
+        args, kwargs = operators.map_leaves(_detached, (args, kwargs))
+        query, key = (_as_autocast_would(factor.detach()) for factor in (query, key))
         beta = kwargs.get("beta", 1)
-        biases = tuple((by_head(operand, batch), beta) for operand in bias if beta)
+        biases = tuple((by_head(operand.detach(), batch), beta) for operand in bias if beta)
         form = ComputedPattern(
             by_head(query, batch),
             by_head(key, batch).mT,
@@ -167,13 +174,16 @@ class Watch(TorchFunctionMode):
         if isinstance(weights, Lazy) and stage(weights) == "weights":
             form = self._simplified(weights.state.form)
             return self._attend(form, values).reshape(*weights.shape[:-1], -1)
-        weights = computed(weights)
-        return self._reported(StoredPattern(by_head(weights, batch)), values, weights @ value)
+        weights = computed(weights).detach()
+        z = weights @ value.detach()
+        return self._reported(StoredPattern(by_head(weights, batch)), values, z)
 
     def _reported(self, pattern: Pattern, value: Tensor, z: Tensor) -> Tensor:
         """Report an attention, and return the heads' outputs for the model to continue with."""
         assert self.report is not None
-        self.report(Mixed(pattern, value.transpose(1, 2), z))
+        replacement = self.report(Mixed(pattern, value.transpose(1, 2), z))
+        if replacement is not None:
+            z = replacement
         if self.is_hooked:  # A hook may edit the output in place.
             return z.clone()
         return z
@@ -199,9 +209,9 @@ class Watch(TorchFunctionMode):
         if scale is None:
             scale = query.shape[-1] ** -0.5
         query, key, value = map(_as_autocast_would, (query, key, value))
-        form = ComputedPattern(query, key, scale, causal=bool(is_causal))
+        form = ComputedPattern(query.detach(), key.detach(), scale, causal=bool(is_causal))
         if attn_mask is not None:
-            mask = as_4d(attn_mask)
+            mask = as_4d(attn_mask.detach())
             if mask.is_floating_point():
                 form = replace(form, biases=((mask, 1),))
             else:
@@ -209,16 +219,19 @@ class Watch(TorchFunctionMode):
         if query.is_cpu:
             return self._attend(self._simplified(form), value)
         form = form.centred()
-        return self._reported(form, value, with_key(form.key))
+        with torch.no_grad():
+            z = with_key(form.key)
+        return self._reported(form, value, z)
 
     def _attend(self, form: ComputedPattern, value: Tensor) -> Tensor:
         """Compute attention, fused where torch can, report it, and return the heads' outputs."""
-        form = form.centred()
         z = None
-        if _is_fusable(form):
-            form, z = _fused_attention(form, value)
-        if z is None:
-            z = form.times(value)
+        with torch.no_grad():
+            form = form.centred()
+            if _is_fusable(form):
+                form, z = _fused_attention(form, value)
+            if z is None:
+                z = form.times(value)
         return self._reported(form, value, z)
 
     def _simplified(self, form: ComputedPattern) -> ComputedPattern:
@@ -285,6 +298,10 @@ def _fused_mask(form: ComputedPattern, like: Tensor) -> Tensor | None:
             return mask
         mask = mask.float().log()
     return _contiguous_rows(mask.to(like))
+
+
+def _detached(operand: object) -> object:
+    return operand.detach() if isinstance(operand, Tensor) else operand
 
 
 def _as_autocast_would(tensor: Tensor) -> Tensor:

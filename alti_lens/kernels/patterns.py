@@ -171,6 +171,18 @@ class ComputedPattern:
         ]
         return torch.cat(outputs, 2)
 
+    def pull(
+        self, gradient: Float[Tensor, "batch head dest d_head"]
+    ) -> Float[Tensor, "batch head src d_head"]:
+        """Return `pattern.T @ gradient`, computed a band of destinations at a time."""
+        batch, heads, _, n_sources = self.shape
+        total = gradient.new_zeros(batch, heads, n_sources, gradient.shape[-1], dtype=torch.float32)
+        for dests, sources in self._bands():
+            with torch.no_grad():  # A mask or a sink may be a weight of the model.
+                weights = self.block(ALL, dests, sources, reuse_buffer=True)
+            total[:, :, sources] += weights.mT.to(gradient) @ gradient[:, :, dests]
+        return total
+
     @functools.cached_property
     def totals(self) -> Float[Tensor, "batch head dest"]:
         """The base-2 logarithm of each row's softmax denominator."""

@@ -207,7 +207,14 @@ class BlockReader(BlockActivations):
 
         value_bias = None
         if self.invariant:
-            value, value_bias = self.split_value_bias(wiring, value, z.shape[2])
+            value, value_bias = heads.split_value_bias(
+                self.host,
+                self.stack,
+                wiring,
+                value,
+                z.shape[2],
+                is_cached=not self.activations.live,
+            )
         edits = BranchEdits(
             factors.gate + head_edits, result_edits, rounding + output_edits, added_edits
         )
@@ -226,20 +233,6 @@ class BlockReader(BlockActivations):
             merge_heads=wiring.mixer == "mamba",
         )
         return attention, added
-
-    def split_value_bias(
-        self, wiring: AttentionWiring, value: heads.Value, n_heads: int
-    ) -> tuple[heads.Value, Tensor | None]:
-        """Return the values without their bias, and that bias for each head, if there is one."""
-        bias = self.host.value_bias(self.block, wiring)
-        if bias is None:
-            return value, None
-        group_size = n_heads // value.shape[2]
-        bias = bias.view(-1, value.shape[-1])
-        bias = bias.repeat_interleave(n_heads // len(bias), 0).to(value.device)
-        if self.host.hooks or not self.activations.live:  # A zeroed value has lost its bias too.
-            bias = bias * value.any(-1, keepdim=True).repeat_interleave(group_size, 2)
-        return (value - bias[..., ::group_size, :]).to(value.dtype), bias
 
     def parallel_attention(self) -> tuple[Attention, Stream]:
         """Return two mixers that run side by side as one attention, and what they add."""

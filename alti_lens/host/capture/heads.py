@@ -24,10 +24,11 @@ from ...trace import (
     pick,
 )
 from .. import attention
+from ..adapters import Host
 from ..intercept.lazy import by_head
 from ..rounding import tolerance_of
 from ..structure import mixers
-from ..structure.wiring import AttentionWiring
+from ..structure.wiring import AttentionWiring, StackWiring
 from . import checks
 from .block_activations import BlockActivations
 
@@ -92,6 +93,26 @@ def side_by_side(first: Attention, second: Attention) -> Attention:
         z=joined(outputs),
         conv_tap_values=conv_tap_values,
     )
+
+
+def split_value_bias(
+    host: Host,
+    layer: StackWiring,
+    wiring: AttentionWiring,
+    value: Value,
+    n_heads: int,
+    is_cached: bool = False,
+) -> tuple[Value, Tensor | None]:
+    """Return the values without their bias, and that bias for each head, if there is one."""
+    bias = host.value_bias(layer.block, wiring)
+    if bias is None:
+        return value, None
+    group_size = n_heads // value.shape[2]
+    bias = bias.view(-1, value.shape[-1])
+    bias = bias.repeat_interleave(n_heads // len(bias), 0).to(value.device)
+    if host.hooks or is_cached:  # A zeroed value has lost its bias too.
+        bias = bias * value.any(-1, keepdim=True).repeat_interleave(group_size, 2)
+    return (value - bias[..., ::group_size, :]).to(value.dtype), bias
 
 
 def read_factors(reader: BlockActivations, wiring: AttentionWiring) -> Factors:

@@ -1,5 +1,6 @@
 """Parse the calls that a `TorchFunctionMode` receives: which operator, on which tensors."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Operator(NamedTuple):
     in_place: bool  # Whether it writes to its first argument.
 
 
+@functools.lru_cache(1024)
 def parse(func: object) -> Operator:
     """Return the operator that `func` is. A property, such as `shape`, keeps its own name."""
     spelling = getattr(func, "__name__", "")

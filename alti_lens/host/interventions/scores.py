@@ -25,6 +25,7 @@ class _StopAtScores(HeldLinear):
     """Rules that hold any norm or cap linear, and stop the pass at the first softmax."""
 
     adds_up = False  # A score is the product of its query and its key, and each gets all of it.
+    freezes_patterns = False
     scores: Tensor
 
     def __init__(self, stop: EarlyStop) -> None:

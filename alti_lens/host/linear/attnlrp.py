@@ -26,6 +26,8 @@ _SHARES = {"query": 0.25, "key": 0.25, "value": 0.5}
 class AttnLRP(HeldLinear):
     """The rules of the model held linear, with a gradient through its attention patterns."""
 
+    freezes_patterns = False
+
     def _rule(
         self, func: TorchFunction, args: Args, kwargs: Kwargs, variables: list[Tensor]
     ) -> Any:
@@ -37,9 +39,8 @@ class AttnLRP(HeldLinear):
             pattern.register_hook(partial(self._book_softmax, pattern.detach()))
             return pattern
         output = super()._rule(func, args, kwargs, variables)
-        if name == "baddbmm" and not needs_gradient(
-            args[0]
-        ):  # ALiBi's bias is added to the scores.
+        # ALiBi's bias is added to the scores.
+        if name == "baddbmm" and not needs_gradient(args[0]):
             self._book_constant(output, kwargs.get("beta", 1) * args[0])
         return output
 

@@ -10,7 +10,7 @@ constants such as biases add. The backward pass sums those, so that the split ca
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from ..adapters import Host
 from ..edits.changes import HookChange, watching
 from ..intercept import operators
 from ..intercept.operators import Args, Kwargs, TorchFunction
+from .frozen_attention import FrozenAttention
 from .rules import (
     NORM_SCALES,
     PRODUCTS,
@@ -28,6 +29,7 @@ from .rules import (
     Freeze,
     OperatorRules,
     needs_gradient,
+    with_derivatives,
     with_gradient,
 )
 
@@ -38,12 +40,12 @@ _ELEMENTWISE = {"gelu", "silu", "mish", "elu", "tanh", "pow", "square", "clamp",
 _BIAS_ARGUMENT = {"linear": 2, "addmm": 0, "conv1d": 2}
 
 
-def by_ratio(source: Tensor, value: Tensor) -> Tensor:
-    """Return `value`, with the constant ratio `value / source` as its derivative."""
-    if not needs_gradient(source):
-        return value
-    ratio = value.detach() / source.detach().where(source != 0, 1)
-    return with_gradient(source, value, lambda grad: grad * ratio)
+class _Ratio(NamedTuple):
+    """How an activation function's output depends on its input."""
+
+    node: object  # The output's place in the graph, which an edit in place would change.
+    source: Tensor
+    ratio: Tensor
 
 
 class HeldLinear(OperatorRules):
@@ -51,6 +53,7 @@ class HeldLinear(OperatorRules):
 
     rewritten: ClassVar = {*_CONSTANT, *_ELEMENTWISE, "mul"}
     follows_hooks = True
+    freezes_patterns: ClassVar[bool] = True  # If not, attention's operations meet `_rule` too.
     refusal = (
         "The scores and biases miss the objective by {error:.3g}, so the model has a step that "
         "could not be held linear, such as a fused kernel. Use alti-logit, or "
@@ -60,6 +63,8 @@ class HeldLinear(OperatorRules):
     def __init__(self) -> None:
         super().__init__()
         self._gates = WeakIdKeyDictionary()  # The `1 + tanh(...)` of a written-out GELU.
+        self._ratios = WeakIdKeyDictionary()  # By the output of an activation function.
+        self.attention = FrozenAttention()
 
     @contextmanager
     def on(self, host: Host) -> Iterator[None]:
@@ -82,6 +87,8 @@ class HeldLinear(OperatorRules):
         with super().on(host), ExitStack() as hooks:
             if host.hooks:
                 hooks.enter_context(watching(host, report, lend))
+            if self.freezes_patterns:
+                hooks.enter_context(self.attention.on(host))
             yield
 
     def _edited(self, source: Tensor, change: HookChange) -> Tensor:
@@ -115,7 +122,7 @@ class HeldLinear(OperatorRules):
         if name in _ELEMENTWISE:
             return self._elementwise(func, args, kwargs)
         if name == "normalize":
-            return by_ratio(args[0], func(args[0].detach(), *args[1:], **kwargs))
+            return self._by_ratio(args[0], func(args[0].detach(), *args[1:], **kwargs))
         if name == "scaled_dot_product_attention":
             arguments = operators.sdpa_arguments(args, kwargs)
             frozen = {role: arguments[role].detach() for role in ("query", "key")}
@@ -158,20 +165,33 @@ class HeldLinear(OperatorRules):
 
     def _book_constant(self, output: Tensor, constant: Tensor | float | None) -> None:
         """Make the backward pass record gradient x `constant`, which is a term of `output`."""
+
+        def book(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                total = gradient.float().sum_to_size(getattr(constant, "shape", ()))
+                # A mask adds minus infinity where the gradient is zero.
+                self.constants.append((total * constant).nansum())
+
         if constant is not None:
-            # A mask adds minus infinity where the gradient is zero.
-            output.register_hook(
-                lambda grad: self.constants.append((grad.float() * constant).nansum())
-            )
+            output.register_hook(book)
 
     def _elementwise(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
-        output = by_ratio(args[0], func(args[0].detach().clone(), *args[1:], **kwargs))
+        output = self._by_ratio(args[0], func(args[0].detach().clone(), *args[1:], **kwargs))
         if operators.parse(func).name == "tanh":
             self._gates[output] = True
         return output
 
     def _through_activation(self, function: Elementwise, x: Tensor, value: Tensor) -> Tensor:
-        return by_ratio(x, value)
+        return self._by_ratio(x, value)
+
+    def _by_ratio(self, source: Tensor, value: Tensor) -> Tensor:
+        """Return `value`, with the constant ratio `value / source` as its derivative."""
+        if not needs_gradient(source):
+            return value
+        ratio = (value.detach() / source.detach()).nan_to_num_(0, 0, 0)
+        output = with_derivatives(value, (source, ratio))
+        self._ratios[output] = _Ratio(output.grad_fn, source, ratio)
+        return output
 
     def _through_norm(self, x: Tensor, value: Tensor, freeze: Freeze) -> Tensor:
         norm = freeze(x.detach().float())
@@ -187,6 +207,9 @@ class HeldLinear(OperatorRules):
             gates = [operand for operand in variables if operand in self._gates]
             if gates:
                 args = [operand.detach() if operand is gates[0] else operand for operand in args]
+            elif operators.parse(func).name == "mul" and len(args) == 2:
+                value = args[0].detach() * args[1].detach()
+                return with_derivatives(value, self._half(*args), self._half(*args[::-1]))
             else:
                 args = [with_share(operand, 0.5) for operand in args]
                 kwargs = {name: with_share(operand, 0.5) for name, operand in kwargs.items()}
@@ -196,9 +219,20 @@ class HeldLinear(OperatorRules):
             self._gates[output] = True
         return output
 
+    def _half(self, operand: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+        """Return where an operand's half of a product's gradient goes, and the derivative there.
+
+        An activation's output is passed over, so that a gated MLP keeps two tensors and not three.
+        """
+        derivative = other.detach() / 2
+        known = self._ratios.get(operand)
+        if known is None or known.node is not operand.grad_fn:
+            return operand, derivative
+        return known.source, derivative * known.ratio
+
 
 def with_share(operand: T, share: float) -> T | Tensor:
     """Return the same values, which pass on only `share` of their gradient, if they have one."""
     if isinstance(operand, Tensor) and operand.requires_grad:
-        return with_gradient(operand, operand, lambda grad: grad * share)
+        return with_derivatives(operand, (operand, share))
     return operand

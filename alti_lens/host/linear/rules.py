@@ -1,6 +1,6 @@
 """Base classes for rules that keep a forward pass's values and change its gradients."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, ClassVar
@@ -24,26 +24,35 @@ _SCALES = {*NORM_SCALES, "layer_norm", "rms_norm", "normalize"}
 
 Elementwise = Callable[[Tensor], Tensor]
 Freeze = Callable[[Tensor], FrozenNorm]  # Freezes a norm at its scale for an input.
-Pull = Callable[[Tensor], Tensor]  # Maps the gradient at an output to the gradient at the input.
+# Maps the gradient at an output to the gradient at the input. None stands for zeros.
+Pull = Callable[[Tensor], Tensor | None]
 
 
 class _CustomGradient(torch.autograd.Function):
     """The autograd function behind `with_gradient`."""
 
     @staticmethod
-    def forward(context: Any, source: Tensor, value: Tensor, pull: Pull) -> Tensor:
-        context.pull = pull
-        return value
+    def forward(context: Any, value: list[Tensor], pulls: Sequence[Pull], *_: Tensor) -> Tensor:
+        # The value comes in a list, since autograd forbids in-place edits of a returned input.
+        context.pulls = pulls
+        context.set_materialize_grads(False)
+        return value[0].detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.pull(gradient), None, None
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *(None if gradient is None else pull(gradient) for pull in context.pulls)
 
 
 def with_gradient(source: Tensor, value: Tensor, pull: Pull) -> Tensor:
-    """Return a copy of `value` whose gradient reaches `source` as `pull(gradient)`."""
-    # A copy, since autograd forbids in-place edits of an input that a function returns as it is.
-    return _CustomGradient.apply(source, value.detach(), pull).clone()
+    """Return `value`, with a gradient that reaches `source` as `pull(gradient)`."""
+    return _CustomGradient.apply([value], [pull], source)
+
+
+def with_derivatives(value: Tensor, *derivatives: tuple[Tensor, Tensor | float]) -> Tensor:
+    """Return `value`, with a constant elementwise derivative for each (source, factor) pair."""
+    sources, factors = zip(*derivatives, strict=True)
+    pulls = [partial(torch.mul, other=factor) for factor in factors]
+    return _CustomGradient.apply([value], pulls, *sources)
 
 
 def needs_gradient(operand: object) -> bool:

@@ -9,25 +9,27 @@
 AttnLRP also passes relevance through the attention patterns: Achtibat et al. (2024), "AttnLRP:
 Attention-Aware Layer-Wise Relevance Propagation for Transformers".
 
-Value support replaces step 3. It reads the gradient at each head's output, and in a second forward
-pass splits its product with that output among the source tokens.
+Value support replaces step 3. It multiplies each head's value at each token by the gradient there.
 """
 
 from collections.abc import Sequence
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
+from einops import rearrange
 
 from ...equations import value_support as equations
+from ...host.capture.heads import split_value_bias
 from ...host.linear.attnlrp import AttnLRP
 from ...host.linear.held_linear import HeldLinear
-from ...request import memory, readings
+from ...host.linear.run import LinearisedRun
+from ...request import pulls, readings
+from ...request.pulls import Backward
 from ...request.questions import Question
-from ...request.request import Request, in_order
+from ...request.request import Request
 from ...text.positions import ModelInputs
-from ...trace.steps import AttentionStep, Step
 from .terms import Terms
+
+_BY_HEAD = "batch group head src d_head -> batch src (group head) d_head"
 
 
 def frozen_linear(request: Request, asked: Sequence[Question]) -> list[Terms]:
@@ -43,51 +45,46 @@ def attnlrp(request: Request, asked: Sequence[Question]) -> list[Terms]:
 def _gradient_x_input(
     request: Request, asked: Sequence[Question], rules: type[HeldLinear]
 ) -> list[Terms]:
-    needs = memory.for_gradients(request.host)
-    by_index = {}
-    for group, model_inputs, batch in readings.batches(request, asked, "differentiating", needs):
-        run = readings.linearise(request, model_inputs, batch, rules())
-        values, direction = readings.objective(request, run.output, batch)
-        backward = run.pull(direction)
-        is_real = torch.cat([padded.mask for padded in model_inputs.values()], 1)
-        for b, k in enumerate(group):
-            edits = {name: parts[b].clone() for name, parts in backward.edits.items()}
-            scores = backward.by_position[b, is_real[b]]
-            by_index[k] = Terms(scores, objective=values[b].cpu().clone(), edits=edits)
-    return in_order(by_index)
+    def linearise(model_inputs: ModelInputs, batch: Sequence[Question]) -> LinearisedRun:
+        return readings.linearise(request, model_inputs, batch, rules())
+
+    def read(backward: Backward) -> list[Terms]:
+        is_real = torch.cat([padded.mask for padded in backward.model_inputs.values()], 1)
+        by_row = []
+        for b, value in enumerate(backward.values.cpu()):
+            edits = {name: parts[b].clone() for name, parts in backward.pulled.edits.items()}
+            scores = backward.pulled.by_position[b, is_real[b]]
+            by_row.append(Terms(scores, objective=value.clone(), edits=edits))
+        return by_row
+
+    return pulls.for_each(request, asked, linearise, read)
 
 
 def value_support(request: Request, asked: Sequence[Question]) -> list[Terms]:
-    """Return the terms of `equations/value_support.py`, from two forward passes and one back."""
-    needs = memory.for_gradients(request.host)
-    by_index = {}
-    for group, model_inputs, batch in readings.batches(request, asked, "differentiating", needs):
-        terms = _value_support(request, model_inputs, batch)
-        for b, k in enumerate(group):
-            by_index[k] = Terms(terms[b, model_inputs[request.last].real(b)], equations.scores)
-    return in_order(by_index)
+    """Return the terms of `equations/value_support.py`: the position's own, then each head's."""
 
+    def linearise(model_inputs: ModelInputs, batch: Sequence[Question]) -> LinearisedRun:
+        rules = HeldLinear()
+        run = readings.linearise(request, model_inputs, batch, rules, kept=rules.attention.values)
+        rules.attention.require_every_layer()
+        return run
 
-def _value_support(
-    request: Request, model_inputs: ModelInputs, asked: Sequence[Question]
-) -> Float[Tensor, "batch src term"]:
-    """Return the terms of one batch: the explained position's own, then each head's."""
-    sites = (f"{layer.block}.{layer.attention[0].z}" for layer in request.host.layers())
-    run = readings.linearise(
-        request, model_inputs, asked, HeldLinear(), keep=[*dict.fromkeys(sites)]
-    )
-    backward = run.pull(readings.objective(request, run.output, asked).direction)
-    del run  # Free its graph before the second forward pass.
-    is_explained = model_inputs[request.last].marks(
-        [question.first_objective.pos for question in asked]
-    )
-    terms = [equations.own_term(backward.by_position, is_explained)]
+    def read(backward: Backward) -> list[Terms]:
+        rules, padded = backward.run.rules, backward.model_inputs[request.last]
+        assert isinstance(rules, HeldLinear)
+        is_explained = padded.marks([one.first_objective.pos for one in backward.questions])
+        terms = [equations.own_term(backward.pulled.by_position, is_explained)]
+        attentions = zip(
+            rules.attention.layers, backward.run.kept, backward.pulled.kept, strict=True
+        )
+        for layer, values, gradients in attentions:
+            values = rearrange(values.detach(), _BY_HEAD)
+            if request.invariant:
+                values, _ = split_value_bias(
+                    request.host, layer, layer.attention[0], values, values.shape[2]
+                )
+            terms.append(equations.sent(values, rearrange(gradients, _BY_HEAD)).cpu())
+        table = torch.cat(terms, -1)
+        return [Terms(table[b, padded.real(b)], equations.scores) for b in range(len(table))]
 
-    def consume(step: Step) -> None:
-        if isinstance(step, AttentionStep) and step.layer < len(backward.kept):
-            assert step.attention.z is not None
-            head_gradients = backward.kept[step.layer].float().reshape(step.attention.z.shape)
-            terms.append(equations.sent(step.attention, head_gradients).cpu())
-
-    request.capture(model_inputs, consume)
-    return torch.cat(terms, -1)
+    return pulls.for_each(request, asked, linearise, read)
