@@ -256,6 +256,11 @@ class Host(ABC):
             return torch.device("cpu")
         return self.weight.device
 
+    @functools.cached_property
+    def is_on_one_device(self) -> bool:
+        """Whether all of the model's weights are on the same device."""
+        return len({weight.device for weight in (self.inner or self.model).parameters()}) == 1
+
     @property
     def n_layers(self) -> int:
         return sum(len(self.layers(stack)) for stack in self.wiring.stacks)

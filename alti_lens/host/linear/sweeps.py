@@ -39,7 +39,7 @@ def _gradients(
 def _for_each(run: LinearisedRun, function: Callable[[Tensor], Any], directions: Tensor) -> Any:
     """Return the function's outputs for each direction, stacked."""
     with with_gradients():
-        if len({weight.device for weight in run.host.model.parameters()}) == 1:
+        if run.host.is_on_one_device:
             return torch.vmap(function)(directions)
         # Autograd cannot pass a batched gradient from one device to another.
         return default_collate([function(direction) for direction in directions])

@@ -9,14 +9,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import nan
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from ...errors import AltiError
 from ...host.adapters import Host
 from ...host.interventions import units as host_units
 from ...host.interventions.units import Node, Units
+from ...host.linear.held_linear import HeldLinear
 from ...request import memory, questions, readings
 from ...request.questions import Question
 from ...request.request import Request
@@ -25,6 +28,7 @@ from ...results.graph import NodeRow
 from ...text.positions import Row
 from .. import registry
 from . import edges, labels, scores, trials
+from .runs import record
 
 
 @dataclass(frozen=True)
@@ -90,18 +94,30 @@ def explain(request: Request, question: Question, options: Options) -> Graph | B
 
 
 def _needs(request: Request, options: Options) -> memory.MemoryNeeds:
-    """Return what the two linearised runs hold, with the gradients of their sweeps."""
+    """Return what the linearised runs hold, with the gradients of one sweep."""
     host = request.host
     count = options.nodes if isinstance(options.nodes, int) else len(options.nodes)
     per_layer = 2 * min(count, edges.DIRECTIONS)
-    if options.heads:
-        per_layer += count
-    streams = 2 * memory.for_gradients(host).streams + per_layer * host.n_layers
-    return memory.MemoryNeeds(patterns=2 * host.n_layers + edges.DIRECTIONS, streams=streams)
+    needs = memory.for_gradients(host)
+    return replace(needs, streams=2 * needs.streams + per_layer * host.n_layers)
 
 
-def _graph(request: Request, question: Question, options: Options) -> Graph:
-    estimates = scores.estimate(request, question, options.units)
+class _Traced(NamedTuple):
+    """What the linearised runs give."""
+
+    estimates: scores.Estimates
+    units: list[Units]  # Those that ran, in their order.
+    nodes: list[Node]
+    edges: edges.Edges
+    objective: Float[Tensor, ""]
+    probability: float | None
+
+
+def _trace(request: Request, question: Question, options: Options) -> _Traced:
+    """Choose the nodes, and compute their edges."""
+    plain = scores.plain_gradients(request, question, options.units)
+    runs = [record(request, forced, options.units, HeldLinear()) for forced in question.runs]
+    estimates = scores.estimate(request, plain, runs, options.units)
     by_prefix = {units.prefix: units for units in options.units}
     ran = [by_prefix[prefix] for prefix in estimates.scores]
     if isinstance(options.nodes, int):
@@ -109,7 +125,13 @@ def _graph(request: Request, question: Question, options: Options) -> Graph:
     else:
         nodes = _named(options.nodes, ran, len(question.row.ids))
     nodes.sort(key=lambda node: (ran.index(node.units), node.position, node.unit))
-    table, value = edges.edges(request, question, ran, nodes, options.heads)
+    table, value = edges.edges(request, runs, ran, nodes, options.heads)
+    probability = _probability(request, question, runs[0].run.output.detach()[0, 0])
+    return _Traced(estimates, ran, nodes, table, value, probability)
+
+
+def _graph(request: Request, question: Question, options: Options) -> Graph:
+    estimates, ran, nodes, table, value, probability = _trace(request, question, options)
 
     def at_nodes(by_units: dict[str, torch.Tensor]) -> list[float]:
         return [float(by_units[node.units.prefix][node.position, node.unit]) for node in nodes]
@@ -150,7 +172,7 @@ def _graph(request: Request, question: Question, options: Options) -> Graph:
         matrix,
         table.by_head if options.heads else None,
         removed=torch.tensor(removed, dtype=torch.float32, device="cpu"),
-        probability=_probability(request, question),
+        probability=probability,
         **{key: described[key] for key in ("answer", "incorrect", "at", "metric")},
         **about,
     )
@@ -198,10 +220,11 @@ def _rest_rows(
     return rows
 
 
-def _probability(request: Request, question: Question) -> float | None:
+def _probability(
+    request: Request, question: Question, logits: Float[Tensor, " width"]
+) -> float | None:
     """Return the probability of the answer's first token, if the objective is one of the output."""
     objective = question.first_objective
     if request.place or not isinstance(objective.answer, int) or not request.outputs_share_softmax:
         return None
-    ((_, model_inputs, batch),) = readings.batches(request, [question], "predicting")
-    return float(readings.read(request, model_inputs, batch)[0, 0].softmax(-1)[objective.answer])
+    return float(logits.softmax(-1)[objective.answer])

@@ -14,6 +14,7 @@ from ...host.capture.norms import freeze
 from ...host.interventions import outputs
 from ...host.interventions.units import Node, Shape, Units
 from ...host.structure import norms, weights
+from ...kernels.matmul import times
 from ...request.request import Request
 from ...text.positions import Row
 
@@ -38,33 +39,37 @@ def _raised(request: Request, nodes: Sequence[Node], signs: Sequence[int]) -> li
     if host.wiring.head is None or not host.task.has_vocabulary or host.head.dense:
         return texts
     W_U, _ = weights.linear(host.find(host.head.unembed))
-    vectors = {
-        index: signs[index] * _at_unembedding(host, node).to(W_U)
-        for index, node in enumerate(nodes)
-        if node.units.decoder.shape[1] == len(W_U) and not node.units.read.name.endswith("hook_z")
-    }
+    indices, vectors = [], []
+    for units in dict.fromkeys(node.units for node in nodes):
+        if units.decoder.shape[1] == len(W_U) and not units.read.name.endswith("hook_z"):
+            own = [index for index, node in enumerate(nodes) if node.units is units]
+            decoder = units.decoder[[nodes[index].unit for index in own]].float()
+            decoder = decoder * decoder.new_tensor([signs[index] for index in own])[:, None]
+            indices += own
+            vectors.append(_at_unembedding(host, units, decoder).to(W_U))
     if vectors:
-        top = (torch.stack([*vectors.values()]) @ W_U).topk(min(_TOKENS, W_U.shape[1])).indices
-        for index, ids in zip(vectors, top.tolist(), strict=True):
+        top = times(torch.cat(vectors), W_U).topk(min(_TOKENS, W_U.shape[1])).indices
+        for index, ids in zip(indices, top.tolist(), strict=True):
             texts[index] = "raises " + ", ".join(repr(request.vocabulary.string(id)) for id in ids)
     return texts
 
 
-def _at_unembedding(host: Host, node: Node) -> Float[Tensor, " d_model"]:
-    """Return a unit's decoder vector after the gains of the norms on its direct path."""
-    layer = host.layers()[node.units.layer]
+def _at_unembedding(
+    host: Host, units: Units, vectors: Float[Tensor, "node d_model"]
+) -> Float[Tensor, "node d_model"]:
+    """Return some units' decoder vectors after the gains of the norms on their direct path."""
+    layer = host.layers()[units.layer]
     paths = [host.wiring.stacks[-1].final_norm]
-    if node.units.dictionary is None:  # Some families normalise the MLP's output.
+    if units.dictionary is None:  # Some families normalise the MLP's output.
         names = "ln2_post", str(layer.mlp).removesuffix(".hook_out")
         modules = ((name, host.find(f"{layer.block}.{name}")) for name in names)
         name = next((name for name, module in modules if module and norms.is_norm(module)), None)
         paths.insert(0, name and f"{layer.block}.{name}")
-    vector = node.units.decoder[node.unit].float()[None, None]
     for path in filter(None, paths):
         norm = host.find(path)
-        vector = vector.to(next(norm.parameters(), vector).device)
-        vector = freeze(host, norm, vector, None).columns(vector)
-    return vector[0, 0]
+        vectors = vectors.to(next(norm.parameters(), vectors).device)
+        vectors = freeze(host, norm, vectors[None], None).columns(vectors)
+    return vectors
 
 
 def _contexts(

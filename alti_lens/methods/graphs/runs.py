@@ -1,20 +1,18 @@
-"""Linearised runs that record the units, and that may cut the gradient where units write."""
+"""A linearised run that records the units, and whose gradient can be cut where they write."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...errors import AltiError
 from ...host.interventions.units import Activations, Units
 from ...host.linear import run as linear
-from ...host.linear.rules import Rules
+from ...host.linear.rules import Rules, with_gradient
 from ...request import readings
 from ...request.questions import Question
 from ...request.request import Request
@@ -23,60 +21,73 @@ from ...text.positions import Padded
 TOKENS = "tokens"  # The key of the first block's input, beside the units' prefixes.
 
 
-@dataclass
-class Recorded:
-    """What one run recorded. Units are keyed by their prefix, in the order in which they ran."""
+class Cut:
+    """Places in a run at which backward passes can be stopped for a while."""
 
-    activations: dict[str, Activations] = field(default_factory=dict)
-    written: dict[str, Tensor] = field(default_factory=dict)
-    heads: dict[str, Tensor] = field(default_factory=dict)  # `hook_z`, by the layer's index.
+    def __init__(self) -> None:
+        self._is_active = False
+
+    def place(self, x: Tensor) -> Tensor:
+        """Return `x` as a new tensor, whose gradient goes no further while the cut is active."""
+        if not x.requires_grad:  # A hook has made it a constant.
+            return x.detach().requires_grad_()
+        return with_gradient(x, x, lambda gradient: None if self._is_active else gradient)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._is_active = True
+        try:
+            yield
+        finally:
+            self._is_active = False
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """One question's run. Units are keyed by their prefix, in the order in which they ran."""
+
+    question: Question
+    run: linear.LinearisedRun
+    activations: dict[str, Activations]
+    written: dict[str, Tensor]  # What the tokens, and then all units, write.
+    at_units: Cut
+    at_heads: Cut
 
 
 def record(
-    request: Request,
-    question: Question,
-    all_units: Sequence[Units],
-    rules: Rules,
-    cut: Literal["nothing", "units", "units and heads"],
-) -> tuple[linear.LinearisedRun, Recorded]:
-    """Run one question. The model continues from a new leaf wherever the gradient is cut."""
-    host, recorded = request.host, Recorded()
+    request: Request, question: Question, all_units: Sequence[Units], rules: Rules
+) -> Recorded:
+    """Run one question under these rules."""
+    host, at_units, at_heads = request.host, Cut(), Cut()
     model_inputs = {request.last: Padded.of([question.row])}
     shape = 1, len(question.row.ids)
+    activations: dict[str, Activations] = {}
+    written: dict[str, Tensor] = {}
     kept: list[Tensor] = []
 
     def read(units: Units, x: Tensor) -> None:
-        if units.prefix in recorded.activations:
+        if units.prefix in activations:
             raise AltiError(
                 f"Layer {units.layer} ran twice, so its neurons have no one name. Use al.attribute."
             )
-        with torch.set_grad_enabled(cut == "units"):
-            recorded.activations[units.prefix] = units.encode(x, shape)
+        with torch.set_grad_enabled(rules.adds_up):  # Only edges need the activations' gradients.
+            activations[units.prefix] = units.encode(x, shape)
 
-    def write(units: Units, written: Tensor) -> Tensor:
-        if units.prefix not in recorded.activations:
+    def write(units: Units, output: Tensor) -> Tensor:
+        if units.prefix not in activations:
             raise AltiError(
                 f"{units.read.name} did not run before the place that {units.prefix} writes to. "
                 "Switch that hook on, or check the dictionary's places."
             )
-        if cut != "nothing":
-            written = written.detach().requires_grad_()
-        recorded.written[units.prefix] = written
-        kept.append(written)
-        return written.clone()  # The model may change its own tensor in place.
-
-    def watch_heads(index: int, z: Tensor) -> Tensor:
-        recorded.heads[str(index)] = z
-        if cut == "units and heads":
-            z = z.detach().requires_grad_()
-        return z.clone()
+        written[units.prefix] = at_units.place(output)
+        kept.append(written[units.prefix])
+        return written[units.prefix].clone()  # The model may change its own tensor in place.
 
     def forward() -> Tensor:
-        # Fused attention has no batched backward pass, and no second derivative.
-        with ExitStack() as hooks, sdpa_kernel(SDPBackend.MATH):
-            for index, layer in enumerate(host.layers()):
+        with ExitStack() as hooks:
+            for layer in host.layers():
                 site = f"{layer.block}.{layer.attention[0].z}"
-                hooks.enter_context(host.intercept(site, partial(watch_heads, index), True))
+                hooks.enter_context(host.intercept(site, lambda z: at_heads.place(z).clone(), True))
             for units in all_units:
                 hooks.enter_context(host.intercept(str(units.read.site), partial(read, units)))
                 # Neurons write before the user's hooks, which then count as edits of the output.
@@ -89,12 +100,13 @@ def record(
     if request.place and request.place.layer is not None:
         last_layer = request.place.layer
     for units in all_units:
-        if units.layer < last_layer and units.prefix not in recorded.written:
+        if units.layer < last_layer and units.prefix not in written:
             raise AltiError(
                 f"The {units.kind}s of layer {units.layer} never ran where they are read, perhaps "
                 "because of a fused kernel or a mixture of experts. Use al.circuit."
             )
-    return run, recorded
+    written = {TOKENS: run.inputs[0], **written}
+    return Recorded(question, run, activations, written, at_units, at_heads)
 
 
 def by_position(tensor: Tensor, length: int) -> Float[Tensor, "any dest width"]:

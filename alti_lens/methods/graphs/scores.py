@@ -1,7 +1,7 @@
 """Estimate what the objective loses without each unit, and choose the nodes by that."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...host.interventions.units import Node, Units
-from ...host.linear.held_linear import HeldLinear
 from ...host.linear.rules import Rules
+from ...kernels.matmul import times
 from ...request import readings
 from ...request.questions import Question
 from ...request.request import Request
-from .runs import TOKENS, by_position, record
+from .runs import TOKENS, Recorded, by_position, record
 
 
 class Estimates(NamedTuple):
@@ -28,23 +28,36 @@ class Estimates(NamedTuple):
     tokens: Float[Tensor, " dest"]
 
 
-def estimate(request: Request, question: Question, all_units: Sequence[Units]) -> Estimates:
+def plain_gradients(
+    request: Request, question: Question, all_units: Sequence[Units]
+) -> dict[str, Float[Tensor, "dest width"]]:
+    """Return the objective's plain gradient where the tokens and the units write."""
+    runs = (record(request, forced, all_units, Rules()) for forced in question.runs)
+    return _gradients(request, runs)
+
+
+def estimate(
+    request: Request,
+    plain: dict[str, Float[Tensor, "dest width"]],
+    runs: Sequence[Recorded],
+    all_units: Sequence[Units],
+) -> Estimates:
     """Return gradient x activation, which estimates the effect of setting a unit to zero.
 
     The plain gradient predicts effects best, so it gives the scores. It misses some units that the
-    model held linear finds, so both choose the nodes.
+    model held linear finds in `runs`, so both choose the nodes.
     """
-    length = len(question.row.ids)
-    plain, activations, written = _gradients(request, question, all_units, Rules)
-    held, _, _ = _gradients(request, question, all_units, HeldLinear)
-    tokens = (plain[TOKENS] * written.pop(TOKENS)).sum(-1).cpu()
-    estimates = Estimates({}, {}, {}, {}, tokens)
+    held, recorded = _gradients(request, runs), runs[0]
+    length = recorded.question.length
+    written = {key: _of_prompt(recorded, output) for key, output in recorded.written.items()}
+    estimates = Estimates({}, {}, {}, {}, (plain[TOKENS] * written.pop(TOKENS)).sum(-1).cpu())
     by_prefix = {units.prefix: units for units in all_units}
     for prefix, output in written.items():
-        units, active = by_prefix[prefix], activations[prefix][:length].float()
-        decoder = units.decoder.float()
+        units, activations = by_prefix[prefix], recorded.activations[prefix].detach()
+        units.check(activations, recorded.written[prefix].detach())
+        active, decoder = activations[0, :length].float(), units.decoder.float()
         gradients = torch.stack([plain[prefix], held[prefix]]).to(decoder)
-        by_plain, by_held = gradients @ decoder.T * active
+        by_plain, by_held = times(gradients, decoder.T) * active
         estimates.scores[prefix] = by_plain.cpu()
         estimates.priorities[prefix] = by_plain.where(by_plain.abs() > by_held.abs(), by_held).cpu()
         estimates.activations[prefix] = active.cpu()
@@ -53,27 +66,21 @@ def estimate(request: Request, question: Question, all_units: Sequence[Units]) -
     return estimates
 
 
-def _gradients(
-    request: Request, question: Question, all_units: Sequence[Units], rules: type[Rules]
-) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, Tensor]]:
-    """Return the objective's gradient where units write, their activations, and what they wrote."""
-    length = len(question.row.ids)
+def _gradients(request: Request, runs: Iterable[Recorded]) -> dict[str, Tensor]:
+    """Return the objective's gradient where the prompt's positions write, summed over the runs."""
     totals = defaultdict[str, Any](float)
-    for forced in question.runs:
-        run, recorded = record(request, forced, all_units, rules(), cut="nothing")
-        pulled = run.pull(readings.objective(request, run.output, [forced]).direction)
-        written = {TOKENS: run.inputs[0], **recorded.written}
-        for key, gradient in zip(written, [*pulled.inputs, *pulled.kept], strict=True):
-            totals[key] += by_position(gradient[None], len(forced.row.ids))[0, :length]
-    for units in all_units:
-        if rules is Rules and units.prefix in written:
-            units.check(recorded.activations[units.prefix], written[units.prefix].detach())
-    activations = {key: active[0].detach() for key, active in recorded.activations.items()}
-    outputs = {
-        key: by_position(output[None], len(forced.row.ids))[0, :length]
-        for key, output in written.items()
-    }
-    return totals, activations, outputs
+    for recorded in runs:
+        direction = readings.objective(request, recorded.run.output, [recorded.question]).direction
+        pulled = recorded.run.pull(direction, again=True)
+        for key, gradient in zip(recorded.written, [*pulled.inputs, *pulled.kept], strict=True):
+            totals[key] += _of_prompt(recorded, gradient)
+    return totals
+
+
+def _of_prompt(recorded: Recorded, tensor: Tensor) -> Float[Tensor, "dest width"]:
+    """Return a site's tensor without the positions of a long answer's own tokens."""
+    question = recorded.question
+    return by_position(tensor[None], len(question.row.ids))[0, : question.length]
 
 
 def strongest(estimates: Estimates, all_units: Sequence[Units], count: int) -> list[Node]:
