@@ -20,9 +20,9 @@ _PATTERN_COPIES = 3
 _VECTOR_COPIES = 3
 # The fewest `[dest, d_model]` tensors that a block makes. An MLP's neurons count as four.
 _STREAMS_OF_A_BLOCK = 16
-_NEGLIGIBLE_BYTES = (
-    2**27
-)  # For fewer bytes than this, it is not worth asking the system what is free.
+_STREAMS_HELD_LINEAR = 10  # How many of them the backward pass of the model held linear keeps.
+# For fewer bytes than this, it is not worth asking the system what is free.
+_NEGLIGIBLE_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,15 @@ def for_gradients(host: Host) -> MemoryNeeds:
     """Return what a backward pass holds: every block's activations."""
     patterns = (host.n_layers + 2) * _is_eager(host)
     return MemoryNeeds(patterns=patterns, streams=_STREAMS_OF_A_BLOCK * host.n_layers)
+
+
+def for_held_linear(host: Host) -> MemoryNeeds:
+    """Return what a backward pass holds if it makes self-attention's patterns a block at a time."""
+    if needs_pattern(host) or host.kind == "encoder-decoder":
+        return for_gradients(host)
+    return MemoryNeeds(
+        patterns=0, streams=_STREAMS_HELD_LINEAR * host.n_layers + _STREAMS_OF_A_BLOCK
+    )
 
 
 def for_secants(host: Host) -> MemoryNeeds:

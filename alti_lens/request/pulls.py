@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ..host.linear.run import LinearisedRun, Pulled
 from ..text.positions import ModelInputs
-from . import memory, readings
+from . import readings
+from .memory import MemoryNeeds
 from .questions import Question
 from .request import Request, in_order
 
@@ -32,6 +33,7 @@ class Backward(NamedTuple):
 def for_each(
     request: Request,
     questions: Sequence[Question],
+    needs: MemoryNeeds,
     linearise: Callable[[ModelInputs, Sequence[Question]], LinearisedRun],
     read: Callable[[Backward], Sequence[T]],
 ) -> list[T]:
@@ -41,7 +43,6 @@ def for_each(
         by_input[id(question.row), id(question.source)].append(index)
     sharers = list(by_input.values())
     joined = [_joined([questions[index] for index in indices]) for indices in sharers]
-    needs = memory.for_gradients(request.host)
     by_index = {}
     for group, model_inputs, batch in readings.batches(request, joined, "differentiating", needs):
         by_row = [[questions[index] for index in sharers[k]] for k in group]

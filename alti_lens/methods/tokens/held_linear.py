@@ -22,7 +22,7 @@ from ...host.capture.heads import split_value_bias
 from ...host.linear.attnlrp import AttnLRP
 from ...host.linear.held_linear import HeldLinear
 from ...host.linear.run import LinearisedRun
-from ...request import pulls, readings
+from ...request import memory, pulls, readings
 from ...request.pulls import Backward
 from ...request.questions import Question
 from ...request.request import Request
@@ -34,16 +34,17 @@ _BY_HEAD = "batch group head src d_head -> batch src (group head) d_head"
 
 def frozen_linear(request: Request, asked: Sequence[Question]) -> list[Terms]:
     """Return gradient x input, with the objective that it sums to."""
-    return _gradient_x_input(request, asked, HeldLinear)
+    return _gradient_x_input(request, asked, HeldLinear, memory.for_held_linear(request.host))
 
 
 def attnlrp(request: Request, asked: Sequence[Question]) -> list[Terms]:
     """Return AttnLRP's relevance, which does not sum to the objective."""
-    return [Terms(terms.values) for terms in _gradient_x_input(request, asked, AttnLRP)]
+    needs = memory.for_gradients(request.host)
+    return [Terms(terms.values) for terms in _gradient_x_input(request, asked, AttnLRP, needs)]
 
 
 def _gradient_x_input(
-    request: Request, asked: Sequence[Question], rules: type[HeldLinear]
+    request: Request, asked: Sequence[Question], rules: type[HeldLinear], needs: memory.MemoryNeeds
 ) -> list[Terms]:
     def linearise(model_inputs: ModelInputs, batch: Sequence[Question]) -> LinearisedRun:
         return readings.linearise(request, model_inputs, batch, rules())
@@ -57,7 +58,7 @@ def _gradient_x_input(
             by_row.append(Terms(scores, objective=value.clone(), edits=edits))
         return by_row
 
-    return pulls.for_each(request, asked, linearise, read)
+    return pulls.for_each(request, asked, needs, linearise, read)
 
 
 def value_support(request: Request, asked: Sequence[Question]) -> list[Terms]:
@@ -87,4 +88,4 @@ def value_support(request: Request, asked: Sequence[Question]) -> list[Terms]:
         table = torch.cat(terms, -1)
         return [Terms(table[b, padded.real(b)], equations.scores) for b in range(len(table))]
 
-    return pulls.for_each(request, asked, linearise, read)
+    return pulls.for_each(request, asked, memory.for_held_linear(request.host), linearise, read)
