@@ -20,6 +20,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
+from ...kernels.buffers import keep_freed_memory
 from ...trace import Stream
 from ..adapters import Host
 from ..rounding import tolerance_of
@@ -125,6 +126,7 @@ def linearise(
     """
     if inputs is None:
         inputs = [f"{host.layers(stack)[0].block}.{stack.input}" for stack in host.wiring.stacks]
+    keep_freed_memory()
     leaves: list[Tensor] = []
     if kept is None:
         kept = []
