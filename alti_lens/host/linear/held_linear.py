@@ -10,12 +10,14 @@ constants such as biases add. The backward pass sums those, so that the split ca
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...kernels import nonzero
 from ...trace import Edits
 from ..adapters import Host
 from ..edits.changes import HookChange, watching
@@ -38,6 +40,7 @@ T = TypeVar("T")
 _CONSTANT = {*NORM_SCALES, "softmax", "sigmoid", "softplus", "exp", "var"}
 _ELEMENTWISE = {"gelu", "silu", "mish", "elu", "tanh", "pow", "square", "clamp", "clip", "hardtanh"}
 _BIAS_ARGUMENT = {"linear": 2, "addmm": 0, "conv1d": 2}
+_INPUT_ARGUMENT = {"linear": 0, "addmm": 1}  # The weight follows it.
 
 
 class _Ratio(NamedTuple):
@@ -136,7 +139,7 @@ class HeldLinear(OperatorRules):
             output = func(*args, **kwargs)
             self._book_constant(output, before)
             return output
-        output = func(*args, **kwargs)
+        output = _call(name, func, args, kwargs)
         if name in ("add", "radd", "sub", "rsub") and len(variables) == 1:
             self._book_summand(name, args, output, variables[0])
         elif name == "cat" and len(variables) < len(args[0]):  # Such as scores and learned sinks.
@@ -229,6 +232,19 @@ class HeldLinear(OperatorRules):
         if known is None or known.node is not operand.grad_fn:
             return operand, derivative
         return known.source, derivative * known.ratio
+
+
+def _call(name: str, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+    """Return `func(*args, **kwargs)`. A linear layer's backward pass then skips zeros."""
+    index = _INPUT_ARGUMENT.get(name)
+    if index is None or kwargs or not nonzero.pays(args[index + 1]):
+        return func(*args, **kwargs)
+    x, weight = args[index : index + 2]
+    if any(needs_gradient(operand) for operand in args if operand is not x):
+        return func(*args)
+    value = func(*args[:index], x.detach(), *args[index + 1 :])
+    matrix = weight if name == "linear" else weight.T
+    return with_gradient(x, value, partial(nonzero.times, matrix=matrix))
 
 
 def with_share(operand: T, share: float) -> T | Tensor:
