@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable, Hashable
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -52,13 +51,13 @@ def keep_freed_memory() -> None:
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
-def return_freed_memory(layer: int, stream: Float[Tensor, "batch pos d_model"]) -> None:
+def return_freed_memory(layer: int, n_tokens: int, device: torch.device) -> None:
     """Hand the holes in glibc's heap back to the system, every few layers of a long input.
 
     The tensors that we keep of each layer lie among the model's temporaries. The holes that the
     temporaries leave are a fifth of the peak memory at 4,096 tokens.
     """
-    is_due = stream.is_cpu and stream.shape[1] > _LONG and layer % _TRIM_EVERY == 0
+    is_due = device.type == "cpu" and n_tokens > _LONG and layer % _TRIM_EVERY == 0
     if is_due and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

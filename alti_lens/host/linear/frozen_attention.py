@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
+from ...kernels.buffers import return_freed_memory
 from ...kernels.patterns import ComputedPattern
 from ...trace import StoredPattern
 from ..adapters import Host
@@ -66,9 +67,11 @@ class FrozenAttention:
             values.requires_grad_()
         self.layers.append(layer)
         self.values.append(values)
-        shape, dtype = values.shape, values.dtype
+        index, shape, dtype = len(self.layers), values.shape, values.dtype
+        return_freed_memory(index, dests, output.device)
 
         def pull(gradient: Tensor) -> HeadValues:
+            return_freed_memory(index, dests, gradient.device)
             at_values = pattern.pull(gradient.reshape(batch, heads, dests, -1))
             return at_values.to(dtype).reshape(shape)
 

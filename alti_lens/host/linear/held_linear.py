@@ -250,5 +250,5 @@ def _call(name: str, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
 def with_share(operand: T, share: float) -> T | Tensor:
     """Return the same values, which pass on only `share` of their gradient, if they have one."""
     if isinstance(operand, Tensor) and operand.requires_grad:
-        return with_derivatives(operand, (operand, share))
+        return with_gradient(operand, operand, lambda grad: grad * share)
     return operand

@@ -1,6 +1,6 @@
 """Base classes for rules that keep a forward pass's values and change its gradients."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, ClassVar
@@ -32,27 +32,41 @@ class _CustomGradient(torch.autograd.Function):
     """The autograd function behind `with_gradient`."""
 
     @staticmethod
-    def forward(context: Any, value: list[Tensor], pulls: Sequence[Pull], *_: Tensor) -> Tensor:
+    def forward(context: Any, value: list[Tensor], pull: Pull, _source: Tensor) -> Tensor:
         # The value comes in a list, since autograd forbids in-place edits of a returned input.
-        context.pulls = pulls
+        context.pull = pull
+        context.set_materialize_grads(False)
+        return value[0].detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[None, None, Tensor | None]:
+        return None, None, None if gradient is None else context.pull(gradient)
+
+
+def with_gradient(source: Tensor, value: Tensor, pull: Pull) -> Tensor:
+    """Return `value`, with a gradient that reaches `source` as `pull(gradient)`."""
+    return _CustomGradient.apply([value], pull, source)
+
+
+class _ConstantDerivatives(torch.autograd.Function):
+    """The autograd function behind `with_derivatives`. A last backward pass frees its factors."""
+
+    @staticmethod
+    def forward(context: Any, value: list[Tensor], factors: list[Tensor], *_: Tensor) -> Tensor:
+        context.save_for_backward(*factors)
         context.set_materialize_grads(False)
         return value[0].detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *(None if gradient is None else pull(gradient) for pull in context.pulls)
+        factors = context.saved_tensors
+        return None, None, *(None if gradient is None else gradient * one for one in factors)
 
 
-def with_gradient(source: Tensor, value: Tensor, pull: Pull) -> Tensor:
-    """Return `value`, with a gradient that reaches `source` as `pull(gradient)`."""
-    return _CustomGradient.apply([value], [pull], source)
-
-
-def with_derivatives(value: Tensor, *derivatives: tuple[Tensor, Tensor | float]) -> Tensor:
+def with_derivatives(value: Tensor, *derivatives: tuple[Tensor, Tensor]) -> Tensor:
     """Return `value`, with a constant elementwise derivative for each (source, factor) pair."""
     sources, factors = zip(*derivatives, strict=True)
-    pulls = [partial(torch.mul, other=factor) for factor in factors]
-    return _CustomGradient.apply([value], pulls, *sources)
+    return _ConstantDerivatives.apply([value], list(factors), *sources)
 
 
 def needs_gradient(operand: object) -> bool:

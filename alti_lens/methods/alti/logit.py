@@ -263,7 +263,7 @@ def _run(
                 chain.add_attention(step, model_inputs[step.stack].ends)
             else:
                 chain.add_attention(step, lengths=None)
-            return_freed_memory(step.layer, step.output)
+            return_freed_memory(step.layer, step.output.shape[1], step.output.device)
 
     head = request.capture(model_inputs, consume, columns=columns, place=request.place)
     assert head is not None

@@ -128,7 +128,7 @@ def _explain_batch(
             chain.add_edit(step)
         elif isinstance(step, AttentionStep):
             matrix = chain.add_attention(step, model_inputs[step.stack].ends)
-            return_freed_memory(step.layer, step.output)
+            return_freed_memory(step.layer, step.output.shape[1], step.output.device)
             is_decoder_self = step.stack == "decoder" and not step.attention.cross
             if is_decoder_self and must_check_causality and matrix is not None:
                 _check_causal(matrix, decoder_inputs, step.layer)
