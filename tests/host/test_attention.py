@@ -16,7 +16,8 @@ from alti_lens.host.adapters import adapt
 from alti_lens.host.capture import taps
 from alti_lens.host.intercept import lazy
 from alti_lens.host.intercept.operators import leaves
-from alti_lens.kernels import buffers, work
+from alti_lens.host.linear.held_linear import HeldLinear
+from alti_lens.kernels import buffers, patterns, work
 from alti_lens.kernels.cpu import dense
 from alti_lens.request import memory
 from alti_lens.request.request import Request
@@ -91,6 +92,29 @@ def test_sdpa_gives_the_numbers_of_eager_attention(family, on_demand):
     on_demand()
     all_same(explained(model, family), expected)
     assert model.config._attn_implementation == "sdpa"
+
+
+@tiny.every(tiny.DECODERS)
+def test_the_gradient_through_bands_of_a_pattern_is_autograds(make, family, on_demand, monkeypatch):
+    model = make(family)
+    with mock.patch.object(HeldLinear, "freezes_patterns", False):
+        expected = al.attribute(model, ROWS, 5, 7, method="frozen-linear")
+    on_demand()
+    monkeypatch.setitem(patterns._ELEMENTS, "cpu", 700)
+    all_same(al.attribute(model, ROWS, 5, 7, method="frozen-linear"), expected)
+
+
+@pytest.mark.parametrize("kind", ["eager", "sdpa"])
+def test_attribute_makes_no_whole_pattern(kind, on_demand, monkeypatch):
+    model = tiny.hugging_face("llama", attn_implementation=kind, max_position_embeddings=300)
+    on_demand()
+    monkeypatch.setitem(patterns._ELEMENTS, "cpu", 2**14)
+    monkeypatch.setattr(buffers, "_LARGEST", 0)
+    buffers.keep_freed_memory()
+    with Operations() as operations:
+        al.attribute(model, tiny.ids(300), 5, 7)
+    one_head = 4 * 300**2  # The model's own mask has this size.
+    assert operations.largest <= one_head
 
 
 @pytest.mark.parametrize("kind", ["eager", "sdpa"])

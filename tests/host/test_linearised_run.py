@@ -6,6 +6,8 @@ import torch
 from tiny import close
 
 import alti_lens as al
+from alti_lens.host.intercept.hooks import intercept
+from alti_lens.kernels import nonzero
 
 TOKENS = tiny.ids(7).tolist()
 PAIR = TOKENS, [TOKENS[0], 9, 10, *TOKENS[3:]], 5, 6
@@ -36,6 +38,31 @@ def fused(model, suffix):
 def test_attnlrp_passes_its_check_on_every_family(make, family):
     found = al.attribute(make(family), [TOKENS, TOKENS[:4]], 5, 6, method="attnlrp")
     close(found[0].scores, al.attribute(make(family), TOKENS, 5, 6, method="attnlrp").scores, 1e-3)
+
+
+@pytest.mark.parametrize("method", ["value-support", "frozen-linear", "attnlrp"])
+def test_a_targets_tokens_share_one_forward_pass(method):
+    model, target, passes = tiny.hugging_face("gpt2"), [5, 6, 7], []
+    each = [al.attribute(model, TOKENS + target[:k], target[k], method=method) for k in range(3)]
+    with intercept(model.lm_head, "", passes.append):
+        long, short = al.attribute(model, [TOKENS] * 2, target=[target, target[:1]], method=method)
+    assert len(passes) == 1
+    for found, expected in zip([*long, *short], [*each, each[0]], strict=True):
+        close(found.scores[: len(expected.scores)], expected.scores, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "pythia"])
+def test_skipping_a_gradients_zeros_changes_no_number(family, monkeypatch):
+    def explained():
+        model = tiny.hugging_face(family)
+        return al.attribute(model, TOKENS, 5, 6, pos=3), al.graph(model, TOKENS, 5, 6, nodes=9)
+
+    attribution, graph = explained()
+    monkeypatch.setattr(nonzero, "_SMALL", 0)
+    found_attribution, found_graph = explained()
+    close(found_attribution.scores, attribution.scores)
+    close(found_graph._matrix, graph._matrix)
+    close(found_graph._by_head, graph._by_head)
 
 
 def test_attnlrp_is_the_same_under_fused_attention():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import close
 
-from alti_lens.kernels import matmul
+from alti_lens.kernels import matmul, nonzero
 from alti_lens.kernels.matmul import times
 
 
@@ -33,6 +33,18 @@ def test_any_layout_and_mode(rows, sizes, layout, dtype, mode):
         product = times(inputs, matrix)
     assert (product.dtype, product.requires_grad) == (dtype, mode is torch.enable_grad)
     close(product.detach().float(), (inputs[..., None].double() * matrix.detach()).sum(-2), 1e-4)
+
+
+@given(seed=st.integers(0, 999), shares=st.tuples(*[st.sampled_from([0, 0.3, 0.7, 1])] * 2))
+def test_a_product_that_skips_zeros_is_the_product_also_in_a_batch_of_gradients(seed, shares):
+    torch.manual_seed(seed)
+    matrix, rows = torch.randn(6, 5), torch.randn(3, 4, 6)
+    rows *= (torch.rand(3, 4, 1) < shares[0]) * (torch.rand(6) < shares[1])
+    close(nonzero.times(rows, matrix), rows @ matrix)
+    leaf = torch.ones(4, 5, requires_grad=True)
+    output = nonzero.times(leaf, matrix.T)
+    (pulled,) = torch.vmap(lambda row: torch.autograd.grad(output, leaf, row))(rows)
+    close(pulled, rows @ matrix)
 
 
 @pytest.mark.skipif(not matmul._ONEDNN, reason="needs oneDNN on x86")

@@ -15,8 +15,9 @@ from ...errors import AltiError
 from ...kernels.buffers import return_freed_memory
 from ...kernels.patterns import ComputedPattern
 from ...trace import StoredPattern
+from .. import attention
 from ..adapters import Host
-from ..attention import SMALL, Mixed, Watch
+from ..attention import Mixed, Watch
 from ..structure.wiring import StackWiring
 from .rules import with_gradient
 
@@ -59,7 +60,7 @@ class FrozenAttention:
         """Return the heads' outputs, with a gradient that reaches the values alone."""
         pattern, output = mixed.pattern, mixed.output
         batch, heads, dests, _ = pattern.shape
-        if isinstance(pattern, ComputedPattern) and pattern.shape.numel() < SMALL:
+        if isinstance(pattern, ComputedPattern) and pattern.shape.numel() < attention.SMALL:
             pattern = StoredPattern(pattern.block())
         value = mixed.value.transpose(1, 2)
         values = value[:, :, None].expand(-1, -1, heads // value.shape[1], -1, -1)
