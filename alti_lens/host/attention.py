@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import compat
 from ..kernels.patterns import ComputedPattern
-from ..trace import Pattern, StoredPattern
+from ..trace import StoredPattern
 from .adapters import Host
 from .intercept import operators
 from .intercept.hooks import intercept
@@ -39,7 +39,7 @@ _CPU_GROUPS = torch.__version__ >= "2.9"  # Whether fused CPU attention lets hea
 class Mixed:
     """The pattern and the values of one attention call."""
 
-    pattern: Pattern
+    pattern: ComputedPattern | StoredPattern
     value: Float[Tensor, "batch src group d_head"]
     output: Tensor  # Their product, which the model continues with.
 
@@ -178,7 +178,9 @@ class Watch(TorchFunctionMode):
         z = weights @ value.detach()
         return self._reported(StoredPattern(by_head(weights, batch)), values, z)
 
-    def _reported(self, pattern: Pattern, value: Tensor, z: Tensor) -> Tensor:
+    def _reported(
+        self, pattern: ComputedPattern | StoredPattern, value: Tensor, z: Tensor
+    ) -> Tensor:
         """Report an attention, and return the heads' outputs for the model to continue with."""
         assert self.report is not None
         replacement = self.report(Mixed(pattern, value.transpose(1, 2), z))

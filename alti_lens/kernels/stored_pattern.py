@@ -24,11 +24,6 @@ class Pattern(Protocol):
     def at(self, columns: Columns) -> Float[Tensor, "batch query head src"]:
         """Return the weights of the destinations at these positions."""
 
-    def pull(
-        self, gradient: Float[Tensor, "batch head dest d_head"]
-    ) -> Float[Tensor, "batch head src d_head"]:
-        """Return the gradient at the values, from that at the heads' outputs."""
-
 
 @dataclass(frozen=True)
 class StoredPattern:
@@ -46,5 +41,8 @@ class StoredPattern:
     def at(self, columns: Columns) -> Tensor:
         return pick(self.weights.transpose(1, 2), columns).float()
 
-    def pull(self, gradient: Tensor) -> Tensor:
+    def pull(
+        self, gradient: Float[Tensor, "batch head dest d_head"]
+    ) -> Float[Tensor, "batch head src d_head"]:
+        """Return `pattern.T @ gradient`."""
         return self.weights.mT.to(gradient) @ gradient

@@ -43,7 +43,7 @@ def for_each(
         by_input[id(question.row), id(question.source)].append(index)
     sharers = list(by_input.values())
     joined = [_joined([questions[index] for index in indices]) for indices in sharers]
-    by_index = {}
+    by_index: dict[int, T] = {}
     for group, model_inputs, batch in readings.batches(request, joined, "differentiating", needs):
         by_row = [[questions[index] for index in sharers[k]] for k in group]
         # The run has no name here, so that it is freed before the next one is made.

@@ -129,6 +129,7 @@ def read_factors(reader: BlockActivations, wiring: AttentionWiring) -> Factors:
         reader.device = W_O.device
     sources = reader.model_inputs["encoder" if wiring.cross else reader.stack.name]
     mixed = reader.activations.mixed.get(f"{reader.block}.{wiring.module}")
+    pattern: Pattern
     if mixed:
         pattern, value = mixed.pattern, mixed.value
         if isinstance(pattern, ComputedPattern) and pattern.shape.numel() < attention.SMALL:

@@ -109,7 +109,8 @@ def survey(*roots: nn.Module | None) -> Survey:
 
 def is_spliced(path: str, module: nn.Module) -> bool:
     """Tell whether a module, such as an SAE, has been put in a hook point's place."""
-    return not _is_hook_point(type(module)) and path.rpartition(".")[2].startswith("hook_")
+    kind: type = type(module)
+    return not _is_hook_point(kind) and path.rpartition(".")[2].startswith("hook_")
 
 
 @functools.lru_cache(256)

@@ -168,6 +168,8 @@ class HeldLinear(OperatorRules):
 
     def _book_constant(self, output: Tensor, constant: Tensor | float | None) -> None:
         """Make the backward pass record gradient x `constant`, which is a term of `output`."""
+        if constant is None:
+            return
 
         def book(gradient: Tensor | None) -> None:
             if gradient is not None:
@@ -175,8 +177,7 @@ class HeldLinear(OperatorRules):
                 # A mask adds minus infinity where the gradient is zero.
                 self.constants.append((total * constant).nansum())
 
-        if constant is not None:
-            output.register_hook(book)
+        output.register_hook(book)
 
     def _elementwise(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
         output = self._by_ratio(args[0], func(args[0].detach().clone(), *args[1:], **kwargs))
