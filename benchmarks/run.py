@@ -9,14 +9,11 @@ default all.
 import argparse
 import os
 import platform
-import random
-import re
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from functools import lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -26,45 +23,13 @@ import pandas
 import psutil
 import torch
 import transformers
+from timing import GPT2, LAST, SMOL, header, ids, plain, row, seconds, timed
 
 import alti_lens as al
 from alti_lens.evals import scenes
 from alti_lens.text.chats import user_message
 
-GPT2 = "gpt2"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA = {
-    "vocab_size": 128256,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
 SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# Each makes the config of a model with random weights.
-SHAPES = {
-    "8B": lambda: transformers.LlamaConfig(
-        hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, **LLAMA
-    ),
-    "Gemma": lambda: transformers.Gemma3TextConfig(
-        vocab_size=262144,
-        hidden_size=1152,
-        intermediate_size=6912,
-        num_hidden_layers=6,
-        num_attention_heads=4,
-        num_key_value_heads=1,
-        sliding_window=512,
-    ),
-    # Three delta nets and a gated attention.
-    "Qwen": lambda: transformers.Qwen3_5TextConfig(
-        vocab_size=20000,
-        hidden_size=1024,
-        intermediate_size=3584,
-        num_hidden_layers=4,
-        num_attention_heads=8,
-        num_key_value_heads=2,
-        linear_num_value_heads=16,
-    ),
-}
 # MKL asks these functions whose processor it runs on, and takes slower code on AMD's.
 QUICK_MKL = """
 int mkl_serv_intel_cpu_true(void) { return 1; }
@@ -84,54 +49,11 @@ start = time.perf_counter()
 subprocess.run(sys.argv[1:], check=True, capture_output=True)
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3)
 """
-LAST = {"logits_to_keep": 1, "use_cache": False}
 _CALLED = {
     "rollout": 'alti, keep="rollout"',
     "answer": "forward, with logits only at an answer",
     "cite": 'cite, method="removal-direct"',
 }
-
-
-def ids(length, device="cpu"):
-    return torch.randint(
-        1000, 20000, (length,), generator=torch.Generator().manual_seed(length)
-    ).to(device)
-
-
-def seconds(call, device):
-    wait = getattr(torch, device).synchronize
-    wait()
-    start = time.perf_counter()
-    call()
-    wait()
-    return time.perf_counter() - start
-
-
-def ratios(forward, calls, device, budget):
-    forward = torch.no_grad()(forward)
-    once = sum(seconds(call, device) for call in (forward, *calls.values()))  # Also warms up.
-    rounds = []
-    for _ in range(max(3, min(25, int(budget / once)))):
-        order = random.sample(["forward", *calls], len(calls) + 1)
-        rounds.append({name: seconds(calls.get(name, forward), device) for name in order})
-    costs = {name: statistics.median(r[name] / r["forward"] for r in rounds) for name in calls}
-    return statistics.median(r["forward"] for r in rounds), costs
-
-
-def plain(name, device, cls=transformers.AutoModelForCausalLM):
-    """The model at its fastest: no wrapper, and sdpa attention."""
-    if name in SHAPES:
-        torch.manual_seed(0)
-        config = SHAPES[name]()
-        with torch.device(device):
-            model = cls.from_config(
-                config, dtype=torch.float32 if device == "cpu" else torch.bfloat16
-            )
-    else:
-        model = cls.from_pretrained(name, dtype=torch.float32).to(device)
-    for weight in model.parameters():  # Mapped from a file, they can be misaligned and slow.
-        weight.data = weight.data.clone()
-    return model.eval().requires_grad_(False)
 
 
 def single(model, length, device):
@@ -170,13 +92,6 @@ def speed(options):
                 f"{title}, {length:,} tokens",
                 lambda m=model, n=length: single(m(), n, device),
             )
-
-
-def timed(options, name, prepare):
-    """Print a case's row. `prepare` gives its forward pass and its calls."""
-    if re.search(options.only, name):
-        unit, costs = ratios(*prepare(), options.device, 8 if options.quick else 30)
-        row(name, f"{unit * 1e3:,.0f}", *(f"{cost:.2f}" for cost in costs.values()))
 
 
 def functions(options):
@@ -378,15 +293,6 @@ def as_child(task, name=GPT2, length=16, call=None):
             "alti_logit": lambda: al.alti_logit(model, tokens, 389, 318),
         }[call]()
         print(peak())
-
-
-def header(*cells):
-    row(*cells)
-    print("|---" * len(cells) + "|")
-
-
-def row(*cells):
-    print("|", " | ".join(cells), "|", flush=True)
 
 
 def is_amd():
