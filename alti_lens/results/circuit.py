@@ -2,11 +2,12 @@
 
 import functools
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from .. import files
@@ -31,6 +32,14 @@ class Edge(NamedTuple):
     sender: str
     receiver: str
     score: float
+
+
+class _Block(NamedTuple):
+    """Some of a circuit's edges: those from these senders to these receivers, at these places."""
+
+    senders: slice = slice(None)
+    receivers: slice = slice(None)
+    places: slice = slice(None)
 
 
 def sum_edges_by_head(graph: Graph, scores: Float[Tensor, "*any sender receiver"]) -> Tensor:
@@ -66,6 +75,11 @@ class Circuit(Result):
     _shape: tuple[Any, ...]  # The fields of its `Graph`.
     _d_model: int
     _prompt: str  # The first clean prompt.
+    # That prompt's corrupted twin and its answers, if it has them and its file recorded them.
+    _corrupted: str | None = None
+    _answer: str | None = None
+    _incorrect: str | None = None
+    _groups: tuple[str, ...] = ()  # The name of each sender's group, or "" if it has none.
     # Half the width of each field's 95% confidence interval.
     _scores_error: Tensor | None = None
     _scores_by_place_error: Tensor | None = None
@@ -177,7 +191,7 @@ class Circuit(Result):
         >>> len(al.circuit(al.load("gpt2"), "The keys", "The key", " are", " is").top(3))
         3
         """
-        return self._ranked(self._graph.edges[..., None], k)
+        return self._ranked(_Block(), k)
 
     def upstream(self, receiver: str | tuple[int, int], k: int = 10) -> list[Edge]:
         """Rank the edges into a receiver by their absolute scores.
@@ -197,17 +211,90 @@ class Circuit(Result):
         >>> graph.upstream("L0H0.q")[0].sender
         'embed'
         """
-        name, place = without_place(str(head_name(receiver)))
-        if place is not None and not self.places:
-            raise AltiError("These edges have no positions. Pass positions=True to al.circuit.")
-        where = slice(None) if place is None else place_index(self.places, place)
-        is_upstream = torch.zeros_like(self._by_place, dtype=torch.bool)
-        is_upstream[:, self._graph.inputs(name), where] = True
-        return self._ranked(is_upstream & self._graph.edges[..., None], k)
+        return self._ranked(self._into(receiver), k)
 
-    def _ranked(self, among: Bool[Tensor, "sender receiver #place"], k: int) -> list[Edge]:
-        """Return the `k` edges of a mask with the largest absolute scores."""
-        indices = self._top_indices(among, k)
+    def downstream(self, sender: str | tuple[int, int], k: int = 10) -> list[Edge]:
+        """Rank the edges out of a sender by their absolute scores.
+
+        Args:
+            sender: such as "L9H9", `(9, 9)`, "MLP3" or "embed". With `positions=True`, "L9H9@14"
+                means that position alone.
+            k: how many to return.
+
+        Returns:
+            The `sender`, `receiver` and `score` of each.
+
+        Raises:
+            AltiError: for a name that the model does not have.
+
+        >>> graph = al.circuit(al.load("gpt2"), "The keys", "The key", " are", " is")
+        >>> graph.downstream("MLP11")[0].receiver
+        'logits'
+        """
+        return self._ranked(self._out_of(sender), k)
+
+    def group(self, groups: Mapping[str, Sequence[str | tuple[int, int]]]) -> "Circuit":
+        """Return the circuit with named groups of heads and MLPs, which its graph draws as boxes.
+
+        No score changes. The groups replace any that were named before.
+
+        Args:
+            groups: for each name, its members, such as "L9H9", `(9, 9)` or "MLP0".
+
+        Raises:
+            AltiError: if a member is no node of the model, or is in two groups.
+
+        >>> graph = al.circuit(al.load("gpt2"), "The keys", "The key", " are", " is")
+        >>> graph.group({"the last MLPs": ["MLP10", "MLP11"]}).save("circuit.dot")
+        """
+        if not isinstance(groups, Mapping):
+            raise AltiError('Pass the groups as a dict, such as {"name movers": ["L9H9"]}.')
+        names = [""] * len(self._graph.senders)
+        for name, members in groups.items():
+            is_named = isinstance(name, str) and name.strip()
+            if not is_named or isinstance(members, str) or not len(members):
+                raise AltiError(f"The group {name!r} needs a name in words, and a list of members.")
+            for member in members:
+                index = self._graph.sender(member)
+                if names[index] not in ("", name):
+                    raise AltiError(f"{member} is in {names[index]!r} and in {name!r}. Choose one.")
+                names[index] = name
+        return replace(self, _groups=tuple(names))
+
+    def _split_place(self, node: str | tuple[int, int]) -> tuple[str, slice]:
+        """Split a name such as "L9H9@14" into its node and the places that it means."""
+        name, place = without_place(str(head_name(node)))
+        if place is None:
+            return name, slice(None)
+        if not self.places:
+            raise AltiError("These edges have no positions. Pass positions=True to al.circuit.")
+        index = place_index(self.places, place)
+        return name, slice(index, index + 1)
+
+    def _into(self, receiver: str | tuple[int, int]) -> _Block:
+        name, places = self._split_place(receiver)
+        inputs = self._graph.inputs(name)
+        return _Block(receivers=slice(inputs[0], inputs[-1] + 1), places=places)
+
+    def _out_of(self, sender: str | tuple[int, int]) -> _Block:
+        name, places = self._split_place(sender)
+        index = self._graph.sender(name)
+        return _Block(senders=slice(index, index + 1), places=places)
+
+    def _scored(self, block: _Block) -> Int[Tensor, "edge 3"]:
+        """Return the sender, receiver and place of each edge of a block that has a score."""
+        exists = self._graph.edges[block.senders, block.receivers, None]
+        corner = torch.tensor([axis.start or 0 for axis in block], device="cpu")
+        return (exists & ~self._by_place[tuple(block)].isnan()).nonzero() + corner
+
+    def _count_and_sum(self, block: _Block) -> tuple[int, float]:
+        """Return how many edges of a block have a score, and the sum of those scores."""
+        scores = self._by_place[self._scored(block).unbind(1)]
+        return len(scores), float(scores.sum())
+
+    def _ranked(self, block: _Block, k: int) -> list[Edge]:
+        """Return the `k` edges of a block with the largest absolute scores."""
+        indices = self._top_indices(block, k)
         scores = self._by_place[indices.unbind(1)].tolist()
         marks = [f"@{place}" for place in self.places] or [""]
         senders, receivers = self._graph.senders, self._graph.receivers
@@ -216,11 +303,9 @@ class Circuit(Result):
             for (i, j, place), score in zip(indices.tolist(), scores, strict=True)
         ]
 
-    def _top_indices(
-        self, among: Bool[Tensor, "sender receiver #place"], k: int
-    ) -> Int[Tensor, "k 3"]:
+    def _top_indices(self, block: _Block, k: int) -> Int[Tensor, "k 3"]:
         check_count("k", k)
-        indices = (among & ~self._by_place.isnan()).nonzero()
+        indices = self._scored(block)
         sizes = self._by_place[indices.unbind(1)].abs()
         return indices[sizes.argsort(descending=True, stable=True)[:k]]
 
@@ -275,7 +360,7 @@ class Circuit(Result):
         circuits = [self, *others]
         if any(other.places != self.places for other in others):
             circuits = [circuit._without_places() for circuit in circuits]
-        indices = circuits[0]._top_indices(self._graph.edges[..., None], k).unbind(1)
+        indices = circuits[0]._top_indices(_Block(), k).unbind(1)
         scores = torch.stack([circuit._by_place[indices] for circuit in circuits], 1)
         names = [f"{edge.sender}->{edge.receiver}" for edge in circuits[0].top(k)]
         index = pandas.Index(names, name="edge")

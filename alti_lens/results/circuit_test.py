@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..equations.circuits import area
+from ..errors import AltiError
 from .base import Result, axes
 from .intervals import with_bounds
 from .objectives import ObjectiveLabel
@@ -38,13 +39,18 @@ class CircuitTest(Result):
     fractions: tuple[float, ...]
     # Of a ranking's top edges, dead ends do not count. An edge counts once for each of its places.
     n_edges: tuple[int, ...] | None
+    total_edges: int | None = None  # How many the model has. None if the file did not record it.
     places: tuple[str, ...] = ()  # The positions or spans of the edges, if they have any.
     invert: bool = False
     ablate: str
     objective: str
     at: str | None = None  # Where the objective was read, if not at the logits.
     n_rows: int | None  # None in a mean or difference of results that disagree on it.
+    # The first clean prompt, with its corrupted twin and its answers as in `Circuit`.
     _prompt: str
+    _corrupted: str | None = None
+    _answer: str | None = None
+    _incorrect: str | None = None
     _signed: Float[Tensor, " size"] | None = None  # The faithfulness if signed scores rank edges.
     _faithfulness_error: Tensor | None = None
     # Each row's objective with all edges, with none, and at each size.
@@ -85,6 +91,48 @@ class CircuitTest(Result):
     def _has_areas(self) -> bool:
         is_mibs = self.fractions == MIB_FRACTIONS and not self.invert and not self.places
         return is_mibs and not self._is_difference
+
+    def enough(self, tolerance: float = 0.1) -> int | None:
+        """Find the smallest size from which on the faithfulness stays near its goal.
+
+        The goal is 1, or 0 with `invert`. A curve that overshoots it, or that only passes through
+        it, has not reached it.
+
+        Args:
+            tolerance: how far from the goal the faithfulness may lie.
+
+        Returns:
+            An index into `faithfulness` and `n_edges`. None if the largest size misses the goal.
+
+        Raises:
+            AltiError: for a difference of two tests, which has no goal.
+
+        >>> pair = "The keys", "The key", " are", " is"
+        >>> al.evaluate_circuit(al.load("gpt2"), ["MLP0"], *pair).enough(tolerance=10)
+        0
+        """
+        if self._is_difference:
+            raise AltiError("A difference of tests has no goal. Call enough() on each test.")
+        is_near = (self._distances <= tolerance).tolist()
+        reached = None
+        for index in reversed(self._by_size):
+            if not is_near[index]:
+                break
+            reached = index
+        return reached
+
+    @property
+    def _goal(self) -> int:
+        return 0 if self.invert else 1
+
+    @property
+    def _distances(self) -> Float[Tensor, " size"]:
+        return (self.faithfulness - self._goal).abs()
+
+    @property
+    def _by_size(self) -> list[int]:
+        """The indices of the sizes, smallest first."""
+        return sorted(range(len(self.fractions)), key=self.fractions.__getitem__)
 
     def intervals(self) -> "DataFrame":
         """Return 95% confidence intervals of the faithfulness, over the prompts.

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 UNITS = ("neuron", "feature")
+_UNIT = re.compile(r"L[\d.]+[NF]\d+@\d+")  # The name of a neuron or a feature.
 
 
 class NodeRow(NamedTuple):
@@ -115,6 +116,12 @@ class Graph(Result):
     @property
     def _measured(self) -> set[str]:
         return {row.name for row in self._rows if not isnan(row.effect)}
+
+    @property
+    def _groups(self) -> list[int]:
+        """The indices of the nodes that the user named with `group`."""
+        rows = self._rows[: len(self._matrix) - 1]
+        return [k for k, row in enumerate(rows) if row.unit < 0 or not _UNIT.fullmatch(row.name)]
 
     @property
     def _pairs(self) -> Bool[Tensor, "receiver node"]:
@@ -219,13 +226,32 @@ class Graph(Result):
             name: a neuron, a feature, a group or "objective".
             k: how many to return. By default all, which sum to the node's activation.
         """
-        self._receiver(name)
+        return self._edges_of(name, self._matrix[self._receiver(name)], "sender", k)
+
+    def downstream(self, name: str, k: int | None = None) -> "DataFrame":
+        """Return the edges out of a node with their receivers' labels, largest in magnitude first.
+
+        Args:
+            name: any node.
+            k: how many to return. By default all.
+        """
+        return self._edges_of(name, self._matrix[:, self._index(name)], "receiver", k)
+
+    def _edges_of(
+        self, name: str, scores: Float[Tensor, " other"], other_end: str, k: int | None
+    ) -> "DataFrame":
+        """Return a node's edges, given their scores and the column that holds their other end."""
+        import pandas
+
         if k is not None:
             check_count("k", k)
-        edges = self.edges
-        edges = edges[edges.receiver == name].sort_values("score", key=abs, ascending=False)[:k]
-        labels = edges.sender.map({row.name: row.label for row in self._rows})
-        return edges.assign(label=labels).reset_index(drop=True)
+        order = scores.abs().argsort(descending=True, stable=True)
+        others = order[scores[order] != 0][:k].tolist()
+        columns: dict[str, object] = {"sender": name, "receiver": name}
+        columns[other_end] = [self.names[index] for index in others]
+        columns["score"] = scores[others].numpy()
+        columns["label"] = [self._labels[index] if self._labels else "" for index in others]
+        return pandas.DataFrame(columns)
 
     def heads_of(self, sender: str, receiver: str) -> dict[str, float]:
         """Split an edge by the first head that each of its paths enters.
