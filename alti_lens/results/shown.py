@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
+FIGURE_ENDINGS = (".html", ".htm", ".svg", ".png", ".pdf", ".dot")
 # No list holds every format. But nearly all have an ending of up to four letters, so only the
 # exceptions are listed: formats with other endings, and the short names of models' sizes.
 _OTHER_FORMATS = re.compile(
@@ -37,13 +38,16 @@ def views() -> ModuleType:
 class OutputMethods:
     """The figures, tables and files that results and batches offer."""
 
-    def to_html(self, view: str | None = None, *, interactive: bool = False) -> str:
+    def to_html(
+        self, view: str | None = None, *, interactive: bool = False, k: int | None = None
+    ) -> str:
         """Return the figure as self-contained HTML.
 
         Args:
             view: one part of the figure, such as "heads". By default all.
             interactive: add a script with which to explore the result, as a notebook does. The
                 static figure then shows only where scripts do not run.
+            k: how many edges a graph draws: by default up to 30, and at most 300.
 
         Returns:
             A string that a notebook displays.
@@ -55,13 +59,14 @@ class OutputMethods:
         >>> why.to_html("heads")[:4]
         '<div'
         """
-        return views().to_html(self, view, interactive)
+        return views().to_html(self, view, interactive, k)
 
-    def to_svg(self, view: str | None = None) -> str:
+    def to_svg(self, view: str | None = None, *, k: int | None = None) -> str:
         """Return the figure as SVG.
 
         Args:
             view: one part of the figure, such as "heads". By default all.
+            k: how many edges a graph draws: by default up to 30, and at most 300.
 
         Returns:
             The document's text.
@@ -73,7 +78,7 @@ class OutputMethods:
         >>> why.to_svg("tokens")[:4]
         '<svg'
         """
-        return views().to_svg(self, view)
+        return views().to_svg(self, view, k)
 
     def plot(
         self,
@@ -82,6 +87,7 @@ class OutputMethods:
         ax: "Axes | None" = None,
         vmax: float | None = None,
         cmap: "Colormap | str | None" = None,
+        k: int | None = None,
     ) -> "Figure":
         """Draw the figure with matplotlib.
 
@@ -91,6 +97,7 @@ class OutputMethods:
             vmax: the top of the colour scale, so that figures can share one scale. A signed scale
                 starts at `-vmax`.
             cmap: a matplotlib colour map, or its name.
+            k: how many edges a graph draws: by default up to 30, and at most 300.
 
         Returns:
             A matplotlib figure.
@@ -101,7 +108,7 @@ class OutputMethods:
         >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
         >>> why.plot("layers").savefig("layers.pdf")
         """
-        return views().plot(self, view, ax, vmax, cmap)
+        return views().plot(self, view, ax, vmax, cmap, k)
 
     def to_frame(self, field: str | None = None) -> "DataFrame":
         """Return a tidy table: a row for each number, and a column for each of its axes.
@@ -124,7 +131,7 @@ class OutputMethods:
 
         return frames.tidy(self, field)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, k: int | None = None) -> None:
         """Write the result in the format that the file's name asks for.
 
         An existing file is replaced only once the new one is complete.
@@ -133,7 +140,9 @@ class OutputMethods:
             path: the file. ".csv" writes `to_frame()`, ".html" the page, and ".svg", ".png" or
                 ".pdf" the figure. ".safetensors", or an ending of no format, writes the whole
                 result, which `al.read` opens without the model. An ending of up to four letters
-                counts as a format's, unless it is a model's size such as ".xl".
+                counts as a format's, unless it is a model's size such as ".xl". ".dot" writes a
+                graph for Graphviz.
+            k: how many edges a graph draws: by default up to 30, and at most 300.
 
         Raises:
             AltiError: if the file cannot be written, or its name asks for another format.
@@ -142,21 +151,25 @@ class OutputMethods:
         >>> why.save("why.safetensors")
         """
         ending = Path(path).suffix.lower()
+        if k is not None and ending not in FIGURE_ENDINGS:
+            raise AltiError(f"k= counts the edges of a figure, and {path} is none. Leave it out.")
         if ending == ".csv":
             table = self.to_frame().map(files.as_spreadsheet_text)
             # With a byte-order mark, Excel reads it as UTF-8.
             files.write(path, table.to_csv(index=False).encode("utf-8-sig"))
         elif ending in (".html", ".htm"):
-            files.write(path, views().to_page(self))
+            files.write(path, views().to_page(self, k))
         elif ending == ".svg":
-            files.write(path, self.to_svg())
+            files.write(path, self.to_svg(k=k))
+        elif ending == ".dot":
+            files.write(path, views().to_dot(self, k))
         elif ending in (".png", ".pdf"):
             with files.atomic(path) as draft:
-                self.plot().savefig(draft, format=ending[1:], dpi=200)
+                self.plot(k=k).savefig(draft, format=ending[1:], dpi=200)
         elif _OTHER_FORMATS.fullmatch(ending[1:]):
             raise AltiError(
                 f"A result cannot be saved as {ending}. Use .safetensors for all of it, .csv for "
-                "its table, or .html, .svg, .png or .pdf for its image."
+                "its table, .html, .svg, .png or .pdf for its figure, or .dot for its graph."
             )
         else:
             storage.save(self, path)

@@ -10,11 +10,11 @@ from torch import Tensor
 _SIGNED = ("2166ac", "67a9cf", "d1e5f0", "ffffff", "fddbc7", "ef8a62", "b2182b")
 _UNSIGNED = ("ffffff", "dadaeb", "9e9ac8", "6a51a3", "3f007d")
 LEVELS = 255  # Odd, so that zero has a level of its own.
-INK, PAPER, RULE = "#1a1a1a", "#ffffff", "#b0b0b0"
+INK, PAPER, RULE, BAND = "#1a1a1a", "#ffffff", "#b0b0b0", "#f3f3f3"
 # For kinds of line, after Okabe and Ito.
 _LINE_COLOURS = {"query": "#d55e00", "key": "#009e73", "value": "#0072b2", "attention": "#0072b2"}
-_LINE_COLOURS |= {"circuit": "#0072b2", "95% interval": "#0072b2", "MLP": "#d55e00"}
-_LINE_COLOURS |= {"random circuit": "#d55e00"}
+_LINE_COLOURS |= {"circuit": "#0072b2", "95% interval": "#0072b2", "random circuit": "#d55e00"}
+_LINE_COLOURS |= {"positive": "#d55e00", "negative": "#0072b2"}
 
 
 def _interpolate(anchors: tuple[str, ...]) -> list[str]:

@@ -14,9 +14,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import AltiError
-from . import svg, text
-from .colours import LEVELS, Scale, ink, of_kind
-from .panels import Bars, Diagram, FigureSpec, Heatmap, Multiples, Panel, Strip
+from . import dot, graphviz, svg, text
+from .colours import BAND, INK, LEVELS, PAPER, RULE, Scale, ink, of_kind
+from .network import Network
+from .panels import Bars, Diagram, FigureSpec, Heatmap, Multiples, Panel, Point, Strip, thickness
 
 try:
     from matplotlib import cm, colormaps, colors, font_manager, patches
@@ -25,12 +26,14 @@ try:
     from matplotlib.collections import LineCollection
     from matplotlib.figure import Figure
     from matplotlib.image import imread
+    from matplotlib.path import Path
 except ImportError as error:
     raise AltiError(
         "Figures need matplotlib: pip install matplotlib. SVG and HTML do not need it."
     ) from error
 
 _WIDTH = 7.5  # inches
+_PIXELS_PER_INCH = 108  # of a network, whose text then has 8 points
 _CHARACTERS = 92  # in a line of running text
 _MULTIPLES_PER_ROW = 6
 _FALLBACK_FONTS = ["Noto Sans CJK JP", "Noto Sans CJK SC", "PingFang SC", "Microsoft YaHei"]
@@ -56,7 +59,8 @@ def draw(
     panels = [_restyled(panel, vmax, cmap) for panel in spec.panels if svg.can_draw(panel)]
     heights = [_height(panel) for panel in panels]
     if ax is None:
-        figure: Figure = NotebookFigure(figsize=(_WIDTH, sum(heights)), layout="constrained")
+        size = max(map(_width, panels)), sum(heights)
+        figure: Figure = NotebookFigure(figsize=size, layout="constrained")
         parts = figure.subfigures(len(panels), 1, height_ratios=heights, squeeze=False)[:, 0]
         all_axes = [part.subplots() for part in parts]
     elif isinstance(ax, Axes):
@@ -115,6 +119,13 @@ def style(size: float, family: str = "DejaVu Sans") -> dict[str, Any]:
     return {"parse_math": False, "usetex": False, "size": size, "family": list(families)}
 
 
+def _width(panel: Panel) -> float:
+    """Return a panel's width in inches. A large network widens the figure, to stay legible."""
+    if isinstance(panel, Network):
+        return max(_WIDTH, 0.2 + graphviz.place(panel).width / _PIXELS_PER_INCH)
+    return _WIDTH
+
+
 def _height(panel: Panel) -> float:
     """Return a panel's height in inches."""
     if isinstance(panel, Strip):
@@ -123,6 +134,8 @@ def _height(panel: Panel) -> float:
         return 0.4 + 1.3 * math.ceil(len(panel.names) / _MULTIPLES_PER_ROW)
     if isinstance(panel, Diagram):
         return 1.6 + min(5.5, 0.3 * len(panel.up[2]))
+    if isinstance(panel, Network):
+        return 0.7 + graphviz.place(panel).height / _PIXELS_PER_INCH
     if isinstance(panel, Bars):
         return 0.8 + 0.2 * len(panel.labels)
     assert isinstance(panel, Heatmap)
@@ -237,23 +250,19 @@ def _multiples(axes: Axes, multiples: Multiples) -> None:
 
 
 def _diagram(axes: Axes, diagram: Diagram) -> None:
-    lines = diagram.lines[: diagram.shown]
     for kind in diagram.kinds:
-        chosen = [line for line in reversed(lines) if line.kind == kind]
-        widths = [0.6 * svg.thickness(line) for line in chosen]
+        chosen = [line for line in reversed(diagram.lines) if line.kind == kind]
+        widths = [0.6 * thickness(line.weight) for line in chosen]
         dashes = ["dashed" if line.weight < 0 else "solid" for line in chosen]
         collection = LineCollection(
             [line.points for line in chosen],
             colors=of_kind(kind),
             capstyle="round",
-            linewidths=widths or [1],
-            linestyles=dashes or "solid",
+            linewidths=widths,
+            linestyles=dashes,
         )
         axes.add_collection(collection)
         axes.plot([], [], color=of_kind(kind), label=kind)  # This only adds to the legend.
-    card = {"facecolor": "white", "edgecolor": "#b0b0b0", "pad": 1, "linewidth": 0.4}
-    for at, name in diagram.names():
-        axes.text(*at, name, ha="center", va="center", bbox=card, **style(6))
     axes.set(xlim=diagram.across[:2], ylim=diagram.up[:2])
     columns, rows = diagram.across[2], diagram.up[2]
     rotation = 90 if sum(len(label) for _, label in columns) > 70 else 0
@@ -262,6 +271,50 @@ def _diagram(axes: Axes, diagram: Diagram) -> None:
     axes.set_ylabel(diagram.axes[0], **style(8))
     axes.set_xlabel(diagram.axes[1], **style(8))
     axes.legend(fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _network(axes: Axes, network: Network) -> None:
+    placed = graphviz.place(network)
+    axes.set(xlim=(0, placed.width), ylim=(placed.height, 0), aspect="equal")
+    axes.axis("off")
+    figure = axes.figure.figure
+    points = 72 / _PIXELS_PER_INCH  # How many of them a pixel of the layout takes.
+    if not isinstance(figure, NotebookFigure):  # The user's own axes may have any size.
+        room = axes.get_window_extent()
+        points = 72 / figure.dpi * min(room.width / placed.width, room.height / placed.height)
+
+    def add_box(box: graphviz.Rectangle, **look: Any) -> None:
+        rounded = patches.BoxStyle("round", pad=0, rounding_size=5)
+        axes.add_patch(patches.FancyBboxPatch(box[:2], *box[2:], boxstyle=rounded, **look))
+
+    def add_curve(controls: list[Point], width: float, **look: Any) -> None:
+        path = Path(controls, [Path.MOVETO, *[Path.CURVE4] * (len(controls) - 1)])
+        axes.add_patch(patches.PathPatch(path, fill=False, linewidth=points * width, **look))
+
+    for frame in placed.frames:
+        add_box(frame, facecolor=BAND, linewidth=0)
+    for stream in placed.streams:
+        add_curve(stream, 1, edgecolor=RULE)
+    for curve in reversed(placed.curves):
+        colour, weight = of_kind(curve.arrow.kind), curve.arrow.weight
+        dashes = (0, (7 / thickness(weight), 4 / thickness(weight))) if weight < 0 else "solid"
+        add_curve(curve.points, thickness(weight), edgecolor=colour, linestyle=dashes)
+        axes.add_patch(patches.Polygon(curve.head, facecolor=colour, linewidth=0))
+    for node, box in placed.boxes:
+        border = points * (2 if node.is_group else 0.7)
+        add_box(box, facecolor=node.fill, edgecolor=INK, linewidth=border)
+    font = style(points * dot.FONT_SIZE, "DejaVu Sans Mono")
+    card = {"facecolor": PAPER, "alpha": 0.8, "pad": 0, "linewidth": 0}
+    for centre, words in placed.texts:  # A card keeps a word legible where an edge crosses it.
+        axes.text(*centre, words, ha="center", va="center", bbox=card, **font)
+    for centre, words in placed.node_texts():
+        axes.text(*centre, words, ha="center", va="center", **font)
+    for kind in placed.kinds:
+        axes.plot([], [], color=of_kind(kind), label=kind)  # This only adds to the legend.
+    if placed.has_unexplained_dashes:
+        axes.plot([], [], color=INK, linestyle="dashed", label="negative")
+    if placed.kinds:
+        axes.legend(fontsize=8, frameon=False, ncols=5, loc="upper center", bbox_to_anchor=(0.5, 0))
 
 
 def _bars(axes: Axes, bars: Bars) -> None:
@@ -279,5 +332,6 @@ _DRAW: dict[type, Callable[..., None]] = {
     Heatmap: _heatmap,
     Multiples: _multiples,
     Diagram: _diagram,
+    Network: _network,
     Bars: _bars,
 }

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from .html import Html
 
-_SCRIPTS = ("base", "cells", "text", "charts", "picture", "mount")
+_SCRIPTS = ("base", "cells", "text", "charts", "network", "picture", "mount")
 
 
 def draw(scene: Mapping[str, object], still: str) -> Html:

@@ -4,10 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..errors import AltiError
 from ..results.batch import Batch
 from ..results.cite import Citations
-from . import html, interactive, layouts, scenes, svg, text
+from . import graphviz, html, interactive, layouts, scenes, svg, text
 from .layouts import Drawable
+from .network import Network
 from .panels import Bars, FigureSpec
 
 if TYPE_CHECKING:
@@ -16,21 +18,34 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def to_html(result: Drawable, view: str | None, is_interactive: bool) -> html.Html:
+def to_html(
+    result: Drawable, view: str | None, is_interactive: bool, edges: int | None
+) -> html.Html:
     """Return a result as HTML. A chosen view that the script cannot draw stays static."""
-    spec = layouts.static_figure(result, view)
+    spec = layouts.static_figure(result, view, edges=edges)
     if not is_interactive or (view and not all(map(scenes.can_draw, spec.panels))):
         return html.draw(spec)
-    return interactive.draw(layouts.scene(result, view, scenes.ROOM), html.draw(spec))
+    return interactive.draw(layouts.scene(result, view, scenes.ROOM, edges), html.draw(spec))
 
 
-def to_page(result: Drawable) -> str:
+def to_page(result: Drawable, edges: int | None) -> str:
     """Return a result as an interactive HTML document."""
-    return html.page(to_html(result, None, True), layouts.title(result))
+    return html.page(to_html(result, None, True, edges), layouts.title(result))
 
 
-def to_svg(result: Drawable, view: str | None) -> str:
-    return svg.draw(layouts.static_figure(result, view))
+def to_svg(result: Drawable, view: str | None, edges: int | None) -> str:
+    return svg.draw(layouts.static_figure(result, view, edges=edges))
+
+
+def to_dot(result: Drawable, edges: int | None) -> str:
+    """Return a result's graph in Graphviz's DOT language."""
+    first, *others = layouts.static_figure(result, None, True, edges).panels
+    if others or not isinstance(first, Network):
+        raise AltiError(
+            "A .dot file holds one graph, as al.circuit, al.routes and al.graph give for one "
+            "input. Save this result as .safetensors, .html or .svg."
+        )
+    return graphviz.to_dot(first)
 
 
 def plot(
@@ -39,10 +54,12 @@ def plot(
     ax: "Axes | None",
     vmax: float | None,
     cmap: "Colormap | str | None",
+    edges: int | None,
 ) -> "Figure":
     from . import figure
 
-    return figure.draw(layouts.static_figure(result, view, brief=ax is not None), ax, vmax, cmap)
+    spec = layouts.static_figure(result, view, brief=ax is not None, edges=edges)
+    return figure.draw(spec, ax, vmax, cmap)
 
 
 def plot_intervals(batch: Batch[Any], name: str, k: int, ax: "Axes | None") -> "Figure":

@@ -1,6 +1,6 @@
 """Describe a figure as plain data. A layout builds these panels, and every renderer draws them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,6 +11,7 @@ from ..text.boxes import Image
 from ..text.tokens import Tokens
 from . import text
 from .colours import Scale, ink
+from .network import Network
 
 
 @dataclass(frozen=True)
@@ -87,60 +88,36 @@ Point = tuple[float, float]
 Axis = tuple[float, float, Sequence[tuple[float, str]]]
 
 
+def thickness(weight: float) -> float:
+    """Return the width in pixels of a line or an edge whose weight is between -1 and 1."""
+    return 0.8 + 5 * abs(weight)
+
+
 @dataclass(frozen=True)
 class Line:
-    """A line of a diagram, such as an edge or a curve."""
+    """A line of a diagram, such as a curve or an interval."""
 
     points: tuple[Point, ...]
     kind: str  # It chooses the colour, and stands in the legend.
     weight: float  # From -1 to 1. The magnitude sets the thickness, and a negative line is dashed.
     label: str = ""
     value: float | None = None
-    ends: tuple[str, ...] = ()  # The names to write at its points.
-    mark: str = ""  # A short name to write at its middle, where there is room.
 
 
 @dataclass(frozen=True)
 class Diagram:
-    """Lines on two axes: a graph, or a curve. The first lines matter most."""
+    """Lines on two axes. The first lines lie on top."""
 
     title: str
     lines: list[Line]
     across: Axis
     up: Axis
     axes: tuple[str, str]  # The titles of the vertical and the horizontal axis.
-
-    shown: int | None = None  # How many of the lines to draw at first. A page can show more.
     note: str = ""
 
     @property
     def kinds(self) -> list[str]:
         return sorted({line.kind for line in self.lines})
-
-    def marks(self) -> list[tuple[int, Point, str]]:
-        """Return the line index, point and text of each mark that covers no earlier mark."""
-        width, height = (self.across[1] - self.across[0]) / 13, (self.up[1] - self.up[0]) / 30
-        placed: list[tuple[int, Point, str]] = []
-        for k, line in enumerate(self.lines):
-            x, y = (
-                sum(coordinates) / len(coordinates)
-                for coordinates in zip(*line.points, strict=True)
-            )
-            is_free = all(abs(x - a) > width or abs(y - b) > height for _, (a, b), _ in placed)
-            if line.mark and is_free:
-                placed.append((k, (x, y), line.mark))
-        return placed
-
-    def names(self) -> list[tuple[Point, str]]:
-        """Return the labels of a static figure: the shown lines' marks and their ends' names."""
-        lines = self.lines[: self.shown]
-        ends = {
-            name: point
-            for line in lines
-            for name, point in zip(line.ends, line.points, strict=False)
-        }
-        marks = [(point, name) for k, point, name in self.marks() if k < len(lines)]
-        return [*marks, *((point, name) for name, point in ends.items())]
 
 
 @dataclass(frozen=True)
@@ -182,7 +159,7 @@ class Scatter:
     values: Float[Tensor, "method label"]
 
 
-Panel = Strip | Heatmap | Multiples | Diagram | Bars | Scatter
+Panel = Strip | Heatmap | Multiples | Diagram | Network | Bars | Scatter
 
 
 @dataclass(frozen=True)
@@ -208,6 +185,8 @@ class Heading:
     answer: str = ""
     prompt: str = ""
     unit: str = ""  # The unit of the figure's numbers.
+    explanation: str = ""  # What the unit, the colours and the names mean, for a newcomer.
+    given: Mapping[str, str] = field(default_factory=dict)  # Named inputs, such as the answers.
 
 
 @dataclass(frozen=True)

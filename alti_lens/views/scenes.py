@@ -11,22 +11,28 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from . import colours, svg, text
+from . import colours, graphviz, svg, text
+from .network import Network, NodeDetails
 from .panels import (
     Bars,
     Diagram,
     FigureSpec,
+    Heading,
     Heatmap,
     Multiples,
     Panel,
     Scatter,
     SelectionLink,
     Strip,
+    thickness,
 )
 
 Scene = dict[str, object]  # JSON, whose fields are described in the scripts' type comments.
 ROOM = 2_150_000  # Bytes for the matrices of one page. As text they take a third more.
 _MOST_CELLS = 6000
+_ROOM_FOR_SIZES = (
+    ROOM // 4
+)  # With less, as in a long batch, a network is laid out at one size only.
 
 
 def can_draw(panel: Panel) -> bool:
@@ -51,16 +57,21 @@ def of_figure(spec: FigureSpec, room: int = ROOM) -> Scene:
         links.append(described)
         if link.layers is not None and not described["layers"]:
             is_cut = True
-    heading = asdict(spec.heading) if spec.heading else {}
     return {
         "kind": "picture",
-        "heading": {name: text.visible(words) for name, words in heading.items()},
-        "panels": [*map(_panel, spec.panels)],
+        "heading": _heading(spec.heading) if spec.heading else {},
+        "panels": [_panel(panel, room) for panel in spec.panels],
         "matrices": matrices.packed,
         "links": links,
         "caption": spec.caption,
         "cut": is_cut,
     }
+
+
+def _heading(heading: Heading) -> Scene:
+    fields = asdict(heading)
+    given = {name: text.visible(words) for name, words in fields.pop("given").items()}
+    return {name: text.visible(words) for name, words in fields.items()} | {"given": given}
 
 
 def _link(link: SelectionLink, index: dict[int, int], matrices: "_PackedMatrices") -> Scene | None:
@@ -130,10 +141,12 @@ def _numbers(values: Tensor) -> list[float | None]:
     ]
 
 
-def _panel(panel: Panel) -> Scene:
+def _panel(panel: Panel, room: int) -> Scene:
     common: Scene = {"title": panel.title, "note": getattr(panel, "note", "")}
     if isinstance(panel, Diagram):
         return common | _diagram(panel)
+    if isinstance(panel, Network):
+        return common | _network(panel, room)
     common["values"] = _numbers(panel.values)
     if isinstance(panel, Scatter):
         return common | {"kind": "scatter", "labels": panel.labels, "methods": panel.methods}
@@ -176,14 +189,76 @@ def _strip(strip: Strip) -> Scene:
 
 
 def _diagram(diagram: Diagram) -> Scene:
-    marks = {k: (*point, name) for k, point, name in diagram.marks()}
-    lines = [asdict(line) | {"mark": marks.get(k)} for k, line in enumerate(diagram.lines)]
     return {
         "kind": "diagram",
-        "lines": lines,
+        "lines": [*map(asdict, diagram.lines)],
         "colours": {kind: colours.of_kind(kind) for kind in diagram.kinds},
         "across": diagram.across,
         "up": diagram.up,
         "axes": diagram.axes,
-        "shown": diagram.shown,
+    }
+
+
+def _network(network: Network, room: int) -> Scene:
+    """Return a network with its layout at each size that the slider offers."""
+    first = min(network.shown, len(network.arrows))
+    sizes = network.sizes if room >= _ROOM_FOR_SIZES else [first]
+    largest = network.with_edges(sizes[-1])
+    nodes, arrows = largest.drawn_nodes(), network.arrows[: sizes[-1]]
+    index = {node.name: k for k, node in enumerate(nodes)}
+    return {
+        "kind": "network",
+        "nodes": [
+            {
+                "lines": [*map(text.visible, node.lines)],
+                "shade": round(node.shade, 3),
+                "group": node.is_group,
+            }
+            | _details(network.describe(node), index)
+            for node in nodes
+        ],
+        "arrows": [
+            {
+                "ends": (index[arrow.sender], index[arrow.receiver]),
+                "kind": arrow.kind,
+                "width": round(thickness(arrow.weight), 1),
+                "dashed": arrow.weight < 0,
+                "label": text.visible(arrow.label),
+                "value": arrow.value,
+            }
+            for arrow in arrows
+        ],
+        "colours": {arrow.kind: colours.of_kind(arrow.kind) for arrow in arrows},
+        "layouts": [_placement(network.with_edges(size), index) for size in sizes],
+        "first": sizes.index(first),
+    }
+
+
+def _details(details: NodeDetails, index: dict[str, int]) -> Scene:
+    breakdowns = [
+        {
+            "title": breakdown.title,
+            "parts": [
+                (text.visible(label), float(f"{value:.7g}"), index.get(node, -1))
+                for label, value, node in breakdown.parts
+            ],
+            "count": breakdown.count,
+            "total": breakdown.total,
+        }
+        for breakdown in details.breakdowns
+    ]
+    facts = {name: text.visible(words) for name, words in details.facts.items()}
+    return {"name": text.visible(details.title), "facts": facts, "breakdowns": breakdowns}
+
+
+def _placement(network: Network, index: dict[str, int]) -> Scene:
+    placed = graphviz.place(network)
+    return {
+        "size": (placed.width, placed.height),
+        "cut": network.cuts.get(network.shown, ""),
+        "boxes": [(index[node.name], box) for node, box in placed.boxes],
+        "curves": [(svg.path(one.points, "C"), svg.path(one.head, "L")) for one in placed.curves],
+        "streams": [svg.path(stream, "C") for stream in placed.streams],
+        "frames": placed.frames,
+        "texts": placed.texts,
     }

@@ -18,9 +18,21 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d
 
 from ..text.boxes import Image
-from . import text
-from .colours import INK, PAPER, RULE, Scale, ink, of_kind
-from .panels import Bars, Diagram, FigureSpec, Heatmap, Line, Multiples, Panel, Scatter, Strip
+from . import graphviz, text
+from .colours import BAND, INK, PAPER, RULE, Scale, ink, of_kind
+from .network import Network
+from .panels import (
+    Bars,
+    Diagram,
+    FigureSpec,
+    Heatmap,
+    Multiples,
+    Panel,
+    Point,
+    Scatter,
+    Strip,
+    thickness,
+)
 
 FONT = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 # In pixels: a character's width, a line's height, the text's width, and the gap between panels.
@@ -72,6 +84,8 @@ def panel(shown: Panel) -> Drawing:
     assert not isinstance(shown, Scatter)
     if isinstance(shown, Diagram):
         return _diagram(shown)
+    if isinstance(shown, Network):
+        return _network(shown)
     if isinstance(shown, Bars):
         return _bars(shown)
     if isinstance(shown, Strip):
@@ -331,8 +345,8 @@ def _diagram(diagram: Diagram) -> Drawing:
     def to_pixels(x: float, y: float) -> tuple[float, float]:
         return (x - x0) / (x1 - x0) * width, (y1 - y) / (y1 - y0) * height
 
-    lines, body = diagram.lines[: diagram.shown], []
-    for line in reversed(lines):
+    body = []
+    for line in reversed(diagram.lines):
         path = "L".join("{:.1f} {:.1f}".format(*to_pixels(*point)) for point in line.points)
         hover = line.label
         if line.value is not None:
@@ -340,12 +354,8 @@ def _diagram(diagram: Diagram) -> Drawing:
         dashes = ' stroke-dasharray="5 5"' if line.weight < 0 else ""
         body.append(
             f'<path d="M{path}" fill="none" stroke="{of_kind(line.kind)}" stroke-linecap="round" '
-            f'stroke-width="{thickness(line):.1f}"{dashes}><title>{escape(hover)}</title></path>'
+            f'stroke-width="{thickness(line.weight):.1f}"{dashes}><title>{escape(hover)}</title></path>'
         )
-    for point, name in diagram.names():
-        x, y = to_pixels(*point)
-        body.append(_box(x - 2.9 * len(name), y - 6, 5.8 * len(name), 12, PAPER, name))
-        body.append(_text(x, y + 3, name, 'font-size="9" text-anchor="middle"'))
     longest = max(_width(label) for _, label in columns)
     is_turned = longest * len(columns) > width
     for x, label in columns:
@@ -359,15 +369,52 @@ def _diagram(diagram: Diagram) -> Drawing:
     bottom = height + 24 + (longest if is_turned else 10)
     body.append(_vertical_text(11 - left, height / 2, diagram.axes[0], "middle"))
     body.append(_text(width / 2, bottom - 3, diagram.axes[1], 'text-anchor="middle"'))
-    legend = "".join(
-        _text(130 * k, 12, kind, f'fill="{of_kind(kind)}"') for k, kind in enumerate(diagram.kinds)
-    )
     plot = Drawing(Drawing("".join(body), 0, 0).at(left, 0), left + width + 20, bottom)
-    return _column([plot, Drawing(legend, 130 * len(diagram.kinds), _LINE)], 6)
+    return _column([plot, _legend(diagram.kinds)], 6)
 
 
-def thickness(line: Line) -> float:
-    return 0.8 + 5 * abs(line.weight)
+def _legend(kinds: list[str]) -> Drawing:
+    names = (_text(130 * k, 12, kind, f'fill="{of_kind(kind)}"') for k, kind in enumerate(kinds))
+    return Drawing("".join(names), 130 * len(kinds), _LINE)
+
+
+def _network(network: Network) -> Drawing:
+    placed = graphviz.place(network)
+    body = [_rounded(frame, f'fill="{BAND}"') for frame in placed.frames]
+    body += [
+        f'<path d="{path(line, "C")}" fill="none" stroke="{RULE}"/>' for line in placed.streams
+    ]
+    for curve in reversed(placed.curves):
+        arrow, colour = curve.arrow, of_kind(curve.arrow.kind)
+        dashes = ' stroke-dasharray="7 4"' if arrow.weight < 0 else ""
+        body.append(
+            f"<g><title>{escape(text.visible(arrow.label))}: {arrow.value:.3g}</title>"
+            f'<path class="edge" d="{path(curve.points, "C")}" fill="none" stroke="{colour}" '
+            f'stroke-width="{thickness(arrow.weight):.1f}"{dashes}/>'
+            f'<path d="{path(curve.head, "L")}" fill="{colour}"/></g>'
+        )
+    for node, box in placed.boxes:
+        border = f'stroke="{INK}" stroke-width="{2 if node.is_group else 0.7}"'
+        body.append(_rounded(box, f'class="node" fill="{node.fill}" {border}'))
+    outlined = f'text-anchor="middle" stroke="{PAPER}" stroke-width="3" paint-order="stroke"'
+    body += [_text(x, y + 4, words, outlined) for (x, y), words in placed.texts]
+    for (x, y), words in placed.node_texts():
+        body.append(_text(x, y + 4, words, 'text-anchor="middle"'))
+    kinds = placed.kinds
+    if placed.has_unexplained_dashes:
+        kinds.append("dashed: negative")
+    return _column([Drawing("".join(body), placed.width, placed.height), _legend(kinds)], 6)
+
+
+def path(points: list[Point], command: str) -> str:
+    """Return the SVG path through points: "L" for straight lines, or "C" for Bézier curves."""
+    start, *others = (f"{x:g} {y:g}" for x, y in points)
+    return f"M{start}{command}{' '.join(others)}"
+
+
+def _rounded(box: graphviz.Rectangle, attributes: str) -> str:
+    x, y, width, height = box
+    return f'<rect x="{x:g}" y="{y:g}" width="{width:g}" height="{height:g}" rx="5" {attributes}/>'
 
 
 def _bars(bars: Bars) -> Drawing:

@@ -342,7 +342,7 @@ def test_a_file_has_the_format_that_its_name_asks_for(model, tmp_path):
         assert (tmp_path / f"why.{ending}").read_text("utf-8").startswith(start)
 
 
-@pytest.mark.parametrize("ending", ["pt", "dot", "GV", "gexf", "graphml", "h5", "ckpt", "jsonl"])
+@pytest.mark.parametrize("ending", ["pt", "GV", "gexf", "graphml", "h5", "ckpt", "jsonl"])
 def test_a_format_that_we_do_not_write_is_refused(results, tmp_path, ending):
     with pytest.raises(al.AltiError, match=rf"saved as \.{ending.lower()}.*safetensors"):
         results["logit"].save(tmp_path / f"why.{ending}")

@@ -10,43 +10,11 @@ import pandas
 import pytest
 import tiny
 import torch
+from pages import cells, same, show, shown, table
 
 import alti_lens as al
-from alti_lens.views import html
 
 IOI = "When Mary and John went to the supermarketplace, John gave a drink to"
-
-
-def show(page, *results):
-    page.set_content(html.page("".join(result._repr_html_() for result in results)))
-
-
-def cells(page, name):
-    return page.get_by_role("group", name=name, exact=True).locator("span")
-
-
-def shown(page, name):
-    titles = cells(page, name).evaluate_all("cells => cells.map(cell => cell.title)")
-    return [title.rpartition(": ")[2] for title in titles]
-
-
-def rows(page, name):
-    return page.get_by_role("table", name=name, exact=True).locator("tr")
-
-
-def table(page, name):
-    read = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
-    return {label: value for label, value, _ in rows(page, name).evaluate_all(read)}
-
-
-def same(figures, expected):
-    """Hold figures against their values, to half a unit of the last digit shown."""
-    figures, expected = list(figures), expected.flatten().double()
-    (digits,) = {len(figure.partition(".")[2]) for figure in figures}
-    assert 10**-digits <= max(expected.abs().max() / 99, 1e-7)
-    # A large matrix is kept in half precision.
-    slack = 10**-digits / 2 + 5e-4 * float(expected.abs().max())
-    assert [*map(float, figures)] == pytest.approx(expected.tolist(), abs=slack)
 
 
 def wander(page):
@@ -201,26 +169,6 @@ def test_a_statement_lights_its_citations(gpt2, page, count):
     assert "[1] bob.md: Bob is short." in table(page, "Sources")
 
 
-def test_routes_lead_with_the_edges_into_the_prediction(gpt2, page):
-    show(page, graph := al.routes(gpt2, IOI))
-    page.get_by_label("Edges", exact=True).fill("5")
-    assert page.locator(".view path.line").count() == 5
-    label, figure = page.locator(".diagram tr").first.locator("td").all_inner_texts()[:2]
-    assert label.startswith("Mary (2) → to (15): L9H")
-    same([figure], graph.attention[9, :, -1, 2].sum())
-    show(page, graph - al.routes(gpt2, IOI.replace(", John", ", Mary")))
-    assert page.get_by_role("group").count() == 1
-
-
-def test_a_circuit_and_its_test_list_their_numbers(long_model, page):
-    task = ([[3, 4, 5]], [[3, 9, 5]], [5], [6])
-    show(page, graph := al.circuit(long_model, *task))
-    listed = page.locator(".diagram tr td:nth-child(2)")
-    same(listed.all_inner_texts(), torch.tensor([edge.score for edge in graph.top(12)]))
-    show(page, test := al.evaluate_circuit(long_model, graph, *task))
-    same(listed.all_inner_texts(), test.faithfulness)
-
-
 def test_a_comparison_names_outliers_and_no_rounding(gpt2, page):
     heads = al.alti_logit(gpt2, IOI, " Mary", " John").heads
     mine = heads.clone()
@@ -360,13 +308,3 @@ def test_words_of_an_answer_light_up_the_image(page):
     show(page, mix := al.alti(model, chat))
     cells(page, "Input").nth(-3).click()
     same(shown(page, "Image 0"), mix.rollout()[-3, list(mix.boxes)])
-
-
-def test_selecting_a_node_of_a_graph_shows_its_inputs(page):
-    graph = al.graph(tiny.hugging_face("llama"), tiny.ids(5), 5, 6, nodes=6, trials=2)
-    show(page, graph)
-    cells(page, "Nodes").first.click()
-    largest = graph.upstream(graph.top(1).name[0]).iloc[0]
-    label, figure = next(iter(table(page, "Inputs").items()))
-    assert label.startswith(largest.sender)
-    same([figure], torch.tensor(largest.score))

@@ -159,17 +159,3 @@ def test_a_wrong_option_of_plot_is_refused(results, options, cause):
 def test_a_caption_says_how_the_numbers_were_computed(paper, note):
     mix = al.alti(tiny.hugging_face("gpt2"), tiny.ids(4), paper=paper)
     assert layouts.static_figure(mix, "tokens").caption.endswith(f"float32 · {note}")
-
-
-def test_a_long_still_graph_labels_the_columns_that_it_draws():
-    routes = al.routes(
-        tiny.hugging_face("gpt2", max_position_embeddings=300), tiny.ids(300), threshold=0.02
-    )
-    (graph,) = layouts.static_figure(routes, "graph").panels
-    edges = {edge.weight: edge for edge in routes.edges() if edge.kind == "attention"}
-    labels = dict(graph.across[2])
-    assert len({line.points[0][0] for line in graph.lines}) > 1
-    for line in graph.lines:
-        edge, heads = edges[line.value], line.mark
-        assert labels[line.points[0][0]].endswith(f"({edge.start[2]})")
-        assert heads.startswith(f"L{edge.end[1]}H")

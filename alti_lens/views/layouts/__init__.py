@@ -8,6 +8,7 @@ from ...results.base import Result
 from ...results.batch import Batch
 from .. import scenes, text
 from ..images import on_images
+from ..network import Network, check_edges
 from ..panels import FigureSpec, Panel
 from . import alti, attribute, circuit, circuit_test, cite, compare, graph, logit, plus, qk, routes
 from .common import Layout, caption, excerpt
@@ -35,10 +36,17 @@ _WHY_EMPTY = {
 }
 
 
-def static_figure(result: Drawable, view: str | None, brief: bool = False) -> FigureSpec:
-    """Return a result's static figure. `brief` keeps only the first view that is not empty."""
+def static_figure(
+    result: Drawable, view: str | None, brief: bool = False, edges: int | None = None
+) -> FigureSpec:
+    """Return a result's static figure.
+
+    `brief` keeps only the first view that is not empty. `edges` is how many its graph draws.
+    """
+    if edges is not None:
+        check_edges(edges)
     if isinstance(result, Batch):
-        return _batch_figure(result, view, brief)
+        return _batch_figure(result, view, brief, edges)
     layout = _LAYOUTS[result._KIND]
     names = layout.views if view is None else [check_choice("view", view, layout.views)]
     panels: list[Panel] = []
@@ -48,14 +56,26 @@ def static_figure(result: Drawable, view: str | None, brief: bool = False) -> Fi
             break
     if view is not None and not panels:
         raise AltiError(f"This result has no view {view!r}. {_WHY_EMPTY[view]}")
-    return FigureSpec(on_images(panels, [])[0], caption(result), layout.heading(result))
+    panels = _with_edges(on_images(panels, [])[0], edges)
+    return FigureSpec(panels, caption(result), layout.heading(result))
 
 
-def _batch_figure(batch: Batch[Any], view: str | None, brief: bool) -> FigureSpec:
+def _with_edges(panels: list[Panel], edges: int | None) -> list[Panel]:
+    """Return the panels with their graph set to draw this many edges."""
+    if edges is None:
+        return panels
+    if not any(isinstance(panel, Network) for panel in panels):
+        raise AltiError("k= counts the edges of a graph, and this figure has none. Leave it out.")
+    return [panel.with_edges(edges) if isinstance(panel, Network) else panel for panel in panels]
+
+
+def _batch_figure(
+    batch: Batch[Any], view: str | None, brief: bool, edges: int | None
+) -> FigureSpec:
     batch._require_results()
     if len(batch) == 1:
-        return static_figure(batch[0], view, brief)
-    specs = [static_figure(result, view, brief=True) for result in batch[:_MOST_STATIC]]
+        return static_figure(batch[0], view, brief, edges)
+    specs = [static_figure(result, view, True, edges) for result in batch[:_MOST_STATIC]]
     panels: list[Panel] = []
     for k, spec in enumerate(specs):
         panels += [replace(panel, title=f"[{k}] {panel.title}") for panel in spec.panels]
@@ -65,10 +85,10 @@ def _batch_figure(batch: Batch[Any], view: str | None, brief: bool) -> FigureSpe
     return FigureSpec(panels, f"{specs[0].caption} · {count}")
 
 
-def scene(result: Drawable, view: str | None, room: int) -> scenes.Scene:
+def scene(result: Drawable, view: str | None, room: int, edges: int | None = None) -> scenes.Scene:
     """Return the data of the interactive page. Its matrices may take `room` bytes."""
     if isinstance(result, Batch):
-        return _batch_scene(result, view, room)
+        return _batch_scene(result, view, room, edges)
     layout = _LAYOUTS[result._KIND]
     if layout.page:
         panels, links = on_images(*layout.page(result))
@@ -81,15 +101,15 @@ def scene(result: Drawable, view: str | None, room: int) -> scenes.Scene:
         titles = {panel.title for panel in still}
         panels = [panel for panel in panels if panel.title in titles] or still
     return scenes.of_figure(
-        FigureSpec(panels, caption(result), layout.heading(result), links), room
+        FigureSpec(_with_edges(panels, edges), caption(result), layout.heading(result), links), room
     )
 
 
-def _batch_scene(batch: Batch[Any], view: str | None, room: int) -> scenes.Scene:
+def _batch_scene(batch: Batch[Any], view: str | None, room: int, edges: int | None) -> scenes.Scene:
     if len(batch) == 1:
-        return scene(batch[0], view, room)
+        return scene(batch[0], view, room, edges)
     results = batch[:_MOST_INTERACTIVE]
-    row_scenes = [scene(result, view, room // len(results)) for result in results]
+    row_scenes = [scene(result, view, room // len(results), edges) for result in results]
     names = [text.clipped(_row_name(result), 70) for result in results]
     return {"kind": "batch", "scenes": row_scenes, "names": names, "count": len(batch)}
 

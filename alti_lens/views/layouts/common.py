@@ -32,11 +32,22 @@ def quoted(words: str) -> str:
     return f"\u201c{text.clipped(words, 60) or text.visible(words)}\u201d"
 
 
+def named_answers(answer: str | None, incorrect: str | None) -> dict[str, str]:
+    """Return the answers that a result has, for its heading."""
+    answers = {"Answer": answer, "Against": incorrect}
+    return {name: quoted(words) for name, words in answers.items() if words is not None}
+
+
 def excerpt(result: Result) -> str:
     """Return the input as its user wrote it, shortened in the middle."""
     tokens, image_tokens = result._tokens, result.boxes
     written = (k for k in range(len(tokens)) if tokens.authors[k] and k not in image_tokens)
-    words = " ".join(tokens.text(written).split())
+    return shortened(tokens.text(written))
+
+
+def shortened(prompt: str) -> str:
+    """Return a prompt on one line, without its middle if it is long."""
+    words = " ".join(prompt.split())
     if len(words) <= 160:
         return words
     return f"{words[:70]} \u2026 {words[-85:]}"

@@ -1,18 +1,25 @@
 """What a result of `al.graph` shows."""
 
-from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from math import copysign, isnan
 
-from ...results.graph import Graph, NodeRow
-from ...text.tokens import Tokens
+from ...results.graph import UNITS, Graph, NodeRow
 from .. import text
-from ..colours import Scale
-from ..panels import Bars, Diagram, Heading, Line, Panel, Point, SelectionLink, Strip
-from .common import Layout, excerpt, quoted
+from ..network import MOST_EDGES, Arrow, Breakdown, Network, Node, NodeDetails, Part
+from ..panels import Bars, Heading, Panel, SelectionLink
+from .common import Layout, excerpt, named_answers, quoted
 
-_NODES, _DRAWN, _AT_FIRST = 40, 200, 30  # The nodes and edges that a figure holds, and first shows.
-_LEADING = 12  # The nodes whose strongest edges are drawn first.
-_SENDERS = 300  # The most senders that a page lists for a selected node.
+_NODES = 40  # The most neurons and features in a figure, and the most tokens.
+_LEADING = 10  # The nodes whose strongest edges are drawn first.
+_AT_FIRST = 20  # Its nodes are wide, and with more edges it would not fit a screen.
+_MEMBERS = 4  # The most members that a group's box lists.
+_EXPLANATION = (
+    "L10N1085@6 is neuron 1085 of layer 10's MLP at position 6. An F marks a dictionary's feature, "
+    "and L10N*@6 is the rest of that layer and position. An edge is the part of its receiver's "
+    "activation that its sender gives it. A node's effect is measured: it is what the objective "
+    "loses when that node alone is zero."
+)
 
 
 def _heading(result: Graph) -> Heading:
@@ -20,31 +27,19 @@ def _heading(result: Graph) -> Heading:
     if result.incorrect is not None:
         subject += f" over {quoted(result.incorrect)}"
     answer = (
-        f"Of {result.objective:.2f}, the graph's nodes write {result.explained:.2f} directly, and "
-        f"the rest {result.rest:.2f}."
+        f"Of {result.objective:z.2f}, the graph's nodes write {result.explained:z.2f} directly, "
+        f"the tokens {result._into_objective('token'):z.2f}, and the rest {result.rest:z.2f}."
     )
+    is_contrast = result.incorrect is not None and not (result.at or result.metric == "function")
+    if is_contrast and result.objective < 0 and not result._is_difference:
+        answer = f"The model prefers {quoted(result.incorrect or '')}. {answer}"
     if not result.removed.isnan():
-        count = int((~result.effects.isnan()).sum())
-        answer += f" Zeroing the {count} measured nodes together removes {result.removed:.2f}."
-    return Heading(f"Which nodes lead to {subject}?", answer, excerpt(result), "activation")
-
-
-def _described(row: NodeRow) -> str:
-    """Return a node's name with its measured effect and its label."""
-    effect = "" if isnan(row.effect) else f" (effect {row.effect:.2f})"
-    return text.visible(text.clipped(f"{row.name}{effect} {row.label}", 90))
-
-
-def _points(rows: dict[int, NodeRow], columns: list[int]) -> dict[int, Point]:
-    """Place each node at its position and layer, beside the others that stand there."""
-    cells = defaultdict(list)
-    for index, row in rows.items():
-        cells[columns.index(row.position), row.layer].append(index)
-    return {
-        index: (column + 0.8 * ((k + 0.5) / len(members) - 0.5), layer)
-        for (column, layer), members in cells.items()
-        for k, index in enumerate(members)
-    }
+        # A group has no effect of its own, so the count would miss its measured members.
+        measured = "all" if result._groups else f"the {len(result._measured)}"
+        answer += f" Zeroing {measured} measured nodes together removes {result.removed:z.2f}."
+    explanation = f"The objective is {result._explains}. {_EXPLANATION}"
+    given = {"Prompt": excerpt(result)} | named_answers(result.answer, result.incorrect)
+    return Heading(f"Which nodes lead to {subject}?", answer, "", "activation", explanation, given)
 
 
 def _leading_edges(result: Graph) -> list[tuple[int, int, float]]:
@@ -55,14 +50,17 @@ def _leading_edges(result: Graph) -> list[tuple[int, int, float]]:
     """
     influence, sizes = result._influence(), result._matrix.abs()
     tokens = [k for k, kind in enumerate(result._kinds) if kind == "token"]
-    receivers = [*result._ranked()[:_NODES], len(sizes) - 1]
+    if result.info.bos:  # It is the same in every prompt, so its edges are like biases.
+        tokens = [k for k in tokens if result._positions[k]]
+    leading = list(dict.fromkeys([*result._groups, *result._ranked()]))
+    receivers = [*leading[:_NODES], len(sizes) - 1]
     senders = [*receivers, *sorted(tokens, key=lambda k: -influence[k])[:_NODES]]
     shares = sizes / sizes.sum(1, keepdim=True).clamp_min(1e-30)
     flows = (shares * influence[: len(sizes), None]).fill_diagonal_(0)[receivers][:, senders]
     pairs = []
     for k in range(min(_LEADING, len(receivers) - 1)):
         pairs += [(int(flows[:, k].argmax()), k), (k, int(flows[k].argmax()))]
-    order = flows.flatten().argsort(descending=True)[:_DRAWN]
+    order = flows.flatten().argsort(descending=True)[:MOST_EDGES]
     pairs += [divmod(index, len(senders)) for index in order.tolist()]
     return [
         (senders[column], receivers[row], float(flows[row, column]))
@@ -71,31 +69,83 @@ def _leading_edges(result: Graph) -> list[tuple[int, int, float]]:
     ]
 
 
+def _node(
+    row: NodeRow, words: list[str], answer: str | None, largest_effect: float, is_group: bool
+) -> Node:
+    """Return a node with a few words under its name: its token, its effect or its members."""
+    name = text.clipped(row.name, 30)
+    if row.kind == "token":
+        lines = [words[row.position], str(row.position)]
+    elif row.kind == "objective":
+        lines = [name, text.clipped(answer or "", 20)]
+    elif is_group and row.unit < 0:
+        members = row.label.split(", ")
+        lines = [name, *(text.clipped(member, 30) for member in members[:_MEMBERS])]
+        if len(members) > _MEMBERS:
+            lines.append(f"and {len(members) - _MEMBERS} more")
+    else:
+        lines = [name, "" if isnan(row.effect) else f"effect {row.effect:.2f}"]
+    shade = 0.0 if isnan(row.effect) else row.effect / largest_effect
+    layer = -1 if row.kind == "token" else row.layer
+    shown = tuple(filter(None, lines))
+    return Node(row.name, shown, shade, is_group=is_group, layer=layer, position=row.position)
+
+
 def _graph(result: Graph) -> list[Panel]:
-    """Lay out the edges that carry most to the objective: positions across, and layers up."""
-    rows, edges = result._rows, _leading_edges(result)
-    objective = result.names.index("objective")
-    drawn = {objective: rows[objective]} | {k: rows[k] for edge in edges for k in edge[:2]}
-    columns = sorted({row.position for row in drawn.values()})
-    points, lines = _points(drawn, columns), []
-    # Names would cover each other, so each layer and position shows only its first node's.
-    first_at = {(row.layer, row.position): k for k, row in reversed(drawn.items())}
-    names = {k: text.visible(rows[k].name) for k in first_at.values() if rows[k].kind != "token"}
-    largest = max((flow for *_, flow in edges), default=1.0)
+    """Return the edges that carry most to the objective as a network, with a column by position."""
+    rows, edges = result._rows, _leading_edges(result)[:MOST_EDGES]
+    largest, arrows = max((flow for *_, flow in edges), default=1.0), []
     for sender, receiver, flow in edges:
         score = float(result._matrix[receiver, sender])
-        weight = copysign((flow / largest) ** 0.5, score)
-        label = f"{_described(rows[sender])} \u2192 {text.visible(rows[receiver].name)}"
-        kind = "same position" if rows[sender].position == rows[receiver].position else "attention"
-        ends = sorted((sender, receiver), key=lambda k: k not in names)
-        named = tuple(names[k] for k in ends if k in names)
-        lines.append(Line(tuple(points[k] for k in ends), kind, weight, label, score, named))
-    labels, n_layers = text.numbered_labels(result._tokens), rows[objective].layer
-    across = -0.6, len(columns) - 0.4, [(k, labels[at]) for k, at in enumerate(columns)]
-    ticks = [(-1, "tokens"), *((layer, str(layer)) for layer in range(n_layers)), (n_layers, "out")]
-    note = "The edges that carry most to the objective. The rest nodes are not drawn."
-    up, shown = (-1.5, n_layers + 0.5, ticks), min(len(lines), _AT_FIRST)
-    return [Diagram("Graph", lines, across, up, ("layer", "token"), shown, note)]
+        ends = rows[sender].name, rows[receiver].name
+        kind, weight = "positive" if score > 0 else "negative", (flow / largest) ** 0.5
+        arrows.append(Arrow(*ends, kind, copysign(weight, score), " \u2192 ".join(ends), score))
+    words = text.labels(result._tokens, 14)
+    largest_effect = float(result.effects.nan_to_num(0).abs().max()) or 1.0
+    groups = result._groups
+    nodes = {
+        row.name: _node(row, words, result.answer, largest_effect, k in groups)
+        for k, row in enumerate(rows)
+        if row.kind != "rest"
+    }
+    tokens = {row.position: nodes[row.name] for row in rows if row.kind == "token"}
+    note = (
+        "Positions go across, and layers up. A thicker edge carries more of the paths into the "
+        "objective. A redder node has a larger measured effect, and a blue one a negative effect. "
+        "The rest nodes and a BOS token are not drawn."
+    )
+    describe = partial(_details, result, {row.name: row for row in rows}, words)
+    return [
+        Network("Graph", nodes, arrows, note, describe, _AT_FIRST, tokens, always=("objective",))
+    ]
+
+
+def _details(result: Graph, rows: dict[str, NodeRow], words: list[str], node: Node) -> NodeDetails:
+    row, facts, breakdowns = rows[node.name], {}, []
+
+    def breakdown(title: str, names: Sequence[str], scores: Sequence[float]) -> Breakdown:
+        parts = []
+        for name, score in zip(names[: Breakdown.LISTED], scores, strict=False):
+            label = name
+            if rows[name].kind == "token":
+                label += f" {quoted(words[rows[name].position])}"
+            parts.append(Part(label, score, name))
+        return Breakdown(title, parts, len(names), sum(scores))
+
+    if row.kind == "token":
+        facts["Token"] = words[row.position]
+    else:
+        facts["Activation"] = f"{row.activation:.3f}"
+        edges = result.upstream(row.name)
+        breakdowns.append(breakdown("Inputs", edges.sender.tolist(), edges.score.tolist()))
+    if row.kind in UNITS:
+        facts["Measured effect"] = "not measured" if isnan(row.effect) else f"{row.effect:.3f}"
+        facts["Estimated score"] = f"{row.score:.3f}"
+        facts["Label"] = row.label or "none"
+    if row.kind != "objective":
+        edges = result.downstream(row.name)
+        breakdowns.append(breakdown("Outputs", edges.receiver.tolist(), edges.score.tolist()))
+    return NodeDetails(row.name, facts, breakdowns)
 
 
 def _nodes(result: Graph) -> list[Panel]:
@@ -108,7 +158,7 @@ def _nodes(result: Graph) -> list[Panel]:
     shown = (measured or ranked)[:20]
     if not shown:
         return _objective(result)
-    labels = [_described(rows[k]._replace(effect=float("nan"))) for k in shown]
+    labels = [text.clipped(f"{rows[k].name} {rows[k].label}", 90) for k in shown]
     return [Bars(title, labels, values[shown])]
 
 
@@ -117,30 +167,7 @@ def _objective(result: Graph) -> list[Panel]:
 
 
 def _page(result: Graph) -> tuple[list[Panel], list[SelectionLink]]:
-    rows, matrix = result._rows, result._matrix
-    chosen = [*result._ranked()[:_NODES], len(matrix) - 1]
-    values = result.scores[chosen].nan_to_num(0)
-    names = Tokens.of_names([rows[k].name for k in chosen])
-    note = "Coloured by estimated score. Select a node to see its inputs and outputs."
-    nodes = Strip("Nodes", names, values, Scale.of(values, True), note=note)
-    shares = matrix[chosen].abs() / matrix[chosen].abs().sum(1, keepdim=True).clamp_min(1e-30)
-    senders = shares.amax(0).topk(min(_SENDERS, len(rows))).indices.tolist()
-    labels = [_described(rows[k]) for k in senders]
-    inputs = Bars(
-        "Inputs",
-        labels,
-        matrix[-1, senders],
-        note="The objective's, until a node is selected.",
-        is_ranked=True,
-    )
-    labels = [_described(row) for row in rows[: len(matrix)]]
-    note = f"Those of {text.visible(rows[chosen[0]].name)}, until a node is selected."
-    outputs = Bars("Outputs", labels, matrix[:, chosen[0]], note=note, is_ranked=True)
-    links = [
-        SelectionLink(nodes, inputs, matrix[chosen][:, senders], "The edges into {}"),
-        SelectionLink(nodes, outputs, matrix[:, chosen].T, "The edges out of {}"),
-    ]
-    return [*_graph(result), *_nodes(result), nodes, inputs, outputs], links
+    return [*_graph(result), *_nodes(result)], []
 
 
 LAYOUT = Layout(_heading, {"graph": _graph, "nodes": _nodes, "objective": _objective}, _page)

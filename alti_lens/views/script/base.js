@@ -15,7 +15,7 @@
  * @returns {HTMLElement}
  */
 function make(tag, attributes = {}, ...children) {
-  const drawn = ["svg", "path", "circle", "text", "g"].includes(tag);
+  const drawn = ["svg", "path", "circle", "rect", "title", "text", "g"].includes(tag);
   const space = `http://www.w3.org/${drawn ? "2000/svg" : "1999/xhtml"}`;
   const node = /** @type {HTMLElement} */ (document.createElementNS(space, tag));
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, `${value}`);
@@ -111,7 +111,7 @@ function menu(label, options, settings, changed, first = 0) {
 
 /**
  * Rows of a name, a number and a bar.
- * @param {string} name @param {[string, number | null][]} rows
+ * @param {string} name @param {[Node | string, number | null][]} rows
  * @param {(value: number | null) => string} figure
  */
 function numberTable(name, rows, figure, signed = true) {
@@ -124,6 +124,40 @@ function numberTable(name, rows, figure, signed = true) {
     return make("tr", {}, ...cells.map((cell) => make("td", {}, cell)));
   });
   return make("table", { class: "numbers", "aria-label": name }, ...lines);
+}
+
+/**
+ * The largest parts of a sum, then a row for the rest and a row for the total.
+ * @param {string} name @param {[Node | string, number][]} parts
+ * @param {number} count How many parts the whole sum has. @param {number} sum
+ */
+function breakdownTable(name, parts, count, sum) {
+  const rows = [...parts];
+  const rest = sum - total(parts.map((part) => part[1]));
+  if (count > parts.length)
+    rows.push([`The other ${(count - parts.length).toLocaleString("en")}`, rest]);
+  rows.push(["Total", sum]);
+  const table = numberTable(name, rows, formatter(rows.map((row) => row[1])));
+  table.classList.add("breakdown");
+  return table;
+}
+
+/** A list of named texts. @param {Record<string, string>} facts */
+function factList(facts) {
+  const items = Object.entries(facts).flatMap(([name, words]) => [
+    make("dt", {}, name),
+    make("dd", {}, make("bdi", {}, words)),
+  ]);
+  return items.length ? make("dl", {}, ...items) : "";
+}
+
+/** A legend of the kinds of line. @param {Record<string, string>} colours */
+function lineLegend(colours) {
+  return Object.entries(colours).map(([kind, colour]) => {
+    const stroke = make("span", { class: "stroke" });
+    stroke.style.background = colour;
+    return make("span", {}, stroke, kind);
+  });
 }
 
 /** A table of the largest numbers, with a button for all. @param {string} name */

@@ -1,4 +1,4 @@
-// Panels that are drawn on two axes: graphs, curves and scatters.
+// Panels that are drawn on two axes: curves and scatters.
 
 /** @typedef {[number, number, [number, string][]]} Axis Its ends, and its ticks. */
 
@@ -49,76 +49,33 @@ function plot(
 }
 
 /**
- * @param {{title: string, across: Axis, up: Axis, axes: string[], shown: number | null,
- *   colours: Record<string, string>, lines: {points: number[][], kind: string, weight: number,
- *   label: string, value: number | null, ends: string[], mark: [number, number, string] | null}[]
+ * @param {{title: string, across: Axis, up: Axis, axes: string[], colours: Record<string, string>,
+ *   lines: {points: number[][], kind: string, weight: number, label: string, value: number | null}[]
  * }} diagram
- * @param {Context} context @returns {Panel}
+ * @returns {Panel}
  */
-function diagramPanel(diagram, { settings }) {
-  const height = Math.max(240, Math.min(560, 30 * diagram.up[2].length));
-  const { node, x, y } = plot(diagram.across, diagram.up, diagram.axes, 620, height);
-  const [layer, list, count] = [make("g"), box("ranking"), make("span")];
-  node.append(layer);
-  const slider = /** @type {HTMLInputElement} */ (
-    make("input", { type: "range", min: 1, max: diagram.lines.length, "aria-label": "Edges" })
+function diagramPanel({ title, across, up, axes, colours, lines }) {
+  const height = Math.max(240, Math.min(560, 30 * up[2].length));
+  const width = Math.min(620, window.innerWidth - 150); // Shrinking it would shrink its labels.
+  const { node, x, y } = plot(across, up, axes, Math.max(180, width), height);
+  const paths = lines.map((line) =>
+    make("path", {
+      class: "line",
+      d: `M${line.points.map(([a, b]) => `${x(a)} ${y(b)}`).join("L")}`,
+      stroke: colours[line.kind],
+      "stroke-width": 0.8 + 5 * Math.abs(line.weight),
+      "stroke-dasharray": line.weight < 0 ? "5 6" : "none",
+    }),
   );
-  slider.value = settings.Edges ?? `${diagram.shown}`;
-  const button = make("button", { class: "more" });
-  let isOpen = false;
-
-  function draw() {
-    const lines = diagram.lines.slice(0, diagram.shown === null ? undefined : Number(slider.value));
-    /** @type {Map<string, [number, number, string]>} */
-    const names = new Map();
-    const paths = lines.map((line) => {
-      for (const [k, name] of line.ends.entries())
-        names.set(name, [line.points[k][0], line.points[k][1], name]);
-      if (line.mark) names.set(`${line.mark}`, line.mark);
-      return make("path", {
-        class: "line",
-        d: `M${line.points.map(([a, b]) => `${x(a)} ${y(b)}`).join("L")}`,
-        stroke: diagram.colours[line.kind],
-        "stroke-width": 0.8 + 5 * Math.abs(line.weight),
-        "stroke-dasharray": line.weight < 0 ? "5 6" : "none",
-      });
-    });
-    const labels = [...names.values()].map(([a, b, name]) =>
-      make("text", { class: "name", x: x(a), y: y(b) + 3 }, name),
-    );
-    layer.replaceChildren(...paths.reverse(), ...labels);
-    count.textContent = ` ${lines.length}`;
-    const valued = lines.filter((line) => line.value !== null);
-    const rows = valued.slice(0, isOpen ? undefined : 12);
-    const figure = formatter(valued.map((line) => line.value ?? 0));
-    button.textContent = isOpen ? "Show the first" : `Show all ${valued.length}`;
-    button.hidden = valued.length <= 12;
-    list.replaceChildren(
-      numberTable(
-        diagram.title,
-        rows.map((line) => [line.label, line.value]),
-        figure,
-      ),
-      button,
-    );
-  }
-  slider.oninput = () => {
-    settings.Edges = slider.value;
-    draw();
-  };
-  button.onclick = () => {
-    isOpen = !isOpen;
-    draw();
-    button.focus();
-  };
-  draw();
-  const key = Object.entries(diagram.colours).map(([kind, colour]) => {
-    const stroke = make("span", { class: "stroke" });
-    stroke.style.background = colour;
-    return make("span", {}, stroke, kind);
-  });
-  const control = diagram.shown === null ? "" : make("label", {}, "Edges ", slider, count);
-  return { node: box("beside", box("wide", box("controls", control, ...key), node), list) };
+  node.append(...paths.reverse());
+  const valued = lines.filter((line) => line.value !== null);
+  const list = numberTable(
+    title,
+    valued.map((line) => [line.label, line.value]),
+    formatter(valued.map((line) => line.value ?? 0)),
+  );
+  const figure = box("wide", box("controls", ...lineLegend(colours)), node);
+  return { node: box("beside", figure, box("ranking", list)) };
 }
 
 /** Return an axis with round ticks that spans the values. @param {number[]} values @returns {Axis} */

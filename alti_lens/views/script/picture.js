@@ -4,12 +4,13 @@
 /**
  * @typedef {{source: number, target: number, rest: number, matrix: [number, boolean],
  *   layers: [number, boolean][], says: string, averages: boolean, sink: boolean}} Link
- * @typedef {{question?: string, answer?: string, prompt?: string, unit?: string}} Heading
+ * @typedef {{question?: string, answer?: string, prompt?: string, unit?: string,
+ *   explanation?: string, given?: Record<string, string>}} Heading
  * @typedef {{panel: number, anchor: number, end: number}} Choice
  */
 
 /** @param {Heading} heading */
-function header({ question, answer, prompt, unit }, caption = "") {
+function header({ question, answer, prompt, unit, explanation, given }, caption = "") {
   if (!question) return "";
   const facts = [unit && `Unit: ${unit}`, caption].filter(Boolean).join(" · ");
   const quote = prompt ? make("blockquote", { dir: "auto" }, prompt) : "";
@@ -19,6 +20,8 @@ function header({ question, answer, prompt, unit }, caption = "") {
     make("h2", {}, question),
     make("p", {}, answer ?? ""),
     quote,
+    factList(given ?? {}),
+    explanation ? box("explanation", explanation) : "",
     box("note", facts),
   );
 }
@@ -60,6 +63,7 @@ function pictureView(scene, settings) {
     map: mapPanel,
     bars: barsPanel,
     diagram: diagramPanel,
+    network: networkPanel,
     scatter: scatterPanel,
   };
   const panels = scene.panels.map((panel) => kinds[panel.kind](panel, context));
