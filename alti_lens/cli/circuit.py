@@ -38,7 +38,7 @@ def register(commands: shared.Commands) -> None:
     add("--mib", type=Path, metavar="FILE", help="also write MIB's importances.json")
     add("--skip-unequal", action="store_true", help="leave out pairs that differ in length")
     reading.add(parser, roles.CIRCUIT)
-    shared.add_output(parser)
+    shared.add_graph_output(parser)
     shared.add_model(parser)
     parser.set_defaults(run=run)
 
@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
     from ..host.adapters import adapt
     from ..views.layouts.circuit import describe_gap
 
-    shared.check_output(options.out)
+    shared.check_graph_output(options)
     if options.mib:
         shared.require_folder(options.mib)
     task = circuit_tasks.read(options.file, options.limit, True, reading.take(options))
@@ -71,7 +71,7 @@ def run(options: argparse.Namespace) -> None:
         **objective,
     )
     if options.out:
-        graph.save(options.out)
+        graph.save(options.out, k=options.edges)
     if options.mib:
         graph.to_mib(options.mib)
     top = graph.top(options.top)

@@ -24,7 +24,7 @@ def register(commands: shared.Commands) -> None:
     add("--trials", type=int, default=50, metavar="N", help="neurons to measure (default: 50)")
     add("--top", type=shared.count, default=20, metavar="N", help="nodes to print (default: 20)")
     add("--neuronpedia", type=Path, metavar="FILE", help="also write Neuronpedia's JSON")
-    shared.add_output(parser)
+    shared.add_graph_output(parser)
     shared.add_model(parser)
     parser.set_defaults(run=run)
 
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
     from ..results import Graph
 
     text = shared.text(options.text)
-    shared.check_output(options.out)
+    shared.check_graph_output(options)
     if options.neuronpedia:
         shared.require_folder(options.neuronpedia)
     result = graph(
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
     )
     assert isinstance(result, Graph)
     if options.out:
-        result.save(options.out)
+        result.save(options.out, k=options.edges)
     if options.neuronpedia:
         result.to_neuronpedia(options.neuronpedia)
     top = result.top(options.top)

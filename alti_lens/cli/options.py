@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OUTPUT_SUFFIXES = (".svg", ".html", ".png", ".pdf", ".csv", ".safetensors")
+_GRAPH_SUFFIXES = (*_OUTPUT_SUFFIXES, ".dot")
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"  # What `add_subparsers` returns.
 
@@ -99,11 +101,16 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_output(parser: argparse.ArgumentParser) -> None:
+def add_output(parser: argparse.ArgumentParser, suffixes: Sequence[str] = _OUTPUT_SUFFIXES) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, not a figure")
-    parser.add_argument(
-        "--out", type=Path, metavar="FILE", help=f"write {', '.join(_OUTPUT_SUFFIXES)}"
-    )
+    parser.add_argument("--out", type=Path, metavar="FILE", help=f"write {', '.join(suffixes)}")
+
+
+def add_graph_output(parser: argparse.ArgumentParser) -> None:
+    """Add the output options of a command whose result is drawn as a graph."""
+    add_output(parser, _GRAPH_SUFFIXES)
+    about = "edges that the figure of --out draws (default: up to 30; at most 300)"
+    parser.add_argument("--edges", type=count, metavar="N", help=about)
 
 
 def with_hyphens(name: str) -> str:
@@ -132,13 +139,26 @@ def require_folder(output: Path) -> None:
         raise AltiError(f"The folder {output.parent} does not exist. Make it first.")
 
 
-def check_output(path: Path | None) -> None:
+def check_output(path: Path | None, suffixes: Sequence[str] = _OUTPUT_SUFFIXES) -> None:
     """Refuse an `--out` that has an unknown suffix or no folder, before any work is done."""
     if not path:
         return
-    if path.suffix.lower() not in _OUTPUT_SUFFIXES:
-        raise AltiError(f"--out must end in one of {', '.join(_OUTPUT_SUFFIXES)}.")
+    if path.suffix.lower() not in suffixes:
+        raise AltiError(f"--out must end in one of {', '.join(suffixes)}.")
     require_folder(path)
+
+
+def check_graph_output(options: argparse.Namespace) -> None:
+    """Refuse a graph's `--out` or `--edges` that cannot be written, before any work is done."""
+    from ..results.shown import FIGURE_ENDINGS
+    from ..views.network import check_edges
+
+    check_output(options.out, _GRAPH_SUFFIXES)
+    if options.edges is None:
+        return
+    check_edges(options.edges)
+    if not options.out or options.out.suffix.lower() not in FIGURE_ENDINGS:
+        raise AltiError("--edges counts the edges of a figure. Name one, as in --out graph.svg.")
 
 
 def write_plot(result: HasPlot, path: Path) -> None:

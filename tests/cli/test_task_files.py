@@ -143,3 +143,19 @@ def test_a_run_does_not_mix_two_readings_of_a_trailing_space(small, tmp_path):
     (tmp_path / "_manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(al.AltiError, match="older release read in another way"):
         table(small("gpt2"), ["It "], tmp_path)
+
+
+def test_circuit_writes_a_dot_file_with_the_edges_asked_for(command, tmp_path):
+    command("circuit", PAIRS, "--out", tmp_path / "circuit.dot", "--edges", 12)
+    assert (tmp_path / "circuit.dot").read_text().count(" -> ") == 12
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--edges", 301, "--out", "a.svg"], "at most 300 edges"),
+        (["--edges", 5], "--out graph.svg"),
+    ],
+)
+def test_edges_that_cannot_be_drawn_are_refused_before_the_work(command, options, cause):
+    assert cause in command("circuit", {"unknown": CLEAN}, *options).err
