@@ -46,9 +46,8 @@ class Dot:
         """Return the graph with only some edges, and with each node fixed where `places` says."""
         statements = [self._node(id, pos=places[id]) for id in self.nodes]
         statements += [self.edges[id] for id in edges]
-        # The router gives up if two nodes' margins touch, and in a group nodes stand closer.
-        margin = "+3" if self.groups else "+5"
-        return _digraph(statements, layout="nop2", splines="true", esep=margin, notranslate="true")
+        # The router gives up if two nodes' margins touch, so `esep` is below half of `nodesep`.
+        return _digraph(statements, layout="nop2", splines="true", esep="+5", notranslate="true")
 
     @functools.cached_property
     def nodes(self) -> dict[str, Node]:
@@ -107,7 +106,7 @@ class Dot:
     def _node(self, id: str, **others: object) -> str:
         node = self.nodes[id]
         attributes = _attributes(
-            _quoted(*node.lines) if self.has_text else '""',
+            f"label={_quoted(*node.lines) if self.has_text else _quoted()}",
             id=id,
             width=round(_width(node.lines) / INCH, 3),
             height=round((LINE_HEIGHT * len(node.lines) + _PADDING) / INCH, 3),
@@ -124,7 +123,8 @@ class Dot:
         rising = sorted(ends, key=lambda node: (node.layer, node.position))
         width = thickness(arrow.weight)
         attributes = _attributes(
-            self._label(arrow.mark),
+            # A plain label would get a row of its own, in which `dot` packs a group's nodes tight.
+            f"xlabel={self._label(arrow.mark)}",
             id=id,
             score=f"{arrow.value:.6g}",
             dir="forward" if rising == ends else "back",
@@ -141,7 +141,7 @@ class Dot:
         for id, group in self.groups.items():
             members = (self._names[n.name] for n in self.nodes.values() if n.group == group)
             look = {"style": "rounded", "color": RULE, "labelloc": "b", "labeljust": "l"}
-            attributes = _attributes(self._label(title(group)), id=id, **look)
+            attributes = _attributes(f"label={self._label(title(group))}", id=id, **look)
             yield f"subgraph cluster_{id} {{ graph {attributes} {' '.join(members)} }}"
 
     def _columns(self) -> Iterator[str]:
@@ -191,11 +191,9 @@ def _quoted(*lines: object) -> str:
     return '"' + "\\n".join(text.visible(str(line)).translate(_ESCAPES) for line in lines) + '"'
 
 
-def _attributes(label: str | None = None, /, **values: object) -> str:
-    """Return a list of attributes. The label is in DOT already."""
-    pairs = [f"{name}={_quoted(value)}" for name, value in values.items()]
-    if label is not None:
-        pairs.insert(0, f"label={label}")
+def _attributes(*written: str, **values: object) -> str:
+    """Return a list of attributes, of which some are written in DOT already."""
+    pairs = [*written, *(f"{name}={_quoted(value)}" for name, value in values.items())]
     return f"[{', '.join(pairs)}]"
 
 

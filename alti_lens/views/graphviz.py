@@ -166,7 +166,7 @@ def place(network: Network) -> Placement:
             points.reverse()
         curves.append(Curve(arrow, points, _arrowhead(points[-1], tip, thickness(arrow.weight))))
         if arrow.mark:
-            texts.append((point(by_id[id]["lp"]), text.visible(arrow.mark)))
+            texts.append((point(by_id[id]["xlp"]), text.visible(arrow.mark)))
     stream_ids = (id for id in graph.edges if id not in graph.arrows)
     streams = [[*map(point, by_id[id]["pos"].split())] for id in stream_ids]
 
