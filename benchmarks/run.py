@@ -2,8 +2,8 @@
 
 A pass is the plain model's with sdpa attention. It makes only the last logits, and no key-value
 cache. Every figure is the median, over rounds, of a ratio of two times from the same round, so the
-machine's drift cancels. The parts are speed, functions, cite, kernels, memory, startup and runs; by
-default all.
+machine's drift cancels. The parts are functions, methods, shapes, cite, kernels, memory, startup
+and runs; by default all.
 """
 
 import argparse
@@ -23,6 +23,7 @@ import pandas
 import psutil
 import torch
 import transformers
+from functions import functions, methods
 from timing import GPT2, LAST, SMOL, header, ids, plain, row, seconds, timed
 
 import alti_lens as al
@@ -50,7 +51,6 @@ subprocess.run(sys.argv[1:], check=True, capture_output=True)
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3)
 """
 _CALLED = {
-    "rollout": 'alti, keep="rollout"',
     "answer": "forward, with logits only at an answer",
     "cite": 'cite, method="removal-direct"',
 }
@@ -73,11 +73,9 @@ def without_decay(model):
     return model
 
 
-def speed(options):
+def shapes(options):
     device = options.device
     table = [
-        ("GPT-2", partial(plain, GPT2, device), (16, 128, 1024)),
-        ("SmolLM2-135M", partial(plain, SMOL, device), (128, 1024)),
         ("Gemma-3-1B's shape, 6 layers", partial(plain, "Gemma", device), (2048,)),
         ("Qwen3.5-0.8B's shape, 4 layers", partial(plain, "Qwen", device), (128, 512)),
         ("the same without decay", lambda: without_decay(plain("Qwen", device)), (128, 512)),
@@ -92,44 +90,7 @@ def speed(options):
                 f"{title}, {length:,} tokens",
                 lambda m=model, n=length: single(m(), n, device),
             )
-
-
-def functions(options):
-    model, t = plain(GPT2, options.device), ids(128, options.device)
-    clean = torch.stack([t[:16].roll(k) for k in range(16)])
-    task = clean, clean + 1, 389, 318
-    graph = lru_cache(partial(al.circuit, model, *task, progress=False))
-    table = {
-        "`attribute`, 128 tokens": (t[None], partial(al.attribute, model, t, 389, 318)),
-        "the same by AttnLRP": (
-            t[None],
-            partial(al.attribute, model, t, 389, 318, method="attnlrp"),
-        ),
-        "`alti_logit`, two answers of 3 tokens": (
-            t[None],
-            partial(al.alti_logit, model, t, t[:3].tolist(), t[3:6].tolist()),
-        ),
-        "`alti_plus`, 96 + 32 tokens": (t[None], partial(al.alti_plus, model, t[:96], t[96:])),
-        "`qk`, 128 tokens": (t[None], partial(al.qk, model, t, "L9H9", src=5)),
-        "`graph`, 20 tokens": (t[None, :20], partial(al.graph, model, t[:20], 389, 318)),
-        "the same without trials and heads": (
-            t[None, :20],
-            partial(al.graph, model, t[:20], 389, 318, trials=0, heads=False),
-        ),
-        "`circuit`, 16 pairs of 16 tokens": (clean, graph.__wrapped__),
-        "the same by EAP-IG": (clean, partial(graph.__wrapped__, method="eap-ig")),
-        "the same in two segments": (clean, partial(graph.__wrapped__, method="segmented-secants")),
-        "the same with positions": (clean, partial(graph.__wrapped__, positions=True)),
-        "the same against the mean": (clean, partial(graph.__wrapped__, ablate="mean")),
-        "`evaluate_circuit` of those, one size": (
-            clean,
-            lambda: al.evaluate_circuit(model, graph(), *task, fractions=[0.02], progress=False),
-        ),
-    }
-    header("GPT-2", "forward, ms", "call")
-    for name, (tokens, call) in table.items():
-        timed(options, name, lambda u=tokens, c=call: (partial(model, u, **LAST), {"call": c}))
-    timed(options, "SmolVLM-256M, `alti_logit` on one image", partial(on_image, options.device))
+    timed(options, "SmolVLM-256M, one image", partial(on_image, device))
 
 
 def on_image(device):
@@ -144,7 +105,8 @@ def on_image(device):
         )
         return model(**given.to(device), **LAST)
 
-    return forward, {"call": partial(al.alti_logit, model, chat, chat_options=whole)}
+    calls = {"alti": al.alti, "alti_logit": al.alti_logit}
+    return forward, {k: partial(f, model, chat, chat_options=whole) for k, f in calls.items()}
 
 
 def kernels(options):
@@ -198,13 +160,8 @@ def memory(options):
             f"Llama 8B shape, 32,768 tokens: {torch.cuda.max_memory_reserved() / 1e9:.0f} GB"
         )
     header("case", "call", "peak of the process, MB")
-    for name, length, calls in (
-        (GPT2, 1024, ("forward", "alti", "rollout", "alti_logit")),
-        (SMOL, 4096, ("forward", "alti_logit", "alti_plus", "answer", "cite")),
-    ):
-        for call in calls:
-            shown = _CALLED.get(call, call)
-            row(f"{name}, {length:,} tokens", shown, child("peak", name, length, call))
+    for call in ("forward", "alti_logit", "alti_plus", "attribute", "answer", "cite"):
+        row(f"{SMOL}, 4,096 tokens", _CALLED.get(call, call), child("peak", SMOL, 4096, call))
     print(f"\nGPT-2, growth from call 100 to call 1,100 at 16 tokens: {child('growth')} MB")
 
 
@@ -288,8 +245,7 @@ def as_child(task, name=GPT2, length=16, call=None):
         {
             "forward": torch.no_grad()(lambda: model(tokens[None], **LAST)),
             "alti_plus": lambda: al.alti_plus(model, tokens[:-32], tokens[-32:]),
-            "alti": lambda: al.alti(model, tokens),
-            "rollout": lambda: al.alti(model, tokens, keep="rollout"),
+            "attribute": lambda: al.attribute(model, tokens, 389, 318),
             "alti_logit": lambda: al.alti_logit(model, tokens, 389, 318),
         }[call]()
         print(peak())
@@ -316,15 +272,17 @@ def with_quick_mkl():
 
 def main():
     parts = {
-        part.__name__: part for part in (speed, functions, cite, kernels, memory, startup, runs)
+        part.__name__: part
+        for part in (functions, methods, shapes, cite, kernels, memory, startup, runs)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument(
-        "--device", default="cpu", choices=["cpu", "cuda", "mps"], help="for speed and memory"
+        "--device", default="cpu", choices=["cpu", "cuda", "mps"], help="where the models run"
     )
     parser.add_argument("--only", default="", help="only the timed cases whose name matches this")
     parser.add_argument("--quick", action="store_true", help="fewer rounds")
+    parser.add_argument("--start", type=int, default=0, help="where in the text the inputs start")
     parser.add_argument("--blimp", metavar="PATH", help="for runs (default: download it)")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -59,13 +59,15 @@ def seconds(call, device):
     return time.perf_counter() - start
 
 
-def ratios(forward, calls, device, budget):
-    forward = torch.no_grad()(forward)
-    once = sum(seconds(call, device) for call in (forward, *calls.values()))  # Also warms up.
-    rounds = []
-    for _ in range(max(3, min(25, int(budget / once)))):
-        order = random.sample(["forward", *calls], len(calls) + 1)
-        rounds.append({name: seconds(calls.get(name, forward), device) for name in order})
+def ratios(forward, calls, options, is_warm=False):
+    """Return the time of `forward`, and each call's time over that, from interleaved rounds."""
+    timed_calls = {"forward": torch.no_grad()(forward), **calls}
+    for name in ["forward"] if is_warm else timed_calls:
+        timed_calls[name]()
+    rounds, end = [], time.perf_counter() + (4 if options.quick else 30)
+    while len(rounds) < 3 or (len(rounds) < 25 and time.perf_counter() < end):
+        order = random.sample([*timed_calls], len(timed_calls))
+        rounds.append({name: seconds(timed_calls[name], options.device) for name in order})
     costs = {name: statistics.median(r[name] / r["forward"] for r in rounds) for name in calls}
     return statistics.median(r["forward"] for r in rounds), costs
 
@@ -89,7 +91,7 @@ def plain(name, device, cls=transformers.AutoModelForCausalLM):
 def timed(options, name, prepare):
     """Print a case's row. `prepare` gives its forward pass and its calls."""
     if re.search(options.only, name):
-        unit, costs = ratios(*prepare(), options.device, 8 if options.quick else 30)
+        unit, costs = ratios(*prepare(), options)
         row(name, f"{unit * 1e3:,.0f}", *(f"{cost:.2f}" for cost in costs.values()))
 
 
