@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -80,16 +81,19 @@ class FrozenNorm:
         """
         assert self.sigma is not None
         sigma = self.sigma
-        if self.gain is not None:
-            direction = direction * self.gain
         mean_input = (x + other) / 2
         if self.centres:
             mean_input = centre(mean_input)
         mean_inverse_sigma = (1 / sigma + 1 / other_sigma) / 2
-        denominator = sigma * other_sigma * (sigma + other_sigma)
-        through_sigma = 2 * (direction * mean_input).mean(-1, keepdim=True) / denominator
-        pulled = direction * mean_inverse_sigma - mean_input * through_sigma
-        return centre(pulled) if self.centres else pulled
+        factor = mean_inverse_sigma if self.gain is None else mean_inverse_sigma * self.gain
+        # There may be many directions for each token, so the steps after this one work in place.
+        pulled = direction * factor
+        denominator = sigma * other_sigma * (sigma + other_sigma) * mean_inverse_sigma
+        along_input = torch.einsum("...d,...d->...", pulled, mean_input)[..., None] / x.shape[-1]
+        pulled.addcmul_(mean_input, -2 * along_input / denominator)
+        if self.centres:
+            pulled -= pulled.mean(-1, keepdim=True)
+        return pulled
 
     def at(self, columns: Columns) -> "FrozenNorm":
         """Return the norm at these positions only."""
