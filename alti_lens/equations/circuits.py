@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 import torch
 from einops import einsum
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ..errors import AltiError
@@ -27,7 +27,7 @@ from ..trace.graph import ROLES, AttentionInput, EdgeMask, Graph, Outputs
 # Without positions, all tokens count as one place.
 Scores = Float[Tensor, "batch sender receiver place"]
 Places = Int[Tensor, "batch dest"]  # Each token's place.
-Directions = Float[Tensor, "batch receiver dest d_model"]
+Directions = Float[Tensor, "receiver batch dest d_model"]
 AtHeads = Float[Tensor, "batch dest head d_head"]
 
 
@@ -37,20 +37,18 @@ def directions(
     """Pull the gradients at each head's query, key and value back to the residual stream.
 
     `reading` and `other` are the layer's inputs in two runs. The norm counts as its secant between
-    them, which is its gradient if they are the same run.
+    them, which is its gradient if they are the same run. The result has all the queries first, then
+    the keys, and then the values.
     """
-    by_role = []
-    for gradient, weight in zip(gradients, reading.weights, strict=True):
-        by_group = gradient.float().unflatten(2, (weight.shape[1], -1))
-        axes = "batch dest group member e, d_model group e -> batch group member dest d_model"
-        by_role.append(einsum(by_group, weight.float(), axes).flatten(1, 2))
-    after_norm = torch.stack(by_role, 2).flatten(1, 2)
+    n_heads, d_head = gradients[0].shape[2:]
+    after_norm = reading.stream.new_empty(len(ROLES), n_heads, *reading.stream.shape)
+    for gradient, weight, out in zip(gradients, reading.weights, after_norm, strict=True):
+        by_group = gradient.float().movedim(2, 0).reshape(weight.shape[1], -1, d_head)
+        torch.bmm(by_group, weight.movedim(0, 2).float(), out=out.view(*by_group.shape[:2], -1))
+    after_norm = after_norm.flatten(0, 1)
     if reading.norm.sigma is None or other.norm.sigma is None:
         return after_norm
-    before_norm = reading.norm.pull_between(
-        after_norm.transpose(0, 1), reading.stream, other.stream, other.norm.sigma
-    )
-    return before_norm.transpose(0, 1)
+    return reading.norm.pull_between(after_norm, reading.stream, other.stream, other.norm.sigma)
 
 
 def edge_scores(direction: Directions, change: Outputs, places: Places, n_places: int) -> Scores:
@@ -60,8 +58,8 @@ def edge_scores(direction: Directions, change: Outputs, places: Places, n_places
     """
     direction = direction.to(change.device)
     if n_places == 1:
-        return (change.flatten(2) @ direction.flatten(2).mT)[..., None]
-    axes = "batch sender dest d, batch receiver dest d -> batch sender receiver dest"
+        return (change.flatten(2).transpose(0, 1) @ direction.flatten(2).movedim(0, 2))[..., None]
+    axes = "sender batch dest d, receiver batch dest d -> batch sender receiver dest"
     is_in_place = torch.nn.functional.one_hot(places, n_places).to(change)
     return einsum(change, direction, axes) @ is_in_place[:, None]
 
@@ -94,26 +92,52 @@ def proximities(
     outputs: Outputs, n_senders: int, centred: bool
 ) -> Float[Tensor, "batch sender dest"]:
     """Return ALTI's share of each of the first `n_senders` senders in the sum of their outputs."""
-    parts = outputs[:, :n_senders]
+    parts = outputs[:n_senders].transpose(0, 1)
     if centred:
         parts = centre(parts)
     scores = score(parts, parts.sum(1, keepdim=True), "l1").clamp_min(0)
     return scores / scores.sum(1, keepdim=True).clamp_min(1e-30)
 
 
-def inputs(
-    kept: EdgeMask, places: Places, outputs: Outputs, ablated: Outputs, stream: Stream
-) -> Directions:
+def inputs(kept: EdgeMask, places: Places, change: Outputs, stream: Stream) -> Directions:
     """Return each receiver's input: the ablated stream plus the change along each kept edge."""
-    senders = kept.flatten(1).any(1).nonzero()[:, 0].to(outputs.device)
-    change = outputs[:, senders].sub_(ablated[:, senders])
-    weights = kept.to(change)[senders]
+    weights = kept.to(change)
     if kept.shape[-1] == 1:
-        kept_change = (weights[..., 0].T @ change.flatten(2)).unflatten(2, outputs.shape[2:])
+        kept_change = (weights[..., 0].T @ change.flatten(1)).unflatten(1, stream.shape)
     else:
-        axes = "sender receiver batch dest, batch sender dest d -> batch receiver dest d"
+        axes = "sender receiver batch dest, sender batch dest d -> receiver batch dest d"
         kept_change = einsum(weights[:, :, places.to(change.device)], change, axes)
-    return stream[:, None] + kept_change
+    return kept_change.add_(stream)
+
+
+def running_senders(
+    graph: Graph, kept: EdgeMask, *, baseline_is_run: bool, has_coupled_heads: bool
+) -> Bool[Tensor, " sender"]:
+    """Return the senders that have to run, if only the `kept` edges are intact.
+
+    A node's output matters only if kept edges lead from it to the objective. If the baseline is a
+    real run, a node also writes its baseline unless kept edges lead to it from the embedding.
+    """
+    # An edge for each pair of nodes. The objective takes the column of the embedding.
+    owners = torch.tensor(graph.owners, device="cpu")
+    n_nodes = len(graph.senders)
+    links = owners.new_zeros(n_nodes, n_nodes).index_add_(1, owners, kept.any(-1).long()).bool()
+    stages = []
+    for layer in range(graph.layers):
+        heads = graph.heads_of(layer)
+        stages += [heads, slice(heads.stop, heads.stop + 1)]
+
+    def together(nodes: Tensor) -> Tensor:
+        return nodes.any() if has_coupled_heads else nodes
+
+    differs, matters = torch.ones_like(links[0]), links[:, 0].clone()
+    if baseline_is_run:
+        for stage in stages:
+            differs[stage] = together((links[:, stage] & differs[:, None]).any(0))
+    for stage in reversed(stages):
+        matters[stage] = together(matters[stage] & differs[stage])
+        matters |= (links[:, stage] & matters[stage]).any(1)
+    return matters
 
 
 def without_dead_ends(graph: Graph, kept: EdgeMask) -> EdgeMask:

@@ -22,7 +22,7 @@ Name = TypeVar("Name")
 ROLES = "qkv"  # A head's three inputs.
 # With positions, an edge exists once at each place: a position, or a named span.
 EdgeMask = Bool[Tensor, "sender receiver place"]
-Outputs = Float[Tensor, "batch sender dest d_model"]  # What each sender writes.
+Outputs = Float[Tensor, "sender batch dest d_model"]  # What each sender writes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,11 @@ class Graph:
             else:
                 names += [f"{sender}.{role}" for role in ROLES]
         return [*names, "logits"]
+
+    @functools.cached_property
+    def owners(self) -> list[int]:
+        """For each receiver, the index of its head or MLP among the senders. The objective has 0."""
+        return [self._sender_indices.get(name.partition(".")[0], 0) for name in self.receivers]
 
     def heads_of(self, layer: int) -> slice:
         """Return the slice of the senders that holds a layer's heads. Its MLP comes next."""

@@ -9,18 +9,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from einops import einsum
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from ...errors import AltiError
 from ...trace import FrozenNorm, Stream
-from ...trace.graph import ROLES, AttentionInput
+from ...trace.graph import ROLES, AttentionInput, Outputs
 from ..adapters import Host
 from ..capture.norms import freeze
 from ..rounding import tolerance_of
 from ..structure import norms, weights
 from ..structure.wiring import StackWiring
+
+# What each head writes, in the smallest form in which that is linear. See `Layer.by_head`.
+ByHead = Float[Tensor, "batch dest head width"]
 
 
 def refusal(host: Host, reason: str) -> AltiError:
@@ -44,13 +46,30 @@ class Projection:
         """Take this projection out of the layer's output, or out of its gradient."""
         return output.reshape(*shape, -1)[..., self.columns].unflatten(-1, self.weight.shape[1:])
 
-    def apply_by_group(self, inputs: Float[Tensor, "batch group dest d_model"]) -> Tensor:
-        """Apply the projection to a separate input for each group of heads."""
-        axes = "batch group dest d_model, d_model group d_head -> batch dest group d_head"
-        projected = einsum(inputs, self.weight.float(), axes)
-        if self.bias is None:
-            return projected
-        return projected + self.bias
+    def replaced(
+        self, groups: list[int], values: Float[Tensor, "batch dest group d_head"], output: Tensor
+    ) -> Tensor:
+        """Return the layer's output, with `values` as this projection's output for `groups`."""
+        replaced = output.reshape(*values.shape[:2], -1).clone()
+        own = self.of(replaced, values.shape[:2])
+        own[:, :, groups] = values.to(own)
+        if isinstance(self.columns, list):  # Then `own` is no view.
+            replaced[..., self.columns] = own.flatten(2)
+        return replaced.view(output.shape)
+
+    def apply(self, normed: Stream) -> Float[Tensor, "batch dest group d_head"]:
+        """Apply the projection to one input."""
+        projected = (normed @ self.weight.flatten(1).float()).unflatten(-1, self.weight.shape[1:])
+        return projected if self.bias is None else projected + self.bias
+
+    def apply_to_each(
+        self, inputs: Float[Tensor, "input batch dest d_model"], groups: list[int]
+    ) -> Float[Tensor, "batch dest input d_head"]:
+        """Apply to each input the part of the projection that belongs to its entry in `groups`."""
+        projected = inputs.flatten(1, 2) @ _rows(self.weight.transpose(0, 1), groups).float()
+        if self.bias is not None:
+            projected += self.bias[groups, None]
+        return projected.transpose(0, 1).unflatten(0, inputs.shape[1:3])
 
 
 class Layer:
@@ -67,6 +86,7 @@ class Layer:
         if self.attention.gated:
             raise refusal(host, "a gate on its heads reads the residual stream, and is no receiver")
         self.block = host.find(self.wiring.block)
+        self.attention_module = host.find(self.site(self.attention.module))
         out = host.find(self.site(self.attention.weights))
         self.W_O, self.bias = weights.projection(out, host.n_heads)
         # A device map moves a block's input here only once the block runs.
@@ -110,6 +130,11 @@ class Layer:
             return FrozenNorm()
         return freeze(self.host, self._norm, stream, None)
 
+    def normalised(self, inputs: Float[Tensor, "receiver batch dest d_model"]) -> Tensor:
+        """Apply the norm before the projections to each input. Call `reading` first."""
+        flat = inputs.flatten(0, 1)
+        return self.norm(flat)(flat).view_as(inputs)
+
     def reading(self, stream: Stream, outputs: Sequence[Tensor]) -> AttentionInput:
         """Return how the attention reads `stream`: its norm and its projections' weights.
 
@@ -132,7 +157,7 @@ class Layer:
         self, module: nn.Module | None, stream: Stream, outputs: Sequence[Tensor]
     ) -> bool:
         """Tell whether this norm, or no norm, reproduces the projections' `outputs`."""
-        gain = weights.parameter(getattr(module, "original_component", module), "w", "weight")
+        gain = _gain(module)
         if gain is not None and gain.shape != stream.shape[-1:]:
             return False
         normed = stream
@@ -140,33 +165,78 @@ class Layer:
             normed = freeze(self.host, module, stream, None)(stream)
         # One position shows the norm, but a hook may edit any position.
         checked = slice(None) if self.host.hooks else slice(-1, None)
-        last = normed[:, None, checked]
         for projection, output in zip(self.projections, outputs, strict=False):
             real = projection.of(output.detach(), stream.shape[:2])[:, checked].float()
-            projected = projection.apply_by_group(last.expand(-1, real.shape[2], -1, -1))
+            projected = projection.apply(normed[:, checked])
             if (projected - real).norm() > 10 * tolerance_of(self.host.weight) * real.norm():
                 return False
         return True
 
+    @functools.cached_property
+    def has_coupled_heads(self) -> bool:
+        """Whether a norm over several heads makes each one's output depend on the others."""
+        if self.attention.branch_norm:
+            return True
+        inner_norms = filter(norms.is_norm, self.attention_module.modules())
+        gains = map(_gain, inner_norms)
+        return any(gain is None or gain.shape != self.W_O.shape[1:2] for gain in gains)
+
+    @functools.cached_property
+    def silent(self) -> Stream:
+        """What the attention adds to the residual stream if all its heads output zero."""
+        return self.added(self.W_O.new_zeros(1, 1, *self.W_O.shape[:2]))
+
     def constant(self, like: Stream) -> Stream:
         """Return what the attention adds to the residual stream that belongs to no head."""
-        heads, total = self.written(self.W_O.new_zeros(1, 1, *self.W_O.shape[:2]))
-        return (total - heads.sum(1)).to(like)
+        if not self.attention.branch_norm:
+            return self.silent.to(like)
+        heads = self.by_head(self.W_O.new_zeros(1, 1, *self.W_O.shape[:2]))
+        return (self.silent - heads.sum(2)).to(like)
 
-    def written(self, z: Tensor) -> tuple[Float[Tensor, "batch head dest d_model"], Stream]:
-        """Return what each head adds to the residual stream, and their sum with the bias."""
+    def added(self, z: Tensor) -> Stream:
+        """Return what the attention adds to the residual stream, given its heads' outputs."""
+        total = self._projected_out(z)
+        return self._branch_norm(total)(total) * self.scale
+
+    def by_head(self, z: Tensor) -> ByHead:
+        """Return each head's output in a form that can be averaged, and that `write` takes.
+
+        That is `z` itself, unless a norm follows. Then it is what the head adds to the stream.
+        """
         by_head = z.detach().reshape(*z.shape[:2], *self.W_O.shape[:2]).float()
-        axes = "batch dest head d_head, head d_head d_model -> batch head dest d_model"
-        heads = einsum(by_head, self.W_O.detach().float(), axes)
-        total = heads.sum(1)
-        if self.bias is not None:
-            total = total + self.bias.detach()
+        if not self.attention.branch_norm:
+            return by_head
+        heads = by_head.movedim(2, 0).flatten(1, 2) @ self.W_O.detach().float()
+        if self.bias is not None:  # The normed bias is no constant, so the heads share it.
+            heads += self.bias.detach() / len(self.W_O)
+        norm = self._branch_norm(self._projected_out(z))
+        return norm.linear(heads.unflatten(1, z.shape[:2])).movedim(0, 2) * self.scale
+
+    def write(self, by_head: ByHead, heads: list[int], outputs: Outputs) -> None:
+        """Fill `outputs` with what each of `heads` adds to the residual stream."""
+        chosen = _rows(by_head.movedim(2, 0), heads)
         if self.attention.branch_norm:
-            module = self.host.find(self.site(self.attention.branch_norm))
-            norm = freeze(self.host, module, total, None)
-            if self.bias is not None:  # The normed bias is no constant, so the heads share it.
-                heads = heads + self.bias.detach() / len(self.W_O)
-            heads, total = norm.linear(heads.transpose(0, 1)).transpose(0, 1), norm(total)
-        if self.scale == 1:
-            return heads, total
-        return heads * self.scale, total * self.scale
+            outputs.copy_(chosen)
+        else:
+            W_O = _rows(self.W_O.detach(), heads).to(outputs)
+            outputs.flatten(1, 2).baddbmm_(chosen.flatten(1, 2), W_O, beta=0, alpha=self.scale)
+
+    def _projected_out(self, z: Tensor) -> Stream:
+        total = z.detach().flatten(2).float() @ self.W_O.detach().flatten(0, 1).float()
+        return total if self.bias is None else total + self.bias.detach()
+
+    def _branch_norm(self, total: Stream) -> FrozenNorm:
+        if not self.attention.branch_norm:
+            return FrozenNorm()
+        return freeze(self.host, self.host.find(self.site(self.attention.branch_norm)), total, None)
+
+
+def _gain(norm: nn.Module | None) -> Tensor | None:
+    return weights.parameter(getattr(norm, "original_component", norm), "w", "weight")
+
+
+def _rows(tensor: Tensor, indices: list[int]) -> Tensor:
+    """Return `tensor[indices]`, which is no copy if the indices follow one another."""
+    if indices == [*range(indices[0], indices[-1] + 1)]:
+        return tensor[indices[0] : indices[-1] + 1]
+    return tensor[indices]

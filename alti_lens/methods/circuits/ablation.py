@@ -1,7 +1,7 @@
 """Run a batch with some of its edges and neurons ablated."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -9,10 +9,12 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from ...equations import circuits
-from ...host.interventions.edges import Activations, Recorded
+from ...host.interventions.edges import Activations
 from ...host.interventions.reading import refusal
+from ...host.interventions.split_run import SplitRun
+from ...trace import Stream
 from ...trace.graph import EdgeMask, Outputs
-from .batch import GraphBatch, Values
+from .batch import GraphBatch, Values, corrupted_run
 
 NeuronMask = Bool[Tensor, "place neuron"]
 
@@ -29,23 +31,17 @@ class Ablation:
     """Runs a batch's clean prompts, with the batch's baseline in place of all that is not kept."""
 
     @torch.no_grad()
-    def __init__(self, batch: GraphBatch) -> None:
+    def __init__(self, batch: GraphBatch, with_neurons: bool = False) -> None:
         model, self.batch = batch.model, batch
-        clean = model.record(batch.reader(batch.clean))
-        model.readings(clean)  # This finds each layer's norm, which `value` needs.
+        clean = model.record(batch.reader(batch.clean), lean=not with_neurons)
         self.baseline = batch.baseline(batch, clean)
         self._all_edges = model.graph.edges[..., None]
-        # Split runs round in their own way, so they are compared only with each other.
-        self.whole = self._run(Kept(self._all_edges))
-        self.empty = self._run(Kept(torch.zeros_like(self._all_edges)))
-        self._require_own_output(clean)
-
-    def _require_own_output(self, clean: Recorded) -> None:
-        real = self.batch.values(clean.activation).cpu()
-        allowed = 20 * self.batch.model.tolerance(clean) * (1 + real.abs() + self.empty.abs())
-        if not ((self.whole - real).abs() <= allowed).all():
-            reason = "with every edge kept, it does not give its own output"
-            raise refusal(self.batch.request.host, reason)
+        self.whole = batch.values(clean.activation).cpu()
+        del clean
+        if not model.is_checked:
+            _require_own_output(batch)
+            model.is_checked = True
+        self.empty = objective_with(batch, self.baseline, Kept(torch.zeros_like(self._all_edges)))
 
     def value(self, kept: Kept) -> Values:
         """Return each row's objective when only `kept` is left intact."""
@@ -53,19 +49,34 @@ class Ablation:
             return self.empty
         if not kept.neurons and (kept.edges == self._all_edges).all():
             return self.whole
-        return self._run(kept)
-
-    @torch.no_grad()
-    def _run(self, kept: Kept) -> Values:
         return objective_with(self.batch, self.baseline, kept)
 
 
+def _require_own_output(batch: GraphBatch) -> None:
+    """Refuse a model whose split run with every edge kept differs from its plain run."""
+    model = batch.model
+    if model.shortcuts.are_sound:  # In a tested family's own code, one row shows a fault.
+        batch = replace(batch, pairs=batch.pairs[:1])
+    clean = model.record(batch.reader(batch.clean))
+    model.readings(clean)  # This finds each layer's norm, which every split run needs.
+    baseline, all_edges = batch.baseline(batch, clean), model.graph.edges[..., None]
+    whole = objective_with(batch, baseline, Kept(all_edges))
+    empty = objective_with(batch, baseline, Kept(torch.zeros_like(all_edges)))
+    real = batch.values(clean.activation).cpu()
+    size = 1 + real.abs() + empty.abs()
+    if not ((whole - real).abs() <= 20 * model.tolerance(clean) * size).all():
+        raise refusal(model.host, "with every edge kept, it does not give its own output")
+
+
+@torch.no_grad()
 def objective_with(batch: GraphBatch, baseline: Activations, kept: Kept) -> Values:
     """Return each row's objective when all that is not `kept` carries the baseline."""
+    model = batch.model
 
-    def inputs_of(receivers: slice, outputs: Outputs, stream: int) -> Tensor:
-        edges, ablated_stream = kept.edges[:, receivers], baseline.streams[stream]
-        return circuits.inputs(edges, batch.places, outputs, baseline.outputs, ablated_stream)
+    def inputs_of(
+        senders: list[int], receivers: list[int], change: Outputs, stream: Stream
+    ) -> Tensor:
+        return circuits.inputs(kept.edges[:, receivers][senders], batch.places, change, stream)
 
     def ablate_neurons(layer: int, neurons: Tensor) -> Tensor:
         mask = kept.neurons[layer]
@@ -74,5 +85,18 @@ def objective_with(batch: GraphBatch, baseline: Activations, kept: Kept) -> Valu
         return neurons.where(is_kept.to(neurons.device).reshape(neurons.shape), ablated)
 
     at_neurons = {layer: partial(ablate_neurons, layer) for layer in kept.neurons}
-    activation = batch.model.with_inputs(batch.reader(batch.clean), inputs_of, at_neurons)
-    return batch.values(activation).cpu()
+    run = SplitRun(model, baseline, _running_senders(batch, kept), inputs_of)
+    return batch.values(run(batch.reader(batch.clean), at_neurons)).cpu()
+
+
+def _running_senders(batch: GraphBatch, kept: Kept) -> list[bool]:
+    model = batch.model
+    if not model.shortcuts.are_sound:  # A hook may carry one head's output to any other node.
+        return [True] * len(model.graph.senders)
+    running = circuits.running_senders(
+        model.graph,
+        kept.edges,
+        baseline_is_run=batch.baseline is corrupted_run,
+        has_coupled_heads=any(layer.has_coupled_heads for layer in model.layers),
+    )
+    return running.tolist()

@@ -43,9 +43,10 @@ class GraphBatch(PairBatch):
         return self.token_groups.where(self.token_groups >= 0, self.n_places - 1)
 
 
-def corrupted_run(batch: GraphBatch, _clean: Recorded) -> Activations:
+def corrupted_run(batch: GraphBatch, clean: Recorded) -> Activations:
     """The baseline of counterfactual ablation: each node's output on the corrupted prompt."""
-    return batch.model.activations(batch.model.record(batch.reader(batch.corrupted)))
+    run = batch.model.record(batch.reader(batch.corrupted), lean=not clean.neurons)
+    return batch.model.activations(run)
 
 
 def zeros(batch: GraphBatch, clean: Recorded) -> Activations:

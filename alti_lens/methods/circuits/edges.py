@@ -31,6 +31,7 @@ from ...host.linear.secants import Secants
 from ...host.rounding import tolerance_of
 from ...request import readings
 from ...trace import Stream
+from ...trace.graph import ROLES, Outputs
 from .ablation import Kept, objective_with
 from .batch import GraphBatch, Values, corrupted_run
 
@@ -113,7 +114,7 @@ def _by_gradients(pairs: GraphBatch, fractions: list[float]) -> Effects:
     else:
         model.readings(clean)  # This finds each layer's norm, which the ablated run needs.
         baseline = pairs.baseline(pairs, clean)
-        start = baseline.outputs[:, 0].to(clean.streams[0])
+        start = baseline.embedding.to(clean.streams[0])
         no_edges = torch.zeros_like(model.graph.edges[..., None])
         empty = objective_with(pairs, baseline, Kept(no_edges))
     gaps = pairs.values(clean.activation).cpu() - empty.cpu()
@@ -136,7 +137,9 @@ class _Change:
     @torch.no_grad()
     def __init__(self, batch: GraphBatch, clean: Recorded, baseline: Activations) -> None:
         self.batch, real = batch, batch.model.activations(clean)
-        self.outputs = real.outputs.sub_(baseline.outputs)
+        nodes = replace(real, streams=[], neurons=[])
+        changes = map(torch.sub, nodes.by_token(), baseline.by_token())
+        self.outputs = batch.model.outputs(nodes.with_tensors(changes))
         self.streams = [*map(torch.sub, real.streams[::2], baseline.streams[::2])]
         self.neurons = [*map(torch.sub, real.neurons, baseline.neurons)]
 
@@ -150,11 +153,8 @@ class _Change:
         at_streams, at_heads, at_neurons = model.pull_gradients(run, gradient)
         scores = self.outputs.new_zeros(len(gradient), *graph.edges.shape, batch.n_places)
 
-        def score(receivers: slice, n_senders: int, direction: circuits.Directions) -> None:
-            change = self.outputs[:, :n_senders]
-            scores[:, :n_senders, receivers] = circuits.edge_scores(
-                direction, change, batch.places, batch.n_places
-            )
+        def score(direction: circuits.Directions, change: Outputs) -> circuits.Scores:
+            return circuits.edge_scores(direction, change, batch.places, batch.n_places)
 
         head_inputs = model.readings(run)
         other_inputs = head_inputs if other is run else model.readings(other)
@@ -163,15 +163,19 @@ class _Change:
             at_receivers = circuits.directions(
                 head_gradients, head_inputs[layer], other_inputs[layer]
             )
-            score(receivers, heads.start, at_receivers)
+            by_role = score(at_receivers, self.outputs[: heads.start]).unflatten(
+                2, (len(ROLES), -1)
+            )
+            scores[:, : heads.start, receivers] = by_role.transpose(2, 3).flatten(2, 3)
             # The residual stream's gradient is the sum of all later receivers' gradients. The MLP's
             # is what remains without those of this layer's heads and of the next layer's stream.
-            rest = at_streams[layer].to(at_receivers) - at_receivers.sum(1)
+            rest = at_streams[layer].to(at_receivers) - at_receivers.sum(0)
             if layer + 1 < len(at_streams):
                 rest = rest - at_streams[layer + 1].to(at_receivers)
-                score(slice(receivers.stop, receivers.stop + 1), heads.stop, rest[:, None])
+                change = self.outputs[: heads.stop]
+                scores[:, : len(change), receivers.stop] = score(rest[None], change)[:, :, 0]
         at_output = rest if model.ends_in_mlp else at_streams[-1].float()
-        score(slice(-1, None), len(graph.senders), at_output[:, None])
+        scores[:, : len(self.outputs), -1] = score(at_output[None], self.outputs)[:, :, 0]
 
         by_position = [
             self._by_group((grad.to(change) * change).sum(-1).cpu())
@@ -211,9 +215,9 @@ def routes(pairs: GraphBatch) -> Effects:
     """Score each edge by its sender's share in the receiver's input, as ALTI measures it."""
     model, graph, padded = pairs.model, pairs.model.graph, pairs.clean["decoder"]
     run = model.record(pairs.reader(pairs.clean))
-    outputs = model.activations(run).outputs
+    outputs = model.outputs(model.activations(run))
     centred = any(head_input.norm.centres for head_input in model.readings(run))
-    scores = torch.zeros(len(outputs), *graph.edges.shape, dtype=torch.float32, device="cpu")
+    scores = torch.zeros(len(pairs.pairs), *graph.edges.shape, dtype=torch.float32, device="cpu")
 
     # The scores are means over the prompt's positions, which leaves out a forced answer. They
     # ignore the answer, so the run of an incorrect answer must not count them a second time.

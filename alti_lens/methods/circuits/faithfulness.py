@@ -24,7 +24,7 @@ from ...request import memory
 from ...results.circuit_test import MIB_FRACTIONS, CircuitTest
 from ...results.intervals import RunningMean
 from ...text import inputs
-from ...trace.graph import EdgeMask, Graph
+from ...trace.graph import Graph
 from . import selection
 from .ablation import Ablation, Kept
 from .selection import Members, Ranking
@@ -58,12 +58,12 @@ def measure_faithfulness(
         fractions = [n_edges[0] / total]
     else:
         fractions = _fractions(fractions, sizes, total)
-        tested = [_top(graph, chosen.abs(), fraction, invert) for fraction in fractions]
+        tested = _top(graph, chosen.abs(), fractions, invert)
         n_edges = [int(members.edges.sum()) for members in tested]
         # MIB's CMD ranks edges by their absolute scores, and its CPR by their signed scores.
         if tuple(fractions) == MIB_FRACTIONS and not invert and not task.places:
             signed = -chosen if task.is_kl else chosen  # A helpful edge lowers the divergence.
-            by_sign = [_top(graph, signed, fraction, invert) for fraction in fractions]
+            by_sign = _top(graph, signed, fractions, invert)
     generator = torch.Generator().manual_seed(seed)
     controls = [members.shuffled(graph, generator) for _ in range(n_controls) for members in tested]
 
@@ -103,7 +103,7 @@ def _objectives(task: CircuitTask, runs: list[Kept]) -> Float[Tensor, "run row"]
     """Return each row's objective with all edges, then with none, and then in each of `runs`."""
     values = torch.empty(2 + len(runs), len(task.pairs), dtype=torch.float32, device="cpu")
     for batch in task.batches("testing", memory.for_forward(task.request.host)):
-        ablation = Ablation(batch.runs)
+        ablation = Ablation(batch.runs, with_neurons=any(kept.neurons for kept in runs))
         by_run = [ablation.whole, ablation.empty, *map(ablation.value, runs)]
         values[:, batch.indices] = batch.by_pair(torch.stack(by_run, 1)).T
     return values
@@ -133,29 +133,28 @@ def _as_list(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
-def _top(graph: Graph, ranking: Ranking, fraction: float, invert: bool) -> Members:
-    """Return the circuit of this fraction of the edges, best first.
+def _top(graph: Graph, ranking: Ranking, fractions: Sequence[float], invert: bool) -> list[Members]:
+    """Return the circuit of each fraction of the edges, best first.
 
     A dead end does nothing in a circuit that runs alone, so there it is dropped.
     """
-    edges = _top_edges(graph, ranking, fraction)
-    return Members.of_edges(edges if invert else circuits.without_dead_ends(graph, edges))
-
-
-def _top_edges(graph: Graph, ranking: Ranking, fraction: float) -> EdgeMask:
     exists = graph.edges[..., None].expand_as(ranking)
-    total = int(exists.sum())
-    count = int(fraction * total + 1e-6)
-    if count == total:
-        return exists.clone()
     is_scored = exists & ~ranking.isnan()
-    scored = int(is_scored.sum())
-    if count > scored:
-        raise AltiError(
-            f"A fraction of {fraction:g} keeps {count:,} edges, and only {scored:,} have a score "
-            "to be ranked by. Give smaller sizes=, or the edges as a list, such as circuit.top()."
-        )
+    total, scored = int(exists.sum()), int(is_scored.sum())
     order = ranking.where(is_scored, -torch.inf).flatten().argsort(descending=True, stable=True)
-    kept = torch.zeros(ranking.numel(), dtype=torch.bool, device="cpu")
-    kept[order[:count]] = True
-    return kept.view(ranking.shape)
+    members = []
+    for fraction in fractions:
+        count = int(fraction * total + 1e-6)
+        if scored < count < total:
+            raise AltiError(
+                f"A fraction of {fraction:g} keeps {count:,} edges, and only {scored:,} have a "
+                "score to be ranked by. Give smaller sizes=, or the edges as a list, such as "
+                "circuit.top()."
+            )
+        edges = exists.clone(memory_format=torch.contiguous_format)
+        if count < total:
+            edges.view(-1)[order[count:]] = False
+        if not invert:
+            edges = circuits.without_dead_ends(graph, edges)
+        members.append(Members.of_edges(edges))
+    return members

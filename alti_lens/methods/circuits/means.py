@@ -33,8 +33,7 @@ class _Table:
     """The mean activations of each class of token."""
 
     index: dict[Hashable, int]
-    means: list[Tensor]  # As `Activations.by_token` orders them, with classes on the first axis.
-    n_streams: int
+    means: Activations  # With the classes in the place of the rows and positions.
 
 
 class Means:
@@ -57,9 +56,9 @@ class Means:
             classes = torch.zeros_like(is_real, dtype=torch.int64)  # Padding may have any.
             indices = [table.index[key] for key in self._classes(pair)]
             classes[is_real] = classes.new_tensor(indices)
-            rows.append([means[classes.to(means.device)] for means in table.means])
+            rows.append([means[classes.to(means.device)] for means in table.means.by_token()])
         stacked = [torch.stack(tensors) for tensors in zip(*rows, strict=True)]
-        return Activations.of_tokens(stacked, table.n_streams)
+        return table.means.with_tensors(stacked)
 
     def require_means_for(self, pairs: Sequence[Pair], is_own_reference: bool) -> None:
         """Refuse prompts that have no mean, or whose mean would be their own activations."""
@@ -124,4 +123,4 @@ class Means:
                 total.index_add_(0, classes.to(total.device), tensor)
         for total in means:
             total.flatten(1).div_(total.new_tensor(list(counts.values()))[:, None])
-        return _Table(index, means, len(activations.streams))
+        return _Table(index, activations.with_tensors(means))
