@@ -57,7 +57,7 @@ class Graph:
 
     @functools.cached_property
     def owners(self) -> list[int]:
-        """For each receiver, the index of its head or MLP among the senders. The objective has 0."""
+        """Each receiver's head or MLP, as an index of the senders. The objective has 0."""
         return [self._sender_indices.get(name.partition(".")[0], 0) for name in self.receivers]
 
     def heads_of(self, layer: int) -> slice:

@@ -59,7 +59,7 @@ class Shortcuts:
     def sharing_tokens(
         self, indices: Iterable[int], tokens: Callable[[], skipping.SharedTokens]
     ) -> AbstractContextManager[object]:
-        """Return a context in which these blocks' linear layers run only on the current `tokens`."""
+        """Return a context in which these blocks' linear layers share the current `tokens`."""
 
         def shared(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
             return tokens().apply(forward, x)

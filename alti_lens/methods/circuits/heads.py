@@ -13,14 +13,17 @@ The tests check the first two against TransformerLens's own tools, which need pr
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import AltiError
+from ...host.interventions.patches import Patches
+from ...host.interventions.shortcuts import Shortcuts
 from ...host.linear.rules import Rules
 from ...host.linear.secants import Secants
 from ...request import memory, readings
@@ -28,6 +31,8 @@ from ...request.memory import MemoryNeeds
 from ...request.pairs import Pair, PairBatch
 from ...request.request import Request, in_order
 from ...text.positions import ModelInputs
+from ...trace import Stream
+from . import trials
 
 _PATH_POINTS = 8  # How many gradients are integrated between the corrupted and the clean embedding.
 
@@ -41,49 +46,30 @@ class HeadScores(NamedTuple):
 
 @torch.no_grad()
 def activation_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
-    """Patch each head, and each group of tokens, in a pass of its own."""
-    host = request.host
+    """Patch each head, and each group of tokens, in a trial of its own."""
+    host, shortcuts = request.host, Shortcuts(request.host)
+    stream_site, *head_sites = _sites(request)
+    input_sites = [f"{layer.block}.{layer.input}" for layer in host.layers()]
+    # Trials share work only within a pass, so all the heads of a layer should fit in one.
+    n_copies = host.n_heads + 1
     by_index: dict[int, HeadScores] = {}
-    for group, batch in _batches(request, pairs, memory.for_forward(host)):
-        corrupted = _activations(batch, batch.corrupted)
-        stream_site, *head_sites = corrupted
-        clean_values = readings.values(request, batch.clean, batch.asked)
-        lost = partial(_lost, batch, corrupted, clean_values)
-        heads = torch.zeros(len(group), host.n_layers, host.n_heads, device="cpu").float()
-        patches = [
-            (layer, head) for layer in range(len(head_sites)) for head in range(host.n_heads)
-        ]
-        for layer, head in request.one_by_one(patches, "patching"):
-            is_patched = torch.arange(host.n_heads, device="cpu") == head
-            heads[:, layer, head] = lost(head_sites[layer], is_patched[None, None])
+    for group, batch in _batches(request, pairs, memory.for_forward(host), n_copies):
+        corrupted, _ = _activations(batch, batch.corrupted, _sites(request))
+        with shortcuts.watching():
+            clean, activation = _activations(batch, batch.clean, input_sites + head_sites)
+        whole = readings.values_of(request, activation, batch.asked)
 
-        token_groups = batch.token_groups
-        differs = batch.clean[request.last].ids != batch.corrupted[request.last].ids
-        tokens = heads.new_zeros(len(group), len(batch.pairs[0].groups.tokens))
-        # Patching tokens that are the same in both runs changes nothing.
-        for index in token_groups[differs].unique().tolist():
-            tokens[:, index] = lost(stream_site, (token_groups == index)[..., None])
+        heads = torch.zeros(len(group), host.n_layers, host.n_heads, device="cpu").float()
+        reached = [(layer, site) for layer, site in enumerate(head_sites) if site in corrupted]
+        for layer, site in request.one_by_one(reached, "patching"):
+            stream = clean[input_sites[layer]]
+            patches = Patches(layer, site, stream, corrupted[site], trials.each_head(batch))
+            heads[:, layer] = trials.losses(batch, shortcuts, patches, clean[site], whole)
+        stream = clean[stream_site]
+        patches = Patches(0, stream_site, stream, corrupted[stream_site], trials.each_group(batch))
+        tokens = trials.losses(batch, shortcuts, patches, stream, whole)
         by_index |= {k: HeadScores(heads[b], tokens[b]) for b, k in enumerate(group)}
     return in_order(by_index)
-
-
-def _lost(
-    batch: PairBatch,
-    corrupted: dict[str, Tensor],
-    clean_values: Float[Tensor, " batch"],
-    site: str,
-    is_patched: Bool[Tensor, "#batch #dest part"],
-) -> Float[Tensor, " batch"]:
-    """Return what the objective loses when some parts of one site are corrupted."""
-    shape = *batch.clean[batch.request.last].ids.shape, is_patched.shape[-1], -1
-
-    def patch(activation: Tensor) -> Tensor:
-        mask = is_patched[..., None].to(activation.device)
-        mixed = torch.where(mask, corrupted[site].reshape(shape), activation.reshape(shape))
-        return mixed.reshape(activation.shape)
-
-    patched = readings.values(batch.request, batch.clean, batch.asked, changes={site: patch})
-    return (clean_values - patched).cpu()
 
 
 def attribution_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
@@ -94,22 +80,37 @@ def attribution_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadSc
     """
     by_index: dict[int, HeadScores] = {}
     for group, batch in _batches(request, pairs, memory.for_gradients(request.host)):
-        corrupted_stream, *corrupted_heads = _activations(batch, batch.corrupted).values()
-        linearise = partial(readings.linearise, request, batch.clean, batch.asked, Rules())
-        run = linearise(keep=_sites(request)[1:])
+        corrupted, _ = _activations(batch, batch.corrupted, _sites(request))
+        corrupted_stream, *corrupted_heads = corrupted.values()
+        head_sites = _sites(request)[1:]
+        run = readings.linearise(request, batch.clean, batch.asked, Rules(), keep=head_sites)
         objective = readings.objective(request, run.output, batch.asked, across_runs=True)
         backward = run.pull(objective.direction)
         heads = _by_head(batch, run.kept, corrupted_heads, backward.kept)
 
         change = run.inputs[0].detach() - corrupted_stream
-        gradient = torch.zeros_like(change, dtype=torch.float32)
-        for fraction, weight in readings.path_points(_PATH_POINTS):
-            point = corrupted_stream + fraction * change
-            run = linearise(start=lambda _, point=point: point)
-            objective = readings.objective(request, run.output, batch.asked, across_runs=True)
-            gradient += weight * run.pull(objective.direction).inputs[0]
+        gradient = _mean_gradient(batch, corrupted_stream, change)
         by_index |= zip(group, _by_row(batch, heads, (change * gradient).sum(-1)), strict=True)
     return in_order(by_index)
+
+
+def _mean_gradient(batch: PairBatch, start: Stream, change: Stream) -> Stream:
+    """Return the mean gradient at the first block's input, on the line from `start` by `change`."""
+    request, path = batch.request, readings.path_points(_PATH_POINTS)
+    per_pass = trials.copies_per_pass(batch)
+    total = torch.zeros_like(change, dtype=torch.float32)
+    for first in range(0, len(path), per_pass):
+        fractions, weights = zip(*path[first : first + per_pass], strict=True)
+        copies = PairBatch(request, [*batch.pairs] * len(fractions))
+        points = torch.cat([start + fraction * change for fraction in fractions])
+        run = readings.linearise(
+            request, copies.clean, copies.asked, Rules(), start=lambda _, points=points: points
+        )
+        objective = readings.objective(request, run.output, copies.asked, across_runs=True)
+        gradients = run.pull(objective.direction).inputs[0].split(len(change))
+        for weight, gradient in zip(weights, gradients, strict=True):
+            total += weight * gradient
+    return total
 
 
 def secants(request: Request, pairs: Sequence[Pair]) -> list[HeadScores]:
@@ -158,15 +159,16 @@ def _by_row(
 
 
 def _batches(
-    request: Request, pairs: Sequence[Pair], needs: MemoryNeeds
+    request: Request, pairs: Sequence[Pair], needs: MemoryNeeds, n_copies: int = 1
 ) -> Iterator[tuple[list[int], PairBatch]]:
-    """Yield batches of pairs, each with the indices of its pairs."""
+    """Yield batches of pairs, each with the indices of its pairs. `n_copies` fit in a pass."""
     if not request.host.wiring.is_even:
         raise AltiError(
             "Patching goes head by head, and this model's layers do not each have the same "
             'heads of their own. Leave it out: methods=["alti", "alti_logit"].'
         )
-    for group, clean in request.batches([pair.question.example(request) for pair in pairs], needs):
+    smaller = replace(request, batch_tokens=max(1, trials.room(request) // n_copies))
+    for group, clean in smaller.batches([pair.question.example(request) for pair in pairs], needs):
         if request.host.hooks and clean[request.last].is_ragged:
             request.capture(clean, lambda _: None)  # This refuses hooks that would act on padding.
         yield group, PairBatch(request, [pairs[k] for k in group])
@@ -180,13 +182,14 @@ def _sites(request: Request) -> list[str]:
 
 
 @torch.no_grad()
-def _activations(batch: PairBatch, model_inputs: ModelInputs) -> dict[str, Tensor]:
-    """Return the activations of one run at `_sites`, up to where the objective is read."""
+def _activations(
+    batch: PairBatch, model_inputs: ModelInputs, sites: list[str]
+) -> tuple[dict[str, Tensor], readings.Activation]:
+    """Return a run's activations at those `sites` that it reaches, and the objective's."""
     kept: dict[str, Tensor] = {}
 
     def keep(site: str, activation: Tensor) -> None:
         kept[site] = activation.clone()
 
-    changes = {site: partial(keep, site) for site in _sites(batch.request)}
-    readings.read(batch.request, model_inputs, batch.asked, changes=changes)
-    return kept
+    changes = {site: partial(keep, site) for site in sites}
+    return kept, readings.read(batch.request, model_inputs, batch.asked, changes=changes)

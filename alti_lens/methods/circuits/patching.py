@@ -6,15 +6,14 @@
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from ...host.interventions.edges import Activations
-from ...request import memory, readings
-from ...request.pairs import PairBatch
+from ...host.interventions.patches import Patches
+from . import trials
 from .ablation import Ablation, Kept, objective_with
 from .batch import GraphBatch
 from .edges import Effects
@@ -45,29 +44,13 @@ def activation_patching(
 def _causal_trace(batch: GraphBatch, baseline: Activations) -> Float[Tensor, "batch layer group"]:
     """Return what the objective loses when one group's stream is ablated before one layer."""
     request, model, groups = batch.request, batch.model, batch.token_groups
-    clean = model.record(batch.reader(batch.clean))
+    clean = model.record(batch.reader(batch.clean), lean=True)
+    whole = batch.values(clean.activation)
     shape = len(groups), model.graph.layers, len(batch.pairs[0].groups.tokens)
     trace = torch.zeros(shape, dtype=torch.float32, device="cpu")
-    # Several patches share a pass, as copies of the batch. But hooks expect the batch as it is.
-    room = request.batch_tokens or memory.batch_tokens(request.host)
-    per_pass = 1 if request.host.hooks else max(1, room // groups.numel())
-
     streams = zip(request.host.layers(), clean.inputs, baseline.streams[::2], strict=False)
     for layer, (wiring, stream, ablated) in request.one_by_one([*enumerate(streams)], "tracing"):
-        differs = (stream.to(ablated) != ablated).any(-1).cpu() & (groups >= 0)
-        # The first trial patches nothing, so that every difference is of runs that round alike.
-        trials = groups.new_tensor([-2, *groups[differs].unique().tolist()])
-        values = []
-        for chunk in trials.split(per_pass):
-            copies = PairBatch(request, [*batch.pairs] * len(chunk))
-            is_patched = (groups == chunk[:, None, None]).flatten(0, 1)
-            patch = partial(_patched, is_patched, ablated.repeat(len(chunk), 1, 1))
-            changes = {f"{wiring.block}.{wiring.input}": patch}
-            values.append(readings.values(request, copies.clean, copies.asked, changes=changes))
-        by_trial = torch.cat(values).view(len(trials), -1).cpu()
-        trace[:, layer, trials[1:]] = (by_trial[0] - by_trial[1:]).T
+        site = f"{wiring.block}.{wiring.input}"
+        patches = Patches(layer, site, stream, ablated, trials.each_group(batch))
+        trace[:, layer] = trials.losses(batch, model.shortcuts, patches, stream, whole)
     return trace
-
-
-def _patched(is_patched: Bool[Tensor, "batch dest"], ablated: Tensor, stream: Tensor) -> Tensor:
-    return torch.where(is_patched[..., None].to(stream.device), ablated.to(stream), stream)
