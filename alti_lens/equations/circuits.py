@@ -32,23 +32,27 @@ AtHeads = Float[Tensor, "batch dest head d_head"]
 
 
 def directions(
-    gradients: Sequence[AtHeads], reading: AttentionInput, other: AttentionInput
+    gradients: Sequence[AtHeads], total: Stream, reading: AttentionInput, other: AttentionInput
 ) -> Directions:
-    """Pull the gradients at each head's query, key and value back to the residual stream.
+    """Return the direction of each receiver of a layer: all queries, keys, values, and the MLP.
 
-    `reading` and `other` are the layer's inputs in two runs. The norm counts as its secant between
-    them, which is its gradient if they are the same run. The result has all the queries first, then
-    the keys, and then the values.
+    `gradients` are those at each head's query, key and value, which are pulled back to the residual
+    stream. `reading` and `other` are the layer's inputs in two runs. The norm counts as its secant
+    between them, which is its gradient if they are the same run. The MLP's direction is what the
+    heads leave of the `total` of the layer's directions.
     """
     n_heads, d_head = gradients[0].shape[2:]
-    after_norm = reading.stream.new_empty(len(ROLES), n_heads, *reading.stream.shape)
-    for gradient, weight, out in zip(gradients, reading.weights, after_norm, strict=True):
+    pulled = reading.stream.new_empty(len(ROLES) * n_heads + 1, *reading.stream.shape)
+    of_heads = pulled[:-1]
+    for gradient, weight, out in zip(
+        gradients, reading.weights, of_heads.split(n_heads), strict=True
+    ):
         by_group = gradient.float().movedim(2, 0).reshape(weight.shape[1], -1, d_head)
         torch.bmm(by_group, weight.movedim(0, 2).float(), out=out.view(*by_group.shape[:2], -1))
-    after_norm = after_norm.flatten(0, 1)
-    if reading.norm.sigma is None or other.norm.sigma is None:
-        return after_norm
-    return reading.norm.pull_between(after_norm, reading.stream, other.stream, other.norm.sigma)
+    if reading.norm.sigma is not None and other.norm.sigma is not None:
+        reading.norm.pull_between_(of_heads, reading.stream, other.stream, other.norm.sigma)
+    pulled[-1] = total.to(pulled) - of_heads.sum(0)
+    return pulled
 
 
 def edge_scores(direction: Directions, change: Outputs, places: Places, n_places: int) -> Scores:

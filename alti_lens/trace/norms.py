@@ -66,10 +66,10 @@ class FrozenNorm:
             direction = direction / self.sigma
         return direction
 
-    def pull_between(
+    def pull_between_(
         self, direction: Tensor, x: Tensor, other: Tensor, other_sigma: Tensor
     ) -> Tensor:
-        """Pull a direction back through the norm's secant between two runs.
+        """Pull a direction back through the norm's secant between two runs, in place.
 
         `x` is this run's input. `other` and `other_sigma` are the other run's input and scale.
         Let `c` be an input (centred if the norm centres), `s` and `s'` the two scales, `d` the
@@ -86,8 +86,7 @@ class FrozenNorm:
             mean_input = centre(mean_input)
         mean_inverse_sigma = (1 / sigma + 1 / other_sigma) / 2
         factor = mean_inverse_sigma if self.gain is None else mean_inverse_sigma * self.gain
-        # There may be many directions for each token, so the steps after this one work in place.
-        pulled = direction * factor
+        pulled = direction.mul_(factor)
         denominator = sigma * other_sigma * (sigma + other_sigma) * mean_inverse_sigma
         along_input = torch.einsum("...d,...d->...", pulled, mean_input)[..., None] / x.shape[-1]
         pulled.addcmul_(mean_input, -2 * along_input / denominator)

@@ -10,17 +10,17 @@ of outputs. With `m()` the mean of the two runs, and `d` their difference:
 
     product      d(ab) = m(a) db + m(b) da
     activation   d act = (act(x) - act(x')) / (x - x') * dx
-    norm         see `FrozenNorm.pull_between`
+    norm         see `FrozenNorm.pull_between_`
     softmax      dp = L * (ds - sum(L ds) / sum(L))        L = (p - p') / (log p - log p')
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...errors import AltiError, advice
 from ..adapters import Host
@@ -81,8 +81,11 @@ class Secants(OperatorRules):
     ) -> Any:
         name = operators.parse(func).name
         if name in _ELEMENTWISE:
+            settings = [*args[1:], *kwargs.values()]
             return self._elementwise(
-                lambda operand: func(operand.clone(), *args[1:], **kwargs), args[0]
+                lambda operand: func(operand.clone(), *args[1:], **kwargs),
+                args[0],
+                is_uniform=not any(isinstance(setting, Tensor) for setting in settings),
             )
         if name == "softmax":
             return self._softmax(args[0], func(args[0].detach(), *args[1:], **kwargs))
@@ -96,23 +99,32 @@ class Secants(OperatorRules):
         return func(*args, **kwargs)
 
     def _through_activation(self, function: Elementwise, x: Tensor, value: Tensor) -> Tensor:
-        return self._elementwise(lambda operand: function(operand.clone()), x, value)
+        module = getattr(function, "__self__", None)
+        is_uniform = isinstance(module, nn.Module) and not [*module.parameters(), *module.buffers()]
+        return self._elementwise(lambda operand: function(operand.clone()), x, value, is_uniform)
 
     def _elementwise(
-        self, function: Callable[[Tensor], Tensor], x: Tensor, y: Tensor | None = None
+        self, function: Elementwise, x: Tensor, y: Tensor | None = None, is_uniform: bool = True
     ) -> Tensor:
-        """Return `y = function(x)`, with the secant's slope as its derivative."""
+        """Return `y = function(x)`, with the secant's slope as its derivative.
+
+        A function that `is_uniform` treats all elements alike, so it can run on a few of them.
+        """
         y = function(x.detach()) if y is None else y.detach()
         other = self._other_run(x, y)
         if other is None:
             return y.requires_grad_().clone()
-        other_x, other_y = other
-        middle = ((x.detach() + other_x) / 2).requires_grad_()
+        other_x, other_y = other  # These are our own copies, which nothing else will read.
         change = x.detach() - other_x
+        slope = other_y.neg_().add_(y).div_(change)
+        middle = other_x.add_(x.detach()).div_(2)
         # For close inputs, rounding would decide the ratio, and the derivative is as good.
-        is_close = change.abs() <= _closeness(x) * middle.detach().abs()
-        (derivative,) = torch.autograd.grad(function(middle).sum(), middle)
-        slope = torch.where(is_close, derivative, (y - other_y) / change)
+        is_close = change.abs_() <= middle.abs().mul_(_closeness(x))
+        if is_uniform and x.ndim:
+            close = is_close.nonzero(as_tuple=True)
+            slope[close] = _derivative(function, middle[close]).to(slope)
+        else:
+            slope = torch.where(is_close, _derivative(function, middle), slope)
         return with_gradient(x, y, lambda grad: grad * slope)
 
     def _product(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
@@ -124,7 +136,7 @@ class Secants(OperatorRules):
             return func(*args, **kwargs)
         # A product's gradient at the mean of the two runs is its secant.
         means = {
-            id(operand): operand + (other_input - operand.detach()) / 2
+            id(operand): operand + other_input.sub_(operand.detach()).div_(2)
             for operand, other_input in zip(variables, other, strict=True)
         }
         mean_args, mean_kwargs = operators.map_leaves(
@@ -141,11 +153,12 @@ class Secants(OperatorRules):
         this_input, other_input = x.detach().float(), other[0].float()
         norm, other_norm = freeze(this_input), freeze(other_input)
         sigma = cast(Tensor, other_norm.sigma)
-        return with_gradient(
-            x,
-            value,
-            lambda grad: norm.pull_between(grad.float(), this_input, other_input, sigma).to(grad),
-        )
+
+        def pull(grad: Tensor) -> Tensor:
+            direction = grad.to(torch.float32, copy=True)
+            return norm.pull_between_(direction, this_input, other_input, sigma).to(grad)
+
+        return with_gradient(x, value, pull)
 
     def _softmax(self, scores: Tensor, pattern: Tensor) -> Tensor:
         log_pattern = scores.detach().float().log_softmax(-1)
@@ -175,6 +188,11 @@ class Secants(OperatorRules):
         )
         pattern = self._softmax(scores, scores.detach().softmax(-1))
         return self._product(torch.matmul, [pattern, value], {})
+
+
+def _derivative(function: Elementwise, x: Tensor) -> Tensor:
+    point = x.requires_grad_()
+    return torch.autograd.grad(function(point).sum(), point)[0]
 
 
 def _closeness(x: Tensor) -> float:

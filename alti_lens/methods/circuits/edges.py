@@ -160,21 +160,18 @@ class _Change:
         other_inputs = head_inputs if other is run else model.readings(other)
         for layer, head_gradients in enumerate(at_heads):
             heads, receivers = graph.heads_of(layer), graph.inputs_of(layer)
-            at_receivers = circuits.directions(
-                head_gradients, head_inputs[layer], other_inputs[layer]
-            )
-            by_role = score(at_receivers, self.outputs[: heads.start]).unflatten(
-                2, (len(ROLES), -1)
-            )
-            scores[:, : heads.start, receivers] = by_role.transpose(2, 3).flatten(2, 3)
-            # The residual stream's gradient is the sum of all later receivers' gradients. The MLP's
-            # is what remains without those of this layer's heads and of the next layer's stream.
-            rest = at_streams[layer].to(at_receivers) - at_receivers.sum(0)
+            # The residual stream's gradient is the sum of all later receivers' gradients.
+            total = at_streams[layer].float()
             if layer + 1 < len(at_streams):
-                rest = rest - at_streams[layer + 1].to(at_receivers)
-                change = self.outputs[: heads.stop]
-                scores[:, : len(change), receivers.stop] = score(rest[None], change)[:, :, 0]
-        at_output = rest if model.ends_in_mlp else at_streams[-1].float()
+                total = total - at_streams[layer + 1].to(total)
+            at_receivers = circuits.directions(
+                head_gradients, total, head_inputs[layer], other_inputs[layer]
+            )
+            into_layer = score(at_receivers, self.outputs[: heads.stop])
+            by_role = into_layer[:, :, :-1].unflatten(2, (len(ROLES), -1))
+            scores[:, : heads.stop, receivers] = by_role.transpose(2, 3).flatten(2, 3)
+            scores[:, : heads.stop, receivers.stop] = into_layer[:, :, -1]
+        at_output = at_receivers[-1] if model.ends_in_mlp else at_streams[-1].float()
         scores[:, : len(self.outputs), -1] = score(at_output[None], self.outputs)[:, :, 0]
 
         by_position = [
