@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from ...errors import AltiError
+from ...kernels.by_head import products
 from ...trace import FrozenNorm, Stream
 from ...trace.graph import ROLES, AttentionInput, Outputs
 from ..adapters import Host
@@ -66,7 +67,9 @@ class Projection:
         self, inputs: Float[Tensor, "input batch dest d_model"], groups: list[int]
     ) -> Float[Tensor, "batch dest input d_head"]:
         """Apply to each input the part of the projection that belongs to its entry in `groups`."""
-        projected = inputs.flatten(1, 2) @ _rows(self.weight.transpose(0, 1), groups).float()
+        rows = inputs.flatten(1, 2)
+        projected = rows.new_empty(*rows.shape[:2], self.weight.shape[2])
+        products(rows, self.weight.transpose(0, 1), groups, out=projected)
         if self.bias is not None:
             projected += self.bias[groups, None]
         return projected.transpose(0, 1).unflatten(0, inputs.shape[1:3])
@@ -214,12 +217,12 @@ class Layer:
 
     def write(self, by_head: ByHead, heads: list[int], outputs: Outputs) -> None:
         """Fill `outputs` with what each of `heads` adds to the residual stream."""
-        chosen = _rows(by_head.movedim(2, 0), heads)
+        chosen = by_head.movedim(2, 0)[heads]
         if self.attention.branch_norm:
             outputs.copy_(chosen)
         else:
-            W_O = _rows(self.W_O.detach(), heads).to(outputs)
-            outputs.flatten(1, 2).baddbmm_(chosen.flatten(1, 2), W_O, beta=0, alpha=self.scale)
+            scaled = chosen.flatten(1, 2) * self.scale
+            products(scaled, self.W_O.detach(), heads, out=outputs.flatten(1, 2))
 
     def _projected_out(self, z: Tensor) -> Stream:
         total = z.detach().flatten(2).float() @ self.W_O.detach().flatten(0, 1).float()
@@ -233,10 +236,3 @@ class Layer:
 
 def _gain(norm: nn.Module | None) -> Tensor | None:
     return weights.parameter(getattr(norm, "original_component", norm), "w", "weight")
-
-
-def _rows(tensor: Tensor, indices: list[int]) -> Tensor:
-    """Return `tensor[indices]`, which is no copy if the indices follow one another."""
-    if indices == [*range(indices[0], indices[-1] + 1)]:
-        return tensor[indices[0] : indices[-1] + 1]
-    return tensor[indices]
