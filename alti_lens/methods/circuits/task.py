@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...errors import AltiError, check_choice, option
 from ...host.interventions.edges import SplitModel
+from ...kernels.buffers import keep_freed_memory
 from ...request import memory, pairs, readings
 from ...request.argument_types import Labels, Mask, NamedSpans
 from ...request.memory import MemoryNeeds
@@ -25,6 +26,8 @@ from .batch import Baseline, GraphBatch, corrupted_run, zeros
 from .means import Grouped, Means
 
 _OUTPUT_BYTES = 2**28  # The bytes that the senders' outputs of one batch may take.
+# On a CPU, a larger batch's activations outgrow the memory that the allocator keeps for reuse.
+_CPU_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -172,6 +175,9 @@ class CircuitTask:
         scores = graph.edges.numel() // d_model if self.places else 0
         affordable = max(1, _OUTPUT_BYTES // (4 * (outputs + 4 * scores) * d_model))
         default_tokens = min(memory.batch_tokens(request.host), affordable)
+        if request.host.device.type == "cpu":
+            default_tokens = min(default_tokens, _CPU_TOKENS)
+            keep_freed_memory()
         request = replace(request, batch_tokens=request.batch_tokens or default_tokens)
 
         runs = [pair.runs() for pair in self.pairs]
