@@ -168,12 +168,16 @@ class Secants(OperatorRules):
         if other is None:
             return pattern.requires_grad_().clone()
         # The logarithmic mean, written so that it neither overflows nor divides zero by zero.
-        log_gap = (log_pattern - other[0]).abs().nan_to_num(0).clamp_min(1e-10)
-        means = torch.maximum(log_pattern, other[0]).exp() * -(-log_gap).expm1() / log_gap
+        # A long input's patterns are large, so the steps work in place.
+        (other_log,) = other
+        larger = torch.maximum(log_pattern, other_log).exp_()
+        minus_gap = other_log.sub_(log_pattern).abs_().nan_to_num_(0).clamp_min_(1e-10).neg_()
+        means = larger.mul_(torch.expm1(minus_gap, out=log_pattern)).div_(minus_gap)
 
         def pull(grad: Tensor) -> Tensor:
-            level = (means * grad).sum(-1, keepdim=True) / means.sum(-1, keepdim=True)
-            return (means * (grad - level)).to(scores.dtype)
+            weighted = means * grad
+            level = weighted.sum(-1, keepdim=True) / means.sum(-1, keepdim=True)
+            return weighted.addcmul_(means, level, value=-1).to(scores.dtype)
 
         return with_gradient(scores, pattern, pull)
 
