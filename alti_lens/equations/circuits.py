@@ -32,9 +32,13 @@ AtHeads = Float[Tensor, "batch dest head d_head"]
 
 
 def directions(
-    gradients: Sequence[AtHeads], total: Stream, reading: AttentionInput, other: AttentionInput
-) -> Directions:
-    """Return the direction of each receiver of a layer: all queries, keys, values, and the MLP.
+    gradients: Sequence[AtHeads],
+    total: Stream,
+    reading: AttentionInput,
+    other: AttentionInput,
+    out: Directions,
+) -> None:
+    """Fill `out` with a layer's directions: of all queries, keys, values, and then the MLP.
 
     `gradients` are those at each head's query, key and value, which are pulled back to the residual
     stream. `reading` and `other` are the layer's inputs in two runs. The norm counts as its secant
@@ -42,17 +46,15 @@ def directions(
     heads leave of the `total` of the layer's directions.
     """
     n_heads, d_head = gradients[0].shape[2:]
-    pulled = reading.stream.new_empty(len(ROLES) * n_heads + 1, *reading.stream.shape)
-    of_heads = pulled[:-1]
-    for gradient, weight, out in zip(
+    of_heads = out[:-1]
+    for gradient, weight, of_role in zip(
         gradients, reading.weights, of_heads.split(n_heads), strict=True
     ):
         by_group = gradient.float().movedim(2, 0).reshape(weight.shape[1], -1, d_head)
-        torch.bmm(by_group, weight.movedim(0, 2).float(), out=out.view(*by_group.shape[:2], -1))
+        torch.bmm(by_group, weight.movedim(0, 2).float(), out=of_role.view(*by_group.shape[:2], -1))
     if reading.norm.sigma is not None and other.norm.sigma is not None:
         reading.norm.pull_between_(of_heads, reading.stream, other.stream, other.norm.sigma)
-    pulled[-1] = total.to(pulled) - of_heads.sum(0)
-    return pulled
+    out[-1] = total.to(out) - of_heads.sum(0)
 
 
 def edge_scores(direction: Directions, change: Outputs, places: Places, n_places: int) -> Scores:
@@ -103,13 +105,18 @@ def proximities(
     return scores / scores.sum(1, keepdim=True).clamp_min(1e-30)
 
 
-def inputs(kept: EdgeMask, places: Places, change: Outputs, stream: Stream) -> Directions:
+def inputs(
+    kept: EdgeMask,
+    places: Int[Tensor, " token"],
+    change: Float[Tensor, "sender token d_model"],
+    stream: Float[Tensor, "token d_model"],
+) -> Float[Tensor, "receiver token d_model"]:
     """Return each receiver's input: the ablated stream plus the change along each kept edge."""
     weights = kept.to(change)
     if kept.shape[-1] == 1:
         kept_change = (weights[..., 0].T @ change.flatten(1)).unflatten(1, stream.shape)
     else:
-        axes = "sender receiver batch dest, sender batch dest d -> receiver batch dest d"
+        axes = "sender receiver token, sender token d -> receiver token d"
         kept_change = einsum(weights[:, :, places.to(change.device)], change, axes)
     return kept_change.add_(stream)
 

@@ -64,15 +64,14 @@ class Projection:
         return projected if self.bias is None else projected + self.bias
 
     def apply_to_each(
-        self, inputs: Float[Tensor, "input batch dest d_model"], groups: list[int]
-    ) -> Float[Tensor, "batch dest input d_head"]:
+        self, inputs: Float[Tensor, "input token d_model"], groups: list[int]
+    ) -> Float[Tensor, "token input d_head"]:
         """Apply to each input the part of the projection that belongs to its entry in `groups`."""
-        rows = inputs.flatten(1, 2)
-        projected = rows.new_empty(*rows.shape[:2], self.weight.shape[2])
-        products(rows, self.weight.transpose(0, 1), groups, out=projected)
+        projected = inputs.new_empty(*inputs.shape[:2], self.weight.shape[2])
+        products(inputs, self.weight.transpose(0, 1), groups, out=projected)
         if self.bias is not None:
             projected += self.bias[groups, None]
-        return projected.transpose(0, 1).unflatten(0, inputs.shape[1:3])
+        return projected.transpose(0, 1)
 
 
 class Layer:
@@ -132,11 +131,6 @@ class Layer:
         if self._norm is None:
             return FrozenNorm()
         return freeze(self.host, self._norm, stream, None)
-
-    def normalised(self, inputs: Float[Tensor, "receiver batch dest d_model"]) -> Tensor:
-        """Apply the norm before the projections to each input. Call `reading` first."""
-        flat = inputs.flatten(0, 1)
-        return self.norm(flat)(flat).view_as(inputs)
 
     def reading(self, stream: Stream, outputs: Sequence[Tensor]) -> AttentionInput:
         """Return how the attention reads `stream`: its norm and its projections' weights.

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from itertools import zip_longest
+from typing import Protocol
 
 import torch
 from jaxtyping import Float
@@ -30,11 +31,20 @@ from .edges import Activations, Read, SplitModel
 from .reading import Layer, Projection
 
 RunBlock = Callable[[Tensor], object]  # Runs a block on a residual stream.
-# Returns some receivers' inputs. It takes the senders that have run, the receivers, those senders'
-# outputs minus the baseline's, and the baseline's residual stream where the receivers read it.
-Feeder = Callable[
-    [list[int], list[int], Outputs, Stream], Float[Tensor, "receiver batch dest d_model"]
-]
+_CPU_TOKENS = 256  # The most tokens whose heads' inputs a CPU holds at once.
+
+
+class Feeder(Protocol):
+    """A function that returns some receivers' inputs, at some tokens of the flattened batch."""
+
+    def __call__(
+        self,
+        senders: list[int],  # Those that have run.
+        receivers: list[int],
+        tokens: slice,
+        change: Float[Tensor, "sender token d_model"],  # Their outputs minus the baseline's.
+        stream: Float[Tensor, "token d_model"],  # The baseline's, where the receivers read it.
+    ) -> Float[Tensor, "receiver token d_model"]: ...
 
 
 class SplitRun:
@@ -112,9 +122,13 @@ class SplitRun:
         self._senders += senders
         return self._changes[len(self._senders) - len(senders) : len(self._senders)]
 
-    def _inputs(self, receivers: list[int], stream_index: int) -> Tensor:
-        changes, stream = self._changes[: len(self._senders)], self.baseline.streams[stream_index]
-        return self.inputs_for(self._senders, receivers, changes, stream)
+    def _inputs(self, receivers: list[int], stream_index: int, tokens: slice) -> Tensor:
+        changes = self._changes[: len(self._senders)].flatten(1, 2)[:, tokens]
+        stream = self.baseline.streams[stream_index].flatten(0, 1)[tokens]
+        return self.inputs_for(self._senders, receivers, tokens, changes, stream)
+
+    def _input(self, receiver: int, stream_index: int) -> Stream:
+        return self._inputs([receiver], stream_index, slice(None)).view_as(self.baseline.embedding)
 
     def _begin(self, stream: Tensor, _run_block: RunBlock) -> Tensor:
         self._room_for([0]).copy_(stream).sub_(self.baseline.embedding)
@@ -139,24 +153,32 @@ class SplitRun:
         # With its heads silenced, the attention adds only its bias. Subtracting the heads' outputs
         # instead would leave a rounding error, which a norm can make large.
         if graph.is_parallel:
-            block_input = self._inputs([receiver], 2 * index)[0].to(layer.device)
+            block_input = self._input(receiver, 2 * index).to(layer.device)
         else:
-            block_input = self._inputs([receiver], 2 * index + 1)[0].to(layer.device) - layer.silent
+            block_input = self._input(receiver, 2 * index + 1).to(layer.device) - layer.silent
         self._block_input = block_input.to(stream.dtype)
         return self._block_input.clone()
 
+    def _projected(self, layer: Layer, heads: list[int]) -> list[Tensor]:
+        """Return the queries, keys and values of `heads`, each made from its own input."""
+        first, n_roles = self.model.graph.inputs_of(layer.index).start, len(ROLES)
+        receivers = [first + n_roles * head + role for role in range(n_roles) for head in heads]
+        groups = [head // layer.group_size for head in heads]
+        owners = heads, groups, groups
+        shape = self.baseline.embedding.shape[:2]
+        step = _CPU_TOKENS if self._changes.is_cpu else shape.numel()
+        chunks = []
+        for start in range(0, shape.numel(), step):
+            inputs = self._inputs(receivers, 2 * layer.index, slice(start, start + step))
+            inputs = inputs.to(layer.device)
+            by_role = layer.norm(inputs)(inputs).chunk(n_roles)
+            chunks.append([*map(Projection.apply_to_each, layer.projections, by_role, owners)])
+        return [torch.cat(parts).unflatten(0, shape) for parts in zip(*chunks, strict=True)]
+
     def _heads(self, layer: Layer, heads: list[int], run: Callable[[], object]) -> Tensor:
         """Return a layer's `hook_z`, in which each of `heads` has read its own three inputs."""
-        first = self.model.graph.inputs_of(layer.index).start
-        n_roles = len(ROLES)
-        receivers = [first + n_roles * head + role for role in range(n_roles) for head in heads]
-        inputs = self._inputs(receivers, 2 * layer.index).to(layer.device)
-        by_role = layer.normalised(inputs).unflatten(0, (n_roles, -1))
+        queries, keys, values = self._projected(layer, heads)
         groups = [head // layer.group_size for head in heads]
-        queries, keys, values = map(
-            Projection.apply_to_each, layer.projections, by_role, (heads, groups, groups)
-        )
-
         # A group has room for one key and one value, so its heads take turns.
         members = defaultdict[int, list[int]](list)
         for k, group in enumerate(groups):
@@ -199,7 +221,7 @@ class SplitRun:
 
     def _objective(self, stream: Tensor, *_: object) -> Tensor:
         receiver = len(self.model.graph.receivers) - 1
-        return self._inputs([receiver], 2 * len(self.model.layers))[0].to(stream)
+        return self._input(receiver, 2 * len(self.model.layers)).to(stream)
 
 
 def _before(block: nn.Module, act: Callable[[Tensor, RunBlock], Tensor]) -> RemovableHandle:

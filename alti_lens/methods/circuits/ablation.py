@@ -12,8 +12,7 @@ from ...equations import circuits
 from ...host.interventions.edges import Activations
 from ...host.interventions.reading import refusal
 from ...host.interventions.split_run import SplitRun
-from ...trace import Stream
-from ...trace.graph import EdgeMask, Outputs
+from ...trace.graph import EdgeMask
 from .batch import GraphBatch, Values, corrupted_run
 
 NeuronMask = Bool[Tensor, "place neuron"]
@@ -33,15 +32,25 @@ class Ablation:
     @torch.no_grad()
     def __init__(self, batch: GraphBatch, with_neurons: bool = False) -> None:
         model, self.batch = batch.model, batch
-        clean = model.record(batch.reader(batch.clean), lean=not with_neurons)
-        self.baseline = batch.baseline(batch, clean)
         self._all_edges = model.graph.edges[..., None]
-        self.whole = batch.values(clean.activation).cpu()
-        del clean
+        if not model.is_checked and model.shortcuts.are_sound and len(batch.pairs) > 1:
+            Ablation(replace(batch, pairs=batch.pairs[:1]))  # Here one row is check enough.
+        clean = model.record(batch.reader(batch.clean), lean=model.is_checked and not with_neurons)
         if not model.is_checked:
-            _require_own_output(batch)
-            model.is_checked = True
+            model.readings(clean)  # This finds each layer's norm, which every split run needs.
+        self.baseline = batch.baseline(batch, clean)
+        self.whole = batch.values(clean.activation).cpu()
         self.empty = objective_with(batch, self.baseline, Kept(torch.zeros_like(self._all_edges)))
+        if not model.is_checked:
+            self._require_own_output(model.tolerance(clean))
+            model.is_checked = True
+
+    def _require_own_output(self, tolerance: float) -> None:
+        split = objective_with(self.batch, self.baseline, Kept(self._all_edges))
+        allowed = 20 * tolerance * (1 + self.whole.abs() + self.empty.abs())
+        if not ((split - self.whole).abs() <= allowed).all():
+            reason = "with every edge kept, it does not give its own output"
+            raise refusal(self.batch.request.host, reason)
 
     def value(self, kept: Kept) -> Values:
         """Return each row's objective when only `kept` is left intact."""
@@ -52,31 +61,16 @@ class Ablation:
         return objective_with(self.batch, self.baseline, kept)
 
 
-def _require_own_output(batch: GraphBatch) -> None:
-    """Refuse a model whose split run with every edge kept differs from its plain run."""
-    model = batch.model
-    if model.shortcuts.are_sound:  # In a tested family's own code, one row shows a fault.
-        batch = replace(batch, pairs=batch.pairs[:1])
-    clean = model.record(batch.reader(batch.clean))
-    model.readings(clean)  # This finds each layer's norm, which every split run needs.
-    baseline, all_edges = batch.baseline(batch, clean), model.graph.edges[..., None]
-    whole = objective_with(batch, baseline, Kept(all_edges))
-    empty = objective_with(batch, baseline, Kept(torch.zeros_like(all_edges)))
-    real = batch.values(clean.activation).cpu()
-    size = 1 + real.abs() + empty.abs()
-    if not ((whole - real).abs() <= 20 * model.tolerance(clean) * size).all():
-        raise refusal(model.host, "with every edge kept, it does not give its own output")
-
-
 @torch.no_grad()
 def objective_with(batch: GraphBatch, baseline: Activations, kept: Kept) -> Values:
     """Return each row's objective when all that is not `kept` carries the baseline."""
     model = batch.model
 
     def inputs_of(
-        senders: list[int], receivers: list[int], change: Outputs, stream: Stream
+        senders: list[int], receivers: list[int], tokens: slice, change: Tensor, stream: Tensor
     ) -> Tensor:
-        return circuits.inputs(kept.edges[:, receivers][senders], batch.places, change, stream)
+        edges = kept.edges[:, receivers][senders]
+        return circuits.inputs(edges, batch.places.flatten()[tokens], change, stream)
 
     def ablate_neurons(layer: int, neurons: Tensor) -> Tensor:
         mask = kept.neurons[layer]

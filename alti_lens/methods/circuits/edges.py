@@ -158,15 +158,17 @@ class _Change:
 
         head_inputs = model.readings(run)
         other_inputs = head_inputs if other is run else model.readings(other)
+        # All layers use this memory in turn.
+        at_receivers = self.outputs.new_empty(len(ROLES) * graph.heads + 1, *self.outputs.shape[1:])
         for layer, head_gradients in enumerate(at_heads):
             heads, receivers = graph.heads_of(layer), graph.inputs_of(layer)
             # The residual stream's gradient is the sum of all later receivers' gradients.
             total = at_streams[layer].float()
             if layer + 1 < len(at_streams):
                 total = total - at_streams[layer + 1].to(total)
-            at_receivers = circuits.directions(
-                head_gradients, total, head_inputs[layer], other_inputs[layer]
-            )
+            reading = head_inputs[layer]
+            at_receivers = at_receivers.to(reading.stream.device)
+            circuits.directions(head_gradients, total, reading, other_inputs[layer], at_receivers)
             into_layer = score(at_receivers, self.outputs[: heads.stop])
             by_role = into_layer[:, :, :-1].unflatten(2, (len(ROLES), -1))
             scores[:, : heads.stop, receivers] = by_role.transpose(2, 3).flatten(2, 3)
