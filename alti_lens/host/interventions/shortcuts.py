@@ -73,7 +73,7 @@ class Shortcuts:
     ) -> Iterator[None]:
         with self.host.running(), ExitStack() as stack:
             if self.are_sound:
-                for module, forward in forwards:
+                for module, forward in dict(forwards).items():  # Layers may share a module.
                     stack.enter_context(skipping.forward_replaced(module, forward))
             yield
 

@@ -48,7 +48,10 @@ def _causal_trace(batch: GraphBatch, baseline: Activations) -> Float[Tensor, "ba
     whole = batch.values(clean.activation)
     shape = len(groups), model.graph.layers, len(batch.pairs[0].groups.tokens)
     trace = torch.zeros(shape, dtype=torch.float32, device="cpu")
-    streams = zip(request.host.layers(), clean.inputs, baseline.streams[::2], strict=False)
+    layers = request.host.layers()
+    if request.place and request.place.layer is not None:
+        layers = layers[: request.place.layer + 1]  # The run ends before it reaches the others.
+    streams = zip(layers, clean.inputs, baseline.streams[::2], strict=False)
     for layer, (wiring, stream, ablated) in request.one_by_one([*enumerate(streams)], "tracing"):
         site = f"{wiring.block}.{wiring.input}"
         patches = Patches(layer, site, stream, ablated, trials.each_group(batch))
