@@ -196,6 +196,14 @@ def batch_tokens(host: Host) -> int:
     return max(1024, min(16384, available(host.device) // (2 * _backward_bytes_per_token(host))))
 
 
+def small_batch_tokens(host: Host) -> int:
+    """Return the default number of tokens in a batch that keeps every layer's activations.
+
+    On a CPU, more would outgrow the memory that the allocator keeps for reuse.
+    """
+    return 256 if host.device.type == "cpu" else batch_tokens(host)
+
+
 def is_ample(device: torch.device, size: int) -> bool:
     """Tell whether `size` bytes can be spared for something that only adds speed."""
     return size < _NEGLIGIBLE_BYTES or size < available(device) // 4

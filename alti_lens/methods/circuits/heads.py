@@ -97,7 +97,8 @@ def attribution_patching(request: Request, pairs: Sequence[Pair]) -> list[HeadSc
 def _mean_gradient(batch: PairBatch, start: Stream, change: Stream) -> Stream:
     """Return the mean gradient at the first block's input, on the line from `start` by `change`."""
     request, path = batch.request, readings.path_points(_PATH_POINTS)
-    per_pass = trials.copies_per_pass(batch)
+    room = request.batch_tokens or memory.small_batch_tokens(request.host)
+    per_pass = trials.copies_per_pass(batch, room)
     total = torch.zeros_like(change, dtype=torch.float32)
     for first in range(0, len(path), per_pass):
         fractions, weights = zip(*path[first : first + per_pass], strict=True)

@@ -21,13 +21,12 @@ from ...request.questions import Objective, Question
 from ...request.request import Request
 from ...results.circuit import ANSWER, KL_DIVERGENCE
 from ...text.inputs import Input
+from ...trace.graph import ROLES
 from ..registry import ABLATIONS
 from .batch import Baseline, GraphBatch, corrupted_run, zeros
 from .means import Grouped, Means
 
 _OUTPUT_BYTES = 2**28  # The bytes that the senders' outputs of one batch may take.
-# On a CPU, a larger batch's activations outgrow the memory that the allocator keeps for reuse.
-_CPU_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -174,10 +173,7 @@ class CircuitTask:
         outputs = len(graph.senders)
         scores = graph.edges.numel() // d_model if self.places else 0
         affordable = max(1, _OUTPUT_BYTES // (4 * (outputs + 4 * scores) * d_model))
-        default_tokens = min(memory.batch_tokens(request.host), affordable)
-        if request.host.device.type == "cpu":
-            default_tokens = min(default_tokens, _CPU_TOKENS)
-            keep_freed_memory()
+        default_tokens = min(memory.small_batch_tokens(request.host), affordable)
         request = replace(request, batch_tokens=request.batch_tokens or default_tokens)
 
         runs = [pair.runs() for pair in self.pairs]
@@ -186,10 +182,12 @@ class CircuitTask:
         if request.host.hooks:
             _require_one_plain_batch(runs)
             groups = [list(range(len(runs)))]
-        needs = replace(needs, streams=needs.streams + 2 * outputs + 8 * scores)
+        receivers = len(ROLES) * graph.heads  # Those of one layer.
+        needs = replace(needs, streams=needs.streams + outputs + receivers + 8 * scores)
         memory.check(
             request.host, lengths, groups, needs, keeps_user_batch=bool(request.host.hooks)
         )
+        keep_freed_memory()
         for group in request.track(groups, doing):
             chosen = self._with_metric([self.pairs[k] for k in group])
             batch_runs = [run for pair in chosen for run in pair.runs(patching)]

@@ -19,11 +19,11 @@ def room(request: Request) -> int:
     return request.batch_tokens or memory.batch_tokens(request.host)
 
 
-def copies_per_pass(batch: PairBatch) -> int:
-    """Return how many copies of a batch can share a pass."""
+def copies_per_pass(batch: PairBatch, tokens: int) -> int:
+    """Return how many copies of a batch can share a pass of at most this many tokens."""
     if batch.request.host.hooks:  # They expect the batch as it is.
         return 1
-    return max(1, room(batch.request) // batch.token_groups.numel())
+    return max(1, tokens // batch.token_groups.numel())
 
 
 def each_group(batch: PairBatch) -> Bool[Tensor, "trial batch dest 1"]:
@@ -51,7 +51,7 @@ def losses(
     is_patched = is_patched & differs.reshape(*is_patched.shape[1:], -1).any(-1).cpu()
     lost = torch.zeros(is_patched.shape[:2], dtype=torch.float32, device="cpu")
 
-    per_pass = copies_per_pass(batch)
+    per_pass = copies_per_pass(batch, room(request))
     # In half precision a larger batch rounds differently, so it gets an unpatched trial of its own.
     n_controls = int(per_pass > 1 and request.host.weight.element_size() < 4)
     controls = torch.zeros_like(is_patched[:n_controls])
