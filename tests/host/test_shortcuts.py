@@ -154,6 +154,14 @@ def test_a_head_runs_if_a_hook_carries_its_output_into_the_circuit():
     assert (test.values - test.empty).abs() > 1e-3
 
 
+def test_in_half_precision_ablating_an_edge_that_carries_no_change_leaves_everything():
+    model, edges = tiny.hugging_face("llama").bfloat16(), ["L0H0->L1H0.k"]
+    with torch.no_grad():
+        model.model.layers[0].self_attn.o_proj.weight[:, :8] = 0
+    test = al.evaluate_circuit(model, edges, CLEANS, CORRUPTEDS, 5, 6, invert=True)
+    close(test.faithfulness, [1.0])
+
+
 class Remembering(nn.Module):
     """An MLP that adds what the MLP of an earlier layer read."""
 

@@ -105,7 +105,8 @@ class SplitModel:
     def __init__(self, host: Host, place: Place | None, attended: int) -> None:
         self.host, self.layers = host, [Layer(host, index) for index in range(attended)]
         self.shortcuts = Shortcuts(host)
-        self.is_checked = False  # Whether a split run has reproduced the model's own output.
+        # Whether a plain run may stand for a split run with every edge. None until one is checked.
+        self.splits_exactly: bool | None = None
         self._outputs: Tensor | None = None
         n_layers = len(host.layers())
         last = host.layers()[max(0, attended - 1)]

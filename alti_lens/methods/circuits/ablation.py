@@ -16,6 +16,7 @@ from ...trace.graph import EdgeMask
 from .batch import GraphBatch, Values, corrupted_run
 
 NeuronMask = Bool[Tensor, "place neuron"]
+_FINE_ROUNDING = 1e-4  # The relative error of an ordinary model in float32.
 
 
 @dataclass(frozen=True)
@@ -33,24 +34,28 @@ class Ablation:
     def __init__(self, batch: GraphBatch, with_neurons: bool = False) -> None:
         model, self.batch = batch.model, batch
         self._all_edges = model.graph.edges[..., None]
-        if not model.is_checked and model.shortcuts.are_sound and len(batch.pairs) > 1:
-            Ablation(replace(batch, pairs=batch.pairs[:1]))  # Here one row is check enough.
-        clean = model.record(batch.reader(batch.clean), lean=model.is_checked and not with_neurons)
-        if not model.is_checked:
+        if model.splits_exactly is None and model.shortcuts.are_sound and len(batch.pairs) > 1:
+            Ablation(replace(batch, pairs=batch.pairs[:1]))  # One row is enough to find that out.
+        needs_check = not model.splits_exactly
+        clean = model.record(batch.reader(batch.clean), lean=not (needs_check or with_neurons))
+        if needs_check:
             model.readings(clean)  # This finds each layer's norm, which every split run needs.
         self.baseline = batch.baseline(batch, clean)
-        self.whole = batch.values(clean.activation).cpu()
         self.empty = objective_with(batch, self.baseline, Kept(torch.zeros_like(self._all_edges)))
-        if not model.is_checked:
-            self._require_own_output(model.tolerance(clean))
-            model.is_checked = True
+        self.whole = batch.values(clean.activation).cpu()
+        if needs_check:
+            # Where rounding is coarse, split runs are compared only with each other.
+            tolerance = model.tolerance(clean)
+            self.whole = self._checked_split_run(self.whole, tolerance)
+            model.splits_exactly = model.shortcuts.are_sound and tolerance <= _FINE_ROUNDING
 
-    def _require_own_output(self, tolerance: float) -> None:
+    def _checked_split_run(self, real: Values, tolerance: float) -> Values:
+        """Return the objective with every edge kept, and refuse one that is not the `real` one."""
         split = objective_with(self.batch, self.baseline, Kept(self._all_edges))
-        allowed = 20 * tolerance * (1 + self.whole.abs() + self.empty.abs())
-        if not ((split - self.whole).abs() <= allowed).all():
+        if not ((split - real).abs() <= 20 * tolerance * (1 + real.abs() + self.empty.abs())).all():
             reason = "with every edge kept, it does not give its own output"
             raise refusal(self.batch.request.host, reason)
+        return split
 
     def value(self, kept: Kept) -> Values:
         """Return each row's objective when only `kept` is left intact."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...host.interventions.edges import Activations
 from ...host.interventions.patches import Patches
 from . import trials
-from .ablation import Ablation, Kept, objective_with
+from .ablation import Ablation, Kept
 from .batch import GraphBatch
 from .edges import Effects
 
@@ -31,12 +31,10 @@ def activation_patching(
     all_edges = batch.model.graph.edges[..., None].repeat(1, 1, batch.n_places)
     scores = torch.zeros(len(batch.pairs), *all_edges.shape, dtype=torch.float32, device="cpu")
     scores.masked_fill_(all_edges, torch.nan)
-    # Split runs round in their own way, so they are compared only with each other.
-    whole = objective_with(batch, ablation.baseline, Kept(all_edges))
     for sender, receiver, place in batch.request.one_by_one(edges, "patching"):
         kept = all_edges.clone()
         kept[sender, receiver, place] = False
-        scores[:, sender, receiver, place] = whole - ablation.value(Kept(kept))
+        scores[:, sender, receiver, place] = ablation.whole - ablation.value(Kept(kept))
     trace = _causal_trace(batch, ablation.baseline) if with_trace else None
     return Effects(scores, ablation.whole - ablation.empty, trace)
 
