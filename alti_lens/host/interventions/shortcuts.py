@@ -5,7 +5,7 @@ whole unless it is of a tested family, its blocks are the library's own, and it 
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
@@ -22,7 +22,7 @@ class Shortcuts:
     def __init__(self, host: Host) -> None:
         self.host = host
         self._blocks = [host.find(layer.block) for layer in host.layers()]
-        self._returns_tuple: bool | None = None
+        self._n_outputs: int | None = None  # The length of a block's tuple, or 0 for a tensor.
         self._linears = functools.cache(_linears_in)
 
     @functools.cached_property
@@ -36,8 +36,8 @@ class Shortcuts:
     def watching(self) -> AbstractContextManager[object]:
         """Return a context in which a pass shows what a block returns, for `without_blocks`."""
 
-        def note(_block: nn.Module, _args: object, output: object) -> None:
-            self._returns_tuple = not isinstance(output, Tensor)
+        def note(_block: nn.Module, _args: object, output: Sized) -> None:
+            self._n_outputs = 0 if isinstance(output, Tensor) else len(output)
 
         return self._blocks[0].register_forward_hook(note)
 
@@ -45,9 +45,11 @@ class Shortcuts:
         """Return a context in which these blocks return their input."""
 
         def skip(*args: object, **kwargs: object) -> object:
-            assert self._returns_tuple is not None
+            assert self._n_outputs is not None
             stream = (*args, *kwargs.values())[0]
-            return (stream, None) if self._returns_tuple else stream
+            if not self._n_outputs:
+                return stream
+            return stream, *[None] * (self._n_outputs - 1)
 
         return self._replacing((self._blocks[index], skip) for index in indices)
 
