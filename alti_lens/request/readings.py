@@ -16,6 +16,7 @@ from ..host.interventions import outputs
 from ..host.linear import run
 from ..host.linear.rules import Rules
 from ..text.positions import ModelInputs
+from ..trace import Columns
 from .memory import MemoryNeeds
 from .questions import Question, answered
 from .request import Request
@@ -47,8 +48,22 @@ def read(
 
     `change` holds the keyword arguments of `outputs.activation` that intervene in the run.
     """
-    positions = [[term.pos for term in question.objectives] for question in questions]
+    positions = _positions(questions)
     return outputs.activation(request.host, model_inputs, positions, request.place, **change)
+
+
+def read_columns(
+    request: Request, model_inputs: ModelInputs, questions: Sequence[Question]
+) -> Columns | None:
+    """Return the only columns of the final residual stream that are read, if that is known."""
+    host = request.host
+    if request.place or not (host.task.has_vocabulary and host.has_stock_head):
+        return None
+    return model_inputs[request.last].columns(_positions(questions))
+
+
+def _positions(questions: Sequence[Question]) -> list[list[int]]:
+    return [[term.pos for term in question.objectives] for question in questions]
 
 
 def linearise(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...kernels.skipping import SharedTokens
 from ...trace import Columns, Stream
+from ..adapters import Host
 from .shortcuts import Shortcuts
 
 
@@ -35,52 +36,88 @@ class Patches:
         return torch.where(mask, replacement, by_part).reshape(activation.shape)
 
 
+class Reach:
+    """The tokens that the trials' changes have reached so far in a pass.
+
+    Linear layers compute each of the other tokens once, for all the trials.
+    """
+
+    def __init__(self, host: Host, shape: tuple[int, ...]) -> None:
+        self._is_causal = host.causal
+        self._is_reached = torch.zeros(shape, dtype=torch.bool, device="cpu")  # [trial batch dest]
+        self._read: Columns | None = None
+        self._update()
+
+    def spread_from(self, is_changed: Bool[Tensor, "trial batch dest"]) -> None:
+        """Add these tokens, and all that can attend to them."""
+        if self._is_causal:
+            self._is_reached |= is_changed.cumsum(-1) > 0
+        else:
+            self._is_reached |= is_changed.any(-1, keepdim=True)
+        self._update()
+
+    def narrow_to(self, read: Columns) -> None:
+        """Let any token stand in for those at other columns, since nothing will read them."""
+        self._read = read
+        self._update()
+
+    def _update(self) -> None:
+        sources = _sources(self._is_reached)
+        if self._read is not None:
+            of_read = sources.gather(1, self._read)
+            sources = of_read[:, :1].expand_as(sources).scatter(1, self._read, of_read)
+        self.tokens = SharedTokens(sources)
+
+
+@contextmanager
+def trials_from(
+    shortcuts: Shortcuts,
+    layer: int,
+    stream: Stream,
+    shape: tuple[int, ...],
+    read: Columns | None,
+) -> Iterator[Reach]:
+    """Return a context in which a pass over copies of a batch starts at a layer.
+
+    The caller must tell the `Reach` of each change as it makes it.
+
+    Args:
+        shortcuts: the model's shortcuts.
+        layer: the first layer that any trial changes.
+        stream: that block's input in the unchanged run.
+        shape: the numbers of trials, of rows in the batch, and of positions.
+        read: the only columns of each copy whose final residual stream is read, if that is known.
+    """
+    host, layers = shortcuts.host, shortcuts.host.layers()
+    reach = Reach(host, shape)
+    with ExitStack() as hooks:
+        if shortcuts.are_sound and layer > 0:
+            streams = stream.repeat(shape[0], 1, 1)
+            hooks.enter_context(shortcuts.without_blocks(range(layer)))
+            hooks.enter_context(host.intercept(f"{layers[layer].block}:in", lambda _: streams))
+        if shortcuts.are_sound and shape[0] > 1:
+            indices = range(layer, len(layers))
+            hooks.enter_context(shortcuts.sharing_tokens(indices, lambda: reach.tokens))
+            if read is not None:
+                last_heads = f"{layers[-1].block}.{layers[-1].attention[0].z}"
+                hooks.enter_context(host.intercept(last_heads, lambda _: reach.narrow_to(read)))
+        yield reach
+
+
 @contextmanager
 def patching(shortcuts: Shortcuts, patches: Patches, read: Columns | None) -> Iterator[None]:
-    """Return a context in which a pass over the copies of the batch runs the trials.
+    """Return a context in which a pass over the copies of the batch runs the trials."""
+    is_changed = patches.is_patched.any(-1)
 
-    `read` has the only columns of each copy whose final residual stream is read, if that is known.
-    """
-    host, n_trials = shortcuts.host, len(patches.is_patched)
-    layers = host.layers()
-    with ExitStack() as hooks:
-        if shortcuts.are_sound:
-            hooks.enter_context(shortcuts.without_blocks(range(patches.layer)))
-            streams = patches.stream.repeat(n_trials, 1, 1)
-            hooks.enter_context(
-                host.intercept(f"{layers[patches.layer].block}:in", lambda _: streams)
-            )
-        if shortcuts.are_sound and n_trials > 1:
-            _share_tokens(shortcuts, patches, read, hooks)
-        hooks.enter_context(host.intercept(patches.site, patches.apply))
+    def patch(activation: Tensor) -> Tensor:
+        reach.spread_from(is_changed)
+        return patches.apply(activation)
+
+    with (
+        trials_from(shortcuts, patches.layer, patches.stream, is_changed.shape, read) as reach,
+        shortcuts.host.intercept(patches.site, patch),
+    ):
         yield
-
-
-def _share_tokens(
-    shortcuts: Shortcuts, patches: Patches, read: Columns | None, hooks: ExitStack
-) -> None:
-    """Make the linear layers compute only once each token that several trials have alike."""
-    host = shortcuts.host
-    layers = host.layers()
-    is_reached = patches.is_patched.any(-1)
-    if host.causal:
-        is_reached = is_reached.cumsum(-1) > 0
-    else:
-        is_reached = is_reached.any(-1, keepdim=True).expand_as(is_reached)
-    # The model goes through these stages in order, and the last entry is the current one.
-    stages = [SharedTokens(_sources(torch.zeros_like(is_reached)))]
-
-    def begin_stage(site: str, sources: Int[Tensor, "row dest"]) -> None:
-        hooks.enter_context(host.intercept(site, lambda _: stages.append(SharedTokens(sources))))
-
-    sources = _sources(is_reached)
-    begin_stage(patches.site, sources)
-    if read is not None:  # After the last attention, any token may stand in for an unread one.
-        read_sources = sources.gather(1, read)
-        last_sources = read_sources[:, :1].expand_as(sources).scatter(1, read, read_sources)
-        begin_stage(f"{layers[-1].block}.{layers[-1].attention[0].z}", last_sources)
-    indices = range(patches.layer, len(layers))
-    hooks.enter_context(shortcuts.sharing_tokens(indices, lambda: stages[-1]))
 
 
 def _sources(is_reached: Bool[Tensor, "trial batch dest"]) -> Int[Tensor, "row dest"]:

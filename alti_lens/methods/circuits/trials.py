@@ -69,9 +69,6 @@ def _values(
 ) -> Float[Tensor, "trial batch"]:
     request, n_trials = batch.request, len(patches.is_patched)
     copies = PairBatch(request, [*batch.pairs] * n_trials)
-    read = None
-    if request.place is None and request.host.task.has_vocabulary and request.host.has_stock_head:
-        positions = [[term.pos for term in question.objectives] for question in copies.asked]
-        read = copies.clean[request.last].columns(positions)
+    read = readings.read_columns(request, copies.clean, copies.asked)
     with patching(shortcuts, patches, read):
         return readings.values(request, copies.clean, copies.asked).view(n_trials, -1).cpu()
