@@ -40,7 +40,9 @@ def test_attnlrp_passes_its_check_on_every_family(make, family):
     close(found[0].scores, al.attribute(make(family), TOKENS, 5, 6, method="attnlrp").scores, 1e-3)
 
 
-@pytest.mark.parametrize("method", ["value-support", "frozen-linear", "attnlrp"])
+@pytest.mark.parametrize(
+    "method", ["value-support", "frozen-linear", "attnlrp", "integrated-gradients"]
+)
 def test_a_targets_tokens_share_one_forward_pass(method):
     model, target, passes = tiny.hugging_face("gpt2"), [5, 6, 7], []
     each = [al.attribute(model, TOKENS + target[:k], target[k], method=method) for k in range(3)]

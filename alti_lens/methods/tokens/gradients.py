@@ -19,10 +19,11 @@ from torch import Tensor
 
 from ...host.adapters.base import TOKEN_EMBEDDING
 from ...host.linear.rules import Rules
-from ...request import memory, readings
+from ...host.linear.run import LinearisedRun
+from ...request import memory, pulls, readings
 from ...request.questions import Question
 from ...request.request import Request
-from ...text.positions import Padded
+from ...text.positions import ModelInputs, Padded
 from ...trace import Stream
 from .terms import Terms
 
@@ -68,32 +69,48 @@ def _along_path(
 
     A point is a fraction of the way from the baseline to the input, and its weight in the sum.
     """
-    needs = memory.for_gradients(request.host)
     for start in range(0, len(asked), _CHUNK):
-        chunk = asked[start : start + _CHUNK]
-        trials = [(k, *point) for k in range(len(chunk)) for point in points]
-        repeated = [chunk[k] for k, *_ in trials]
-        totals: dict[int, Tensor] = {}
-        differences: dict[int, Tensor] = {}
-        batches = readings.batches(request, repeated, "differentiating", needs)
-        for group, model_inputs, batch in batches:
-            padded = model_inputs[request.last]
-            owners, fractions, weights = zip(*(trials[k] for k in group), strict=True)
-            gradient, difference = _gradients(request, padded, batch, fractions, from_masks)
-            for b, k in enumerate(owners):
-                totals[k] = totals.get(k, 0) + weights[b] * gradient[b, padded.real(b)]
-                differences[k] = difference[b, padded.real(b)]
-        yield from ((totals[k], differences[k]) for k in range(len(chunk)))
+        yield from _of_chunk(request, asked[start : start + _CHUNK], points, from_masks)
 
 
-def _gradients(
+def _of_chunk(
+    request: Request, asked: Sequence[Question], points: list[tuple[float, float]], from_masks: bool
+) -> list[tuple[Embeddings, Embeddings]]:
+    trials = [(k, *point) for k in range(len(asked)) for point in points]
+    owners, fractions, weights = zip(*trials, strict=True)
+    totals: dict[int, Tensor] = {}
+    differences: dict[int, Tensor] = {}
+    of_batch: list[Stream] = []  # The latest batch's embeddings minus their baseline.
+
+    def linearise(
+        model_inputs: ModelInputs, batch: Sequence[Question], indices: Sequence[int]
+    ) -> LinearisedRun:
+        at = [fractions[index] for index in indices]
+        run, difference = _run_at(request, model_inputs[request.last], batch, at, from_masks)
+        of_batch[:] = [difference]
+        return run
+
+    def read(backward: pulls.Backward) -> None:
+        padded = backward.model_inputs[request.last]
+        gradient = backward.pulled.inputs[0].float().cpu()
+        for b, index in backward.indices.items():
+            k = owners[index]
+            totals[k] = totals.get(k, 0) + weights[index] * gradient[b, padded.real(b)]
+            differences[k] = of_batch[0][b, padded.real(b)]
+
+    needs, repeated = memory.for_gradients(request.host), [asked[k] for k in owners]
+    pulls.for_each(request, repeated, needs, linearise, read, variants=fractions)
+    return [(totals[k], differences[k]) for k in range(len(asked))]
+
+
+def _run_at(
     request: Request,
     padded: Padded,
     asked: Sequence[Question],
     fractions: Sequence[float],
     from_masks: bool,
-) -> tuple[Stream, Stream]:
-    """Return each row's gradient at its fraction of the path, and its input minus the baseline."""
+) -> tuple[LinearisedRun, Stream]:
+    """Run each row at its fraction of the path. Also return its input minus the baseline."""
     host, vocabulary = request.host, request.vocabulary
     mask_id = None
     if from_masks and host.kind == "encoder":
@@ -115,5 +132,4 @@ def _gradients(
     run = readings.linearise(
         request, model_inputs, asked, Rules(), inputs=[TOKEN_EMBEDDING], start=move_along_path
     )
-    (gradient,) = run.pull(readings.objective(request, run.output, asked).direction).inputs
-    return gradient.float().cpu(), differences[0].float().cpu()
+    return run, differences[0].float().cpu()

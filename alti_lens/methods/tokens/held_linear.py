@@ -25,7 +25,7 @@ from ...host.linear.run import LinearisedRun
 from ...request import memory, pulls, readings
 from ...request.pulls import Backward
 from ...request.questions import Question
-from ...request.request import Request
+from ...request.request import Request, in_order
 from ...text.positions import ModelInputs
 from .terms import Terms
 
@@ -46,31 +46,33 @@ def attnlrp(request: Request, asked: Sequence[Question]) -> list[Terms]:
 def _gradient_x_input(
     request: Request, asked: Sequence[Question], rules: type[HeldLinear], needs: memory.MemoryNeeds
 ) -> list[Terms]:
-    def linearise(model_inputs: ModelInputs, batch: Sequence[Question]) -> LinearisedRun:
+    by_index = {}
+
+    def linearise(model_inputs: ModelInputs, batch: Sequence[Question], _: object) -> LinearisedRun:
         return readings.linearise(request, model_inputs, batch, rules())
 
-    def read(backward: Backward) -> list[Terms]:
+    def read(backward: Backward) -> None:
         is_real = torch.cat([padded.mask for padded in backward.model_inputs.values()], 1)
-        by_row = []
-        for b, value in enumerate(backward.values.cpu()):
+        for b, k in backward.indices.items():
             edits = {name: parts[b].clone() for name, parts in backward.pulled.edits.items()}
             scores = backward.pulled.by_position[b, is_real[b]]
-            by_row.append(Terms(scores, objective=value.clone(), edits=edits))
-        return by_row
+            by_index[k] = Terms(scores, objective=backward.values[b].cpu().clone(), edits=edits)
 
-    return pulls.for_each(request, asked, needs, linearise, read)
+    pulls.for_each(request, asked, needs, linearise, read)
+    return in_order(by_index)
 
 
 def value_support(request: Request, asked: Sequence[Question]) -> list[Terms]:
     """Return the terms of `equations/value_support.py`: the position's own, then each head's."""
+    by_index = {}
 
-    def linearise(model_inputs: ModelInputs, batch: Sequence[Question]) -> LinearisedRun:
+    def linearise(model_inputs: ModelInputs, batch: Sequence[Question], _: object) -> LinearisedRun:
         rules = HeldLinear()
         run = readings.linearise(request, model_inputs, batch, rules, kept=rules.attention.values)
         rules.attention.require_every_layer()
         return run
 
-    def read(backward: Backward) -> list[Terms]:
+    def read(backward: Backward) -> None:
         rules, padded = backward.run.rules, backward.model_inputs[request.last]
         assert isinstance(rules, HeldLinear)
         is_explained = padded.marks([one.first_objective.pos for one in backward.questions])
@@ -86,6 +88,8 @@ def value_support(request: Request, asked: Sequence[Question]) -> list[Terms]:
                 )
             terms.append(equations.sent(values, rearrange(gradients, _BY_HEAD)).cpu())
         table = torch.cat(terms, -1)
-        return [Terms(table[b, padded.real(b)], equations.scores) for b in range(len(table))]
+        for b, k in backward.indices.items():
+            by_index[k] = Terms(table[b, padded.real(b)], equations.scores)
 
-    return pulls.for_each(request, asked, memory.for_held_linear(request.host), linearise, read)
+    pulls.for_each(request, asked, memory.for_held_linear(request.host), linearise, read)
+    return in_order(by_index)
