@@ -188,9 +188,8 @@ class SplitRun:
             own = [k for k in turn if k is not None]
             own_groups, own_heads = [groups[k] for k in own], [heads[k] for k in own]
             parts = (heads, queries), (own_groups, keys[:, :, own]), (own_groups, values[:, :, own])
-            z[:, :, own_heads] = (
-                self._attend(layer, parts, run).reshape(z.shape)[:, :, own_heads].float()
-            )
+            attended = self._attend(layer, parts, run).reshape(z.shape)
+            z[:, :, own_heads] = attended[:, :, own_heads].float()
         return z
 
     def _attend(

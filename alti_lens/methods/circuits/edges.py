@@ -137,11 +137,9 @@ class _Change:
     @torch.no_grad()
     def __init__(self, batch: GraphBatch, clean: Recorded, baseline: Activations) -> None:
         self.batch, real = batch, batch.model.activations(clean)
-        nodes = replace(real, streams=[], neurons=[])
-        changes = map(torch.sub, nodes.by_token(), baseline.by_token())
-        self.outputs = batch.model.outputs(nodes.with_tensors(changes))
-        self.streams = [*map(torch.sub, real.streams[::2], baseline.streams[::2])]
-        self.neurons = [*map(torch.sub, real.neurons, baseline.neurons)]
+        change = real.with_tensors(map(torch.sub, real.by_token(), baseline.by_token()))
+        self.outputs = batch.model.outputs(change)
+        self.streams, self.neurons = change.streams[::2], change.neurons
 
     @torch.no_grad()
     def effects(self, run: Recorded, other: Recorded, gradient: Tensor, gaps: Values) -> Effects:
