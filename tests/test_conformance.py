@@ -182,6 +182,14 @@ def test_in_inference_mode(subject):
 
 
 @each()
+def test_no_tensor_of_a_result_keeps_the_models_graph(subject):
+    with_biases = tiny.hugging_face("gpt2", vocab_size=len(conformance.tokenizer()))
+    with_biases.tokenizer = conformance.tokenizer()
+    fields = vars(subject(with_biases.requires_grad_())).items()
+    assert not [name for name, value in fields if getattr(value, "requires_grad", False)]
+
+
+@each()
 def test_with_fused_norms(subject):
     agrees(numbers(subject(model("with_fused_norms"))), numbers(plain_case(subject)))
 

@@ -86,7 +86,8 @@ def _pull_all(
             values.append(value)
         pulled = run.pull(direction, again=turn < n_turns - 1)
         fresh = {row: indices[turn] for row, indices in enumerate(by_row) if turn < len(indices)}
-        read(Backward(model_inputs, run, asked, torch.cat(values), pulled, fresh))
+        with torch.no_grad():
+            read(Backward(model_inputs, run, asked, torch.cat(values), pulled, fresh))
 
 
 def _queries(questions: Sequence[Question]) -> list[slice]:
