@@ -36,6 +36,14 @@ def all_edges(found):
     return sorted(edge[:2] for edge in found.top(999))
 
 
+def test_a_circuit_and_its_test_hold_what_their_pages_name(model, found, all_edges):
+    test = al.evaluate_circuit(model, found, *TASK, sizes=[3])
+    corrupted = "".join(f" <{id}>" for id in CORRUPTEDS[0])
+    for result in (found, test):
+        assert (result._corrupted, result._answer, result._incorrect) == (corrupted, "<5>", "<6>")
+    assert test.total_edges == len(all_edges)
+
+
 def baseline(model, row, ablate, reference=CLEANS):
     """What each sender carries when it is ablated, by the definition of each ablation."""
     if ablate == "counterfactual":

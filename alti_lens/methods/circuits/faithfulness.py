@@ -91,6 +91,7 @@ def measure_faithfulness(
         control=of_controls.view(n_controls, -1).mean(0) if controls else None,
         fractions=tuple(fractions),
         n_edges=tuple(n_edges),
+        total_edges=total,
         invert=invert,
         _signed=of_signed.clone() if by_sign else None,
         _faithfulness_error=RunningMean().add(residuals.T).error,
