@@ -43,6 +43,14 @@ class AltiResult(Shares):
         """
         return self.scores.new_zeros(()) if self._sink is None else self._sink
 
+    @property
+    def terms(self) -> dict[str, float]:
+        """The shares that sum to 1, by name: the tokens', and any of the sink or of your edits."""
+        terms = {"tokens": float(self.scores.sum())}
+        if self._sink is not None:
+            terms["the sink"] = float(self._sink)
+        return terms | self._edit_terms()
+
     def rollout(self, start: int = 0, stop: int | None = None) -> Float[Tensor, "dest src"]:
         """Return how much the output of layer `stop - 1` draws on the input of layer `start`.
 
@@ -124,7 +132,8 @@ class AltiResult(Shares):
     @property
     def _has_sink_column(self) -> bool:
         """Tell whether the first column of the matrices is the sink, and nothing else."""
-        return self._sink is not None and self._tokens.ids[0] >= 0
+        is_alone = self._tokens.ids[0] >= 0 or "merge" not in self.info.derived
+        return self._sink is not None and is_alone
 
     def without_bos(self) -> "AltiResult":
         """Drop the BOS's row and column, and scale the rest to sum to 1 again.

@@ -1,6 +1,6 @@
 """The result of `al.attribute`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxtyping import Float
 from torch import Tensor
@@ -33,6 +33,31 @@ class Attribution(Scored):
 
     _KIND = "attribution"
     _AXES = axes(scores="src")
+
+    @property
+    def terms(self) -> dict[str, float]:
+        """The summed scores by name: of the tokens, your edits and the answer's earlier tokens.
+
+        With frozen-linear, "biases" makes them sum to `logit`. A lone logit has no such term, since
+        that would mostly be the mean logit, which a softmax ignores.
+        """
+        terms = {"tokens": float(self.scores.sum())} | self._edit_terms()
+        if self.from_answer is not None:
+            terms["the answer's earlier tokens"] = float(self.from_answer)
+        if self.logit is not None and (self.incorrect is not None or self.metric):
+            terms["biases"] = float(self.logit) - sum(terms.values())
+        return terms
+
+    def _on_prompt(self, length: int) -> "Attribution":
+        """Keep the first `length` tokens, and move the forced answer's scores into any `bias`."""
+        from_answer = self.scores[length:].sum()
+        return replace(
+            self,
+            scores=self.scores[:length],
+            bias=None if self.bias is None else self.bias + from_answer,
+            from_answer=from_answer,
+            _tokens=self._tokens.take(range(length)),
+        )
 
     def merge(self, spans: Spans | None = None) -> "Attribution":
         """Merge tokens into words or named spans, whose scores add.

@@ -1,5 +1,6 @@
 """The base classes of all results: their tokens, settings, equality and subtraction."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
@@ -13,11 +14,13 @@ from ..text.boxes import Box, spread
 from ..text.tokens import Tokens
 from .combining import combine
 from .edits import ByHook
+from .grouping import Grouping
 from .info import Info
 from .objectives import ObjectiveLabel
 from .shown import OutputMethods
 
 R = TypeVar("R", bound="Result")
+_TIE = 1e-5  # Two scores that differ by a smaller fraction may differ by rounding alone.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -171,6 +174,8 @@ class Scored(Result):
 
         @property
         def scores(self) -> Float[Tensor, " src"]: ...
+        @property
+        def terms(self) -> dict[str, float]: ...
 
     @property
     def _copies(self) -> int:
@@ -226,6 +231,33 @@ class Scored(Result):
         order = scores.argsort(descending=True, stable=True).tolist()
         order = [j for j in order if self.info.paper or self._tokens.authors[j]]
         return [Ranked(j, self._tokens.strings[j], float(scores[j])) for j in order[:k]]
+
+    def leaders(self, *, lowest: bool = False) -> list[Ranked]:
+        """Return the token that you wrote with the highest score, or all that tie for it.
+
+        A character of several tokens counts as one, with their sum, and so does a whole image.
+
+        Args:
+            lowest: return those with the lowest score instead.
+
+        Returns:
+            The `position`, `token` and `score` of each. The list is empty if you wrote no token.
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The dog near the door", " are", " is")
+        >>> why.leaders(lowest=True)[0].token
+        ' dog'
+        """
+        units = Grouping.as_read(self._tokens)
+        scores, tokens = units.add(self.scores).tolist(), units.tokens
+        written = [k for k in range(len(tokens)) if tokens.authors[k]]
+        extreme = min if lowest else max
+        best = extreme((scores[k] for k in written), default=0)
+        tied = [k for k in written if math.isclose(scores[k], best, rel_tol=_TIE)]
+        starts = units.starts
+        return [Ranked(starts[k], tokens.pieces[k], scores[k]) for k in tied]
+
+    def _edit_terms(self) -> dict[str, float]:
+        return {f"your edit at {name}": float(part) for name, part in self.edits.items()}
 
 
 class Shares(Scored):

@@ -210,6 +210,45 @@ class Batch(OutputMethods, Sequence[T]):
             total = replace(total, answer="".join(result.answer for result in results))
         return total
 
+    def on_prompt(self) -> "Batch[T]":
+        """Return the results for the tokens of a `target`, each over the prompt's tokens alone.
+
+        Returns:
+            A batch in which each result has what the target's earlier tokens add in `from_answer`.
+
+        Raises:
+            AltiError: if the results are not those of one `target`.
+
+        >>> parts = al.alti_logit(al.load("gpt2"), "I live in", target=" New York")
+        >>> parts.on_prompt()[1].str_tokens[-1]
+        ' in'
+        """
+        if not self._is_one_answer:
+            raise AltiError(
+                "These results are not for the tokens of one answer. Call al.alti_logit or "
+                "al.attribute with a target= of several tokens, and merge() only afterwards."
+            )
+        results: Any = self
+        length = len(results[0]._tokens) - len(self) + 1
+        return Batch(result._on_prompt(length) for result in results)
+
+    @property
+    def _is_one_answer(self) -> bool:
+        """Whether the results share one input, which ends in the answers of all but the last."""
+        results = self._single_results()
+        if len(results) < max(2, len(self)) or len({type(result) for result in results}) > 1:
+            return False
+        tokens = results[0]._tokens
+        forced = tuple(getattr(result, "answer", None) for result in results[:-1])
+        return (
+            hasattr(results[0], "_on_prompt")
+            and len(forced) < len(tokens)
+            and tokens.strings[-len(forced) :] == forced
+            and all(result._tokens == tokens for result in results)
+            and not any(getattr(result, "incorrect", None) for result in results)
+            and len({result._explains for result in results}) == 1
+        )
+
     def merge(self, spans: Spans | Sequence[Spans] | None = None) -> "Batch[T]":
         """Merge each result's tokens into words or named spans.
 

@@ -15,6 +15,9 @@ from .base import Ranked, Result, axes
 from .objectives import ObjectiveLabel
 from .shown import views
 
+_FOOTNOTES = 3  # The most sources that are cited for a statement.
+_MINOR = 0.1  # A cited source must score more than this fraction of the statement's best.
+
 
 class Cited(Ranked):
     """A source with its score. `position` is its index among the sources."""
@@ -29,6 +32,12 @@ class Cited(Ranked):
     def __repr__(self) -> str:
         fields = ("position", "name", "source", "score", "measured")
         return f"Cited({', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"
+
+
+def _cited(position: int, name: str, source: str, score: Tensor, measured: Tensor | bool) -> Cited:
+    cited = Cited(position, source, float(score))
+    cited.name, cited.measured = name, bool(measured)
+    return cited
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,6 +62,8 @@ class Citations(Result):
 
     # What each of `steps` loses when an earlier one is deleted. None if the method deletes nothing.
     between: Float[Tensor, "step earlier"] | None = None
+    # What each statement loses without all sources but the question. None if it was not measured.
+    without_all: Float[Tensor, " statement"] | None = None
     _reasoning: tuple[str, ...] = ()  # the sentences before the statements
     incorrect: str | None = None  # the answer whose scores were subtracted
     _measured: Float[Tensor, "statement source"] | None = None  # Format 2 did not record it.
@@ -68,6 +79,7 @@ class Citations(Result):
         measured="statement source",
         support="statement",
         logprob="statement",
+        without_all="statement",
         between="step earlier",
         by_token="target source",
     )
@@ -154,13 +166,47 @@ class Citations(Result):
         check_count("k", k)
         scores = self._scores_for(statement, of)
         measured = self.measured.all(0) if statement is None else self.measured[statement]
-        names, ranked = self.names, []
-        for j in scores.argsort(descending=True, stable=True)[:k].tolist():
-            cited = Cited(j, self._sources[j], float(scores[j]))
-            cited.name = names[j]
-            cited.measured = bool(measured[j])
-            ranked.append(cited)
-        return ranked
+        names, order = self.names, scores.argsort(descending=True, stable=True)[:k].tolist()
+        return [_cited(j, names[j], self._sources[j], scores[j], measured[j]) for j in order]
+
+    def footnotes(self, statement: int | None = None) -> list[Cited]:
+        """Return the sources to cite: at most three, each with over a tenth of the best's score.
+
+        Hiding one block of an image costs little, since its neighbours show the same. So an image
+        of several sources also counts as one source, which has the position -1 and the name
+        "image". Its score is `without_all` if the question is the only other source, and
+        otherwise the sum of its blocks, as an estimate.
+
+        Args:
+            statement: the index of a statement. By default the scores of all statements are summed.
+
+        Returns:
+            The sources as `top` returns them. The list is empty if none has a positive score.
+
+        Raises:
+            AltiError: if there is no such statement.
+
+        >>> cited = al.cite(al.load("gpt2"), "Ann is tall. Bob is short.", " So Bob is short.")
+        >>> cited.footnotes(0)[0].source
+        'Bob is short.'
+        """
+        ranked = [*self.top(_FOOTNOTES, statement), *self._whole_image(statement)]
+        ranked.sort(key=lambda cited: -cited.score)
+        return [one for one in ranked[:_FOOTNOTES] if one.score > _MINOR * ranked[0].score > 0]
+
+    def _whole_image(self, statement: int | None) -> list[Cited]:
+        """Return the sources that lie in images as one source, if there are several."""
+        owners = zip(self._source_of_token, self._tokens.boxes, strict=False)
+        blocks = {source for source, box in owners if box and source >= 0}
+        if len(blocks) < 2:
+            return []
+        score, is_measured = self._scores_for(statement, None)[sorted(blocks)].sum(), False
+        texts = (source for j, source in enumerate(self._sources) if j not in blocks)
+        if self.without_all is not None and all(text.strip() in self._asked for text in texts):
+            score = self.without_all.sum() if statement is None else self.without_all[statement]
+            is_measured = True
+        what = "the whole image" if len(self._tokens.images) == 1 else "all the images"
+        return [_cited(-1, "image", what, score, is_measured)]
 
     def heatmap(
         self, image: int = 0, statement: int | None = None, *, of: Span | None = None

@@ -187,6 +187,8 @@ def _is_lost(name: str, values: Sequence[object], purpose: str) -> bool:
     """Tell whether a field describes single prompts, and means nothing after combining."""
     if name.endswith("_error") or name == "_objective_rows":
         return True  # The rows from which the interval came are gone.
+    if name == "probability":
+        return purpose == "sum"
     if name not in ("_head_rows", "_token_rows"):
         return False
     shapes = {getattr(value, "shape", 0) for value in values}

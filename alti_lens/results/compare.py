@@ -16,9 +16,10 @@ from .objectives import ObjectiveLabel
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 Unit = Literal["heads", "tokens"]
+_APART = 0.01  # A smaller fraction of the largest score is rounding, or too small to matter.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -38,6 +39,11 @@ class Comparison(Result):
     # The scores of each prompt. `head_scores` and `token_scores` are their means.
     _head_rows: Float[Tensor, "method row layer head"] | None = None
     _token_rows: Float[Tensor, "method row src"] | None = None
+    # The first prompt as its user wrote it, with any corrupted twin and answers, if recorded.
+    _prompt: str | None = None
+    _corrupted: str | None = None
+    _answer: str | None = None
+    _incorrect: str | None = None
 
     _ALIGNED = ("methods",)
     _KIND = "comparison"
@@ -147,6 +153,37 @@ class Comparison(Result):
         chosen = ((sizes.rank(method="first", ascending=False) <= k) & (sizes > 0)).astype(float)
         counts = chosen.sum().to_numpy()
         return chosen.T @ chosen / counts[:, None].clip(max=counts[None])
+
+    def outliers(self, first: str, second: str, unit: Unit = "heads", k: int = 5) -> "Series":
+        """Return the heads or tokens on which two methods differ most.
+
+        Each method's scores are divided by their largest magnitude. If one of the two has no
+        negative score, as ALTI has none, then magnitudes are compared.
+
+        Args:
+            first: a method's name.
+            second: another method's name.
+            unit: "heads" or "tokens".
+            k: the most to return. A difference below 0.01 is left out.
+
+        Returns:
+            A pandas Series of the second's scaled score minus the first's, furthest from 0 first.
+
+        Raises:
+            AltiError: for an unknown unit, or a method that does not score it.
+
+        >>> both = al.compare(al.load("gpt2"), "The keys to the cabinet", None, " are", " is")
+        >>> len(both.outliers("alti", "alti_logit", k=3))
+        3
+        """
+        check_count("k", k)
+        table = self.table(unit)
+        pair = [table[check_choice("method", name, table.columns)] for name in (first, second)]
+        if any(scores.min() >= 0 for scores in pair):
+            pair = [scores.abs() for scores in pair]
+        a, b = (scores / (scores.abs().max() or 1) for scores in pair)
+        apart = (b - a).sort_values(key=abs, ascending=False, kind="stable")
+        return apart[apart.abs() >= _APART].head(k)
 
     def add(
         self, name: str, *, heads: "ArrayLike | None" = None, tokens: "ArrayLike | None" = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 import torch
@@ -62,6 +63,36 @@ class Grouping:
         return cls.make(tokens, sorted([*named.values(), *singles]), names)
 
     @classmethod
+    def by_image(cls, tokens: Tokens) -> "Grouping":
+        """Group the tokens of each image, with the processor's markers between its tiles."""
+        image_of: dict[int, int] = {}
+        for image in range(len(tokens.images)):
+            positions = [k for k, box in enumerate(tokens.boxes) if box and box.image == image]
+            if positions:
+                image_of |= dict.fromkeys(range(positions[0], positions[-1] + 1), image)
+        # Each text token gets a negative key of its own, so that it stays alone.
+        runs = groupby(range(len(tokens)), lambda k: image_of.get(k, -1 - k))
+        names = {k: f"[image {image}]" for k, image in image_of.items()}
+        return cls.make(tokens, [list(run) for _, run in runs], names)
+
+    @classmethod
+    def by_character(cls, tokens: Tokens) -> "Grouping":
+        """Group the tokens that share a character."""
+        groups: Groups = []
+        for k, piece in enumerate(tokens.pieces):
+            if piece or not groups:
+                groups.append([])
+            groups[-1].append(k)
+        return cls.make(tokens, groups)
+
+    @classmethod
+    def as_read(cls, tokens: Tokens) -> "Grouping":
+        """Group what a reader sees as one: a character of several tokens, or a whole image."""
+        images = cls.by_image(tokens)
+        characters = cls.by_character(images.tokens)
+        return cls(characters.tokens, [characters.of[k] for k in images.of])
+
+    @classmethod
     def by_name(cls, tokens: Tokens, names: Sequence[str], boundary: int = 0) -> "Grouping":
         """Order existing named spans as in `names`, and put all other tokens into one rest.
 
@@ -88,6 +119,11 @@ class Grouping:
     def new_position(self, position: int | None) -> int | None:
         """Return the group that holds a position. None stays None."""
         return None if position is None else self.of[position]
+
+    @property
+    def starts(self) -> list[int]:
+        """The first position of each group, if the groups are in order."""
+        return [k for k, group in enumerate(self.of) if not k or group != self.of[k - 1]]
 
     @property
     def leaves_first_alone(self) -> bool:

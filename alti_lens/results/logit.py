@@ -1,6 +1,6 @@
 """The result of `al.alti_logit`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float
@@ -43,7 +43,9 @@ class LogitResult(Scored):
     soft_cap: float | None
     at: str | None = None  # where the objective was read, if not at the logits
     metric: str | None = None  # "logprob", or "function" for a direction or your own
-    probability: Scalar | None = None  # of a class, or of what the model itself predicted
+    probability: Scalar | None = None  # of a class, or of a lone answer of one token
+    # A lone logit minus the mean logit, which a softmax ignores. `bias` holds that mean.
+    centred_logit: Scalar | None = None
     # For an answer of several tokens: what its own earlier tokens add. It is a part of `bias`.
     from_answer: Scalar | None = None
 
@@ -68,6 +70,25 @@ class LogitResult(Scored):
     def sink(self) -> Scalar:
         """The first position's contribution as an attention sink. It is a part of `bias`."""
         return torch.zeros_like(self.bias) if self._sink is None else self._sink
+
+    @property
+    def terms(self) -> dict[str, float]:
+        """The parts by name. They sum to `centred_logit` if there is one, and else to `logit`.
+
+        >>> why = al.alti_logit(al.load("gpt2"), "The keys to the cabinet", " are", " is")
+        >>> list(why.terms)
+        ['tokens', 'MLPs', 'the sink', 'biases']
+        """
+        terms = {"tokens": float(self.scores.sum()), "MLPs": float(self.mlp.sum())}
+        in_bias = self._edit_terms()
+        if self.from_answer is not None:
+            in_bias["the answer's earlier tokens"] = float(self.from_answer)
+        if self._sink is not None:
+            in_bias["the sink"] = float(self._sink)
+        biases = float(self.bias) - sum(in_bias.values())
+        if self.centred_logit is not None:
+            biases -= float(self.logit - self.centred_logit)
+        return terms | in_bias | {"biases": biases}
 
     @property
     def unrouted(self) -> Float[Tensor, " src"]:
@@ -174,6 +195,24 @@ class LogitResult(Scored):
             pos=groups.new_position(self.pos),
             n_source=n_source,
             _tokens=groups.tokens,
+        )
+
+    def _on_prompt(self, length: int) -> "LogitResult":
+        """Keep the first `length` tokens, and move the forced answer's scores into `bias`."""
+        from_answer = self.scores[length:].sum()
+        constants = self.direct[..., length:].sum(-1)
+        if self._constants is not None:
+            constants = self._constants + constants
+        return replace(
+            self,
+            scores=self.scores[:length],
+            by_layer=self.by_layer[:, :length],
+            direct=self.direct[..., :length],
+            embed=self.scores[length - 1] - self.by_layer[:, length - 1].sum(),
+            bias=self.bias + from_answer,
+            from_answer=from_answer,
+            _constants=constants,
+            _tokens=self._tokens.take(range(length)),
         )
 
     @property

@@ -118,6 +118,20 @@ class PlusResult(Shares):
         """Each source token's mean share of the tokens that the model chose."""
         return self._without_sink[self.n_forced :].mean(0)
 
+    @property
+    def terms(self) -> dict[str, float]:
+        """The mean shares that sum to 1, by name. "tokens" are those of the source."""
+        shares = {"tokens": self.share()} | self._other_shares
+        return {name: float(share[self.n_forced :].mean()) for name, share in shares.items()}
+
+    @property
+    def _other_shares(self) -> dict[str, Float[Tensor, " target"]]:
+        """Each target token's shares from all but the source, by name."""
+        shares = {"the answer's earlier tokens": self.prefix.sum(1)}
+        if self._sink is not None:
+            shares["the sink"] = self._sink
+        return shares | {f"your edit at {name}": share for name, share in self.edits.items()}
+
     def share(self, span: Span | None = None) -> Float[Tensor, " target"]:
         """Return how much the target draws on the source, or on a part of it.
 

@@ -13,7 +13,8 @@ from .logit import LogitResult
 S = TypeVar("S", bound=Scored)
 
 _BY_TOKEN = ("scores", "by_layer", "direct")
-_OTHERS = ("mlp", "patched", "embed", "bias", "logit", "_sink", "_constants", "from_answer")
+_TERMS = ("mlp", "patched", "embed", "bias", "_sink", "_constants", "from_answer")
+_TOTALS = ("logit", "centred_logit")
 
 
 def add_results(results: Sequence[S], *, side_by_side: bool = False, **changes: Any) -> S:
@@ -22,7 +23,7 @@ def add_results(results: Sequence[S], *, side_by_side: bool = False, **changes: 
     With `side_by_side`, the results are on different inputs, whose tokens are concatenated.
     """
     first = results[0]
-    for name in (*_BY_TOKEN, *_OTHERS):
+    for name in (*_BY_TOKEN, *_TERMS, *_TOTALS):
         if getattr(first, name, None) is None:
             continue
         parts = [getattr(result, name) for result in results]

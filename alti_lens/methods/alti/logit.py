@@ -77,27 +77,9 @@ def _join_runs(request: Request, question: Question, results: list[LogitResult])
         return sums.add_results(results, side_by_side=True, pos=None)
     if question.long_answer is None:
         return results[0]
-    on_prompt = [_without_answer_tokens(result, question.length) for result in results]
+    on_prompt = [result._on_prompt(question.length) for result in results]
     tokens = request.about(question.source, question.row)["_tokens"]
     return sums.add_results(on_prompt, _tokens=tokens, **questions.describe(request, question))
-
-
-def _without_answer_tokens(result: LogitResult, length: int) -> LogitResult:
-    """Keep the first `length` tokens, and move the forced answer's scores into `bias`."""
-    from_answer = result.scores[length:].sum()
-    constants = result.direct[..., length:].sum(-1)
-    if result._constants is not None:
-        constants = result._constants + constants
-    return replace(
-        result,
-        scores=result.scores[:length],
-        by_layer=result.by_layer[:, :length],
-        direct=result.direct[..., :length],
-        embed=result.scores[length - 1] - result.by_layer[:, length - 1].sum(),
-        bias=result.bias + from_answer,
-        from_answer=from_answer,
-        _constants=constants,
-    )
 
 
 def explain_each(
@@ -159,7 +141,7 @@ def _explain_batch(
         # 2. Hold the objective linear.
         objectives = _objectives_with_answers(request, head, batch)
         probabilities = _probabilities(request, head, batch, objectives)
-        linear = _linear_objective(request, head, objectives)
+        linear, centred = _linear_objective(request, head, objectives)
         if request.invariant and not request.paper and trail.has_free_mean:
             linear = linear_objectives.without_stream_mean(linear, pick(trail.last, columns))
         if pools:
@@ -204,7 +186,9 @@ def _explain_batch(
             if probabilities is not None:
                 # A pooled prediction has one probability, which all its positions share.
                 probability = probabilities[b][0] if pools else probabilities[b][q]
-            constants = None
+            constants, centred_logit = None, None
+            if centred is not None and objective.incorrect is None and not pools:
+                centred_logit = cpu_copy(centred[b, q])
             if request.invariant:
                 constants = cpu_copy(parts.constants[b, q])
             result = LogitResult(
@@ -221,6 +205,7 @@ def _explain_batch(
                 pos=pos,
                 n_source=n_source,
                 probability=probability,
+                centred_logit=centred_logit,
                 soft_cap=soft_cap,
                 **questions.describe(request, question, objective),
                 **about,
@@ -326,16 +311,16 @@ def _sum_by_prediction(question: Question, results: list[LogitResult]) -> list[L
 def _probabilities(
     request: Request, head: Readout, batch: list[Question], objectives: list[Sequence[Objective]]
 ) -> list[list[Float[Tensor, ""] | None]] | None:
-    """Return the probability of each row's answers, or None where it would cost extra work.
+    """Return the probability of each row's answers, or None where it would cost much extra work.
 
     It is free for a classifier, which has few logits, and where the logits are computed anyway to
-    find the top prediction.
+    find the top prediction. For a lone answer, it costs the logits of one position.
     """
     task = request.host.task
     if request.place or task.extracts or task.embeds:
         return None
     classifies = not task.has_vocabulary
-    if not (classifies or any(question.first_objective.is_open for question in batch)):
+    if not (classifies or any(map(_wants_probability, batch))):
         return None
     logits, problem = head.logits, request.host.setting("problem_type")
     if logits.shape[-1] == 1 or problem == "regression":
@@ -349,14 +334,18 @@ def _probabilities(
     for b, question in enumerate(batch):
         of_row: list[Tensor | None] = []
         for q, objective in enumerate(objectives[b]):
-            if isinstance(objective.answer, int) and (
-                classifies or question.first_objective.is_open
-            ):
+            if isinstance(objective.answer, int) and (classifies or _wants_probability(question)):
                 of_row.append(probabilities[b, q, objective.answer].clone())
             else:
                 of_row.append(None)
         by_row.append(of_row)
     return by_row
+
+
+def _wants_probability(question: Question) -> bool:
+    """Tell whether a question is about the top prediction, or about one lone logit."""
+    first, *others = question.objectives
+    return first.is_open or not (others or first.metric or first.incorrect is not None)
 
 
 def _objectives_with_answers(
@@ -374,24 +363,27 @@ def _objectives_with_answers(
 
 def _linear_objective(
     request: Request, head: Readout, objectives: list[Sequence[Objective]]
-) -> LinearObjective:
-    """Return the objectives as linear functions of what the head reads, at the real run."""
+) -> tuple[LinearObjective, Float[Tensor, "batch query"] | None]:
+    """Return the objectives as linear functions of what the head reads, at the real run.
+
+    If their value is the model's own logit, also return that value minus the mean logit.
+    """
     if any(of_row[0].metric for of_row in objectives):
         values, gradients = linearised(head.logits, [list(of_row) for of_row in objectives])
         if request.centres_gradients:
             gradients = centre(gradients)
-        return linear_objectives.of_metrics(head, values, gradients)
+        return linear_objectives.of_metrics(head, values, gradients), None
 
     ids, weights = _logit_weights(objectives)
     if request.paper:
         centred = request.centres_logits and head.cap is None
-        return linear_objectives.of_tokens(head, ids, weights, centred)
+        return linear_objectives.of_tokens(head, ids, weights, centred), None
     uncentred = linear_objectives.of_tokens(head, ids, weights, centred=False)
     # The weights of a logit difference sum to zero, so the mean logit cancels without centring.
     if not (request.centres_logits and weights.sum(-1).abs().max() > 1e-6):
-        return uncentred
+        return uncentred, None
     from_mean = linear_objectives.of_tokens(head, ids, weights, centred=True)
-    return linear_objectives.with_value(from_mean, uncentred.value)
+    return linear_objectives.with_value(from_mean, uncentred.value), from_mean.value
 
 
 def _logit_weights(

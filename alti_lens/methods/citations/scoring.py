@@ -53,12 +53,17 @@ def explain(request: Request, case: CitationCase, method: Method | str | None) -
     passed_on = torch.stack([result.passed_on[statement].sum(0) for statement in statements])
     is_measured = result.is_measured & (passed_on.abs() < _NEGLIGIBLE)
 
+    without_all = None
+    if result.without_all is not None and case.question is not None:
+        without_all = torch.stack([result.without_all[statement].sum() for statement in statements])
+
     about = request.about(case.prompt)
     authors = about["_tokens"].authors
     return Citations(
         scores=scores,
         between=between,
-        _support=_support(case, scores, result.without_all),
+        without_all=without_all,
+        _support=_support(case, scores, without_all),
         logprob=torch.stack(
             [result.logprob[statement].mean().nan_to_num(0) for statement in statements]
         ),
@@ -81,7 +86,7 @@ def explain(request: Request, case: CitationCase, method: Method | str | None) -
 def _support(
     case: CitationCase,
     scores: Float[Tensor, "statement source"],
-    without_all: Float[Tensor, " target"] | None,
+    without_all: Float[Tensor, " statement"] | None,
 ) -> Float[Tensor, " statement"] | None:
     """Return what each statement loses per token without its sources, if the question is known."""
     if case.question is None:
@@ -93,8 +98,7 @@ def _support(
     lost = scores.masked_fill(is_question, -torch.inf).amax(1).nan_to_num(neginf=0)
     if without_all is not None:
         # Deleting all sources also deletes what misled the model, so one alone can cost more.
-        together = torch.stack([without_all[statement].sum() for statement in statements])
-        lost = torch.maximum(lost, together)
+        lost = torch.maximum(lost, without_all)
     return lost / torch.tensor([max(1, len(statement)) for statement in statements], device="cpu")
 
 
@@ -117,8 +121,12 @@ def contrasted(cited: Citations, rival: Citations) -> Citations:
         )
     by_token = cited._by_token.clone()
     by_token[list(cited._said)] -= rival.scores / len(cited._said)
+    without_all = None
+    if cited.without_all is not None and rival.without_all is not None:
+        without_all = cited.without_all - rival.without_all
     return replace(
         cited,
+        without_all=without_all,
         scores=cited.scores - rival.scores,
         incorrect=rival.statements[0],
         _by_token=by_token,
