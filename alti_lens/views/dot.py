@@ -177,6 +177,10 @@ def title(group: str) -> str:
     return text.clipped(group, 40)
 
 
+def title_width(group: str) -> int:
+    return _width([title(group)])
+
+
 def _digraph(statements: Iterable[str], **options: object) -> str:
     defaults = [
         f"graph {_attributes(**options, **_FONT)}",

@@ -133,6 +133,39 @@ def _is_blocked(
     return bool(is_within.all(-1).any())
 
 
+def _place_titles(
+    graph: dot.Dot,
+    by_id: dict[str, Description],
+    along_edges: list[Float[numpy.ndarray, "point 2"]],
+) -> dict[str, list[float]]:
+    """Return the corners of each group's title, at the first place that the fewest edges cross.
+
+    `dot` draws edges through titles, and leading them around would tangle them. So a title moves
+    along the top of its frame, or else stands just outside that frame.
+    """
+    titles: dict[str, list[float]] = {}
+    for id, group in graph.groups.items():
+        left, bottom, right, top = _corners(by_id[id])
+        across, up = dot.title_width(group) / 2, dot.LINE_HEIGHT / 2
+        y = _numbers(by_id[id]["lp"])[1]
+        inside = numpy.linspace(left + across, right - across, 12)
+        centres = [(x, y) for x in inside]
+        centres += [
+            (x, y)
+            for y in numpy.linspace(y, bottom + up, 8)
+            for x in (left - across, right + across)
+        ]
+        centres += [(x, y) for y in (top + up, bottom - up) for x in inside]
+        corners = numpy.array([(x - across, y - up, x + across, y + up) for x, y in centres])
+        low, high = corners[:, None, :2], corners[:, None, 2:]
+        crossings = sum(((low < curve) & (curve < high)).all(-1).any(-1) for curve in along_edges)
+        others = [_corners(by_id[other]) for other in (*graph.nodes, *graph.groups) if other != id]
+        taken = numpy.array([*others, *titles.values()])
+        is_taken = ((low < taken[:, 2:]) & (taken[:, :2] < high)).all(-1).any(-1)
+        titles[id] = corners[numpy.where(is_taken, numpy.inf, crossings).argmin()].tolist()
+    return titles
+
+
 def to_dot(network: Network) -> str:
     """Return a network as the text of a .dot file. In columns, its nodes have fixed places."""
     graph = dot.Dot(network)
@@ -146,8 +179,10 @@ def place(network: Network) -> Placement:
     """Lay out a network's shown edges with Graphviz."""
     graph = dot.Dot(network, has_text=False)
     layout, by_id = _lay_out(graph)
-    # The router may lead an edge around the outside of what `dot` has drawn.
-    extent = [numpy.reshape(_corners(layout), (2, 2)), *(_sampled(by_id[id]) for id in graph.edges)]
+    along_edges = [_sampled(by_id[id]) for id in graph.edges]
+    titles = _place_titles(graph, by_id, along_edges)
+    # An edge or a title may lie outside of what `dot` has drawn.
+    extent = [numpy.reshape([_corners(layout), *titles.values()], (-1, 2)), *along_edges]
     left, bottom = (numpy.vstack(extent).min(0).round() - _MARGIN).tolist()
     right, top = (numpy.vstack(extent).max(0).round() + _MARGIN).tolist()
 
@@ -171,7 +206,9 @@ def place(network: Network) -> Placement:
     streams = [[*map(point, by_id[id]["pos"].split())] for id in stream_ids]
 
     frames = [rectangle(*_corners(by_id[id])) for id in graph.groups]
-    texts += [(point(by_id[id]["lp"]), dot.title(group)) for id, group in graph.groups.items()]
+    for id, group in graph.groups.items():
+        x, y, width, height = rectangle(*titles[id])
+        texts.append(((round(x + width / 2, 1), round(y + height / 2, 1)), dot.title(group)))
     posts = [_numbers(item["pos"]) for item in layout["objects"] if item.get("class") == "post"]
     fences = sorted(x for x, y in posts if y == posts[0][1])
     frames += [rectangle(x0, bottom, x1, top) for x0, x1 in list(pairwise(fences))[::2]]
