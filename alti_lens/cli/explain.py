@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 # The fields that `--json` prints for each method, besides the tokens and their scores.
 _JSON_FIELDS = {
     "alti": "pos sink",
-    "alti-logit": "answer incorrect pos logit probability embed bias sink mlp by_layer soft_cap",
+    "alti-logit": "answer incorrect pos logit centred_logit probability embed bias sink mlp "
+    "by_layer soft_cap",
     "alti-plus": "target_text target_tokens n_forced source prefix sink logprob",
 }
 
@@ -105,7 +106,7 @@ def _print_figures(method: str, results: Sequence[Any]) -> None:
     for result in results:
         figure = layouts.static_figure(result, "tokens")
         if method == "alti-logit":
-            figure = replace(figure, panels=[*figure.panels, *logit.terms(result)[:1]])
+            figure = replace(figure, panels=[*figure.panels, logit.whole(result).spelled_out()])
         terminal.show(figure, Console())
     if method == "alti-logit" and logit.advice(results[0]):
         print(logit.advice(results[0]))

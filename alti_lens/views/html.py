@@ -31,9 +31,7 @@ def draw(spec: FigureSpec) -> Html:
         question = escape(text.visible(spec.heading.question))
         answer = escape(text.visible(spec.heading.answer))
         parts.append(f'<p style="font-size:14px"><strong>{question}</strong> {answer}</p>')
-        given = [f"{name}: {words}" for name, words in spec.heading.given.items()]
-        for line in filter(None, [*given, spec.heading.explanation]):
-            parts.append(f"<p>{escape(text.visible(line))}</p>")
+        parts += [f"<p>{escape(line)}</p>" for line in spec.heading.details]
     for panel in filter(svg.can_draw, spec.panels):
         if isinstance(panel, Strip):
             body = strip(panel) + svg.colour_bar(panel.scale).document()

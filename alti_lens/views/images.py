@@ -1,12 +1,14 @@
 """Draw an image's tokens as a heatmap on that image, and not as a run of tokens in the text."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import one_hot
 
+from ..results.grouping import Grouping
 from ..text import boxes
 from ..text.tokens import Tokens
 from .colours import Scale
@@ -42,7 +44,8 @@ def _relinked(link: SelectionLink, replacements: dict[int, list[Part]]) -> list[
         source, to_words = replacements[id(link.source)][0]
         if link.averages:
             to_words = to_words / to_words.sum(0)
-        link = replace(link, source=source, matrix=to_words.T @ link.matrix)
+        others = {name: part @ to_words for name, part in link.others.items()}
+        link = replace(link, source=source, matrix=to_words.T @ link.matrix, others=others)
     if id(link.target) not in replacements:
         return [link]
     (words, to_words), *heatmaps = replacements[id(link.target)]
@@ -55,54 +58,82 @@ def _relinked(link: SelectionLink, replacements: dict[int, list[Part]]) -> list[
 
 def _split_strip(strip: Strip) -> list[Part]:
     """Return a strip's text, in which each image is one word, and then a heatmap of each image."""
-    tokens = strip.tokens
-    image_of = {k: box.image for k, box in enumerate(tokens.boxes) if box}
-    for image in range(len(tokens.images)):
-        # The processor's marker tokens between an image's tiles go with that image.
-        positions = [k for k, box in enumerate(tokens.boxes) if box and box.image == image]
-        if positions:
-            image_of |= dict.fromkeys(range(positions[0], positions[-1]), image)
-
-    # Each text token gets a negative key of its own, so that it stays alone.
-    runs = groupby(range(len(tokens)), lambda k: image_of.get(k, -1 - k))
-    groups = [list(run) for _, run in runs]
-    starts = tuple(group[0] for group in groups)
-    names = {start: f"[image {image_of[start]}]" for start in starts if start in image_of}
-    words = tokens.merged(groups, names)
-
-    to_words = torch.block_diag(*(strip.values.new_ones(len(group), 1) for group in groups))
-    values = strip.values @ to_words
-    is_signed = strip.scale.low < 0
-    scale = Scale.beside(values, is_signed, words.sinks)
-    text = replace(strip, tokens=words, values=values, scale=scale, starts=starts)
-    return [(text, to_words), *maps(tokens, strip.values, is_signed)]
-
-
-def maps(tokens: Tokens, values: Float[Tensor, " src"], is_signed: bool) -> list[Part]:
-    """Return a heatmap of the values on each image, with cells the size of its smallest tokens."""
-    parts: list[Part] = []
-    for index, image in enumerate(tokens.images):
-        image_boxes = [box for box in tokens.boxes if box and box.image == index]
-        if not image_boxes:
-            continue
-        rows = _cell_count(image.height, min(box.bottom - box.top for box in image_boxes))
-        columns = _cell_count(image.width, min(box.right - box.left for box in image_boxes))
-        down, across = boxes.spread(tokens.boxes, index, image, rows, columns)
+    tokens, groups = strip.tokens, Grouping.by_image(strip.tokens)
+    words, is_signed = strip.grouped(groups), strip.scale.low < 0
+    words = replace(words, scale=Scale.beside(words.values, is_signed, words.tokens.sinks))
+    to_words = one_hot(torch.tensor(groups.of, device="cpu")).to(strip.values)
+    parts: list[Part] = [(words, to_words)]
+    for index in _seen(tokens):
+        rows, columns = _token_grid(tokens, index)
+        down, across = boxes.spread(tokens.boxes, index, tokens.images[index], rows, columns)
         to_cells = (down[:, :, None] * across[:, None]).flatten(1)
-        cells = (values @ to_cells).view(rows, columns)
-        heatmap = Heatmap(
-            f"Image {index}",
-            cells,
-            numbered(rows),
-            numbered(columns),
-            Scale.of(cells, is_signed),
-            ("row", "column"),
-            note="Each token's value, spread over its place in the image.",
-            cell_name="row {row}, column {column}",
-            background=image,
-        )
-        parts.append((heatmap, to_cells))
+        cells = (strip.values @ to_cells).view(rows, columns)
+        note = "Each token's value, spread over its place in the image."
+        heatmap = _on_image(tokens, index, cells, is_signed, note)
+        parts.append((replace(heatmap, has_total=True), to_cells))
     return parts
+
+
+def source_maps(
+    tokens: Tokens, source_of_token: Sequence[int], scores: Float[Tensor, " source"]
+) -> list[Part]:
+    """Return a heatmap of each image, in which a cell has the whole score of the source on it.
+
+    The cells are the regions of `sources="regions"`, unless a source's edge runs through one.
+    """
+    regions = boxes.regions(tokens.boxes, tokens.images).values()
+    by_region = all(len({source_of_token[k] for k in region}) == 1 for region in regions)
+    parts: list[Part] = []
+    for index in _seen(tokens):
+        image = tokens.images[index]
+        rows, columns = (boxes.REGIONS,) * 2 if by_region else _token_grid(tokens, index)
+        source_at = {}
+        for box, source in zip(tokens.boxes, source_of_token, strict=True):
+            if box and box.image == index and source >= 0:
+                row = _cell_of(box.top, box.bottom, image.height, rows)
+                source_at[row * columns + _cell_of(box.left, box.right, image.width, columns)] = (
+                    source
+                )
+        to_cells = scores.new_zeros(len(scores), rows * columns)
+        to_cells[list(source_at.values()), list(source_at)] = 1
+        note = "Each block has the score of the source that lies on it."
+        heatmap = _on_image(tokens, index, (scores @ to_cells).view(rows, columns), True, note)
+        parts.append((replace(heatmap, is_listed=False), to_cells))
+    return parts
+
+
+def _seen(tokens: Tokens) -> list[int]:
+    """Return the indices of the images that have tokens."""
+    return sorted({box.image for box in tokens.boxes if box})
+
+
+def _on_image(
+    tokens: Tokens, index: int, cells: Float[Tensor, "row column"], is_signed: bool, note: str
+) -> Heatmap:
+    rows, columns = map(numbered, cells.shape)
+    return Heatmap(
+        f"Image {index}",
+        cells,
+        rows,
+        columns,
+        Scale.of(cells, is_signed),
+        ("row", "column"),
+        note=note,
+        cell_name="row {row}, column {column}",
+        background=tokens.images[index],
+    )
+
+
+def _token_grid(tokens: Tokens, index: int) -> tuple[int, int]:
+    """Return the rows and columns of a grid whose cells are the image's smallest tokens."""
+    image, own = tokens.images[index], [box for box in tokens.boxes if box and box.image == index]
+    rows = _cell_count(image.height, min(box.bottom - box.top for box in own))
+    return rows, _cell_count(image.width, min(box.right - box.left for box in own))
+
+
+def _cell_of(start: float, stop: float, size: int, count: int) -> int:
+    """Return which of `count` cells holds an interval's centre, or else the nearest."""
+    return min(count - 1, max(0, int(count * (start + stop) / 2 / size)))
 
 
 def _cell_count(image_size: int, cell_size: float) -> int:

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..results.grouping import Grouping
 from ..text.boxes import Image
 from ..text.tokens import Tokens
 from . import text
@@ -25,6 +26,8 @@ class Strip:
     is_rate: bool = False  # Whether a word has its tokens' mean, and not their sum.
     note: str = ""  # What its numbers mean, for a newcomer.
     starts: tuple[int, ...] = ()  # If tokens were merged, each merged token's first position.
+    has_total: bool = False  # Whether its numbers are the parts of a sum.
+    others: Mapping[str, float] = field(default_factory=dict)  # That sum's other parts, by name.
 
     @property
     def positions(self) -> Sequence[int]:
@@ -33,17 +36,16 @@ class Strip:
 
     def by_character(self) -> "Strip":
         """Merge the tokens that share a character, since half a character cannot be drawn."""
-        groups: list[list[int]] = []
-        for k, piece in enumerate(self.tokens.pieces):
-            if piece or not groups:
-                groups.append([])
-            groups[-1].append(k)
-        if len(groups) == len(self.tokens):
-            return self
-        join = torch.mean if self.is_rate else torch.sum
-        values = torch.stack([join(self.values[group]) for group in groups])
-        starts = tuple(self.positions[group[0]] for group in groups)
-        return replace(self, tokens=self.tokens.merged(groups, {}), values=values, starts=starts)
+        return self.grouped(Grouping.by_character(self.tokens))
+
+    def grouped(self, groups: Grouping) -> "Strip":
+        """Merge runs of tokens. Rates are averaged, and other scores are summed."""
+        if self.is_rate:
+            values = groups.average(self.values[:, None])[:, 0]
+        else:
+            values = groups.add(self.values)
+        starts = tuple(self.positions[k] for k in groups.starts)
+        return replace(self, tokens=groups.tokens, values=values, starts=starts)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Heatmap:
     note: str = ""
     cell_name: str = "{row}, {column}"
     background: Image | None = None  # An input image to draw under the cells.
+    has_total: bool = False  # Whether its numbers are the parts of a sum.
+    is_listed: bool = True  # Whether a page lists its largest cells beside it.
 
     def cell_numbers(self) -> Iterator[tuple[int, int, str, str]]:
         """Yield the row, column, text and text colour of each number to write in a cell."""
@@ -131,6 +135,30 @@ class Bars:
 
     note: str = ""
     is_ranked: bool = False  # Whether a page sorts them, and at first shows only the largest.
+    has_total: bool = False  # Whether they are the parts of a sum.
+    others: Mapping[str, float] = field(default_factory=dict)  # Named rows that always come last.
+    most: int | None = None  # If ranked, how many a static figure shows. By default all.
+
+    @classmethod
+    def of_terms(cls, title: str, terms: Mapping[str, float], note: str = "") -> "Bars":
+        """Return bars of the parts of a sum."""
+        values = torch.tensor(list(terms.values()), dtype=torch.float32, device="cpu")
+        return cls(title, [*map(text.visible, terms)], values, note=note, has_total=True)
+
+    def spelled_out(self) -> "Bars":
+        """Return the bars for a static figure, with the rest, the others and the total as bars."""
+        shown, last = self, dict(self.others)
+        if self.most is not None:
+            shown = Bars.largest(self.title, self.labels, self.values, self.most)
+        hidden = len(self.labels) - len(shown.labels)
+        if self.has_total:
+            if hidden:
+                last = {
+                    f"The other {hidden:,}": float(self.values.sum() - shown.values.sum())
+                } | last
+            last["Total"] = float(self.values.sum()) + sum(self.others.values())
+        values = torch.cat([shown.values, self.values.new_tensor(list(last.values()))])
+        return Bars(self.title, [*shown.labels, *last], values, self.errors, self.note)
 
     @classmethod
     def largest(
@@ -157,6 +185,9 @@ class Scatter:
     labels: list[str]
     methods: list[str]
     values: Float[Tensor, "method label"]
+    # For each pair of methods: the index of each label on which they differ most, and by how much.
+    outliers: list[list[list[tuple[int, float]]]]
+    note: str = ""
 
 
 Panel = Strip | Heatmap | Multiples | Diagram | Network | Bars | Scatter
@@ -171,22 +202,31 @@ class SelectionLink:
     matrix: Float[Tensor, "source target"]
     says: str  # What the target then shows. The selection's name takes the place of {}.
     averages: bool = False
+    has_total: bool = True  # Whether the target's numbers are then the parts of a sum.
+    # Further rows for the target's list, such as the parts of that sum that have no cell.
+    others: Mapping[str, Float[Tensor, " source"]] = field(default_factory=dict)
     # If the matrix is a rollout, its layers, from which a page can roll out any range of layers.
     layers: Float[Tensor, "layer dest src"] | None = None
-    rest: Panel | None = None  # For a rollout, the bars of the sink's and the edits' shares.
-    has_sink: bool = False
+    has_sink: bool = False  # Whether a rollout's first column is the sink.
+    # For a rollout whose rows lack a part: that part's name, and what a row sums to with it.
+    remainder: tuple[str, float] | None = None
 
 
 @dataclass(frozen=True)
 class Heading:
-    """The question that a figure answers, with the answer and the prompt."""
+    """The question that a figure answers, with the answer and the inputs."""
 
     question: str
     answer: str = ""
-    prompt: str = ""
     unit: str = ""  # The unit of the figure's numbers.
     explanation: str = ""  # What the unit, the colours and the names mean, for a newcomer.
-    given: Mapping[str, str] = field(default_factory=dict)  # Named inputs, such as the answers.
+    given: Mapping[str, str] = field(default_factory=dict)  # The prompts and answers, by name.
+
+    @property
+    def details(self) -> list[str]:
+        """The lines that a static figure has under its question and answer."""
+        lines = [*(f"{name}: {words}" for name, words in self.given.items()), self.explanation]
+        return [text.visible(line) for line in lines if line]
 
 
 @dataclass(frozen=True)
@@ -197,6 +237,16 @@ class FigureSpec:
     caption: str
     heading: Heading | None = None
     links: list[SelectionLink] = field(default_factory=list)
+
+
+def spelled_out(panel: Panel) -> list[Panel]:
+    """Return the panels that show statically what a page lists under this one."""
+    if isinstance(panel, Bars):
+        return [panel.spelled_out()]
+    if isinstance(panel, Strip) and panel.others:
+        terms = {"tokens": float(panel.values.sum()), **panel.others}
+        return [panel, Bars.of_terms(f"{panel.title}, and the rest", terms).spelled_out()]
+    return [panel]
 
 
 def numbered(count: int) -> list[str]:

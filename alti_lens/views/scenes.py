@@ -59,7 +59,7 @@ def of_figure(spec: FigureSpec, room: int = ROOM) -> Scene:
             is_cut = True
     return {
         "kind": "picture",
-        "heading": _heading(spec.heading) if spec.heading else {},
+        "heading": of_heading(spec.heading) if spec.heading else {},
         "panels": [_panel(panel, room) for panel in spec.panels],
         "matrices": matrices.packed,
         "links": links,
@@ -68,7 +68,7 @@ def of_figure(spec: FigureSpec, room: int = ROOM) -> Scene:
     }
 
 
-def _heading(heading: Heading) -> Scene:
+def of_heading(heading: Heading) -> Scene:
     fields = asdict(heading)
     given = {name: text.visible(words) for name, words in fields.pop("given").items()}
     return {name: text.visible(words) for name, words in fields.items()} | {"given": given}
@@ -85,12 +85,14 @@ def _link(link: SelectionLink, index: dict[int, int], matrices: "_PackedMatrices
     return {
         "source": index[id(link.source)],
         "target": index[id(link.target)],
-        "rest": index.get(id(link.rest), -1),
         "matrix": references[0],
         "layers": layers or [],
         "says": link.says,
         "averages": link.averages,
+        "sums": link.has_total,
+        "others": [(text.visible(name), _numbers(part)) for name, part in link.others.items()],
         "sink": link.has_sink,
+        "remainder": link.remainder,
     }
 
 
@@ -149,13 +151,17 @@ def _panel(panel: Panel, room: int) -> Scene:
         return common | _network(panel, room)
     common["values"] = _numbers(panel.values)
     if isinstance(panel, Scatter):
-        return common | {"kind": "scatter", "labels": panel.labels, "methods": panel.methods}
+        common |= {"labels": panel.labels, "methods": panel.methods, "outliers": panel.outliers}
+        return common | {"kind": "scatter"}
+    assert not isinstance(panel, Multiples)
+    common["sums"] = panel.has_total
+    others = {} if isinstance(panel, Heatmap) else panel.others
+    common["others"] = [(text.visible(name), part) for name, part in others.items()]
     if isinstance(panel, Bars):
         return common | {"kind": "bars", "labels": panel.labels, "ranked": panel.is_ranked}
     common["signed"] = panel.scale.low < 0
     if isinstance(panel, Strip):
         return common | _strip(panel)
-    assert isinstance(panel, Heatmap)
     names = (panel.cell_name.format(row=a, column=b) for a in panel.rows for b in panel.columns)
     address, aspect = None, None
     if panel.background:
@@ -168,6 +174,7 @@ def _panel(panel: Panel, room: int) -> Scene:
         "labels": list(names),
         "axes": panel.axes,
         "numbers": panel.numbers,
+        "listed": panel.is_listed and not panel.numbers,
         "picture": address,
         "aspect": aspect,
     }

@@ -67,6 +67,7 @@ def draw(spec: FigureSpec) -> str:
     parts = []
     if spec.heading:
         parts.append(_paragraph(text.visible(f"{spec.heading.question} {spec.heading.answer}")))
+        parts += map(_paragraph, spec.heading.details)
     for shown in filter(can_draw, spec.panels):
         parts += [_paragraph(shown.title, bold=True), panel(shown)]
     parts.append(_paragraph(spec.caption))

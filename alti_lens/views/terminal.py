@@ -7,7 +7,6 @@ from rich.text import Text
 from ..results.cite import Citations
 from . import text
 from .colours import ink
-from .layouts.cite import footnotes
 from .layouts.common import caption
 from .panels import Bars, FigureSpec, Heatmap, Strip
 
@@ -20,6 +19,7 @@ def show(spec: FigureSpec, console: Console) -> None:
     if spec.heading:
         question, answer = text.visible(spec.heading.question), text.visible(spec.heading.answer)
         console.print(Text.assemble((question, "bold"), " ", answer), end="\n\n")
+        console.print(Text("\n".join(spec.heading.details), "dim"), end="\n\n")
     for panel in spec.panels:
         if isinstance(panel, Bars):
             pairs = zip(panel.labels, panel.values.tolist(), strict=True)
@@ -74,7 +74,7 @@ def show_citations(cited: Citations, console: Console) -> None:
         support = f"  support {cited.support[k]:.2f}"
         console.print(Text.assemble((_single_line(statement), "bold"), (support, "dim")))
         table = Table(Column(justify="right"), "", "", box=None, show_header=False)
-        for citation in footnotes(cited, k):
+        for citation in cited.footnotes(k):
             score = f"{citation.score:.2f}"
             if not citation.measured:
                 score += " (estimate)"

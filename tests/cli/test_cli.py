@@ -40,6 +40,15 @@ def test_the_terminal_view_has_colour_and_numbers(run, monkeypatch):
     assert all(words in out for words in ("Why “are” over “is”?", "of 3.36."))
 
 
+def test_the_terminal_shows_a_lone_answer_from_the_mean_logit(run, gpt2):
+    logits = gpt2(gpt2.to_tokens(KEYS[1]))[0, -1].detach()
+    are = gpt2.to_single_token(" are")
+    out = " ".join(run(*KEYS[:4])[1].split())
+    assert f"{logits[are] - logits.mean():.2f} above the mean logit" in out
+    assert f"probability is {logits.softmax(0)[are]:.3g}" in out
+    assert f"Total {logits[are] - logits.mean():.2f}"[:-1] in out
+
+
 @pytest.mark.parametrize(
     ("arguments", "method"),
     [

@@ -35,3 +35,9 @@ def same(figures, expected):
     # A large matrix is kept in half precision.
     slack = 10**-digits / 2 + 5e-4 * float(expected.abs().max())
     assert [*map(float, figures)] == pytest.approx(expected.tolist(), abs=slack)
+
+
+def overlap(first, second):
+    """Tell whether two elements share any height of the screen."""
+    a, b = first.bounding_box(), second.bounding_box()
+    return a["y"] < b["y"] + b["height"] and b["y"] < a["y"] + a["height"]

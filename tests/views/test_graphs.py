@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 from matplotlib.patches import Polygon
-from pages import same, show, table
+from pages import overlap, same, show, table
 
 import alti_lens as al
 
@@ -77,6 +77,15 @@ def test_no_edge_passes_through_a_node_that_it_does_not_join(kind, seed, k, capf
     curves, boxes = drawn(result.to_svg("graph", k=k))
     assert [count_crossed(curve, boxes) for curve in curves] == [0] * k
     assert capfd.readouterr().err == ""  # Graphviz writes its complaints there.
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_groups_title_moves_to_where_no_edge_crosses_it(seed):
+    svg = grouped("circuit", seed, name="my title").to_svg("graph", k=30)
+    points = numpy.vstack(drawn(svg)[0])
+    titles = [e for e in ElementTree.fromstring(svg).iter() if (e.text or "").endswith("title")]
+    (centre,) = [(float(title.get("x")), float(title.get("y")) - 4) for title in titles]
+    assert not (abs(points - centre) < (7.2 * 4, 4)).all(1).any()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -318,12 +327,15 @@ def test_on_a_phone_a_graph_zooms_within_the_page(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_on_a_phone_a_tapped_nodes_details_are_on_the_screen(page):
+@pytest.mark.parametrize("where", ["start", "end"])
+def test_on_a_phone_a_tapped_nodes_details_are_on_the_screen_and_off_the_node(page, where):
     page.set_viewport_size({"width": 360, "height": 700})
     show(page, result_of("graph"))
-    node(page, "objective").evaluate("node => node.scrollIntoView({inline: 'center'})")
-    node(page, "objective").click()
+    tapped = node(page, "objective")
+    tapped.evaluate(f"node => node.scrollIntoView({{inline: 'center', block: '{where}'}})")
+    tapped.click()
     assert 0 < page.get_by_role("table", name="Inputs").bounding_box()["y"] < 650
+    assert not overlap(tapped, page.locator(".sheet").filter(visible=True))
 
 
 @functools.cache

@@ -3,15 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ...errors import AltiError, check_choice
 from ...results.base import Result
 from ...results.batch import Batch
+from ...text.tokens import Tokens
 from .. import scenes, text
+from ..colours import Scale
 from ..images import on_images
 from ..network import Network, check_edges
-from ..panels import FigureSpec, Panel
+from ..panels import FigureSpec, Heading, Panel, SelectionLink, Strip, spelled_out
 from . import alti, attribute, circuit, circuit_test, cite, compare, graph, logit, plus, qk, routes
-from .common import Layout, caption, excerpt
+from .common import Layout, Page, caption, excerpt
 
 Drawable = Result | Batch[Any]
 _MOST_STATIC, _MOST_INTERACTIVE = 8, 100  # How many of a batch's results are drawn.
@@ -36,15 +40,7 @@ _WHY_EMPTY = {
 }
 
 
-def static_figure(
-    result: Drawable, view: str | None, brief: bool = False, edges: int | None = None
-) -> FigureSpec:
-    """Return a result's static figure.
-
-    `brief` keeps only the first view that is not empty. `edges` is how many its graph draws.
-    """
-    if edges is not None:
-        check_edges(edges)
+def _figure(result: Drawable, view: str | None, brief: bool, edges: int | None) -> FigureSpec:
     if isinstance(result, Batch):
         return _batch_figure(result, view, brief, edges)
     layout = _LAYOUTS[result._KIND]
@@ -58,6 +54,19 @@ def static_figure(
         raise AltiError(f"This result has no view {view!r}. {_WHY_EMPTY[view]}")
     panels = _with_edges(on_images(panels, [])[0], edges)
     return FigureSpec(panels, caption(result), layout.heading(result))
+
+
+def static_figure(
+    result: Drawable, view: str | None, brief: bool = False, edges: int | None = None
+) -> FigureSpec:
+    """Return a result's static figure, in which each sum has its rest and its total as bars.
+
+    `brief` keeps only the first view that is not empty. `edges` is how many its graph draws.
+    """
+    if edges is not None:
+        check_edges(edges)
+    spec = _figure(result, view, brief, edges)
+    return replace(spec, panels=[shown for panel in spec.panels for shown in spelled_out(panel)])
 
 
 def _with_edges(panels: list[Panel], edges: int | None) -> list[Panel]:
@@ -74,8 +83,12 @@ def _batch_figure(
 ) -> FigureSpec:
     batch._require_results()
     if len(batch) == 1:
-        return static_figure(batch[0], view, brief, edges)
-    specs = [static_figure(result, view, True, edges) for result in batch[:_MOST_STATIC]]
+        return _figure(batch[0], view, brief, edges)
+    if batch._is_one_answer:
+        parts = batch.on_prompt()
+        spec = _figure(parts.sum(), view, brief, edges)
+        return spec if view or brief else replace(spec, panels=[_answer(batch), *spec.panels])
+    specs = [_figure(result, view, True, edges) for result in batch[:_MOST_STATIC]]
     panels: list[Panel] = []
     for k, spec in enumerate(specs):
         panels += [replace(panel, title=f"[{k}] {panel.title}") for panel in spec.panels]
@@ -87,22 +100,60 @@ def _batch_figure(
 
 def scene(result: Drawable, view: str | None, room: int, edges: int | None = None) -> scenes.Scene:
     """Return the data of the interactive page. Its matrices may take `room` bytes."""
-    if isinstance(result, Batch):
+    if isinstance(result, Batch) and not result._is_one_answer:
         return _batch_scene(result, view, room, edges)
-    layout = _LAYOUTS[result._KIND]
-    if layout.page:
-        panels, links = on_images(*layout.page(result))
+    if isinstance(result, Batch):
+        result, page = _answer_page(result)
     else:
-        panels, links = on_images(
-            [*filter(scenes.can_draw, static_figure(result, None).panels)], []
-        )
+        page = _page(result)
+    panels, links = on_images(*page)
     if view is not None:
-        still = static_figure(result, view).panels
+        still = _figure(result, view, False, None).panels
         titles = {panel.title for panel in still}
         panels = [panel for panel in panels if panel.title in titles] or still
-    return scenes.of_figure(
-        FigureSpec(_with_edges(panels, edges), caption(result), layout.heading(result), links), room
-    )
+    spec = FigureSpec(_with_edges(panels, edges), caption(result), heading(result), links)
+    return scenes.of_figure(spec, room)
+
+
+def _page(result: Result) -> Page:
+    """Return the panels of a result's page, and the links between them."""
+    layout = _LAYOUTS[result._KIND]
+    if layout.page:
+        return layout.page(result)
+    panels = (panel for view in layout.views.values() for panel in view(result))
+    return [*filter(scenes.can_draw, panels)], []
+
+
+def _answer(batch: Batch[Any]) -> Strip:
+    """Return the answer whose tokens a batch explains, coloured by what the prompt gives each."""
+    scores, forced = batch.on_prompt().stack().sum(1), batch[0]._tokens
+    last = batch[-1].answer
+    tokens = forced.take(range(len(forced) - len(batch) + 1, len(forced)))
+    tokens += Tokens((-1,), (last,), (last,), (False,), (False,))
+    tokens = replace(tokens, authors=(), boxes=(), images=())
+    note = "The sum of the prompt's scores for each token of the answer."
+    return Strip("Answer", tokens, scores, Scale.of(scores, True), note=note, has_total=True)
+
+
+def _answer_page(batch: Batch[Any]) -> tuple[Result, Page]:
+    """Return the sum over an answer's tokens, and its page, with that answer to select from."""
+    parts, answer = batch.on_prompt(), _answer(batch)
+    whole = parts.sum()
+    panels, links = _page(whole)
+    by_part: list[list[Any]] = [_page(part)[0] for part in parts]
+    for panel, versions in zip(panels, zip(*by_part, strict=True), strict=True):
+        matrix = torch.stack([version.values.flatten() for version in versions])
+        others = {
+            name: matrix.new_tensor([version.others[name] for version in versions])
+            for name in getattr(panel, "others", ())
+        }
+        says = "For {} alone"
+        links.append(
+            SelectionLink(answer, panel, matrix, says, False, versions[0].has_total, others)
+        )
+        if isinstance(panel, Strip):
+            links.append(SelectionLink(panel, answer, matrix.T, "The score of {} for each token"))
+    return whole, ([answer, *panels], links)
 
 
 def _batch_scene(batch: Batch[Any], view: str | None, room: int, edges: int | None) -> scenes.Scene:
@@ -117,19 +168,26 @@ def _batch_scene(batch: Batch[Any], view: str | None, room: int, edges: int | No
 def _row_name(result: Drawable) -> str:
     """Return a name that tells a result from the others of its batch."""
     if isinstance(result, Batch):
-        return _row_name(result[0])
+        return _row_name(result.on_prompt().sum() if result._is_one_answer else result[0])
     answer = getattr(result, "answer", None)
     if answer:
         return f"{excerpt(result)[-48:]} \u2192 {answer}"
     return excerpt(result)
 
 
+def heading(result: Result) -> Heading:
+    """Return the question that a result answers, with its answer."""
+    return _LAYOUTS[result._KIND].heading(result)
+
+
 def title(result: Drawable) -> str:
     """Return a page's title, which is the question that the result answers."""
     if not isinstance(result, Batch):
-        return text.visible(_LAYOUTS[result._KIND].heading(result).question)
+        return text.visible(heading(result).question)
     if len(result) == 1:
         return title(result[0])
+    if result._is_one_answer:
+        return title(result.on_prompt().sum())
     return f"{len(result)} results: {title(result[0])}"
 
 

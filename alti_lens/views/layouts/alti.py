@@ -7,53 +7,57 @@ import torch
 from ...results.alti import AltiResult
 from .. import text
 from ..colours import Scale
-from ..panels import Bars, Heading, Heatmap, Multiples, Panel, SelectionLink, Strip
-from .common import SINK_NOTE, Layout, excerpt, leader, quoted, scale_for
+from ..panels import Heading, Heatmap, Multiples, Panel, SelectionLink
+from .common import (
+    Layout,
+    Page,
+    excerpt,
+    explain_shares,
+    finding,
+    named_inputs,
+    other_terms,
+    quoted,
+    scale_for,
+    token_strip,
+)
+
+_MEANING = (
+    "A token's share says how much of the last layer's vector there comes from that token, by ALTI "
+    "through all layers. No answer enters it, and all shares sum to 1."
+)
 
 
 def _heading(result: AltiResult) -> Heading:
     subject = "the text"
     if result.pos is not None:
         subject = quoted(text.labels(result._tokens)[result.pos])
-    name, share = leader(result, result.scores)
-    answer = f"Mostly {name}, with a share of {share:.2f}."
-    if result._is_difference:
-        answer = f"{name} gains most, by {share:.2f}."
-    return Heading(f"Which tokens is {subject} made of?", answer, excerpt(result), "share of 1")
+    answer = finding(result, "the largest gain" if result._is_difference else "the largest share")
+    explanation, given = explain_shares(result, _MEANING), named_inputs(excerpt(result))
+    return Heading(f"Which tokens is {subject} made of?", answer, "share of 1", explanation, given)
 
 
 def _tokens(result: AltiResult) -> list[Panel]:
-    """Return the input with its shares, and bars for the shares of the sink and of any edits."""
-    note = "Each token's share in the last layer's vector, by ALTI through all layers."
+    note = "Each token's share in the last layer's vector."
     aside = result._tokens.sinks
     if result.pos is not None:
         aside = [*aside, result.pos]
-    scale = Scale.beside(result.scores, result._is_difference, aside)
-    panels: list[Panel] = [Strip("Input", result._tokens, result.scores, scale, note=note)]
-    others = {}
-    if result._sink is not None:
-        others["sink"] = result.sink
-    if result.edits:
-        name = text.visible(f"your edits at {', '.join(result.edits)}")
-        others[name] = torch.stack([*result.edits.values()]).sum()
-    if others:
-        note = SINK_NOTE if "sink" in others else ""
-        panels.append(Bars("No token's", list(others), torch.stack([*others.values()]), note=note))
-    return panels
+    strip = token_strip(result, "Input", result.scores, False, note, other_terms(result))
+    return [replace(strip, scale=Scale.beside(result.scores, result._is_difference, aside))]
 
 
-def _page(result: AltiResult) -> tuple[list[Panel], list[SelectionLink]]:
-    """Return the panels of `_tokens`, where selecting a token shows its row of the rollout."""
-    panels = _tokens(result)
-    tokens, *others = panels
+def _page(result: AltiResult) -> Page:
+    """Return the input, where selecting a token shows its row of the rollout."""
+    (tokens,) = _tokens(result)
     link = SelectionLink(tokens, tokens, result.rollout(), "What {} is made of", averages=True)
-    # A merged or subtracted row no longer says what the sink and the edits hold.
-    if others and not result.info.derived:
-        link = replace(link, rest=others[0])
+    lacking = ["your edits"] if result.edits else []
+    if result._sink is not None and not result._has_sink_column:
+        lacking.insert(0, "the sink")
+    if lacking:
+        link = replace(link, remainder=(" and ".join(lacking), 0 if result._is_difference else 1))
     if result.layers is not None and not result.info.derived:
         layers = map(result._calibrated_layer, range(len(result.layers)))
         link = replace(link, layers=torch.stack([*layers]))
-    return panels, [replace(link, has_sink=result._has_sink_column)]
+    return [tokens], [replace(link, has_sink=result._has_sink_column)]
 
 
 def _rollout(result: AltiResult) -> list[Panel]:

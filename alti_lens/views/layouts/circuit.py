@@ -12,7 +12,7 @@ from .. import text
 from ..colours import Scale
 from ..network import MOST_EDGES, Arrow, Breakdown, Network, Node, NodeDetails, Part
 from ..panels import Heading, Heatmap, Panel, head_map, numbered
-from .common import Layout, named_answers, shortened
+from .common import Layout, named_inputs
 
 _POSITION_TITLES = {
     **dict.fromkeys(("secants", "segmented-secants"), "Each position's part of the gap"),
@@ -96,12 +96,10 @@ def _details(result: Circuit, node: Node) -> NodeDetails:
     return NodeDetails(name, {"Group": node.group} if node.group else {}, breakdowns)
 
 
-def named_inputs(result: Circuit | CircuitTest) -> dict[str, str]:
+def first_row(result: Circuit | CircuitTest) -> dict[str, str]:
     """Return the first row's prompts and answers, for a heading."""
-    given = {"Prompt" if result.n_rows == 1 else "First prompt": shortened(result._prompt)}
-    if result._corrupted is not None:
-        given["Corrupted"] = shortened(result._corrupted)
-    return given | named_answers(result._answer, result._incorrect)
+    inputs = result._prompt, result._answer, result._incorrect, result._corrupted
+    return named_inputs(*inputs, is_first=result.n_rows != 1)
 
 
 def _explanation(result: Circuit) -> str:
@@ -147,7 +145,7 @@ def _heading(result: Circuit) -> Heading:
         answer += f"\u2192 {best.receiver}, with {best.score:.2f}."
     unit = "share of a receiver's input" if result.method == "routes" else result.objective
     question = f"Which edges carry the {result.objective}?"
-    return Heading(question, answer, "", unit, _explanation(result), named_inputs(result))
+    return Heading(question, answer, unit, _explanation(result), first_row(result))
 
 
 def _heads(result: Circuit) -> list[Panel]:

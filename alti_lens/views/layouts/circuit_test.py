@@ -4,7 +4,7 @@ import math
 
 from ...results.circuit_test import CircuitTest
 from ..panels import Axis, Diagram, Heading, Line, Panel
-from .circuit import named_inputs
+from .circuit import first_row
 from .common import Layout
 
 _TOLERANCE = 0.1  # How near to its goal a faithfulness counts as having reached it.
@@ -68,7 +68,7 @@ def _heading(result: CircuitTest) -> Heading:
     if result.cmd is not None:
         answer += f" The CMD is {result.cmd:.3f}."
         explanation += " The CMD is the area between the curve and 1, so lower is better."
-    return Heading(question, answer, "", "faithfulness", explanation, named_inputs(result))
+    return Heading(question, answer, "faithfulness", explanation, first_row(result))
 
 
 def _size_axis(result: CircuitTest) -> tuple[list[float], Axis, str]:

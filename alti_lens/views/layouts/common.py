@@ -1,21 +1,20 @@
 """The `Layout` class, and the parts that several layouts share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from ...results.base import R, Result, Scored
-from ...text.tokens import Tokens
 from .. import text
 from ..colours import Scale
-from ..images import on_images
 from ..panels import Heading, Panel, SelectionLink, Strip
 
 SINK_NOTE = "The sink is the first position, where idle heads rest whatever token stands there."
+HEAD_NOTE = "L9H9 is head 9 of layer 9, and MLP0 is layer 0's MLP."
+SIGN_NOTE = "Red is positive, and blue is negative."
+Page = tuple[list[Panel], list[SelectionLink]]  # Panels, and what a selection in each does.
 
 
 @dataclass(frozen=True)
@@ -24,18 +23,40 @@ class Layout(Generic[R]):
 
     heading: Callable[[R], Heading]  # The question that it answers, and the answer in a sentence.
     views: Mapping[str, Callable[[R], list[Panel]]]  # The main one is first.
-    # The interactive page's panels, and what a selection in each does. By default, all the views.
-    page: Callable[[R], tuple[list[Panel], list[SelectionLink]]] | None = None
+    # The interactive page. By default it has all the views, and no links.
+    page: Callable[[R], Page] | None = None
 
 
 def quoted(words: str) -> str:
     return f"\u201c{text.clipped(words, 60) or text.visible(words)}\u201d"
 
 
-def named_answers(answer: str | None, incorrect: str | None) -> dict[str, str]:
-    """Return the answers that a result has, for its heading."""
+def figure(value: float | Tensor) -> str:
+    """Return a number for a sentence: with two decimals, or two digits if it is small."""
+    return f"{value:.2g}" if 0 < abs(float(value)) < 0.1 else f"{value:z.2f}"
+
+
+def listed(names: Sequence[str]) -> str:
+    """Return one name, or the names of several things that tie."""
+    if len(names) == 1:
+        return names[0]
+    if len(names) > 3:
+        names = [*names[:2], f"{len(names) - 2} more"]
+    return f"each of {', '.join(names[:-1])} and {names[-1]}"
+
+
+def named_inputs(
+    prompt: str,
+    answer: str | None = None,
+    incorrect: str | None = None,
+    corrupted: str | None = None,
+    is_first: bool = False,
+) -> dict[str, str]:
+    """Return the prompts and answers that a result has, for its heading."""
+    prompts = {"First prompt" if is_first else "Prompt": prompt, "Corrupted": corrupted}
     answers = {"Answer": answer, "Against": incorrect}
-    return {name: quoted(words) for name, words in answers.items() if words is not None}
+    given = {name: shortened(words) for name, words in prompts.items() if words}
+    return given | {name: quoted(words) for name, words in answers.items() if words is not None}
 
 
 def excerpt(result: Result) -> str:
@@ -53,14 +74,42 @@ def shortened(prompt: str) -> str:
     return f"{words[:70]} \u2026 {words[-85:]}"
 
 
-def leader(result: Result, scores: Float[Tensor, " src"]) -> tuple[str, float]:
-    """Return the written character, token or whole image that scores most, with its score."""
-    (words, *_), _ = on_images([Strip("", result._tokens, scores, Scale(0, 1))], [])
-    assert isinstance(words, Strip)
-    words = words.by_character()
-    written = [k for k, author in enumerate(words.tokens.authors) if author] or [0]
-    best = max(written, key=lambda k: float(words.values[k]))
-    return quoted(words.tokens.pieces[best]), float(words.values[best])
+def leaders(result: Scored, sign: int) -> tuple[str, float]:
+    """Name the written tokens with the highest score, or the lowest for a `sign` of -1."""
+    ranked, pieces = result.leaders(lowest=sign < 0), result._tokens.pieces
+    if not ranked:
+        return "none", 0
+    names = []
+    for position, token, _ in ranked:
+        is_repeated = sum(piece.strip() == token.strip() for piece in pieces) > 1
+        names.append(f"{quoted(token)} ({position})" if is_repeated else quoted(token))
+    return listed(names), ranked[0].score
+
+
+def finding(result: Scored, what: str, sign: int = 1) -> str:
+    """Say which written token has most with this sign, and which other term has more still."""
+    names, score = leaders(result, sign)
+    sentence = f"Of the tokens that you wrote, {what} comes from {names}: {figure(score)}."
+    if sign * score <= 0:
+        sentence = f"No token that you wrote has a {'positive' if sign > 0 else 'negative'} score."
+    others = other_terms(result)
+    largest = max(others, key=lambda name: sign * others[name], default=None)
+    if largest is not None and sign * others[largest] > max(0, sign * score):
+        sentence += f" More comes from {largest}: {figure(others[largest])}."
+    return sentence
+
+
+def explain_shares(result: Scored, meaning: str) -> str:
+    """Return what a page of shares says about its numbers, its colours and any sink."""
+    colours = "A stronger colour is a larger share."
+    if result._is_difference:
+        colours = f"Here each is one result's minus another's. {SIGN_NOTE}"
+    return " ".join([meaning, colours, SINK_NOTE if "the sink" in result.terms else ""]).strip()
+
+
+def other_terms(result: Scored) -> dict[str, float]:
+    """Return the result's terms that belong to no input token."""
+    return {name: part for name, part in result.terms.items() if name != "tokens"}
 
 
 def caption(result: Result) -> str:
@@ -85,14 +134,14 @@ def scale_for(result: Result, values: Tensor, signed: bool = False, square: bool
     return Scale.beside(values, signed or result._is_difference, result._tokens.sinks, square)
 
 
-def token_strip(result: Result, title: str, values: Tensor, signed: bool, note: str = "") -> Strip:
-    """Return the input's tokens, coloured by `values`."""
-    return Strip(title, result._tokens, values, scale_for(result, values, signed), note=note)
-
-
-def edits_strip(result: Scored, title: str, scale: Scale) -> list[Panel]:
-    """Return a strip with the mean score of each of the user's edits, if there are any."""
-    if not result.edits:
-        return []
-    parts = torch.stack([part.mean() for part in result.edits.values()])
-    return [Strip(title, Tokens.of_names(list(result.edits)), parts, scale)]
+def token_strip(
+    result: Result,
+    title: str,
+    values: Tensor,
+    signed: bool,
+    note: str = "",
+    others: Mapping[str, float] = {},
+) -> Strip:
+    """Return the input's tokens, coloured by `values`. With `others`, these make up a sum."""
+    scale = scale_for(result, values, signed)
+    return Strip(title, result._tokens, values, scale, note=note, has_total=True, others=others)

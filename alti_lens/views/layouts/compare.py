@@ -1,5 +1,6 @@
 """What a result of `al.compare` shows."""
 
+from itertools import combinations
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,11 +9,14 @@ from ...results.compare import Comparison, Unit
 from ...results.grouping import head_labels
 from .. import text
 from ..colours import Scale
-from ..panels import Heading, Heatmap, Panel, Scatter, SelectionLink, head_map
-from .common import Layout, excerpt
+from ..panels import Heading, Heatmap, Panel, Scatter, head_map
+from .common import HEAD_NOTE, SIGN_NOTE, Layout, Page, excerpt, named_inputs
 
 if TYPE_CHECKING:
     import pandas
+
+_LEADING = {"heads": 10, "tokens": 3}  # How many count as the largest, in an overlap.
+_OUTLIERS = 6
 
 
 def _heads(result: Comparison) -> list[Panel]:
@@ -21,19 +25,19 @@ def _heads(result: Comparison) -> list[Panel]:
         return []
     sizes = table.abs() / table.abs().max().clip(lower=1e-30)
     table = table[sizes.max(axis=1).rank(method="first", ascending=False) <= 20]
-    return _side_by_side(result, "The leading heads", "heads", table, [*table.index], 10)
+    return _side_by_side(result, "The leading heads", "heads", table, [*table.index])
 
 
 def _tokens(result: Comparison) -> list[Panel]:
     table, names = result.table("tokens"), text.labels(result._tokens)
-    return _side_by_side(result, "Tokens", "tokens", table, names, min(3, len(names)))
+    return _side_by_side(result, "Tokens", "tokens", table, names)
 
 
 def _side_by_side(
-    result: Comparison, title: str, unit: Unit, table: "pandas.DataFrame", names: list[str], k: int
+    result: Comparison, title: str, unit: Unit, table: "pandas.DataFrame", names: list[str]
 ) -> list[Panel]:
-    """Return heatmaps of the methods' scores, rank correlations and top-`k` overlaps."""
-    methods = [*map(text.visible, table.columns)]
+    """Return heatmaps of the methods' scores, rank correlations and overlaps."""
+    methods, k = [*map(text.visible, table.columns)], _leading(result, unit)
     values = torch.tensor(table.to_numpy().T, device="cpu")
     values /= values.nan_to_num(0).abs().amax(1, keepdim=True).clamp_min(1e-30)
     title += ", each method scaled to its largest score"
@@ -48,34 +52,77 @@ def _side_by_side(
 
 
 def _heading(result: Comparison) -> Heading:
-    leaders = result.table("heads").abs().idxmax()
-    heads = ", ".join(f"{head} by {method}" for method, head in leaders.items())
-    answer = "These methods score only tokens."
-    if heads:
-        answer = f"The largest head is {heads}."
+    units: list[Unit] = ["heads", "tokens"]
+    answers = [_agreement(result, unit) for unit in units if len(result.table(unit).columns) > 1]
+    explanation = (
+        "Each method has its own unit, so only the order and the proportions of its scores count. "
+        "Two methods agree if they share over half of the heads or tokens to which they give the "
+        f"largest magnitudes. {SIGN_NOTE} {HEAD_NOTE}"
+    )
+    if result._explains:
+        explanation = f"The objective is {result._explains}. {explanation}"
+    prompt, rows = result._prompt or excerpt(result), result._head_rows
+    is_first = bool(result._prompt) and rows is not None and rows.shape[1] > 1
+    given = named_inputs(prompt, result._answer, result._incorrect, result._corrupted, is_first)
     question = "Do the methods agree on the heads and tokens that matter?"
-    return Heading(question, answer, excerpt(result), "each method's own")
+    answer = " ".join(answers) or "There is only one method."
+    return Heading(question, answer, "each method's own", explanation, given)
 
 
-def _page(result: Comparison) -> tuple[list[Panel], list[SelectionLink]]:
-    panels: list[Panel] = []
-    for unit, labels, scores in (
-        ("heads", head_labels(*result.head_scores.shape[1:]), result.head_scores.flatten(1)),
-        ("tokens", text.numbered_labels(result._tokens), result.token_scores),
-    ):
-        scored = [k for k, row in enumerate(scores) if not row.isnan().all()]
-        methods = [text.visible(result.methods[k]) for k in scored]
-        title = f"Two methods' scores for the {unit}"
-        panels.append(Scatter(title, labels, methods, scores[scored]))
-    head_scatter, token_scatter = panels
+def _leading(result: Comparison, unit: Unit) -> int:
+    """Return how many heads or tokens count as the largest: at most half, or all would overlap."""
+    return max(1, min(_LEADING[unit], len(result.table(unit)) // 2))
+
+
+def _agreement(result: Comparison, unit: Unit) -> str:
+    """Say how many pairs of methods share most of their largest scores, and name the extremes."""
+    k = _leading(result, unit)
+    table = result.overlap(unit, k).fillna(0)
+    shared = {f"{a} and {b}": table.loc[a, b] for a, b in combinations(table.columns, 2)}
+    count = sum(fraction > 0.5 for fraction in shared.values())
+    verdict = {0: "no", len(shared): "yes"}.get(count, "partly")
+    opening = f"On the {k} largest {unit}, {verdict}"
+    least, most = min(shared, key=shared.__getitem__), max(shared, key=shared.__getitem__)
+    if len(shared) == 1:
+        return f"{opening}: {least} share {shared[least]:.0%}."
+    return (
+        f"{opening}: {count} of {len(shared)} pairs agree. The overlap runs from "
+        f"{shared[least]:.0%} ({least}) to {shared[most]:.0%} ({most})."
+    )
+
+
+def _scatter(result: Comparison, unit: Unit, labels: list[str]) -> Scatter:
+    table = result.table(unit)
+
+    def outliers(first: str, second: str) -> list[tuple[int, float]]:
+        apart = result.outliers(first, second, unit, _OUTLIERS)
+        return list(zip(table.index.get_indexer(apart.index).tolist(), apart.tolist(), strict=True))
+
+    note = (
+        "The named points differ most between the two, with each method scaled to its largest "
+        "score. Against a method that has no negative score, magnitudes are compared."
+    )
+    return Scatter(
+        f"Two methods' scores for the {unit}",
+        labels,
+        [*map(text.visible, table.columns)],
+        torch.tensor(table.to_numpy().T, device="cpu"),
+        [[outliers(first, second) for second in table] for first in table],
+        note,
+    )
+
+
+def _page(result: Comparison) -> Page:
+    tokens = [_scatter(result, "tokens", text.numbered_labels(result._tokens)), _tokens(result)[2]]
     head_maps = []
     for method, scores in zip(result.methods, result.head_scores, strict=True):
         if not scores.isnan().all():
             head_maps.append(head_map(f"Heads by {text.visible(method)}", scores, True))
     if not head_maps:
-        return [token_scatter], []
-    _, correlations, _ = _heads(result)
-    return [head_scatter, correlations, *head_maps, token_scatter], []
+        return tokens, []
+    _, correlations, overlaps = _heads(result)
+    scatter = _scatter(result, "heads", head_labels(*result.head_scores.shape[1:]))
+    return [scatter, overlaps, correlations, *tokens, *head_maps], []
 
 
 LAYOUT = Layout(_heading, {"heads": _heads, "tokens": _tokens}, _page)

@@ -7,8 +7,8 @@ from math import copysign, isnan
 from ...results.graph import UNITS, Graph, NodeRow
 from .. import text
 from ..network import MOST_EDGES, Arrow, Breakdown, Network, Node, NodeDetails, Part
-from ..panels import Bars, Heading, Panel, SelectionLink
-from .common import Layout, excerpt, named_answers, quoted
+from ..panels import Bars, Heading, Panel
+from .common import Layout, Page, excerpt, named_inputs, quoted
 
 _NODES = 40  # The most neurons and features in a figure, and the most tokens.
 _LEADING = 10  # The nodes whose strongest edges are drawn first.
@@ -38,8 +38,8 @@ def _heading(result: Graph) -> Heading:
         measured = "all" if result._groups else f"the {len(result._measured)}"
         answer += f" Zeroing {measured} measured nodes together removes {result.removed:z.2f}."
     explanation = f"The objective is {result._explains}. {_EXPLANATION}"
-    given = {"Prompt": excerpt(result)} | named_answers(result.answer, result.incorrect)
-    return Heading(f"Which nodes lead to {subject}?", answer, "", "activation", explanation, given)
+    given = named_inputs(excerpt(result), result.answer, result.incorrect)
+    return Heading(f"Which nodes lead to {subject}?", answer, "activation", explanation, given)
 
 
 def _leading_edges(result: Graph) -> list[tuple[int, int, float]]:
@@ -166,7 +166,7 @@ def _objective(result: Graph) -> list[Panel]:
     return [Bars.largest("Edges into the objective", result.names, result._matrix[-1], 20)]
 
 
-def _page(result: Graph) -> tuple[list[Panel], list[SelectionLink]]:
+def _page(result: Graph) -> Page:
     return [*_graph(result), *_nodes(result)], []
 
 

@@ -6,40 +6,52 @@ from ...results.plus import PlusResult
 from .. import text
 from ..colours import Scale
 from ..panels import Heading, Heatmap, Panel, SelectionLink, Strip
-from .common import SINK_NOTE, Layout, edits_strip, excerpt, leader, quoted, scale_for, token_strip
+from .common import (
+    Layout,
+    Page,
+    excerpt,
+    explain_shares,
+    figure,
+    finding,
+    named_inputs,
+    other_terms,
+    quoted,
+    scale_for,
+    token_strip,
+)
+
+_MEANING = (
+    "A share says how much of the vector that predicts a token of the answer comes from a token of "
+    "the source, by ALTI+. With the shares of the answer's earlier tokens, they sum to 1."
+)
 
 
 def _heading(result: PlusResult) -> Heading:
-    name, share = leader(result, result.scores)
-    answer = f"The source has a share of {result.scores.sum():.2f}. {name} leads: {share:.2f}."
+    share = figure(result.terms["tokens"])
+    answer = f"The source has a mean share of {share}. {finding(result, 'the largest share')}"
     if result._is_difference:
-        answer = f"The source's share differs by {result.scores.sum():.2f}."
+        answer = f"The source's share differs by {share}. {finding(result, 'the largest gain')}"
     question = f"How far does {quoted(result.target_text)} rest on its source?"
-    return Heading(question, answer, excerpt(result), "share of 1")
+    given = named_inputs(excerpt(result), result.target_text)
+    return Heading(question, answer, "share of 1", explain_shares(result, _MEANING), given)
 
 
 def _tokens(result: PlusResult) -> list[Panel]:
-    scores, share = result.scores, result.share()
+    share = result.share()
     scale = Scale.of(share, True) if result._is_difference else Scale(0, 1)
-    note = "Each token's share from the source. The rest is from the answer so far"
-    if result._sink is None:
-        note += "."
-    else:
-        note += f", or the sink's. {SINK_NOTE}"
+    note = "Each token's mean share in the answer."
     return [
-        Strip("Answer", result._target, share, scale, is_rate=True, note=note),
-        token_strip(result, "Source", scores, False, "Each token's mean share in the answer."),
-        *edits_strip(result, "Your edits' mean shares", scale),
+        Strip("Answer", result._target, share, scale, True, "Each token's share from the source."),
+        token_strip(result, "Source", result.scores, False, note, other_terms(result)),
     ]
 
 
-def _page(result: PlusResult) -> tuple[list[Panel], list[SelectionLink]]:
-    panels = _tokens(result)
-    answer, source, *_ = panels
-    shares = result._without_sink
-    return panels, [
-        SelectionLink(answer, source, shares, "Each token's share in {}", averages=True),
-        SelectionLink(source, answer, shares.T, "Each token's share from {}"),
+def _page(result: PlusResult) -> Page:
+    answer, source = _tokens(result)
+    shares, others = result._without_sink, result._other_shares
+    return [answer, source], [
+        SelectionLink(answer, source, shares, "Each token's share in {}", True, others=others),
+        SelectionLink(source, answer, shares.T, "Each token's share from {}", has_total=False),
     ]
 
 

@@ -17,8 +17,8 @@ from ..network import (
     NodeDetails,
     Part,
 )
-from ..panels import Heading, Panel, SelectionLink, head_map
-from .common import Layout, excerpt, quoted
+from ..panels import Heading, Panel, head_map
+from .common import Layout, Page, excerpt, named_inputs, quoted
 
 _EXPLANATION = (
     "A step is one layer's attention at one token. The shares of its heads and of the residual "
@@ -32,7 +32,7 @@ def _heading(result: RouteResult) -> Heading:
     answer = "The map shows how each head's share there differs between the two."
     if not result._is_difference:
         answer = _finding(result, labels)
-    return Heading(question, answer, excerpt(result), "share of a step", _EXPLANATION)
+    return Heading(question, answer, "share of a step", _EXPLANATION, named_inputs(excerpt(result)))
 
 
 def _finding(result: RouteResult, labels: list[str]) -> str:
@@ -161,7 +161,7 @@ def _heads(result: RouteResult) -> list[Panel]:
     return [head_map("Heads", result.heads, False, note)]
 
 
-def _page(result: RouteResult) -> tuple[list[Panel], list[SelectionLink]]:
+def _page(result: RouteResult) -> Page:
     if result._is_difference:
         return _heads(result), []
     # `heads` sums over all tokens, and so is led by layer 0, which mixes each with itself.

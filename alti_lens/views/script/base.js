@@ -4,7 +4,10 @@
  * @typedef {ArrayLike<number>} Vector
  * @typedef {{rows: number, columns: number, lower: boolean, half: boolean, data: string}} Packed
  * @typedef {{rows: number, columns: number, values: Float32Array}} Matrix
- * @typedef {Record<string, string>} Settings The controls' values, which outlast a batch's row.
+ * @typedef {Record<string, string>} Settings The controls' values and the selection, which outlast
+ *   a batch's row.
+ * @typedef {[string, number][]} Terms Named numbers.
+ * @typedef {{label: string, value: number, key: number}} Entry A row of a list, for the cell `key`.
  */
 
 /**
@@ -32,9 +35,13 @@ const total = (values) => Array.from(values).reduce((a, b) => a + b, 0);
 /** @param {Vector} values */
 const largest = (values) => Array.from(values).reduce((a, b) => Math.max(a, Math.abs(b)), 0);
 
-/** Return a formatter that rounds to the third digit of the largest value. @param {Vector} values */
+/**
+ * Return a formatter that keeps three digits of the largest value, and two decimals up to 1,000.
+ * @param {Vector} values
+ */
 function formatter(values) {
-  const digits = Math.max(0, Math.min(7, 2 - Math.floor(Math.log10(largest(values) || 1))));
+  const power = Math.floor(Math.log10(largest(values) || 1));
+  const digits = power > 2 ? 0 : Math.max(2, Math.min(7, 2 - power));
   return (/** @type {number | null} */ value) =>
     value === null ? "none" : value.toFixed(digits).replace(/^-(?=[0.]*$)/, "");
 }
@@ -112,34 +119,63 @@ function menu(label, options, settings, changed, first = 0) {
 /**
  * Rows of a name, a number and a bar.
  * @param {string} name @param {[Node | string, number | null][]} rows
- * @param {(value: number | null) => string} figure
+ * @param {boolean} hasTotal Whether the last row is a total, which gets no bar.
  */
-function numberTable(name, rows, figure, signed = true) {
-  const top = largest(rows.map((row) => row[1] ?? 0)) || 1;
-  const lines = rows.map(([label, value]) => {
+function numberTable(name, rows, signed = true, hasTotal = false) {
+  const numbers = rows.slice(0, hasTotal ? -1 : undefined).map((row) => row[1] ?? 0);
+  const [top, figure] = [largest(numbers) || 1, formatter(numbers)];
+  const lines = rows.map(([label, value], k) => {
     const bar = box("bar");
-    bar.style.width = `${(100 * Math.abs(value ?? 0)) / top}%`;
+    bar.style.width = `${(100 * Math.abs(numbers[k] ?? 0)) / top}%`;
     bar.style.background = shade(Math.sign(value ?? 0), signed);
-    const cells = [make("bdi", {}, label), figure(value), bar];
-    return make("tr", {}, ...cells.map((cell) => make("td", {}, cell)));
+    const words = make("bdi", {}, label);
+    words.title = words.textContent ?? "";
+    return make("tr", {}, ...[words, figure(value), bar].map((cell) => make("td", {}, cell)));
   });
   return make("table", { class: "numbers", "aria-label": name }, ...lines);
 }
 
 /**
- * The largest parts of a sum, then a row for the rest and a row for the total.
+ * The largest parts of a sum, then a row for the rest, any other terms, and the total.
  * @param {string} name @param {[Node | string, number][]} parts
- * @param {number} count How many parts the whole sum has. @param {number} sum
+ * @param {number} count How many such parts there are. @param {number} sum Their sum.
+ * @param {Terms} others
  */
-function breakdownTable(name, parts, count, sum) {
+function breakdownTable(name, parts, count, sum, others = [], signed = true) {
   const rows = [...parts];
   const rest = sum - total(parts.map((part) => part[1]));
   if (count > parts.length)
     rows.push([`The other ${(count - parts.length).toLocaleString("en")}`, rest]);
-  rows.push(["Total", sum]);
-  const table = numberTable(name, rows, formatter(rows.map((row) => row[1])));
+  rows.push(...others, ["Total", sum + total(others.map((term) => term[1]))]);
+  const table = numberTable(name, rows, signed, true);
   table.classList.add("breakdown");
   return table;
+}
+
+/** @param {string} label @param {(event: MouseEvent) => void} act */
+function button(label, act, attributes = {}) {
+  const node = make("button", attributes, label);
+  node.onclick = act;
+  return node;
+}
+
+/**
+ * A selection's result, for a screen too narrow to show it beside the selection. It lies over the
+ * half of the screen that was not tapped, so it covers nothing that was, and moves nothing.
+ */
+function sheet() {
+  const node = make("div", { class: "sheet", hidden: "" });
+  return {
+    node,
+    /** @param {(Node | string)[]} content @param {Element} [tapped] */
+    show(content, tapped) {
+      const place = tapped?.getBoundingClientRect();
+      if (place) node.classList.toggle("top", place.top + place.bottom > window.innerHeight);
+      node.replaceChildren(...content);
+      node.hidden = !content.length;
+      node.scrollTop = 0;
+    },
+  };
 }
 
 /** A list of named texts. @param {Record<string, string>} facts */
@@ -160,29 +196,58 @@ function lineLegend(colours) {
   });
 }
 
-/** A table of the largest numbers, with a button for all. @param {string} name */
-function ranking(name, few = 6) {
-  const [body, button] = [box(""), make("button", { class: "more" })];
-  /** @type {{rows: [string, number][], signed: boolean}} */
-  let shown = { rows: [], signed: true };
+/**
+ * A list of the largest numbers, with a button for all. A click on a name picks its entry.
+ * It keeps its height whatever it shows, so that nothing below it moves.
+ * @param {string} name @param {Pick<Context, "pick" | "spare">} context
+ */
+function ranking(name, { pick, spare }, isSorted = true) {
+  const body = make("div", { class: isSorted ? "rows sorted" : "rows", tabindex: -1 });
   let isOpen = false;
-  function draw() {
-    const rows = [...shown.rows].sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
-    const figure = formatter(rows.map((row) => row[1]));
-    body.replaceChildren(
-      numberTable(name, isOpen ? rows : rows.slice(0, few), figure, shown.signed),
-    );
-    button.textContent = isOpen ? "Show the largest" : `Show all ${rows.length}`;
-    button.hidden = rows.length <= few;
-  }
-  button.onclick = () => {
+  let draw = () => {};
+  const toggle = () => {
     isOpen = !isOpen;
     draw();
   };
+  const more = button("", toggle, { class: "more" });
+
+  /** @param {Entry} entry @param {number[]} chosen */
+  function label({ label, key }, chosen) {
+    if (!pick) return label;
+    const act = (/** @type {MouseEvent} */ event) => {
+      pick(key, /** @type {Element} */ (event.target));
+      // The rows are new, and the keyboard needs a place to go on from.
+      const pressed = /** @type {HTMLElement?} */ (body.querySelector(`[data-key="${key}"]`));
+      (pressed ?? body).focus({ preventScroll: true });
+    };
+    const attributes = { class: "link", "data-key": key, "aria-pressed": chosen.includes(key) };
+    return button(label, act, attributes);
+  }
+
   return {
-    node: box("ranking", body, button),
-    show(/** @type {[string, number][]} */ rows, signed = true) {
-      shown = { rows, signed };
+    node: box("ranking", more, body),
+    body,
+    /** @param {Entry[]} entries @param {Omit<Shown, "values">} shown */
+    show(entries, { others, sums, chosen }, signed = true) {
+      if (isSorted) entries.sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
+      const few = isSorted && entries.length > 7 ? 6 : entries.length; // No rest of only one.
+      draw = () => {
+        const listed = isOpen ? entries : entries.slice(0, few);
+        /** @type {[Node | string, number][]} */
+        const rows = listed.map((entry) => [label(entry, chosen), entry.value]);
+        const sum = total(entries.map((entry) => entry.value));
+        body.replaceChildren(
+          sums
+            ? breakdownTable(name, rows, entries.length, sum, others, signed)
+            : numberTable(name, [...rows, ...others], signed),
+        );
+        body.style.setProperty(
+          "--rows",
+          `${listed.length + spare(listed.length < entries.length)}`,
+        );
+        more.textContent = isOpen ? "Show the largest" : `Show all ${entries.length}`;
+        more.hidden = entries.length <= few;
+      };
       draw();
     },
   };

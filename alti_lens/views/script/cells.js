@@ -1,21 +1,26 @@
 // Panels of cells that can be selected: maps and lists. Running text is in text.js.
 
 /**
- * What a panel needs from its page.
- * @typedef {{unit: string, settings: Settings, byWord: () => boolean}} Context
- * What a page needs from a panel. `group` gives the cells that are selected with one.
+ * What a panel shows now: its cells' values, any rows that its list has besides, whether all these
+ * make up a sum, whether a word has its tokens' mean, and which cells are selected.
+ * @typedef {{values: Vector, others: Terms, sums: boolean, mean?: boolean, chosen: number[]}} Shown
+ * What a panel needs from its page. `spare` counts the most rows that ever follow its list's entries.
+ * @typedef {{unit: string, settings: Settings, byWord: () => boolean,
+ *   pick?: (cell: number, tapped: Element) => void, spare: (isCut: boolean) => number}} Context
+ * What a page needs from a panel. `group` gives the cells that are selected with one, and `summary`
+ * is what a phone shows of the panel when a selection has changed it.
  * @typedef {{node: HTMLElement, area?: HTMLElement, cells?: HTMLElement[], across?: number,
- *   group?: (k: number) => number[], order?: () => number[], name?: (chosen: number[]) => string,
- *   paint?: (values: Vector, own: number[]) => void}} Panel
+ *   group?: (k: number) => number[], name?: (chosen: number[]) => string, summary?: HTMLElement,
+ *   paint?: (shown: Shown) => void}} Panel
  */
 
 /**
  * @param {{title: string, rows: string[], columns: string[], labels: string[], axes: string[],
  *   values: (number | null)[], signed: boolean, numbers: boolean, picture: string | null,
- *   aspect: number}} map
+ *   aspect: number, listed: boolean}} map
  * @param {Context} context @returns {Panel}
  */
-function mapPanel(map, { unit }) {
+function mapPanel(map, context) {
   const across = map.columns.length;
   const cells = map.labels.map((label) => make("span", { "data-name": label }));
   const area = make("div", { class: "map", role: "group", "aria-label": map.title });
@@ -40,75 +45,44 @@ function mapPanel(map, { unit }) {
     }
   }
   const axes = map.axes[0] && !map.picture ? `Rows: ${map.axes[0]}. Columns: ${map.axes[1]}.` : "";
-  const [key, ranked] = [box(""), ranking(`${map.title}, ranked`)];
+  const [key, ranked] = [box(""), ranking(`${map.title}, ranked`, context)];
+  const drawing = box("drawing", area, box("note", axes), key);
   return {
-    node: box("beside", box("", area, box("note", axes), key), map.numbers ? "" : ranked.node),
+    node: box("beside", drawing, map.listed ? ranked.node : ""),
     area,
     cells,
     across,
+    summary: map.picture ? area : ranked.body,
     name: (chosen) =>
       chosen.length > 2 ? `${chosen.length} cells` : chosen.map((k) => map.labels[k]).join(" and "),
-    paint(values) {
+    paint(shown) {
+      const { values } = shown;
       const [top, figure] = [largest(values), formatter(values)];
       for (const [k, cell] of cells.entries()) {
         cell.style.background = shade(values[k] / top, map.signed);
         cell.title = `${map.labels[k]}: ${figure(values[k])}`;
         cell.textContent = map.numbers ? figure(values[k]) : "";
       }
-      key.replaceChildren(legend(top, map.signed, map.numbers ? "" : unit));
-      ranked.show(
-        map.labels.map((label, k) => [label, values[k]]),
-        map.signed,
-      );
+      key.replaceChildren(legend(top, map.signed, map.numbers ? "" : context.unit));
+      if (map.listed) ranked.show(entriesOf(map.labels, values), shown, map.signed);
     },
   };
 }
 
+/** @param {string[]} labels @param {Vector} values @returns {Entry[]} */
+const entriesOf = (labels, values) =>
+  labels.map((label, key) => ({ label, value: values[key], key }));
+
 /**
- * @param {{title: string, labels: string[], values: number[], ranked: boolean}} bars
- * @returns {Panel}
+ * @param {{title: string, labels: string[], ranked: boolean}} bars
+ * @param {Context} context @returns {Panel}
  */
-function barsPanel({ title, labels, values: first, ranked }) {
-  const few = 6;
-  const area = numberTable(
-    title,
-    labels.map((label) => [label, 0]),
-    formatter([1]),
-  );
-  const cells = /** @type {HTMLElement[]} */ ([...area.children]);
-  const button = make("button", { class: "more" });
-  let [order, isOpen] = [range(labels.length), false];
-  function arrange() {
-    for (const [place, k] of order.entries())
-      cells[k].hidden = ranked && !isOpen && place >= few && !cells[k].classList.contains("chosen");
-    button.textContent = isOpen ? "Show the largest" : `Show all ${labels.length}`;
-    button.hidden = !ranked || labels.length <= few;
-  }
-  button.onclick = () => {
-    isOpen = !isOpen;
-    arrange();
-  };
+function barsPanel({ title, labels, ranked }, context) {
+  const list = ranking(title, context, ranked);
   return {
-    node: box("", area, button),
-    area,
-    cells,
-    across: 1,
-    order: () => order,
-    name: (chosen) => chosen.map((k) => labels[k].slice(0, 40)).join(", "),
-    paint(values = first) {
-      const [top, figure] = [largest(values) || 1, formatter(values)];
-      for (const [k, row] of cells.entries()) {
-        row.children[1].textContent = figure(values[k]);
-        const bar = /** @type {HTMLElement} */ (row.children[2].firstChild);
-        bar.style.width = `${(100 * Math.abs(values[k])) / top}%`;
-        bar.style.background = shade(Math.sign(values[k]), true);
-      }
-      const sorted = range(labels.length).sort((a, b) => Math.abs(values[b]) - Math.abs(values[a]));
-      if (ranked && `${sorted}` !== `${order}`) {
-        order = sorted;
-        area.append(...order.map((k) => cells[k]));
-      }
-      arrange();
-    },
+    node: list.node,
+    summary: list.body,
+    name: (chosen) => chosen.map((k) => labels[k].slice(0, 60)).join(", "),
+    paint: (shown) => list.show(entriesOf(labels, shown.values), shown),
   };
 }

@@ -7,9 +7,11 @@ function plot(
   /** @type {Axis} */ across,
   /** @type {Axis} */ up,
   /** @type {string[]} */ names,
-  width = 620,
-  height = 300,
+  /** @type {number} */ widest,
+  /** @type {number} */ height,
 ) {
+  // Shrinking the drawing to fit a phone would shrink its labels.
+  const width = Math.max(180, Math.min(widest, window.innerWidth - 150));
   const longest = largest(across[2].map((tick) => tick[1].length));
   const isTurned = 7 * longest * across[2].length > width;
   const [left, below] = [
@@ -56,8 +58,7 @@ function plot(
  */
 function diagramPanel({ title, across, up, axes, colours, lines }) {
   const height = Math.max(240, Math.min(560, 30 * up[2].length));
-  const width = Math.min(620, window.innerWidth - 150); // Shrinking it would shrink its labels.
-  const { node, x, y } = plot(across, up, axes, Math.max(180, width), height);
+  const { node, x, y } = plot(across, up, axes, 620, height);
   const paths = lines.map((line) =>
     make("path", {
       class: "line",
@@ -72,7 +73,6 @@ function diagramPanel({ title, across, up, axes, colours, lines }) {
   const list = numberTable(
     title,
     valued.map((line) => [line.label, line.value]),
-    formatter(valued.map((line) => line.value ?? 0)),
   );
   const figure = box("wide", box("controls", ...lineLegend(colours)), node);
   return { node: box("beside", figure, box("ranking", list)) };
@@ -90,55 +90,68 @@ function axisOf(values) {
 }
 
 /**
- * @param {{title: string, labels: string[], methods: string[], values: (number | null)[]}} scatter
+ * @param {{title: string, labels: string[], methods: string[], values: (number | null)[],
+ *   outliers: [number, number][][][]}} scatter
  * @param {Context} context @returns {Panel}
  */
-function scatterPanel({ title, labels, methods, values }, { settings }) {
-  const first = [Math.min(1, methods.length - 1), methods.length - 1];
+function scatterPanel({ title, labels, methods, values, outliers }, { settings }) {
+  const first = [Math.max(0, Math.min(1, methods.length - 2)), methods.length - 1];
   const menus = ["Across", "Up"].map((name, k) => menu(name, methods, settings, draw, first[k]));
-  const [figure, verdict, apart] = [box(""), box("note"), ranking(`${title}, furthest apart`)];
+  const [figure, verdict, status] = [box(""), box("note"), box("status")];
+  const pick = (/** @type {number} */ k) => {
+    settings[title] = settings[title] === labels[k] ? "" : labels[k];
+    draw();
+  };
+  const apart = ranking(`${title}, furthest apart`, { pick, spare: () => 0 });
 
   function draw() {
-    const chosen = menus.map(({ input }) => input.selectedIndex);
-    const [a, b] = chosen.map((m) => labels.map((_, k) => values[m * labels.length + k] ?? 0));
-    const { node, x, y } = plot(
-      axisOf(a),
-      axisOf(b),
-      [methods[chosen[1]], methods[chosen[0]]],
-      460,
-      300,
+    const [across, up] = menus.map(({ input }) => input.selectedIndex);
+    const [a, b] = [across, up].map((m) =>
+      labels.map((_, k) => values[m * labels.length + k] ?? 0),
     );
-    const slope = total(a.map((u, k) => u * b[k])) / (total(a.map((u) => u * u)) || 1);
-    const misses = b.map((u, k) => u - slope * a[k]);
-    // A miss within a hundredth of the scale is rounding, or too small to matter.
-    const outliers = range(labels.length).filter((k) => Math.abs(misses[k]) > largest(b) / 100);
-    const size = (/** @type {number} */ k) =>
-      Math.abs(a[k]) / (largest(a) || 1) + Math.abs(b[k]) / (largest(b) || 1);
+    const { node, x, y } = plot(axisOf(a), axisOf(b), [methods[up], methods[across]], 460, 300);
+    const [ofA, ofB] = [formatter(a), formatter(b)];
+    const describe = (/** @type {number} */ k) =>
+      `${labels[k]}: ${ofA(a[k])} across, ${ofB(b[k])} up`;
+    const chosen = range(labels.length).filter((k) => labels[k] === settings[title]);
+    const entries = outliers[across][up].map(([key, value]) => ({
+      label: labels[key],
+      value,
+      key,
+    }));
     /** @type {number[]} */
     const named = [];
-    for (const k of range(labels.length)
-      .sort((i, j) => size(j) - size(i))
-      .slice(0, 14)) {
+    for (const k of [...chosen, ...entries.map((entry) => entry.key)]) {
       const hasRoom = named.every(
         (j) =>
-          Math.abs(x(a[j]) - x(a[k])) > 7 * labels[j].length + 8 ||
+          Math.abs(x(a[j]) - x(a[k])) > 3.5 * (labels[j].length + labels[k].length) + 8 ||
           Math.abs(y(b[j]) - y(b[k])) > 14,
       );
-      if (hasRoom && size(k) > 0.1) named.push(k);
+      if (hasRoom) named.push(k);
     }
+    const points = labels.map((_, k) => {
+      const place = { cx: x(a[k]), cy: y(b[k]), r: chosen.includes(k) ? 6 : 3.5 };
+      const point = make("circle", place, make("title", {}, describe(k)));
+      point.classList.toggle(
+        "apart",
+        entries.some((entry) => entry.key === k),
+      );
+      point.onclick = () => pick(k);
+      return point;
+    });
     node.append(
-      ...labels.map((_, k) => make("circle", { cx: x(a[k]), cy: y(b[k]), r: 3 })),
-      ...named.map((k) => make("text", { class: "name", x: x(a[k]), y: y(b[k]) - 7 }, labels[k])),
+      ...points,
+      ...named.map((k) => make("text", { class: "name", x: x(a[k]), y: y(b[k]) - 8 }, labels[k])),
     );
     figure.replaceChildren(node);
-    verdict.textContent = outliers.length
-      ? "How far each lies above the line that fits best:"
+    status.textContent = chosen.length ? describe(chosen[0]) : "Click a point or a name.";
+    verdict.textContent = entries.length
+      ? "Furthest apart, as the scaled score up minus that across:"
       : "The two agree, up to a factor and rounding.";
-    apart.show(outliers.map((k) => [labels[k], misses[k]]));
+    apart.show(entries, { others: [], sums: false, chosen });
   }
   draw();
   const controls = box("controls", ...menus.map((one) => one.node));
-  return {
-    node: box("beside", box("wide", controls, figure), box("ranking", verdict, apart.node)),
-  };
+  const list = box("ranking", verdict, apart.node);
+  return { node: box("beside", box("wide", controls, figure, status), list) };
 }

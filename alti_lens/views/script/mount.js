@@ -11,15 +11,11 @@ function batchView({ scenes, names, count }, settings) {
     draw,
   );
   const body = box("");
-  const buttons = ["Previous", "Next"].map((label, k) => {
-    const button = make("button", {}, label);
-    button.onclick = () => {
-      row.input.selectedIndex =
-        (row.input.selectedIndex + (k ? 1 : scenes.length - 1)) % scenes.length;
-      draw();
-    };
-    return button;
-  });
+  const step = (/** @type {number} */ by) => () => {
+    row.input.selectedIndex = (row.input.selectedIndex + by + scenes.length) % scenes.length;
+    draw();
+  };
+  const buttons = [button("Previous", step(-1)), button("Next", step(1))];
   function draw() {
     body.replaceChildren(view(scenes[row.input.selectedIndex], settings));
   }
@@ -32,46 +28,49 @@ function batchView({ scenes, names, count }, settings) {
 }
 
 /**
- * @param {{heading: Heading, columns: string[], failures: string[],
+ * @param {{heading: Heading, columns: string[], descending: boolean, failed: string,
+ *   failures: [number, string, string][],
  *   rows: {cells: [number, number, string, string], scene: Scene}[]}} scene
- * @param {Settings} settings
  */
-function reportView({ heading, columns, rows, failures }, settings) {
-  settings.Units = "words";
+function reportView({ heading, columns, descending, rows, failed, failures }) {
+  const line = (/** @type {(Node | string)[]} */ cells, tag = "td") =>
+    make("tr", {}, ...cells.map((cell) => make(tag, {}, cell)));
   const figure = formatter(rows.map(({ cells }) => cells[1]));
   const groups = rows.map(({ cells, scene }) => {
-    const button = make("button", { "aria-expanded": "false" }, `${cells[0]}`);
-    const shown = [button, figure(cells[1]), cells[2], cells[3]];
-    const line = make("tr", {}, ...shown.map((cell) => make("td", {}, cell)));
+    const opener = make("button", { "aria-expanded": "false" }, `${cells[0]}`);
+    const shown = line([opener, figure(cells[1]), cells[2], cells[3]]);
     const body = make("td", { colspan: columns.length });
-    line.onclick = () => {
-      button.ariaExpanded = `${!body.firstChild}`;
-      body.replaceChildren(...(body.firstChild ? [] : [view(scene, settings)]));
+    shown.onclick = () => {
+      opener.ariaExpanded = `${!body.firstChild}`;
+      body.replaceChildren(...(body.firstChild ? [] : [view(scene, { Units: "words" })]));
     };
-    return { cells, node: make("tbody", {}, line, make("tr", {}, body)) };
+    return { cells, node: make("tbody", {}, shown, make("tr", {}, body)) };
   });
-  const headers = columns.map((name, k) => {
-    const title = make("th", {}, make("button", {}, name));
-    title.onclick = () => {
-      const sign = title.ariaSort === "ascending" ? -1 : 1;
-      for (const other of headers) other.ariaSort = null;
-      title.ariaSort = sign > 0 ? "ascending" : "descending";
-      groups.sort(
-        ({ cells: a }, { cells: b }) => sign * (Number(a[k] > b[k]) - Number(a[k] < b[k])),
-      );
-      table.append(...groups.map((group) => group.node));
-    };
-    return title;
-  });
-  const head = make("thead", {}, make("tr", {}, ...headers));
-  /** @type {HTMLElement} */
-  const table = make("table", { class: "report" }, head, ...groups.map((group) => group.node));
-  return box(
-    "",
-    header(heading),
-    table,
-    ...failures.map((line) => make("p", { class: "note" }, line)),
+  const sorters = columns.map((name, k) =>
+    button(name, () => sort(k, titles[k].ariaSort === "ascending")),
   );
+  const head = line(sorters, "th");
+  const titles = [...head.children];
+  const table = make("table", { class: "report" }, make("thead", {}, head));
+
+  /** @param {number} k A column. @param {boolean} isDescending */
+  function sort(k, isDescending) {
+    const sign = isDescending ? -1 : 1;
+    for (const title of titles) title.ariaSort = null;
+    titles[k].ariaSort = isDescending ? "descending" : "ascending";
+    groups.sort(({ cells: a }, { cells: b }) => sign * (Number(a[k] > b[k]) - Number(a[k] < b[k])));
+    table.append(...groups.map((group) => group.node));
+  }
+  sort(1, descending);
+
+  const errors = make(
+    "table",
+    { class: "failures", "aria-label": "Failures" },
+    make("caption", {}, failed),
+    line(["row", "input", "error"], "th"),
+    ...failures.map((cells) => line(cells.map(String))),
+  );
+  return box("", header(heading), table, failures.length ? errors : "");
 }
 
 /** @param {Scene} scene @param {Settings} settings @returns {Node} */

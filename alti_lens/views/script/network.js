@@ -78,9 +78,7 @@ function zoomer(frame) {
     ["Fit", "Fit", whole],
   ];
   const buttons = actions.map(([name, sign, next]) => {
-    const button = make("button", { "aria-label": name }, sign);
-    button.onclick = () => zoom(next());
-    return button;
+    return button(sign, () => zoom(next()), { "aria-label": name });
   });
   return {
     node: make("span", { class: "zoom" }, ...buttons),
@@ -96,7 +94,7 @@ function zoomer(frame) {
 /** @param {Network} network @param {Context} context @returns {Panel} */
 function networkPanel({ title, nodes, arrows, colours, layouts, first }, { settings }) {
   const [frame, details, count] = [box("scrolls"), box("details"), make("output")];
-  const zoom = zoomer(frame);
+  const [zoom, overlay] = [zoomer(frame), sheet()];
   const slider = /** @type {HTMLInputElement} */ (
     make("input", { type: "range", min: 0, max: layouts.length - 1, "aria-label": "Edges" })
   );
@@ -108,22 +106,21 @@ function networkPanel({ title, nodes, arrows, colours, layouts, first }, { setti
   /** @type {HTMLElement[]} */
   let arrowShapes = [];
 
-  /** @param {number} index A node, or -1 for none. */
-  function select(index) {
+  /** @param {number} index A node, or -1 for none. @param {Element} [tapped] */
+  function select(index, tapped) {
     selected = index;
     settings.Node = nodes[index]?.name ?? "";
-    mark();
+    mark(tapped);
   }
 
   /** Return a label that selects a node, if the page has that node. */
   function link(/** @type {string} */ label, /** @type {number} */ index) {
     if (index < 0) return label;
-    const button = make("button", { class: "link" }, label);
-    button.onclick = () => {
+    const act = () => {
       select(index);
       details.focus({ preventScroll: true }); // The button is gone, and Esc needs a target.
     };
-    return button;
+    return button(label, act, { class: "link" });
   }
 
   function listEdges() {
@@ -131,7 +128,6 @@ function networkPanel({ title, nodes, arrows, colours, layouts, first }, { setti
     const table = numberTable(
       title,
       drawn.map((arrow) => [link(arrow.label, arrow.ends[1]), arrow.value]),
-      formatter(drawn.map((arrow) => arrow.value)),
     );
     const hint = "Select a node, by a click or by Tab and Enter, to see its inputs and outputs.";
     return [box("note", hint), make("h4", {}, "The edges drawn"), table];
@@ -139,8 +135,7 @@ function networkPanel({ title, nodes, arrows, colours, layouts, first }, { setti
 
   /** @param {GraphNode} node */
   function describe({ name, facts, breakdowns }) {
-    const close = make("button", { class: "more" }, "Clear");
-    close.onclick = () => select(-1);
+    const close = button("Clear", () => select(-1), { class: "more" });
     const tables = breakdowns.flatMap((sum) => [
       make("h4", {}, sum.title),
       breakdownTable(
@@ -154,16 +149,18 @@ function networkPanel({ title, nodes, arrows, colours, layouts, first }, { setti
     return [box("controls", make("h3", {}, name), close), factList(facts), ...tables, note];
   }
 
-  /** Show the selection in the drawing, and beside it. */
-  function mark() {
+  /** Show the selection in the drawing, and beside it if there is room. @param {Element} [tapped] */
+  function mark(tapped) {
     for (const [index, shape] of nodeShapes) shape.ariaPressed = `${index === selected}`;
     for (const [k, shape] of arrowShapes.entries())
       shape.classList.toggle(
         "faint",
         nodeShapes.has(selected) && !arrows[k].ends.includes(selected),
       );
-    details.classList.toggle("open", selected >= 0);
-    details.replaceChildren(...(selected < 0 ? listEdges() : describe(nodes[selected])));
+    const about = selected < 0 ? [] : describe(nodes[selected]);
+    const isBelow = details.getBoundingClientRect().top > frame.getBoundingClientRect().bottom;
+    overlay.show(isBelow ? about : [], tapped);
+    details.replaceChildren(...(isBelow || selected < 0 ? listEdges() : about));
     details.scrollTop = 0;
   }
 
@@ -172,7 +169,7 @@ function networkPanel({ title, nodes, arrows, colours, layouts, first }, { setti
     arrowShapes = curves.map((paths, k) => arrowShape(arrows[k], paths, colours[arrows[k].kind]));
     nodeShapes = new Map(boxes.map(([index, place]) => [index, nodeShape(nodes[index], place)]));
     for (const [index, shape] of nodeShapes) {
-      const toggle = () => select(index === selected ? -1 : index);
+      const toggle = () => select(index === selected ? -1 : index, shape);
       shape.onclick = toggle;
       shape.onkeydown = (event) => {
         if (event.key !== "Enter" && event.key !== " ") return;
@@ -194,7 +191,11 @@ function networkPanel({ title, nodes, arrows, colours, layouts, first }, { setti
     count.textContent = cut ? `${curves.length}, with ${cut}` : `${curves.length}`;
     slider.ariaValueText = count.textContent;
     mark();
-    requestAnimationFrame(scrollToOutput); // At first, the frame is not yet on the page.
+    // At first, the frame is not yet on the page.
+    requestAnimationFrame(() => {
+      scrollToOutput();
+      if (selected >= 0) mark();
+    });
   }
 
   /** In a frame too narrow for the drawing, start at its top node, where all paths end. */
@@ -214,7 +215,7 @@ function networkPanel({ title, nodes, arrows, colours, layouts, first }, { setti
   const size = make("label", {}, "Edges ", slider, " ", count);
   const controls = box("controls", zoom.node, size);
   const key = box("controls", ...lineLegend(colours));
-  const node = box("", controls, box("beside", box("wide", frame, key), details));
+  const node = box("", controls, box("beside", box("wide", frame, key), details), overlay.node);
   node.onkeydown = (event) => {
     if (event.key !== "Escape" || selected < 0) return;
     nodeShapes.get(selected)?.focus({ preventScroll: true });

@@ -2,24 +2,25 @@
 // While nothing is selected, hovering previews a selection.
 
 /**
- * @typedef {{source: number, target: number, rest: number, matrix: [number, boolean],
- *   layers: [number, boolean][], says: string, averages: boolean, sink: boolean}} Link
- * @typedef {{question?: string, answer?: string, prompt?: string, unit?: string,
- *   explanation?: string, given?: Record<string, string>}} Heading
+ * @typedef {{source: number, target: number, matrix: [number, boolean], says: string,
+ *   averages: boolean, sums: boolean, others: [string, number[]][], layers: [number, boolean][],
+ *   sink: boolean, remainder: [string, number] | null}} Link
+ * @typedef {{question?: string, answer?: string, unit?: string, explanation?: string,
+ *   given?: Record<string, string>}} Heading
  * @typedef {{panel: number, anchor: number, end: number}} Choice
  */
 
+const PHONE = 700; // On a narrower screen, the panels stand one below another.
+
 /** @param {Heading} heading */
-function header({ question, answer, prompt, unit, explanation, given }, caption = "") {
+function header({ question, answer, unit, explanation, given }, caption = "") {
   if (!question) return "";
   const facts = [unit && `Unit: ${unit}`, caption].filter(Boolean).join(" · ");
-  const quote = prompt ? make("blockquote", { dir: "auto" }, prompt) : "";
   return make(
     "header",
     {},
     make("h2", {}, question),
     make("p", {}, answer ?? ""),
-    quote,
     factList(given ?? {}),
     explanation ? box("explanation", explanation) : "",
     box("note", facts),
@@ -51,12 +52,26 @@ function pictureView(scene, settings) {
     ...(layers.length ? span : []),
   ];
 
-  /** @type {Context} */
-  const context = {
-    unit: scene.heading.unit ?? "",
-    settings,
-    byWord: () => hasText && units.input.selectedIndex === 1,
-  };
+  /** Return what the panel with this index needs. @param {number} index @returns {Context} */
+  function contextOf(index) {
+    const panel = scene.panels[index];
+    const isSelectable = panel.kind !== "bars" || links.some((link) => link.source === index);
+    const states = [panel, ...links.filter((link) => link.target === index)];
+    const spare = (/** @type {boolean} */ isCut) =>
+      largest(
+        states.map(({ others, sums, sink, remainder }) => {
+          const named = others.length + (sink ? 1 : 0) + (remainder ? 1 : 0);
+          return sums ? named + (isCut ? 2 : 1) : named;
+        }),
+      );
+    return {
+      unit: scene.heading.unit ?? "",
+      settings,
+      byWord: () => hasText && units.input.selectedIndex === 1,
+      pick: isSelectable ? (cell, tapped) => toggle(index, cell, false, tapped) : undefined,
+      spare,
+    };
+  }
   /** @type {Record<string, (panel: any, context: Context) => Panel>} */
   const kinds = {
     text: textPanel,
@@ -66,27 +81,41 @@ function pictureView(scene, settings) {
     network: networkPanel,
     scatter: scatterPanel,
   };
-  const panels = scene.panels.map((panel) => kinds[panel.kind](panel, context));
+  const panels = scene.panels.map((panel, k) => kinds[panel.kind](panel, contextOf(k)));
   const states = panels.map(() => box("state"));
   const status = make("div", { class: "status", role: "status" });
-  /** @type {Choice | null} */
-  let selected = null;
+  const overlay = sheet();
+  let selected = recall();
   /** @type {Choice | null} */
   let hovered = null;
 
-  /** @param {Choice} choice */
-  function cellsOf({ panel, anchor, end }) {
-    const { group = (k) => [k], order, cells = [] } = panels[panel];
-    const places = order?.() ?? range(cells.length);
-    const [a, b] = [anchor, end].map((k) => places.indexOf(k)).sort((i, j) => i - j);
-    return [...new Set(places.slice(a, b + 1).flatMap(group))];
+  /** Return the selection that was made in another row of a batch, if this row has its cells. */
+  function recall() {
+    const [title, anchor, end] = JSON.parse(settings.Selection ?? "[]");
+    const panel = scene.panels.findIndex((one) => one.title === title);
+    const fits = Math.max(anchor, end) < scene.panels[panel]?.values.length;
+    return fits ? /** @type {Choice} */ ({ panel, anchor, end }) : null;
   }
 
-  /** Return the values that a link's target shows for some cells, and their description. */
-  function through(/** @type {Link} */ link, /** @type {number[]} */ chosen) {
+  /** @param {Choice} choice */
+  function cellsOf({ panel, anchor, end }) {
+    const { group = (k) => [k] } = panels[panel];
+    return [...new Set(range(Math.abs(end - anchor) + 1, Math.min(anchor, end)).flatMap(group))];
+  }
+
+  /**
+   * Return what a link's target shows for some cells, and a description of that.
+   * @param {Link} link @param {number[]} chosen @returns {[Omit<Shown, "chosen">, string]}
+   */
+  function through(link, chosen) {
     const isReversed = link === flow && direction.input.selectedIndex === 1;
-    const weights = new Float64Array(panels[link.source].cells?.length ?? 0);
-    for (const k of chosen) weights[k] = link.averages && !isReversed ? 1 / chosen.length : 1;
+    const { values: cells, starts = [] } = scene.panels[link.source];
+    // A mean is over tokens, and an image is one cell of many tokens.
+    const size = (/** @type {number} */ k) => starts[k + 1] - starts[k] || 1;
+    const [weights, count] = [new Float64Array(cells.length), total(chosen.map(size))];
+    for (const k of chosen) weights[k] = link.averages && !isReversed ? size(k) / count : 1;
+    // The sink's share belongs to no word, so it counts only if it is selected alone.
+    if (isReversed && link.sink && chosen.length > 1) weights[0] = 0;
     const [from, to] = span.map(({ input }) => input.selectedIndex).sort((a, b) => a - b);
     const isWindow = link.layers.length > 0 && to - from + 1 < link.layers.length;
     const steps = isWindow ? link.layers.slice(from, to + 1) : [link.matrix];
@@ -95,86 +124,109 @@ function pictureView(scene, settings) {
       (u, [k, turned]) => times(u, matrices[k], turned !== isReversed),
       weights,
     );
-    const rest = [...(link.sink ? [values[0]] : []), 1 - total(values)];
-    if (link.sink && !isReversed) values[0] = 0;
     const name = panels[link.source].name?.(chosen) ?? "";
-    const says = (isReversed ? "The share of {} in each token" : link.says).replace(
-      "{}",
-      () => name,
-    );
-    return {
-      values,
-      rest: isReversed ? null : rest,
-      says: isWindow ? `${says}, in layers ${from} to ${to}` : says,
-    };
+    const within = isWindow ? `, in layers ${from} to ${to}` : "";
+    if (isReversed) {
+      const says = `The share of ${link.sink && weights[0] ? "the sink" : name} in each token`;
+      return [{ values, others: [], sums: false, mean: true }, says + within];
+    }
+    /** @type {Terms} */
+    const others = link.others.map(([label, parts]) => [
+      label,
+      total(parts.map((part, k) => part * weights[k])),
+    ]);
+    if (link.remainder) others.push([link.remainder[0], link.remainder[1] - total(values)]);
+    if (link.sink) {
+      others.unshift(["the sink", values[0]]);
+      values[0] = 0;
+    }
+    return [{ values, others, sums: link.sums }, link.says.replace("{}", () => name) + within];
   }
 
-  function draw() {
-    const isChanged =
-      flow &&
-      (direction.input.selectedIndex ||
-        span[0].input.selectedIndex > 0 ||
-        span[1].input.selectedIndex < layers.length - 1);
-    // A range of layers or a direction needs a token. Without a selection, use the last token.
-    const last = flow && isChanged ? (panels[flow.source].cells?.length ?? 0) - 1 : -1;
-    const choice =
-      selected ??
-      hovered ??
-      (flow && last >= 0 ? { panel: flow.source, anchor: last, end: last } : null);
+  /** Return the cells to draw for. A window of layers or a direction needs some: the last token. */
+  function currentChoice() {
+    const [from, to] = span.map(({ input }) => input.selectedIndex);
+    const isChanged = direction.input.selectedIndex > 0 || from > 0 || to < layers.length - 1;
+    if (selected || hovered || !flow || !isChanged) return selected ?? hovered;
+    const last = scene.panels[flow.source].values.length - 1;
+    return { panel: flow.source, anchor: last, end: last };
+  }
+
+  /** @param {Element} [tapped] */
+  function draw(tapped) {
+    const choice = currentChoice();
     const chosen = choice ? cellsOf(choice) : [];
-    /** @type {Vector[]} */
-    const values = scene.panels.map((panel) => panel.values);
-    for (const state of states) state.textContent = "";
-    for (const link of links.filter((one) => one.source === choice?.panel)) {
-      const found = through(link, chosen);
-      [values[link.target], states[link.target].textContent] = [found.values, found.says];
-      if (link.rest >= 0 && found.rest) {
-        values[link.rest] = found.rest.slice(0, values[link.rest].length);
-        states[link.rest].textContent = found.says;
-      }
-    }
+    const active = links.filter((link) => link.source === choice?.panel);
     for (const [k, panel] of panels.entries()) {
+      const link = active.find((one) => one.target === k);
+      const { values, others, sums } = scene.panels[k];
+      const [shown, says] = link ? through(link, chosen) : [{ values, others, sums }, ""];
       const own = new Set(k === choice?.panel ? chosen : []);
       for (const [j, cell] of (panel.cells ?? []).entries())
         cell.classList.toggle("chosen", own.has(j));
-      panel.paint?.(values[k], [...own]);
+      panel.paint?.({ ...shown, chosen: [...own] });
+      states[k].textContent = says;
     }
-    const name = selected && panels[selected.panel].name?.(chosen);
-    status.textContent = name
-      ? `Selected: ${name}. Esc clears it.`
-      : "Click to select, or use Tab and the arrow keys. Shift extends.";
+    status.textContent = "Click to select, or use Tab and the arrow keys. Shift extends.";
+    if (!selected) return overlay.show([]);
+    const { name, cells } = panels[selected.panel];
+    // A cell that changes no panel shows its own number, for a phone has no tooltips.
+    const isLone = !active.length && selected.anchor === selected.end;
+    const selection = `Selected: ${(isLone && cells?.[selected.end].title) || name?.(chosen)}.`;
+    status.textContent = `${selection} Esc clears it.`;
+    overlay.show(window.innerWidth < PHONE ? summary(selection, active) : [], tapped);
   }
 
-  /** @param {number} panel @param {number} cell @param {boolean} extend */
-  function select(panel, cell, extend) {
+  /** Return copies of what a selection has changed, with any image first. */
+  function summary(/** @type {string} */ selection, /** @type {Link[]} */ active) {
+    const isImage = (/** @type {Link} */ link) => Boolean(scene.panels[link.target].picture);
+    const shown = [...active.filter(isImage), ...active.filter((link) => !isImage(link))];
+    const copies = shown.flatMap(({ target }) => [
+      make("h4", {}, `${scene.panels[target].title}: ${states[target].textContent}`),
+      panels[target].summary?.cloneNode(true) ?? "",
+    ]);
+    const clear = button("Clear", () => select(-1, -1, false), { class: "more" });
+    return [
+      box("controls", clear, selection),
+      make("div", { inert: "", "aria-hidden": "true" }, ...copies),
+    ];
+  }
+
+  /** @param {number} panel @param {number} cell @param {boolean} extend @param {Element} [tapped] */
+  function select(panel, cell, extend, tapped) {
     const anchor = extend && selected?.panel === panel ? selected.anchor : cell;
     [selected, hovered] = [cell < 0 ? null : { panel, anchor, end: cell }, null];
-    draw();
+    settings.Selection = JSON.stringify(selected ? [scene.panels[panel].title, anchor, cell] : []);
+    draw(tapped);
+  }
+
+  /** Select a cell, or clear it if it is the selection. @type {typeof select} */
+  function toggle(panel, cell, extend, tapped) {
+    const { group = (k) => [k] } = panels[panel];
+    const ends = selected?.panel === panel ? [selected.anchor, selected.end] : [-1];
+    const isSame = ends.every((k) => group(cell).includes(k));
+    select(panel, isSame ? -1 : cell, extend, tapped);
   }
 
   /** @param {number} index */
   function listen(index) {
-    const { area, cells = [], across = 10, group = (k) => [k], order } = panels[index];
+    const { area, cells = [], across = 10, group = (k) => [k] } = panels[index];
     if (!area) return;
     const at = (/** @type {Event} */ event) =>
       cells.findIndex((cell) => cell.contains(/** @type {Node} */ (event.target)));
-    let [isDragging, pressed] = [false, [0, 0]];
+    let isDragging = false;
     area.tabIndex = 0;
     area.classList.add("selectable");
     area.onmousedown = (event) => {
       if (at(event) < 0) return;
-      const isSame =
-        selected?.panel === index && selected.anchor === at(event) && selected.end === at(event);
-      [isDragging, pressed] = [!isSame, [event.clientX, event.clientY]];
-      select(index, isSame ? -1 : at(event), event.shiftKey);
+      toggle(index, at(event), event.shiftKey, cells[at(event)]);
+      isDragging = selected !== null;
     };
     area.onmouseover = (event) => {
       isDragging &&= event.buttons === 1;
       if (at(event) < 0) return;
-      // Cells may shift under a pointer that rests, and that is no drag.
-      const hasMoved = Math.hypot(event.clientX - pressed[0], event.clientY - pressed[1]) > 2;
-      if (isDragging && hasMoved) select(index, at(event), true);
-      else if (!selected) {
+      if (isDragging) select(index, at(event), true);
+      else if (!selected && links.some((link) => link.source === index)) {
         hovered = { panel: index, anchor: at(event), end: at(event) };
         draw();
       }
@@ -185,9 +237,7 @@ function pictureView(scene, settings) {
       draw();
     };
     area.onkeydown = (event) => {
-      const places = order?.() ?? range(cells.length);
-      const own =
-        selected?.panel === index ? group(selected.end).map((k) => places.indexOf(k)) : [-1];
+      const own = selected?.panel === index ? group(selected.end) : [-1];
       const [back, on] =
         area.dir === "rtl" ? ["ArrowRight", "ArrowLeft"] : ["ArrowLeft", "ArrowRight"];
       /** @type {Record<string, number>} */
@@ -202,22 +252,22 @@ function pictureView(scene, settings) {
         ArrowDown: own[0] < 0 ? 0 : own[0] + across,
       });
       if (!(event.key in moves)) return;
-      const cell = places[Math.max(0, Math.min(cells.length - 1, moves[event.key]))];
-      select(index, cell, event.shiftKey);
+      const cell = Math.max(0, Math.min(cells.length - 1, moves[event.key]));
       cells[cell].scrollIntoView({ block: "nearest" });
+      select(index, cell, event.shiftKey, cells[cell]);
       event.preventDefault();
       event.stopPropagation();
     };
   }
 
-  for (const index of new Set(links.map((link) => link.source))) listen(index);
+  for (const index of panels.keys()) listen(index);
   const sections = scene.panels.map((panel, k) =>
     make(
       "section",
       {
         class:
           panel.kind === "bars" &&
-          largest(panel.labels.map((/** @type {string} */ s) => s.length)) < 40
+          largest(panel.labels.map((/** @type {string} */ s) => s.length)) < 48
             ? "narrow"
             : panel.kind,
       },
@@ -232,9 +282,14 @@ function pictureView(scene, settings) {
   const node = box(
     "picture",
     header(scene.heading, scene.caption),
-    box("controls", ...controls.map((one) => one.node), links.length ? status : ""),
+    box(
+      "controls",
+      ...controls.map((one) => one.node),
+      panels.some((one) => one.area) ? status : "",
+    ),
     box("panels", ...sections),
     box("note", cut),
+    overlay.node,
   );
   node.tabIndex = -1;
   node.onkeydown = (event) => {

@@ -5,7 +5,8 @@
  *   special: number[], starts: number[], direction: string, signed: boolean, mean: boolean}} text
  * @param {Context} context @returns {Panel}
  */
-function textPanel(text, { unit, byWord }) {
+function textPanel(text, context) {
+  const { unit, byWord } = context;
   const { pieces, words } = text;
   const cells = pieces.map((piece) => make("span", {}, piece));
   for (const k of text.special) cells[k].dir = "ltr";
@@ -43,21 +44,24 @@ function textPanel(text, { unit, byWord }) {
     return whole.length > 48 ? `${whole.slice(0, 47)}…` : whole;
   }
 
-  const [key, ranked] = [box(""), ranking(`${text.title}, ranked`)];
+  const [key, ranked] = [box(""), ranking(`${text.title}, ranked`, context)];
   return {
     node: box("beside", box("wide", area, key), ranked.node),
     area,
     cells,
     group,
     name: (chosen) => `“${spell(chosen)}”`,
-    paint(values, own) {
+    summary: ranked.body,
+    paint(shown) {
+      const { values, chosen, mean = text.mean } = shown;
       const units = [...new Set(range(cells.length).map(group))].map((members) => ({
         members,
+        key: members[0],
         label: `${spell(members)} (${text.starts[members[0]] ?? members[0]})`,
-        value: total(members.map((k) => values[k])) / (text.mean ? members.length : 1),
+        value: total(members.map((k) => values[k])) / (mean ? members.length : 1),
       }));
       // A sink, or the selection itself, would make all other tokens look blank.
-      const aside = new Set([...text.sinks, ...own]);
+      const aside = new Set([...text.sinks, ...chosen]);
       const rest = largest(
         units.filter((one) => !aside.has(one.members[0])).map((one) => one.value),
       );
@@ -70,10 +74,7 @@ function textPanel(text, { unit, byWord }) {
         }
       }
       key.replaceChildren(legend(high, text.signed, unit, peak > high));
-      ranked.show(
-        units.map(({ label, value }) => [label, value]),
-        text.signed,
-      );
+      ranked.show(units, shown, text.signed);
     },
   };
 }
