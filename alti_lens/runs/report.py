@@ -7,21 +7,25 @@ import csv
 import heapq
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
 import torch
 
 from .. import files
+from ..results import AltiResult, Attribution, LogitResult
+from ..results.base import Scored
 from ..results.grouping import Grouping
+from ..results.objectives import objective_name
 from ..text.positions import Row
 from ..text.tokens import Tokens
 from ..text.vocabulary import Vocabulary
-from ..views import html, interactive, scenes, text
+from ..views import html, interactive, layouts, scenes, text
 from ..views.colours import Scale
+from ..views.layouts.common import other_terms, quoted, token_strip
 from ..views.panels import FigureSpec, Heading, Strip
-from .explainer import MATRIX_COLUMNS
+from .explainer import MATRIX_COLUMNS, Explainer
 from .folder import Folder
 from .screening import ranked_by
 
@@ -36,6 +40,12 @@ _RANKING = {
     "alti-logit": ("logit", False, "lowest logits"),
     "alti-plus": ("hallucination", True, "likeliest hallucinations"),
     "cite": ("least_support", False, "least supported answers"),
+}
+_MEANINGS = {
+    "logit difference": "Below 0, the model prefers the second of the two answers.",
+    "top share": "The top share is the largest share that one token has in the last vector.",
+    "hallucination": "The hallucination score is the share that does not come from the source.",
+    "least support": "A statement's support is what it loses per token without its sources.",
 }
 OutputRow = dict[str, Any]  # one row of the output, by column
 
@@ -54,17 +64,13 @@ class _Tally:
 
 
 def summarise(
-    folder: Folder,
-    shards: int,
-    method: str,
-    model: str,
-    vocabulary: Vocabulary,
-    flags: Mapping[str, object],
+    folder: Folder, shards: int, explainer: Explainer, flags: Mapping[str, object]
 ) -> int:
     """Write `_report.html` and `_summary.json`, and return the number of rows that failed.
 
     `flags` holds the statistics of `screening.flag`, which join the summary.
     """
+    method = explainer.settings.method
     column, high_is_bad, worst_name = _RANKING.get(
         method, ("top_score", False, "lowest top scores")
     )
@@ -79,7 +85,7 @@ def summarise(
         "mean": tally.total / tally.ranked if tally.ranked else None,
         "highest_rows": [row["row"] for row in tally.highest[:_SHOWN]],
         "lowest_rows": [row["row"] for row in tally.lowest[:_SHOWN]],
-        "first_errors": tally.first_errors,
+        "first_errors": [{"row": row["row"], "error": row["error"]} for row in tally.first_errors],
         **flags,
     }
     if method == "alti-plus":
@@ -91,7 +97,8 @@ def summarise(
     listed = list({row["row"]: row for row in worst + best[::-1]}.values())  # each row once
     measure = column.replace("_", " ")
     if column == "logit":
-        measure = _logit_name(folder, listed)
+        has_contrast = any(row["incorrect_token"] for row in listed)
+        measure = objective_name(explainer.settings.metric, has_contrast)
         worst_name = f"lowest values of the {measure}"
     answer = f"{tally.rows:,} rows, of which {tally.failed:,} failed. The {worst_name} come first."
     if tally.ranked < explained:
@@ -101,8 +108,10 @@ def summarise(
         )
     if len(listed) < tally.ranked:
         answer += f" This page keeps the worst {_LISTED} and the best {_SHOWN}."
-    heading = Heading(f"Which rows stand out, by {method} on {model}?", answer, unit=measure)
-    page = _page(heading, listed, column, _failures(tally.first_errors, tally.failed), vocabulary)
+    question = f"Which rows stand out, by {method} on {explainer.info.model}?"
+    explanation = f"{_MEANINGS.get(measure, '')} Click a row to open it, or a column to sort by it."
+    heading = Heading(question, answer, measure, explanation.strip())
+    page = _page(heading, listed, column, high_is_bad, tally, explainer)
     files.write(folder.path / "_report.html", page)
     files.write(folder.path / "_summary.json", json.dumps(summary, indent=2) + "\n")
     return tally.failed
@@ -126,7 +135,7 @@ def _tally(folder: Folder, shards: int, column: str, high_is_bad: bool) -> _Tall
                 row = table.slice(-minus_k, 1).to_pylist()[0]
                 kept.append((signed_value, minus_k - tally.rows, row))
             kept[:] = heapq.nlargest(count, kept, key=lambda entry: entry[:2])
-        failures = table.select(["row", "error"]).drop_null()
+        failures = table.filter(table["error"].is_valid())
         tally.first_errors += failures.slice(0, _SHOWN - len(tally.first_errors)).to_pylist()
         tally.rows += len(table)
         tally.failed += len(failures)
@@ -135,18 +144,6 @@ def _tally(folder: Folder, shards: int, column: str, high_is_bad: bool) -> _Tall
     tally.highest = [row for *_, row in extremes[1]]
     tally.lowest = [row for *_, row in extremes[-1]]
     return tally
-
-
-def _logit_name(folder: Folder, rows: list[OutputRow]) -> str:
-    """Name the objective that the column `logit` holds."""
-    metric = (folder.manifest() or {})["settings"]["metric"]
-    if metric == "logprob":
-        return "log-probability"
-    if metric:
-        return "metric"
-    if any(row.get("incorrect_token") for row in rows):
-        return "logit difference"
-    return "logit"
 
 
 def _in_words(row: OutputRow, column: str) -> OutputRow:
@@ -161,43 +158,87 @@ def _in_words(row: OutputRow, column: str) -> OutputRow:
     }
 
 
-def _failures(errors: list[OutputRow], failed: int) -> list[str]:
-    lines = [text.visible(f"Row {error['row']} failed: {error['error']}") for error in errors]
-    if failed > len(errors):
-        lines.append(f"Those are the first {len(errors)} of {failed:,}. The column error has all.")
-    return lines
-
-
 def _page(
     heading: Heading,
     rows: list[OutputRow],
     column: str,
-    failures: list[str],
-    vocabulary: Vocabulary,
+    is_descending: bool,
+    tally: _Tally,
+    explainer: Explainer,
 ) -> str:
     """Return the report's HTML: an interactive table, and a static fallback with the first rows."""
     title = text.visible(heading.question)
     table_rows = []
     static = [f"<h3>{escape(title)} {escape(heading.answer)}</h3>"]
     for k, row in enumerate(rows):
-        strips = _strips(row, vocabulary)
+        row_heading, strips = _opened(row, explainer)
         prompt = text.clipped(_input_text(row, strips[0].tokens), _QUOTED)
         output = text.clipped(_output_text(row), _QUOTED)
-        cells = [row["row"], row[column], prompt, output]
-        table_rows.append({"cells": cells, "scene": scenes.of_figure(FigureSpec([*strips], ""))})
+        scene = scenes.of_figure(FigureSpec([*strips], "", row_heading))
+        table_rows.append({"cells": [row["row"], row[column], prompt, output], "scene": scene})
         if k < _SHOWN:
             name = escape(f"Row {row['row']}: {heading.unit} {row[column]:.3f} {output}")
-            static += [f"<b>{name}</b>", *(html.strip(_by_word(strip)) for strip in strips)]
-    static += [f"<p>{escape(line)}</p>" for line in failures]
+            by_word = (strip.grouped(Grouping.by(strip.tokens, None)) for strip in strips)
+            static += [f"<b>{name}</b>", *map(html.strip, by_word)]
+
+    failures = [
+        (
+            row["row"],
+            text.clipped(str(row.get("text") or "(empty)"), _QUOTED),
+            text.visible(row["error"]),
+        )
+        for row in tally.first_errors
+    ]
+    failed = f"{tally.failed:,} rows failed."
+    if tally.failed > len(failures):
+        failed += f" These are the first {len(failures)}, and the column error has all."
+    if failures:
+        lines = [failed, *(f"Row {k}, {prompt}: {error}" for k, prompt, error in failures)]
+        static += [f"<p>{escape(line)}</p>" for line in lines]
     input_name = "question" if rows and "asked" in rows[0] else "input"
     scene = {
         "kind": "report",
-        "heading": {"question": title, "answer": heading.answer},
+        "heading": scenes.of_heading(heading),
         "columns": ["row", heading.unit, input_name, "output"],
+        "descending": is_descending,
         "rows": table_rows,
+        "failed": failed,
         "failures": failures,
     }
     return html.page(interactive.draw(scene, html.card("".join(static))), title)
+
+
+def _opened(row: OutputRow, explainer: Explainer) -> tuple[Heading | None, list[Strip]]:
+    """Return the heading and the strips that a row shows when it is opened."""
+    vocabulary = explainer.request.vocabulary
+    if explainer.settings.method in ("alti-plus", "cite"):
+        return None, _strips(row, vocabulary)
+    result = _as_result(row, explainer)
+    is_signed = isinstance(result, LogitResult) or bool(result.scores.min() < 0)
+    strip = token_strip(result, "Scores", result.scores, is_signed, others=other_terms(result))
+    return layouts.heading(result), [strip]
+
+
+def _as_result(row: OutputRow, explainer: Explainer) -> Scored:
+    """Return a row as a result without its matrices, so that it is put into the same words."""
+    method = explainer.settings.method
+    numbers: dict[str, Any] = {
+        name: torch.tensor(row[name], device="cpu")
+        for name in ("scores", "mlp", "logit", "bias", "sink", "probability")
+        if row.get(name) is not None
+    }
+    scores, sink = numbers.pop("scores"), numbers.pop("sink", None)
+    tokens = explainer.request.vocabulary.tokens_of(Row(row["token_ids"]))
+    fields: dict[str, Any] = {"scores": scores, "info": explainer.info, "_tokens": tokens}
+    if method == "alti":
+        return AltiResult(layers=None, pos=row["pos"], _rollout=None, _sink=sink or None, **fields)
+    fields |= {"answer": row["answer_token"], "incorrect": row["incorrect_token"]}
+    fields |= {"metric": explainer.settings.metric, "at": explainer.settings.at}
+    if method != "alti-logit":
+        return Attribution(method=method, **fields)
+    fields |= dict.fromkeys(("by_layer", "direct", "patched", "embed"), scores.new_zeros(0))
+    fields |= dict.fromkeys(("answer_id", "incorrect_id", "pos", "soft_cap"))
+    return LogitResult(n_source=0, _sink=sink or None, **(fields | numbers))
 
 
 def _input_text(row: OutputRow, tokens: Tokens) -> str:
@@ -208,14 +249,13 @@ def _input_text(row: OutputRow, tokens: Tokens) -> str:
 
 
 def _output_text(row: OutputRow) -> str:
-    output = row.get("target_text", row.get("answer_token", row.get("answer_text"))) or ""
     if row.get("incorrect_token"):
-        output += f" over {row['incorrect_token']}"
-    return output
+        return f"{quoted(row['answer_token'])} over {quoted(row['incorrect_token'])}"
+    return row.get("target_text", row.get("answer_token", row.get("answer_text"))) or ""
 
 
 def _strips(row: OutputRow, vocabulary: Vocabulary) -> list[Strip]:
-    """Return the strips of coloured tokens that show one row's scores."""
+    """Return the strips of coloured tokens that show a row of citations or of ALTI+."""
 
     def strip(title: str, tokens: Tokens, values: torch.Tensor | Sequence[float]) -> Strip:
         scores = torch.as_tensor(values, device="cpu")
@@ -244,16 +284,6 @@ def _strips(row: OutputRow, vocabulary: Vocabulary) -> list[Strip]:
         scores = torch.tensor(row["word_omission"], device="cpu")
         strips.append(Strip("Source words that go unused", words, scores, Scale(0, 1), True))
     return strips
-
-
-def _by_word(strip: Strip) -> Strip:
-    """Merge a strip's tokens into words. Rates are averaged, and other scores are summed."""
-    groups = Grouping.by(strip.tokens, None)
-    if strip.is_rate:
-        values = groups.average(strip.values[:, None])[:, 0]
-    else:
-        values = groups.add(strip.values)
-    return replace(strip, tokens=groups.tokens, values=values)
 
 
 def export_csv(folder: Folder, shards: int, path: files.PathLike) -> None:

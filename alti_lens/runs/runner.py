@@ -265,7 +265,7 @@ def run(
             flags = {}
             if "flagged" in explainer.columns:
                 flags = screening.flag(folder, len(rows), threshold, has_labels)
-            failed = report.summarise(folder, len(rows), method, host.name, host.vocabulary, flags)
+            failed = report.summarise(folder, len(rows), explainer, flags)
             if csv is not None:
                 report.export_csv(folder, len(rows), csv)
     return Summary(folder.path, rows.rows, failed)

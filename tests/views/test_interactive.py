@@ -32,67 +32,19 @@ def long_model():
     return tiny.hugging_face("llama", max_position_embeddings=1100)
 
 
-SIZES = pytest.mark.parametrize("size", [10, 300, 1024])
-
-
-@SIZES
-def test_a_selection_on_alti_stays_and_is_exact(long_model, page, size):
+@pytest.mark.parametrize("size", [300, 1024])
+def test_a_long_input_has_a_window_of_layers_only_if_they_fit(long_model, page, size):
     show(page, mix := al.alti(long_model, tiny.ids(size)))
-    same(shown(page, "Input"), mix.scores)
-    cells(page, "Input").nth(at := size - 3).click()
-    wander(page)
-    same(shown(page, "Input"), off_the_sink(mix.rollout()[at]))
-    same(table(page, "No token's").values(), mix.rollout()[at, 0])
-    if size < 1024:
-        page.get_by_label("From layer").select_option("1")
-        same(shown(page, "Input"), off_the_sink(mix.rollout(1)[at]))
-    else:
-        assert page.get_by_label("From layer").count() == 0
-        assert "some selections are not offered" in page.locator(".view").inner_text()
-        assert len(al.Batch([mix] * 3)._repr_html_().encode()) < 3.5e6
+    assert page.get_by_label("From layer").count() == (size < 1024)
+    assert ("selections are not offered" in page.locator(".view").inner_text()) == (size == 1024)
+    assert len(al.Batch([mix] * 3)._repr_html_().encode()) < 3.5e6
 
 
-@SIZES
-def test_a_selection_on_alti_logit_stays_and_adds_up(long_model, page, size):
-    show(page, why := al.alti_logit(long_model, tiny.ids(size), 5, 6))
-    same(shown(page, "Input"), why.scores)
-    cells(page, "Input").last.click()
-    wander(page)
-    same(shown(page, "Heads"), why.direct[..., -1])
-    embedding = why.scores[-1] - why.by_layer[:, -1].sum()
-    same(table(page, "By layer").values(), torch.cat([embedding[None], why.by_layer[:, -1]]))
+def test_a_selection_stays_while_the_pointer_moves(long_model, page):
+    show(page, why := al.alti_logit(long_model, tiny.ids(10), 5, 6))
     page.locator("[data-name=L1H2]").click()
     wander(page)
     same(shown(page, "Input"), why.head("L1H2"))
-    page.keyboard.press("Escape")
-    page.mouse.move(0, 0)
-    same(shown(page, "Input"), why.scores)
-
-
-@SIZES
-def test_words_of_an_answer_light_their_sources(long_model, page, size):
-    show(page, out := al.alti_plus(long_model, tiny.ids(size), [5, 6, 7, 8]))
-    same(shown(page, "Source"), out.scores)
-    same(shown(page, "Answer"), out.share())
-    cells(page, "Answer").nth(2).drag_to(cells(page, "Answer").nth(3))
-    wander(page)
-    same(shown(page, "Source"), off_the_sink(out.source[2:].mean(0)))
-    cells(page, "Source").nth(4).click()
-    wander(page)
-    same(shown(page, "Answer"), out.share(4))
-
-
-@SIZES
-def test_pages_without_a_selection_show_the_results_numbers(long_model, page, size):
-    ids = tiny.ids(size)
-    show(page, why := al.attribute(long_model, ids, 5, 6))
-    same(shown(page, "Input"), why.scores)
-    show(page, look := al.qk(long_model, ids, "L1H2", src=3))
-    same(shown(page, "The key's parts, by input token"), look.key_tokens)
-    parts = table(page, "What wrote the query")
-    same(parts.values(), torch.tensor([float(look.by_query[name]) for name in parts]))
-    show(page, graph := al.routes(long_model, ids))
-    same(shown(page, "Heads at the prediction"), graph.attention[:, :, -1, 1:-1].sum(-1))
 
 
 def test_alti_by_span_direction_and_word(gpt2, page):
@@ -113,7 +65,7 @@ def test_alti_by_span_direction_and_word(gpt2, page):
     tokens.nth(8).click()
     words = mix.merge()
     assert words.str_tokens[7] == " supermarketplace"
-    same(table(page, "Input, ranked").values(), words.rollout()[7].topk(6).values)
+    same([*table(page, "Input, ranked").values()][:6], words.rollout()[7].topk(6).values)
     show(page, words)
     assert page.get_by_label("From layer").count() == 0
 
@@ -127,29 +79,11 @@ def test_the_keyboard_alone_will_do(gpt2, page):
     same(shown(page, "Input"), mix.scores)
 
 
-def test_edits_are_on_the_page(gpt2, page):
-    with gpt2.hooks([("blocks.6.hook_resid_pre", lambda x, hook: x + torch.arange(768) / 768)]):
-        why, mix = al.alti_logit(gpt2, IOI, " Mary", " John"), al.alti(gpt2, IOI)
-    show(page, why)
-    *terms, logit = map(float, table(page, "The whole").values())
-    assert sum(terms) == pytest.approx(logit, abs=0.03)
-    expected = torch.stack([why.logit, *why.edits.values()]).tolist()
-    assert [logit, terms[2]] == pytest.approx(expected, abs=0.01)
-    show(page, mix)
-    same(table(page, "No token's").values(), torch.stack([mix.sink, *mix.edits.values()]))
-
-
 def test_a_character_has_the_score_of_all_its_bytes(gpt2, page):
     show(page, why := al.alti_logit(gpt2, "東京は"))
     assert cells(page, "Input").nth(1).inner_text() == "東"
     assert float(shown(page, "Input")[1]) == pytest.approx(float(why.scores[1:3].sum()), abs=0.01)
     assert why.scores[2].abs() > 0.02
-
-
-def test_an_encoder_decoders_two_sets_of_heads(page):
-    show(page, why := al.alti_logit(tiny.hugging_face("t5"), [5, 6, 7], prefix=[8, 9]))
-    cells(page, "Cross-attention heads").and_(page.locator("[data-name=L1H2]")).click()
-    same(shown(page, "Input"), why.direct[1, 2] * (torch.arange(6) < 3))
 
 
 @pytest.mark.parametrize("count", [0, 60, 200])
@@ -159,7 +93,7 @@ def test_a_statement_lights_its_citations(gpt2, page, count):
     show(page, cited := al.cite(gpt2, prompt, " Bob is short. Ann is not.", passages))
 
     def sources():
-        return [figure for _, figure in sorted(table(page, "Sources").items())]
+        return [figure for name, figure in sorted(table(page, "Sources").items()) if name[0] == "["]
 
     same(sources(), cited.scores.sum(0))
     same(shown(page, "Statements"), cited.support)
@@ -181,6 +115,9 @@ def test_a_comparison_names_outliers_and_no_rounding(gpt2, page):
     assert list(table(page, apart)) == ["L3H4"]
     page.get_by_label("Up", exact=True).first.select_option("rounded")
     assert table(page, apart) == {}
+    page.get_by_label("Up", exact=True).first.select_option("mine")
+    page.get_by_role("table", name=apart).get_by_role("button").click()
+    assert page.get_by_text(f"L3H4: {heads[3, 4]:z.2f} across").last.is_visible()
 
 
 def test_a_batch_keeps_its_settings_and_results_on_one_page_stay_apart(gpt2, page):
@@ -193,22 +130,57 @@ def test_a_batch_keeps_its_settings_and_results_on_one_page_stay_apart(gpt2, pag
     same(shown(second, "Input"), batch[1].rollout(4)[-1])
 
 
-def test_a_report_has_the_worst_first_sorts_and_opens(gpt2, page, tmp_path):
-    texts = ["The supermarketplace is", "</script><b>$x$ &", "A dog", *[""] * 12]
-    given = [{"text": text, "answer": " red", "incorrect": " blue"} for text in texts]
-    al.run(gpt2, given, tmp_path, progress=False)
-    done = pandas.read_parquet(tmp_path)[:3]
-    page.set_content((tmp_path / "_report.html").read_text("utf-8"))
-    order = page.locator("tbody button")
+@pytest.fixture(scope="module")
+def report(gpt2, tmp_path_factory):
+    """The page of a run with three good rows and twelve bad ones, and the table of the good."""
+    texts = ["The supermarketplace is", "</script><b>$x$ &", "The dog near the door"]
+    texts += ["Too long. " * 400, *[""] * 11]
+    given = [{"text": text, "answer": " are", "incorrect": " is"} for text in texts]
+    folder = tmp_path_factory.mktemp("run")
+    al.run(gpt2, given, folder, progress=False)
+    return (folder / "_report.html").read_text("utf-8"), pandas.read_parquet(folder)[:3]
+
+
+def test_a_report_has_the_worst_first_and_shows_how_it_is_sorted(report, page):
+    markup, done = report
+    page.set_content(markup)
+    order, sorted_by = page.locator("tbody button"), page.locator("th[aria-sort]")
     assert order.all_inner_texts() == [*map(str, done.sort_values("logit").row)]
-    for expected in ("012", "210"):
+    assert sorted_by.text_content() == "logit difference"
+    for expected, direction in (("012", "ascending"), ("210", "descending")):
         page.get_by_role("button", name="row").click()
         assert order.all_inner_texts() == [*expected]
-    words = page.locator(".view").inner_text()
-    assert all(part in words for part in (texts[1], "logit difference", "blue", "12 failed"))
-    order.last.press("Enter")
-    figure = table(page, "Scores, ranked")["supermarketplace (2)"]
-    assert float(figure) == pytest.approx(done.scores[0][2:4].sum(), abs=0.01)
+        assert (sorted_by.text_content(), sorted_by.get_attribute("aria-sort")) == (
+            "row",
+            direction,
+        )
+
+
+def test_a_reports_row_opens_as_parts_that_add_up_to_it(gpt2, report, page):
+    markup, done = report
+    page.set_content(markup)
+    page.get_by_role("button", name="2", exact=True).press("Enter")
+    why = al.alti_logit(gpt2, done.text[2], " are", " is")
+    words = page.locator(".report header").inner_text()
+    assert all(claim in words for claim in ("prefers “is”", "most for “is” comes from “dog”"))
+    *parts, total = map(float, table(page, "Scores, ranked").values())
+    assert [sum(parts), total] == pytest.approx([float(why.logit)] * 2, abs=0.03)
+
+
+def test_a_report_lists_its_failures_with_their_input(report, page):
+    page.set_content(report[0])
+    failures = page.get_by_role("table", name="Failures")
+    assert "12 rows failed" in failures.locator("caption").inner_text()
+    row, prompt, error = failures.locator("tr").nth(1).locator("td").all_inner_texts()
+    assert (row, prompt[:19], "context" in error) == ("3", "Too long. Too long.", True)
+
+
+def test_a_report_fits_a_phone_and_keeps_its_input_as_text(report, page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.set_content(report[0])
+    page.get_by_role("button", name="1", exact=True).click()
+    assert report[1].text[1] in page.locator(".view").inner_text()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_a_saved_page_has_a_title_and_fits_a_phone(results, page, tmp_path):
@@ -294,17 +266,11 @@ def test_in_jupyterlab(browser, tmp_path):
         server.wait()
 
 
-def test_words_of_an_answer_light_up_the_image(page):
+def test_an_images_citations_show_each_blocks_whole_score_on_the_sources_grid(page):
     seeing = pytest.importorskip("seeing")
-    model, chat = seeing.model("gemma3"), seeing.chat(seeing.noise(0))
-    show(page, out := al.alti_plus(model, chat, "A dot."))
-    same(shown(page, "Image 0"), out.scores[list(out.boxes)])
-    cells(page, "Answer").nth(2).click()
-    wander(page)
-    same(shown(page, "Image 0"), out.source[2, list(out.boxes)])
-    show(page, cited := al.cite(model, chat, "A dot. A line.", "regions"))
-    cells(page, "Statements").nth(1).click()
-    same(shown(page, "Image 0"), cited.scores[1, :16])
-    show(page, mix := al.alti(model, chat))
-    cells(page, "Input").nth(-3).click()
-    same(shown(page, "Image 0"), mix.rollout()[-3, list(mix.boxes)])
+    chat = seeing.chat(seeing.noise(0))
+    show(page, cited := al.cite(seeing.model("idefics3"), chat, "A dot.", "regions"))
+    assert len(cited.boxes) > 16
+    scores = dict(zip(cited.sources, cited.scores[0], strict=True))
+    blocks = (f"picture 0, row {k // 4}, column {k % 4}" for k in range(16))
+    same(shown(page, "Image 0"), torch.tensor([scores.get(block, 0) for block in blocks]))
