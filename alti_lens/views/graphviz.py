@@ -93,7 +93,10 @@ def _lay_out(graph: dot.Dot) -> tuple[Description, dict[str, Description]]:
             break
     nodes = [by_id[id] for id in graph.nodes]
     corners = numpy.array([_corners(node) for node in nodes])
-    to_route = [id for id in graph.edges if _is_blocked(by_id.get(id, {}), nodes, corners)]
+    # An edge names its ends by their indices among the objects.
+    index_of = {item.get("id"): k for k, item in enumerate(layout["objects"])}
+    indices = [index_of[id] for id in graph.nodes]
+    to_route = [id for id in graph.edges if _is_blocked(by_id.get(id, {}), indices, corners)]
     if to_route:
         places = {node["id"]: node["pos"] for node in nodes}
         routed = _run(graph.for_router(places, to_route), "nop2")
@@ -122,12 +125,12 @@ def _sampled(edge: Description) -> Float[numpy.ndarray, "point 2"]:
 
 
 def _is_blocked(
-    edge: Description, nodes: list[Description], corners: Float[numpy.ndarray, "node 4"]
+    edge: Description, indices: list[int], corners: Float[numpy.ndarray, "node 4"]
 ) -> bool:
     """Tell whether an edge has no curve yet, or one that touches a node that it does not join."""
     if "pos" not in edge:
         return True
-    others = corners[[node["_gvid"] not in (edge["tail"], edge["head"]) for node in nodes]]
+    others = corners[[k not in (edge["tail"], edge["head"]) for k in indices]]
     curve = _sampled(edge)[:, None]
     is_within = (others[:, :2] - _CLEARANCE < curve) & (curve < others[:, 2:] + _CLEARANCE)
     return bool(is_within.all(-1).any())
