@@ -42,6 +42,7 @@ _RANKING = {
     "cite": ("least_support", False, "least supported answers"),
 }
 _MEANINGS = {
+    "logit": "A token's logit includes the mean logit, which a softmax ignores.",
     "logit difference": "Below 0, the model prefers the second of the two answers.",
     "top share": "The top share is the largest share that one token has in the last vector.",
     "hallucination": "The hallucination score is the share that does not come from the source.",

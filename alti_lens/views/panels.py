@@ -151,7 +151,8 @@ class Bars:
         if self.most is not None:
             shown = Bars.largest(self.title, self.labels, self.values, self.most)
         hidden = len(self.labels) - len(shown.labels)
-        if self.has_total:
+        # A ranking that is shown whole has no rest, and its total would dwarf its bars.
+        if self.has_total and (hidden or not self.is_ranked):
             if hidden:
                 last = {
                     f"The other {hidden:,}": float(self.values.sum() - shown.values.sum())

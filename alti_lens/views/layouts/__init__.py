@@ -139,7 +139,7 @@ def _answer_page(batch: Batch[Any]) -> tuple[Result, Page]:
     """Return the sum over an answer's tokens, and its page, with that answer to select from."""
     parts, answer = batch.on_prompt(), _answer(batch)
     whole = parts.sum()
-    panels, links = _page(whole)
+    (panels, own_links), links = _page(whole), []
     by_part: list[list[Any]] = [_page(part)[0] for part in parts]
     for panel, versions in zip(panels, zip(*by_part, strict=True), strict=True):
         matrix = torch.stack([version.values.flatten() for version in versions])
@@ -153,7 +153,8 @@ def _answer_page(batch: Batch[Any]) -> tuple[Result, Page]:
         )
         if isinstance(panel, Strip):
             links.append(SelectionLink(panel, answer, matrix.T, "The score of {} for each token"))
-    return whole, ([answer, *panels], links)
+    # The answer's links come first, so that a long input has room for them.
+    return whole, ([answer, *panels], [*links, *own_links])
 
 
 def _batch_scene(batch: Batch[Any], view: str | None, room: int, edges: int | None) -> scenes.Scene:

@@ -1,5 +1,6 @@
 """The `Layout` class, and the parts that several layouts share."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic
@@ -76,12 +77,12 @@ def shortened(prompt: str) -> str:
 
 def leaders(result: Scored, sign: int) -> tuple[str, float]:
     """Name the written tokens with the highest score, or the lowest for a `sign` of -1."""
-    ranked, pieces = result.leaders(lowest=sign < 0), result._tokens.pieces
+    ranked = result.leaders(lowest=sign < 0)
     if not ranked:
         return "none", 0
-    names = []
+    names, counts = [], Counter(piece.strip() for piece in result._tokens.pieces)
     for position, token, _ in ranked:
-        is_repeated = sum(piece.strip() == token.strip() for piece in pieces) > 1
+        is_repeated = counts[token.strip()] > 1
         names.append(f"{quoted(token)} ({position})" if is_repeated else quoted(token))
     return listed(names), ranked[0].score
 

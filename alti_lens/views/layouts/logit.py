@@ -63,9 +63,6 @@ def _tokens(result: LogitResult) -> list[Panel]:
 def whole(result: LogitResult) -> Bars:
     """Return bars of the terms that sum to the objective."""
     notes = ["Biases are constants that belong to no token."]
-    is_lone = result.incorrect is None and not result.metric
-    if is_lone and result.centred_logit is None and not result.info.paper:
-        notes.append("They include the mean logit, which a softmax ignores.")
     if "the sink" in result.terms:
         notes.append(SINK_NOTE)
     return Bars.of_terms("The whole", result.terms, " ".join([*notes, advice(result)]).strip())
