@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy
@@ -153,12 +153,9 @@ def _place_titles(
         y = _numbers(by_id[id]["lp"])[1]
         inside = numpy.linspace(left + across, right - across, 12)
         centres = [(x, y) for x in inside]
-        centres += [
-            (x, y)
-            for y in numpy.linspace(y, bottom + up, 8)
-            for x in (left - across, right + across)
-        ]
-        centres += [(x, y) for y in (top + up, bottom - up) for x in inside]
+        for gap in (across, across + 10, across + 20):
+            centres += product((left - gap, right + gap), numpy.linspace(y, bottom + up, 8))
+        centres += product(inside, (top + up, bottom - up))
         corners = numpy.array([(x - across, y - up, x + across, y + up) for x, y in centres])
         low, high = corners[:, None, :2], corners[:, None, 2:]
         crossings = sum(((low < curve) & (curve < high)).all(-1).any(-1) for curve in along_edges)

@@ -96,6 +96,10 @@ def _details(result: Circuit, node: Node) -> NodeDetails:
     return NodeDetails(name, {"Group": node.group} if node.group else {}, breakdowns)
 
 
+def count_prompts(result: Circuit | CircuitTest) -> str:
+    return "the prompt" if result.n_rows == 1 else f"{result.n_rows} prompts"
+
+
 def first_row(result: Circuit | CircuitTest) -> dict[str, str]:
     """Return the first row's prompts and answers, for a heading."""
     inputs = result._prompt, result._answer, result._incorrect, result._corrupted
@@ -134,7 +138,7 @@ def describe_gap(result: Circuit, rows: str) -> str:
 
 
 def _heading(result: Circuit) -> Heading:
-    rows = "the prompts" if result.info.derived else f"{result.n_rows} prompt(s)"
+    rows = "the prompts" if result.info.derived else count_prompts(result)
     if result._is_difference:
         answer = f"The gaps differ by {result.gap:.2f}."
     else:

@@ -4,7 +4,7 @@ import math
 
 from ...results.circuit_test import CircuitTest
 from ..panels import Axis, Diagram, Heading, Line, Panel
-from .circuit import first_row
+from .circuit import count_prompts, first_row
 from .common import Layout
 
 _TOLERANCE = 0.1  # How near to its goal a faithfulness counts as having reached it.
@@ -27,7 +27,7 @@ def _finding(result: CircuitTest) -> str:
     size = _size(result, named)
     if result.n_edges == (0,) and result.invert:  # A circuit of neurons alone has no edges.
         size = "the circuit"
-    rows = "in the mean" if result.info.derived else f"on {result.n_rows} prompt(s)"
+    rows = "in the mean" if result.info.derived else f"on {count_prompts(result)}"
     side = "Without" if result.invert else "With"
     sentences = [f"{side} {size}, the faithfulness is {faithfulness[named]:z.2f}, {rows}."]
     if result.control is not None:
