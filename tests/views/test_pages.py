@@ -94,7 +94,8 @@ CASES = {
     },
     "attribution": {
         "a over b": call(al.attribute, TEXT, "a", "b", method="frozen-linear"),
-        "b over a": steered()(call(al.attribute, TEXT, "b", "a", method="frozen-linear")),
+        "b over a": call(al.attribute, TEXT, "b", "a", method="frozen-linear"),
+        "steered": steered()(call(al.attribute, TEXT, "b", "a", method="frozen-linear")),
         "lone": call(al.attribute, TEXT, "a", method="frozen-linear"),
         "tie": tied,
         "target": call(al.attribute, TEXT, target=" at home", method="gradient-x-input"),
@@ -372,6 +373,16 @@ def test_each_claim_of_the_headline_is_the_results(kind, name):
     figures = re.findall(r"(?<![\w.])-?\d+(?:\.\d+(?:e-\d+)?|e-\d+)", heading.answer)
     for figure, value in zip(figures, [c for c in claims if c not in words], strict=True):
         assert_close(figure, value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "field"),
+    [("alti_logit", "logit"), ("attribution", "logit"), ("qk", "score"), ("circuit", "gap")],
+)
+def test_the_browser_meets_a_negative_objective(kind, field):
+    results = (result_of(kind, name) for name in CASES[kind] if name not in SAME_PANELS)
+    values = [getattr(result, field, None) for result in results]
+    assert any(value is not None and value < 0 for value in values)
 
 
 @pytest.mark.parametrize("kind", layouts._LAYOUTS)
