@@ -16,6 +16,7 @@ import torch
 from .. import files
 from ..results import AltiResult, Attribution, LogitResult
 from ..results.base import Scored
+from ..results.edits import ByHook
 from ..results.grouping import Grouping
 from ..results.objectives import objective_name
 from ..text.positions import Row
@@ -33,6 +34,7 @@ _PRINTED = 5  # worst rows that the summary quotes
 _SHOWN = 10  # best rows on the page; also the rows drawn without a script, and the errors kept
 _LISTED = 100  # worst rows on the page
 _QUOTED = 100  # characters of a text in a line of the table
+_ROUNDING = 1e-3  # by which a row's shares may miss 1
 _UNUSED = 0.8  # the omission score from which a word counts as unused
 # The column that ranks rows, whether its high values are the worst, and what that is called.
 _RANKING = {
@@ -232,6 +234,9 @@ def _as_result(row: OutputRow, explainer: Explainer) -> Scored:
     tokens = explainer.request.vocabulary.tokens_of(Row(row["token_ids"]))
     fields: dict[str, Any] = {"scores": scores, "info": explainer.info, "_tokens": tokens}
     if method == "alti":
+        edited = 1 - scores.sum() - (sink or 0)  # A run has no column for the edits' shares.
+        if explainer.info.hooks and edited > _ROUNDING:
+            fields["edits"] = ByHook({" or ".join(explainer.info.hooks): edited})
         return AltiResult(layers=None, pos=row["pos"], _rollout=None, _sink=sink or None, **fields)
     fields |= {"answer": row["answer_token"], "incorrect": row["incorrect_token"]}
     fields |= {"metric": explainer.settings.metric, "at": explainer.settings.at}

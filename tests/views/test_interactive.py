@@ -167,6 +167,17 @@ def test_a_reports_row_opens_as_parts_that_add_up_to_it(gpt2, report, page):
     assert [sum(parts), total] == pytest.approx([float(why.logit)] * 2, abs=0.03)
 
 
+def test_a_report_of_steered_shares_names_the_edit(gpt2, page, tmp_path):
+    with gpt2.hooks([("blocks.6.hook_resid_pre", lambda x, hook: x + torch.arange(768) / 9)]):
+        al.run(gpt2, [IOI], tmp_path, method="alti", progress=False)
+        (share,) = al.alti(gpt2, IOI).edits.values()
+    page.set_content((tmp_path / "_report.html").read_text("utf-8"))
+    page.get_by_role("button", name="0", exact=True).click()
+    headline = page.locator(".report header p").inner_text()
+    assert "More comes from your edit at blocks.6." in headline
+    assert headline.endswith(f": {share:.2f}.")
+
+
 def test_a_report_lists_its_failures_with_their_input(report, page):
     page.set_content(report[0])
     failures = page.get_by_role("table", name="Failures")
