@@ -48,6 +48,11 @@ class Attribution(Scored):
             terms["biases"] = float(self.logit) - sum(terms.values())
         return terms
 
+    def _predicts_at(self, position: int) -> bool:
+        """Tell whether this is the last position with a score, as a causal prediction's is."""
+        has_score = self.scores.abs() > 1e-4 * self.scores.abs().max()
+        return bool(self.scores[position] != 0 and not has_score[position + 1 :].any())
+
     def _on_prompt(self, length: int) -> "Attribution":
         """Keep the first `length` tokens, and move the forced answer's scores into any `bias`."""
         from_answer = self.scores[length:].sum()

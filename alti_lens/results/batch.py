@@ -1,5 +1,6 @@
 """`Batch`: the results for several inputs, each without its padding."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -207,7 +208,7 @@ class Batch(OutputMethods, Sequence[T]):
             raise AltiError("Only results of alti_logit and attribute add up. Use mean().")
         total = combine(results, _total, "sum")
         if getattr(total, "answer", None) and len({result._tokens for result in results}) == 1:
-            total = replace(total, answer="".join(result.answer for result in results))
+            total = replace(total, answer=_joined(result.answer for result in results))
         return total
 
     def on_prompt(self) -> "Batch[T]":
@@ -234,18 +235,18 @@ class Batch(OutputMethods, Sequence[T]):
 
     @property
     def _is_one_answer(self) -> bool:
-        """Whether the results share one input, which ends in the answers of all but the last."""
-        results = self._single_results()
+        """Whether each result predicts the next token of one input, up to and past its end."""
+        results: list[Any] = self._single_results()
         if len(results) < max(2, len(self)) or len({type(result) for result in results}) > 1:
             return False
         tokens = results[0]._tokens
-        forced = tuple(getattr(result, "answer", None) for result in results[:-1])
+        first = len(tokens) - len(results)
         return (
             hasattr(results[0], "_on_prompt")
-            and len(forced) < len(tokens)
-            and tokens.strings[-len(forced) :] == forced
-            and all(result._tokens == tokens for result in results)
-            and not any(getattr(result, "incorrect", None) for result in results)
+            and first >= 0
+            and all(map(_spells, tokens.strings[first + 1 :], results))
+            and all(result._tokens == tokens and not result.incorrect for result in results)
+            and all(result._predicts_at(k) for k, result in enumerate(results, first))
             and len({result._explains for result in results}) == 1
         )
 
@@ -291,6 +292,20 @@ class Batch(OutputMethods, Sequence[T]):
 
 def _total(tensors: list[Tensor]) -> Tensor:
     return sum(tensors[1:], tensors[0])
+
+
+def _spells(token: str, result: Any) -> bool:
+    """Tell whether a token is a result's answer. A part of a character has no text to compare."""
+    return result.answer is not None and (token == result.answer or "\ufffd" in token)
+
+
+def _joined(answers: Iterable[str]) -> str:
+    """Join tokens' texts, and make characters of the escaped bytes that belong together."""
+
+    def decoded(match: re.Match[str]) -> str:
+        return bytes.fromhex(match[0].replace("\\x", "")).decode(errors="backslashreplace")
+
+    return re.sub(r"(\\x[89a-f][0-9a-f])+", decoded, "".join(answers))
 
 
 def _field(result: object, name: str, pad: float | None) -> Tensor:

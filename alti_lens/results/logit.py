@@ -197,6 +197,9 @@ class LogitResult(Scored):
             _tokens=groups.tokens,
         )
 
+    def _predicts_at(self, position: int) -> bool:
+        return self.pos == position
+
     def _on_prompt(self, length: int) -> "LogitResult":
         """Keep the first `length` tokens, and move the forced answer's scores into `bias`."""
         from_answer = self.scores[length:].sum()

@@ -54,9 +54,12 @@ def test_a_target_on_its_prompt_sums_to_the_answer_of_several_tokens(explain):
     assert total.terms == pytest.approx(whole.terms, abs=1e-3)
 
 
-def test_on_prompt_refuses_rows_that_are_no_target():
+@pytest.mark.parametrize("explain", [al.alti_logit, al.attribute])
+@pytest.mark.parametrize("positions", [(2, 5), (5, 5)])
+def test_rows_whose_answer_happens_to_end_their_prompt_are_no_target(explain, positions):
+    rows = al.Batch(explain(MODEL, IDS, int(IDS[-1]), pos=pos) for pos in positions)
     with pytest.raises(al.AltiError, match="not for the tokens of one answer"):
-        al.alti_logit(MODEL, IDS, 5, pos=[2, 4]).on_prompt()
+        rows.on_prompt()
 
 
 def test_outliers_are_where_two_methods_differ_and_not_where_they_are_large():

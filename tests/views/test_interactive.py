@@ -86,6 +86,14 @@ def test_a_character_has_the_score_of_all_its_bytes(gpt2, page):
     assert why.scores[2].abs() > 0.02
 
 
+def test_a_target_is_shown_whole_though_its_characters_have_several_tokens(gpt2, page):
+    show(page, parts := al.alti_logit(gpt2, "Tokyo is", target=" 東京は東"))
+    assert "".join(cells(page, "Answer").all_text_contents()) == " 東京は東"
+    assert "".join(cells(page, "Input").all_text_contents()) == "<|endoftext|>Tokyo is"
+    cells(page, "Answer").first.click()
+    same(shown(page, "Input"), parts[:3].sum().scores[:4])
+
+
 @pytest.mark.parametrize("count", [0, 60, 200])
 def test_a_statement_lights_its_citations(gpt2, page, count):
     passages = {"ann.md": "Ann is tall.", "bob.md": "Bob is short."}

@@ -40,6 +40,19 @@ _WHY_EMPTY = {
 }
 
 
+def static_figure(
+    result: Drawable, view: str | None, brief: bool = False, edges: int | None = None
+) -> FigureSpec:
+    """Return a result's static figure, in which each sum has its rest and its total as bars.
+
+    `brief` keeps only the first view that is not empty. `edges` is how many its graph draws.
+    """
+    if edges is not None:
+        check_edges(edges)
+    spec = _figure(result, view, brief, edges)
+    return replace(spec, panels=[shown for panel in spec.panels for shown in spelled_out(panel)])
+
+
 def _figure(result: Drawable, view: str | None, brief: bool, edges: int | None) -> FigureSpec:
     if isinstance(result, Batch):
         return _batch_figure(result, view, brief, edges)
@@ -53,20 +66,7 @@ def _figure(result: Drawable, view: str | None, brief: bool, edges: int | None) 
     if view is not None and not panels:
         raise AltiError(f"This result has no view {view!r}. {_WHY_EMPTY[view]}")
     panels = _with_edges(on_images(panels, [])[0], edges)
-    return FigureSpec(panels, caption(result), layout.heading(result))
-
-
-def static_figure(
-    result: Drawable, view: str | None, brief: bool = False, edges: int | None = None
-) -> FigureSpec:
-    """Return a result's static figure, in which each sum has its rest and its total as bars.
-
-    `brief` keeps only the first view that is not empty. `edges` is how many its graph draws.
-    """
-    if edges is not None:
-        check_edges(edges)
-    spec = _figure(result, view, brief, edges)
-    return replace(spec, panels=[shown for panel in spec.panels for shown in spelled_out(panel)])
+    return FigureSpec(panels, caption(result), heading(result))
 
 
 def _with_edges(panels: list[Panel], edges: int | None) -> list[Panel]:
@@ -126,11 +126,14 @@ def _page(result: Result) -> Page:
 
 def _answer(batch: Batch[Any]) -> Strip:
     """Return the answer whose tokens a batch explains, coloured by what the prompt gives each."""
-    scores, forced = batch.on_prompt().stack().sum(1), batch[0]._tokens
-    last = batch[-1].answer
-    tokens = forced.take(range(len(forced) - len(batch) + 1, len(forced)))
-    tokens += Tokens((-1,), (last,), (last,), (False,), (False,))
-    tokens = replace(tokens, authors=(), boxes=(), images=())
+    parts, pieces = batch.on_prompt(), []
+    scores, rest = parts.stack().sum(1), parts.sum().answer
+    # The input lacks the last token, so it may end in a part of a character.
+    for piece in batch[0]._tokens.pieces[1 - len(batch) :]:
+        pieces.append(piece if rest.startswith(piece) else rest)
+        rest = rest.removeprefix(pieces[-1])
+    spelled, no = (*pieces, rest), (False,) * len(batch)
+    tokens = Tokens((-1,) * len(batch), spelled, spelled, special=no, named=no)
     note = "The sum of the prompt's scores for each token of the answer."
     return Strip("Answer", tokens, scores, Scale.of(scores, True), note=note, has_total=True)
 
