@@ -149,13 +149,17 @@ def compare(
                     raise
                 log.info("Secants are left out: %s", reason)
     heads, tokens = map(torch.stack, zip(*scores.values(), strict=True))
+    fields = pairs.about(request.for_logits(), prompt_pairs)
+    fields |= pairs.named_inputs(request, prompt_pairs[0])
+    if corrupted is None:
+        del fields["_corrupted"]
     return Comparison(
         methods=tuple(scores),
         head_scores=heads.mean(1),
         token_scores=tokens.mean(1),
         _head_rows=heads,
         _token_rows=tokens,
-        **pairs.about(request.for_logits(), prompt_pairs),
+        **fields,
     )
 
 

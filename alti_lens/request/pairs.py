@@ -140,6 +140,16 @@ def about(request: Request, pairs: Sequence[Pair]) -> dict[str, Any]:
     }
 
 
+def named_inputs(request: Request, pair: Pair) -> dict[str, str | None]:
+    """Return a pair's prompts as their user wrote them, and its answers, for a page's heading."""
+    described = questions.describe(request, pair.question)
+    fields = {"_answer": described["answer"], "_incorrect": described["incorrect"]}
+    for name, row in (("_prompt", pair.question.row), ("_corrupted", pair.corrupted)):
+        tokens = request.vocabulary.tokens_of(row)
+        fields[name] = tokens.text(k for k in range(len(tokens)) if tokens.authors[k])
+    return fields
+
+
 def with_other_rows(pairs: Sequence[Pair]) -> list[Pair]:
     """Return the pairs with another clean row, drawn at random, as each one's corrupted prompt.
 

@@ -80,6 +80,13 @@ def test_a_difference_of_two_sources_is_the_score_of_one_against_the_other():
     )
 
 
+def test_a_comparison_names_its_prompts_and_answers():
+    words = al.compare(MODEL, *LONG_TASK, methods=["alti", "activation-patching"]).to_html()
+    corrupted = " ".join(f"&lt;{id}&gt;" for id in B.tolist())
+    assert f"Corrupted: {corrupted}" in words
+    assert "Against: &#8220;&lt;6&gt;" in words
+
+
 REFUSALS = {
     "against another source": lambda: (
         al.qk(MODEL, A, "L1H1", src=1) - al.qk(MODEL, A, "L1H1", src=1, against=2)

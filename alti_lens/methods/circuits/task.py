@@ -12,7 +12,7 @@ from torch import Tensor
 from ...errors import AltiError, check_choice, option
 from ...host.interventions.edges import SplitModel
 from ...kernels.buffers import keep_freed_memory
-from ...request import memory, pairs, questions, readings
+from ...request import memory, pairs, readings
 from ...request.argument_types import Labels, Mask, NamedSpans
 from ...request.memory import MemoryNeeds
 from ...request.objective import ObjectiveArguments
@@ -21,7 +21,6 @@ from ...request.questions import Objective, Question
 from ...request.request import Request
 from ...results.circuit import ANSWER, KL_DIVERGENCE
 from ...text.inputs import Input
-from ...text.positions import Row
 from ...trace.graph import ROLES
 from ..registry import ABLATIONS
 from .batch import Baseline, GraphBatch, corrupted_run, zeros
@@ -218,26 +217,17 @@ class CircuitTask:
 
     def about(self) -> dict[str, Any]:
         """Return the fields that `Circuit` and `CircuitTest` share."""
-        first = self.pairs[0]
-        described = questions.describe(self.request, first.question)
         fields = pairs.about(self.request, self.pairs) | {
             "ablate": self.ablate,
             "places": self.places,
             "n_rows": len(self.pairs),
-            "_prompt": self._written(first.question.row),
+            **pairs.named_inputs(self.request, self.pairs[0]),
         }
-        if self.ablate == "counterfactual":
-            fields["_corrupted"] = self._written(first.corrupted)
+        if self.ablate != "counterfactual":
+            del fields["_corrupted"]
         if self.is_kl:
-            fields["objective"] = KL_DIVERGENCE
-        else:
-            fields |= {"_answer": described["answer"], "_incorrect": described["incorrect"]}
+            fields |= {"objective": KL_DIVERGENCE, "_answer": None, "_incorrect": None}
         return fields
-
-    def _written(self, row: Row) -> str:
-        """Return a row's text as its user wrote it."""
-        tokens = self.request.vocabulary.tokens_of(row)
-        return tokens.text(k for k in range(len(tokens)) if tokens.authors[k])
 
 
 def with_unlike_corrupted(batch: GraphBatch) -> GraphBatch:
