@@ -34,7 +34,7 @@ _COLUMNS = {
     "alti-logit": {
         "answer_token": pa.string(),
         "incorrect_token": pa.string(),
-        **dict.fromkeys(("logit", "bias", "sink", "probability"), _NUMBER),
+        **dict.fromkeys(("logit", "centred_logit", "bias", "sink", "probability"), _NUMBER),
         "mlp": _NUMBERS,
     },
     "alti-plus": {

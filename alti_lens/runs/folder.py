@@ -125,14 +125,14 @@ class Folder:
         finally:
             own_lock.release()
 
-    def begin(self, manifest: dict[str, Any]) -> None:
-        """Write the manifest of a new run. On resuming, check it against the stored one."""
+    def begin(self, manifest: dict[str, Any]) -> int:
+        """Write a new run's manifest, or check it against the stored one. Return the format."""
         manifest = json.loads(json.dumps({"format": FORMAT, **manifest}))
         with self.gate():
             before = self.manifest()
             if before is None:
                 files.write(self.path / "_manifest.json", json.dumps(manifest, indent=2) + "\n")
-                return
+                return FORMAT
             probe, stored_probe = manifest.pop("probe", None), before.get("probe")
             if "rollout" in manifest["model"] and "rollout" not in before["model"]:
                 self.require_same(before["settings"], manifest["settings"])
@@ -147,6 +147,7 @@ class Folder:
                     "model's hooks, its adapters or the release have changed. Restore them to "
                     "resume it, or use another folder."
                 )
+            return before["format"]
 
     def require_same(self, before: dict[str, Any], now: Mapping[str, object]) -> None:
         """Refuse to resume if an entry of `now` differs from the stored one in `before`."""

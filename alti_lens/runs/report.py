@@ -8,9 +8,11 @@ import heapq
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from html import escape
 from typing import Any
 
+import pyarrow as pa
 import torch
 
 from .. import files
@@ -45,11 +47,13 @@ _RANKING = {
 }
 _MEANINGS = {
     "logit": "A token's logit includes the mean logit, which a softmax ignores.",
+    "centred logit": "A centred logit is the answer's logit minus the mean logit.",
     "logit difference": "Below 0, the model prefers the second of the two answers.",
     "top share": "The top share is the largest share that one token has in the last vector.",
     "hallucination": "The hallucination score is the share that does not come from the source.",
     "least support": "A statement's support is what it loses per token without its sources.",
 }
+_RANK = "rank"  # The key under which a listed row holds the value that it is ranked by.
 OutputRow = dict[str, Any]  # one row of the output, by column
 
 
@@ -79,6 +83,8 @@ def summarise(
     )
     if method == "alti-plus":
         column = ranked_by(folder)
+    if column == "logit" and _has_centred_logits(folder, shards):
+        column = "centred_logit"  # The mean logit would decide the order, and means nothing.
     tally = _tally(folder, shards, column, high_is_bad)
     explained = tally.rows - tally.failed
     summary = {
@@ -92,7 +98,7 @@ def summarise(
         **flags,
     }
     if method == "alti-plus":
-        summary["worst"] = [_in_words(row, column) for row in tally.highest[:_PRINTED]]
+        summary["worst"] = [_in_words(row) for row in tally.highest[:_PRINTED]]
 
     worst, best = tally.lowest, tally.highest
     if high_is_bad:
@@ -102,6 +108,7 @@ def summarise(
     if column == "logit":
         has_contrast = any(row["incorrect_token"] for row in listed)
         measure = objective_name(explainer.settings.metric, has_contrast)
+    if method == "alti-logit":
         worst_name = f"lowest values of the {measure}"
     answer = f"{tally.rows:,} rows, of which {tally.failed:,} failed. The {worst_name} come first."
     if tally.ranked < explained:
@@ -114,10 +121,25 @@ def summarise(
     question = f"Which rows stand out, by {method} on {explainer.info.model}?"
     explanation = f"{_MEANINGS.get(measure, '')} Click a row to open it, or a column to sort by it."
     heading = Heading(question, answer, measure, explanation.strip())
-    page = _page(heading, listed, column, high_is_bad, tally, explainer)
+    page = _page(heading, listed, high_is_bad, tally, explainer)
     files.write(folder.path / "_report.html", page)
     files.write(folder.path / "_summary.json", json.dumps(summary, indent=2) + "\n")
     return tally.failed
+
+
+def _has_centred_logits(folder: Folder, shards: int) -> bool:
+    """Tell whether some row has a centred logit, as a lone answer has."""
+    return any(
+        "centred_logit" in table.column_names and table["centred_logit"].null_count < len(table)
+        for table in map(partial(_own_columns, folder), range(shards))
+    )
+
+
+def _own_columns(folder: Folder, shard: int) -> pa.Table:
+    """Return a shard without its matrices, and without the user's columns, which follow ours."""
+    table = folder.read(shard)
+    ours = table.column_names[: table.column_names.index("error") + 1]
+    return table.select([name for name in ours if name not in MATRIX_COLUMNS])
 
 
 def _tally(folder: Folder, shards: int, column: str, high_is_bad: bool) -> _Tally:
@@ -125,17 +147,16 @@ def _tally(folder: Folder, shards: int, column: str, high_is_bad: bool) -> _Tall
     tally = _Tally()
     # Each entry is (sign * value, -row number, row). So of equal values, the earlier row wins.
     extremes: dict[int, list[tuple[float, int, OutputRow]]] = {1: [], -1: []}
-    for table in map(folder.read, range(shards)):
-        ours = table.column_names[: table.column_names.index("error") + 1]  # The user's follow.
-        table = table.select([name for name in ours if name not in MATRIX_COLUMNS])
-        values = {
-            k: value for k, value in enumerate(table[column].to_pylist()) if value is not None
-        }
+    for table in map(partial(_own_columns, folder), range(shards)):
+        ranks = table[column]
+        if column == "centred_logit":  # In a contrast, the mean logit cancels by itself.
+            ranks = ranks.fill_null(table["logit"])
+        values = {k: value for k, value in enumerate(ranks.to_pylist()) if value is not None}
         for sign, kept in extremes.items():
             count = _LISTED if (sign > 0) == high_is_bad else _SHOWN
             keys = ((sign * value, -k) for k, value in values.items())
             for signed_value, minus_k in heapq.nlargest(count, keys):
-                row = table.slice(-minus_k, 1).to_pylist()[0]
+                row = table.slice(-minus_k, 1).to_pylist()[0] | {_RANK: values[-minus_k]}
                 kept.append((signed_value, minus_k - tally.rows, row))
             kept[:] = heapq.nlargest(count, kept, key=lambda entry: entry[:2])
         failures = table.filter(table["error"].is_valid())
@@ -149,12 +170,12 @@ def _tally(folder: Folder, shards: int, column: str, high_is_bad: bool) -> _Tall
     return tally
 
 
-def _in_words(row: OutputRow, column: str) -> OutputRow:
+def _in_words(row: OutputRow) -> OutputRow:
     """Return the summary's entry for one suspect output of ALTI+."""
     words = zip(row.get("source_words", ()), row.get("word_omission", ()), strict=True)
     return {
         "row": row["row"],
-        "score": row[column],
+        "score": row[_RANK],
         "source": text.clipped(row["text"], 2 * _QUOTED),
         "target": text.clipped(row["target_text"], 2 * _QUOTED),
         "unused": [text.visible(word) for word, score in words if score >= _UNUSED],
@@ -164,7 +185,6 @@ def _in_words(row: OutputRow, column: str) -> OutputRow:
 def _page(
     heading: Heading,
     rows: list[OutputRow],
-    column: str,
     is_descending: bool,
     tally: _Tally,
     explainer: Explainer,
@@ -178,9 +198,9 @@ def _page(
         prompt = text.clipped(_input_text(row, strips[0].tokens), _QUOTED)
         output = text.clipped(_output_text(row), _QUOTED)
         scene = scenes.of_figure(FigureSpec([*strips], "", row_heading))
-        table_rows.append({"cells": [row["row"], row[column], prompt, output], "scene": scene})
+        table_rows.append({"cells": [row["row"], row[_RANK], prompt, output], "scene": scene})
         if k < _SHOWN:
-            name = escape(f"Row {row['row']}: {heading.unit} {row[column]:.3f} {output}")
+            name = escape(f"Row {row['row']}: {heading.unit} {row[_RANK]:.3f} {output}")
             by_word = (strip.grouped(Grouping.by(strip.tokens, None)) for strip in strips)
             static += [f"<b>{name}</b>", *map(html.strip, by_word)]
 
@@ -227,7 +247,7 @@ def _as_result(row: OutputRow, explainer: Explainer) -> Scored:
     method = explainer.settings.method
     numbers: dict[str, Any] = {
         name: torch.tensor(row[name], device="cpu")
-        for name in ("scores", "mlp", "logit", "bias", "sink", "probability")
+        for name in ("scores", "mlp", "logit", "centred_logit", "bias", "sink", "probability")
         if row.get(name) is not None
     }
     scores, sink = numbers.pop("scores"), numbers.pop("sink", None)

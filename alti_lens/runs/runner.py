@@ -253,7 +253,8 @@ def run(
             identity["reading"] = _READING
         if host.tower:
             identity["images"] = _images_digest(rows, input_folder)
-        folder.begin(identity)
+        if folder.begin(identity) < 4:  # New shards must have the columns of the stored ones.
+            explainer.columns.pop("centred_logit", None)
         if progress and worker.rank == 0:
             layout.announce("the input", choices.unread(method))
         _write_missing_shards(explainer, rows, folder, worker, progress)

@@ -102,7 +102,7 @@ def test_the_report_holds_only_its_own_two_scripts(summary):
 
 def test_the_summary_file_names_the_highest_row(summary, table):
     stored = json.loads((summary.out / "_summary.json").read_text())
-    assert stored["highest_rows"][0] == table.logit.idxmax()
+    assert stored["highest_rows"][0] == table.centred_logit.fillna(table.logit).idxmax()
 
 
 def test_a_classifier_gets_alti(small, tmp_path):

@@ -128,6 +128,8 @@ def test_an_old_run_whose_numbers_have_changed_opens_and_is_not_resumed(gpt2, tm
 def test_an_old_run_whose_numbers_are_the_same_resumes(gpt2, tmp_path):
     out, rows = old_run("run-3-paper-unfinished", tmp_path)
     found = table(gpt2, rows, out, paper=True)
+    schemas = {tuple(pandas.read_parquet(shard).columns) for shard in out.glob("*.parquet")}
+    assert len(schemas) == 1
     # The release wrote the first row, and the last is the same question.
     for column in ("scores", "logit", "bias"):
         close(torch.tensor(found[column][3]), torch.tensor(found[column][0]), 2e-3)

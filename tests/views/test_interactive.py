@@ -175,6 +175,19 @@ def test_a_reports_row_opens_as_parts_that_add_up_to_it(gpt2, report, page):
     assert [sum(parts), total] == pytest.approx([float(why.logit)] * 2, abs=0.03)
 
 
+def test_a_report_ranks_lone_answers_from_the_mean_logit(gpt2, page, tmp_path):
+    texts = ["The dogs near the door", "Yes, they", IOI]
+    al.run(gpt2, [{"text": text, "answer": " are"} for text in texts], tmp_path, progress=False)
+    are, centred = gpt2.to_single_token(" are"), []
+    for text in texts:
+        logits = gpt2(text)[0, -1].detach()
+        centred.append(float(logits[are] - logits.mean()))
+    page.set_content((tmp_path / "_report.html").read_text("utf-8"))
+    assert page.locator("th[aria-sort]").text_content() == "centred logit"
+    shown_values = page.locator("tbody tr td:nth-child(2)").all_inner_texts()
+    assert [*map(float, shown_values)] == pytest.approx(sorted(centred), abs=0.01)
+
+
 def test_a_report_of_steered_shares_names_the_edit(gpt2, page, tmp_path):
     with gpt2.hooks([("blocks.6.hook_resid_pre", lambda x, hook: x + torch.arange(768) / 9)]):
         al.run(gpt2, [IOI], tmp_path, method="alti", progress=False)
