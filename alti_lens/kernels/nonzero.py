@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 _SMALL = 2**19  # With fewer weights, looking for zeros costs what skipping them saves.
+_LONG = 2**10  # The most terms that a single row sums in one go.
 _DENSE = 0.85  # If a larger share of the rows or columns is used, picking them out does not pay.
 
 
@@ -60,6 +61,10 @@ class _TimesNonzero(torch.autograd.Function):
 def _times_nonzero_columns(
     rows: Float[Tensor, "row d_in"], matrix: Float[Tensor, "d_in d_out"]
 ) -> Float[Tensor, "row d_out"]:
+    if len(rows) == 1 and len(matrix) > _LONG:
+        # BLAS adds up a single row's terms one by one, which over a vocabulary loses three digits.
+        pieces = zip(rows.split(_LONG, 1), matrix.split(_LONG), strict=True)
+        return torch.stack([piece @ weights for piece, weights in pieces]).sum(0)
     if rows[0].count_nonzero() > _DENSE * len(matrix):  # One row is enough to rule it out.
         return rows @ matrix
     (used,) = rows.abs().sum(0).nonzero(as_tuple=True)

@@ -47,6 +47,13 @@ def test_a_product_that_skips_zeros_is_the_product_also_in_a_batch_of_gradients(
     close(pulled, rows @ matrix)
 
 
+def test_one_row_keeps_its_digits_over_a_whole_vocabulary():
+    matrix = 1 + torch.rand(50_000, 16, generator=torch.Generator().manual_seed(0)) / 100
+    centred = torch.full((1, 50_000), -1 / 50_000)
+    centred[0, 3] += 1
+    close(nonzero.times(centred, matrix), centred.double() @ matrix.double(), 2e-6)
+
+
 @pytest.mark.skipif(not matmul._ONEDNN, reason="needs oneDNN on x86")
 def test_onednn_meets_few_shapes_since_it_keeps_memory_for_each():
     with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
