@@ -1,6 +1,7 @@
 """The result of `al.compare`."""
 
 from dataclasses import dataclass, replace
+from math import nan
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -132,7 +133,7 @@ class Comparison(Result):
         """Return the fraction of their `k` largest absolute scores that each two methods share.
 
         A score of exactly zero never counts among the largest. If that leaves a method fewer than
-        `k`, the fraction is taken of the shorter list.
+        `k`, the other method's list is cut to the same length.
 
         Args:
             unit: "heads" or "tokens".
@@ -148,11 +149,18 @@ class Comparison(Result):
         >>> float(both.overlap(k=5).alti["alti"])
         1.0
         """
+        from pandas import DataFrame
+
         check_count("k", k)
         sizes = self.table(unit).abs()
-        chosen = ((sizes.rank(method="first", ascending=False) <= k) & (sizes > 0)).astype(float)
-        counts = chosen.sum().to_numpy()
-        return chosen.T @ chosen / counts[:, None].clip(max=counts[None])
+        ranks, counts = sizes.rank(method="first", ascending=False), (sizes > 0).sum()
+
+        def shared(first: str, second: str) -> float:
+            length = min(k, counts[first], counts[second])
+            in_both = (ranks[[first, second]] <= length).all(axis=1)
+            return in_both.sum() / length if length else nan
+
+        return DataFrame({a: {b: shared(a, b) for b in sizes} for a in sizes}, dtype=float)
 
     def outliers(self, first: str, second: str, unit: Unit = "heads", k: int = 5) -> "Series":
         """Return the heads or tokens on which two methods differ most.

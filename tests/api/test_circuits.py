@@ -120,6 +120,13 @@ def test_added_scores_join_the_correlations(with_flipped, absolute, expected):
     assert correlations.flipped["alti_logit"] == pytest.approx(expected)
 
 
+def test_one_token_is_not_shared_with_a_method_that_ranks_it_third():
+    both = al.compare(tiny.hugging_face("llama"), tiny.ids(5), None, 5, 6, methods="alti")
+    both = both.add("one", tokens=[0, 0, 0, 2, 0]).add("third", tokens=[0, 9, 8, 1, 0])
+    overlap = both.add("first", tokens=[0, 2, 1, 9, 0]).overlap("tokens", k=3)
+    assert (overlap.one["third"], overlap.one["first"], overlap.third["first"]) == (0, 1, 1)
+
+
 def test_added_scores_join_the_overlap(with_flipped):
     assert with_flipped.overlap(k=4).flipped["alti_logit"] == 1
 

@@ -57,7 +57,8 @@ def _heading(result: Comparison) -> Heading:
     explanation = (
         "Each method has its own unit, so only the order and the proportions of its scores count. "
         "Two methods agree if they share over half of the heads or tokens to which they give the "
-        f"largest magnitudes. {SIGN_NOTE} {HEAD_NOTE}"
+        "largest magnitudes. If one has fewer scores that are not zero, both lists are cut to that "
+        f"length. {SIGN_NOTE} {HEAD_NOTE}"
     )
     if result._explains:
         explanation = f"The objective is {result._explains}. {explanation}"
@@ -81,13 +82,17 @@ def _agreement(result: Comparison, unit: Unit) -> str:
     shared = {f"{a} and {b}": table.loc[a, b] for a, b in combinations(table.columns, 2)}
     count = sum(fraction > 0.5 for fraction in shared.values())
     verdict = {0: "no", len(shared): "yes"}.get(count, "partly")
-    opening = f"On the {k} largest {unit}, {verdict}"
+    largest = f"{k} largest {unit}" if k > 1 else f"largest of the {unit}"
+    opening = f"On the {largest}, {verdict}"
     least, most = min(shared, key=shared.__getitem__), max(shared, key=shared.__getitem__)
     if len(shared) == 1:
         return f"{opening}: {least} share {shared[least]:.0%}."
+    counted = f"{opening}: {count} of {len(shared)} pairs agree."
+    if shared[least] == shared[most]:
+        return f"{counted} Each pair's overlap is {shared[most]:.0%}."
     return (
-        f"{opening}: {count} of {len(shared)} pairs agree. The overlap runs from "
-        f"{shared[least]:.0%} ({least}) to {shared[most]:.0%} ({most})."
+        f"{counted} The overlap runs from {shared[least]:.0%} ({least}) to {shared[most]:.0%} "
+        f"({most})."
     )
 
 
