@@ -30,6 +30,7 @@ class Attribution(Scored):
     bias: Float[Tensor, ""] | None = None
     # For an answer of several tokens: the summed scores of its own earlier tokens.
     from_answer: Float[Tensor, ""] | None = None
+    _pos: int | None = None  # The position of the prediction, if it is one token.
 
     _KIND = "attribution"
     _AXES = axes(scores="src")
@@ -48,10 +49,9 @@ class Attribution(Scored):
             terms["biases"] = float(self.logit) - sum(terms.values())
         return terms
 
-    def _predicts_at(self, position: int) -> bool:
-        """Tell whether this is the last position with a score, as a causal prediction's is."""
-        has_score = self.scores.abs() > 1e-4 * self.scores.abs().max()
-        return bool(self.scores[position] != 0 and not has_score[position + 1 :].any())
+    @property
+    def _read_position(self) -> int | None:
+        return self._pos
 
     def _on_prompt(self, length: int) -> "Attribution":
         """Keep the first `length` tokens, and move the forced answer's scores into any `bias`."""
@@ -85,7 +85,8 @@ class Attribution(Scored):
         return self._grouped(Grouping.by(self._tokens, spans, copies=self._copies))
 
     def _grouped(self, groups: Grouping) -> "Attribution":
-        return self._derive("merge", scores=groups.add(self.scores), _tokens=groups.tokens)
+        scores, pos = groups.add(self.scores), groups.new_position(self._pos)
+        return self._derive("merge", scores=scores, _pos=pos, _tokens=groups.tokens)
 
     def without_bos(self) -> "Attribution":
         """Drop the BOS or [CLS]. The other scores stay as they are.
@@ -106,9 +107,8 @@ class Attribution(Scored):
         if bias is not None:
             bias = bias + self.scores[0]  # The parts still sum to the logit.
         tokens = tokens_without_bos(self._tokens)
-        return self._derive(
-            "without_bos", scores=self.scores[1:].clone(), bias=bias, _tokens=tokens
-        )
+        scores, pos = self.scores[1:].clone(), self._pos - 1 if self._pos else None
+        return self._derive("without_bos", scores=scores, bias=bias, _pos=pos, _tokens=tokens)
 
     @property
     def _explains(self) -> ObjectiveLabel | None:

@@ -106,6 +106,11 @@ class Result(OutputMethods):
         return None
 
     @property
+    def _read_position(self) -> int | None:
+        """The position at which the objective is read, if that is one known position."""
+        return None
+
+    @property
     def _is_difference(self) -> bool:
         return "difference" in self.info.derived
 

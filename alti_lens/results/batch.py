@@ -246,7 +246,7 @@ class Batch(OutputMethods, Sequence[T]):
             and first >= 0
             and all(map(_spells, tokens.strings[first + 1 :], results))
             and all(result._tokens == tokens and not result.incorrect for result in results)
-            and all(result._predicts_at(k) for k, result in enumerate(results, first))
+            and all(result._read_position == k for k, result in enumerate(results, first))
             and len({result._explains for result in results}) == 1
         )
 

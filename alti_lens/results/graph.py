@@ -369,6 +369,10 @@ class Graph(Result):
                 graph = graph._with_sender(row)
         return graph
 
+    @property
+    def _read_position(self) -> int | None:
+        return self._positions[len(self._matrix) - 1]
+
     def _influence(self) -> Float[Tensor, " node"]:
         """Return each node's share of the paths into the objective, by the edges' magnitudes."""
         sizes = self._matrix.abs().fill_diagonal_(0)

@@ -197,8 +197,9 @@ class LogitResult(Scored):
             _tokens=groups.tokens,
         )
 
-    def _predicts_at(self, position: int) -> bool:
-        return self.pos == position
+    @property
+    def _read_position(self) -> int | None:
+        return self.pos
 
     def _on_prompt(self, length: int) -> "LogitResult":
         """Keep the first `length` tokens, and move the forced answer's scores into `bias`."""

@@ -445,3 +445,11 @@ def test_where_a_word_goes_is_the_column_of_the_merged_rollout(page):
         titles, words.rollout()[:, words.str_tokens.index(" met")], strict=True
     ):
         assert_close(title.rpartition(": ")[2], share)
+
+
+@pytest.mark.parametrize("function", [al.alti_logit, al.attribute, al.graph])
+def test_a_prompt_ends_where_its_answer_is_predicted(function):
+    at_position = call(function, "Ann met Bob", "a", pos=2)()
+    first, _ = call(function, "Ann", target=" m")()
+    prompts = [layouts.heading(result).given["Prompt"] for result in (at_position, first)]
+    assert prompts == ["Ann", "Ann"]

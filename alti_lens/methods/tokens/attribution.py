@@ -78,6 +78,8 @@ def explain(
         if registered.needs_answer:
             described = questions.describe(request, question)
             fields |= {key: described[key] for key in ("answer", "incorrect", "at", "metric")}
+        n_source = len(question.source.shown) if question.source else 0
+        fields["_pos"] = n_source + question.first_objective.pos
         results.append(Attribution(method=registered.name, **fields))
     parts = iter(results)
     return [_join_objectives(question, parts) for question in asked]

@@ -61,9 +61,15 @@ def named_inputs(
 
 
 def excerpt(result: Result) -> str:
-    """Return the input as its user wrote it, shortened in the middle."""
+    """Return the input as its user wrote it, shortened in the middle.
+
+    A decoder's prompt ends at the explained position, since the model cannot see what follows.
+    """
     tokens, image_tokens = result._tokens, result.boxes
-    written = (k for k in range(len(tokens)) if tokens.authors[k] and k not in image_tokens)
+    positions = range(len(tokens))
+    if result.info.kind == "decoder" and result._read_position is not None:
+        positions = positions[: result._read_position + 1]
+    written = (k for k in positions if tokens.authors[k] and k not in image_tokens)
     return shortened(tokens.text(written))
 
 
