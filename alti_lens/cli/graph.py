@@ -33,6 +33,8 @@ def run(options: argparse.Namespace) -> None:
     """Build the graph, and print its top nodes."""
     from ..api.graph import graph
     from ..results import Graph
+    from ..views import layouts
+    from ..views.text import visible
 
     text = shared.text(options.text)
     shared.check_graph_output(options)
@@ -58,10 +60,8 @@ def run(options: argparse.Namespace) -> None:
         nodes = json.loads(top.to_json(orient="records"))
         print(json.dumps({**summary, "nodes": nodes, "info": asdict(result.info)}))
         return
-    print(
-        f"Of {result.objective:.3f} for {result.answer!r}, the neurons write "
-        f"{result.explained:.3f} directly, and the rest {result.rest:.3f}."
-    )
+    heading = layouts.heading(result)
+    print(visible(f"{heading.question} {heading.answer}"))
     print(f"{'effect':>9}{'score':>9}  node")
     for row in top.itertuples():
         print(f"{row.effect:9.3f}{row.score:9.3f}  {row.name:<14} {row.label}")

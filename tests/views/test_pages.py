@@ -453,3 +453,14 @@ def test_a_prompt_ends_where_its_answer_is_predicted(function):
     first, _ = call(function, "Ann", target=" m")()
     prompts = [layouts.heading(result).given["Prompt"] for result in (at_position, first)]
     assert prompts == ["Ann", "Ann"]
+
+
+def test_a_difference_of_graphs_says_so_and_draws_no_rounding_error():
+    # The two prompts share their first tokens, so the edges there differ by rounding at most.
+    nodes = ["L0N3@1", "L1N7@1", "L1N2@5"]
+    ids = TASK[0].tolist()
+    first, second = (al.graph(MODEL, row, 5, 6, nodes=nodes) for row in (ids, [*ids[:5], 9]))
+    first = replace(first, _matrix=first._matrix * (1 + 2e-7))
+    figure = layouts.static_figure(first - second, "graph")
+    assert "differs by" in figure.heading.answer
+    assert not [arrow for arrow in figure.panels[0].arrows if arrow.receiver.endswith("@1")]

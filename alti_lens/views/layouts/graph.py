@@ -12,8 +12,11 @@ from .common import Layout, Page, excerpt, named_inputs, quoted
 
 _NODES = 40  # The most neurons and features in a figure, and the most tokens.
 _LEADING = 10  # The nodes whose strongest edges are drawn first.
+_INTO_OBJECTIVE = 3  # The strongest edges into the objective, which come before all others.
 _AT_FIRST = 20  # Its nodes are wide, and with more edges it would not fit a screen.
 _MEMBERS = 4  # The most members that a group's box lists.
+_ROUNDING = 1e-5  # An edge below this fraction of the largest is rounding error.
+_UNIT = "for an edge, its receiver's activation"
 _EXPLANATION = (
     "L10N1085@6 is neuron 1085 of layer 10's MLP at position 6. An F marks a dictionary's feature, "
     "and L10N*@6 is the rest of that layer and position. An edge is the part of its receiver's "
@@ -26,8 +29,10 @@ def _heading(result: Graph) -> Heading:
     subject = quoted(result.answer or "the objective")
     if result.incorrect is not None:
         subject += f" over {quoted(result.incorrect)}"
+    verb = "differs by" if result._is_difference else "is"
     answer = (
-        f"Of {result.objective:z.2f}, the graph's nodes write {result.explained:z.2f} directly, "
+        f"The {result._explains.objective} {verb} {result.objective:z.2f}. Of that, the graph's "
+        f"nodes write {result.explained:z.2f} directly, "
         f"the tokens {result._into_objective('token'):z.2f}, and the rest {result.rest:z.2f}."
     )
     is_contrast = result.incorrect is not None and not (result.at or result.metric == "function")
@@ -38,17 +43,20 @@ def _heading(result: Graph) -> Heading:
         measured = "all" if result._groups else f"the {len(result._measured)}"
         answer += f" Zeroing {measured} measured nodes together removes {result.removed:z.2f}."
     explanation = f"The objective is {result._explains}. {_EXPLANATION}"
+    if result._is_difference:
+        explanation += " Here each number is one graph's minus another's."
     given = named_inputs(excerpt(result), result.answer, result.incorrect)
-    return Heading(f"Which nodes lead to {subject}?", answer, "activation", explanation, given)
+    return Heading(f"Which nodes lead to {subject}?", answer, _UNIT, explanation, given)
 
 
 def _leading_edges(result: Graph) -> list[tuple[int, int, float]]:
     """Return the sender, receiver and flow of the edges to draw, the most important first.
 
     A flow is the share of the paths into the objective that take the edge. Each leading node's
-    strongest input and output come first, so that the figure shows whole paths.
+    strongest input and output come early, so that the figure shows whole paths.
     """
     influence, sizes = result._influence(), result._matrix.abs()
+    sizes = sizes.where(sizes > _ROUNDING * sizes.max(), 0)
     tokens = [k for k, kind in enumerate(result._kinds) if kind == "token"]
     if result.info.bos:  # It is the same in every prompt, so its edges are like biases.
         tokens = [k for k in tokens if result._positions[k]]
@@ -57,7 +65,8 @@ def _leading_edges(result: Graph) -> list[tuple[int, int, float]]:
     senders = [*receivers, *sorted(tokens, key=lambda k: -influence[k])[:_NODES]]
     shares = sizes / sizes.sum(1, keepdim=True).clamp_min(1e-30)
     flows = (shares * influence[: len(sizes), None]).fill_diagonal_(0)[receivers][:, senders]
-    pairs = []
+    into_objective = flows[-1].argsort(descending=True)[:_INTO_OBJECTIVE].tolist()
+    pairs = [(len(receivers) - 1, column) for column in into_objective]
     for k in range(min(_LEADING, len(receivers) - 1)):
         pairs += [(int(flows[:, k].argmax()), k), (k, int(flows[k].argmax()))]
     order = flows.flatten().argsort(descending=True)[:MOST_EDGES]
@@ -70,14 +79,14 @@ def _leading_edges(result: Graph) -> list[tuple[int, int, float]]:
 
 
 def _node(
-    row: NodeRow, words: list[str], answer: str | None, largest_effect: float, is_group: bool
+    row: NodeRow, words: list[str], answers: list[str], largest_effect: float, is_group: bool
 ) -> Node:
     """Return a node with a few words under its name: its token, its effect or its members."""
     name = text.clipped(row.name, 30)
     if row.kind == "token":
         lines = [words[row.position], str(row.position)]
     elif row.kind == "objective":
-        lines = [name, text.clipped(answer or "", 20)]
+        lines = [name, *answers]
     elif is_group and row.unit < 0:
         members = row.label.split(", ")
         lines = [name, *(text.clipped(member, 30) for member in members[:_MEMBERS])]
@@ -102,9 +111,11 @@ def _graph(result: Graph) -> list[Panel]:
         arrows.append(Arrow(*ends, kind, copysign(weight, score), " \u2192 ".join(ends), score))
     words = text.labels(result._tokens, 14)
     largest_effect = float(result.effects.nan_to_num(0).abs().max()) or 1.0
-    groups = result._groups
+    groups, answers = result._groups, [text.clipped(result.answer or "", 20)]
+    if result.incorrect is not None:
+        answers.append(f"over {text.clipped(result.incorrect, 20)}")
     nodes = {
-        row.name: _node(row, words, result.answer, largest_effect, k in groups)
+        row.name: _node(row, words, answers, largest_effect, k in groups)
         for k, row in enumerate(rows)
         if row.kind != "rest"
     }
