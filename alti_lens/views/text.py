@@ -48,6 +48,12 @@ def labels(tokens: Tokens, limit: int = 24) -> list[str]:
     return shown
 
 
+def label_at(tokens: Tokens, position: int) -> str:
+    """Return one token's label. For a part of a character, return that whole character."""
+    start = next((k for k in range(position, -1, -1) if tokens.pieces[k]), position)
+    return labels(tokens.take([start]))[0]
+
+
 def numbered_labels(tokens: Tokens) -> list[str]:
     return [f"{label} ({k})" for k, label in enumerate(labels(tokens, 18))]
 

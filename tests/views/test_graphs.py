@@ -292,7 +292,7 @@ def test_routes_credit_a_head_with_its_own_share(page):
     edge = max(into_last, key=lambda edge: edge.weight)
     shares = routes.attention[edge.end[1], :, routes.pos, edge.start[2]]
     own = f"L{edge.end[1]}H{shares.argmax()} carries {shares.max():.2f}."
-    assert headline(page).endswith(f"{shares.sum():.2f} of that step, of which {own}")
+    assert headline(page).endswith(f"that step is {shares.sum():.2f}, of which {own}")
 
 
 def test_the_inputs_of_a_step_of_routes_sum_to_one(page):

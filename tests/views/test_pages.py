@@ -464,3 +464,15 @@ def test_a_difference_of_graphs_says_so_and_draws_no_rounding_error():
     figure = layouts.static_figure(first - second, "graph")
     assert "differs by" in figure.heading.answer
     assert not [arrow for arrow in figure.panels[0].arrows if arrow.receiver.endswith("@1")]
+
+
+def test_answers_that_differ_by_a_space_can_be_told_apart():
+    why = call(al.alti_logit, TEXT, " a", "a")()
+    assert [*layouts.heading(why).given.values()][1:] == ["“␣a”", "“a”"]
+
+
+@pytest.mark.parametrize(
+    "function", [al.alti, al.routes, functools.partial(al.qk, head="L1H2", src=1)]
+)
+def test_a_question_names_the_whole_of_a_split_character(function):
+    assert "“東”" in layouts.heading(call(function, "Ann met 東")()).question

@@ -154,7 +154,7 @@ def test_a_wrong_option_of_plot_is_refused(results, options, cause):
 
 @pytest.mark.parametrize(
     ("paper", "note"),
-    [(True, "computed as in the papers"), (False, "independent of weight processing")],
+    [(True, "computed as in the papers"), (False, "the same for raw and processed weights")],
 )
 def test_a_caption_says_how_the_numbers_were_computed(paper, note):
     mix = al.alti(tiny.hugging_face("gpt2"), tiny.ids(4), paper=paper)

@@ -181,7 +181,20 @@ def _row_name(result: Drawable) -> str:
 
 def heading(result: Result) -> Heading:
     """Return the question that a result answers, with its answer."""
-    return _LAYOUTS[result._KIND].heading(result)
+    return _LAYOUTS[result._KIND].heading(_with_distinct_answers(result))
+
+
+def _with_distinct_answers(result: Result) -> Result:
+    """Spell out the spaces of two answers that differ in nothing else, since quotes drop them."""
+    for names in (("answer", "incorrect"), ("_answer", "_incorrect")):
+        first, second = (vars(result).get(name) for name in names)
+        if first and second and first.split() == second.split():
+            spelled: dict[str, Any] = {
+                name: text.visible(words).replace(" ", "\u2423")
+                for name, words in zip(names, (first, second), strict=True)
+            }
+            return replace(result, **spelled)
+    return result
 
 
 def title(result: Drawable) -> str:

@@ -23,14 +23,14 @@ from .common import (
 
 _MEANING = (
     "A token's share says how much of the last layer's vector there comes from that token, by ALTI "
-    "through all layers. No answer enters it, and all shares sum to 1."
+    "through all layers. The shares sum to 1, and do not depend on any answer."
 )
 
 
 def _heading(result: AltiResult) -> Heading:
     subject = "the text"
     if result.pos is not None:
-        subject = quoted(text.labels(result._tokens)[result.pos])
+        subject = quoted(text.label_at(result._tokens, result.pos))
     answer = finding(result, "the largest gain" if result._is_difference else "the largest share")
     explanation, given = explain_shares(result, _MEANING), named_inputs(excerpt(result))
     return Heading(f"Which tokens is {subject} made of?", answer, "share of 1", explanation, given)

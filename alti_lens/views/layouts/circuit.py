@@ -117,7 +117,7 @@ def _explanation(result: Circuit) -> str:
     elif result.objective == KL_DIVERGENCE:
         score += " So a helpful edge has a negative score."
     if result._is_difference:
-        score += " Here each score is one circuit's minus another's."
+        score = f"An edge's score is one circuit's minus another's. The gap is {gap}."
     names = (
         "L9H9 is head 9 of layer 9, and L9H9.q, .k and .v are its query, key and value. MLP0 is "
         "layer 0's MLP, and embed is the embedding."
@@ -140,7 +140,7 @@ def describe_gap(result: Circuit, rows: str) -> str:
 def _heading(result: Circuit) -> Heading:
     rows = "the prompts" if result.info.derived else count_prompts(result)
     if result._is_difference:
-        answer = f"The gaps differ by {result.gap:.2f}."
+        answer = f"The gaps differ by {result.gap:z.2f}."
     else:
         answer = f"{describe_gap(result, rows)} by {result.gap.abs():.2f}."
     if not _is_trace_alone(result):

@@ -128,7 +128,7 @@ def caption(result: Result) -> str:
     if info.measure != "l1":
         notes.append("L2 norm")
     if info.invariant:
-        notes.append("independent of weight processing")
+        notes.append("the same for raw and processed weights")
     if info.weight_processing:
         notes.append("processed weights")
     if info.hooks:

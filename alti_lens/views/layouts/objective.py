@@ -57,6 +57,8 @@ def verdict(result: Explained, value: float) -> tuple[str, str]:
         if "mean" in result.info.derived:
             who = f"On average, {who.lower()}"
         preference = f"{who} prefers {winner}, with a {unit(result)} of {number}."
+        if value < 0:
+            preference += f" Negative numbers speak for {winner}."
         return preference, finding(result, f"most for {winner}", sign)
     opening = f"The {unit(result)} is {number}."
     if result._is_difference:

@@ -27,7 +27,7 @@ _EXPLANATION = (
 
 
 def _heading(result: QKResult) -> Heading:
-    labels = enumerate(text.labels(result._tokens))
+    labels = ((k, text.label_at(result._tokens, k)) for k in range(len(result._tokens)))
     names: dict[int | None, str] = {k: f"{quoted(label)} ({k})" for k, label in labels}
     names[None] = "different positions"
     path = f"from {names[result.dest]} to {names[result.src]}"

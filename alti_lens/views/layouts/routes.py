@@ -22,12 +22,12 @@ from .common import Layout, Page, excerpt, named_inputs, quoted
 
 _EXPLANATION = (
     "A step is one layer's attention at one token. The shares of its heads and of the residual "
-    "stream sum to 1, and no answer enters them. L9H9 is head 9 of layer 9."
+    "stream sum to 1, and do not depend on any answer. L9H9 is head 9 of layer 9."
 )
 
 
 def _heading(result: RouteResult) -> Heading:
-    labels = text.labels(result._tokens)
+    labels = [text.label_at(result._tokens, k) for k in range(len(result._tokens))]
     question = f"By which heads does information reach {quoted(labels[result.pos])}?"
     answer = "The map shows how each head's share there differs between the two."
     if not result._is_difference:
@@ -45,7 +45,7 @@ def _finding(result: RouteResult, labels: list[str]) -> str:
     head, share = next(iter(result.heads_of(edge).items()))
     return (
         f"The strongest edge from {others} comes from {quoted(labels[edge.start[2]])}, in layer "
-        f"{edge.end[1]}. It has {edge.weight:.2f} of that step, of which {head} carries "
+        f"{edge.end[1]}. Its share of that step is {edge.weight:.2f}, of which {head} carries "
         f"{share:.2f}."
     )
 
