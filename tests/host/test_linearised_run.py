@@ -1,5 +1,8 @@
 """The one source of gradients: its rules on every family, its check, and its places."""
 
+import gc
+import weakref
+
 import pytest
 import tiny
 import torch
@@ -7,6 +10,7 @@ from tiny import close
 
 import alti_lens as al
 from alti_lens.host.intercept.hooks import intercept
+from alti_lens.host.linear.rules import Rules
 from alti_lens.kernels import nonzero
 
 TOKENS = tiny.ids(7).tolist()
@@ -65,6 +69,26 @@ def test_skipping_a_gradients_zeros_changes_no_number(family, monkeypatch):
     close(found_attribution.scores, attribution.scores)
     close(found_graph._matrix, graph._matrix)
     close(found_graph._by_head, graph._by_head)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_no_run_outlives_its_call(family, is_edited, monkeypatch):
+    """Python cannot collect a cycle that passes through autograd's graph, so that would leak."""
+    model, alive, original = tiny.hugging_face(family), weakref.WeakSet(), Rules.__init__
+
+    def noting(rules):
+        original(rules)
+        alive.add(rules)
+
+    monkeypatch.setattr(Rules, "__init__", noting)
+    with al.edit(model, {"L1N3": 2.0} if is_edited else {}):
+        for method in ("value-support", "frozen-linear", "attnlrp", "gradient-norm"):
+            al.attribute(model, TOKENS, 5, 6, method=method)
+        al.graph(model, TOKENS, 5, 6, nodes=4, trials=1)
+        al.circuit(model, *PAIR)
+    gc.collect()
+    assert not alive
 
 
 def test_attnlrp_is_the_same_under_fused_attention():

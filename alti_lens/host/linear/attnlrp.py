@@ -36,7 +36,7 @@ class AttnLRP(HeldLinear):
             return self._fused_attention(func, operators.sdpa_arguments(args, kwargs))
         if name == "softmax" and args[0].ndim > 2:
             pattern = func(*args, **kwargs)
-            pattern.register_hook(partial(self._book_softmax, pattern.detach()))
+            pattern.register_hook(partial(_book_softmax, self.constants, pattern.detach()))
             return pattern
         output = super()._rule(func, args, kwargs, variables)
         # ALiBi's bias is added to the scores.
@@ -54,12 +54,13 @@ class AttnLRP(HeldLinear):
                 self._book_constant(factor, -_SHARES[name] * factor.detach())
         return output
 
-    def _book_softmax(self, pattern: Tensor, gradient: Tensor) -> None:
-        """Book gradient x pattern, minus gradient x scores.
 
-        Each row of the scores' gradient sums to zero, so `log(pattern)` can stand for the scores.
-        """
-        pattern, gradient = pattern.float(), gradient.float()
-        by_row = (gradient * pattern).sum(-1, keepdim=True)
-        at_scores = ((gradient - by_row) * torch.xlogy(pattern, pattern)).sum()
-        self.constants.append(by_row.sum() - at_scores)
+def _book_softmax(constants: list[Tensor], pattern: Tensor, gradient: Tensor) -> None:
+    """Book gradient x pattern, minus gradient x scores.
+
+    Each row of the scores' gradient sums to zero, so `log(pattern)` can stand for the scores.
+    """
+    pattern, gradient = pattern.float(), gradient.float()
+    by_row = (gradient * pattern).sum(-1, keepdim=True)
+    at_scores = ((gradient - by_row) * torch.xlogy(pattern, pattern)).sum()
+    constants.append(by_row.sum() - at_scores)

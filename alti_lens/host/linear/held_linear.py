@@ -101,20 +101,11 @@ class HeldLinear(OperatorRules):
             like = source if source.ndim > 2 else source[None]
             with torch.no_grad():
                 edits, _ = change.as_edit(like.detach().float())
-            output = with_gradient(source, output, lambda grad: self._pull_edits(edits, grad, like))
+            pull = partial(_pull_edits, self.constants, self.edits, edits, like.shape)
+            output = with_gradient(source, output, pull)
         if change.in_place:  # Such an edit reaches all that shares the tensor.
             return source.copy_(output)
         return output
-
-    def _pull_edits(self, edits: Edits, gradient: Tensor, like: Tensor) -> Tensor:
-        """Return the gradient before the edits, and book what their offsets add."""
-        pulled = gradient.float().reshape(like.shape)
-        for edit in edits:
-            by_row = (pulled * edit.offset).flatten(1).sum(1).cpu()
-            self.edits.append((edit.name, by_row))
-            self.constants.append(by_row.sum())
-            pulled = edit.pull(pulled)
-        return pulled.to(gradient.dtype).reshape(gradient.shape)
 
     def _rule(
         self, func: TorchFunction, args: Args, kwargs: Kwargs, variables: list[Tensor]
@@ -170,12 +161,13 @@ class HeldLinear(OperatorRules):
         """Make the backward pass record gradient x `constant`, which is a term of `output`."""
         if constant is None:
             return
+        constants = self.constants
 
         def book(gradient: Tensor | None) -> None:
             if gradient is not None:
                 total = gradient.float().sum_to_size(getattr(constant, "shape", ()))
                 # A mask adds minus infinity where the gradient is zero.
-                self.constants.append((total * constant).nansum())
+                constants.append((total * constant).nansum())
 
         output.register_hook(book)
 
@@ -233,6 +225,23 @@ class HeldLinear(OperatorRules):
         if known is None or known.node is not operand.grad_fn:
             return operand, derivative
         return known.source, derivative * known.ratio
+
+
+def _pull_edits(
+    constants: list[Tensor],
+    booked: list[tuple[str, Tensor]],
+    edits: Edits,
+    shape: torch.Size,
+    gradient: Tensor,
+) -> Tensor:
+    """Return the gradient before the edits, and book what their offsets add."""
+    pulled = gradient.float().reshape(shape)
+    for edit in edits:
+        by_row = (pulled * edit.offset).flatten(1).sum(1).cpu()
+        booked.append((edit.name, by_row))
+        constants.append(by_row.sum())
+        pulled = edit.pull(pulled)
+    return pulled.to(gradient.dtype).reshape(gradient.shape)
 
 
 def _call(name: str, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:

@@ -106,6 +106,8 @@ class Rules:
         super().__init__()
         self.tolerance = 0.0  # The relative error that these rules have seen the model make.
         # A backward pass fills these: what each bias added, and what each edit added to each row.
+        # Its hooks must hold only these lists. The rules hold tensors of the graph, so a hook that
+        # held the rules would close a cycle which Python cannot collect.
         self.constants: list[Float[Tensor, ""]] = []
         self.edits: list[tuple[str, Float[Tensor, " batch"]]] = []
 
