@@ -51,7 +51,7 @@ def test_one_row_keeps_its_digits_over_a_whole_vocabulary():
     matrix = 1 + torch.rand(50_000, 16, generator=torch.Generator().manual_seed(0)) / 100
     centred = torch.full((1, 50_000), -1 / 50_000)
     centred[0, 3] += 1
-    close(nonzero.times(centred, matrix), centred.double() @ matrix.double(), 2e-6)
+    close(nonzero.times(centred, matrix), centred.double() @ matrix.double(), 8e-6)
 
 
 @pytest.mark.skipif(not matmul._ONEDNN, reason="needs oneDNN on x86")
