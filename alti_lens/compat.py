@@ -52,12 +52,6 @@ def is_compiled(module: nn.Module) -> bool:
     return in_place or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Tell quickly whether a module may have forward hooks or pre-hooks."""
-    state = vars(module)
-    return bool(state.get(_HOOK_TABLES["in"], True) or state.get(_HOOK_TABLES[""], True))
-
-
 def hook_table(module: nn.Module | None, part: str) -> dict[int, Callable[..., object]]:
     """Return the hooks on a module's input ("in") or output (""). None means the global hooks."""
     name = _HOOK_TABLES[part]

@@ -1,6 +1,5 @@
 """Find the user's hooks in a model, and put our own beside them."""
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -93,7 +92,7 @@ def survey(*roots: nn.Module | None) -> Survey:
                 "The model is in train mode and has dropout, so its attribution would be "
                 "random. Call model.eval() first."
             )
-        if compat.has_hooks(module) and is_hooked(module):
+        if _hooks_on(module) and is_hooked(module):
             result.hooked[attributes.get("name") or path.strip(".") or "the model"] = module
         elif "hook_" in path and is_spliced(path, module):
             result.hooked[path.strip(".")] = module
@@ -101,21 +100,15 @@ def survey(*roots: nn.Module | None) -> Survey:
         if attributes.get("is_causal") is False:
             result.looking_ahead.append(module)
         result.compiled |= compat.is_compiled(module)
-        for name, child in compat.children(module).items():
-            pending.append((child, f"{path}.{name}"))
+        pending += [(child, f"{path}.{name}") for name, child in compat.children(module).items()]
     result.modules = hash(frozenset(visited))
     return result
 
 
 def is_spliced(path: str, module: nn.Module) -> bool:
     """Tell whether a module, such as an SAE, has been put in a hook point's place."""
-    kind: type = type(module)
-    return not _is_hook_point(kind) and path.rpartition(".")[2].startswith("hook_")
-
-
-@functools.lru_cache(256)
-def _is_hook_point(kind: type) -> bool:
-    return any(cls.__name__ == "HookPoint" for cls in kind.__mro__)
+    is_point = any(cls.__name__ == "HookPoint" for cls in type(module).__mro__)
+    return path.rpartition(".")[2].startswith("hook_") and not is_point
 
 
 def is_hooked(module: nn.Module) -> bool:
