@@ -90,6 +90,11 @@ class Request:
         """Whether the batch must stay as it was given, since hooks and caches index its rows."""
         return self.cache is not None or bool(self.host.hooks)
 
+    @property
+    def tokens_per_pass(self) -> int:
+        """The most tokens in one forward pass: the user's `batch_tokens`, or else the default."""
+        return self.batch_tokens or memory.batch_tokens(self.host)
+
     @functools.cached_property
     def _info(self) -> Info:
         """The record of the model and the settings that every result carries."""
@@ -316,7 +321,7 @@ class Request:
     def group(self, lengths: Sequence[int]) -> list[list[int]]:
         """Return the indices of each batch's rows: longest first, and within `batch_tokens`."""
         groups: list[list[int]] = []
-        limit = self.batch_tokens or memory.batch_tokens(self.host)
+        limit = self.tokens_per_pass
         for k in sorted(range(len(lengths)), key=lambda k: -lengths[k]):
             if not groups or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > limit:
                 groups.append([])

@@ -168,7 +168,7 @@ def _batches(
             "Patching goes head by head, and this model's layers do not each have the same "
             'heads of their own. Leave it out: methods=["alti", "alti_logit"].'
         )
-    smaller = replace(request, batch_tokens=max(1, trials.room(request) // n_copies))
+    smaller = replace(request, batch_tokens=max(1, request.tokens_per_pass // n_copies))
     for group, clean in smaller.batches([pair.question.example(request) for pair in pairs], needs):
         if request.host.hooks and clean[request.last].is_ragged:
             request.capture(clean, lambda _: None)  # This refuses hooks that would act on padding.

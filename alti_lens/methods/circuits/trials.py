@@ -8,15 +8,9 @@ from torch import Tensor
 
 from ...host.interventions.patches import Patches, patching
 from ...host.interventions.shortcuts import Shortcuts
-from ...request import memory, readings
+from ...request import readings
 from ...request.pairs import PairBatch
-from ...request.request import Request
 from .batch import Values
-
-
-def room(request: Request) -> int:
-    """Return the most tokens in one pass."""
-    return request.batch_tokens or memory.batch_tokens(request.host)
 
 
 def copies_per_pass(batch: PairBatch, tokens: int) -> int:
@@ -51,7 +45,7 @@ def losses(
     is_patched = is_patched & differs.reshape(*is_patched.shape[1:], -1).any(-1).cpu()
     lost = torch.zeros(is_patched.shape[:2], dtype=torch.float32, device="cpu")
 
-    per_pass = copies_per_pass(batch, room(request))
+    per_pass = copies_per_pass(batch, request.tokens_per_pass)
     # In half precision a larger batch rounds differently, so it gets an unpatched trial of its own.
     n_controls = int(per_pass > 1 and request.host.weight.element_size() < 4)
     controls = torch.zeros_like(is_patched[:n_controls])

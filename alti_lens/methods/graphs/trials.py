@@ -14,7 +14,7 @@ from torch import Tensor
 from ...host.interventions.patches import Reach, trials_from
 from ...host.interventions.shortcuts import Shortcuts
 from ...host.interventions.units import Activations, Node, Units
-from ...request import memory, readings
+from ...request import readings
 from ...request.questions import Question
 from ...request.request import Request
 from ...text.positions import Padded
@@ -33,16 +33,16 @@ def effects(
     lost = torch.zeros(len(trials), dtype=torch.float32, device="cpu")
     shortcuts = Shortcuts(request.host)
     for forced in question.runs:
-        room = (request.batch_tokens or memory.batch_tokens(request.host)) // len(forced.row.ids)
+        rows_per_pass = request.tokens_per_pass // len(forced.row.ids)
         if request.host.hooks:  # They expect one row.
-            room = 1
+            rows_per_pass = 1
         # A larger batch rounds differently, so it gets an unchanged trial of its own.
-        size = max(1, min(_PER_PASS, room - 1))
+        size = max(1, min(_PER_PASS, rows_per_pass - 1))
         streams, whole = _unchanged(request, shortcuts, forced)
         groups = [order[start : start + size] for start in range(0, len(order), size)]
         for group in request.track(groups, "measuring"):
             rows = [trials[k] for k in group]
-            if room == 1:
+            if rows_per_pass == 1:
                 lost[group] += whole - _values(request, shortcuts, forced, rows, streams)
             else:
                 values = _values(request, shortcuts, forced, [[], *rows], streams)
