@@ -29,6 +29,11 @@ from .intercept.operators import Args, Kwargs, TorchFunction
 
 # A pattern of fewer elements is quicker to make once and keep.
 SMALL = 2**20
+# The end of the error for an attention that `Watch` does not recognise.
+NO_PATTERN = (
+    "exposes no pattern: it uses neither a softmax nor torch's sdpa. Load the model with "
+    "attn_implementation='sdpa' or 'eager'."
+)
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
 _BIASED = {torch.baddbmm, Tensor.baddbmm}
 SOFTMAX = {torch.softmax, Tensor.softmax, nn.functional.softmax}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...errors import AltiError
+from ..attention import NO_PATTERN
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,7 @@ class Blame:
         )
 
     def no_pattern(self) -> AltiError:
-        return AltiError(
-            f"In {self.where}, the attention exposes no pattern: it uses neither a softmax nor "
-            "torch's sdpa. Load the model with attn_implementation='sdpa' or 'eager'."
-        )
+        return AltiError(f"In {self.where}, the attention {NO_PATTERN}")
 
     def shape(self, name: str | None, shape: tuple[int, ...], tokens: tuple[int, ...]) -> AltiError:
         """Return the error for an activation whose shape does not fit the input."""

@@ -81,7 +81,4 @@ class FrozenAttention:
     def require_every_layer(self) -> None:
         """Refuse a run in which some attention could not be taken apart."""
         if len(self.values) < self._n_finished:
-            raise AltiError(
-                "An attention layer exposes no pattern: it uses neither a softmax nor torch's "
-                "sdpa. Load the model with attn_implementation='sdpa' or 'eager'."
-            )
+            raise AltiError(f"An attention layer {attention.NO_PATTERN}")
