@@ -30,9 +30,8 @@ from .panels import (
 Scene = dict[str, object]  # JSON, whose fields are described in the scripts' type comments.
 ROOM = 2_150_000  # Bytes for the matrices of one page. As text they take a third more.
 _MOST_CELLS = 6000
-_ROOM_FOR_SIZES = (
-    ROOM // 4
-)  # With less, as in a long batch, a network is laid out at one size only.
+# With fewer bytes, as in a long batch, a network is laid out at one size only.
+_ROOM_FOR_SIZES = ROOM // 4
 
 
 def can_draw(panel: Panel) -> bool:

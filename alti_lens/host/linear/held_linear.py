@@ -130,7 +130,7 @@ class HeldLinear(OperatorRules):
             output = func(*args, **kwargs)
             self._book_constant(output, before)
             return output
-        output = _call(name, func, args, kwargs)
+        output = _call_skipping_zeros(name, func, args, kwargs)
         if name in ("add", "radd", "sub", "rsub") and len(variables) == 1:
             self._book_summand(name, args, output, variables[0])
         elif name == "cat" and len(variables) < len(args[0]):  # Such as scores and learned sinks.
@@ -205,7 +205,9 @@ class HeldLinear(OperatorRules):
                 args = [operand.detach() if operand is gates[0] else operand for operand in args]
             elif operators.parse(func).name == "mul" and len(args) == 2:
                 value = args[0].detach() * args[1].detach()
-                return with_derivatives(value, self._half(*args), self._half(*args[::-1]))
+                return with_derivatives(
+                    value, self._half_derivative(*args), self._half_derivative(*args[::-1])
+                )
             else:
                 args = [with_share(operand, 0.5) for operand in args]
                 kwargs = {name: with_share(operand, 0.5) for name, operand in kwargs.items()}
@@ -215,7 +217,7 @@ class HeldLinear(OperatorRules):
             self._gates[output] = True
         return output
 
-    def _half(self, operand: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    def _half_derivative(self, operand: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
         """Return where an operand's half of a product's gradient goes, and the derivative there.
 
         An activation's output is passed over, so that a gated MLP keeps two tensors and not three.
@@ -244,7 +246,7 @@ def _pull_edits(
     return pulled.to(gradient.dtype).reshape(gradient.shape)
 
 
-def _call(name: str, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+def _call_skipping_zeros(name: str, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     """Return `func(*args, **kwargs)`. A linear layer's backward pass then skips zeros."""
     index = _INPUT_ARGUMENT.get(name)
     if index is None or kwargs or not nonzero.pays(args[index + 1]):
