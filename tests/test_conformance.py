@@ -162,8 +162,9 @@ def test_on_two_devices(subject, shared, monkeypatch):
 
 @each()
 def test_under_autocast(subject):
+    expected = numbers(plain_case(subject))  # It is cached, so autocast must not reach it.
     with torch.autocast("cpu", torch.bfloat16):
-        agrees(numbers(subject(model())), numbers(plain_case(subject)), rounding(subject))
+        agrees(numbers(subject(model())), expected, rounding(subject))
 
 
 @each()
